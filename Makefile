@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+CORE = pyproject.toml setup.py $(wildcard ricci/*.pyx ricci/*.pxd ricci/*.h)
+
+.PHONY: run test lint bench clean
+
+run: $(VENV)/.built
+	$(BIN)/ricci doctor
+	@if $(BIN)/python -c 'import sys, ricci; sys.exit(not ricci.devices())'; then \
+		$(BIN)/python examples/saxpy.py; else echo "The example needs a GPU."; fi
+
+test: $(VENV)/.built $(VENV)/.test
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.built $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint ricci
+	$(BIN)/mypy
+
+bench: $(VENV)/.built
+	$(BIN)/python bench/launch.py
+
+clean:
+	rm -rf $(VENV) build ricci.egg-info ricci/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: $(CORE) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@

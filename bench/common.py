@@ -1,0 +1,79 @@
+"""What the benchmarks share: C helpers, the raw driver, and interleaved timing."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+ROOT = Path(__file__).parents[1]
+Key = TypeVar("Key", bound=Hashable)
+
+_scratch = tempfile.TemporaryDirectory(prefix="ricci-bench-")
+
+
+def compile_c(source: Path, *flags: str) -> str:
+    library = f"{_scratch.name}/{source.stem}.so"
+    subprocess.run(
+        ["cc", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, "-o", library, source], check=True
+    )
+    return library
+
+
+class RawDriver:
+    """The driver through ctypes alone, so that peers owe nothing to Ricci."""
+
+    def __init__(self, path: str) -> None:
+        self.library = ctypes.CDLL(path)
+
+    def address(self, name: str, version: int) -> int:
+        found = ctypes.c_void_p()
+        self.library.cuGetProcAddress_v2(
+            name.encode(), ctypes.byref(found), version, ctypes.c_uint64(0), None
+        )
+        if not found.value:
+            raise RuntimeError(f"The driver has no {name}.")
+        return found.value
+
+    def call(self, name: str, version: int, *args: Any) -> None:
+        if code := ctypes.CFUNCTYPE(ctypes.c_int)(self.address(name, version))(*args):
+            raise RuntimeError(f"{name} failed with error {code}.")
+
+
+def pin_to_two_cores() -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
+
+
+def interleave(
+    bursts: Mapping[Key, Callable[[], object]], settle: Callable[[], object], rounds: int
+) -> dict[Key, float]:
+    """Median seconds of each burst. Every round runs all of them, in a new order, settling before each."""
+    times: dict[Key, list[float]] = {key: [] for key in bursts}
+    order, shuffler = list(bursts), random.Random(0)
+    gc.disable()
+    try:
+        for _ in range(rounds):
+            shuffler.shuffle(order)
+            for key in order:
+                settle()
+                start = time.perf_counter()
+                bursts[key]()
+                times[key].append(time.perf_counter() - start)
+    finally:
+        gc.enable()
+    return {key: statistics.median(each) for key, each in times.items()}
+
+
+def report_target(what: str, measured: float, limit: float, unit: str, at_least: bool = False) -> None:
+    met = measured >= limit if at_least else measured <= limit
+    print(
+        f"{'met   ' if met else 'MISSED'} {what}: {measured:.3f}{unit} (at {'least' if at_least else 'most'} {limit:g}{unit})"
+    )

@@ -1,0 +1,63 @@
+"""Fast, checked GPU kernel launches from Python.
+
+Importing this package starts no CUDA, and imports neither NumPy nor any framework.
+"""
+
+import importlib
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+if importlib.util.find_spec("ricci._driver") is None:
+    _checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    raise ImportError(
+        f"Ricci's compiled core is not built for this Python in {_checkout}. Build it with "
+        f"`python -m pip install -e {_checkout}` or `make run`. If you installed Ricci already, "
+        "leave this directory, which hides the installed copy."
+    )
+
+from ricci._device import Device, device, devices, synchronize
+from ricci._launch import Launcher
+from ricci._stream import Event, Stream
+from ricci._version import __version__ as __version__
+from ricci._views import strided
+from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
+from ricci.runtime.kernel import Kernel
+from ricci.runtime.memory import Array, array, empty, pinned, zeros
+from ricci.runtime.module import Module, load
+from ricci.runtime.structs import pack
+
+if TYPE_CHECKING:
+    from ricci import templates as templates
+
+__all__ = [
+    "ArgumentError",
+    "Array",
+    "CompileError",
+    "CudaError",
+    "Device",
+    "DriverNotFound",
+    "Event",
+    "Kernel",
+    "Launcher",
+    "Module",
+    "PtxError",
+    "RicciError",
+    "Stream",
+    "array",
+    "device",
+    "devices",
+    "empty",
+    "load",
+    "pack",
+    "pinned",
+    "strided",
+    "synchronize",
+    "zeros",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "templates":
+        return importlib.import_module(f"ricci.{name}")
+    raise AttributeError(f"module 'ricci' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+import sys
+
+from ricci.cli import main
+
+sys.exit(main())

@@ -1,0 +1,56 @@
+cimport cython
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from ricci._device cimport Device
+from ricci._queue cimport Queue
+
+
+cdef enum:
+    MAX_DIMS = 64
+
+
+cdef enum Source:
+    POOL
+    PLAIN
+    PINNED
+    BORROWED
+
+
+@cython.final
+@cython.no_gc
+cdef class Block:
+    cdef Device device
+    cdef Source source
+    cdef uint64_t address
+    cdef void* host  # NULL unless the CPU can read it in place
+    cdef size_t nbytes
+    cdef Queue queue  # where a pool block is returned
+    cdef object keeper
+
+
+@cython.final
+@cython.no_gc
+cdef class Allocation:
+    cdef Block block
+    cdef Queue last
+    cdef bint exported
+
+    cdef int move_to(self, Queue queue) except -1
+
+
+cdef class ArrayBase:
+    cdef Allocation allocation
+    cdef readonly Device device
+    cdef uint64_t address
+    cdef uint32_t code
+    cdef Py_ssize_t itemsize
+    cdef readonly size_t nbytes
+    cdef readonly tuple shape
+    cdef readonly object dtype
+    cdef object __weakref__
+
+    cdef Allocation open_allocation(self)
+    cdef int64_t host_address(self) except -1
+
+
+cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper)

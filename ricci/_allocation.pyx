@@ -1,0 +1,212 @@
+"""Memory that Ricci owns, and the part of `Array` that the compiled core reads."""
+
+cimport cython
+from libc.string cimport memset
+
+from ricci._device cimport Active
+from ricci._disposal cimport may_be_capturing, retire
+from ricci._driver cimport (
+    CU_MEMHOSTALLOC_DEVICEMAP,
+    CU_MEMHOSTALLOC_PORTABLE,
+    CU_MEMHOSTALLOC_WRITECOMBINED,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
+    CUdeviceptr,
+    CUresult,
+    abandoned,
+)
+from ricci._lifetime cimport release_finished
+from ricci._queue cimport private_queue, same_queue
+from ricci._stream cimport current_queue
+
+from ricci.errors import ArgumentError, RicciError
+
+
+@cython.final
+@cython.no_gc
+cdef class Block:
+    """A range of memory that is freed when this object is dropped."""
+
+    def __dealloc__(self):
+        if self.address == 0 or self.source == BORROWED or abandoned():
+            return
+        try:
+            with Active(self.device):
+                with nogil:
+                    if self.source == POOL:
+                        self.device.api.cuMemFreeAsync(self.address, self.queue.handle)
+                    elif self.source == PLAIN:
+                        self.device.api.cuMemFree(self.address)
+                    else:
+                        self.device.api.cuMemFreeHost(self.host)
+        except RicciError:
+            pass  # the context is lost, and the memory with it
+
+
+@cython.final
+@cython.no_gc
+cdef class Allocation:
+    """A block in use: it knows the last stream that used it, and outlives the work queued there."""
+
+    def __dealloc__(self):
+        if self.block is None or self.block.address == 0 or self.block.source == BORROWED or abandoned():
+            return
+        try:
+            dispose(self.block, self.last, self.exported)
+        except RicciError:
+            pass  # the next call that can raise reports a broken device
+
+    cdef int move_to(self, Queue queue) except -1:
+        """Orders `queue` after the last use, and remembers it as the next."""
+        cdef Queue last = self.last
+        if last is not None and not same_queue(last, queue):
+            queue.wait_for(last)
+        self.last = queue
+        return 0
+
+
+cdef int dispose(Block block, Queue last, bint exported) except -1:
+    cdef Device device = block.device
+    if block.source == POOL and not exported:
+        if last.durable and not last.capturing() and (last.handle != NULL or not may_be_capturing(device)):
+            block.queue = last
+            return 0
+    elif last is not None and last.device is not device:
+        return retire(last.device, block, block.nbytes)  # pinned memory, last used by another GPU
+    return retire(device, block, block.nbytes)
+
+
+cdef Allocation new_allocation(Device device, Source source, size_t nbytes):
+    cdef Allocation allocation = Allocation.__new__(Allocation)
+    allocation.block = Block.__new__(Block)
+    allocation.block.device = device
+    allocation.block.source = source
+    allocation.block.nbytes = nbytes
+    return allocation
+
+
+cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper):
+    """Device memory that lives as long as `keeper`."""
+    allocation = new_allocation(device, BORROWED, nbytes)
+    allocation.block.address = address
+    allocation.block.keeper = keeper
+    return allocation
+
+
+cdef CUresult take(Block block, Queue queue) noexcept:
+    cdef CUdeviceptr address = 0
+    cdef CUresult code
+    with nogil:
+        if block.source == POOL:
+            code = block.device.api.cuMemAllocAsync(&address, block.nbytes, queue.handle)
+        else:
+            code = block.device.api.cuMemAlloc(&address, block.nbytes)
+    if code == CUDA_SUCCESS:
+        block.address = address
+    return code
+
+
+def allocate(Device device not None, size_t nbytes):
+    """Device memory, ready on the current stream."""
+    allocation = new_allocation(device, POOL if device.has_pool else PLAIN, nbytes)
+    if nbytes == 0:
+        return allocation
+    queue = current_queue(None, device)
+    with Active(device):
+        release_finished(device)
+        allocation.block.queue = private_queue(device)
+        # On a captured stream the memory would belong to the graph, and exist only while that runs.
+        allocation.last = allocation.block.queue if queue.capturing() else queue
+        code = take(allocation.block, allocation.last)
+        if code == CUDA_ERROR_OUT_OF_MEMORY and not may_be_capturing(device):
+            device.wait()
+            allocation.block.queue.drain()
+            code = take(allocation.block, allocation.last)
+        remedy = None
+        if code == CUDA_ERROR_OUT_OF_MEMORY:
+            free, total = device.memory_info()
+            remedy = f"{free:,} of {total:,} bytes are free. Drop some arrays, or empty your framework's cache."
+        if code != CUDA_SUCCESS:
+            raise device.driver.error(code, f"Allocating {nbytes:,} bytes on {device}", remedy)
+    return allocation
+
+
+def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
+    """Zeroed host memory that every GPU can address."""
+    cdef unsigned flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+    cdef CUdeviceptr address = 0
+    cdef void* host = NULL
+    cdef CUresult code
+    if write_combined:
+        flags |= CU_MEMHOSTALLOC_WRITECOMBINED
+    allocation = new_allocation(device, PINNED, nbytes)
+    if nbytes == 0:
+        return allocation
+    with Active(device):
+        with nogil:
+            code = device.api.cuMemHostAlloc(&host, nbytes, flags)
+            if code == CUDA_SUCCESS:
+                memset(host, 0, nbytes)
+                code = device.api.cuMemHostGetDevicePointer(&address, host, 0)
+                if code != CUDA_SUCCESS:
+                    device.api.cuMemFreeHost(host)
+    if code != CUDA_SUCCESS:
+        remedy = "Ask for less, or free some host memory." if code == CUDA_ERROR_OUT_OF_MEMORY else None
+        raise device.driver.error(code, f"Pinning {nbytes:,} bytes of host memory", remedy)
+    allocation.block.host = host
+    allocation.block.address = address
+    return allocation
+
+
+cdef class ArrayBase:
+    """A C-contiguous window on an allocation."""
+
+    def __cinit__(self, allocation=None, size_t offset=0, tuple shape=(), dtype=None, uint32_t code=0, *rest):
+        if not isinstance(allocation, Allocation):
+            raise ArgumentError("An Array cannot be made directly. Use ricci.array, ricci.empty or ricci.zeros.")
+        self.allocation = allocation
+        self.device = self.allocation.block.device
+        self.address = self.allocation.block.address + offset
+        self.shape = shape
+        self.dtype = dtype
+        self.code = code
+        self.itemsize = dtype.itemsize
+        nbytes = dtype.itemsize
+        for extent in shape:
+            nbytes *= extent
+        self.nbytes = nbytes
+
+    cdef Allocation open_allocation(self):
+        if self.allocation is None:
+            raise ArgumentError("This Array is closed. Make a new one.")
+        return self.allocation
+
+    cdef int64_t host_address(self) except -1:
+        cdef Block block = self.open_allocation().block
+        return <int64_t>block.host + (self.address - block.address) if block.host != NULL else self.address
+
+    @property
+    def ptr(self):
+        """The address that kernels use."""
+        self.open_allocation()
+        return self.address
+
+    @property
+    def _closed(self):
+        return self.allocation is None
+
+    @property
+    def _is_pinned(self):
+        return self.open_allocation().block.source == PINNED
+
+    @property
+    def _on_host(self):
+        return self._is_pinned or self.device.is_reference
+
+    def _window(self, size_t offset, tuple shape):
+        allocation = self.open_allocation()
+        return type(self)(allocation, self.address - allocation.block.address + offset, shape, self.dtype, self.code)
+
+    def close(self):
+        """Gives the memory up. It is freed once queued work, views and exports are done with it."""
+        self.allocation = None

@@ -1,0 +1,40 @@
+"""Frees what work on unknown streams may still use, once the whole device has been waited for.
+
+Waiting is dear and would ruin a capture, so resources are gathered and freed together.
+"""
+
+import sys
+
+from ricci._device cimport Active
+from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS, CUstreamCaptureStatus
+from ricci._queue cimport ambient_queue, borrowed_queue, canonical
+from ricci._stream cimport current_queue
+
+cdef enum:
+    MOST_RESOURCES = 256
+    MOST_BYTES = 64 << 20
+
+
+cdef bint may_be_capturing(Device device) except -1:
+    """Whether a capture that this thread can see is under way."""
+    cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
+    with Active(device):
+        # This fails while any stream that synchronizes with the default one is being captured.
+        if device.api.cuStreamIsCapturing(NULL, &status) != CUDA_SUCCESS:
+            return True
+        if current_queue(None, device).capturing() or ambient_queue(device).capturing():
+            return True
+        cupy = None if device.is_reference else sys.modules.get("cupy.cuda")
+        if cupy is not None:
+            return borrowed_queue(device, canonical(cupy.get_current_stream(device.index).ptr), True).capturing()
+    return False
+
+
+cdef int retire(Device device, object resource, size_t nbytes) except -1:
+    """Keeps `resource`, which frees itself when dropped, until the device is next waited for."""
+    device.retired.append(resource)
+    device.retired_bytes += nbytes
+    if len(device.retired) >= MOST_RESOURCES or device.retired_bytes >= MOST_BYTES:
+        if not may_be_capturing(device):
+            device.wait()
+    return 0

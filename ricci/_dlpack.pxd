@@ -1,0 +1,56 @@
+# The structures of DLPack 1.3.
+
+from cpython.exc cimport PyErr_Occurred
+from cpython.object cimport PyObject
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+
+
+cdef enum:
+    DL_CPU = 1
+    DL_CUDA = 2
+    DL_CUDA_HOST = 3
+    DL_CUDA_MANAGED = 13
+    DL_READ_ONLY = 1
+    DL_COPIED = 2
+
+
+cdef struct DLTensor:
+    void* data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint32_t dtype  # kind, bits and lanes, read as one word
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+
+cdef struct DLManagedTensor:
+    DLTensor tensor
+    void* manager
+    void (*deleter)(DLManagedTensor*) noexcept nogil
+
+
+cdef struct DLManagedTensorVersioned:
+    uint32_t major
+    uint32_t minor
+    void* manager
+    void (*deleter)(DLManagedTensorVersioned*) noexcept nogil
+    uint64_t flags
+    DLTensor tensor
+
+
+cdef struct Exchange:
+    uint32_t major
+    uint32_t minor
+    Exchange* previous
+    void* allocate
+    void* export_managed
+    void* import_managed
+    int (*view)(PyObject* array, DLTensor* tensor) noexcept
+    int (*current_stream)(int32_t device_type, int32_t device_id, void** stream) noexcept
+
+
+cdef inline int raise_pending() except -1:
+    """Raises the Python error that a failed exchange call has set, if it set one."""
+    return -1 if PyErr_Occurred() != NULL else 0

@@ -1,0 +1,70 @@
+"""Validates `__array_interface__` and `__cuda_array_interface__` dictionaries."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any, NamedTuple
+
+from ricci import dtypes
+
+_TYPESTR = re.compile(r"([<>|=])([A-Za-z])(\d{0,9})(?:\[\w+\])?")
+
+
+class Described(NamedTuple):
+    address: int
+    readonly: bool
+    code: int
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    stream: int | None
+
+
+def is_ctypes_value(kind: type) -> bool:
+    return any(base.__name__ == "_CData" and base.__module__ == "_ctypes" for base in kind.__mro__)
+
+
+def read(array: object, interface: Any) -> Described:
+    """Raises a built-in error for a malformed dictionary; the caller says which argument it was."""
+    if not isinstance(interface, dict) or not interface.keys() >= {"data", "shape", "typestr"}:
+        raise ValueError("its array interface is not a dict with data, shape and typestr")
+    if interface.get("mask") is not None:
+        raise ValueError("it is masked")
+    if not isinstance(interface["data"], tuple) or len(interface["data"]) != 2:
+        raise ValueError("its array interface does not give data as (address, read-only)")
+    address, readonly = interface["data"]
+    shape = tuple(map(operator.index, interface["shape"]))
+    strides = interface.get("strides")
+    if strides is not None:
+        strides = tuple(map(operator.index, strides))
+        if len(strides) != len(shape):
+            raise ValueError(f"it has {len(shape)} dimensions but {len(strides)} strides")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {shape}")
+    stream = interface.get("stream")
+    if stream is not None and not 0 < operator.index(stream) < 2**64:
+        raise ValueError(f"its array interface names the stream {stream}, which the protocol forbids")
+    code, itemsize = _element(array, interface["typestr"])
+    return Described(operator.index(address or 0), bool(readonly), code, itemsize, shape, strides, stream)
+
+
+def _element(array: object, typestr: Any) -> tuple[int, int]:
+    match = _TYPESTR.fullmatch(typestr) if isinstance(typestr, str) else None
+    if not match:
+        raise ValueError(f"its typestr is {typestr!r}")
+    order, kind, size = match.groups()
+    if kind == "O" or not size:
+        raise ValueError("it holds Python objects")
+    if order == ">" and size != "1":
+        raise ValueError("it is big-endian")
+    element = dtypes.BY_TYPESTR.get(kind + size)
+    if element is None:
+        # Typestrs cannot spell bfloat16 or the fp8 types.
+        dtype = getattr(array, "dtype", None)
+        if getattr(dtype, "hasobject", False):
+            raise ValueError("it holds Python objects")
+        element = dtypes.BY_NAME.get(getattr(dtype, "name", ""))
+    if element is None or element.size != int(size):
+        return dtypes.OPAQUE, int(size) * (4 if kind == "U" else 1)
+    return element.code, element.size

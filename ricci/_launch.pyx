@@ -1,0 +1,314 @@
+"""The path from a Python call to `cuLaunchKernel`."""
+
+import os
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject
+from libc.limits cimport INT_MAX, LLONG_MAX
+from libc.stdint cimport uint64_t
+
+from ricci._device cimport Device, current, enter, leave
+from ricci._driver cimport (
+    CUDA_SUCCESS,
+    Api,
+    CUcontext,
+    CUfunction,
+    CUlaunchAttribute,
+    CUlaunchConfig,
+    CUresult,
+    CUstream,
+)
+from ricci._library cimport Function
+from ricci._operands cimport (
+    Operands,
+    drop_operands,
+    operands_device,
+    order_after,
+    order_before,
+    start_operands,
+)
+from ricci._packing cimport Layout, pack_arguments
+from ricci._queue cimport Queue
+from ricci._shape cimport (
+    MOST_ATTRIBUTES,
+    BlockRule,
+    Shape,
+    check_on_device,
+    fill_config,
+    has_attributes,
+    read_block,
+    read_cluster,
+    read_count,
+    read_grid,
+    volume,
+)
+from ricci._stream cimport read_stream
+
+from ricci import _refusals as refusals
+from ricci._wording import describe
+from ricci.errors import ArgumentError
+
+
+cdef extern from *:
+    """
+    /* Cython gives instances no vectorcall, which would spare each launch a tuple. */
+    static void ricci_enable_vectorcall(PyObject* instance, void* field) {
+        PyTypeObject* type = Py_TYPE(instance);
+        type->tp_vectorcall_offset = (char*)field - (char*)instance;
+        type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+        PyType_Modified(type);
+    }
+    """
+    void enable_vectorcall "ricci_enable_vectorcall"(object instance, void* field)
+    Py_ssize_t PyVectorcall_NARGS(size_t flagged_count)
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+
+
+cdef enum:
+    STACK_WORDS = 512
+    STACK_PARAMETERS = 128
+    LAUNCHES_PER_SIGNAL_CHECK = 16
+
+cdef bint wait_for_each = os.environ.get("RICCI_SYNC", "0") not in ("", "0")
+
+
+cdef class KernelBase:
+    """The launching half of `Kernel`. A subclass supplies `_load(device)`, which returns a `Function`."""
+
+    cdef readonly str name
+    cdef readonly tuple params
+    cdef Layout layout
+    cdef BlockRule rule
+    cdef list functions  # by device slot
+
+    def __cinit__(self, name=None, params=None, layout=None, required_block=None, max_threads=None, *rest):
+        if not isinstance(layout, Layout):
+            raise ArgumentError("A Kernel cannot be made directly. Use ricci.load(source)[name].")
+        self.name, self.params, self.layout = name, params, layout
+        self.functions = []
+        for axis, extent in enumerate(required_block or ()):
+            self.rule.required[axis] = min(extent, 1024)
+        self.rule.max_threads = min(max_threads or 0, 1024)
+
+    def __getitem__(self, shape):
+        """`kernel[grid, block]`, or `kernel[grid]` if the kernel fixes its block."""
+        if type(shape) is not tuple:
+            return new_launcher(self, shape, None)
+        cdef tuple entries = <tuple>shape
+        if len(entries) == 2:
+            return new_launcher(self, entries[0], entries[1])
+        if len(entries) == 1:
+            return new_launcher(self, entries[0], None)
+        raise ArgumentError(
+            f"{self.name}[...] takes a grid and a block; got {len(entries)} entries. Write a grid of three axes "
+            "as a tuple, and use configure() for shared memory and streams."
+        )
+
+    def over(self, n, block=None):
+        """A launcher with enough blocks for `n` threads. A block has 256, unless the kernel says otherwise."""
+        if block is None and not self.rule.required[0]:
+            block = min(self.rule.max_threads or 256, 256)
+        cdef Launcher launcher = new_launcher(self, 0, block)
+        cdef long long threads = volume(launcher.shape.block)
+        launcher.shape.grid[0] = (read_count(n, INT_MAX * threads, "n", self.name) + threads - 1) // threads
+        return launcher
+
+    def configure(self, grid, block=None, *, shared=0, stream=None, cluster=None, cooperative=False, pdl=False):
+        """A launcher with every option.
+
+        Parameters
+        ----------
+        grid, block : int or 1 to 3 ints
+            The grid counts blocks, also with clusters.
+        shared : int
+            Bytes of dynamic shared memory. More than 48 KiB is opted into for you.
+        stream : Stream, a torch or CuPy stream, or a handle
+            By default the stream is looked up at each launch.
+        cluster : int or 1 to 3 ints
+            Blocks in each cluster.
+        cooperative : bool
+            Makes all blocks resident together, for grid-wide barriers.
+        pdl : bool
+            Lets the kernel start before the previous one ends (programmatic dependent launch).
+        """
+        cdef Launcher launcher = new_launcher(self, grid, block)
+        launcher.shape.shared = read_count(shared, INT_MAX, "shared", self.name)
+        read_cluster(cluster, &launcher.shape, self.name)
+        launcher.shape.cooperative = read_flag(cooperative, "cooperative", self.name)
+        launcher.shape.pdl = read_flag(pdl, "pdl", self.name)
+        launcher.stream = read_stream(stream)
+        return launcher
+
+    def occupancy(self, block, shared=0):
+        """How many blocks of this size one SM of the current device holds at a time."""
+        cdef Launcher launcher = self.configure(1, block, shared=shared)
+        cdef Function function = function_on(self, current())
+        function.allow_shared(launcher.shape.shared, self.name)
+        return function.resident_blocks(volume(launcher.shape.block), launcher.shape.shared)
+
+    def _function(self):
+        return function_on(self, current())
+
+    def _unload(self):
+        self.functions = []
+
+
+cdef bint read_flag(object value, str what, str name) except -1:
+    if not isinstance(value, int) and type(value).__name__ not in ("bool", "bool_"):
+        raise ArgumentError(f"{name}: {what} is True or False; got {describe(value)}.")
+    return bool(value)
+
+
+cdef inline Function function_on(KernelBase kernel, Device device):
+    if device.slot < len(kernel.functions) and kernel.functions[device.slot] is not None:
+        return <Function>kernel.functions[device.slot]
+    cdef Function function = kernel._load(device)
+    kernel.functions += [None] * (device.slot + 1 - len(kernel.functions))
+    kernel.functions[device.slot] = function
+    return function
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Launcher:
+    """A kernel with its launch shape. Calling it checks the arguments, packs them and launches."""
+
+    cdef void* vectorcall
+    cdef readonly KernelBase kernel
+    cdef object stream
+    cdef Shape shape
+    cdef PyObject* checked_on  # the device that the shape last passed on; devices are never freed
+
+    def __init__(self, *args, **kwargs):
+        raise ArgumentError("A Launcher cannot be made directly. Use kernel[grid, block].")
+
+    def __call__(self, *args, **keywords):
+        launch(self, PySequence_Fast_ITEMS(args), len(args), len(keywords), 1)
+
+    def repeat(self, count, *args):
+        """Packs the arguments once and launches `count` times. Ctrl-C interrupts it."""
+        times = read_count(count, LLONG_MAX - 1, "the count", "repeat")
+        launch(self, PySequence_Fast_ITEMS(args), len(args), False, times)
+
+    @property
+    def grid(self):
+        return tuple(self.shape.grid)
+
+    @property
+    def block(self):
+        return tuple(self.shape.block)
+
+    def __reduce__(self):
+        raise ArgumentError("A Launcher cannot be pickled. Send the kernel, and configure it there.")
+
+    def __repr__(self):
+        options = f", shared={self.shape.shared}" if self.shape.shared else ""
+        options += f", cluster={tuple(self.shape.cluster)}" if self.shape.cluster[0] else ""
+        options += ", cooperative" * self.shape.cooperative + ", pdl" * self.shape.pdl
+        return f"<ricci.Launcher {getattr(self.kernel, 'name', None)}: grid={self.grid}, block={self.block}{options}>"
+
+
+cdef inline Launcher new_launcher(KernelBase kernel, object grid, object block):
+    cdef Launcher launcher = Launcher.__new__(Launcher)
+    launcher.vectorcall = <void*>call_launcher
+    launcher.kernel = kernel
+    read_grid(grid, &launcher.shape, kernel.name)
+    read_block(block, &kernel.rule, &launcher.shape, kernel.name)
+    return launcher
+
+
+cdef object call_launcher(PyObject* launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
+    launch(<Launcher>launcher, args, PyVectorcall_NARGS(flagged_count), keywords != NULL and <tuple>keywords, 1)
+
+
+cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_keywords, long long times) except -1:
+    cdef uint64_t[STACK_WORDS] stack_buffer
+    cdef void* stack_pointers[STACK_PARAMETERS]
+    cdef char* buffer = <char*>stack_buffer
+    cdef void** pointers = stack_pointers
+    cdef Operands operands
+    cdef KernelBase kernel = launcher.kernel
+    cdef Shape* shape = &launcher.shape
+    if kernel is None:
+        raise ArgumentError("This Launcher has no kernel. Use kernel[grid, block].")
+    if has_keywords:
+        raise ArgumentError(f"{kernel.name} takes its arguments by position. Launch options go to configure().")
+    if count != kernel.layout.count:
+        raise refusals.wrong_count(kernel.name, kernel.params, count)
+    if count > STACK_PARAMETERS or kernel.layout.nbytes > 8 * STACK_WORDS:
+        pointers = <void**>PyMem_Malloc(count * sizeof(void*) + kernel.layout.nbytes)
+        if pointers == NULL:
+            raise MemoryError
+        buffer = <char*>(pointers + count)
+    start_operands(&operands, launcher.stream)
+    try:
+        pack_arguments(kernel.layout, args, buffer, pointers, &operands)
+        if times and shape.grid[0] and shape.grid[1] and shape.grid[2]:
+            submit(launcher, pointers, &operands, times)
+    finally:
+        drop_operands(&operands)
+        if pointers != stack_pointers:
+            PyMem_Free(pointers)
+    return 0
+
+
+cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, long long times) except -1:
+    cdef CUcontext saved
+    cdef CUresult code
+    cdef long long burst
+    cdef Queue queue
+    cdef Device device = operands_device(operands)
+    cdef Function function = function_on(launcher.kernel, device)
+    if launcher.checked_on != <PyObject*>device:
+        check_on_device(&launcher.shape, function, launcher.kernel.name)
+        launcher.checked_on = <PyObject*>device
+    enter(device, &saved)
+    try:
+        queue = order_before(operands, device)
+        try:
+            while True:
+                burst = min(times, <long long>LAUNCHES_PER_SIGNAL_CHECK)
+                with nogil:
+                    code = call_driver(device.api, function.handle, &launcher.shape, queue.handle, pointers, burst)
+                if code != CUDA_SUCCESS:
+                    raise device.driver.error(code, f"Launching {launcher.kernel.name}")
+                times -= burst
+                if not times:
+                    break
+                PyErr_CheckSignals()
+        finally:
+            if operands.count:
+                order_after(operands, queue)
+        if wait_for_each and not queue.capturing():
+            with nogil:
+                code = device.api.cuStreamSynchronize(queue.handle)
+            if code != CUDA_SUCCESS:
+                raise device.driver.error(code, f"Running {launcher.kernel.name}", "Correct it, and restart.")
+    finally:
+        leave(device, saved)
+    return 0
+
+
+cdef inline CUresult call_driver(
+    Api* api, CUfunction function, Shape* shape, CUstream stream, void** pointers, long long times
+) noexcept nogil:
+    cdef CUlaunchConfig config
+    cdef CUlaunchAttribute[MOST_ATTRIBUTES] attributes
+    cdef CUresult code = CUDA_SUCCESS
+    if has_attributes(shape):
+        fill_config(shape, stream, &config, attributes)
+    while times and code == CUDA_SUCCESS:
+        if has_attributes(shape):
+            code = api.cuLaunchKernelEx(&config, function, pointers, NULL)
+        else:
+            code = api.cuLaunchKernel(
+                function, shape.grid[0], shape.grid[1], shape.grid[2],
+                shape.block[0], shape.block[1], shape.block[2], shape.shared, stream, pointers, NULL)
+        times -= 1
+    return code
+
+
+cdef Launcher specimen = Launcher.__new__(Launcher)
+enable_vectorcall(specimen, &specimen.vectorcall)

@@ -1,0 +1,170 @@
+"""The arrays of one launch or copy: which device and stream they imply, and how they are ordered."""
+
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.string cimport memcpy
+
+from ricci._allocation cimport PINNED, Allocation
+from ricci._device cimport current
+from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUdeviceptr, CUresult
+from ricci._lifetime cimport hold, release_finished
+from ricci._queue cimport ambient_queue, borrowed_queue, framework_queue, work_stream
+from ricci._stream cimport chosen_queue, stream_device
+from ricci._views cimport ANNOUNCED, FRAMEWORK, HOST, OWN, READY, UNORDERED
+
+from ricci._wording import type_name
+from ricci.errors import ArgumentError
+
+
+cdef int add_operand(Operands* operands, View* view, object keeper, char* slot, str label) except -1:
+    cdef Operand* operand
+    if view.origin == OWN and (<Allocation>keeper).block.source == PINNED:
+        operands.pinned_device = view.device  # any GPU can use it
+    elif view.device != operands.device and view.device != NULL:
+        if operands.device != NULL:
+            raise ArgumentError(
+                f"{label}: this array is on {<object>view.device}, but {<str>operands.device_label} "
+                f"is on {<object>operands.device}. Move them to one device."
+            )
+        operands.device = view.device
+        operands.device_label = <PyObject*>label
+    if view.empty:
+        return 0
+    if operands.count == operands.capacity:
+        grow(operands)
+    operand = &operands.items[operands.count]
+    operands.count += 1
+    operands.origins |= view.origin
+    Py_INCREF(keeper)
+    operand.keeper = <PyObject*>keeper
+    operand.label = <PyObject*>label
+    operand.slot = slot
+    operand.address, operand.low, operand.high = view.address, view.low, view.high
+    operand.readonly = view.readonly
+    operand.origin, operand.stream, operand.exchange = view.origin, view.stream, view.exchange
+    return 0
+
+
+cdef int grow(Operands* operands) except -1:
+    cdef Operand* larger = <Operand*>PyMem_Malloc(4 * operands.capacity * sizeof(Operand))
+    if larger == NULL:
+        raise MemoryError
+    memcpy(larger, operands.items, operands.count * sizeof(Operand))
+    if operands.items != operands.storage:
+        PyMem_Free(operands.items)
+    operands.items = larger
+    operands.capacity *= 4
+    return 0
+
+
+cdef void drop_operands(Operands* operands) noexcept:
+    cdef Py_ssize_t index
+    for index in range(operands.count):
+        Py_DECREF(<object>operands.items[index].keeper)
+    if operands.items != operands.storage:
+        PyMem_Free(operands.items)
+
+
+cdef Device operands_device(Operands* operands):
+    if operands.device != NULL:
+        return <Device>operands.device
+    if operands.stream != <PyObject*>None:
+        home = stream_device(<object>operands.stream)
+        if home is not None:
+            return home
+    return <Device>operands.pinned_device if operands.pinned_device != NULL else current()
+
+
+cdef Queue order_before(Operands* operands, Device device):
+    """Picks the stream, and makes it wait for each array's own. The device's context must be current."""
+    cdef Py_ssize_t index
+    cdef Operand* operand
+    cdef Exchange* asked = NULL
+    cdef CUstream answer = NULL
+    cdef Queue queue = chosen_queue(<object>operands.stream, device)
+    operands.user_chose = queue is not None
+    if device.holds:
+        release_finished(device)
+    if operands.origins & ~OWN:
+        for index in range(operands.count):
+            operand = &operands.items[index]
+            if operand.origin == HOST:
+                admit_host_memory(operand, device)
+            elif operand.origin == FRAMEWORK:
+                if operand.exchange == NULL:
+                    answer = ambient_queue(device).handle
+                elif operand.exchange != asked:
+                    work_stream(operand.exchange, device, &answer)
+                asked, operand.stream = operand.exchange, answer
+            if queue is None and operand.origin & (FRAMEWORK | ANNOUNCED):
+                queue = owner_queue(operand, device)
+    if queue is None:
+        queue = ambient_queue(device)
+    for index in range(operands.count):
+        operand = &operands.items[index]
+        if operand.origin == OWN:
+            if (<Allocation>operand.keeper).last is not queue or not queue.durable:
+                (<Allocation>operand.keeper).move_to(queue)
+        elif operand.origin & (UNORDERED | HOST):
+            operands.must_hold = True
+        else:
+            operands.must_hold |= operand.origin == READY or operand.stream != queue.handle
+            if is_first_on_other_stream(operands, index, queue):
+                queue.wait_for(borrowed_queue(device, operand.stream, True))
+    return queue
+
+
+cdef int order_after(Operands* operands, Queue queue) except -1:
+    """Call it once the work is queued."""
+    cdef Py_ssize_t index
+    cdef Operand* operand
+    if not queue.durable and operands.origins & OWN and not queue.capturing():
+        queue.mark()
+    if not operands.must_hold:
+        return 0
+    hold(queue, [<object>operands.items[index].keeper for index in range(operands.count)])
+    if not operands.user_chose:
+        for index in range(operands.count):
+            operand = &operands.items[index]
+            if operand.origin != READY and is_first_on_other_stream(operands, index, queue):
+                owner_queue(operand, queue.device).wait_for(borrowed_queue(queue.device, queue.handle, True))
+    return 0
+
+
+cdef inline Queue owner_queue(Operand* operand, Device device):
+    if operand.origin == FRAMEWORK or operand.stream == NULL:
+        return framework_queue(device, operand.stream)
+    return borrowed_queue(device, operand.stream, False)
+
+
+cdef inline bint is_first_on_other_stream(Operands* operands, Py_ssize_t index, Queue queue) noexcept:
+    cdef Operand* operand = &operands.items[index]
+    cdef Py_ssize_t earlier
+    if operand.stream == queue.handle or not operand.origin & (FRAMEWORK | ANNOUNCED | READY):
+        return False
+    for earlier in range(index):
+        if operands.items[earlier].origin == operand.origin and operands.items[earlier].stream == operand.stream:
+            return False
+    return True
+
+
+cdef int admit_host_memory(Operand* operand, Device device) except -1:
+    """Accepts pinned memory, under its device address."""
+    cdef CUdeviceptr first = 0, last = 0
+    cdef char* start = <char*>operand.address + operand.low
+    cdef CUresult code = device.api.cuMemHostGetDevicePointer(&first, start, 0)
+    if not code:
+        code = device.api.cuMemHostGetDevicePointer(&last, <char*>operand.address + operand.high - 1, 0)
+    if code == CUDA_ERROR_INVALID_VALUE:
+        move = ".cuda()" if type_name(<object>operand.keeper).startswith("torch.") else "ricci.array(x)"
+        raise ArgumentError(
+            f"{<str>operand.label}: this array is in host memory that is not pinned, which {device} "
+            f"cannot use. Copy it over with {move}, or use ricci.pinned."
+        )
+    device.check(code, "Mapping pinned memory")
+    first -= operand.low
+    memcpy(operand.slot, &first, sizeof(first))
+    if operand.exchange != NULL:
+        # PyTorch may still be copying into it.
+        operand.origin, operand.stream = READY, ambient_queue(device).handle
+    return 0

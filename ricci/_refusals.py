@@ -1,0 +1,114 @@
+"""The errors for wrong arguments. `label` names the kernel and the parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ricci import dtypes
+from ricci._wording import counted, describe, type_name, with_article
+from ricci.errors import ArgumentError
+
+_TORCH_CASTS = {
+    "float16": ".half()",
+    "bfloat16": ".bfloat16()",
+    "float32": ".float()",
+    "float64": ".double()",
+    "int32": ".int()",
+    "int64": ".long()",
+    "bool": ".bool()",
+}
+
+
+def _is_torch(value: object) -> bool:
+    return any(base.__module__ == "torch" for base in type(value).__mro__)
+
+
+def wrong_count(name: str, params: Sequence[object], given: int) -> ArgumentError:
+    listed = ", ".join(map(str, params[:12])) + (", ..." if len(params) > 12 else "")
+    return ArgumentError(f"{name} takes {counted(len(params), 'argument')} ({listed}), but got {given}.")
+
+
+def wrong_type(label: str, kind: str, size: int, value: object, is_array: bool) -> ArgumentError:
+    if kind == "sized":
+        expected = f"a NumPy scalar or {counted(size, 'byte')}" + (", an array or None" if size == 8 else "")
+        remedy = (
+            "The binary records only its size, and 2 and 2.0 differ. Declare a signature with "
+            "module.kernel(name, signature), or pass a NumPy scalar of the right type."
+        )
+    elif kind == "bytes":
+        expected = f"a struct of {counted(size, 'byte')}"
+        remedy = "Pass bytes, a NumPy scalar or record, a ctypes structure or ricci.pack(...)."
+    else:
+        expected, remedy = {
+            "float": ("a real number", "Convert it with float()."),
+            "integer": ("an integer", "Convert it with int(), if it is whole."),
+            "word": ("an array, an integer or None", "Convert it with ricci.array() or int()."),
+            "pointer": ("an array, an address or None", "Copy data to the device with ricci.array()."),
+        }[kind]
+        if is_array:
+            remedy = "Check the order of the arguments, or take its value with .item()."
+        elif type_name(value).startswith("ctypes.c_"):
+            remedy = "Pass its .value."
+    return ArgumentError(f"{label}: expected {expected}, got {describe(value)}. {remedy}")
+
+
+def out_of_range(label: str, value: int, lowest: int, highest: int) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: {describe(value)} is out of range. Pass a value from {lowest} to {highest}, "
+        "or give the kernel a wider parameter."
+    )
+
+
+def overflows(label: str, value: object) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: {describe(value)} is too large for this type and would become infinite. "
+        "Pass a smaller value, or math.inf if that is meant."
+    )
+
+
+def wrong_size(label: str, size: int, value: object, actual: int) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: expected exactly {counted(size, 'byte')}, got {describe(value)} of {actual:,}. "
+        "Match the kernel's type, padding included."
+    )
+
+
+def misplaced_struct(label: str, offset: int, alignment: int) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: this struct needs {alignment}-byte alignment, but the field is at offset {offset}. "
+        f"Put a padding field, bytes[{-offset % alignment}], before it."
+    )
+
+
+def wrong_dtype(label: str, expected_code: int, actual_code: int, array: object) -> ArgumentError:
+    expected = dtypes.name_of(expected_code)
+    if _is_torch(array):
+        remedy = f"Convert it with {_TORCH_CASTS.get(expected, f'.to(torch.{expected})')}."
+    elif hasattr(array, "astype"):
+        remedy = f"Convert it with .astype({expected!r})."
+    else:
+        remedy = f"Make it with dtype {expected!r}."
+    actual = with_article(f"{dtypes.name_of(actual_code)} {type_name(array)}")
+    return ArgumentError(f"{label}: expected {expected}, got {actual}. {remedy}")
+
+
+def not_contiguous(label: str, array: object, shape: Sequence[int], strides: Sequence[int]) -> ArgumentError:
+    copy = ".contiguous()" if _is_torch(array) else "ascontiguousarray(x)"
+    return ArgumentError(
+        f"{label}: this {type_name(array)} is not C-contiguous (shape {tuple(shape)}, byte strides "
+        f"{tuple(strides)}). Copy it with {copy}, or pass ricci.strided(x) if the kernel handles strides."
+    )
+
+
+def misaligned(label: str, address: int, alignment: int) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: the address {address:#x} is misaligned: it must be a multiple of {alignment}. "
+        "Pass a copy, or a view that starts on that boundary."
+    )
+
+
+def read_only(label: str, array: object) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: this {type_name(array)} is read-only, but the pointer is not const. "
+        "Pass a writable copy, or declare the parameter const."
+    )

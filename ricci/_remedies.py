@@ -1,0 +1,68 @@
+"""What each driver failure means and what to do about it, for errors and for the doctor."""
+
+from __future__ import annotations
+
+STUB_LIBRARY = 34
+NO_DEVICE = 100
+
+# After one of these, every later call in the process fails too.
+STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+
+_AFTER_STICKY = (
+    "An earlier kernel caused this, and the process must restart before it can use the GPU again. "
+    "Run with RICCI_SYNC=1 to find the kernel."
+)
+_AFTER_FORK = (
+    "CUDA does not work in a process forked after it started. "
+    "Start workers with multiprocessing.get_context('spawn')."
+)
+_BY_CODE = {
+    STUB_LIBRARY: (
+        "This library is the CUDA toolkit's link-time stub, not the driver. "
+        "Take the stubs directory out of LD_LIBRARY_PATH."
+    ),
+    46: (
+        "The GPU is in exclusive or prohibited compute mode. Wait for the process that holds it, "
+        "pick another with CUDA_VISIBLE_DEVICES, or ask an administrator to set the default mode."
+    ),
+    NO_DEVICE: (
+        "The driver sees no GPU. Check that CUDA_VISIBLE_DEVICES is unset or names one, "
+        "that nvidia-smi lists it, and that a container was started with --gpus."
+    ),
+    400: "A raw handle is stale, or belongs to another device or context. Pass a live one of this device.",
+    701: "The block needs more registers or shared memory than the GPU has. Use a smaller block.",
+    802: (
+        "A daemon that the driver needs is not running. "
+        "On NVSwitch machines, start nvidia-fabricmanager at the driver's version."
+    ),
+    803: (
+        "The driver library and the kernel module have different versions, as after an upgrade. "
+        "Reboot, or take any stale libcuda out of LD_LIBRARY_PATH."
+    ),
+    804: (
+        "A forward-compatibility libcuda was loaded, which this GPU does not support. "
+        "Take the CUDA compat directory out of the library path, or update the driver."
+    ),
+}
+_AT_START = {
+    999: (
+        "This usually means that the nvidia_uvm kernel module is missing or stuck, as after a suspend. "
+        "Reload it (rmmod nvidia_uvm, then modprobe nvidia_uvm) or reboot."
+    ),
+}
+
+
+def remedy(code: int, forked: bool) -> str:
+    """Advice for a failed driver call; empty when the driver's own words are all there is."""
+    if forked and code == 3:
+        return _AFTER_FORK
+    return _AFTER_STICKY if code in STICKY else _BY_CODE.get(code, "")
+
+
+def startup_remedy(code: int, forked: bool) -> str:
+    """Advice for a driver that does not start."""
+    if code == 3:  # another library may have started CUDA, and forked, before Ricci was imported
+        return _AFTER_FORK
+    return (
+        _AT_START.get(code) or remedy(code, forked) or "Check that nvidia-smi works, or reinstall the driver."
+    )

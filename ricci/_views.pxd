@@ -1,0 +1,58 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from ricci._allocation cimport MAX_DIMS
+from ricci._dlpack cimport Exchange
+from ricci._driver cimport CUstream
+
+
+cdef enum Form:  # what a Python type is to Ricci; the array forms come first
+    FORM_ARRAY
+    FORM_EXCHANGE
+    FORM_OLD_TORCH
+    FORM_CUDA_INTERFACE
+    FORM_HOST_INTERFACE
+    FORM_DLPACK
+    FORM_STRIDED
+    FORM_OTHER
+    FORM_NUMPY_SCALAR
+    FORM_BYTES
+
+
+cdef struct Reader:
+    Form form
+    Exchange* exchange
+
+
+cdef enum Origin:  # how work on an array is ordered; bits, so that a launch can note all it has seen
+    OWN = 1  # an Array, which remembers its last stream
+    FRAMEWORK = 2  # on the current stream of `exchange`, or of PyTorch if that is NULL
+    ANNOUNCED = 4  # on `stream`
+    READY = 8  # ready on `stream`, but its owner reuses the memory without regard to any stream
+    UNORDERED = 16  # ready now, and reused likewise
+    HOST = 32
+
+
+cdef struct View:
+    uint64_t address
+    int64_t low, high  # the bytes it spans, from `address`
+    uint32_t dtype
+    int64_t itemsize
+    bint contiguous, empty, readonly
+    Origin origin
+    PyObject* device  # NULL for host memory
+    CUstream stream
+    Exchange* exchange
+    int ndim  # shape and strides are not filled in for an Array
+    int64_t[MAX_DIMS] shape
+    int64_t[MAX_DIMS] strides  # in bytes
+
+
+@cython.final
+cdef class Strided:
+    cdef readonly object array
+
+
+cdef int find_reader(object value, Reader* reader) except -1
+cdef object read_array(object value, Reader* reader, View* view, object stream, str label)

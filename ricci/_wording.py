@@ -1,0 +1,39 @@
+"""Phrases that several error messages share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def type_name(value: object) -> str:
+    """The name users know a value's type by, such as `torch.Tensor` or `float`."""
+    kind = type(value)
+    package = str(getattr(kind, "__module__", "builtins")).partition(".")[0]
+    return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+
+
+def with_article(noun: str) -> str:
+    return f"an {noun}" if noun[:1].lower() in "aeio" else f"a {noun}"
+
+
+def describe(value: object) -> str:
+    """A short mention of a wrong value."""
+    if value is None:
+        return "None"
+    if type(value) is int and value.bit_length() > 256:
+        return f"an int of {value.bit_length()} bits"
+    if type(value) in (bool, int, float, complex) or (type(value) is str and len(value) <= 60):
+        return f"the {type(value).__name__} {value!r}"
+    return with_article(type_name(value))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suggestion(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence naming the nearest choice, with a leading space; empty when none is near."""
+    import difflib
+
+    nearest = difflib.get_close_matches(wrong, list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

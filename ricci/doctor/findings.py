@@ -1,0 +1,81 @@
+"""The doctor's findings, and their text and JSON forms."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "note", "warning", "failed"]
+
+
+@dataclass
+class Check:
+    name: str
+    status: Status
+    detail: str
+    device: int | str | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class DriverFacts:
+    path: str
+    cuda_version: str
+
+
+@dataclass
+class DeviceFacts:
+    index: int
+    name: str
+    target: str
+    sm_count: int
+    total_memory: int
+    ptx_versions: list[str]
+
+
+@dataclass
+class Findings:
+    ricci_version: str
+    python_version: str
+    driver: DriverFacts | None = None
+    devices: list[DeviceFacts] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(check.status != "failed" for check in self.checks)
+
+
+def as_json(findings: Findings) -> str:
+    report = {"ok": findings.ok, **dataclasses.asdict(findings)}
+    report["checks"] = [
+        {"ok": check.status != "failed", **dataclasses.asdict(check)} for check in findings.checks
+    ]
+    return json.dumps(report, indent=2)
+
+
+def as_text(findings: Findings) -> str:
+    lines = [f"Ricci {findings.ricci_version} on Python {findings.python_version}"]
+    if findings.driver:
+        lines.append(f"Driver: {findings.driver.path}, CUDA {findings.driver.cuda_version}")
+    for each in findings.devices:
+        lines.append(
+            f"GPU {each.index}: {each.name}, {each.target}, {each.sm_count} SMs, {each.total_memory / 2**30:.1f} GiB"
+        )
+        lines.append(f"  PTX ISA accepted for {each.target}: {' '.join(each.ptx_versions) or 'none'}")
+    lines.append("")
+    for check in findings.checks:
+        subject = check.name + (f" on GPU {check.device}" if isinstance(check.device, int) else "")
+        lines += textwrap.wrap(
+            f"{subject}: {check.detail}",
+            110,
+            initial_indent=f"{check.status:<9}",
+            subsequent_indent=" " * 9,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    lines += ["", "Nothing is broken." if findings.ok else "Something is broken: see above."]
+    return "\n".join(lines)

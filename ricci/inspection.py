@@ -1,0 +1,61 @@
+"""`ricci inspect`: describes a file of GPU code, and whether this machine can run it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import ricci
+from ricci import _libcuda
+from ricci._device import cuda_driver
+from ricci.ptx import source
+from ricci.ptx.image import Entry, Image
+from ricci.ptx.isa import dotted, requirement
+from ricci.runtime import mangling, signature
+from ricci.runtime.code import Code
+
+__all__: list[str] = []
+
+
+def describe(path: Path) -> Iterator[str]:
+    image, name = source.read(path)
+    yield f"{name}: {image.format}"
+    if image.version:
+        needs = f", which needs {requirement(image.version)}" if image.version >= (8, 1) else ""
+        yield f"ISA version: {dotted(image.version)}{needs}"
+    yield f"Target: {', '.join(dict.fromkeys(image.ptx_targets + image.cubin_targets))}"
+    if image.entries is None:
+        yield "Entries: compressed, so only the driver can list them"
+    else:
+        yield f"Entries: {len(image.entries)}"
+        for entry in image.entries.values():
+            yield from _describe_entry(entry)
+    yield from _verdicts(image, name)
+
+
+def _describe_entry(entry: Entry) -> Iterator[str]:
+    yield f"  {entry.name}({', '.join(map(str, signature.resolve(entry, None)))})"
+    if demangled := mangling.demangle(entry.name):
+        yield f"    C++ name: {demangled.name}"
+    if entry.required_block:
+        yield f"    requires the block {entry.required_block}"
+    if entry.max_threads:
+        yield f"    at most {entry.max_threads} threads a block"
+
+
+def _verdicts(image: Image, name: str) -> Iterator[str]:
+    try:
+        if cuda_driver() is None:
+            raise _libcuda.missing_driver()
+        gpus = ricci.devices() or [ricci.device(0)]
+    except ricci.RicciError as error:
+        yield f"Runs on a GPU here: no. {error}"
+        return
+    for gpu in gpus:
+        try:
+            with gpu:
+                Code(image, name).library(gpu)
+        except ricci.RicciError as error:
+            yield f"Runs on {gpu}: no. {error}"
+        else:
+            yield f"Runs on {gpu}: yes"

@@ -1,0 +1,3 @@
+"""Reading PTX, cubins and fatbins. Nothing here needs a driver."""
+
+__all__: list[str] = []

@@ -1,0 +1,187 @@
+"""Reads cubins and fatbins.
+
+The driver is given no length with an image, so every extent in one is checked here first.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ricci.errors import PtxError
+from ricci.ptx import parser, text
+from ricci.ptx.image import Dims, Entry, Image, Parameter
+
+ELF_MAGIC = b"\x7fELF"
+FATBIN_MAGIC = b"\x50\xed\x55\xba"
+
+_MACHINE_CUDA = 190
+_SYMBOL_TABLE, _RELOCATIONS, _NO_BITS, _SHORT_RELOCATIONS = 2, 4, 8, 9
+_WITHOUT_CONTENTS = (0, _NO_BITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015)  # global, local, shared
+_SYMBOL_IS_KERNEL = 0x10
+_MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 0x45
+_MEMBER_PTX, _MEMBER_CUBIN = 1, 2
+_COMPRESSED = 0x1000 | 0x2000 | 0x4000 | 0x8000
+
+
+class _Section(NamedTuple):
+    name: int
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+
+
+def _damaged(what: str) -> PtxError:
+    return PtxError(
+        f"The binary is cut short or damaged: {what}. Build or copy it again, in binary mode.",
+        200,
+        "CUDA_ERROR_INVALID_IMAGE",
+    )
+
+
+def _part(data: bytes, offset: int, size: int, what: str) -> bytes:
+    if offset + size > len(data):
+        raise _damaged(f"{what} ends at byte {offset + size:,} of {len(data):,}")
+    return data[offset : offset + size]
+
+
+def _unpack(layout: str, data: bytes, offset: int, what: str) -> tuple[Any, ...]:
+    return struct.unpack(layout, _part(data, offset, struct.calcsize(layout), what))
+
+
+def _string(table: bytes, offset: int) -> str:
+    end = table.find(b"\0", offset)
+    if end < 0:
+        raise _damaged("a name lies outside its string table")
+    return table[offset:end].decode("ascii", "replace")
+
+
+def read_cubin(data: bytes) -> Image:
+    header = _unpack("<4xB3xB9xH12xQQI2xHHHHH", data, 0, "the ELF header")
+    bits, abi, machine, segments_at, sections_at, flags, segment_size, segment_count = header[:8]
+    section_size, section_count, names_index = header[8:]
+    if bits != 2 or machine != _MACHINE_CUDA:
+        raise PtxError(
+            "This ELF file holds host code, not GPU code. Build a cubin, with nvcc -cubin.",
+            200,
+            "CUDA_ERROR_INVALID_IMAGE",
+        )
+    if section_size != 64 or (segment_count and segment_size != 56):
+        raise _damaged("its tables have the wrong row size")
+    for index in range(segment_count):
+        offset, size = _unpack("<8xQ16xQ16x", data, segments_at + 56 * index, "the segment table")
+        _part(data, offset, size, "a segment")
+
+    def section(index: int) -> _Section:
+        return _Section(*_unpack("<IIQQQQII16x", data, sections_at + 64 * index, "the section table"))
+
+    # Counts too large for the header are kept in section 0.
+    sections = [section(index) for index in range(section_count or section(0).size)]
+    names_index = section(0).link if names_index == 0xFFFF else names_index
+    contents = [
+        b"" if each.type in _WITHOUT_CONTENTS else _part(data, each.offset, each.size, "a section")
+        for each in sections
+    ]
+    if names_index >= len(sections) or any(each.link >= len(sections) for each in sections):
+        raise _damaged("a section refers to one that is not there")
+    named = {
+        _string(contents[names_index], each.name): body for each, body in zip(sections, contents, strict=True)
+    }
+    entries = {
+        name: _entry(name, named.get(f".nv.info.{name}", b"")) for name in _kernels(sections, contents)
+    }
+    architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
+    return Image("cubin", data, entries, cubin_targets=(f"sm_{architecture}",))
+
+
+def _kernels(sections: list[_Section], contents: list[bytes]) -> Iterator[str]:
+    for section, body in zip(sections, contents, strict=True):
+        if section.type == _SYMBOL_TABLE:
+            for offset in range(0, len(body), 24):
+                name_at, other, home = _unpack("<IxBH16x", body, offset, "the symbol table")
+                name = _string(contents[section.link], name_at)
+                if len(sections) <= home < 0xFF00:
+                    raise _damaged("a symbol lies in a section that is not there")
+                if other & _SYMBOL_IS_KERNEL and home:
+                    yield name
+        elif section.type in (_RELOCATIONS, _SHORT_RELOCATIONS):
+            for offset in range(0, len(body), 24 if section.type == _RELOCATIONS else 16):
+                (symbol,) = _unpack("<12xI", body, offset, "a relocation")
+                if 24 * symbol >= len(contents[section.link]) or section.info >= len(sections):
+                    raise _damaged("a relocation refers to something that is not there")
+
+
+def _entry(name: str, info: bytes) -> Entry:
+    sizes: dict[int, int] = {}
+    threads: dict[int, Dims] = {}
+    offset = 0
+    while offset < len(info):
+        form, attribute, length = _unpack("<BBH", info, offset, "a kernel attribute")
+        value = _part(info, offset + 4, length if form == 4 else 0, "a kernel attribute")
+        offset += 4 + len(value)
+        if attribute in (_PARAMETER, _LARGE_PARAMETER):
+            position, packed = _unpack("<4xH2xI", value, 0, "a parameter")
+            sizes[position] = packed >> 18 if attribute == _PARAMETER else packed & 0xFFFF
+        elif attribute in (_MAX_THREADS, _REQUIRED_BLOCK):
+            threads[attribute] = _unpack("<III", value, 0, "a block size")
+    if sorted(sizes) != list(range(len(sizes))):
+        raise _damaged(f"the parameters of {name} have gaps")
+    parameters = tuple(Parameter(sizes[position]) for position in range(len(sizes)))
+    limit = math.prod(threads[_MAX_THREADS]) if _MAX_THREADS in threads else None
+    return Entry(name, parameters, threads.get(_REQUIRED_BLOCK), limit)
+
+
+def read_fatbin(data: bytes) -> Image:
+    header_size, size = _unpack("<6xHQ", data, 0, "the fatbin header")
+    members = _part(data, header_size, size, "the fatbin")
+    targets: dict[int, list[str]] = {_MEMBER_PTX: [], _MEMBER_CUBIN: []}
+    readable: list[Image] = []
+    version = None
+    offset = 0
+    while offset < len(members):
+        fields = _unpack("<H2xIQI4xHHI8xQ", members, offset, "a fatbin member")
+        kind, header_size, size, packed_size, minor, major, architecture, flags = fields
+        if header_size < 48 or packed_size > size:
+            raise _damaged("a fatbin member has impossible sizes")
+        body = _part(members, offset + header_size, size, "a fatbin member")
+        offset += header_size + size
+        targets.setdefault(kind, []).append(f"sm_{architecture}")
+        if kind == _MEMBER_PTX:
+            version = (major, minor)
+        if kind in (_MEMBER_PTX, _MEMBER_CUBIN) and not flags & _COMPRESSED:
+            readable.append(parser.parse(text.decode(body)) if kind == _MEMBER_PTX else read_cubin(body))
+    if not members:
+        raise _damaged("the fatbin is empty")
+    return Image(
+        "fatbin",
+        data,
+        _common_entries(readable),
+        tuple(targets[_MEMBER_PTX]),
+        tuple(targets[_MEMBER_CUBIN]),
+        version,
+    )
+
+
+def _common_entries(members: list[Image]) -> dict[str, Entry] | None:
+    """The members' kernels, with types from PTX and only the block limits that all members share."""
+    if not members:
+        return None
+    entries: dict[str, Entry] = {}
+    for member in sorted(members, key=lambda image: image.format != "PTX"):
+        for name, entry in (member.entries or {}).items():
+            first = entries.setdefault(name, entry)
+            if [each.size for each in first.parameters] != [each.size for each in entry.parameters]:
+                raise PtxError(
+                    f"The fatbin's versions of {name} take different parameters. Load one cubin instead.",
+                    200,
+                    "CUDA_ERROR_INVALID_IMAGE",
+                )
+            if (first.required_block, first.max_threads) != (entry.required_block, entry.max_threads):
+                entries[name] = Entry(name, first.parameters)
+    return entries

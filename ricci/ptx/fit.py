@@ -1,0 +1,60 @@
+"""Explains why code does not suit a driver or a GPU."""
+
+from __future__ import annotations
+
+import re
+
+from ricci.errors import CudaError, PtxError
+from ricci.ptx import isa, text
+from ricci.ptx.image import Image
+
+_UNSUPPORTED_VERSION = 222
+_LINE_IN_LOG = re.compile(r"line (\d{1,9})")
+
+
+def architecture_error(image: Image, name: str, gpu: str, capability: isa.Version) -> PtxError | None:
+    """The error for code that the GPU cannot run, or None if it can."""
+    targets = image.ptx_targets + image.cubin_targets
+    if (
+        not targets
+        or any(isa.runs_on(target, capability) for target in image.ptx_targets)
+        or any(isa.runs_on(target, capability, machine_code=True) for target in image.cubin_targets)
+    ):
+        return None
+    own = isa.target_name(capability)
+    return PtxError(
+        f"{name}: this {image.format} is for {', '.join(dict.fromkeys(targets))}, but {gpu} is {own}. "
+        f"Compile it again with -arch={own}.",
+        209,
+        "CUDA_ERROR_NO_BINARY_FOR_GPU",
+    )
+
+
+def load_error(image: Image, name: str, cuda: isa.Version, failure: CudaError, log: str) -> PtxError:
+    """The error for code that the driver, which supports the release `cuda`, has refused."""
+    newest = isa.newest_version(cuda)
+    first = isa.minimum_version(image.ptx_targets[0]) if image.format == "PTX" else None
+    if image.version and failure.code == _UNSUPPORTED_VERSION and image.version > newest:
+        reason = (
+            f"it is PTX ISA {isa.dotted(image.version)}, but this driver (CUDA {isa.dotted(cuda)}) accepts up to "
+            f"{isa.dotted(newest)}. Update to {isa.requirement(image.version)}, compile with CUDA "
+            f"{isa.dotted(cuda)} or older, or load a cubin."
+        )
+    elif image.version and first and image.version < first:
+        reason = (
+            f"it is PTX ISA {isa.dotted(image.version)}, but its target {image.ptx_targets[0]} needs "
+            f"{isa.dotted(first)} or newer. Raise .version or lower .target."
+        )
+    elif image.format == "PTX":
+        reason = f"the driver cannot compile it ({failure.name}). Correct the PTX."
+    else:
+        reason = (
+            f"the driver (CUDA {isa.dotted(cuda)}) refuses this {image.format} ({failure.name}). "
+            "Build it again for this GPU, with a toolkit no newer than the driver."
+        )
+    lines = [f"{name}: {reason}", log.strip()]
+    if image.format == "PTX":
+        source = image.data.decode("ascii")
+        numbers = list(dict.fromkeys(_LINE_IN_LOG.findall(log)))[:5]
+        lines += [text.quote_line(source, int(number)) for number in numbers]
+    return PtxError("\n".join(filter(None, lines)), failure.code, failure.name, log)

@@ -1,0 +1,44 @@
+"""What Ricci knows about a piece of GPU code, whichever form it came in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ricci.ptx.isa import Version
+
+Dims = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A kernel parameter as the code records it."""
+
+    size: int
+    type: str | None = None  # such as "u32" or "b8"; machine code has none
+    name: str = ""
+    is_array: bool = False
+    is_pointer: bool = False
+    pointee_alignment: int = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A kernel's interface."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    required_block: Dims | None = None
+    max_threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Image:
+    """Code that is safe to hand to the driver, with its interface."""
+
+    format: Literal["PTX", "cubin", "fatbin"]
+    data: bytes = field(repr=False)
+    entries: dict[str, Entry] | None  # None when compressed, so that only the driver can tell
+    ptx_targets: tuple[str, ...] = ()
+    cubin_targets: tuple[str, ...] = ()
+    version: Version | None = None  # of the PTX ISA

@@ -1,0 +1,54 @@
+"""Tells PTX text, bytes and paths apart, and reads each into an `Image`."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ricci._wording import describe
+from ricci.errors import ArgumentError, SourceNotFound
+from ricci.ptx import binary, parser, text
+from ricci.ptx.image import Image
+
+Source = str | bytes | bytearray | memoryview | os.PathLike[str]
+
+_SIGNS_OF_CODE = re.compile(r"[\n\r\0;{]|\.(?:version|target|entry)\s")
+
+
+def read(source: Source) -> tuple[Image, str]:
+    """The code in `source`, and a name for it in messages."""
+    if isinstance(source, str) and _SIGNS_OF_CODE.search(source) and not _is_file(source):
+        return parser.parse(source), "<PTX>"
+    if isinstance(source, str | os.PathLike):
+        path = os.fsdecode(source)
+        return from_bytes(_read_file(path)), path
+    if isinstance(source, bytes | bytearray | memoryview):
+        image = from_bytes(bytes(source))
+        return image, f"<{image.format}>"
+    raise ArgumentError(
+        f"Expected PTX text, the bytes of PTX, a cubin or a fatbin, or a path; got {describe(source)}."
+    )
+
+
+def from_bytes(data: bytes) -> Image:
+    if data.startswith(binary.ELF_MAGIC):
+        return binary.read_cubin(data)
+    if data.startswith(binary.FATBIN_MAGIC):
+        return binary.read_fatbin(data)
+    return parser.parse(text.decode(data))
+
+
+def _is_file(candidate: str) -> bool:
+    return len(candidate) < 4096 and os.path.isfile(candidate)
+
+
+def _read_file(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        raise SourceNotFound(
+            f"There is no file {path!r} (looking from {os.getcwd()}). Pass an existing path, or the code itself."
+        ) from None
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"Cannot read {path[:200]!r}: {error}. Pass a readable file.") from None

@@ -1,0 +1,71 @@
+"""Turns PTX as people save it into the plain ASCII that the driver takes, keeping line numbers."""
+
+from __future__ import annotations
+
+import codecs
+import re
+
+from ricci.errors import PtxError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"', re.DOTALL)
+_FOREIGN = re.compile(r"[^\x01-\x7f]")
+_FOREIGN_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
+
+
+def decode(data: bytes) -> str:
+    """The text of a file in UTF-8, UTF-16, UTF-32 or a one-byte code page."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return _decode_wide(data, encoding)
+    if len(data) >= 4 and (data[0] == 0) != (data[1] == 0):
+        return _decode_wide(data, "utf-16-le" if data[0] else "utf-16-be")
+    return data.decode("utf-8", "replace")
+
+
+def _decode_wide(data: bytes, encoding: str) -> str:
+    # A one-byte NUL after wide text is not a character; the incremental decoder leaves it unread.
+    return codecs.getincrementaldecoder(encoding)("replace").decode(data)
+
+
+def normalize(text: str) -> str:
+    """ASCII with LF line ends. Raises `PtxError` for a foreign character outside comments and strings."""
+    text = text.rstrip("\0 \t\r\n").lstrip("\ufeff") + "\n"
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.isascii() and "\0" not in text:
+        return text
+    text = _COMMENT_OR_STRING.sub(lambda match: _FOREIGN.sub("?", match[0]), text)
+    text = _FOREIGN_SPACE.sub(" ", text)
+    if stray := _FOREIGN.search(text):
+        raise error_at(text, stray.start(), f"the character {stray[0]!a} is not allowed in PTX. Remove it.")
+    return text
+
+
+def without_comments(text: str) -> str:
+    """The text with comments and the contents of strings removed."""
+    return _COMMENT_OR_STRING.sub(_blank, text)
+
+
+def _blank(match: re.Match[str]) -> str:
+    found = match[0]
+    return '""' if found[0] == '"' else "\n" * found.count("\n") or " "
+
+
+def quote_line(text: str, number: int) -> str:
+    """Line `number` (from 1), set out for an error message; empty if there is no such line."""
+    lines = text.split("\n", number)
+    if not 1 <= number <= len(lines):
+        return ""
+    line = lines[number - 1].strip().expandtabs(1)[:200]
+    return f"{number:>6} | " + "".join(letter if letter.isprintable() else "?" for letter in line)
+
+
+def error_at(text: str, offset: int, message: str) -> PtxError:
+    number = text.count("\n", 0, offset) + 1
+    return PtxError(f"PTX line {number}: {message}\n{quote_line(text, number)}")

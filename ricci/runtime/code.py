@@ -1,0 +1,83 @@
+"""One piece of GPU code, loaded into each driver that it is used with."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+from ricci._device import Device, device, devices
+from ricci._driver import Driver
+from ricci._launch import KernelBase
+from ricci._library import Library
+from ricci.errors import ArgumentError, CudaError, PtxError
+from ricci.ptx import fit, isa
+from ricci.ptx.image import Entry, Image, Parameter
+
+
+class Code:
+    """Shared by a module and its kernels, so that a kernel can outlive the `Module` object."""
+
+    def __init__(self, image: Image, name: str) -> None:
+        self.image = image
+        self.name = name
+        self.closed = False
+        self.kernels: weakref.WeakSet[KernelBase] = weakref.WeakSet()
+        self._libraries: dict[Driver, Library] = {}
+        self._lock = threading.RLock()
+        library = self.library(self._first_suitable_device())
+        self.entries = image.entries if image.entries is not None else self._ask_for_entries(library)
+
+    def library(self, on: Device) -> Library:
+        # Loading twice would give the module two copies of its variables.
+        with self._lock:
+            self.require_open()
+            if error := self._misfit(on):
+                raise error
+            if on._driver not in self._libraries:
+                self._libraries[on._driver] = self._load(on._driver)
+            return self._libraries[on._driver]
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise ArgumentError(f"The module {self.name} is closed. Load it again.")
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            for kernel in list(self.kernels):
+                kernel._unload()
+            self._libraries.clear()
+
+    def _misfit(self, on: Device) -> PtxError | None:
+        return fit.architecture_error(self.image, self.name, str(on), on.compute_capability)
+
+    def _first_suitable_device(self) -> Device:
+        current = device()
+        others = [] if current.is_reference else devices()
+        return next((each for each in (current, *others) if not self._misfit(each)), current)
+
+    def _load(self, driver: Driver) -> Library:
+        library = Library(driver, self.image.data)
+        try:
+            library.load(next(iter(self.image.entries or ()), "none"))
+        except CudaError as failure:
+            if failure.code not in isa.REFUSALS:
+                raise
+            raise fit.load_error(self.image, self.name, driver.version, failure, library.log) from None
+        return library
+
+    def _ask_for_entries(self, library: Library) -> dict[str, Entry]:
+        sizes = library.parameter_sizes()
+        if sizes is None:
+            raise PtxError(
+                f"{self.name}: this fatbin is compressed, and a driver before CUDA 12.4 cannot list its "
+                "parameters. Update the driver, or build it with nvcc --no-compress.",
+                801,
+                "CUDA_ERROR_NOT_SUPPORTED",
+            )
+        return {name: Entry(name, tuple(map(Parameter, each))) for name, each in sizes.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.require_open()
+        return Code, (self.image, self.name)

@@ -1,0 +1,117 @@
+"""`Kernel`: an entry point with typed parameters."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import Any
+
+from ricci._device import Device, device
+from ricci._launch import KernelBase
+from ricci._library import Function
+from ricci._packing import Layout
+from ricci._wording import describe
+from ricci.errors import ArgumentError
+from ricci.ptx.image import Entry, Parameter
+from ricci.runtime import mangling
+from ricci.runtime import signature as signatures
+from ricci.runtime.code import Code
+
+
+class Attributes(dict[str, int]):
+    """A compiled kernel's resources, as items or as attributes."""
+
+    def __getattr__(self, name: str) -> int:
+        if name not in self:
+            raise AttributeError(f"A kernel has no attribute {name!r}. It has {', '.join(self)}.")
+        return self[name]
+
+
+class Kernel(KernelBase):
+    """A GPU kernel. `kernel[grid, block](*args)` launches it on the device of its arrays.
+
+    Attributes
+    ----------
+    name : str
+    params : tuple
+        What is known of each parameter: its `type`, `size`, `name` and `dtype`.
+    """
+
+    _source: Code | Function
+    _entry: Entry
+    _signature: str | None
+
+    __iter__ = None  # indexing makes launchers, which Python would otherwise loop over for ever
+
+    @classmethod
+    def _make(cls, source: Code | Function, entry: Entry, signature: str | None) -> Kernel:
+        params = signatures.resolve(entry, signature)
+        demangled = mangling.demangle(entry.name)
+        labels = signatures.labels(demangled.name if demangled else entry.name, "argument", params)
+        # The driver places each parameter itself, so here they need only be aligned for the CPU.
+        offsets = list(itertools.accumulate((-(-param.size // 8) * 8 for param in params), initial=0))
+        layout = Layout(params, labels, offsets, offsets[-1])
+        kernel = cls(entry.name, params, layout, entry.required_block, entry.max_threads)
+        kernel._source, kernel._entry, kernel._signature = source, entry, signature
+        if isinstance(source, Code):
+            source.kernels.add(kernel)
+        return kernel
+
+    @classmethod
+    def from_handle(cls, function: Any, signature: str | None = None) -> Kernel:
+        """Borrows a raw `CUfunction` of the current device, which must outlive the kernel."""
+        handle = getattr(function, "value", function)  # a ctypes pointer
+        if (
+            isinstance(handle, bool)
+            or not hasattr(handle, "__index__")
+            or not 0 < operator.index(handle) < 2**64
+        ):
+            raise ArgumentError(f"Expected a CUfunction as a non-zero integer; got {describe(function)}.")
+        borrowed = Function(device(), operator.index(handle), None)
+        sizes = borrowed.parameter_sizes()
+        if sizes is None:
+            if signature is None:
+                raise ArgumentError(
+                    "A driver before CUDA 12.4 cannot list a function's parameters. Pass a signature."
+                )
+            sizes = [param.size for param in signatures.parse(signature)]
+        entry = Entry(borrowed.name or f"function {operator.index(handle):#x}", tuple(map(Parameter, sizes)))
+        return cls._make(borrowed, entry, signature)
+
+    @property
+    def attributes(self) -> Attributes:
+        """`registers`, `shared_bytes` (static), `local_bytes` and `max_threads`, on the current device."""
+        function = self._function()
+        block = self._entry.required_block
+        limit = block[0] * block[1] * block[2] if block else function.max_threads
+        return Attributes(
+            registers=function.registers,
+            shared_bytes=function.static_shared,
+            local_bytes=function.local_bytes,
+            max_threads=min(limit, function.max_threads),
+        )
+
+    def _load(self, on: Device) -> Function:
+        if isinstance(self._source, Code):
+            return self._source.library(on).function(on, self.name)
+        if on is not self._source.device:
+            raise ArgumentError(
+                f"{self.name} was borrowed on {self._source.device}, and cannot run on {on}. "
+                "Borrow that device's own function inside `with ricci.device(index):`."
+            )
+        return self._source
+
+    def __call__(self, *args: object, **keywords: object) -> None:
+        raise ArgumentError(
+            f"{self.name} needs a launch shape. Call kernel[grid, block](...) or kernel.over(n)(...)."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(self._source, Code):
+            raise ArgumentError(
+                f"{self.name} is a borrowed handle and cannot be pickled. Load its code instead."
+            )
+        return Kernel._make, (self._source, self._entry, self._signature)
+
+    def __repr__(self) -> str:
+        return f"<ricci.Kernel {self.name}({', '.join(map(str, self.params))})>"

@@ -1,0 +1,258 @@
+"""`Array` and the functions that make one."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+from ricci import _allocation, _export, _transfer, dtypes
+from ricci._device import device
+from ricci._wording import describe
+from ricci.errors import ArgumentError, ExportError, OutOfRange
+from ricci.runtime import host
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_MAX_DIMS = 64
+_MAX_BYTES = 2**53
+_DLPACK_CPU = (1, 0)
+
+
+class Array(_allocation.ArrayBase):
+    """A C-contiguous array in device or pinned memory.
+
+    It remembers the last stream that used it, and work on another stream waits for that one.
+
+    Attributes
+    ----------
+    shape : tuple of int
+    dtype : numpy.dtype
+    nbytes : int
+    device : Device
+    ptr : int
+    """
+
+    __slots__ = ()
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, made after the work queued on this array."""
+        if self._is_pinned:
+            return self._host_view().copy()
+        return host.fetch(self._found("numpy"), self.dtype)
+
+    def copy_from(self, source: Any) -> Array:
+        """Copies in an array of the same shape and dtype, from anywhere, or nested lists. Returns self."""
+        found = _transfer.find_array(source, "copy_from")
+        if found is None:
+            return self.copy_from(host.from_python(source, self.dtype, "copy_from"))
+        dtype = host.dtype_of(found, "copy_from")
+        if found.shape != self.shape or dtype != self.dtype:
+            raise ArgumentError(
+                f"copy_from: this array is {self.dtype} {self.shape}, but the source is {dtype} {found.shape}. "
+                "Convert or reshape the source first."
+            )
+        target = self._found("copy_from")
+        if self._can_copy_directly(found):
+            _transfer.copy_on_device(target, found)
+        elif self._is_pinned:
+            self._host_view()[...] = _on_host(found, dtype)
+        else:
+            elements = _on_host(found, dtype)
+            _transfer.upload(target, elements.ctypes.data)
+        return self
+
+    def fill(self, value: Any) -> Array:
+        """Sets every element to `value`, which is checked like a kernel argument. Returns self."""
+        element = host.element_bytes(value, self.dtype, "fill")
+        if self._is_pinned:
+            import numpy as np
+
+            self._host_view()[...] = np.frombuffer(element, self.dtype)[0]
+        else:
+            _transfer.fill(self._found("fill"), element)
+        return self
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view with another shape, in which one extent may be -1."""
+        wanted = _extents(shape[0] if len(shape) == 1 else shape, lowest=-1)
+        size, known = math.prod(self.shape), math.prod(extent for extent in wanted if extent != -1)
+        extents = wanted
+        if wanted.count(-1) == 1 and known:
+            extents = tuple(size // known if extent == -1 else extent for extent in wanted)
+        if -1 in extents or math.prod(extents) != size:
+            raise ArgumentError(f"Cannot reshape {self.shape} to {wanted}. Keep the {size:,} elements.")
+        return self._window(0, extents)
+
+    def __getitem__(self, index: int | slice) -> Array:
+        """A view of one row, or of a run of rows."""
+        length = len(self)
+        row = self.nbytes // length if length else 0
+        try:
+            rows = range(length)[index]
+        except IndexError:
+            raise OutOfRange(f"The index is outside the first axis, which has length {length}.") from None
+        except (TypeError, ValueError):
+            rows = None
+        if isinstance(rows, int):
+            return self._window(rows * row, self.shape[1:])
+        if rows is None or (rows.step != 1 and len(rows) > 1):
+            raise ArgumentError(
+                "An Array takes one integer or one slice with step 1, on its first axis. "
+                "For other views, use torch.from_dlpack(array)."
+            )
+        return self._window(rows.start * row if rows else 0, (len(rows), *self.shape[1:]))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentError("A 0-d Array has no first axis. Use reshape(1).")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        raise ArgumentError("An Array has no truth value. Test `is not None`, or read it with .numpy().")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if not self._on_host:
+            raise ArgumentError(f"This Array is on {self.device}, where NumPy cannot view it. Use .numpy().")
+        view = self._host_view()
+        return view.astype(self.dtype if dtype is None else dtype, copy=bool(copy))
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device.is_reference:
+            raise AttributeError("An Array on the reference device is host memory.")
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "descr": self.dtype.descr,
+            "strides": None,
+            "data": (self.ptr if self.nbytes else 0, False),
+            "stream": _export.for_current_stream(self),
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _export.device_of(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if dtypes.code_of(self.dtype) == dtypes.OPAQUE:
+            raise ExportError(f"DLPack has no record types such as {self.dtype}. Use .numpy().")
+        if stream is not None and (not isinstance(stream, int) or not -1 <= stream < 2**64):
+            raise ExportError(f"DLPack's stream is None, -1 or a handle; got {describe(stream)}.")
+        home = self.__dlpack_device__()
+        if dl_device is not None and tuple(dl_device) != home:
+            if tuple(dl_device) != _DLPACK_CPU or copy is False:
+                raise ExportError(
+                    f"This Array is on DLPack device {home}, not {dl_device}. Copy it there first."
+                )
+            return self.numpy().__dlpack__()
+        exported = self
+        if copy:
+            with self.device:
+                exported = (pinned if self._is_pinned else empty)(self.shape, self.dtype).copy_from(self)
+        if self._on_host:
+            _export.for_host(exported)
+        elif stream != -1:
+            _export.for_stream(exported, stream or 0)
+        return _export.capsule(exported, max_version is not None and max_version[0] >= 1, bool(copy))
+
+    def _found(self, label: str) -> _transfer.Found:
+        found = _transfer.find_array(self, label)
+        assert found is not None
+        return found
+
+    def _host_view(self) -> NDArray[Any]:
+        address, keeper = _export.for_host(self)
+        return host.view_bytes(address, self.nbytes, keeper).view(self.dtype).reshape(self.shape)
+
+    def _can_copy_directly(self, source: _transfer.Found) -> bool:
+        if source.device is None or not source.contiguous or abs(source.address - self.ptr) < self.nbytes:
+            return False
+        if self._is_pinned != _is_pinned(source):
+            return source.device._driver is self.device._driver
+        return source.device is self.device and not self._is_pinned
+
+    def __enter__(self) -> Array:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("An Array cannot be pickled. Send array.numpy(), or copy it with ricci.array(x).")
+
+    def __repr__(self) -> str:
+        where = "closed" if self._closed else "pinned" if self._is_pinned else f"on {self.device}"
+        return f"<ricci.Array {self.dtype} {self.shape} {where}>"
+
+
+def array(data: Any) -> Array:
+    """A copy on the current device of any array, on any device, or of nested lists."""
+    found = _transfer.find_array(data, "array")
+    if found is None:
+        return array(host.from_python(data, None, "array"))
+    return empty(found.shape, host.dtype_of(found, "array")).copy_from(data)
+
+
+def empty(shape: Any, dtype: Any) -> Array:
+    """An uninitialized array on the current device."""
+    extents, element, nbytes = _plan(shape, dtype)
+    return Array(_allocation.allocate(device(), nbytes), 0, extents, element, dtypes.code_of(element))
+
+
+def zeros(shape: Any, dtype: Any) -> Array:
+    """An array of zeros on the current device."""
+    result = empty(shape, dtype)
+    _transfer.fill(result._found("zeros"), bytes(4 if result.nbytes % 4 == 0 else 1))
+    return result
+
+
+def pinned(shape: Any, dtype: Any, write_combined: bool = False) -> Array:
+    """Zeros in host memory that kernels can use in place, and that `numpy.asarray` views.
+
+    Write-combined memory is faster for a GPU to read, and very slow for the CPU to read.
+    """
+    extents, element, nbytes = _plan(shape, dtype)
+    allocation = _allocation.allocate_pinned(device(), nbytes, bool(write_combined))
+    return Array(allocation, 0, extents, element, dtypes.code_of(element))
+
+
+def _is_pinned(found: _transfer.Found) -> bool:
+    return isinstance(found.array, Array) and found.array._is_pinned
+
+
+def _on_host(found: _transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return found.array._host_view() if _is_pinned(found) else host.fetch(found, dtype)  # type: ignore[no-any-return]
+
+
+def _extents(shape: Any, lowest: int = 0) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
+    except TypeError:
+        raise ArgumentError(f"A shape is an integer or a tuple of integers; got {describe(shape)}.") from None
+    if len(extents) > _MAX_DIMS or math.prod(max(extent, 1) for extent in extents) >= _MAX_BYTES:
+        raise ArgumentError(
+            f"A shape has at most {_MAX_DIMS} axes and fewer than 2**53 elements. Use a smaller one."
+        )
+    if min(extents, default=0) < lowest:
+        raise ArgumentError(f"The shape {extents} has a negative extent. Use 0 or more.")
+    return extents
+
+
+def _plan(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    extents, element = _extents(shape), dtypes.to_numpy(dtype)
+    nbytes = math.prod(extents) * element.itemsize
+    if nbytes >= _MAX_BYTES:
+        raise ArgumentError(
+            f"{element} {extents} needs {nbytes:,} bytes, which no device has. Use a smaller shape."
+        )
+    return extents, element, nbytes

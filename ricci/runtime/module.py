@@ -1,0 +1,128 @@
+"""`load` and `Module`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ricci import dtypes
+from ricci._device import device
+from ricci._wording import counted, describe, suggestion
+from ricci.errors import ArgumentError, NameNotFound
+from ricci.ptx import source as sources
+from ricci.ptx.image import Entry
+from ricci.runtime import mangling
+from ricci.runtime.code import Code
+from ricci.runtime.kernel import Kernel
+from ricci.runtime.memory import Array
+
+
+def load(source: sources.Source) -> Module:
+    """A module from PTX text, from the bytes of PTX, a cubin or a fatbin, or from a path.
+
+    Bad code raises `PtxError` here. No CUDA context is created.
+    """
+    return Module(Code(*sources.read(source)))
+
+
+class Module:
+    """Loaded GPU code. `module[name]` is one of its kernels."""
+
+    def __init__(self, code: Code) -> None:
+        if not isinstance(code, Code):
+            raise ArgumentError("A Module cannot be made directly. Use ricci.load(source).")
+        self._code = code
+        self._undeclared: dict[str, Kernel] = {}
+
+    @property
+    def kernels(self) -> list[str]:
+        """The names of the entries."""
+        return list(self._code.entries)
+
+    def kernel(self, name: str, signature: str | None = None) -> Kernel:
+        """A kernel by its entry name or its C++ name. `signature` is checked against the binary's own."""
+        self._code.require_open()
+        return Kernel._make(self._code, self._entry(name), signature)
+
+    def __getitem__(self, name: str) -> Kernel:
+        kernel = self._undeclared.get(name) if isinstance(name, str) else None
+        if kernel is None:
+            kernel = self._undeclared[name] = self.kernel(name)
+        return kernel
+
+    def symbol(self, name: str, dtype: Any) -> Array:
+        """A `.global` or `.const` variable on the current device, as a flat array."""
+        element = dtypes.to_numpy(dtype)
+        on = device()
+        found = (
+            self._code.library(on).variable(on, name) if isinstance(name, str) and "\0" not in name else None
+        )
+        if found is None:
+            raise NameNotFound(
+                f"{self._code.name} has no .global or .const variable called {name!r}. "
+                "Use the name that the PTX has; C++ mangles those in a namespace."
+            )
+        allocation, nbytes = found
+        if nbytes % element.itemsize:
+            raise ArgumentError(
+                f"{name} has {counted(nbytes, 'byte')}, which is no whole number of {element}. Pass its own dtype."
+            )
+        return Array(allocation, 0, (nbytes // element.itemsize,), element, dtypes.code_of(element))
+
+    def close(self) -> None:
+        """Unloads the code once queued work is done with it. Its kernels can no longer be launched."""
+        self._undeclared.clear()
+        self._code.close()
+
+    def _entry(self, name: object) -> Entry:
+        entries = self._code.entries
+        if not isinstance(name, str):
+            raise ArgumentError(f"A kernel is named by a string; got {describe(name)}.")
+        if name in entries:
+            return entries[name]
+        readable = {
+            symbol: found.name if (found := mangling.demangle(symbol)) else symbol for symbol in entries
+        }
+        matches = [symbol for symbol, full in readable.items() if name.replace(" ", "") in _spellings(full)]
+        if len(matches) == 1:
+            return entries[matches[0]]
+        if matches:
+            choices = ", ".join(f"{symbol} ({readable[symbol]})" for symbol in matches[:8])
+            raise NameNotFound(
+                f"{name!r} names {len(matches)} kernels in {self._code.name}. Pick one: {choices}."
+            )
+        listed = ", ".join(list(readable.values())[:12]) + ", ..." * (len(readable) > 12)
+        raise NameNotFound(
+            f"{self._code.name} has no kernel {name!r}.{suggestion(name, readable.values())} "
+            f"It has {listed or 'none'}."
+        )
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            self._entry(name)
+        except ArgumentError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._code.entries)
+
+    def __enter__(self) -> Module:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module, (self._code,)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._code.closed else counted(len(self._code.entries), "kernel")
+        return f"<ricci.Module {self._code.name}: {state}>"
+
+
+def _spellings(full: str) -> set[str]:
+    """`ns::norm<float, 256>` with and without its namespace and its template arguments."""
+    qualified, bracket, arguments = full.replace(" ", "").partition("<")
+    names = {qualified, qualified.rpartition("::")[2]}
+    return names | {name + bracket + arguments for name in names}

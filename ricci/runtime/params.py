@@ -1,0 +1,97 @@
+"""What is known about one kernel parameter, and so what it accepts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ricci import dtypes
+from ricci.ptx.image import Parameter
+
+Kind = Literal["integer", "word", "pointer", "float", "sized", "bytes"]
+
+TENSOR_MAP_BYTES = 128
+MAX_PARAMETER_BYTES = 32764
+
+
+@dataclass(frozen=True, repr=False)
+class Param:
+    """A kernel parameter.
+
+    Attributes
+    ----------
+    type : str
+        As in a signature. Where only the binary speaks, a PTX type such as `.u32`, or a size.
+    size : int
+        In bytes.
+    name : str or None
+    dtype : str or None
+        The NumPy name of the value, or of what it points to, if known.
+    """
+
+    type: str
+    size: int
+    name: str | None = None
+    dtype: str | None = None
+    _kind: Kind = "sized"
+    _range: tuple[int, int] = (0, 2**64 - 1)
+    _alignment: int = 1  # of what it points to
+    _written: bool = False
+
+    @property
+    def _code(self) -> int:
+        return dtypes.BY_NAME[self.dtype].code if self.dtype else 0
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}" if self.name else self.type
+
+    def __repr__(self) -> str:
+        return f"<Param {self}>"
+
+
+def scalar(element: dtypes.Element) -> Param | None:
+    """None for the types that can only be pointed to."""
+    bits = 8 * element.size
+    if element.name == "bool":
+        span = (0, 1)
+    elif element.is_integer:
+        span = (0, 2**bits - 1) if element.name[0] == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    elif element.short and element.size > 1:
+        return Param(element.short, element.size, None, element.name, "float")
+    else:
+        return None
+    return Param(str(element.short), element.size, None, element.name, "integer", span)
+
+
+def pointer(element: dtypes.Element | None, const: bool, alignment: int = 1) -> Param:
+    return Param(
+        f"{'const ' * const}{element.short if element else 'void'}*",
+        8,
+        dtype=element.name if element else None,
+        _kind="pointer",
+        _alignment=max(alignment, element.size if element else 1),
+        _written=not const,
+    )
+
+
+def struct(size: int) -> Param:
+    return Param(f"bytes[{size}]", size, _kind="bytes")
+
+
+def tensor_map() -> Param:
+    return Param("tensormap", TENSOR_MAP_BYTES, _kind="bytes")
+
+
+def recorded(parameter: Parameter) -> Param:
+    """A parameter as the binary alone describes it."""
+    kind, size = parameter.type, parameter.size
+    if parameter.is_array:
+        return struct(size)
+    if parameter.is_pointer and size == 8:
+        return Param(f".{kind} .ptr", size, _kind="pointer", _alignment=max(parameter.pointee_alignment, 1))
+    if kind in ("f16", "bf16", "f32", "f64"):
+        return Param(kind, size, None, dtypes.BY_SHORT[kind].name, "float")
+    if kind in ("u8", "u16", "u32", "u64", "s8", "s16", "s32", "s64"):
+        span = (-(2 ** (8 * size - 1)), 2 ** (8 * size) - 1)
+        return Param(f".{kind}", size, _kind="word" if size == 8 else "integer", _range=span)
+    return Param(f".{kind}" if kind else f"{size} byte{'s' * (size != 1)}", size)

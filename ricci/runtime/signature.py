@@ -1,0 +1,156 @@
+"""Parses declared signatures, and reconciles them with what the binary and its C++ name say."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ricci import dtypes
+from ricci._wording import counted, describe, suggestion
+from ricci.errors import ArgumentError
+from ricci.ptx.image import Entry
+from ricci.runtime import mangling, params
+from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
+
+_FIELD = re.compile(
+    r"(?P<const>const )?(?P<type>\w+)(?P<late_const> const\b)? ?(?P<star>\*)?"
+    r"(?P<extents>(?: ?\[ ?\d{1,9} ?\]){0,2}) ?(?P<name>\b[A-Za-z_]\w*)?",
+    re.ASCII,
+)
+_OTHER_SPELLINGS = {
+    **{element.name: element.short for element in dtypes.ELEMENTS if element.short},
+    **{"float": "f32", "double": "f64", "half": "f16", "int": "i32", "unsigned": "u32", "size_t": "u64"},
+}
+_FP8_ALIASES = {
+    spelling: f"f8{layout}"
+    for layout, full in (("e4m3", "e4m3fn"), ("e5m2", "e5m2"))
+    for spelling in (layout, f"fp8{layout}", f"f8{full}", f"float8_{full}")
+}
+_TYPES = (*dtypes.BY_SHORT, "void", "tensormap", "bytes")
+
+
+class Field(NamedTuple):
+    """One entry of a signature. `length` is set for an array field, such as `f32*[300]`."""
+
+    param: Param
+    length: int | None
+
+
+def parse_fields(signature: object) -> list[Field]:
+    if not isinstance(signature, str):
+        raise ArgumentError(f"A signature is text such as 'const f32* x, i32 n'; got {describe(signature)}.")
+    entries = [" ".join(entry.split()) for entry in signature.split(",")]
+    if not entries[-1]:
+        entries.pop()
+    fields = [_field(entry, position) for position, entry in enumerate(entries, 1)]
+    total = sum(field.param.size * (field.length or 1) for field in fields)
+    if total > MAX_PARAMETER_BYTES:
+        raise ArgumentError(
+            f"This signature takes {total:,} bytes, but a kernel's parameters hold {MAX_PARAMETER_BYTES:,}. "
+            "Put the data in an array."
+        )
+    return fields
+
+
+def parse(signature: object) -> list[Param]:
+    fields = parse_fields(signature)
+    for position, (param, length) in enumerate(fields, 1):
+        if length is not None:
+            raise ArgumentError(
+                f"Signature entry {position}: a kernel takes no array of {param.type}. "
+                f"Declare bytes[{param.size * length}], and pass ricci.pack('{param.type}[{length}]', values)."
+            )
+    return [field.param for field in fields]
+
+
+def _field(entry: str, position: int) -> Field:
+    def refuse(reason: str) -> ArgumentError:
+        return ArgumentError(f"Signature entry {position} ({entry[:80]!r}): {reason}")
+
+    match = _FIELD.fullmatch(entry)
+    if not match:
+        raise refuse("expected a type and an optional name, such as 'const f32* x', 'i32 n' or 'bytes[24]'.")
+    base = _FP8_ALIASES.get(match["type"], match["type"])
+    extents = [int(extent) for extent in re.findall(r"\d+", match["extents"])]
+    if base not in _TYPES:
+        hint = f" Write {_OTHER_SPELLINGS[base]}." if base in _OTHER_SPELLINGS else suggestion(base, _TYPES)
+        raise refuse(f"{base[:40]!r} is not a type.{hint or ' The types are ' + ', '.join(_TYPES) + '.'}")
+    if 0 in extents:
+        raise refuse("a length must be 1 or more.")
+    param: Param | None
+    if match["star"]:
+        if base in ("bytes", "tensormap"):
+            raise refuse(f"a pointer to {base} is written void*.")
+        param = params.pointer(dtypes.BY_SHORT.get(base), bool(match["const"] or match["late_const"]))
+    elif base == "bytes":
+        if not extents:
+            raise refuse("bytes needs a size, such as bytes[24].")
+        param = params.struct(extents.pop(0))
+    elif base == "tensormap":
+        param = params.tensor_map()
+    else:
+        param = None if base == "void" else params.scalar(dtypes.BY_SHORT[base])
+        if param is None:
+            raise refuse(f"{base} can only be pointed to. Write {base}*.")
+    if len(extents) > 1:
+        raise refuse("a field has one length. Multiply the two.")
+    return Field(replace(param, name=match["name"]), extents[0] if extents else None)
+
+
+def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
+    """The best-known type of each of the entry's parameters."""
+    known = [params.recorded(parameter) for parameter in entry.parameters]
+    from_name = mangling.parameter_types(entry.name)
+    if from_name is not None and len(from_name) == len(known):
+        known = [
+            _refine(old, new) if new is not None and _agree(new, old) else old
+            for old, new in zip(known, from_name, strict=True)
+        ]
+    if signature is None:
+        return tuple(known)
+    declared = parse(signature)
+    if len(declared) != len(known):
+        raise ArgumentError(
+            f"{entry.name}: the signature has {counted(len(declared), 'parameter')}, but the kernel has "
+            f"{len(known)}: {', '.join(map(str, known)) or 'none'}. Correct the signature."
+        )
+    for position, (new, old) in enumerate(zip(declared, known, strict=True), 1):
+        if not _agree(new, old):
+            sizes = f" ({new.size} bytes against {old.size})" if new.size != old.size else ""
+            raise ArgumentError(
+                f"{entry.name}, parameter {position}: the signature says {new}, but the kernel takes "
+                f"{old}{sizes}. Correct the signature."
+            )
+    return tuple(map(_refine, known, declared))
+
+
+def _refine(old: Param, new: Param) -> Param:
+    return replace(new, _alignment=max(new._alignment, old._alignment))
+
+
+def _agree(new: Param, old: Param) -> bool:
+    if new.size != old.size:
+        return False
+    if new._kind == "bytes" or old._kind in ("bytes", "sized"):
+        return True
+    if old._kind == "pointer" == new._kind:
+        return (
+            not (new.dtype and old.dtype)
+            or new.dtype == old.dtype
+            or _differ_only_in_sign(new.dtype, old.dtype)
+        )
+    if "float" in (new._kind, old._kind):
+        # Compilers record a 16-bit float as the integer that carries it.
+        return new.dtype == old.dtype or (new.size == 2 and old.dtype is None)
+    return True
+
+
+def _differ_only_in_sign(first: str, second: str) -> bool:
+    return first.removeprefix("u") == second.removeprefix("u")
+
+
+def labels(owner: str, noun: str, parameters: Sequence[object]) -> list[str]:
+    """How errors refer to each parameter."""
+    return [f"{owner}, {noun} {position} ({each})" for position, each in enumerate(parameters, 1)]

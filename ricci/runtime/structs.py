@@ -1,0 +1,79 @@
+"""Structs passed by value."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from ricci import _refusals
+from ricci._packing import Layout, Struct
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError
+from ricci.runtime import signature as signatures
+from ricci.runtime.params import Param
+from ricci.runtime.signature import Field
+
+_TENSOR_MAP_ALIGNMENT = 64
+
+
+class _Plan(NamedTuple):
+    layout: Layout
+    alignment: int
+    fields: list[Field]
+    names: list[str]
+
+
+def pack(signature: str, *values: Any) -> Struct:
+    """A struct in C layout, to pass by value.
+
+    A field such as `f32*[300]` takes a list. In a launch the struct counts as the arrays in it, for
+    checks, device, stream and lifetime.
+    """
+    plan = _plan(signature) if isinstance(signature, str) else _plan.__wrapped__(signature)
+    if len(values) != len(plan.fields):
+        raise _refusals.wrong_count("This struct", plan.names, len(values))
+    flat: list[Any] = []
+    for position, (field, value) in enumerate(zip(plan.fields, values, strict=True)):
+        if field.length is None:
+            flat.append(value)
+        elif isinstance(value, list | tuple) and len(value) == field.length:
+            flat += value
+        else:
+            got = counted(len(value), "item") if isinstance(value, list | tuple) else describe(value)
+            raise ArgumentError(
+                f"pack, field {position + 1} ({plan.names[position]}): expected a list of {field.length}, "
+                f"got {got}. Pad it with {'None' if field.param._kind == 'pointer' else 'zeros'}."
+            )
+    return Struct(plan.layout, tuple(flat), plan.alignment, signature)
+
+
+def scalar_bytes(param: Param, value: object, label: str) -> bytes:
+    """`value` converted and checked as a kernel argument of that type would be."""
+    return bytes(Struct(Layout([param], [label], [0], param.size), (value,), 1, param.type))
+
+
+def _alignment(param: Param) -> int:
+    if param._kind == "bytes":
+        return _TENSOR_MAP_ALIGNMENT if param.type == "tensormap" else 1
+    return param.size
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(signature: str) -> _Plan:
+    fields = signatures.parse_fields(signature)
+    if not fields:
+        raise ArgumentError("A struct needs at least one field. For an empty C++ struct, pass bytes(1).")
+    names = [
+        str(param) if length is None else f"{param.type}[{length}] {param.name or ''}".rstrip()
+        for param, length in fields
+    ]
+    members, labels, offsets, end = [], [], [], 0
+    for (param, length), label in zip(fields, signatures.labels("pack", "field", names), strict=True):
+        end += -end % _alignment(param)
+        for item in range(length or 1):
+            members.append(param)
+            labels.append(label if length is None else f"{label}, item {item}")
+            offsets.append(end)
+            end += param.size
+    alignment = max(_alignment(field.param) for field in fields)
+    return _Plan(Layout(members, labels, offsets, end), alignment, fields, names)

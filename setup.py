@@ -1,0 +1,48 @@
+"""Builds the compiled core. Everything else is declared in pyproject.toml."""
+
+import os
+import sys
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+
+def cuda_include_directory():
+    wheels = [
+        Path(entry, "nvidia", package, "include")
+        for entry in sys.path
+        for package in ("cu13", "cuda_runtime")
+    ]
+    roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda", "/opt/cuda", "/usr"]
+    for directory in wheels + [Path(root, "include") for root in roots if root]:
+        if (directory / "cuda.h").is_file() and (directory / "cudaTypedefs.h").is_file():
+            return str(directory)
+    sys.exit(
+        "Ricci needs cuda.h to build. Run `pip install nvidia-cuda-runtime`, "
+        "or point CUDA_HOME at a CUDA toolkit (12.4 or newer)."
+    )
+
+
+# A mismatch with NVIDIA's prototypes must stop the build.
+FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-Werror=incompatible-pointer-types"]
+
+extensions = [
+    Extension(
+        f"ricci.{source.stem}",
+        [source.as_posix()],
+        include_dirs=["ricci", cuda_include_directory()],
+        depends=["ricci/_driver_api.h"],
+        extra_compile_args=FLAGS,
+    )
+    for source in sorted(Path("ricci").glob("*.pyx"))
+]
+
+setup(
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build/cython",
+        compiler_directives={"language_level": 3, "auto_pickle": False, "annotation_typing": False},
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)

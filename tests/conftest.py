@@ -1,0 +1,78 @@
+"""Chooses the driver for this process: NVIDIA's if there is one, or else the stand-in.
+
+A process has one driver, so on a GPU machine test_standin_rerun.py runs the stand-in's tests in another.
+"""
+
+import ctypes
+import os
+
+import pytest
+from hypothesis import settings
+from support import standin as standin_support
+from support.echo import Echo
+
+import ricci
+
+settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def has_real_driver():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+ON_STANDIN = os.environ.get("RICCI_TEST_STANDIN") == "1" or not has_real_driver()
+os.environ.pop("RICCI_DEVICE", None)
+if ON_STANDIN:
+    os.environ["RICCI_LIBCUDA"] = str(standin_support.build())
+GPUS = [] if ON_STANDIN else [each.index for each in ricci.devices()]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not GPUS:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture
+def standin():
+    """The stand-in driver, with two GPUs. Checks that the test leaves no handle behind."""
+    if not ON_STANDIN:
+        pytest.skip("runs in the stand-in's own process")
+    driver = standin_support.StandIn(os.environ["RICCI_LIBCUDA"])
+    before = driver.settle()
+    yield driver
+    driver.reset()
+    assert driver.settle() <= before
+
+
+@pytest.fixture(params=GPUS or [pytest.param(0, marks=pytest.mark.gpu)], ids=str)
+def device(request):
+    """Each device that runs kernels, made current."""
+    with ricci.device(request.param) as chosen:
+        yield chosen
+        chosen.synchronize()
+
+
+@pytest.fixture(params=["standin"] if ON_STANDIN else GPUS, ids=str)
+def any_device(request):
+    """Like `device`, with the stand-in too, for tests that need no kernel to run."""
+    with ricci.device(0 if request.param == "standin" else request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def echo(any_device):
+    """Makes kernels that report the bytes they were given."""
+    on_standin = ON_STANDIN and not any_device.is_reference
+    driver = standin_support.StandIn(os.environ["RICCI_LIBCUDA"]) if on_standin else None
+    return lambda types, signature=None, **options: Echo(driver, types, signature, **options)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")

@@ -1,0 +1,400 @@
+/* A stand-in for libcuda. Device memory is host memory, and calls are logged as JSON lines.
+ *
+ * It runs one kernel, vector_add. The environment makes it play other machines:
+ *   STANDIN_VERSION, STANDIN_GPUS, STANDIN_CAPABILITY, STANDIN_POOLS    what it is
+ *   STANDIN_INIT_ERROR, STANDIN_CONTEXT_ERROR, STANDIN_STUB, STANDIN_WRONG_SUMS    how it is broken
+ * -DANCIENT builds a driver from before CUDA 12, and -DDO_NOTHING one whose launch returns at once.
+ */
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NOT_FOUND = 500, NOT_READY = 600 };
+
+/* Tests read and write these. */
+int standin_param_count, standin_param_sizes[8192];
+int standin_max_threads = 1024, standin_static_shared, standin_required_cluster;
+int standin_busy, standin_live, standin_contexts, standin_started;
+uintptr_t standin_capturing;
+char standin_failing[64];
+int standin_failure;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static __thread uintptr_t context; /* the device's ordinal plus one */
+static __thread int capture_mode;
+static pid_t owner;
+static char* journal;
+static size_t journal_length;
+static FILE* journal_file;
+
+static int setting(const char* name, int otherwise) {
+    const char* text = getenv(name);
+    return text ? atoi(text) : otherwise;
+}
+
+static void note(const char* format, ...) {
+#ifndef DO_NOTHING
+    va_list values;
+    va_start(values, format);
+    pthread_mutex_lock(&lock);
+    if (!journal_file) journal_file = open_memstream(&journal, &journal_length);
+    vfprintf(journal_file, format, values);
+    fputc('\n', journal_file);
+    pthread_mutex_unlock(&lock);
+    va_end(values);
+#endif
+}
+
+/* The log so far, which stays valid until the next call. */
+const char* standin_take_log(void) {
+    static char* taken;
+    pthread_mutex_lock(&lock);
+    free(taken);
+    taken = NULL;
+    if (journal_file) {
+        fclose(journal_file);
+        journal_file = NULL;
+        taken = journal;
+    }
+    pthread_mutex_unlock(&lock);
+    return taken ? taken : "";
+}
+
+static int gate(const char* name, int needs_context) {
+    if (owner != getpid()) return NOT_INITIALIZED;
+    if (!strcmp(name, standin_failing)) return standin_failure;
+    return needs_context && !context ? INVALID_CONTEXT : OK;
+}
+#define ENTER(needs_context) \
+    for (int refusal = gate(__func__, needs_context); refusal;) return refusal
+#define COUNT(change) __atomic_add_fetch(&standin_live, change, __ATOMIC_SEQ_CST)
+
+int cuInit(unsigned flags) {
+    if (owner && owner != getpid()) return NOT_INITIALIZED;
+    if (setting("STANDIN_INIT_ERROR", 0)) return setting("STANDIN_INIT_ERROR", 0);
+    owner = getpid();
+    standin_started = 1;
+    return setting("STANDIN_GPUS", 2) ? OK : 100;
+}
+int cuDriverGetVersion(int* version) { return *version = setting("STANDIN_VERSION", 13000), OK; }
+static int cuGetErrorName(int code, const char** name) {
+    static __thread char text[40];
+    snprintf(text, sizeof text, "STANDIN_ERROR_%d", code);
+    return *name = text, OK;
+}
+static int cuGetErrorString(int code, const char** text) { return *text = "as arranged", OK; }
+
+/* Devices and contexts */
+
+static int cuDeviceGetCount(int* count) { ENTER(0); return *count = setting("STANDIN_GPUS", 2), OK; }
+static int cuDeviceGet(int* device, int ordinal) { ENTER(0); return *device = ordinal, OK; }
+static int cuDeviceGetName(char* name, int length, int device) { ENTER(0); return snprintf(name, length, "Stand-in"), OK; }
+static int cuDeviceTotalMem(size_t* bytes, int device) { ENTER(0); return *bytes = 1ull << 32, OK; }
+static int cuDeviceGetAttribute(int* value, int attribute, int device) {
+    ENTER(0);
+    int capability = setting("STANDIN_CAPABILITY", 90);
+    switch (attribute) {
+        case 8: return *value = 49152, OK;
+        case 10: return *value = 32, OK;
+        case 16: return *value = 4, OK;
+        case 75: return *value = capability / 10, OK;
+        case 76: return *value = capability % 10, OK;
+        case 95: return *value = 1, OK;
+        case 97: return *value = 232448, OK;
+        case 115: return *value = setting("STANDIN_POOLS", 1), OK;
+        case 120: return *value = capability >= 90, OK;
+    }
+    return INVALID_VALUE;
+}
+static int cuDevicePrimaryCtxRetain(uintptr_t* result, int device) {
+    ENTER(0);
+    if (setting("STANDIN_CONTEXT_ERROR", 0)) return setting("STANDIN_CONTEXT_ERROR", 0);
+    standin_contexts |= 1 << device;
+    return *result = device + 1, OK;
+}
+int cuCtxGetCurrent(uintptr_t* result) { return *result = context, OK; }
+int cuCtxSetCurrent(uintptr_t chosen) { ENTER(0); return context = chosen, OK; }
+static int cuCtxGetDevice(int* device) { ENTER(1); return *device = context - 1, OK; }
+static int cuCtxSynchronize(void) { ENTER(1); return note("{\"call\": \"sync device\"}"), OK; }
+
+/* Memory */
+
+static struct range { char* start; size_t size; int device; /* -1 if pinned */ } ranges[1 << 14];
+static int range_count;
+
+void standin_register(char* start, size_t size, int device) {
+    pthread_mutex_lock(&lock);
+    ranges[range_count++] = (struct range){start, size, device};
+    pthread_mutex_unlock(&lock);
+}
+int standin_forget(char* start) {
+    int found = 0;
+    pthread_mutex_lock(&lock);
+    for (int i = range_count - 1; i >= 0 && !found; i--)
+        if (ranges[i].start == start) ranges[i] = ranges[--range_count], found = 1;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+static struct range find(const char* address, size_t size) {
+    struct range found = {0};
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < range_count; i++)
+        if (ranges[i].start <= address && address + size <= ranges[i].start + ranges[i].size) found = ranges[i];
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+static int allocate(char** address, size_t size, int device) {
+    if (!size) return INVALID_VALUE;
+    if (size > 1ull << 32 || posix_memalign((void**)address, 256, size)) return OUT_OF_MEMORY;
+    memset(*address, 0xCD, size);
+    standin_register(*address, size, device);
+    return COUNT(1), OK;
+}
+static int release(char* address, long stream) {
+    if (!standin_forget(address)) abort();
+    note("{\"call\": \"free\", \"address\": %lu, \"stream\": %ld}", (uintptr_t)address, stream);
+    free(address);
+    return COUNT(-1), OK;
+}
+static int cuMemGetInfo(size_t* free, size_t* total) { ENTER(1); return *free = 3ull << 30, *total = 1ull << 32, OK; }
+static int cuMemAlloc(char** address, size_t size) { ENTER(1); return allocate(address, size, context - 1); }
+static int cuMemAllocAsync(char** address, size_t size, uintptr_t stream) {
+    ENTER(1);
+    note("{\"call\": \"allocate\", \"stream\": %lu}", stream);
+    return allocate(address, size, context - 1);
+}
+static int cuMemHostAlloc(char** address, size_t size, unsigned flags) { ENTER(1); return allocate(address, size, -1); }
+static int cuMemFree(char* address) { ENTER(1); return release(address, -1); }
+static int cuMemFreeHost(char* address) { ENTER(1); return release(address, -1); }
+static int cuMemFreeAsync(char* address, long stream) { ENTER(1); return release(address, stream); }
+static int cuMemHostGetDevicePointer(char** address, char* host, unsigned flags) {
+    ENTER(1);
+    return find(host, 1).device == -1 ? (*address = host, OK) : INVALID_VALUE;
+}
+static int cuPointerGetAttributes(unsigned count, int* attributes, int** values, char* address) {
+    ENTER(0);
+    struct range range = find(address, 1);
+    for (unsigned i = 0; i < count; i++)
+        *values[i] = attributes[i] == 2 ? (!range.start ? 0 : range.device < 0 ? 1 : 2) : range.start ? range.device : -2;
+    return OK;
+}
+static int copy(char* target, const char* source, size_t size, uintptr_t stream, int valid) {
+    if (!valid) return INVALID_VALUE;
+    note("{\"call\": \"copy\", \"stream\": %lu}", stream);
+    return memcpy(target, source, size), OK;
+}
+static int cuMemcpyHtoDAsync(char* target, char* source, size_t size, uintptr_t stream) {
+    ENTER(1);
+    return copy(target, source, size, stream, find(target, size).size > 0);
+}
+static int cuMemcpyDtoHAsync(char* target, char* source, size_t size, uintptr_t stream) {
+    ENTER(1);
+    return copy(target, source, size, stream, find(source, size).size > 0);
+}
+static int cuMemcpyAsync(char* target, char* source, size_t size, uintptr_t stream) {
+    ENTER(1);
+    int apart = (size_t)labs(target - source) >= size;
+    return copy(target, source, size, stream, apart && find(target, size).size && find(source, size).size);
+}
+static int set(char* target, unsigned value, size_t width, size_t count, uintptr_t stream) {
+    if ((uintptr_t)target % width || !find(target, width * count).size) return INVALID_VALUE;
+    note("{\"call\": \"fill\", \"stream\": %lu}", stream);
+    for (size_t i = 0; i < count; i++) memcpy(target + i * width, &value, width);
+    return OK;
+}
+static int cuMemsetD8Async(char* at, unsigned char value, size_t n, uintptr_t s) { ENTER(1); return set(at, value, 1, n, s); }
+static int cuMemsetD16Async(char* at, unsigned short value, size_t n, uintptr_t s) { ENTER(1); return set(at, value, 2, n, s); }
+static int cuMemsetD32Async(char* at, unsigned value, size_t n, uintptr_t s) { ENTER(1); return set(at, value, 4, n, s); }
+
+/* Streams and events */
+
+struct event { uintptr_t stream; double ms; };
+
+static int cuStreamCreateWithPriority(uintptr_t* stream, unsigned flags, int priority) {
+    static uintptr_t next = 0x1000;
+    ENTER(1);
+    return *stream = __atomic_add_fetch(&next, 16, __ATOMIC_SEQ_CST), COUNT(1), OK;
+}
+static int cuStreamDestroy(uintptr_t stream) {
+    ENTER(0);
+    return note("{\"call\": \"destroy stream\", \"stream\": %lu}", stream), COUNT(-1), OK;
+}
+static int cuStreamSynchronize(uintptr_t stream) { ENTER(1); return note("{\"call\": \"sync\", \"stream\": %lu}", stream), OK; }
+static int cuStreamQuery(uintptr_t stream) { ENTER(1); return standin_busy ? NOT_READY : OK; }
+static int cuStreamWaitEvent(uintptr_t stream, struct event* event, unsigned flags) {
+    ENTER(1);
+    return note("{\"call\": \"wait\", \"stream\": %lu, \"for\": %lu}", stream, event->stream), OK;
+}
+static int cuStreamIsCapturing(uintptr_t stream, int* status) { ENTER(0); return *status = stream && stream == standin_capturing, OK; }
+static int cuThreadExchangeStreamCaptureMode(int* mode) {
+    int previous = capture_mode;
+    return capture_mode = *mode, *mode = previous, OK;
+}
+static int cuEventCreate(struct event** event, unsigned flags) { ENTER(1); return *event = calloc(1, sizeof **event), COUNT(1), OK; }
+static int cuEventDestroy(struct event* event) { ENTER(0); return free(event), COUNT(-1), OK; }
+static int cuEventRecord(struct event* event, uintptr_t stream) {
+    struct timespec now;
+    ENTER(1);
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *event = (struct event){stream, now.tv_sec * 1e3 + now.tv_nsec / 1e6};
+    return note("{\"call\": \"record\", \"stream\": %lu}", stream), OK;
+}
+static int cuEventQuery(struct event* event) { ENTER(0); return standin_busy ? NOT_READY : OK; }
+static int cuEventSynchronize(struct event* event) { ENTER(0); return note("{\"call\": \"sync\", \"stream\": %lu}", event->stream), OK; }
+static int cuEventElapsedTime(float* ms, struct event* start, struct event* end) { ENTER(0); return *ms = end->ms - start->ms, OK; }
+
+/* Code. Like the real driver, it compiles PTX at the first lookup. */
+
+struct kernel { struct kernel* next; char name[]; };
+struct library { const char* image; char* log; size_t log_size; struct kernel* kernels; char variable[20]; };
+
+static int cuLibraryLoadData(struct library** result, const char* image, int* options, void** values, unsigned count) {
+    ENTER(0);
+    struct library* library = *result = calloc(1, sizeof *library);
+    library->image = image;
+    for (unsigned i = 0; i < count; i++) {
+        if (options[i] == 5) library->log = values[i];
+        if (options[i] == 6) library->log_size = (size_t)values[i];
+    }
+    standin_register(library->variable, sizeof library->variable, 0);
+    return COUNT(1), OK;
+}
+static int cuLibraryUnload(struct library* library) {
+    ENTER(0);
+    for (struct kernel *kernel = library->kernels, *next; kernel; kernel = next) next = kernel->next, free(kernel);
+    standin_forget(library->variable);
+    return note("{\"call\": \"unload\"}"), free(library), COUNT(-1), OK;
+}
+static int compile(struct library* library) {
+    int major, minor, line = 1, cuda = setting("STANDIN_VERSION", 13000);
+    int newest = (cuda / 1000 - 4) * 10 + cuda % 1000 / 10;
+    if (sscanf(strstr(library->image, ".version"), ".version %d.%d", &major, &minor) != 2) return 218;
+    if (major * 10 + minor > newest) return 222;
+    if (minor == 9 || (major * 10 + minor < 78 && strstr(library->image, "sm_90"))) return 218;
+    for (const char* at = library->image; *at; line += *at++ == '\n') {
+        if (*at < 0) return 218;
+        if (strncmp(at, "bogus", 5)) continue;
+        snprintf(library->log, library->log_size, "ptxas application ptx input, line %d; error   : Unknown 'bogus'", line);
+        return 218;
+    }
+    return OK;
+}
+static int cuLibraryGetKernel(struct kernel** result, struct library* library, const char* name) {
+    ENTER(0);
+    if (library->image[0] != 0x7f && library->image[1] != (char)0xed) {
+        if (compile(library)) return compile(library);
+        if (!strstr(library->image, name)) return NOT_FOUND;
+    }
+    *result = malloc(sizeof **result + strlen(name) + 1);
+    strcpy((*result)->name, name);
+    (*result)->next = __atomic_exchange_n(&library->kernels, *result, __ATOMIC_SEQ_CST);
+    return OK;
+}
+static int cuLibraryGetGlobal(char** address, size_t* size, struct library* library, const char* name) {
+    ENTER(1);
+    return strstr(library->image, name) ? (*address = library->variable, *size = sizeof library->variable, OK) : NOT_FOUND;
+}
+static int cuKernelGetFunction(struct kernel** function, struct kernel* kernel) { ENTER(1); return *function = kernel, OK; }
+static int cuFuncGetName(const char** name, struct kernel* function) { ENTER(0); return *name = function->name, OK; }
+static int cuFuncGetParamInfo(struct kernel* function, size_t index, size_t* offset, size_t* size) {
+    ENTER(1);
+    return index < (size_t)standin_param_count ? (*size = standin_param_sizes[index], OK) : INVALID_VALUE;
+}
+static int cuFuncGetAttribute(int* value, int attribute, struct kernel* function) {
+    ENTER(1);
+    int known[16] = {[0] = standin_max_threads, [1] = standin_static_shared, [4] = 40, [11] = standin_required_cluster};
+    return *value = known[attribute], OK;
+}
+static int cuFuncSetAttribute(struct kernel* function, int attribute, int value) {
+    ENTER(1);
+    return note("{\"call\": \"set attribute\", \"attribute\": %d, \"value\": %d}", attribute, value), OK;
+}
+static int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, struct kernel* function, int threads, size_t shared) {
+    ENTER(1);
+    int by_threads = 2048 / threads, by_shared = 233472 / (shared + 1024);
+    return *blocks = by_threads < by_shared ? by_threads : by_shared, OK;
+}
+static int cuOccupancyMaxPotentialClusterSize(int* blocks, void* function, void* config) { ENTER(1); return *blocks = 16, OK; }
+
+/* Launches */
+
+struct attribute { int id, padding; unsigned value[16]; };
+struct config { unsigned grid[3], block[3], shared; uintptr_t stream; struct attribute* attributes; unsigned count; };
+
+static int cuLaunchKernelEx(struct config* config, struct kernel* function, void** parameters, void** extra) {
+    ENTER(1);
+    if (!strcmp(function->name, "vector_add")) {
+        float *a = *(float**)parameters[0], *b = *(float**)parameters[1], *out = *(float**)parameters[2];
+        for (uint64_t i = 0; i < *(uint64_t*)parameters[3]; i++) out[i] = a[i] + b[i];
+        if (setting("STANDIN_WRONG_SUMS", 0)) out[*(uint64_t*)parameters[3] - 1] += 1;
+        return OK;
+    }
+    char* text;
+    size_t length;
+    FILE* entry = open_memstream(&text, &length);
+    fprintf(entry, "{\"call\": \"launch\", \"kernel\": \"%s\", \"device\": %lu, \"stream\": %lu, \"shared\": %u, ",
+            function->name, context - 1, config->stream, config->shared);
+    fprintf(entry, "\"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"attributes\": {", config->grid[0],
+            config->grid[1], config->grid[2], config->block[0], config->block[1], config->block[2]);
+    for (unsigned i = 0; i < config->count; i++) {
+        unsigned* value = config->attributes[i].value;
+        fprintf(entry, "%s\"%d\": [%u, %u, %u]", i ? ", " : "", config->attributes[i].id, value[0], value[1], value[2]);
+    }
+    fprintf(entry, "}, \"parameters\": [");
+    for (int i = 0; i < standin_param_count; i++) {
+        fprintf(entry, "%s\"", i ? ", " : "");
+        for (int at = 0; at < standin_param_sizes[i]; at++) fprintf(entry, "%02x", ((unsigned char*)parameters[i])[at]);
+        fprintf(entry, "\"");
+    }
+    fclose(entry);
+    note("%s]}", text);
+    return free(text), OK;
+}
+int cuLaunchKernel(struct kernel* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned shared, uintptr_t stream, void** parameters, void** extra) {
+#ifdef DO_NOTHING
+    return OK;
+#endif
+    ENTER(1);
+    struct config config = {{gx, gy, gz}, {bx, by, bz}, shared, stream};
+    return cuLaunchKernelEx(&config, function, parameters, extra);
+}
+
+#ifndef ANCIENT
+#define ROW(name, version) {#name, version, (void*)name}
+static const struct { const char* name; int version; void* function; } rows[] = {
+    ROW(cuInit, 2000), ROW(cuDriverGetVersion, 2020), ROW(cuGetErrorName, 6000), ROW(cuGetErrorString, 6000),
+    ROW(cuDeviceGetCount, 2000), ROW(cuDeviceGet, 2000), ROW(cuDeviceGetName, 2000), ROW(cuDeviceTotalMem, 3020),
+    ROW(cuDeviceGetAttribute, 2000), ROW(cuDevicePrimaryCtxRetain, 7000), ROW(cuCtxGetCurrent, 4000),
+    ROW(cuCtxSetCurrent, 4000), ROW(cuCtxGetDevice, 2000), ROW(cuCtxSynchronize, 2000), ROW(cuMemGetInfo, 3020),
+    ROW(cuMemAlloc, 3020), ROW(cuMemAllocAsync, 11020), ROW(cuMemHostAlloc, 2020), ROW(cuMemFree, 3020),
+    ROW(cuMemFreeHost, 2000), ROW(cuMemFreeAsync, 11020), ROW(cuMemHostGetDevicePointer, 3020),
+    ROW(cuPointerGetAttributes, 7000), ROW(cuMemcpyHtoDAsync, 3020), ROW(cuMemcpyDtoHAsync, 3020),
+    ROW(cuMemcpyAsync, 4000), ROW(cuMemsetD8Async, 3020), ROW(cuMemsetD16Async, 3020), ROW(cuMemsetD32Async, 3020),
+    ROW(cuStreamCreateWithPriority, 5050), ROW(cuStreamDestroy, 4000), ROW(cuStreamSynchronize, 2000),
+    ROW(cuStreamQuery, 2000), ROW(cuStreamWaitEvent, 3020), ROW(cuStreamIsCapturing, 10000),
+    ROW(cuThreadExchangeStreamCaptureMode, 10010), ROW(cuEventCreate, 2000), ROW(cuEventDestroy, 4000),
+    ROW(cuEventRecord, 2000), ROW(cuEventQuery, 2000), ROW(cuEventSynchronize, 2000), ROW(cuEventElapsedTime, 2000),
+    ROW(cuLibraryLoadData, 12000), ROW(cuLibraryUnload, 12000), ROW(cuLibraryGetKernel, 12000),
+    ROW(cuLibraryGetGlobal, 12000), ROW(cuKernelGetFunction, 12000), ROW(cuFuncGetName, 12030),
+    ROW(cuFuncGetParamInfo, 12040), ROW(cuFuncGetAttribute, 2020), ROW(cuFuncSetAttribute, 9000),
+    ROW(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050), ROW(cuOccupancyMaxPotentialClusterSize, 11070),
+    ROW(cuLaunchKernel, 4000), ROW(cuLaunchKernelEx, 11060),
+};
+
+/* Only the exact version is served, since another could have another prototype. */
+int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {
+    if (setting("STANDIN_STUB", 0)) return 34;
+    if (version > setting("STANDIN_VERSION", 13000)) return INVALID_VALUE;
+    *function = NULL;
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)
+        if (!strcmp(rows[i].name, name) && rows[i].version == version) *function = rows[i].function;
+    if (status) *status = !*function;
+    return OK;
+}
+#endif

@@ -1,0 +1,130 @@
+"""When the driver is told to free things."""
+
+import numpy as np
+import pytest
+from support.echo import echo_ptx
+from support.standin import run_python, run_script
+
+import ricci
+
+
+def calls(standin, *kinds):
+    return [entry["call"] for entry in standin.log(*kinds)]
+
+
+def test_an_array_is_freed_on_its_last_stream_even_after_that_was_closed(standin):
+    array, stream = ricci.zeros(4, "float32"), ricci.Stream()
+    handle = stream.handle
+    with stream:
+        array.fill(1)
+    stream.close()
+    assert not standin.log("free", "destroy stream")
+    array.close()
+    assert [(each["call"], each["stream"]) for each in standin.log()] == [
+        ("free", handle),
+        ("destroy stream", handle),
+    ]
+
+
+def test_views_keep_the_memory(standin):
+    with ricci.array(np.arange(4)) as array:
+        tail = array[2:]
+    assert not standin.log("free")
+    assert tail.numpy().tolist() == [2, 3]
+
+
+def test_exported_memory_is_freed_only_after_a_wait_for_the_device(standin):
+    array = ricci.zeros(4, "float32")
+    capsule = array.__dlpack__()
+    del array
+    ricci.synchronize()
+    assert not standin.log("free")
+    del capsule
+    assert not standin.log("free")
+    ricci.synchronize()
+    assert calls(standin) == ["sync device", "free"]
+
+
+def test_dropped_exports_do_not_pile_up(standin):
+    ricci.empty(64 << 20, "uint8").__dlpack__()
+    assert calls(standin, "sync device", "free") == ["sync device", "free"]
+    for _ in range(256):
+        ricci.pinned(1, "uint8")
+    assert len(standin.log("free")) == 256
+
+
+def test_finalizers_leave_a_capture_alone(standin):
+    with ricci.Stream() as stream:
+        array, exported = ricci.zeros(4, "float32"), ricci.empty(64 << 20, "uint8").__dlpack__()
+        module = ricci.load(echo_ptx([]))
+        module["echo"][1, 1]()
+        standin.set(capturing=stream.handle)
+        standin.log()
+        del array, exported, module
+        assert standin.log() == []
+        standin.set(capturing=0)
+    ricci.synchronize()
+    assert sorted(calls(standin, "free", "unload")) == ["free", "free", "unload"]
+
+
+def test_a_kernel_outlives_its_module_and_a_symbol_outlives_both(standin):
+    module = ricci.load(echo_ptx([]))
+    kernel, symbol = module["echo"], module.symbol("received", "uint8")
+    del module
+    kernel[1, 1]()
+    del kernel
+    ricci.synchronize()
+    assert not standin.log("unload")
+    del symbol
+    ricci.synchronize()
+    assert calls(standin) == ["sync device", "unload"]
+
+
+def test_an_array_closed_during_packing_outlives_the_launch(standin):
+    array = ricci.zeros(4, "float32")
+
+    class Closes:
+        def __index__(self):
+            array.close()
+            return 1
+
+    ricci.load(echo_ptx(["u64", "u32"]))["echo"][1, 1](array, Closes())
+    assert calls(standin, "launch", "free") == ["launch", "free"]
+
+
+def test_out_of_memory_gives_both_sizes(standin):
+    with pytest.raises(
+        ricci.CudaError, match="8,589,934,592 bytes.*3,221,225,472 of 4,294,967,296 bytes are free"
+    ):
+        ricci.empty(2**31, "float32")
+
+
+def test_a_gpu_without_pools_still_allocates():
+    script = "import ricci; print(ricci.array([1, 2]).numpy()); ricci.synchronize()"
+    assert run_script(script, STANDIN_POOLS=0) == "[1 2]\n"
+
+
+def test_exit_with_live_objects_is_quiet():
+    script = f"""
+import ricci
+module = ricci.load({echo_ptx(["u64"])!r})
+array, stream, pinned = ricci.zeros(4, "int8"), ricci.Stream(), ricci.pinned(4, "int8")
+module["echo"].configure(1, 1, stream=stream)(array)
+event, capsule = stream.record(), array.__dlpack__()
+"""
+    result = run_python("-c", script)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_forked_child_is_told_to_use_spawn():
+    script = """
+import os, ricci
+array = ricci.zeros(4, "int8")
+if os.fork() == 0:
+    try: array.numpy()
+    except ricci.CudaError as error: print(error, flush=True)
+    del array
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert "spawn" in run_script(script)
