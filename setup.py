@@ -9,11 +9,7 @@ from setuptools import Extension, setup
 
 
 def cuda_include_directory():
-    wheels = [
-        Path(entry, "nvidia", package, "include")
-        for entry in sys.path
-        for package in ("cu13", "cuda_runtime")
-    ]
+    wheels = [Path(entry, "nvidia", package, "include") for entry in sys.path for package in ("cu13", "cuda_runtime")]
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda", "/opt/cuda", "/usr"]
     for directory in wheels + [Path(root, "include") for root in roots if root]:
         if (directory / "cuda.h").is_file() and (directory / "cudaTypedefs.h").is_file():
@@ -25,7 +21,7 @@ def cuda_include_directory():
 
 
 # A mismatch with NVIDIA's prototypes must stop the build.
-FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-Werror=incompatible-pointer-types"]
+FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-fno-plt", "-Werror=incompatible-pointer-types"]
 
 extensions = [
     Extension(

@@ -22,9 +22,7 @@ _scratch = tempfile.TemporaryDirectory(prefix="ricci-bench-")
 
 def compile_c(source: Path, *flags: str) -> str:
     library = f"{_scratch.name}/{source.stem}.so"
-    subprocess.run(
-        ["cc", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, "-o", library, source], check=True
-    )
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, "-o", library, source], check=True)
     return library
 
 
@@ -36,9 +34,7 @@ class RawDriver:
 
     def address(self, name: str, version: int) -> int:
         found = ctypes.c_void_p()
-        self.library.cuGetProcAddress_v2(
-            name.encode(), ctypes.byref(found), version, ctypes.c_uint64(0), None
-        )
+        self.library.cuGetProcAddress_v2(name.encode(), ctypes.byref(found), version, ctypes.c_uint64(0), None)
         if not found.value:
             raise RuntimeError(f"The driver has no {name}.")
         return found.value
@@ -73,7 +69,6 @@ def interleave(
 
 
 def report_target(what: str, measured: float, limit: float, unit: str, at_least: bool = False) -> None:
+    bound = "least" if at_least else "most"
     met = measured >= limit if at_least else measured <= limit
-    print(
-        f"{'met   ' if met else 'MISSED'} {what}: {measured:.3f}{unit} (at {'least' if at_least else 'most'} {limit:g}{unit})"
-    )
+    print(f"{'met   ' if met else 'MISSED'} {what}: {measured:.3f}{unit} (at {bound} {limit:g}{unit})")

@@ -22,7 +22,6 @@ import ricci
 BURST = 200
 BLOCK = 128
 ARGUMENT_COUNTS = (0, 4, 16, 64)
-LAUNCH_TYPES = (ctypes.c_void_p, *[ctypes.c_uint] * 7, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 C_LOOP = "C loop"
 PREPACKED = "ctypes, packed beforehand"
@@ -66,9 +65,7 @@ class Case:
         signature = ["const f32*"] * (count - 2) + ["f32*", "i32"] if count else []
         self.module = ricci.load(self.ptx)
         kernel = self.module.kernel("add", ", ".join(signature))
-        self.inputs = (
-            np.random.default_rng(count).integers(1, 100, (max(count - 1, 0), BLOCK)).astype("float32")
-        )
+        self.inputs = np.random.default_rng(count).integers(1, 100, (max(count - 1, 0), BLOCK)).astype("float32")
         self.arrays = [ricci.array(row) for row in self.inputs]
         tail = [BLOCK] if count else []
         self.kinds = {"integers": [array.ptr for array in self.arrays] + tail}
@@ -91,16 +88,15 @@ class Case:
         driver.call("cuKernelGetFunction", 12000, ctypes.byref(function), entry)
         self.peer_hits = ctypes.c_uint64()
         size = ctypes.c_size_t()
-        driver.call(
-            "cuLibraryGetGlobal", 12000, ctypes.byref(self.peer_hits), ctypes.byref(size), library, b"hits"
-        )
+        driver.call("cuLibraryGetGlobal", 12000, ctypes.byref(self.peer_hits), ctypes.byref(size), library, b"hits")
         address = driver.address("cuLaunchKernel", 4000)
         self.values = [ctypes.c_uint64(value) for value in self.kinds["integers"]]
         pointers = ctypes.c_void_p * max(self.count, 1)
         packed = pointers(*map(ctypes.addressof, self.values))
         names = {name: getattr(ctypes, name) for name in ("c_void_p", "c_int", "cast", "byref", "addressof")}
+        # Without argtypes, which would double the cost of each call.
         names.update(
-            launch=ctypes.CFUNCTYPE(ctypes.c_int, *LAUNCH_TYPES)(address),
+            launch=driver.library.cuLaunchKernel,
             function=function,
             pointers=pointers,
         )
@@ -113,17 +109,13 @@ class Case:
             if kind == "Ricci arrays":
                 continue
             read = ".data_ptr()" if kind == "torch tensors" else ""
-            made = [f"c_void_p(a{index}{read})" for index in range(self.count - 1)] + [
-                f"c_int(a{self.count - 1})"
-            ]
+            made = [f"c_void_p(a{index}{read})" for index in range(self.count - 1)] + [f"c_int(a{self.count - 1})"]
             values = f"values = [{', '.join(made[: self.count])}]"
             for path, addresses in (
                 (PER_CALL, "[cast(byref(value), c_void_p) for value in values]"),
                 (PER_CALL_LEAN, "map(addressof, values)"),
             ):
-                bursts[path, kind] = burst_of(
-                    f"{values}; packed = pointers(*{addresses}); {call}", args, **names
-                )
+                bursts[path, kind] = burst_of(f"{values}; packed = pointers(*{addresses}); {call}", args, **names)
         return bursts
 
     def check(self, driver: RawDriver) -> None:
@@ -143,9 +135,7 @@ class Case:
             output = self.module.symbol("hits", "float32")
         else:
             output = ricci.empty(1, "float32")
-            driver.call(
-                "cuMemcpyAsync", 4000, ctypes.c_uint64(output.ptr), self.peer_hits, ctypes.c_size_t(4), None
-            )
+            driver.call("cuMemcpyAsync", 4000, ctypes.c_uint64(output.ptr), self.peer_hits, ctypes.c_size_t(4), None)
             driver.call("cuMemsetD32Async", 3020, self.peer_hits, 0, ctypes.c_size_t(1), None)
         values = output.numpy()
         output.fill(0)
@@ -203,19 +193,14 @@ def main() -> None:
             import torch
 
             torch = torch if torch.cuda.is_available() else None
-        print(
-            f"{ricci.device().name}; every check is on."
-            + ("" if torch else " PyTorch with CUDA is not installed.")
-        )
+        print(f"{ricci.device().name}; every check is on." + ("" if torch else " PyTorch with CUDA is not installed."))
     pin_to_two_cores()
     driver, c_loop = RawDriver(path), ctypes.CDLL(compile_c(ROOT / "bench/launch_loop.c")).launch_loop
     ricci.synchronize()  # makes the context, which the peers use too
     cases = [Case(count, driver, c_loop, torch) for count in ARGUMENT_COUNTS]
     bursts = {(case.count, *key): burst for case in cases for key, burst in case.bursts.items()}
     interleave(bursts, ricci.synchronize, rounds=3)
-    times = {
-        key: time / BURST * 1e9 for key, time in interleave(bursts, ricci.synchronize, options.rounds).items()
-    }
+    times = {key: time / BURST * 1e9 for key, time in interleave(bursts, ricci.synchronize, options.rounds).items()}
     print_table(times, with_ratios=on_gpu)
     if on_gpu:
         for case in cases:

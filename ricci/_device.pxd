@@ -1,5 +1,6 @@
 cimport cython
 
+from ricci._blocks cimport Blocks
 from ricci._driver cimport Api, CUcontext, CUdevice, CUresult, CUstreamCaptureMode, Driver
 
 
@@ -50,6 +51,7 @@ cdef inline void leave(Device device, CUcontext saved) noexcept:
         device.api.cuCtxSetCurrent(saved)
 
 
+cdef Blocks device_blocks()
 cdef Device gpu(Py_ssize_t index)
 cdef Device current()
 cpdef Driver cuda_driver()

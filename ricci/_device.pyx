@@ -6,7 +6,6 @@ from threading import RLock
 
 cimport cython
 
-from ricci._blocks cimport Blocks
 from ricci._driver cimport (
     CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_ERROR_NO_DEVICE,
@@ -206,6 +205,10 @@ cdef list find_gpus():
                 raise _libcuda.missing_driver()
             gpus = [Device(FROM_DISCOVERY, driver, index) for index in range(driver.start())]
     return gpus
+
+
+cdef Blocks device_blocks():
+    return blocks
 
 
 cdef Device gpu(Py_ssize_t index):

@@ -10,6 +10,8 @@ cdef enum:
     DL_CUDA = 2
     DL_CUDA_HOST = 3
     DL_CUDA_MANAGED = 13
+    DL_FLOAT = 2
+    DL_COMPLEX = 5
     DL_READ_ONLY = 1
     DL_COPIED = 2
 

@@ -9,7 +9,9 @@ from cpython.object cimport PyObject
 from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
-from ricci._device cimport Device, current, enter, leave
+from ricci._blocks cimport Blocks
+from ricci._device cimport Device, current, device_blocks, enter, leave
+from ricci._dlpack cimport Exchange
 from ricci._driver cimport (
     CUDA_SUCCESS,
     Api,
@@ -19,6 +21,15 @@ from ricci._driver cimport (
     CUlaunchConfig,
     CUresult,
     CUstream,
+)
+from ricci._express cimport (
+    EXPRESS_PARAMETERS,
+    Express,
+    express_pack,
+    express_release,
+    express_stream,
+    int_value,
+    is_int,
 )
 from ricci._library cimport Function
 from ricci._operands cimport (
@@ -30,7 +41,7 @@ from ricci._operands cimport (
     start_operands,
 )
 from ricci._packing cimport Layout, pack_arguments
-from ricci._queue cimport Queue
+from ricci._queue cimport Queue, ambient_exchange
 from ricci._shape cimport (
     MOST_ATTRIBUTES,
     BlockRule,
@@ -44,7 +55,8 @@ from ricci._shape cimport (
     read_grid,
     volume,
 )
-from ricci._stream cimport read_stream
+from ricci._stream cimport read_stream, stream_blocks
+from ricci._views cimport Readers, all_readers
 
 from ricci import _refusals as refusals
 from ricci._wording import describe
@@ -72,6 +84,8 @@ cdef enum:
     LAUNCHES_PER_SIGNAL_CHECK = 16
 
 cdef bint wait_for_each = os.environ.get("RICCI_SYNC", "0") not in ("", "0")
+cdef Blocks with_device = device_blocks(), with_stream = stream_blocks()
+cdef Readers* readers = all_readers()
 
 
 cdef class KernelBase:
@@ -82,6 +96,7 @@ cdef class KernelBase:
     cdef Layout layout
     cdef BlockRule rule
     cdef list functions  # by device slot
+    cdef Function recent  # the last one launched, if the express path may use it
 
     def __cinit__(self, name=None, params=None, layout=None, required_block=None, max_threads=None, *rest):
         if not isinstance(layout, Layout):
@@ -152,6 +167,7 @@ cdef class KernelBase:
         return function_on(self, current())
 
     def _unload(self):
+        self.recent = None
         self.functions = []
 
 
@@ -171,6 +187,7 @@ cdef inline Function function_on(KernelBase kernel, Device device):
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class Launcher:
     """A kernel with its launch shape. Calling it checks the arguments, packs them and launches."""
@@ -214,13 +231,67 @@ cdef inline Launcher new_launcher(KernelBase kernel, object grid, object block):
     cdef Launcher launcher = Launcher.__new__(Launcher)
     launcher.vectorcall = <void*>call_launcher
     launcher.kernel = kernel
-    read_grid(grid, &launcher.shape, kernel.name)
-    read_block(block, &kernel.rule, &launcher.shape, kernel.name)
+    if not read_plain_shape(<PyObject*>grid, <PyObject*>block, &kernel.rule, &launcher.shape):
+        read_grid(grid, &launcher.shape, kernel.name)
+        read_block(block, &kernel.rule, &launcher.shape, kernel.name)
     return launcher
 
 
-cdef object call_launcher(PyObject* launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
-    launch(<Launcher>launcher, args, PyVectorcall_NARGS(flagged_count), keywords != NULL and <tuple>keywords, 1)
+cdef inline bint read_plain_shape(PyObject* grid, PyObject* block, BlockRule* rule, Shape* shape) noexcept:
+    """Accepts two valid ints at once."""
+    cdef int overflow
+    if not is_int(grid) or not is_int(block) or rule.required[0]:
+        return False
+    cdef long long blocks = int_value(grid, &overflow), threads = int_value(block, &overflow)
+    shape.grid[0], shape.grid[1], shape.grid[2] = blocks, 1, 1
+    shape.block[0], shape.block[1], shape.block[2] = threads, 1, 1
+    return 0 <= blocks <= INT_MAX and 1 <= threads <= (rule.max_threads or 1024)
+
+
+cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count)
+    if keywords != NULL or not launch_express(launcher, args, count):
+        launch(launcher, args, count, keywords != NULL and len(<tuple>keywords), 1)
+
+
+cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:
+    """Launches in the usual case, and returns False, with nothing done, in any other."""
+    cdef Express express
+    cdef Exchange* ambient = NULL
+    cdef CUcontext context = NULL
+    cdef CUstream stream
+    cdef CUresult code
+    cdef Shape* shape = &launcher.shape
+    cdef Function function = launcher.kernel.recent
+    cdef PyObject* device = <PyObject*>function.device if function is not None else NULL
+    if device == NULL or count != launcher.kernel.layout.count or launcher.stream is not None or with_stream.open:
+        return False
+    if not (shape.grid[0] and shape.grid[1] and shape.grid[2]) or (<Device>device).holds:
+        return False
+    if launcher.checked_on != device and (
+        shape.shared > function.shared_allowed
+        or volume(shape.block) > <unsigned>function.max_threads
+        or function.clustered
+        or has_attributes(shape)
+    ):
+        return False
+    function.device.api.cuCtxGetCurrent(&context)
+    if context != function.device.context or not ambient_exchange(&ambient):
+        return False
+    express.readers = readers
+    if not (
+        express_pack(&express, launcher.kernel.layout.slots, args, count, device)
+        and (express.has_arrays or not with_device.open)
+        and express_stream(&express, ambient, device, &stream)
+    ):
+        express_release(&express)
+        return False
+    with nogil:
+        code = call_driver(function.device.api, function.handle, shape, stream, express.pointers, 1)
+    express_release(&express)
+    if code != CUDA_SUCCESS:
+        raise function.device.driver.error(code, f"Launching {launcher.kernel.name}")
+    return True
 
 
 cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_keywords, long long times) except -1:
@@ -261,6 +332,8 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     cdef Queue queue
     cdef Device device = operands_device(operands)
     cdef Function function = function_on(launcher.kernel, device)
+    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not wait_for_each:
+        launcher.kernel.recent = function
     if launcher.checked_on != <PyObject*>device:
         check_on_device(&launcher.shape, function, launcher.kernel.name)
         launcher.checked_on = <PyObject*>device

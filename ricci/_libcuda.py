@@ -51,9 +51,7 @@ def _entry_point(library: ctypes.CDLL, name: str) -> Opened:
         raise DriverNotFound(f"{name} is not an NVIDIA driver library. Point RICCI_LIBCUDA at libcuda.so.1.")
     if not hasattr(library, "cuGetProcAddress_v2"):
         version = ctypes.c_int(0)
-        known = hasattr(library, "cuDriverGetVersion") and not library.cuDriverGetVersion(
-            ctypes.byref(version)
-        )
+        known = hasattr(library, "cuDriverGetVersion") and not library.cuDriverGetVersion(ctypes.byref(version))
         release = f"CUDA {version.value // 1000}.{version.value % 1000 // 10}" if known else "an older CUDA"
         raise DriverNotFound(
             f"The driver {name} supports only {release}, and Ricci needs CUDA 12.0. "

@@ -57,5 +57,6 @@ cdef Queue default_queue(Device device)
 cdef Queue private_queue(Device device)
 cdef Queue framework_queue(Device device, CUstream handle)
 cdef Queue ambient_queue(Device device)
+cdef int ambient_exchange(Exchange** exchange) except -1
 cdef Exchange* exchange_table(object kind) except? NULL
 cdef int work_stream(Exchange* exchange, Device device, CUstream* stream) except -1

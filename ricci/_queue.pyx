@@ -182,6 +182,10 @@ cdef int work_stream(Exchange* exchange, Device device, CUstream* stream) except
     return 0
 
 
+cdef extern from "Python.h":
+    PyObject* Py_True
+
+
 cdef dict modules = sys.modules
 cdef dict torch_cuda = None
 cdef bint torch_started = False
@@ -197,11 +201,23 @@ cdef bint torch_has_started() except -1:
         if found == NULL or not hasattr(<object>found, "_initialized"):
             return False
         torch_cuda = vars(<object>found)
-    if not torch_cuda.get("_initialized"):
+    if PyDict_GetItem(torch_cuda, "_initialized") != Py_True:
         return False
     torch_exchange = exchange_table(modules["torch"].Tensor)
     torch_started = True
     return True
+
+
+cdef int ambient_exchange(Exchange** exchange) except -1:
+    """Gives the table that names the ambient stream, or NULL for the default stream.
+
+    Returns False if PyTorch has started CUDA but has no such table.
+    """
+    if not torch_started and not torch_has_started():
+        exchange[0] = NULL
+        return True
+    exchange[0] = torch_exchange
+    return torch_exchange != NULL
 
 
 cdef Queue ambient_queue(Device device):

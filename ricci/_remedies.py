@@ -13,8 +13,7 @@ _AFTER_STICKY = (
     "Run with RICCI_SYNC=1 to find the kernel."
 )
 _AFTER_FORK = (
-    "CUDA does not work in a process forked after it started. "
-    "Start workers with multiprocessing.get_context('spawn')."
+    "CUDA does not work in a process forked after it started. Start workers with multiprocessing.get_context('spawn')."
 )
 _BY_CODE = {
     STUB_LIBRARY: (
@@ -63,6 +62,4 @@ def startup_remedy(code: int, forked: bool) -> str:
     """Advice for a driver that does not start."""
     if code == 3:  # another library may have started CUDA, and forked, before Ricci was imported
         return _AFTER_FORK
-    return (
-        _AT_START.get(code) or remedy(code, forked) or "Check that nvidia-smi works, or reinstall the driver."
-    )
+    return _AT_START.get(code) or remedy(code, forked) or "Check that nvidia-smi works, or reinstall the driver."

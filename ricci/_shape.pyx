@@ -142,7 +142,8 @@ cdef int check_on_device(Shape* shape, Function function, str name) except -1:
     if shape.cooperative:
         check_cooperative(shape, function, name)
     if shape.pdl and function.device.compute_capability < (9, 0):
-        raise ArgumentError(f"{name}: pdl needs sm_90, but {function.device} is {function.device.target}. Leave it off.")
+        device = function.device
+        raise ArgumentError(f"{name}: pdl needs sm_90, but {device} is {device.target}. Leave it off.")
     return 0
 
 
@@ -168,8 +169,8 @@ cdef int check_cluster(Shape* shape, Function function, str name) except -1:
     doing = f"Checking the cluster of {name}"
     with Active(device):
         if volume(cluster) > PORTABLE_CLUSTER:
-            code = device.api.cuFuncSetAttribute(function.handle, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            device.check(code, doing)
+            opt_in = CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            device.check(device.api.cuFuncSetAttribute(function.handle, opt_in, 1), doing)
         device.check(device.api.cuOccupancyMaxPotentialClusterSize(&most, function.handle, &config), doing)
     if volume(cluster) > <unsigned>most:
         raise ArgumentError(

@@ -1,5 +1,6 @@
 cimport cython
 
+from ricci._blocks cimport Blocks
 from ricci._device cimport Device
 from ricci._driver cimport CUstream
 from ricci._queue cimport Marker, Queue
@@ -34,6 +35,7 @@ cdef class Event:
     cdef Marker recorded(self)
 
 
+cdef Blocks stream_blocks()
 cdef object read_stream(object stream)
 cdef Device stream_device(object stream)
 cdef Queue chosen_queue(object stream, Device device)

@@ -4,7 +4,6 @@ import operator
 
 cimport cython
 
-from ricci._blocks cimport Blocks
 from ricci._device cimport Active, current, gpu
 from ricci._driver cimport CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUresult
 from ricci._lifetime cimport release_finished
@@ -187,6 +186,10 @@ cdef class Event:
 @cython.final
 cdef class ForeignStream:
     """A framework's stream or a raw handle, read once."""
+
+
+cdef Blocks stream_blocks():
+    return blocks
 
 
 cdef object read_stream(object stream):

@@ -117,7 +117,8 @@ def copy_on_device(Found target not None, Found source not None):
         return
     with work:
         with nogil:
-            code = work.device.api.cuMemcpyAsync(target.view.address, source.view.address, target.view.high, work.queue.handle)
+            code = work.device.api.cuMemcpyAsync(
+                target.view.address, source.view.address, target.view.high, work.queue.handle)
         work.device.check(code, "Copying on the device")
 
 
@@ -171,7 +172,8 @@ def fill(Found target not None, bytes element not None):
             break
     with work:
         with nogil:
-            code = repeat_pattern(work.device.api, target.view.address, target.view.high, pattern, size, work.queue.handle)
+            code = repeat_pattern(
+                work.device.api, target.view.address, target.view.high, pattern, size, work.queue.handle)
         work.device.check(code, "Filling an array")
 
 

@@ -20,9 +20,28 @@ cdef enum Form:  # what a Python type is to Ricci; the array forms come first
     FORM_BYTES
 
 
+cdef enum:
+    KNOWN_TYPES = 64
+    # PyTorch adds a view's offset to the null pointer of freed storage. Real GPU addresses are higher.
+    LOW_ADDRESS_BITS = 33
+
+
 cdef struct Reader:
+    void* kind
     Form form
     Exchange* exchange
+
+
+cdef struct Readers:
+    Reader[KNOWN_TYPES] entries
+
+
+cdef inline Reader* known_reader(Readers* readers, PyObject* value) noexcept:
+    cdef int index
+    for index in range(KNOWN_TYPES):
+        if readers.entries[index].kind == <void*>value.ob_type:
+            return &readers.entries[index]
+    return NULL
 
 
 cdef enum Origin:  # how work on an array is ordered; bits, so that a launch can note all it has seen
@@ -54,5 +73,6 @@ cdef class Strided:
     cdef readonly object array
 
 
+cdef Readers* all_readers() noexcept
 cdef int find_reader(object value, Reader* reader) except -1
 cdef object read_array(object value, Reader* reader, View* view, object stream, str label)

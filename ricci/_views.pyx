@@ -9,11 +9,13 @@ from libc.stdint cimport INT64_MAX
 from ricci._allocation cimport ArrayBase
 from ricci._device cimport Device, gpu
 from ricci._dlpack cimport (
+    DL_COMPLEX,
     DL_COPIED,
     DL_CPU,
     DL_CUDA,
     DL_CUDA_HOST,
     DL_CUDA_MANAGED,
+    DL_FLOAT,
     DL_READ_ONLY,
     DLManagedTensor,
     DLManagedTensorVersioned,
@@ -33,18 +35,13 @@ from ricci import _interfaces
 from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError, RicciError
 
-cdef enum:
-    KNOWN_TYPES = 64
-    DL_FLOAT = 2
-    DL_COMPLEX = 5
-
-# PyTorch adds a view's offset to the null pointer of freed storage; real GPU addresses lie above this.
-cdef uint64_t SUSPICIOUSLY_LOW = 1ULL << 33
-
-cdef PyObject* known_types[KNOWN_TYPES]
-cdef Reader[KNOWN_TYPES] known_readers
-cdef list kept_types = [None] * KNOWN_TYPES  # so that no address in known_types is reused
+cdef Readers readers
+cdef list kept_types = [None] * KNOWN_TYPES  # so that no address in `readers` is reused
 cdef int next_entry = 0
+
+
+cdef Readers* all_readers() noexcept:
+    return &readers
 
 
 @cython.final
@@ -71,23 +68,22 @@ def strided(array):
 cdef int find_reader(object value, Reader* reader) except -1:
     global next_entry
     cdef int index
-    for index in range(KNOWN_TYPES):
-        if known_types[index] == <PyObject*>(<PyObject*>value).ob_type:
-            reader[0] = known_readers[index]
-            break
+    cdef Reader* known = known_reader(&readers, <PyObject*>value)
+    if known != NULL:
+        reader[0] = known[0]
     else:
         choose_reader(type(value), reader)
         index = next_entry
         next_entry = (next_entry + 1) % KNOWN_TYPES
-        known_types[index] = <PyObject*>(<PyObject*>value).ob_type
-        known_readers[index] = reader[0]
+        readers.entries[index] = reader[0]
         kept_types[index] = type(value)
     if reader.form == FORM_OTHER and not isinstance(value, (int, float)):
         reader.form = protocol_of(value)  # set on the instance, perhaps
     return 0
 
 
-cdef int choose_reader(type kind, Reader* reader) except -1:
+cdef int choose_reader(object kind, Reader* reader) except -1:
+    reader.kind = <void*>kind
     reader.exchange = exchange_table(kind)
     if issubclass(kind, ArrayBase):
         reader.form = FORM_ARRAY
@@ -106,7 +102,7 @@ cdef int choose_reader(type kind, Reader* reader) except -1:
     return 0
 
 
-cdef bint derives_from(type kind, str module, str name) except -1:
+cdef bint derives_from(object kind, str module, str name) except -1:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
@@ -341,7 +337,7 @@ cdef inline int check_torch_view(object tensor, View* view, str label) except -1
     ):
         if hasattr(tensor, "is_neg") and tensor.is_neg():
             raise ArgumentError(f"{label}: this view is lazily negated. Pass .resolve_neg().")
-    if view.address < SUSPICIOUSLY_LOW and hasattr(tensor, "untyped_storage"):
+    if not view.address >> LOW_ADDRESS_BITS and hasattr(tensor, "untyped_storage"):
         if tensor.untyped_storage().nbytes() == 0:
             raise no_memory(tensor, label)
     return 0

@@ -29,9 +29,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="ricci", description="Fast, checked GPU kernel launches from Python."
-    )
+    parser = argparse.ArgumentParser(prog="ricci", description="Fast, checked GPU kernel launches from Python.")
     parser.add_argument("--version", action="version", version=f"ricci {ricci.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 

@@ -28,9 +28,7 @@ class DriverNotFound(CudaError):
 class PtxError(CudaError):
     """PTX, a cubin or a fatbin cannot be loaded. `log` is the driver's JIT log, if it wrote one."""
 
-    def __init__(
-        self, message: str, code: int = 218, name: str = "CUDA_ERROR_INVALID_PTX", log: str = ""
-    ) -> None:
+    def __init__(self, message: str, code: int = 218, name: str = "CUDA_ERROR_INVALID_PTX", log: str = "") -> None:
         super().__init__(message, code, name)
         self.log = log
 

@@ -16,9 +16,7 @@ def gpu_echo(echo, any_device):
     return echo
 
 
-@pytest.mark.parametrize(
-    ("ptx", "signature"), [("u64", "f32* x"), ("u64", None), ("u64 .ptr .global .align 4", None)]
-)
+@pytest.mark.parametrize(("ptx", "signature"), [("u64", "f32* x"), ("u64", None), ("u64 .ptr .global .align 4", None)])
 def test_pointers_take_arrays_addresses_and_none(echo, ptx, signature):
     kernel = echo([ptx], signature)
     array = ricci.zeros((4, 3), "float32")
@@ -58,9 +56,7 @@ def test_a_declared_integer_refuses_an_array(echo):
 def test_dtypes_are_checked(echo, short, name):
     kernel = echo(["u64"], f"{short}* x")
     array = ricci.zeros(4, name)
-    assert (
-        kernel(array) == kernel(DLPackArray(array)) == echo(["u64"], "void*")(array) == [address(array.ptr)]
-    )
+    assert kernel(array) == kernel(DLPackArray(array)) == echo(["u64"], "void*")(array) == [address(array.ptr)]
     kernel.refuses(f"expected {name}, got an int16 ricci.Array", ricci.zeros(4, "int16"))
 
 
@@ -71,14 +67,10 @@ def test_the_dtype_message_gives_the_remedy(echo, torch):
     assert str(caught.value) == (
         "saxpy, argument 2 (const f32* x): expected float32, got a float64 torch.Tensor. Convert it with .float()."
     )
-    kernel.refuses(
-        r"got a bfloat16 numpy.ndarray. Convert it with \.astype", 2.0, np.zeros(3, ml_dtypes.bfloat16)
-    )
+    kernel.refuses(r"got a bfloat16 numpy.ndarray. Convert it with \.astype", 2.0, np.zeros(3, ml_dtypes.bfloat16))
 
 
-@pytest.mark.parametrize(
-    ("shape", "strides"), [((3, 4), (1, 3)), ((6,), (2,)), ((5, 3), (0, 1)), ((2, 2), (3, 1))]
-)
+@pytest.mark.parametrize(("shape", "strides"), [((3, 4), (1, 3)), ((6,), (2,)), ((5, 3), (0, 1)), ((2, 2), (3, 1))])
 def test_views_must_be_contiguous_unless_wrapped(gpu_echo, shape, strides):
     backing = ricci.zeros(12, "float32")
     kernel = gpu_echo(["u64"])
@@ -121,12 +113,7 @@ def test_host_memory_must_be_pinned(gpu_echo, torch):
     kernel.refuses(r"not pinned.*ricci\.array", np.zeros(4, "float32"))
     kernel.refuses(r"not pinned.*\.cuda\(\)", torch.zeros(4))
     pinned = ricci.pinned(4, "float32")
-    assert (
-        kernel(pinned)
-        == kernel(np.asarray(pinned))
-        == kernel(torch.from_dlpack(pinned))
-        == [address(pinned.ptr)]
-    )
+    assert kernel(pinned) == kernel(np.asarray(pinned)) == kernel(torch.from_dlpack(pinned)) == [address(pinned.ptr)]
 
 
 def test_an_interface_to_host_memory_is_refused(gpu_echo):
@@ -137,9 +124,7 @@ def test_an_interface_to_host_memory_is_refused(gpu_echo):
 
 
 def test_other_kinds_of_device_are_refused(gpu_echo):
-    gpu_echo(["u64"]).refuses(
-        "DLPack device type 10", ExchangeArray(ricci.zeros(4, "float32"), device_type=10)
-    )
+    gpu_echo(["u64"]).refuses("DLPack device type 10", ExchangeArray(ricci.zeros(4, "float32"), device_type=10))
 
 
 def test_empty_arrays_may_have_null_pointers(echo, torch):

@@ -138,9 +138,7 @@ def test_inspect_says_why_a_file_does_not_run(machine, reason):
 
 def test_inspect_reads_a_cubin(tmp_path):
     (tmp_path / "add.cubin").write_bytes(toolkit.ptxas(ricci.templates.vector_add().ptx))
-    assert (
-        "vector_add(8 bytes, 8 bytes, 8 bytes, 8 bytes)" in command("inspect", tmp_path / "add.cubin").stdout
-    )
+    assert "vector_add(8 bytes, 8 bytes, 8 bytes, 8 bytes)" in command("inspect", tmp_path / "add.cubin").stdout
 
 
 def test_inspect_reports_a_bad_file_without_a_traceback():

@@ -30,6 +30,4 @@ def test_a_cubin_gives_the_recorded_answer(case):
 @every_case
 def test_torch_tensors_give_the_recorded_answer(torch, case):
     module = ricci.load(ptx_of(case, ricci.device()))
-    corpus.check(
-        case, module, lambda array: torch.from_numpy(array).cuda(), lambda tensor: tensor.cpu().numpy()
-    )
+    corpus.check(case, module, lambda array: torch.from_numpy(array).cuda(), lambda tensor: tensor.cpu().numpy())

@@ -20,12 +20,25 @@ def launch(*args, **options):
     ricci.load(echo_ptx(["u64"] * len(args)))["echo"].configure(1, 1, **options)(*args)
 
 
+def test_a_kernel_follows_its_arrays_from_one_device_to_another(standin):
+    launcher = ricci.load(echo_ptx(["u64"]))["echo"][1, 1]
+    for array in (on(0), on(0), on(1), ExchangeArray(on(0)), ExchangeArray(on(1)), on(0), None):
+        launcher(array)
+    with ricci.device(1):
+        launcher(None)
+    launcher(None)
+    standin.context = 2
+    launcher(None)
+    assert [each["device"] for each in standin.log("launch")] == [0, 0, 1, 0, 1, 0, 0, 1, 0, 1]
+
+
 def test_importing_starts_nothing():
     script = (
         "import sys, ricci\n"
-        "print({'numpy', 'torch', 'ml_dtypes', 'cupy', 'jax'} & set(sys.modules), 'libcuda' in open('/proc/self/maps').read())"
+        "print({'numpy', 'torch', 'ml_dtypes', 'cupy', 'jax'} & set(sys.modules))\n"
+        "print('libcuda' in open('/proc/self/maps').read())"
     )
-    assert run_script(script) == "set() False\n"
+    assert run_script(script) == "set()\nFalse\n"
 
 
 def test_an_unbuilt_checkout_says_how_to_build(tmp_path):
@@ -85,9 +98,7 @@ def test_a_launch_runs_on_its_arrays_device_and_restores_the_context(standin, wr
 
 
 def test_arrays_on_two_devices_are_refused(standin):
-    with pytest.raises(
-        ricci.ArgumentError, match=r"argument 3 .* is on GPU 1 .* but echo, argument 1 .* is on GPU 0"
-    ):
+    with pytest.raises(ricci.ArgumentError, match=r"argument 3 .* is on GPU 1 .* but echo, argument 1 .* is on GPU 0"):
         launch(on(0), None, on(1))
     assert not standin.log("launch")
 
@@ -132,6 +143,4 @@ def test_a_driver_without_gpus_is_an_error():
 
 
 def test_a_wrong_setting_is_refused():
-    assert (
-        "Set it to cpu or cuda" in run_python("-c", "import ricci; ricci.device()", RICCI_DEVICE="gpu").stderr
-    )
+    assert "Set it to cpu or cuda" in run_python("-c", "import ricci; ricci.device()", RICCI_DEVICE="gpu").stderr

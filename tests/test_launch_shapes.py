@@ -37,17 +37,13 @@ def test_grid_and_block_reach_the_driver(standin, shape, grid, block):
 
 def test_a_fixed_block_may_be_left_out(standin):
     kernel = kernel_with(".reqntid 32, 4")
-    launches = [
-        launched(standin, each) for each in (kernel[5], kernel[(5, 6),], kernel[5, (32, 4)], kernel.over(129))
-    ]
+    launches = [launched(standin, each) for each in (kernel[5], kernel[(5, 6),], kernel[5, (32, 4)], kernel.over(129))]
     assert [launch["grid"] for launch in launches] == [[5, 1, 1], [5, 6, 1], [5, 1, 1], [2, 1, 1]]
     assert all(launch["block"] == [32, 4, 1] for launch in launches)
     assert kernel.attributes.max_threads == kernel.attributes["max_threads"] == 128
 
 
-@pytest.mark.parametrize(
-    ("n", "block", "blocks"), [(1, None, 1), (256, None, 1), (257, None, 2), (2**33, 1024, 2**23)]
-)
+@pytest.mark.parametrize(("n", "block", "blocks"), [(1, None, 1), (256, None, 1), (257, None, 2), (2**33, 1024, 2**23)])
 def test_over_covers_n_threads(standin, n, block, blocks):
     launch = launched(standin, kernel_with().over(n, block))
     assert (launch["grid"][0], launch["block"][0]) == (blocks, block or 256)
@@ -95,8 +91,10 @@ def test_an_empty_grid_checks_arguments_and_launches_nothing(standin):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_shapes_are_refused(standin, directives, configure, message):
+    kernel = kernel_with(directives)
+    launched(standin, kernel[1, 128])
     with pytest.raises(ricci.ArgumentError, match=message):
-        configure(kernel_with(directives))
+        configure(kernel)
     assert not standin.log("launch")
 
 
@@ -175,9 +173,7 @@ def test_ctrl_c_interrupts_repeat(standin):
 def test_a_failed_launch_names_the_kernel_and_the_next_works(standin):
     launcher = kernel_with()[1, 1]
     standin.fail("cuLaunchKernel", 700)
-    with pytest.raises(
-        ricci.CudaError, match="Launching echo failed.*earlier kernel.*restart.*RICCI_SYNC=1"
-    ) as caught:
+    with pytest.raises(ricci.CudaError, match="Launching echo failed.*earlier kernel.*restart.*RICCI_SYNC=1") as caught:
         launcher()
     assert (caught.value.code, caught.value.name) == (700, "STANDIN_ERROR_700")
     standin.fail("", 0)

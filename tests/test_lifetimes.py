@@ -93,9 +93,7 @@ def test_an_array_closed_during_packing_outlives_the_launch(standin):
 
 
 def test_out_of_memory_gives_both_sizes(standin):
-    with pytest.raises(
-        ricci.CudaError, match="8,589,934,592 bytes.*3,221,225,472 of 4,294,967,296 bytes are free"
-    ):
+    with pytest.raises(ricci.CudaError, match="8,589,934,592 bytes.*3,221,225,472 of 4,294,967,296 bytes are free"):
         ricci.empty(2**31, "float32")
 
 

@@ -111,9 +111,7 @@ def test_ptx_too_old_for_its_target_says_so(any_device):
 
 
 def test_the_wrong_architecture_names_both_sides(any_device):
-    with pytest.raises(
-        ricci.PtxError, match=f"for sm_121a, but .* is {any_device.target}.*-arch={any_device.target}"
-    ):
+    with pytest.raises(ricci.PtxError, match=f"for sm_121a, but .* is {any_device.target}.*-arch={any_device.target}"):
         ricci.load(STORE.replace("7.0", "8.8").replace("sm_70", "sm_121a"))
 
 
@@ -170,9 +168,7 @@ BINARIES = {
 }
 
 
-@pytest.mark.parametrize(
-    "options", [BINARIES[name] for name in BINARIES if name != "debug cubin"], ids=" ".join
-)
+@pytest.mark.parametrize("options", [BINARIES[name] for name in BINARIES if name != "debug cubin"], ids=" ".join)
 def test_binaries_are_read_without_a_driver(options):
     image, _ = source.read(toolkit.nvcc(SOURCE, "-arch=sm_90", *options))
     sizes = {name: [each.size for each in entry.parameters] for name, entry in image.entries.items()}

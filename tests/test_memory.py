@@ -49,25 +49,19 @@ def test_dtypes_have_many_spellings(torch):
     assert ricci.empty(1, torch.bfloat16).dtype == ml_dtypes.bfloat16
 
 
-@pytest.mark.parametrize(
-    "dtype", ["i8", "u8", "f16", "nonsense", None, object, "U3", ">f4", "O,i4", 3], ids=repr
-)
+@pytest.mark.parametrize("dtype", ["i8", "u8", "f16", "nonsense", None, object, "U3", ">f4", "O,i4", 3], ids=repr)
 def test_bad_dtypes_are_refused(dtype):
     with pytest.raises(ricci.ArgumentError, match="ambiguous|not a dtype|cannot hold"):
         ricci.zeros(1, dtype)
 
 
-@pytest.mark.parametrize(
-    "shape", [-1, (2, -3), 2.0, "3", None, (2**40, 2**40), (0, 2**70), (1,) * 65], ids=range(8)
-)
+@pytest.mark.parametrize("shape", [-1, (2, -3), 2.0, "3", None, (2**40, 2**40), (0, 2**70), (1,) * 65], ids=range(8))
 def test_bad_shapes_are_refused(shape):
     with pytest.raises(ricci.ArgumentError, match="shape"):
         ricci.empty(shape, "float32")
 
 
-@pytest.mark.parametrize(
-    "data", [[1, [2]], "text", None, [object()], np.array(["a"]), np.array([None])], ids=range(6)
-)
+@pytest.mark.parametrize("data", [[1, [2]], "text", None, [object()], np.array(["a"]), np.array([None])], ids=range(6))
 def test_what_is_not_numeric_is_refused(data):
     with pytest.raises(ricci.ArgumentError):
         ricci.array(data)
@@ -126,8 +120,8 @@ def test_views_match_numpy():
 
 @pytest.mark.parametrize(
     "misuse",
-    [lambda a: a[::2], lambda a: a[0, 0], lambda a: a[6], lambda a: a[1.0], lambda a: a.reshape(5), lambda a: a.reshape(-1, -1),
-     lambda a: a[0][0], bool],
+    [lambda a: a[::2], lambda a: a[0, 0], lambda a: a[6], lambda a: a[1.0], lambda a: a.reshape(5),
+     lambda a: a.reshape(-1, -1),     lambda a: a[0][0], bool],
 )  # fmt: skip
 def test_other_views_are_refused(misuse):
     with pytest.raises(ricci.ArgumentError):

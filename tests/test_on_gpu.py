@@ -85,9 +85,7 @@ def test_large_shared_memory(ptx, nbytes):
 def test_clusters(module, name, size):
     out = ricci.zeros(32, "int32")
     module[name].configure(32, 32, cluster=size)(out)
-    np.testing.assert_array_equal(
-        out.numpy(), np.roll(np.arange(32).reshape(-1, size or 2), -1, axis=1).ravel()
-    )
+    np.testing.assert_array_equal(out.numpy(), np.roll(np.arange(32).reshape(-1, size or 2), -1, axis=1).ravel())
 
 
 def test_impossible_clusters_are_refused(module):

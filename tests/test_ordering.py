@@ -15,9 +15,12 @@ import ricci
 
 @pytest.fixture
 def kernel(standin):
-    yield lambda *args, **options: ricci.load(echo_ptx(["u64"] * len(args)))["echo"].configure(
-        1, 1, **options
-    )(*args)
+    kernels = [ricci.load(echo_ptx(["u64"] * count))["echo"] for count in range(3)]
+    for count, each in enumerate(kernels):
+        each[1, 1](*[0] * count)  # so that later calls try the express path
+    standin.log()
+    yield lambda *args, **options: kernels[len(args)].configure(1, 1, **options)(*args)
+    kernels.clear()
     ExchangeArray.current_stream = 0
 
 

@@ -15,13 +15,10 @@ C_TYPES = {
 }  # fmt: skip
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(list(C_TYPES)), st.sampled_from([None, 1, 3])), min_size=1, max_size=8)
-)
+@given(st.lists(st.tuples(st.sampled_from(list(C_TYPES)), st.sampled_from([None, 1, 3])), min_size=1, max_size=8))
 def test_the_layout_is_that_of_c(fields):
     members = [
-        (f"m{at}", C_TYPES[name] * length if length else C_TYPES[name])
-        for at, (name, length) in enumerate(fields)
+        (f"m{at}", C_TYPES[name] * length if length else C_TYPES[name]) for at, (name, length) in enumerate(fields)
     ]
     values = [(1,) * length if length else 1 for _, length in fields]
     expected = type("Struct", (ctypes.Structure,), {"_fields_": members})(*values)

@@ -61,9 +61,7 @@ def test_half_precision_rounds_to_nearest_even(echo):
 
 def test_narrowing_rounds_only_once(echo):
     # Each is just above a tie, by less than the next wider type can hold.
-    got = echo(["b16", "b16", "f32"], "f16, bf16, f32")(
-        1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40, 2**60 + 2**36 + 1
-    )
+    got = echo(["b16", "b16", "f32"], "f16, bf16, f32")(1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40, 2**60 + 2**36 + 1)
     assert got == [struct.pack("H", 0x3C01), struct.pack("H", 0x3F81), struct.pack("f", 2**60 + 2**37)]
 
 
@@ -189,9 +187,7 @@ def test_structs_refuse_other_sizes(echo, value):
     echo(["b8[16]"]).refuses("exactly 16 bytes", value)
 
 
-@pytest.mark.parametrize(
-    "value", [1, 1.0, None, "12345678", np.zeros(8, "uint8"), np.zeros(1, "O,")[0]], ids=type
-)
+@pytest.mark.parametrize("value", [1, 1.0, None, "12345678", np.zeros(8, "uint8"), np.zeros(1, "O,")[0]], ids=type)
 def test_structs_refuse_other_things(echo, value):
     echo(["b8[8]"]).refuses("expected a struct of 8 bytes", value)
 

@@ -21,7 +21,8 @@ template __global__ void norm<__nv_bfloat16, 1>(const __nv_bfloat16*, __nv_bfloa
 }
 namespace { __global__ void hidden(long) {} }
 void* keep = (void*)hidden;
-__global__ void mixed(bool, __half, Pair, float4*, const float**, float* const*, const char*, short, void (*)(int, int)) {}
+__global__ void mixed(bool, __half, Pair, float4*, const float**, float* const*, const char*, short,
+                      void (*)(int, int)) {}
 """
 MIXED = ["bool", "f16", "bytes[16]", "void*", "void*", "const void*", "const void*", "i16", ".u64"]
 
@@ -39,9 +40,7 @@ def test_params_show_what_is_known(echo):
     ptx = ["f32", "u32", "u64", "b32", "b8[24]", "u64 .ptr .global .align 1"]
     assert types(echo(ptx).kernel) == ["f32", ".u32", ".u64", ".b32", "bytes[24]", ".u64 .ptr"]
     kernel = echo(ptx, "f32 a,i32 n , const  f32 *x,\n f32, bytes[ 24 ] s, f8e4m3 const* q,").kernel
-    assert (
-        repr(kernel) == "<ricci.Kernel echo(f32 a, i32 n, const f32* x, f32, bytes[24] s, const f8e4m3* q)>"
-    )
+    assert repr(kernel) == "<ricci.Kernel echo(f32 a, i32 n, const f32* x, f32, bytes[24] s, const f8e4m3* q)>"
     assert [(each.name, each.size, each.dtype) for each in kernel.params[1:3]] == [
         ("n", 4, "int32"),
         ("x", 8, "float32"),
@@ -79,9 +78,7 @@ def test_wrong_signatures_are_refused(echo, ptx, declared, message):
         echo(ptx, declared)
 
 
-@given(
-    st.lists(st.sampled_from(["const", "f32", "bytes", "void", "*", "[", "]", "4", ",", " ", "x", "é", "\0"]))
-)
+@given(st.lists(st.sampled_from(["const", "f32", "bytes", "void", "*", "[", "]", "4", ",", " ", "x", "é", "\0"])))
 def test_any_text_parses_or_is_refused(pieces):
     with contextlib.suppress(ricci.ArgumentError):
         assert all(param.size > 0 for param in signature.parse("".join(pieces)))
@@ -109,9 +106,7 @@ def test_mangled_types_are_enforced(echo):
     kernel = echo(["u64", "u64", "u32"], name="_Z5scalePKfP6float4j")
     floats = ricci.zeros(8, "float32")
     assert kernel(floats, floats, 3)[2] == struct.pack("I", 3)
-    kernel.refuses(
-        r"scale, argument 1 \(const f32\*\): expected float32", ricci.zeros(8, "float64"), floats, 3
-    )
+    kernel.refuses(r"scale, argument 1 \(const f32\*\): expected float32", ricci.zeros(8, "float64"), floats, 3)
     kernel.refuses("multiple of 16", floats, floats[1:], 3)
     kernel.refuses("out of range", floats, floats, -1)
 

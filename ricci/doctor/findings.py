@@ -51,9 +51,7 @@ class Findings:
 
 def as_json(findings: Findings) -> str:
     report = {"ok": findings.ok, **dataclasses.asdict(findings)}
-    report["checks"] = [
-        {"ok": check.status != "failed", **dataclasses.asdict(check)} for check in findings.checks
-    ]
+    report["checks"] = [{"ok": check.status != "failed", **dataclasses.asdict(check)} for check in findings.checks]
     return json.dumps(report, indent=2)
 
 

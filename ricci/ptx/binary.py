@@ -85,17 +85,12 @@ def read_cubin(data: bytes) -> Image:
     sections = [section(index) for index in range(section_count or section(0).size)]
     names_index = section(0).link if names_index == 0xFFFF else names_index
     contents = [
-        b"" if each.type in _WITHOUT_CONTENTS else _part(data, each.offset, each.size, "a section")
-        for each in sections
+        b"" if each.type in _WITHOUT_CONTENTS else _part(data, each.offset, each.size, "a section") for each in sections
     ]
     if names_index >= len(sections) or any(each.link >= len(sections) for each in sections):
         raise _damaged("a section refers to one that is not there")
-    named = {
-        _string(contents[names_index], each.name): body for each, body in zip(sections, contents, strict=True)
-    }
-    entries = {
-        name: _entry(name, named.get(f".nv.info.{name}", b"")) for name in _kernels(sections, contents)
-    }
+    named = {_string(contents[names_index], each.name): body for each, body in zip(sections, contents, strict=True)}
+    entries = {name: _entry(name, named.get(f".nv.info.{name}", b"")) for name in _kernels(sections, contents)}
     architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
     return Image("cubin", data, entries, cubin_targets=(f"sm_{architecture}",))
 

@@ -9,10 +9,7 @@ Version = tuple[int, int]
 
 # Each ISA version, with the first CUDA release and driver branch that accept it.
 RELEASES: dict[Version, tuple[Version, int | None]] = {
-    **{
-        (7, minor): ((11, minor), branch)
-        for minor, branch in enumerate((450, 455, 460, 465, 470, 495, 510, 515, 520))
-    },
+    **{(7, minor): ((11, minor), branch) for minor, branch in enumerate((450, 455, 460, 465, 470, 495, 510, 515, 520))},
     **{(8, minor): ((12, minor), branch) for minor, branch in enumerate((525, 530, 535, 545, 550, 555))},
     (8, 6): ((12, 7), 565),
     (8, 7): ((12, 8), 570),

@@ -44,15 +44,11 @@ def parse(source: str) -> Image:
         raise PtxError(f"This is not PTX, which starts with a .version directive. {hint}")
     target = _TARGET.search(code)
     if not target:
-        raise error_at(
-            text, 0, "there is no .target directive. Add one after .version, such as .target sm_90."
-        )
+        raise error_at(text, 0, "there is no .target directive. Add one after .version, such as .target sm_90.")
     entries = {}
     for match in _ENTRY.finditer(code):
         if not match[1] or not match[4]:
-            raise error_at(
-                code, match.start(), "expected .entry NAME(PARAMETERS) and a body. Is the file cut short?"
-            )
+            raise error_at(code, match.start(), "expected .entry NAME(PARAMETERS) and a body. Is the file cut short?")
         if match[4] == "{":
             entries[match[1]] = _entry(code, match)
     return Image(
@@ -71,9 +67,7 @@ def _entry(code: str, match: re.Match[str]) -> Entry:
         parameter = _parameter(declaration.strip())
         if parameter is None:
             start = offset + len(declaration) - len(declaration.lstrip())
-            raise error_at(
-                code, start, f"{match[1]} has a malformed parameter. Write it as .param .TYPE NAME."
-            )
+            raise error_at(code, start, f"{match[1]} has a malformed parameter. Write it as .param .TYPE NAME.")
         parameters.append(parameter)
         offset += len(declaration) + 1
     threads = {directive: _dims(numbers) for directive, numbers in _THREADS.findall(match[3])}
@@ -103,6 +97,4 @@ def _parameter(declaration: str) -> Parameter | None:
     if scalar is None:
         return None
     extents = [integer(extent) for extent in re.findall(_NUMBER, match[3])]
-    return Parameter(
-        size * math.prod(extents), scalar, match[2], bool(extents), is_pointer, pointee_alignment
-    )
+    return Parameter(size * math.prod(extents), scalar, match[2], bool(extents), is_pointer, pointee_alignment)

@@ -25,9 +25,7 @@ def read(source: Source) -> tuple[Image, str]:
     if isinstance(source, bytes | bytearray | memoryview):
         image = from_bytes(bytes(source))
         return image, f"<{image.format}>"
-    raise ArgumentError(
-        f"Expected PTX text, the bytes of PTX, a cubin or a fatbin, or a path; got {describe(source)}."
-    )
+    raise ArgumentError(f"Expected PTX text, the bytes of PTX, a cubin or a fatbin, or a path; got {describe(source)}.")
 
 
 def from_bytes(data: bytes) -> Image:

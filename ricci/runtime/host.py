@@ -37,9 +37,7 @@ def dtype_of(found: _transfer.Found, label: str) -> np.dtype[Any]:
     if found.code in dtypes.BY_CODE:
         return dtypes.to_numpy(dtypes.BY_CODE[found.code].name)
     if not hasattr(found.array, "dtype"):
-        raise ArgumentError(
-            f"{label}: this {type_name(found.array)} has an unknown element type. Convert it."
-        )
+        raise ArgumentError(f"{label}: this {type_name(found.array)} has an unknown element type. Convert it.")
     return dtypes.to_numpy(found.array.dtype)
 
 
@@ -71,9 +69,7 @@ def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[A
     if dtype is None or natural.dtype == dtype:
         return natural
     items = np.asarray(data, dtype=object)
-    return np.frombuffer(b"".join(element_bytes(item, dtype, label) for item in items.flat), dtype).reshape(
-        items.shape
-    )
+    return np.frombuffer(b"".join(element_bytes(item, dtype, label) for item in items.flat), dtype).reshape(items.shape)
 
 
 def element_bytes(value: Any, dtype: np.dtype[Any], label: str) -> bytes:
@@ -90,7 +86,5 @@ def element_bytes(value: Any, dtype: np.dtype[Any], label: str) -> bytes:
         if converted.shape or (element and np.isfinite(value) and not np.isfinite(converted)):
             raise ValueError
     except (TypeError, ValueError, OverflowError):
-        raise ArgumentError(
-            f"{label}: {dtype} cannot hold {describe(value)}. Pass one value in its range."
-        ) from None
+        raise ArgumentError(f"{label}: {dtype} cannot hold {describe(value)}. Pass one value in its range.") from None
     return converted.tobytes()

@@ -61,19 +61,13 @@ class Kernel(KernelBase):
     def from_handle(cls, function: Any, signature: str | None = None) -> Kernel:
         """Borrows a raw `CUfunction` of the current device, which must outlive the kernel."""
         handle = getattr(function, "value", function)  # a ctypes pointer
-        if (
-            isinstance(handle, bool)
-            or not hasattr(handle, "__index__")
-            or not 0 < operator.index(handle) < 2**64
-        ):
+        if isinstance(handle, bool) or not hasattr(handle, "__index__") or not 0 < operator.index(handle) < 2**64:
             raise ArgumentError(f"Expected a CUfunction as a non-zero integer; got {describe(function)}.")
         borrowed = Function(device(), operator.index(handle), None)
         sizes = borrowed.parameter_sizes()
         if sizes is None:
             if signature is None:
-                raise ArgumentError(
-                    "A driver before CUDA 12.4 cannot list a function's parameters. Pass a signature."
-                )
+                raise ArgumentError("A driver before CUDA 12.4 cannot list a function's parameters. Pass a signature.")
             sizes = [param.size for param in signatures.parse(signature)]
         entry = Entry(borrowed.name or f"function {operator.index(handle):#x}", tuple(map(Parameter, sizes)))
         return cls._make(borrowed, entry, signature)
@@ -102,15 +96,11 @@ class Kernel(KernelBase):
         return self._source
 
     def __call__(self, *args: object, **keywords: object) -> None:
-        raise ArgumentError(
-            f"{self.name} needs a launch shape. Call kernel[grid, block](...) or kernel.over(n)(...)."
-        )
+        raise ArgumentError(f"{self.name} needs a launch shape. Call kernel[grid, block](...) or kernel.over(n)(...).")
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not isinstance(self._source, Code):
-            raise ArgumentError(
-                f"{self.name} is a borrowed handle and cannot be pickled. Load its code instead."
-            )
+            raise ArgumentError(f"{self.name} is a borrowed handle and cannot be pickled. Load its code instead.")
         return Kernel._make, (self._source, self._entry, self._signature)
 
     def __repr__(self) -> str:

@@ -151,9 +151,7 @@ class Array(_allocation.ArrayBase):
         home = self.__dlpack_device__()
         if dl_device is not None and tuple(dl_device) != home:
             if tuple(dl_device) != _DLPACK_CPU or copy is False:
-                raise ExportError(
-                    f"This Array is on DLPack device {home}, not {dl_device}. Copy it there first."
-                )
+                raise ExportError(f"This Array is on DLPack device {home}, not {dl_device}. Copy it there first.")
             return self.numpy().__dlpack__()
         exported = self
         if copy:
@@ -231,7 +229,7 @@ def _is_pinned(found: _transfer.Found) -> bool:
 
 
 def _on_host(found: _transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return found.array._host_view() if _is_pinned(found) else host.fetch(found, dtype)  # type: ignore[no-any-return]
+    return found.array._host_view() if _is_pinned(found) else host.fetch(found, dtype)
 
 
 def _extents(shape: Any, lowest: int = 0) -> tuple[int, ...]:
@@ -240,9 +238,7 @@ def _extents(shape: Any, lowest: int = 0) -> tuple[int, ...]:
     except TypeError:
         raise ArgumentError(f"A shape is an integer or a tuple of integers; got {describe(shape)}.") from None
     if len(extents) > _MAX_DIMS or math.prod(max(extent, 1) for extent in extents) >= _MAX_BYTES:
-        raise ArgumentError(
-            f"A shape has at most {_MAX_DIMS} axes and fewer than 2**53 elements. Use a smaller one."
-        )
+        raise ArgumentError(f"A shape has at most {_MAX_DIMS} axes and fewer than 2**53 elements. Use a smaller one.")
     if min(extents, default=0) < lowest:
         raise ArgumentError(f"The shape {extents} has a negative extent. Use 0 or more.")
     return extents
@@ -252,7 +248,5 @@ def _plan(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     extents, element = _extents(shape), dtypes.to_numpy(dtype)
     nbytes = math.prod(extents) * element.itemsize
     if nbytes >= _MAX_BYTES:
-        raise ArgumentError(
-            f"{element} {extents} needs {nbytes:,} bytes, which no device has. Use a smaller shape."
-        )
+        raise ArgumentError(f"{element} {extents} needs {nbytes:,} bytes, which no device has. Use a smaller shape.")
     return extents, element, nbytes

@@ -54,9 +54,7 @@ class Module:
         """A `.global` or `.const` variable on the current device, as a flat array."""
         element = dtypes.to_numpy(dtype)
         on = device()
-        found = (
-            self._code.library(on).variable(on, name) if isinstance(name, str) and "\0" not in name else None
-        )
+        found = self._code.library(on).variable(on, name) if isinstance(name, str) and "\0" not in name else None
         if found is None:
             raise NameNotFound(
                 f"{self._code.name} has no .global or .const variable called {name!r}. "
@@ -80,21 +78,16 @@ class Module:
             raise ArgumentError(f"A kernel is named by a string; got {describe(name)}.")
         if name in entries:
             return entries[name]
-        readable = {
-            symbol: found.name if (found := mangling.demangle(symbol)) else symbol for symbol in entries
-        }
+        readable = {symbol: found.name if (found := mangling.demangle(symbol)) else symbol for symbol in entries}
         matches = [symbol for symbol, full in readable.items() if name.replace(" ", "") in _spellings(full)]
         if len(matches) == 1:
             return entries[matches[0]]
         if matches:
             choices = ", ".join(f"{symbol} ({readable[symbol]})" for symbol in matches[:8])
-            raise NameNotFound(
-                f"{name!r} names {len(matches)} kernels in {self._code.name}. Pick one: {choices}."
-            )
+            raise NameNotFound(f"{name!r} names {len(matches)} kernels in {self._code.name}. Pick one: {choices}.")
         listed = ", ".join(list(readable.values())[:12]) + ", ..." * (len(readable) > 12)
         raise NameNotFound(
-            f"{self._code.name} has no kernel {name!r}.{suggestion(name, readable.values())} "
-            f"It has {listed or 'none'}."
+            f"{self._code.name} has no kernel {name!r}.{suggestion(name, readable.values())} It has {listed or 'none'}."
         )
 
     def __contains__(self, name: object) -> bool:

@@ -136,11 +136,7 @@ def _agree(new: Param, old: Param) -> bool:
     if new._kind == "bytes" or old._kind in ("bytes", "sized"):
         return True
     if old._kind == "pointer" == new._kind:
-        return (
-            not (new.dtype and old.dtype)
-            or new.dtype == old.dtype
-            or _differ_only_in_sign(new.dtype, old.dtype)
-        )
+        return not (new.dtype and old.dtype) or new.dtype == old.dtype or _differ_only_in_sign(new.dtype, old.dtype)
     if "float" in (new._kind, old._kind):
         # Compilers record a 16-bit float as the integer that carries it.
         return new.dtype == old.dtype or (new.size == 2 and old.dtype is None)

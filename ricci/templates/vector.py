@@ -83,6 +83,4 @@ SINGLES:
 @functools.cache
 def vector_add() -> Template:
     """`out = a + b` for float32, at any length and alignment: `vector_add().over(n)(a, b, out, n)`."""
-    return Template(
-        "vector_add", "const f32* a, const f32* b, f32* out, u64 n", _VECTOR_ADD, items_per_thread=4
-    )
+    return Template("vector_add", "const f32* a, const f32* b, f32* out, u64 n", _VECTOR_ADD, items_per_thread=4)

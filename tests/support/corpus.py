@@ -28,8 +28,6 @@ def check(case, module, to_device=ricci.array, to_host=ricci.Array.numpy):
             got, want = to_host(args[position]), recorded[f"out{position}" if written else f"in{position}"]
             if written and case["tolerance"]:
                 tolerance = case["tolerance"]
-                np.testing.assert_allclose(
-                    got.astype("f8"), want.astype("f8"), rtol=tolerance, atol=tolerance
-                )
+                np.testing.assert_allclose(got.astype("f8"), want.astype("f8"), rtol=tolerance, atol=tolerance)
             else:
                 assert got.tobytes() == want.tobytes(), f"argument {position} differs"

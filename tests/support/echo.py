@@ -23,9 +23,7 @@ def echo_ptx(types, name="echo", directives=""):
         size = size_of(ptx_type)
         if size <= 8:
             for at in range(size):
-                body.append(
-                    f"ld.param.u8 %byte, [p{index}+{at}]; st.global.u8 [received+{offset + at}], %byte;"
-                )
+                body.append(f"ld.param.u8 %byte, [p{index}+{at}]; st.global.u8 [received+{offset + at}], %byte;")
         else:
             body.append(
                 f"mov.u64 %from, p{index}; mov.u64 %to, received; add.u64 %to, %to, {offset}; mov.u32 %left, {size};\n"
@@ -49,12 +47,18 @@ class Echo:
         self.sizes = [size_of(each) for each in types]
         self.module = ricci.load(echo_ptx(types, name, directives))
         self.kernel = self.module.kernel(name, signature)
+        # After one launch, a call tries the express path first; `repeat` always takes the general one.
+        self(*(bytes(each.size) if each._kind in ("sized", "bytes") else 0 for each in self.kernel.params))
 
     def __call__(self, *args):
-        """Each parameter's bytes, as the kernel got them."""
+        """Each parameter's bytes, as the kernel got them by both paths."""
+        self._prepare()
+        self.kernel[1, 1].repeat(1, *args)
+        received = self._received()
         self._prepare()
         self.kernel[1, 1](*args)
-        return self._received()
+        assert self._received() == received
+        return received
 
     def refuses(self, message, *args):
         """Asserts an `ArgumentError` that matches `message`, with nothing launched."""
@@ -77,9 +81,7 @@ class Echo:
             return [bytes.fromhex(each) for each in launches[0]["parameters"]] if launches else None
         data = self.module.symbol("received", "uint8").numpy().tobytes()
         starts = [sum(self.sizes[:index]) for index in range(len(self.sizes))]
-        return (
-            [data[at : at + size] for at, size in zip(starts, self.sizes, strict=True)] if data[-1] else None
-        )
+        return [data[at : at + size] for at, size in zip(starts, self.sizes, strict=True)] if data[-1] else None
 
 
 def address(value):

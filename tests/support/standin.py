@@ -24,9 +24,7 @@ def build(*flags):
     atexit.register(shutil.rmtree, directory, ignore_errors=True)
     library = Path(directory, "libcuda.so.1")
     source = Path(__file__).with_name("libcuda.c")
-    subprocess.run(
-        ["cc", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, "-o", library, source], check=True
-    )
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, "-o", library, source], check=True)
     return library
 
 
@@ -85,9 +83,7 @@ class StandIn:
 
     def register(self, array, device):
         """Presents a NumPy array's memory as that of a GPU, or as pinned if `device` is -1."""
-        self.library.standin_register(
-            ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), device
-        )
+        self.library.standin_register(ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), device)
 
     def forget(self, array):
         self.library.standin_forget(ctypes.c_void_p(array.ctypes.data))
