@@ -173,8 +173,13 @@ def print_gpu_targets(times: dict[tuple[int, str, str], float]) -> None:
         if (4, path, kind) in times:
             report_target(f"{path}, {kind}", times[4, path, kind] / baseline, limit, "x C")
     if (4, CONFIGURED, "torch tensors") in times:
-        further = (times[64, CONFIGURED, "torch tensors"] - times[4, CONFIGURED, "torch tensors"]) / 60
-        report_target("each further torch tensor, the driver's share included", further, 90, " ns")
+        for count in (16, 64):
+            further, drivers_share = (
+                (times[(count, *row)] - times[(4, *row)]) / (count - 4)
+                for row in ((CONFIGURED, "torch tensors"), (C_LOOP, "integers"))
+            )
+            what = f"each further torch tensor up to {count}, with the driver's {drivers_share:.0f} ns"
+            report_target(what, further, 90, " ns")
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from ricci._driver cimport (
     CUstreamCaptureStatus,
     abandoned,
 )
+from ricci._torch_table cimport quickest
 
 from ricci.errors import ArgumentError
 
@@ -170,7 +171,7 @@ cdef Exchange* exchange_table(object kind) except? NULL:
         table = table.previous
     if table == NULL or table.major != 1 or table.view == NULL or table.current_stream == NULL:
         return NULL
-    return table
+    return quickest(table)
 
 
 cdef int work_stream(Exchange* exchange, Device device, CUstream* stream) except -1:

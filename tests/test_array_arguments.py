@@ -200,3 +200,21 @@ def test_many_array_types_do_not_confuse_the_reader(gpu_echo):
             kernel.refuses("expected an array", kind())
         else:
             assert kernel(kind(array)) == [address(array.ptr)]
+
+
+def test_torch_tensors_are_read_alike_on_first_sight_and_afterwards(torch):
+    from ricci._transfer import find_array
+
+    for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.complex64, torch.float8_e5m2):
+        base = torch.zeros(4, 6, 8).to(dtype)
+        for tensor in (base, base[1:, ::2], base.permute(2, 0, 1), base[2, 3, 4], torch.nn.Parameter(base, False)):
+            for _ in range(3):
+                found = find_array(tensor, "x")
+                assert (found.address, found.shape, found.device) == (tensor.data_ptr(), tuple(tensor.shape), None)
+                strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+                assert found.strides == (None if tensor.is_contiguous() else strides)
+                assert str(dtype) == f"torch.{ricci.dtypes.BY_CODE[found.code].name}"
+    moved = torch.zeros(4)
+    find_array(moved, "x")
+    moved.data = torch.zeros(2, 5, dtype=torch.float64)
+    assert (find_array(moved, "x").address, find_array(moved, "x").shape) == (moved.data_ptr(), (2, 5))
