@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 import ricci
@@ -12,7 +13,14 @@ CASES = {case["name"]: case for case in json.loads((DIRECTORY / "cases.json").re
 
 
 def check(case, module, to_device=ricci.array, to_host=ricci.Array.numpy):
-    recorded = np.load(DIRECTORY / f"{case['name']}.npz")
+    with np.load(DIRECTORY / f"{case['name']}.npz") as recorded:
+        compare(case, recorded, launch(case, recorded, module, to_device, to_host))
+
+
+def launch(case, recorded, module, to_device=ricci.array, to_host=ricci.Array.numpy):
+    """The array arguments after the launch, by position."""
+    for name in case.get("symbols", ()):
+        module.symbol(name, recorded[name].dtype).copy_from(recorded[name])
     args = []
     for argument in case["args"]:
         if "array" in argument:
@@ -21,13 +29,26 @@ def check(case, module, to_device=ricci.array, to_host=ricci.Array.numpy):
             args.append(bytes.fromhex(argument["bytes"]))
         else:
             args.append(np.dtype(argument["dtype"]).type(argument["scalar"]))
-    module[case["entry"]].configure(case["grid"], case["block"], shared=case["shared"])(*args)
-    for position, argument in enumerate(case["args"]):
-        if "array" in argument:
-            written = f"out{position}" in recorded
-            got, want = to_host(args[position]), recorded[f"out{position}" if written else f"in{position}"]
-            if written and case["tolerance"]:
-                tolerance = case["tolerance"]
-                np.testing.assert_allclose(got.astype("f8"), want.astype("f8"), rtol=tolerance, atol=tolerance)
-            else:
-                assert got.tobytes() == want.tobytes(), f"argument {position} differs"
+    options = {"shared": case["shared"], "cooperative": case.get("cooperative", False)}
+    module[case["entry"]].configure(case["grid"], case["block"], **options)(*args)
+    return {position: to_host(args[position]) for position, each in enumerate(case["args"]) if "array" in each}
+
+
+def compare(case, recorded, results):
+    for position, got in results.items():
+        argument = case["args"][position]
+        if argument.get("unchecked"):
+            continue
+        written = f"out{position}" in recorded
+        want = recorded[f"out{position}" if written else f"in{position}"]
+        tolerance = argument.get("tolerance", case["tolerance"])
+        if written and tolerance:
+            got, want = values(argument, got).astype("f8"), values(argument, want).astype("f8")
+            np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, err_msg=f"argument {position}")
+        else:
+            assert got.tobytes() == want.tobytes(), f"argument {position} differs"
+
+
+def values(argument, array):
+    """The numbers in an array that may be stored as raw bits."""
+    return array.view(getattr(ml_dtypes, argument["element"])) if "element" in argument else array
