@@ -1,0 +1,73 @@
+"""Regenerates the PTX of the cases in launches.py. Needs nvcc and Triton, but no GPU.
+
+python tests/corpus/generate.py [NAME ...]
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton_kernels import KERNELS
+
+DIRECTORY = Path(__file__).resolve().parent
+NVCC_OPTIONS = {
+    # nvcc makes no jump tables unless asked.
+    "calls": ["-lineinfo", "--jump-table-density=50"],
+    "debug": ["-G"],
+    "fast_math": ["--use_fast_math", "-lineinfo"],
+    "hashing": [],
+    "learning": ["-lineinfo"],
+    "math_library": [],
+    "quantization": [],
+    "science": [],
+    "sorting": [],
+    "synchronization": ["-lineinfo"],
+}
+
+
+def from_nvcc(name):
+    with tempfile.TemporaryDirectory() as temporary:
+        directory = Path(temporary).resolve()
+        for source in (f"{name}.cu", "common.cuh"):
+            shutil.copy(DIRECTORY / source, directory)
+        command = ["nvcc", "-ptx", "-arch=sm_90", "--frandom-seed=1", *NVCC_OPTIONS[name], f"{name}.cu"]
+        subprocess.run(command, cwd=directory, check=True)
+        ptx = (directory / f"{name}.ptx").read_text()
+    # DWARF spells the directory in bytes. A relative path of the same length keeps the offsets right.
+    path = bytes(directory)
+    relative = iter((b"./" * len(path))[: len(path)] * 100)
+    spelled = r"\b" + r"(?:,\s*|\s*\.b8\s+)".join(map(str, path)) + r"\b"
+    return re.sub(spelled, lambda found: re.sub(r"\b\d+", lambda _: str(next(relative)), found[0]), ptx)
+
+
+def from_triton(name):
+    function, types, warps, aligned, constants = KERNELS[name]
+    signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    attributes = {(function.arg_names.index(each),): [["tt.divisibility", 16]] for each in aligned}
+    source = ASTSource(function, signature, constants, attributes)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
+    assert not compiled.metadata.global_scratch_size, "the cases pass null scratch pointers"
+    ptx = re.sub(r"\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", "", compiled.asm["ptx"])
+    # Nothing else in the PTX tells the recorder this size.
+    return f"// Dynamic shared bytes: {compiled.metadata.shared}\n{ptx}"
+
+
+def with_relative_paths(ptx):
+    ptx = re.sub(r'(\.file\s+\d+\s+")[^"]*/(?:include|site-packages)/', r"\1", ptx)
+    return re.sub(r'(\.file\s+\d+\s+")/[^"]*/', r"\1", ptx)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*NVCC_OPTIONS, *KERNELS]:
+        output = DIRECTORY / f"{name}.ptx"
+        output.write_text(with_relative_paths(from_triton(name) if name in KERNELS else from_nvcc(name)))
+        target = re.search(r"\.target (\w+)", output.read_text())[1]
+        with tempfile.TemporaryDirectory() as temporary:
+            subprocess.run(["ptxas", f"-arch={target}", output, "-o", Path(temporary, "cubin")], check=True)
+        print(f"{output.name}: {output.stat().st_size} bytes", flush=True)
