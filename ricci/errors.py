@@ -34,7 +34,11 @@ class PtxError(CudaError):
 
 
 class CompileError(RicciError):
-    """Source code does not compile."""
+    """Source code does not compile. `log` is the compiler's own output, if it ran."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
 
 
 class ArgumentError(RicciError, TypeError, ValueError):

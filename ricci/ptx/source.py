@@ -17,11 +17,11 @@ _SIGNS_OF_CODE = re.compile(r"[\n\r\0;{]|\.(?:version|target|entry)\s")
 
 def read(source: Source) -> tuple[Image, str]:
     """The code in `source`, and a name for it in messages."""
-    if isinstance(source, str) and _SIGNS_OF_CODE.search(source) and not _is_file(source):
+    if isinstance(source, str) and _SIGNS_OF_CODE.search(source) and not is_file(source):
         return parser.parse(source), "<PTX>"
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
-        return from_bytes(_read_file(path)), path
+        return from_bytes(read_file(path)), path
     if isinstance(source, bytes | bytearray | memoryview):
         image = from_bytes(bytes(source))
         return image, f"<{image.format}>"
@@ -36,11 +36,11 @@ def from_bytes(data: bytes) -> Image:
     return parser.parse(text.decode(data))
 
 
-def _is_file(candidate: str) -> bool:
+def is_file(candidate: str) -> bool:
     return len(candidate) < 4096 and os.path.isfile(candidate)
 
 
-def _read_file(path: str) -> bytes:
+def read_file(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             return file.read()

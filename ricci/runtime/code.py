@@ -6,10 +6,11 @@ import threading
 import weakref
 from typing import Any
 
+from ricci._allocation import Allocation
 from ricci._device import Device, device, devices
 from ricci._driver import Driver
 from ricci._launch import KernelBase
-from ricci._library import Library
+from ricci._library import Function, Library
 from ricci.errors import ArgumentError, CudaError, PtxError
 from ricci.ptx import fit, isa
 from ricci.ptx.image import Entry, Image, Parameter
@@ -37,6 +38,13 @@ class Code:
             if on._driver not in self._libraries:
                 self._libraries[on._driver] = self._load(on._driver)
             return self._libraries[on._driver]
+
+    def function(self, on: Device, name: str) -> Function:
+        with self._lock:
+            return self.library(on).function(on, name)
+
+    def variable(self, on: Device, name: str) -> tuple[Allocation, int] | None:
+        return self.library(on).variable(on, name)
 
     def require_open(self) -> None:
         if self.closed:

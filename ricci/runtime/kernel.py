@@ -87,7 +87,7 @@ class Kernel(KernelBase):
 
     def _load(self, on: Device) -> Function:
         if isinstance(self._source, Code):
-            return self._source.library(on).function(on, self.name)
+            return self._source.function(on, self.name)
         if on is not self._source.device:
             raise ArgumentError(
                 f"{self.name} was borrowed on {self._source.device}, and cannot run on {on}. "

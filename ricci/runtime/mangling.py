@@ -80,14 +80,25 @@ def _split(text: str, separator: str) -> list[str]:
     return [*parts, text[start:].strip()]
 
 
-def demangle(symbol: str) -> Demangled | None:
+def _spelled_out(symbol: str) -> str | None:
     if not symbol.startswith("_Z") or not symbol.isascii() or len(symbol) > _LONGEST_NAME:
         return None
     demangler = _demangler()
     text = demangler(symbol.encode()) if demangler else None
+    return text and text.replace("(anonymous namespace)::", "")
+
+
+def readable(symbol: str) -> str:
+    """The C++ name of a function or a variable; a symbol that is not mangled stays as it is."""
+    function = demangle(symbol)
+    return function.name if function else _spelled_out(symbol) or symbol
+
+
+def demangle(symbol: str) -> Demangled | None:
+    text = _spelled_out(symbol)
     if not text or not text.endswith(")"):
         return None
-    *head, tail = _split(text.replace("(anonymous namespace)::", ""), "(")
+    *head, tail = _split(text, "(")
     listed = [each for each in _split(tail[:-1], ",") if each]
     return Demangled("(".join(head).removeprefix("void "), listed)
 

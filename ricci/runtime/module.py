@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ricci import dtypes
-from ricci._device import device
+from ricci._allocation import Allocation
+from ricci._device import Device, device
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError, NameNotFound
 from ricci.ptx import source as sources
@@ -37,12 +38,12 @@ class Module:
     @property
     def kernels(self) -> list[str]:
         """The names of the entries."""
-        return list(self._code.entries)
+        return list(self._entries())
 
     def kernel(self, name: str, signature: str | None = None) -> Kernel:
         """A kernel by its entry name or its C++ name. `signature` is checked against the binary's own."""
         self._code.require_open()
-        return Kernel._make(self._code, self._entry(name), signature)
+        return Kernel._make(*self._find(name), signature)
 
     def __getitem__(self, name: str) -> Kernel:
         kernel = self._undeclared.get(name) if isinstance(name, str) else None
@@ -53,8 +54,7 @@ class Module:
     def symbol(self, name: str, dtype: Any) -> Array:
         """A `.global` or `.const` variable on the current device, as a flat array."""
         element = dtypes.to_numpy(dtype)
-        on = device()
-        found = self._code.library(on).variable(on, name) if isinstance(name, str) and "\0" not in name else None
+        found = self._variable(device(), name) if isinstance(name, str) and "\0" not in name else None
         if found is None:
             raise NameNotFound(
                 f"{self._code.name} has no .global or .const variable called {name!r}. "
@@ -72,13 +72,22 @@ class Module:
         self._undeclared.clear()
         self._code.close()
 
+    def _entries(self) -> dict[str, Entry]:
+        return self._code.entries
+
+    def _find(self, name: str) -> tuple[Code, Entry]:
+        return self._code, self._entry(name)
+
+    def _variable(self, on: Device, name: str) -> tuple[Allocation, int] | None:
+        return self._code.variable(on, name)
+
     def _entry(self, name: object) -> Entry:
-        entries = self._code.entries
+        entries = self._entries()
         if not isinstance(name, str):
             raise ArgumentError(f"A kernel is named by a string; got {describe(name)}.")
         if name in entries:
             return entries[name]
-        readable = {symbol: found.name if (found := mangling.demangle(symbol)) else symbol for symbol in entries}
+        readable = {symbol: mangling.readable(symbol) for symbol in entries}
         matches = [symbol for symbol, full in readable.items() if name.replace(" ", "") in _spellings(full)]
         if len(matches) == 1:
             return entries[matches[0]]
@@ -98,7 +107,7 @@ class Module:
         return True
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._code.entries)
+        return iter(self._entries())
 
     def __enter__(self) -> Module:
         return self
@@ -110,7 +119,7 @@ class Module:
         return Module, (self._code,)
 
     def __repr__(self) -> str:
-        state = "closed" if self._code.closed else counted(len(self._code.entries), "kernel")
+        state = "closed" if self._code.closed else counted(len(self._entries()), "kernel")
         return f"<ricci.Module {self._code.name}: {state}>"
 
 
