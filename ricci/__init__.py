@@ -22,6 +22,7 @@ from ricci._stream import Event, Stream
 from ricci._version import __version__ as __version__
 from ricci._views import strided
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
+from ricci.interop.frontend import compile
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.memory import Array, array, empty, pinned, zeros
 from ricci.runtime.module import Module, load
@@ -45,6 +46,7 @@ __all__ = [
     "RicciError",
     "Stream",
     "array",
+    "compile",
     "device",
     "devices",
     "empty",

@@ -1,0 +1,3 @@
+"""Code from other compilers."""
+
+__all__: list[str] = []

@@ -1,0 +1,126 @@
+"""Finds the user's headers that a source may include, without running the preprocessor.
+
+The scan errs on the side of too many: it ignores `#if`, and reads every file that a name could mean.
+"""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from ricci.ptx.text import decode
+
+_GAP = r"(?:[^\S\n]|/\*(?:[^*]|\*(?!/))*\*/)*"
+_INCLUDE = re.compile(
+    rf"(?:(?:^|\*/)[^\S\n]*(?:#|%:){_GAP}(?:include|include_next|import|embed)\b|__has_include(?:_next)?{_GAP}\()"
+    rf'{_GAP}(?:"([^"\n\0]*)"|<([^>\n\0]*)>)?',
+    re.MULTILINE,
+)
+_CONTINUATION = re.compile(r"\\[ \t]*\n")
+_CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+
+
+def plain(text: str) -> str:
+    """Text with LF line ends, and without a byte order mark or a terminator."""
+    return text.lstrip("\ufeff").rstrip("\0").replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Scan:
+    """The headers reached from one source.
+
+    `home` is the source's directory. `system_names` are the files and folders that CUDA's own headers may ask
+    for, and that the user's `directories` would therefore replace.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        home: str,
+        directories: Sequence[str],
+        pre_includes: Sequence[str],
+        system_names: Collection[str],
+    ) -> None:
+        self.certain = True  # whether the result depends on nothing but these files
+        self.texts: dict[str, str] = {}
+        self.meanings: dict[str, set[str]] = {}  # the files that each included name may be
+        self._home = home
+        self._directories = directories
+        self._digests: dict[str, str] = {}
+        self._marked: set[str] = set()
+        self._pending = [(source, home)]
+        for name in pre_includes:
+            self._find(name, [os.getcwd(), home, *directories])
+        for directory in directories:
+            for name in _files_under(directory, system_names):
+                self._find(name, [directory])
+        while self._pending:
+            self._follow(*self._pending.pop())
+
+    @property
+    def fingerprint(self) -> str:
+        found = sorted((name, sorted(paths)) for name, paths in self.meanings.items())
+        return hashlib.sha256(ascii((found, sorted(self._digests.items()))).encode()).hexdigest()
+
+    def transcoded(self) -> dict[str, str]:
+        """In-memory stand-ins for headers in UTF-16 or with a byte order mark, which NVRTC cannot read."""
+        headers = {}
+        for name, (path, *others) in self.meanings.items():
+            if path in self._marked and not others:
+                headers[name] = f'#include "{path}"\n'
+                headers[path] = self.texts[path]
+        return headers
+
+    def _follow(self, text: str, directory: str) -> None:
+        text = _CONTINUATION.sub("", text)
+        if _CLOCK.search(text):
+            self.certain = False
+        for quoted, bracketed in _INCLUDE.findall(text):
+            if quoted:
+                self._find(quoted, [directory, self._home, *self._directories])
+            elif bracketed:
+                self._find(bracketed, [os.sep] if os.path.isabs(bracketed) else self._directories)
+            else:
+                self.certain = False
+
+    def _find(self, name: str, directories: Sequence[str]) -> None:
+        for directory in directories:
+            # NVRTC also takes Windows' separators.
+            for spelling in dict.fromkeys((name, name.replace("\\", "/"))):
+                path = os.path.join(directory, spelling)
+                if os.path.isfile(path):
+                    self.meanings.setdefault(name, set()).add(self._read(path))
+
+    def _read(self, spelled_path: str) -> str:
+        # A linked header looks for its own includes beside the link, so only the directory is resolved.
+        directory, name = os.path.split(spelled_path)
+        directory = os.path.realpath(directory)
+        path = os.path.join(directory, name)
+        if path not in self.texts:
+            try:
+                with open(path, "rb") as file:
+                    data = file.read()
+            except OSError:
+                data, self.certain = b"", False
+            self.texts[path] = plain(decode(data))
+            self._digests[path] = hashlib.sha256(data).hexdigest()
+            if data.startswith(_MARKS) or b"\0" in data[:2]:
+                self._marked.add(path)
+            self._pending.append((self.texts[path], directory))
+        return path
+
+
+def _files_under(directory: str, names: Collection[str]) -> Iterator[str]:
+    """Those of `names` that `directory` has, with the headers inside the folders among them."""
+    for name in names:
+        path = os.path.join(directory, name)
+        if os.path.isfile(path):
+            yield name
+            continue
+        for folder, _, files in os.walk(path):
+            for file in files:
+                if os.path.splitext(file)[1] in ("", ".h", ".hpp", ".cuh", ".inl"):
+                    yield os.path.relpath(os.path.join(folder, file), directory)

@@ -1,0 +1,159 @@
+"""The parts of the C and C++ standard headers that device code uses, since NVRTC has none.
+
+Functions such as `printf`, `memcpy` and `sqrtf`, and `assert`, are built into NVRTC.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+def _defines(macros: Mapping[str, object]) -> str:
+    # CUDA's own headers define some of these too.
+    return "".join(
+        f"#ifndef {name.partition('(')[0]}\n#define {name} {value}\n#endif\n" for name, value in macros.items()
+    )
+
+
+def _in_std(names: str) -> str:
+    return "namespace std {\n" + "".join(f"using ::{name};\n" for name in names.split()) + "}\n"
+
+
+def _range(prefix: str, bits: int) -> dict[str, str]:
+    suffix = "LL" if bits == 64 else ""
+    unsigned_suffix = "U" + suffix if bits >= 32 else ""
+    highest = f"{2 ** (bits - 1) - 1}{suffix}"
+    return {
+        f"{prefix}_MIN": f"(-{highest} - 1)",
+        f"{prefix}_MAX": highest,
+        f"U{prefix}_MAX": f"{2**bits - 1}{unsigned_suffix}",
+    }
+
+
+def _stdint() -> str:
+    # 64 bits are `long long`, as in CUDA's own headers, which repeat these typedefs.
+    base = {8: "char", 16: "short", 32: "int", 64: "long long"}
+    widths = {f"int{kind}{bits}": bits for kind in ("", "_least", "_fast") for bits in base}
+    text = ""
+    for name, bits in {**widths, "intptr": 64, "intmax": 64}.items():
+        text += f"typedef signed {base[bits]} {name}_t;\ntypedef unsigned {base[bits]} u{name}_t;\n"
+        text += _in_std(f"{name}_t u{name}_t") + _defines(_range(name.upper(), bits))
+    literals = {f"{sign}INT{bits}_C(x)": "x" for sign in ("", "U") for bits in (8, 16, 32)}
+    literals |= {"UINT32_C(x)": "x##U", "INT64_C(x)": "x##LL", "UINT64_C(x)": "x##ULL"}
+    sizes = {"SIZE_MAX": "UINT64_MAX", "PTRDIFF_MIN": "INT64_MIN", "PTRDIFF_MAX": "INT64_MAX"}
+    return text + _defines(literals | sizes) + _in_std("size_t")
+
+
+_LIMITS = _defines(
+    {
+        "CHAR_BIT": 8,
+        "SCHAR_MIN": "(-128)",
+        "SCHAR_MAX": 127,
+        "UCHAR_MAX": 255,
+        "CHAR_MIN": "((char)-1 < 0 ? -128 : 0)",
+        "CHAR_MAX": "((char)-1 < 0 ? 127 : 255)",
+        "LONG_MIN": "(-LONG_MAX - 1)",
+        "LONG_MAX": "9223372036854775807L",
+        "ULONG_MAX": "18446744073709551615UL",
+        **_range("SHRT", 16),
+        **_range("INT", 32),
+        **_range("LLONG", 64),
+    }
+)
+
+_FLOAT_AND_DOUBLE = {
+    "MANT_DIG": (24, 53),
+    "DIG": (6, 15),
+    "MIN_EXP": ("(-125)", "(-1021)"),
+    "MAX_EXP": (128, 1024),
+    "MIN_10_EXP": ("(-37)", "(-307)"),
+    "MAX_10_EXP": (38, 308),
+    "EPSILON": ("1.1920928955078125e-7f", "2.220446049250313e-16"),
+    "MIN": ("1.1754943508222875e-38f", "2.2250738585072014e-308"),
+    "MAX": ("3.4028234663852886e38f", "1.7976931348623157e308"),
+    "TRUE_MIN": ("1.401298464324817e-45f", "4.9406564584124654e-324"),
+}
+_FLOAT = _defines({"FLT_RADIX": 2}) + "".join(
+    _defines({f"FLT_{name}": single, f"DBL_{name}": double}) for name, (single, double) in _FLOAT_AND_DOUBLE.items()
+)
+
+_MATH_FUNCTIONS = """
+    acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 fabs fdim floor fma
+    fmax fmin fmod frexp hypot ilogb ldexp lgamma llrint llround log log10 log1p log2 logb lrint lround modf nan
+    nearbyint nextafter pow remainder remquo rint round scalbln scalbn sin sinh sqrt tan tanh tgamma trunc
+"""
+_MATH_CONSTANTS = _defines(
+    {
+        "INFINITY": "__builtin_bit_cast(float, 0x7f800000)",
+        "NAN": "__builtin_bit_cast(float, 0x7fc00000)",
+        "HUGE_VALF": "INFINITY",
+        "HUGE_VAL": "((double)INFINITY)",
+        "M_E": "2.718281828459045",
+        "M_LOG2E": "1.4426950408889634",
+        "M_LOG10E": "0.4342944819032518",
+        "M_LN2": "0.6931471805599453",
+        "M_LN10": "2.302585092994046",
+        "M_PI": "3.141592653589793",
+        "M_PI_2": "1.5707963267948966",
+        "M_PI_4": "0.7853981633974483",
+        "M_1_PI": "0.3183098861837907",
+        "M_2_PI": "0.6366197723675814",
+        "M_2_SQRTPI": "1.1283791670955126",
+        "M_SQRT2": "1.4142135623730951",
+        "M_SQRT1_2": "0.7071067811865476",
+    }
+)
+_MATH = _in_std("abs isfinite isinf isnan signbit " + " ".join(f"{name} {name}f" for name in _MATH_FUNCTIONS.split()))
+
+_STDDEF = (
+    _defines({"offsetof(type, member)": "((size_t)__INTADDR__(&((type*)0)->member))"})
+    + _in_std("size_t ptrdiff_t")
+    + "namespace std { typedef decltype(nullptr) nullptr_t; }\n"
+)
+
+_C_LIBRARY = {
+    "assert": "",
+    "float": _FLOAT,
+    "inttypes": _stdint(),
+    "limits": "",
+    "math": _MATH,
+    "stdbool": "",
+    "stddef": _STDDEF,
+    "stdint": _stdint(),
+    "stdio": _in_std("size_t printf"),
+    "stdlib": _in_std("size_t malloc free abs labs llabs"),
+    "string": _in_std("size_t memcpy memset"),
+    "time": _in_std("clock_t clock"),
+}
+
+# The real cuda.h declares host functions, which NVRTC refuses. Kernels want only these from it.
+_CUDA = """
+#ifndef __cuda_cuda_h__
+#define __cuda_cuda_h__
+#include <stdint.h>
+#define CUDA_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)
+typedef unsigned long long CUdeviceptr;
+typedef struct alignas(CUDA_VERSION < 13000 ? 64 : 128) CUtensorMap_st { uint64_t opaque[16]; } CUtensorMap;
+#endif
+"""
+
+# Read before every source. Code written for nvcc uses these constants without including anything.
+# NVRTC derives private symbols' names from the first public definition, or else from the process id,
+# so the empty function keeps them the same in every compilation.
+PRELUDE_NAME = "ricci_prelude.h"
+_PRELUDE = _LIMITS + _MATH_CONSTANTS + "__device__ void ricci_first_definition() {}\n"
+
+HEADERS: dict[str, str] = {
+    PRELUDE_NAME: _PRELUDE,
+    "cuda.h": _CUDA,
+    **{spelling: text for name, text in _C_LIBRARY.items() for spelling in (f"{name}.h", f"c{name}")},
+    **{
+        name: f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
+        for name in ("limits", "type_traits", "utility")
+    },
+    "initializer_list": "",
+    "new": "",
+}
+
+# NVRTC has what these declare built in, so they can be empty where CUDA's headers are not installed.
+RUNTIME_HEADERS = dict.fromkeys(("cuda_runtime.h", "device_launch_parameters.h", "vector_types.h"), "")
