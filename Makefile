@@ -2,14 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-CORE = pyproject.toml setup.py $(wildcard ricci/*.pyx ricci/*.pxd ricci/*.h)
+CORE = pyproject.toml setup.py $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 
 .PHONY: run test lint bench clean
 
 run: $(VENV)/.built
 	$(BIN)/ricci doctor
-	@if $(BIN)/python -c 'import sys, ricci; sys.exit(not ricci.devices())'; then \
-		$(BIN)/python examples/saxpy.py; else echo "The example needs a GPU."; fi
+	$(BIN)/python examples/saxpy.py
 
 test: $(VENV)/.built $(VENV)/.test
 	$(BIN)/python -m pytest -q
@@ -22,9 +21,10 @@ lint: $(VENV)/.built $(VENV)/.test $(VENV)/.lint
 
 bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
+	$(BIN)/python bench/reference.py
 
 clean:
-	rm -rf $(VENV) build ricci.egg-info ricci/*.so
+	rm -rf $(VENV) build ricci.egg-info ricci/*.so ricci/reference/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

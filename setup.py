@@ -23,20 +23,27 @@ def cuda_include_directory():
 # A mismatch with NVIDIA's prototypes must stop the build.
 FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-fno-plt", "-Werror=incompatible-pointer-types"]
 
-extensions = [
-    Extension(
-        f"ricci.{source.stem}",
-        [source.as_posix()],
+# The engine's results must not depend on whether the compiler fuses a multiply with an add.
+ENGINE_FLAGS = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"]
+ENGINE = Path("ricci/reference/engine")
+
+
+def extension(source):
+    is_engine = source.stem == "_engine"
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        [each.as_posix() for each in (source, *(sorted(ENGINE.glob("*.c")) if is_engine else ()))],
         include_dirs=["ricci", cuda_include_directory()],
-        depends=["ricci/_driver_api.h"],
-        extra_compile_args=FLAGS,
+        depends=[each.as_posix() for each in (ENGINE if is_engine else Path("ricci")).glob("*.h")],
+        extra_compile_args=FLAGS + ENGINE_FLAGS * is_engine,
+        libraries=["m"] if is_engine and sys.platform != "win32" else [],
     )
-    for source in sorted(Path("ricci").glob("*.pyx"))
-]
+
 
 setup(
     ext_modules=cythonize(
-        extensions,
+        [extension(source) for source in sorted(Path("ricci").rglob("*.pyx"))],
+        nthreads=os.cpu_count() if sys.platform == "linux" and sys.version_info < (3, 14) else 0,
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "auto_pickle": False, "annotation_typing": False},
     ),

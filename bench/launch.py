@@ -193,6 +193,7 @@ def main() -> None:
         path = os.environ["RICCI_LIBCUDA"] = compile_c(ROOT / "tests/support/libcuda.c", "-DDO_NOTHING")
         os.environ["STANDIN_GPUS"] = "1"
         print("No GPU is used. These are each binding's own overheads, against a do-nothing driver.")
+        print("Torch tensors are left out, since PyTorch needs a real driver.")
     else:
         if importlib.util.find_spec("torch"):
             import torch

@@ -43,10 +43,12 @@ cdef class ArrayBase:
     cdef readonly Device device
     cdef uint64_t address
     cdef uint32_t code
+    cdef bint pinned
     cdef Py_ssize_t itemsize
     cdef readonly size_t nbytes
     cdef readonly tuple shape
     cdef readonly object dtype
+    cdef Allocation promised  # to a consumer that holds only this object, so `close` must not free it
     cdef object __weakref__
 
     cdef Allocation open_allocation(self)

@@ -170,6 +170,7 @@ cdef class ArrayBase:
         self.shape = shape
         self.dtype = dtype
         self.code = code
+        self.pinned = self.allocation.block.source == PINNED
         self.itemsize = dtype.itemsize
         nbytes = dtype.itemsize
         for extent in shape:

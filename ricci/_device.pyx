@@ -1,10 +1,11 @@
 """Devices, their primary contexts, and which one is current."""
 
 import operator
-import os
+import warnings
 from threading import RLock
 
 cimport cython
+from libc.stdlib cimport getenv
 
 from ricci._driver cimport (
     CU_STREAM_CAPTURE_MODE_RELAXED,
@@ -16,8 +17,8 @@ from ricci._driver cimport (
 )
 
 from ricci._attributes import DEVICE_ATTRIBUTES
-from ricci._wording import counted, describe, suggestion
-from ricci.errors import ArgumentError, CudaError, DriverNotFound
+from ricci._wording import callers_level, counted, describe, suggestion
+from ricci.errors import ArgumentError, CudaError
 from ricci.ptx import isa
 
 cdef Blocks blocks = Blocks()
@@ -25,15 +26,17 @@ cdef object discovery = RLock()
 cdef Driver cuda = None
 cdef bint looked = False
 cdef list gpus = None
+cdef Device reference_device = None
+cdef bint warned = False, forced_to_cpu = False
 cdef Py_ssize_t next_slot = 0
 cdef object FROM_DISCOVERY = object()
 
 
 @cython.final
 cdef class Device:
-    """A GPU. Get one from `ricci.device()`; `with device:` makes it current for this thread."""
+    """A GPU, or the reference device. Get one from `ricci.device()`; `with device:` makes it current."""
 
-    def __cinit__(self, token=None, Driver driver=None, int index=0):
+    def __cinit__(self, token=None, Driver driver=None, int index=0, bint is_reference=False):
         global next_slot
         cdef char[256] name
         if token is not FROM_DISCOVERY:
@@ -43,6 +46,7 @@ cdef class Device:
         self.driver = driver
         self.api = &driver.api
         self.index = index
+        self.is_reference = is_reference
         self.slot = next_slot
         next_slot += 1
         doing = f"Querying GPU {index}"
@@ -117,13 +121,13 @@ cdef class Device:
         blocks.pop(self)
 
     def __reduce__(self):
-        return device, (self.index,)
+        return device, ("cpu" if self.is_reference else self.index,)
 
     def __str__(self):
-        return f"GPU {self.index} ({self.name})"
+        return "the reference device" if self.is_reference else f"GPU {self.index} ({self.name})"
 
     def __repr__(self):
-        return f"<ricci.Device {self.index}: {self.name}, {self.target}>"
+        return f"<ricci.Device {'cpu' if self.is_reference else self.index}: {self.name}, {self.target}>"
 
     cdef int check(self, CUresult code, str doing) except -1:
         return self.driver.check(code, doing)
@@ -234,9 +238,12 @@ cdef Device current():
         stack = blocks.entered()
         if stack:
             return <Device>stack[-1]
+    setting = device_setting()
+    if setting == "cpu":
+        return reference()
     if gpus is None:
-        if device_setting() == "cpu":
-            return reference()
+        if not setting and cuda_driver() is None:
+            return fall_back()
         find_gpus()
     if len(gpus) > 1 and cuda.api.cuCtxGetCurrent(&context) == CUDA_SUCCESS and context != NULL:
         cuda.check(cuda.api.cuCtxGetDevice(&handle), "Finding this thread's device")
@@ -246,15 +253,43 @@ cdef Device current():
     return <Device>gpus[0]
 
 
-cdef str device_setting():
-    setting = os.environ.get("RICCI_DEVICE", "").strip().lower()
+cpdef str device_setting():
+    global forced_to_cpu
+    cdef const char* value = getenv("RICCI_DEVICE")
+    setting = value.decode("utf-8", "replace").strip().lower() if value != NULL else ""
+    forced_to_cpu = setting == "cpu"
     if setting not in ("", "cpu", "cuda"):
         raise ArgumentError(f"RICCI_DEVICE is {setting!r}. Set it to cpu or cuda, or unset it.")
     return setting
 
 
+cdef const bint* cpu_is_forced() noexcept:
+    """What RICCI_DEVICE said when it was last read, for the path that has no time to read it."""
+    return &forced_to_cpu
+
+
 cdef Device reference():
-    raise DriverNotFound("This release has no reference device. Use a GPU.")
+    global reference_device
+    if reference_device is None:
+        from ricci.reference import driver
+
+        with discovery:
+            if reference_device is None:
+                reference_device = Device(FROM_DISCOVERY, driver.open_driver(), 0, True)
+    return reference_device
+
+
+cdef Device fall_back():
+    global warned
+    if not warned:
+        warned = True
+        warnings.warn(
+            "No NVIDIA driver is installed, so Ricci runs kernels on its reference device, the CPU, which is slow. "
+            "Set RICCI_DEVICE=cpu to accept that, or RICCI_DEVICE=cuda to make it an error.",
+            RuntimeWarning,
+            stacklevel=callers_level(),
+        )
+    return reference()
 
 
 def devices():
@@ -270,14 +305,14 @@ def devices():
 
 
 def device(which=None):
-    """The current device, or the GPU with index `which`."""
+    """The current device; the GPU with index `which`; or for "cpu", the reference device."""
     if which is None:
         return current()
     if isinstance(which, Device):
         return which
     if isinstance(which, str) and which == "cpu":
         return reference()
-    if isinstance(which, bool) or not hasattr(which, "__index__"):
+    if isinstance(which, bool) or not hasattr(which, "__index__") or hasattr(which, "__len__"):
         raise ArgumentError(f"ricci.device takes None, a GPU's index or 'cpu'; got {describe(which)}.")
     index = operator.index(which)
     if not 0 <= index < len(find_gpus()):

@@ -29,6 +29,7 @@ cdef extern from "cuda.h" nogil:
         CUDA_ERROR_NOT_FOUND
         CUDA_ERROR_NOT_READY
         CUDA_ERROR_NOT_SUPPORTED
+        CUDA_ERROR_UNKNOWN
 
     ctypedef enum CUdevice_attribute:
         pass

@@ -45,7 +45,8 @@ def for_host(ArrayBase array not None):
 def for_current_stream(ArrayBase array not None):
     """Makes the array ready on the current stream, and returns that stream's handle."""
     cdef Queue queue = current_queue(None, array.device)
-    share(array).move_to(queue)
+    array.promised = share(array)
+    array.promised.move_to(queue)
     return <size_t>queue.handle or LEGACY_STREAM
 
 

@@ -60,7 +60,7 @@ cdef enum:
 
 cdef struct Express:
     Py_ssize_t owned  # how many allocations there are
-    bint has_arrays
+    bint has_arrays  # that select the device
     Readers* readers
     Exchange* exchange
     uint64_t[EXPRESS_PARAMETERS] words
@@ -120,14 +120,15 @@ cdef inline bint express_value(
         word[0] = 0
         return True
     reader = known_reader(express.readers, value)
-    express.has_arrays = True
     if reader == NULL:
         return False
     if reader.form == FORM_EXCHANGE:
+        express.has_arrays = True
         return express_tensor(express, slot, value, reader.exchange, word, device)
     if reader.form != FORM_ARRAY:
         return False
     word[0] = (<ArrayBase>value).address
+    express.has_arrays |= not (<ArrayBase>value).pinned
     express.allocations[express.owned] = <PyObject*>(<ArrayBase>value).allocation
     retain(express.allocations[express.owned])  # another thread may close the Array during the launch
     express.owned += 1

@@ -57,7 +57,7 @@ def _element(array: object, typestr: Any) -> tuple[int, int]:
     if kind == "O" or not size:
         raise ValueError("it holds Python objects")
     if order == ">" and size != "1":
-        raise ValueError("it is big-endian")
+        raise ValueError("it is big-endian, which .astype(x.dtype.newbyteorder()) mends")
     element = dtypes.BY_TYPESTR.get(kind + size)
     if element is None:
         # Typestrs cannot spell bfloat16 or the fp8 types.

@@ -10,7 +10,7 @@ from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
 from ricci._blocks cimport Blocks
-from ricci._device cimport Device, current, device_blocks, enter, leave
+from ricci._device cimport Device, cpu_is_forced, current, device_blocks, enter, leave
 from ricci._dlpack cimport Exchange
 from ricci._driver cimport (
     CUDA_SUCCESS,
@@ -35,6 +35,7 @@ from ricci._library cimport Function
 from ricci._operands cimport (
     Operands,
     drop_operands,
+    lend_operands,
     operands_device,
     order_after,
     order_before,
@@ -86,6 +87,7 @@ cdef enum:
 cdef bint wait_for_each = os.environ.get("RICCI_SYNC", "0") not in ("", "0")
 cdef Blocks with_device = device_blocks(), with_stream = stream_blocks()
 cdef Readers* readers = all_readers()
+cdef const bint* on_cpu = cpu_is_forced()
 
 
 cdef class KernelBase:
@@ -281,7 +283,7 @@ cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t c
     express.readers = readers
     if not (
         express_pack(&express, launcher.kernel.layout.slots, args, count, device)
-        and (express.has_arrays or not with_device.open)
+        and (express.has_arrays or not (with_device.open or on_cpu[0]))
         and express_stream(&express, ambient, device, &stream)
     ):
         express_release(&express)
@@ -341,6 +343,8 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     try:
         queue = order_before(operands, device)
         try:
+            if device.is_reference:
+                lend_operands(operands, device)
             while True:
                 burst = min(times, <long long>LAUNCHES_PER_SIGNAL_CHECK)
                 with nogil:
@@ -352,6 +356,8 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
                     break
                 PyErr_CheckSignals()
         finally:
+            if device.is_reference:
+                lend_operands(NULL, device)
             if operands.count:
                 order_after(operands, queue)
         if wait_for_each and not queue.capturing():

@@ -31,7 +31,6 @@ cdef struct Operands:
     PyObject* stream  # the user's choice, from read_stream
     PyObject* device
     PyObject* device_label
-    PyObject* pinned_device
     bint user_chose, must_hold
     Operand[INLINE_OPERANDS] storage
 
@@ -41,12 +40,13 @@ cdef inline void start_operands(Operands* operands, object stream) noexcept:
     operands.count, operands.capacity = 0, INLINE_OPERANDS
     operands.origins = 0
     operands.stream = <PyObject*>stream
-    operands.device = operands.pinned_device = NULL
+    operands.device = NULL
     operands.must_hold = False
 
 
 cdef int add_operand(Operands* operands, View* view, object keeper, char* slot, str label) except -1
 cdef void drop_operands(Operands* operands) noexcept
 cdef Device operands_device(Operands* operands)
+cdef int lend_operands(Operands* operands, Device device) except -1
 cdef Queue order_before(Operands* operands, Device device)
 cdef int order_after(Operands* operands, Queue queue) except -1

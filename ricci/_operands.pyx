@@ -5,11 +5,10 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.string cimport memcpy
 
 from ricci._allocation cimport PINNED, Allocation
-from ricci._device cimport current
 from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUdeviceptr, CUresult
 from ricci._lifetime cimport hold, release_finished
 from ricci._queue cimport ambient_queue, borrowed_queue, framework_queue, work_stream
-from ricci._stream cimport chosen_queue, stream_device
+from ricci._stream cimport chosen_queue, device_for
 from ricci._views cimport ANNOUNCED, FRAMEWORK, HOST, OWN, READY, UNORDERED
 
 from ricci._wording import type_name
@@ -18,9 +17,9 @@ from ricci.errors import ArgumentError
 
 cdef int add_operand(Operands* operands, View* view, object keeper, char* slot, str label) except -1:
     cdef Operand* operand
-    if view.origin == OWN and (<Allocation>keeper).block.source == PINNED:
-        operands.pinned_device = view.device  # any GPU can use it
-    elif view.device != operands.device and view.device != NULL:
+    # Any GPU can use pinned memory.
+    cdef bint pinned = view.origin == OWN and (<Allocation>keeper).block.source == PINNED
+    if view.device != operands.device and view.device != NULL and not pinned:
         if operands.device != NULL:
             raise ArgumentError(
                 f"{label}: this array is on {<object>view.device}, but {<str>operands.device_label} "
@@ -68,11 +67,19 @@ cdef void drop_operands(Operands* operands) noexcept:
 cdef Device operands_device(Operands* operands):
     if operands.device != NULL:
         return <Device>operands.device
-    if operands.stream != <PyObject*>None:
-        home = stream_device(<object>operands.stream)
-        if home is not None:
-            return home
-    return <Device>operands.pinned_device if operands.pinned_device != NULL else current()
+    return device_for(<object>operands.stream)
+
+
+cdef int lend_operands(Operands* operands, Device device) except -1:
+    """Tells the reference device which memory a launch was given; NULL takes it back."""
+    cdef Operand operand
+    arrays = []
+    if operands != NULL:
+        for operand in operands.items[:operands.count]:
+            start, end = operand.address + operand.low, operand.address + operand.high
+            arrays.append((<object>operand.label, start, end, operand.readonly))
+    device.driver.lend(arrays)
+    return 0
 
 
 cdef Queue order_before(Operands* operands, Device device):
@@ -103,10 +110,15 @@ cdef Queue order_before(Operands* operands, Device device):
     for index in range(operands.count):
         operand = &operands.items[index]
         if operand.origin == OWN:
+            if (<Allocation>operand.keeper).block.device.is_reference and not device.is_reference:
+                raise ArgumentError(
+                    f"{<str>operand.label}: this array was pinned on the reference device, and {device} "
+                    "cannot use it. Make it with that GPU current."
+                )
             if (<Allocation>operand.keeper).last is not queue or not queue.durable:
                 (<Allocation>operand.keeper).move_to(queue)
         elif operand.origin & (UNORDERED | HOST):
-            operands.must_hold = True
+            operands.must_hold |= not device.is_reference  # where every launch is over when it returns
         else:
             operands.must_hold |= operand.origin == READY or operand.stream != queue.handle
             if is_first_on_other_stream(operands, index, queue):
@@ -164,7 +176,7 @@ cdef int admit_host_memory(Operand* operand, Device device) except -1:
     device.check(code, "Mapping pinned memory")
     first -= operand.low
     memcpy(operand.slot, &first, sizeof(first))
-    if operand.exchange != NULL:
+    if operand.exchange != NULL and not device.is_reference:
         # PyTorch may still be copying into it.
         operand.origin, operand.stream = READY, ambient_queue(device).handle
     return 0

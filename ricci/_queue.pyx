@@ -23,6 +23,8 @@ from ricci._torch_table cimport quickest
 
 from ricci.errors import ArgumentError
 
+cdef dict own_queues = {}  # the address of each live stream of Ricci's, by device and handle
+
 
 @cython.final
 @cython.no_gc
@@ -69,6 +71,8 @@ cdef class Queue:
     """
 
     def __dealloc__(self):
+        if self.owned:
+            own_queues.pop((self.device.slot, <size_t>self.handle), None)
         if self.owned and not abandoned():
             self.device.api.cuStreamDestroy(self.handle)
 
@@ -136,6 +140,7 @@ cdef Queue new_queue(Device device, int priority):
         device.check(code, "Creating a stream")
         queue.handle = handle
         queue.owned = True
+        own_queues[device.slot, <size_t>handle] = <size_t><void*>queue
     return queue
 
 
@@ -157,7 +162,9 @@ cdef Queue framework_queue(Device device, CUstream handle):
     if handle == NULL:
         return default_queue(device)
     if device.framework_queue is None or (<Queue>device.framework_queue).handle != handle:
-        device.framework_queue = borrowed_queue(device, handle, True)
+        # The framework may be borrowing one of Ricci's streams, which must then stay alive.
+        own = own_queues.get((device.slot, <size_t>handle))
+        device.framework_queue = <Queue><void*><size_t>own if own else borrowed_queue(device, handle, True)
     return <Queue>device.framework_queue
 
 

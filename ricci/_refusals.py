@@ -53,10 +53,8 @@ def wrong_type(label: str, kind: str, size: int, value: object, is_array: bool) 
 
 
 def out_of_range(label: str, value: int, lowest: int, highest: int) -> ArgumentError:
-    return ArgumentError(
-        f"{label}: {describe(value)} is out of range. Pass a value from {lowest} to {highest}, "
-        "or give the kernel a wider parameter."
-    )
+    wider = ", or give the kernel a wider parameter" if value > highest and highest < 2**32 else ""
+    return ArgumentError(f"{label}: {describe(value)} is out of range. Pass a value from {lowest} to {highest}{wider}.")
 
 
 def overflows(label: str, value: object) -> ArgumentError:

@@ -16,6 +16,7 @@ _AFTER_FORK = (
     "CUDA does not work in a process forked after it started. Start workers with multiprocessing.get_context('spawn')."
 )
 _BY_CODE = {
+    2: "Memory is full. See in nvidia-smi what else uses the GPU, or pick another with CUDA_VISIBLE_DEVICES.",
     STUB_LIBRARY: (
         "This library is the CUDA toolkit's link-time stub, not the driver. "
         "Take the stubs directory out of LD_LIBRARY_PATH."

@@ -54,8 +54,9 @@ cdef inline int read_axis(
     cdef long long extent = clamped(value)
     if not lowest <= extent <= limits[axis]:
         hint = " Put the long axis in x." if what == "grid" and axis and extent > 0 else ""
+        given = describe(value) if extent in (LLONG_MAX, -LLONG_MAX) else f"{extent:,}"
         raise ArgumentError(
-            f"{name}: {what} {'xyz'[axis]} is {extent:,}, but must be from {lowest} to {limits[axis]:,}.{hint}"
+            f"{name}: {what} {'xyz'[axis]} is {given}, but must be from {lowest} to {limits[axis]:,}.{hint}"
         )
     dims[axis] = extent
     return 0

@@ -38,5 +38,6 @@ cdef class Event:
 cdef Blocks stream_blocks()
 cdef object read_stream(object stream)
 cdef Device stream_device(object stream)
+cdef Device device_for(object stream)
 cdef Queue chosen_queue(object stream, Device device)
 cdef Queue current_queue(object stream, Device device)

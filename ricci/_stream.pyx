@@ -1,10 +1,11 @@
 """`Stream` and `Event`, and the rule that picks a stream."""
 
 import operator
+import sys
 
 cimport cython
 
-from ricci._device cimport Active, current, gpu
+from ricci._device cimport Active, current, device_blocks, gpu
 from ricci._driver cimport CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUresult
 from ricci._lifetime cimport release_finished
 from ricci._queue cimport ambient_queue, borrowed_queue, canonical, new_marker, new_queue, same_queue
@@ -121,7 +122,7 @@ cdef class Event:
         """Marks the work queued so far on `stream`, by default the current one. Returns the event."""
         marker = self.recorded()
         chosen = read_stream(stream)
-        queue = current_queue(chosen, stream_device(chosen) or current())
+        queue = current_queue(chosen, device_for(chosen))
         if marker is None or marker.device is not queue.device:
             marker = new_marker(queue.device, self.timing)
         marker.record(queue)
@@ -200,10 +201,19 @@ cdef object read_stream(object stream):
     foreign.device_index = -1
     package = str(type(stream).__module__).partition(".")[0]
     handle = None
+    # A wrapper does not keep someone else's stream alive.
+    durable = type(stream).__name__ != "ExternalStream"
+    if isinstance(stream, type):
+        raise ArgumentError(f"Expected a stream, but got the class {stream.__name__}. Call it: {stream.__name__}().")
     if package == "torch" and hasattr(stream, "cuda_stream"):
-        handle, foreign.device_index, foreign.durable = stream.cuda_stream, stream.device_index, True
+        handle, foreign.device_index, foreign.durable = stream.cuda_stream, stream.device_index, durable
+    elif package == "torch" and hasattr(stream, "stream_id"):
+        if stream.device.type != "cuda":
+            raise ArgumentError(f"This torch.Stream is on {stream.device}. Pass a stream of a CUDA device.")
+        ids = dict(stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
+        return read_stream(sys.modules["torch"].cuda.Stream(**ids))
     elif package == "cupy" and hasattr(stream, "ptr") and hasattr(stream, "device_id"):
-        handle, foreign.device_index, foreign.durable = stream.ptr, stream.device_id, True
+        handle, foreign.device_index, foreign.durable = stream.ptr, stream.device_id, durable
     elif callable(getattr(stream, "__cuda_stream__", None)):
         answer = stream.__cuda_stream__()
         if isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0:
@@ -226,6 +236,14 @@ cdef Device stream_device(object stream):
     if stream is not None and (<ForeignStream>stream).device_index >= 0:
         return gpu((<ForeignStream>stream).device_index)
     return None
+
+
+cdef Device device_for(object stream):
+    """The device for work that has no array to say: that of `stream`, or of the innermost `with stream:`."""
+    home = stream_device(stream)
+    if home is None and stream is None and blocks.open and blocks.entered() and not device_blocks().entered():
+        home = (<Stream>blocks.entered()[-1]).device
+    return home if home is not None else current()
 
 
 cdef Queue chosen_queue(object stream, Device device):

@@ -9,7 +9,7 @@ import sys
 
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from ricci._dlpack cimport DLTensor
 
@@ -17,12 +17,13 @@ from ricci._dlpack cimport DLTensor
 ctypedef int32_t (*Getter)(void* tensor, void* answer) noexcept
 
 cdef enum:
-    LAYOUT, DEVICE_TYPE, DEVICE_INDEX, DTYPE, DIM, SIZES, STRIDES, DATA_PTR, GETTERS
+    LAYOUT, DEVICE_TYPE, DEVICE_INDEX, DTYPE, DIM, SIZES, STRIDES, DATA_PTR, STORAGE_OFFSET, GETTERS
 
 cdef enum:
     STRIDED = 0
     DEVICE_TYPES = 2  # PyTorch's numbers for the CPU and CUDA
     SCALAR_TYPES = 64
+    OFFSET_BITS = 44  # no view starts further into its storage
 
 
 cdef struct Lesson:
@@ -61,7 +62,7 @@ cdef bint find_getters() except -1:
     import ctypes
     import os
 
-    names = ("layout", "device_type", "device_index", "dtype", "dim", "sizes", "strides", "data_ptr")
+    names = ("layout", "device_type", "device_index", "dtype", "dim", "sizes", "strides", "data_ptr", "storage_offset")
     try:
         library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
         for index, name in enumerate(names):
@@ -72,13 +73,28 @@ cdef bint find_getters() except -1:
 
 
 cdef int view(PyObject* value, DLTensor* tensor) noexcept:
+    cdef int64_t offset = 0
+    if read(value, tensor) != 0:
+        return -1
+    # A view of freed storage has its offset added to a null pointer.
+    cdef uint64_t address = <uint64_t>tensor.data + tensor.byte_offset
+    if not address >> OFFSET_BITS and tensor_offset:
+        getters[STORAGE_OFFSET](<char*>value + tensor_offset, &offset)
+        if address == <uint64_t>offset * ((tensor.dtype >> 8 & 0xFF) * (tensor.dtype >> 16) >> 3):
+            tensor.data = NULL
+    return 0
+
+
+cdef inline int read(PyObject* value, DLTensor* tensor) noexcept:
     cdef int32_t layout = -1, device_type = -1, dtype = -1
     cdef int64_t ndim = 0
     cdef void* handle = <char*>value + tensor_offset
-    if <void*>value.ob_type != plain_types[0] and <void*>value.ob_type != plain_types[1]:
-        return real.view(value, tensor)
     if not tensor_offset:
+        if real.view(value, tensor) != 0:
+            return -1
         locate_tensor(<object>value)
+        return 0
+    if <void*>value.ob_type != plain_types[0] and <void*>value.ob_type != plain_types[1]:
         return real.view(value, tensor)
     if (
         getters[LAYOUT](handle, &layout) or layout != STRIDED
@@ -114,7 +130,7 @@ cdef int learn(PyObject* value, DLTensor* tensor, Lesson* lesson) noexcept:
 
 cdef void locate_tensor(object value) noexcept:
     """Finds the C++ tensor in the Python object, by the address that it reports."""
-    global tensor_offset
+    global tensor_offset, usable
     cdef Py_ssize_t word
     try:
         for word in range(2, min(type(value).__basicsize__ // 8, 4)):
@@ -123,4 +139,4 @@ cdef void locate_tensor(object value) noexcept:
                 return
     except Exception:
         pass
-    plain_types[0] = plain_types[1] = NULL
+    own.view, usable = real.view, False

@@ -9,7 +9,18 @@ from ricci._driver cimport CUDA_SUCCESS, Api, CUdeviceptr, CUresult, CUstream
 from ricci._lifetime cimport release_finished
 from ricci._operands cimport Operands, add_operand, drop_operands, order_after, order_before, start_operands
 from ricci._queue cimport Queue
-from ricci._views cimport FORM_ARRAY, FORM_OTHER, FORM_STRIDED, Reader, Strided, View, find_reader, read_array
+from ricci._views cimport (
+    FORM_ARRAY,
+    FORM_EXCHANGE,
+    FORM_OLD_TORCH,
+    FORM_OTHER,
+    FORM_STRIDED,
+    Reader,
+    Strided,
+    View,
+    find_reader,
+    read_array,
+)
 
 from ricci.errors import ArgumentError
 
@@ -61,6 +72,11 @@ def find_array(value, str label):
         return None
     cdef Found found = Found()
     found.keeper = read_array(value, &reader, &found.view, None, label)
+    # A launch looks for these only where there are signs of them, but a copy has the time.
+    if reader.form in (FORM_EXCHANGE, FORM_OLD_TORCH) and hasattr(value, "is_neg") and value.is_neg():
+        raise ArgumentError(f"{label}: this view is lazily negated. Pass .resolve_neg().")
+    if type(value).__name__ == "MaskedArray":
+        raise ArgumentError(f"{label}: the mask of a masked array would be lost. Pass .filled(value).")
     found.array, found.label = value, label
     if reader.form == FORM_ARRAY:
         found.shape = (<ArrayBase>value).shape

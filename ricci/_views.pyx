@@ -217,8 +217,9 @@ cdef int locate(View* view, object stream, object value, str label) except -1:
     if memory_type != CU_MEMORYTYPE_HOST:
         device = gpu(index)
         view.device = <PyObject*>device
-        view.origin = UNORDERED if stream is None else ANNOUNCED
-        view.stream = canonical(stream or 0)
+        view.origin = UNORDERED
+    if stream is not None:
+        view.origin, view.stream = ANNOUNCED, canonical(stream)
     return 0
 
 
@@ -337,7 +338,7 @@ cdef inline int check_torch_view(object tensor, View* view, str label) except -1
     ):
         if hasattr(tensor, "is_neg") and tensor.is_neg():
             raise ArgumentError(f"{label}: this view is lazily negated. Pass .resolve_neg().")
-    if not view.address >> LOW_ADDRESS_BITS and hasattr(tensor, "untyped_storage"):
+    if (view.exchange == NULL or not view.address >> LOW_ADDRESS_BITS) and hasattr(tensor, "untyped_storage"):
         if tensor.untyped_storage().nbytes() == 0:
             raise no_memory(tensor, label)
     return 0

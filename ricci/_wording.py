@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
+from types import FrameType
 
 
 def type_name(value: object) -> str:
@@ -37,3 +39,12 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
 
     nearest = difflib.get_close_matches(wrong, list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def callers_level() -> int:
+    """The `stacklevel` at which a warning points at the user's own line."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ricci":
+        frame, level = frame.f_back, level + 1
+    return level

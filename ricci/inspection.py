@@ -11,6 +11,7 @@ from ricci._device import cuda_driver
 from ricci.ptx import source
 from ricci.ptx.image import Entry, Image
 from ricci.ptx.isa import dotted, requirement
+from ricci.reference.library import Library
 from ricci.runtime import mangling, signature
 from ricci.runtime.code import Code
 
@@ -31,6 +32,7 @@ def describe(path: Path) -> Iterator[str]:
         for entry in image.entries.values():
             yield from _describe_entry(entry)
     yield from _verdicts(image, name)
+    yield f"Runs on the reference device: {_reference_verdict(image)}"
 
 
 def _describe_entry(entry: Entry) -> Iterator[str]:
@@ -41,6 +43,21 @@ def _describe_entry(entry: Entry) -> Iterator[str]:
         yield f"    requires the block {entry.required_block}"
     if entry.max_threads:
         yield f"    at most {entry.max_threads} threads a block"
+
+
+def _reference_verdict(image: Image) -> str:
+    try:
+        library = Library(image.data)
+    except ricci.RicciError as error:
+        return f"no, {error}"
+    try:
+        lacks = {name: kernel.program.unsupported for name in image.entries or () if (kernel := library.kernel(name))}
+    except ricci.RicciError as error:
+        return f"no, {error}"
+    finally:
+        library.statics.release()
+    refused = [f"{name} needs {', '.join(list(needs)[:4])}" for name, needs in lacks.items() if needs]
+    return f"{'no' if len(refused) == len(lacks) else 'in part'}. {'; '.join(refused)}." if refused else "yes"
 
 
 def _verdicts(image: Image, name: str) -> Iterator[str]:

@@ -50,7 +50,7 @@ def standin():
     assert driver.settle() <= before
 
 
-@pytest.fixture(params=GPUS or [pytest.param(0, marks=pytest.mark.gpu)], ids=str)
+@pytest.fixture(params=["cpu", *GPUS], ids=str)
 def device(request):
     """Each device that runs kernels, made current."""
     with ricci.device(request.param) as chosen:
@@ -58,11 +58,22 @@ def device(request):
         chosen.synchronize()
 
 
-@pytest.fixture(params=["standin"] if ON_STANDIN else GPUS, ids=str)
+@pytest.fixture(params=["cpu", *(["standin"] if ON_STANDIN else GPUS)], ids=str)
 def any_device(request):
     """Like `device`, with the stand-in too, for tests that need no kernel to run."""
     with ricci.device(0 if request.param == "standin" else request.param) as chosen:
         yield chosen
+
+
+@pytest.fixture
+def reference():
+    with ricci.device("cpu") as chosen:
+        yield chosen
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["RICCI_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

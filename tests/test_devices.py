@@ -144,3 +144,22 @@ def test_a_driver_without_gpus_is_an_error():
 
 def test_a_wrong_setting_is_refused():
     assert "Set it to cpu or cuda" in run_python("-c", "import ricci; ricci.device()", RICCI_DEVICE="gpu").stderr
+
+
+def test_pinned_memory_does_not_select_a_device(standin):
+    kernel, pinned = ricci.load(echo_ptx(["u64"]))["echo"], ricci.pinned(4, "float32")
+    for index in (0, 0, 1):
+        with ricci.device(index):
+            kernel[1, 1](pinned)
+    assert [each["device"] for each in standin.log("launch")] == [0, 0, 1]
+
+
+def test_work_without_arrays_follows_a_with_blocks_stream_to_its_device(standin):
+    with ricci.device(1):
+        stream = ricci.Stream()
+    with stream:
+        launch()
+        assert "GPU 1" in repr(ricci.Event().record())
+        with ricci.device(0):
+            launch()
+    assert [(each["device"], each["stream"]) for each in standin.log("launch")] == [(1, stream.handle), (0, 0)]

@@ -126,3 +126,14 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 """
     assert "spawn" in run_script(script)
+
+
+def test_close_spares_a_consumer_that_holds_only_the_array(standin):
+    array = ricci.zeros(4, "float32")
+    address = array.__cuda_array_interface__["data"][0]
+    array.close()
+    ricci.synchronize()
+    assert address not in [each["address"] for each in standin.log("free")]
+    del array
+    ricci.synchronize()
+    assert address in [each["address"] for each in standin.log("free")]

@@ -178,3 +178,37 @@ def test_a_closed_array_refuses_everything():
         with pytest.raises(ricci.ArgumentError, match="closed"):
             use()
     assert repr(array) == "<ricci.Array int8 (2,) closed>"
+
+
+def test_records_are_checked_field_by_field(any_device):
+    array = ricci.zeros(2, [("a", "i1"), ("b", "f4", (2,))])
+    assert array.copy_from([(1, [2, 3]), (4, 5.0)]).numpy()["b"].tolist() == [[2, 3], [5, 5]]
+    for record, message in (
+        ((1.7, 0), "field a"),
+        ((1, 1e300), "field b"),
+        ((1,), "2 fields"),
+        ((1, [1] * 3), "shape"),
+    ):
+        with pytest.raises(ricci.ArgumentError, match=message):
+            array.fill(record)
+
+
+def test_fills_without_a_scalar_type_are_checked(any_device):
+    assert ricci.zeros(1, "complex64").fill(10**30).numpy() == np.complex64(1e30)
+    with pytest.raises(ricci.ArgumentError, match="cannot hold"):
+        ricci.zeros(1, "float8_e4m3fn").fill(np.inf)
+
+
+def test_a_copy_refuses_what_it_would_get_wrong(any_device, torch):
+    huge = torch.empty(2**31 + 4)
+    freed = huge[-4:]
+    huge.untyped_storage().resize_(0)
+    for source, message in (
+        (freed, "null pointer"),
+        (freed.as_subclass(type("Derived", (torch.Tensor,), {})), "null pointer"),
+        (torch._neg_view(torch.ones(4)), "negated"),
+        (np.ma.masked_array([1, 2], [0, 1]), "mask"),
+        ([torch.nn.Parameter(torch.ones(2))], "not an array"),
+    ):
+        with pytest.raises(ricci.ArgumentError, match=message):
+            ricci.array(source)

@@ -193,3 +193,28 @@ def test_a_closed_stream_is_refused(standin):
     for use in (launcher, stream.synchronize, stream.__enter__, stream.record):
         with pytest.raises(ricci.ArgumentError, match="closed"):
             use()
+
+
+def test_arrays_of_one_variable_are_ordered_with_each_other(standin):
+    module, stream = ricci.load(echo_ptx([])), ricci.Stream()
+    with stream:
+        module.symbol("received", "uint8").fill(1)
+    standin.log()
+    module.symbol("received", "uint8").numpy()
+    assert standin.order() == [("wait", 0, stream.handle)]
+
+
+def test_a_stream_that_a_framework_borrows_outlives_the_arrays_last_used_on_it(standin, kernel):
+    stream, array = ricci.Stream(), floats()
+    ExchangeArray.current_stream = stream.handle
+    kernel(ExchangeArray(floats()), array)
+    stream.close()
+    assert not standin.log("destroy stream")
+    ExchangeArray.current_stream = 60
+    kernel(ExchangeArray(floats()), array)
+    assert len(standin.log("destroy stream")) == 1
+
+
+def test_the_stream_of_a_pinned_interface_array_is_used(standin, kernel):
+    kernel(InterfaceArray(ricci.pinned(4, "float32"), stream=0x7770))
+    assert standin.order() == [("launch", 0x7770)]

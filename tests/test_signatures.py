@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toolkit
+from support.echo import echo_ptx
 
 import ricci
 from ricci.ptx import source
@@ -124,3 +125,10 @@ def test_an_ambiguous_name_lists_the_choices(cpp):
 
 def test_a_name_that_only_looks_mangled_is_harmless(echo):
     assert types(echo(["u32"], name="_Zoo").kernel) == types(echo(["u32"], name="_Z1fd").kernel) == [".u32"]
+
+
+@pytest.mark.parametrize("signature", ["i64 n, f32* x", "f32* x, f32* y", "u64 x, i64 n"])
+def test_pointers_and_integers_cannot_be_swapped_where_the_name_tells_them_apart(any_device, signature):
+    module = ricci.load(echo_ptx(["u64", "u64"], "_Z1kPfl"))
+    with pytest.raises(ricci.ArgumentError, match="Correct the signature"):
+        module.kernel("k", signature)

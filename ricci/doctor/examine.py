@@ -7,7 +7,7 @@ import platform
 
 import ricci
 from ricci import _libcuda
-from ricci._device import cuda_driver
+from ricci._device import cuda_driver, device_setting
 from ricci.doctor import exercises, frameworks
 from ricci.doctor.findings import Check, DeviceFacts, DriverFacts, Findings
 from ricci.ptx.isa import dotted
@@ -16,9 +16,10 @@ from ricci.ptx.isa import dotted
 def examine() -> Findings:
     findings = Findings(ricci.__version__, platform.python_version())
     try:
-        driver = cuda_driver()
+        setting, driver = device_setting(), cuda_driver()
+        if driver is None or setting == "cpu":
+            _examine_reference(findings, setting, has_driver=driver is not None)
         if driver is None:
-            findings.checks.append(Check("driver", "note", str(_libcuda.missing_driver())))
             return findings
         findings.driver = DriverFacts(driver.path, dotted(driver.version))
         driver.start()
@@ -31,6 +32,23 @@ def examine() -> Findings:
         _examine_gpu(gpu, findings)
     findings.checks += frameworks.check(driver.version)
     return findings
+
+
+def _examine_reference(findings: Findings, setting: str, has_driver: bool) -> None:
+    if has_driver:
+        findings.checks.append(Check("device", "note", "RICCI_DEVICE is cpu, so kernels run on the reference device."))
+    else:
+        outcome = "Until then, kernels run on the reference device, which is the CPU."
+        if setting == "cuda":
+            outcome = "RICCI_DEVICE is cuda, so until then every launch is an error."
+        findings.checks.append(Check("driver", "note", f"{_libcuda.missing_driver()} {outcome}"))
+    try:
+        with ricci.device("cpu"):
+            check = exercises.reference_vector_add()
+    except ricci.RicciError as error:
+        check = Check("vector add", "failed", str(error))
+    check.device = "cpu"
+    findings.checks.append(check)
 
 
 def _examine_gpu(gpu: ricci.Device, findings: Findings) -> None:

@@ -13,24 +13,45 @@ from ricci import templates
 from ricci.doctor.findings import Check
 
 ELEMENTS = 1 << 24
+REFERENCE_ELEMENTS = 1 << 20
+
+
+class _Sums:
+    """A vector add on the current device, with its operands."""
+
+    def __init__(self, count: int) -> None:
+        self.a = np.random.default_rng(0).random(count, dtype=np.float32)
+        self.b = np.roll(self.a, 12345)
+        self.x, self.y, self.out = ricci.array(self.a), ricci.array(self.b), ricci.empty(count, "float32").fill(np.nan)
+        self._launcher = templates.vector_add().over(count)
+
+    def add(self) -> None:
+        self._launcher(self.x, self.y, self.out, len(self.a))
+
+    def failure(self, remedy: str) -> Check | None:
+        self.add()
+        wrong = int(np.count_nonzero(self.out.numpy() != self.a + self.b))
+        return (
+            Check("vector add", "failed", f"{wrong:,} of {len(self.a):,} sums are wrong. {remedy}") if wrong else None
+        )
+
+
+def reference_vector_add() -> Check:
+    sums = _Sums(REFERENCE_ELEMENTS)
+    if failure := sums.failure("Build Ricci again, without unusual compiler flags."):
+        return failure
+    speed = REFERENCE_ELEMENTS / _seconds(sums.add, repeats=1, rounds=1) / 1e6
+    detail = f"all {REFERENCE_ELEMENTS:,} sums are right, at {speed:,.0f} million a second"
+    return Check("vector add", "ok", detail, figures={"million_sums_per_s": speed})
 
 
 def vector_add() -> Check:
     """Adds 16M floats on the current device, checks each, and compares the speed with a copy."""
-    a = np.random.default_rng(0).random(ELEMENTS, dtype=np.float32)
-    b = np.roll(a, 12345)
-    x, y, out = ricci.array(a), ricci.array(b), ricci.empty(ELEMENTS, "float32").fill(np.nan)
-    add = templates.vector_add().over(ELEMENTS)
-    add(x, y, out, ELEMENTS)
-    wrong = int(np.count_nonzero(out.numpy() != a + b))
-    if wrong:
-        return Check(
-            "vector add",
-            "failed",
-            f"{wrong:,} of {ELEMENTS:,} sums are wrong. Suspect the hardware: see nvidia-smi -q -d ECC.",
-        )
-    add_speed = 3 * a.nbytes / _seconds(lambda: add(x, y, out, ELEMENTS)) / 1e9
-    copy_speed = 2 * a.nbytes / _seconds(lambda: out.copy_from(x)) / 1e9
+    sums = _Sums(ELEMENTS)
+    if failure := sums.failure("Suspect the hardware: see nvidia-smi -q -d ECC."):
+        return failure
+    add_speed = 3 * sums.x.nbytes / _seconds(sums.add) / 1e9
+    copy_speed = 2 * sums.x.nbytes / _seconds(lambda: sums.out.copy_from(sums.x)) / 1e9
     return Check(
         "vector add",
         "ok",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["ok", "note", "warning", "failed"]
+_PLACES: dict[int | str | None, str] = {None: "", "cpu": " on the reference device"}
 
 
 @dataclass
@@ -66,9 +67,9 @@ def as_text(findings: Findings) -> str:
         lines.append(f"  PTX ISA accepted for {each.target}: {' '.join(each.ptx_versions) or 'none'}")
     lines.append("")
     for check in findings.checks:
-        subject = check.name + (f" on GPU {check.device}" if isinstance(check.device, int) else "")
+        where = _PLACES.get(check.device, f" on GPU {check.device}")
         lines += textwrap.wrap(
-            f"{subject}: {check.detail}",
+            f"{check.name}{where}: {check.detail}",
             110,
             initial_indent=f"{check.status:<9}",
             subsequent_indent=" " * 9,

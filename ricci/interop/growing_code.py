@@ -25,7 +25,6 @@ class GrowingCode(Code):
     def __init__(self, build: Build, name: str) -> None:
         self.build = build
         self._used_on: set[Device] = set()
-        self._lent: dict[tuple[Device, str], tuple[Allocation, int]] = {}
         self._ever_lent: set[str] = set()
         self._replaced: list[Library] = []
         super().__init__(build.image, name)
@@ -36,15 +35,6 @@ class GrowingCode(Code):
             library = super().library(on)
             self._used_on.add(on)
             return library
-
-    def variable(self, on: Device, name: str) -> tuple[Allocation, int] | None:
-        with self._lock:
-            if (on, name) not in self._lent and (found := super().variable(on, name)):
-                self._lent[on, name] = found
-                self._ever_lent.add(name)
-            # A new tuple, so that the caller's reference to the allocation is counted.
-            allocation, nbytes = self._lent.get((on, name), (None, 0))
-            return None if allocation is None else (allocation, nbytes)
 
     def grow(self, build: Build, reason: str) -> None:
         """Moves the kernels and the variables' contents to `build`. On an error, nothing has changed."""
@@ -60,6 +50,7 @@ class GrowingCode(Code):
                     f"{refusal}, and an Array from module.symbol still points to {held}. "
                     "Look the template up first, or drop that Array and its views."
                 )
+            self._ever_lent.update(name for _, name in self._variables)
             for on in self._used_on:
                 self._carry(on, larger, refusal)
             if self._used_on:
@@ -67,13 +58,12 @@ class GrowingCode(Code):
                 self._replaced += self._libraries.values()
             self.build, self.image, self.entries = build, build.image, larger.entries
             self._libraries = larger._libraries
-            self._lent.clear()
+            self._variables.clear()
             self._unload_kernels()  # one may have been loading in another thread
 
     def close(self) -> None:
         with self._lock:
             super().close()
-            self._lent.clear()
             self._replaced.clear()
 
     def _unload_kernels(self) -> None:
@@ -86,7 +76,8 @@ class GrowingCode(Code):
         def first_held() -> str | None:
             unshared = (object(), 0)
             alone = sys.getrefcount(unshared[0])
-            return next((name for (_, name), lent in self._lent.items() if sys.getrefcount(lent[0]) > alone), None)
+            lent_out = self._variables.items()
+            return next((name for (_, name), lent in lent_out if sys.getrefcount(lent[0]) > alone), None)
 
         if first_held():
             gc.collect()

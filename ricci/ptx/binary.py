@@ -133,6 +133,11 @@ def _entry(name: str, info: bytes) -> Entry:
 
 
 def read_fatbin(data: bytes) -> Image:
+    return open_fatbin(data)[0]
+
+
+def open_fatbin(data: bytes) -> tuple[Image, list[Image]]:
+    """The whole, and the members that are not compressed."""
     header_size, size = _unpack("<6xHQ", data, 0, "the fatbin header")
     members = _part(data, header_size, size, "the fatbin")
     targets: dict[int, list[str]] = {_MEMBER_PTX: [], _MEMBER_CUBIN: []}
@@ -153,7 +158,7 @@ def read_fatbin(data: bytes) -> Image:
             readable.append(parser.parse(text.decode(body)) if kind == _MEMBER_PTX else read_cubin(body))
     if not members:
         raise _damaged("the fatbin is empty")
-    return Image(
+    whole = Image(
         "fatbin",
         data,
         _common_entries(readable),
@@ -161,6 +166,7 @@ def read_fatbin(data: bytes) -> Image:
         tuple(targets[_MEMBER_CUBIN]),
         version,
     )
+    return whole, readable
 
 
 def _common_entries(members: list[Image]) -> dict[str, Entry] | None:

@@ -12,7 +12,11 @@ _UNSUPPORTED_VERSION = 222
 _LINE_IN_LOG = re.compile(r"line (\d{1,9})")
 
 
-def architecture_error(image: Image, name: str, gpu: str, capability: isa.Version) -> PtxError | None:
+def named(error: PtxError, name: str) -> PtxError:
+    return PtxError(f"{name}: {error}", error.code, error.name, error.log or str(error))
+
+
+def architecture_error(image: Image, gpu: str, capability: isa.Version) -> PtxError | None:
     """The error for code that the GPU cannot run, or None if it can."""
     targets = image.ptx_targets + image.cubin_targets
     if (
@@ -23,28 +27,34 @@ def architecture_error(image: Image, name: str, gpu: str, capability: isa.Versio
         return None
     own = isa.target_name(capability)
     return PtxError(
-        f"{name}: this {image.format} is for {', '.join(dict.fromkeys(targets))}, but {gpu} is {own}. "
+        f"this {image.format} is for {', '.join(dict.fromkeys(targets))}, but {gpu} is {own}. "
         f"Compile it again with -arch={own}.",
         209,
         "CUDA_ERROR_NO_BINARY_FOR_GPU",
     )
 
 
+def too_old_for_target(image: Image) -> str | None:
+    first = isa.minimum_version(image.ptx_targets[0]) if image.format == "PTX" else None
+    if not (image.version and first and image.version < first):
+        return None
+    return (
+        f"it is PTX ISA {isa.dotted(image.version)}, but its target {image.ptx_targets[0]} needs "
+        f"{isa.dotted(first)} or newer. Raise .version or lower .target."
+    )
+
+
 def load_error(image: Image, name: str, cuda: isa.Version, failure: CudaError, log: str) -> PtxError:
     """The error for code that the driver, which supports the release `cuda`, has refused."""
     newest = isa.newest_version(cuda)
-    first = isa.minimum_version(image.ptx_targets[0]) if image.format == "PTX" else None
     if image.version and failure.code == _UNSUPPORTED_VERSION and image.version > newest:
         reason = (
             f"it is PTX ISA {isa.dotted(image.version)}, but this driver (CUDA {isa.dotted(cuda)}) accepts up to "
             f"{isa.dotted(newest)}. Update to {isa.requirement(image.version)}, compile with CUDA "
             f"{isa.dotted(cuda)} or older, or load a cubin."
         )
-    elif image.version and first and image.version < first:
-        reason = (
-            f"it is PTX ISA {isa.dotted(image.version)}, but its target {image.ptx_targets[0]} needs "
-            f"{isa.dotted(first)} or newer. Raise .version or lower .target."
-        )
+    elif too_old := too_old_for_target(image):
+        reason = too_old
     elif image.format == "PTX":
         reason = f"the driver cannot compile it ({failure.name}). Correct the PTX."
     else:

@@ -21,8 +21,11 @@ RELEASES: dict[Version, tuple[Version, int | None]] = {
 REFUSALS = frozenset({200, 209, 218, 222, 300, 302, 303})
 
 _FIRST_VERSION: dict[Version, str] = {
-    (4, 0): "50",
-    (4, 1): "52",
+    (2, 0): "20 21",
+    (3, 0): "30",
+    (3, 1): "35",
+    (4, 0): "32 50",
+    (4, 1): "37 52",
     (4, 2): "53",
     (5, 0): "60 61 62",
     (6, 0): "70",
@@ -53,7 +56,7 @@ def target_name(capability: Version) -> str:
 
 def minimum_version(target: str) -> Version | None:
     """The first ISA version that has `target`, if the target is known."""
-    return _MINIMUM.get(target)
+    return _MINIMUM.get(target.replace("compute_", "sm_"))
 
 
 def newest_version(cuda: Version) -> Version:

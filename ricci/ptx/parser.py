@@ -10,18 +10,18 @@ from ricci.ptx.image import Dims, Entry, Image, Parameter
 from ricci.ptx.text import error_at, normalize, without_comments
 
 NAME = r"[A-Za-z_$%][\w$]*"
-_NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|\d{1,19})U?"
+NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|\d{1,19})U?"
 
 _VERSION = re.compile(r"\s*\.version\s+(\d{1,3})\.(\d{1,3})\b")
 _TARGET = re.compile(r"\.target\s+(?:\w+\s*,\s*)*?((?:sm|compute)_\w+)")
 _ENTRY = re.compile(rf"\.entry\b\s*({NAME})?\s*(?:\(([^(){{}}]*)\))?((?:[^{{;()]|(?<=\"\");)*)([{{;])?")
 _PARAMETER = re.compile(
-    rf"\.param\b((?:\s*\.align\s+{_NUMBER}\b|\s*\.[\w:]+\b)+)\s*({NAME})\s*((?:\[\s*{_NUMBER}\s*\]\s*)*)"
+    rf"\.param\b((?:\s*\.align\s+{NUMBER}\b|\s*\.[\w:]+\b)+)\s*({NAME})\s*((?:\[\s*{NUMBER}\s*\]\s*)*)"
 )
-_QUALIFIER = re.compile(rf"\.align\s+({_NUMBER})|\.([\w:]+)")
+_QUALIFIER = re.compile(rf"\.align\s+({NUMBER})|\.([\w:]+)")
 _SCALAR = re.compile(r"(?:[bsuf]|bf)(8|16|32|64|128)(x2)?")
-_THREADS = re.compile(rf"\.(reqntid|maxntid)\s+({_NUMBER}(?:\s*,\s*{_NUMBER}){{0,2}})")
-_OPAQUE_HANDLES = ("texref", "samplerref", "surfref")
+_THREADS = re.compile(rf"\.(reqntid|maxntid)\s+({NUMBER}(?:\s*,\s*{NUMBER}){{0,2}})")
+OPAQUE_HANDLES = ("texref", "samplerref", "surfref")
 
 
 def integer(literal: str) -> int:
@@ -32,8 +32,17 @@ def integer(literal: str) -> int:
     return int(digits, 0)
 
 
+def scalar_bytes(word: str) -> int:
+    """The size of a type such as `f16x2`; 0 for any other word."""
+    if width := _SCALAR.fullmatch(word):
+        return int(width[1]) // 8 * (2 if width[2] else 1)
+    return 8 if word in OPAQUE_HANDLES else 0
+
+
 def parse(source: str) -> Image:
-    """Reads PTX text. Kernel bodies are left to whoever runs them."""
+    """Reads PTX text. Kernel bodies are left to the driver, or to `ricci.ptx.bodies`."""
+    if "\0" in source and ".version" not in source:
+        raise PtxError("This is binary data, but not PTX, a cubin or a fatbin. Pass one of those.")
     text = normalize(source)
     code = without_comments(text)
     version = _VERSION.match(code)
@@ -86,15 +95,13 @@ def _parameter(declaration: str) -> Parameter | None:
         return None
     scalar, size, is_pointer, pointee_alignment = None, 0, False, 1
     for alignment, word in _QUALIFIER.findall(match[1]):
-        if width := _SCALAR.fullmatch(word):
-            scalar, size = word, int(width[1]) // 8 * (2 if width[2] else 1)
-        elif word in _OPAQUE_HANDLES:
-            scalar, size = "b64", 8
+        if scalar_bytes(word):
+            scalar, size = "b64" if word in OPAQUE_HANDLES else word, scalar_bytes(word)
         elif word == "ptr":
             is_pointer = True
         elif alignment and is_pointer:
             pointee_alignment = integer(alignment)
     if scalar is None:
         return None
-    extents = [integer(extent) for extent in re.findall(_NUMBER, match[3])]
+    extents = [integer(extent) for extent in re.findall(NUMBER, match[3])]
     return Parameter(size * math.prod(extents), scalar, match[2], bool(extents), is_pointer, pointee_alignment)

@@ -6,8 +6,8 @@ import os
 import re
 
 from ricci._wording import describe
-from ricci.errors import ArgumentError, SourceNotFound
-from ricci.ptx import binary, parser, text
+from ricci.errors import ArgumentError, PtxError, SourceNotFound
+from ricci.ptx import binary, fit, parser, text
 from ricci.ptx.image import Image
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str]
@@ -21,7 +21,10 @@ def read(source: Source) -> tuple[Image, str]:
         return parser.parse(source), "<PTX>"
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
-        return from_bytes(read_file(path)), path
+        try:
+            return from_bytes(read_file(path)), path
+        except PtxError as error:
+            raise fit.named(error, path) from None
     if isinstance(source, bytes | bytearray | memoryview):
         image = from_bytes(bytes(source))
         return image, f"<{image.format}>"

@@ -67,5 +67,8 @@ def quote_line(text: str, number: int) -> str:
 
 
 def error_at(text: str, offset: int, message: str) -> PtxError:
-    number = text.count("\n", 0, offset) + 1
+    return error_on_line(text, text.count("\n", 0, offset) + 1, message)
+
+
+def error_on_line(text: str, number: int, message: str) -> PtxError:
     return PtxError(f"PTX line {number}: {message}\n{quote_line(text, number)}")

@@ -25,6 +25,7 @@ class Code:
         self.closed = False
         self.kernels: weakref.WeakSet[KernelBase] = weakref.WeakSet()
         self._libraries: dict[Driver, Library] = {}
+        self._variables: dict[tuple[Device, str], tuple[Allocation, int]] = {}
         self._lock = threading.RLock()
         library = self.library(self._first_suitable_device())
         self.entries = image.entries if image.entries is not None else self._ask_for_entries(library)
@@ -44,7 +45,13 @@ class Code:
             return self.library(on).function(on, name)
 
     def variable(self, on: Device, name: str) -> tuple[Allocation, int] | None:
-        return self.library(on).variable(on, name)
+        """One allocation for each variable, so that all its Arrays are ordered with each other."""
+        with self._lock:
+            if (on, name) not in self._variables and (found := self.library(on).variable(on, name)):
+                self._variables[on, name] = found
+            # A new tuple, so that the caller's reference to the allocation is counted.
+            allocation, nbytes = self._variables.get((on, name), (None, 0))
+            return None if allocation is None else (allocation, nbytes)
 
     def require_open(self) -> None:
         if self.closed:
@@ -56,9 +63,12 @@ class Code:
             for kernel in list(self.kernels):
                 kernel._unload()
             self._libraries.clear()
+            self._variables.clear()
 
     def _misfit(self, on: Device) -> PtxError | None:
-        return fit.architecture_error(self.image, self.name, str(on), on.compute_capability)
+        # The reference device has reasons of its own, and gives them.
+        error = None if on.is_reference else fit.architecture_error(self.image, str(on), on.compute_capability)
+        return error and fit.named(error, self.name)
 
     def _first_suitable_device(self) -> Device:
         current = device()
@@ -69,6 +79,8 @@ class Code:
         library = Library(driver, self.image.data)
         try:
             library.load(next(iter(self.image.entries or ()), "none"))
+        except PtxError as error:
+            raise fit.named(error, self.name) from None
         except CudaError as failure:
             if failure.code not in isa.REFUSALS:
                 raise

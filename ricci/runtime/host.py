@@ -58,18 +58,45 @@ def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[A
     """Numbers, or nested lists of them, as an array. A given `dtype` must hold them without loss."""
     import numpy as np
 
+    if dtype is not None and dtype.names:
+        return _records(data, dtype, label)
     try:
         natural = np.asarray(data)
         if natural.dtype.kind in "OSU" and dtype is None:
             raise TypeError("it does not hold numbers alone")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(
-            f"{label}: {describe(data)} is not an array: {error}. Pass an array, or even lists of numbers."
+            f"{label}: {describe(data)} is not an array: {str(error).rstrip('.')}. "
+            "Pass an array, or nested lists of numbers with rows of one length."
         ) from None
     if dtype is None or natural.dtype == dtype:
         return natural
     items = np.asarray(data, dtype=object)
     return np.frombuffer(b"".join(element_bytes(item, dtype, label) for item in items.flat), dtype).reshape(items.shape)
+
+
+def _records(data: Any, dtype: np.dtype[Any], label: str) -> NDArray[Any]:
+    """As in NumPy, lists are axes and a tuple is one record."""
+    import numpy as np
+
+    if isinstance(data, np.void) and data.dtype == dtype:
+        return np.array(data)
+    if isinstance(data, list):
+        rows = [_records(row, dtype, label) for row in data]
+        if len({row.shape for row in rows}) > 1:
+            raise ArgumentError(f"{label}: these lists have different lengths. Make the rows alike.")
+        return np.array(rows, dtype)
+    names = dtype.names or ()
+    values = data if isinstance(data, tuple) else (data,) * len(names)
+    if len(values) != len(names):
+        raise ArgumentError(f"{label}: a record of {dtype} has {len(names)} fields; got {len(values)}. Give each one.")
+    record = np.zeros((), dtype)
+    for name, value in zip(names, values, strict=True):
+        field = from_python(value, dtype[name].base, f"{label}, field {name}")
+        if field.shape not in ((), dtype[name].shape):
+            raise ArgumentError(f"{label}: the field {name} has the shape {dtype[name].shape}, not {field.shape}.")
+        record[name] = field
+    return record
 
 
 def element_bytes(value: Any, dtype: np.dtype[Any], label: str) -> bytes:
@@ -78,12 +105,15 @@ def element_bytes(value: Any, dtype: np.dtype[Any], label: str) -> bytes:
     element = dtypes.BY_NAME.get(dtype.name)
     if element and (param := params.scalar(element)):
         return structs.scalar_bytes(param, value, f"{label} ({dtype})")
+    if dtype.names and not isinstance(value, list):
+        return _records(value, dtype, label).tobytes()
     try:
-        if not isinstance(value, int | float | complex | tuple | np.generic):
+        if not isinstance(value, int | float | complex | np.generic):
             raise TypeError
+        number: Any = float(value) if element and isinstance(value, int) else value
         with np.errstate(all="ignore"):
-            converted = np.array(value, dtype)
-        if converted.shape or (element and np.isfinite(value) and not np.isfinite(converted)):
+            converted = np.array(number, dtype)
+        if element and (np.isfinite(number) != np.isfinite(converted) or np.isnan(number) != np.isnan(converted)):
             raise ValueError
     except (TypeError, ValueError, OverflowError):
         raise ArgumentError(f"{label}: {dtype} cannot hold {describe(value)}. Pass one value in its range.") from None

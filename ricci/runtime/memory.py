@@ -117,6 +117,8 @@ class Array(_allocation.ArrayBase):
         if not self._on_host:
             raise ArgumentError(f"This Array is on {self.device}, where NumPy cannot view it. Use .numpy().")
         view = self._host_view()
+        if copy is False and dtype is not None and dtype != self.dtype:
+            raise ArgumentError(f"This Array is {self.dtype}, so viewing it as {dtype} needs a copy. Allow one.")
         return view.astype(self.dtype if dtype is None else dtype, copy=bool(copy))
 
     @property
@@ -232,11 +234,15 @@ def _on_host(found: _transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
     return found.array._host_view() if _is_pinned(found) else host.fetch(found, dtype)
 
 
-def _extents(shape: Any, lowest: int = 0) -> tuple[int, ...]:
+def _extent(value: Any) -> int:
     try:
-        extents = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
+        return operator.index(value)
     except TypeError:
-        raise ArgumentError(f"A shape is an integer or a tuple of integers; got {describe(shape)}.") from None
+        raise ArgumentError(f"A shape is an integer or a tuple of integers; this has {describe(value)}.") from None
+
+
+def _extents(shape: Any, lowest: int = 0) -> tuple[int, ...]:
+    extents = tuple(map(_extent, shape if isinstance(shape, tuple | list) else (shape,)))
     if len(extents) > _MAX_DIMS or math.prod(max(extent, 1) for extent in extents) >= _MAX_BYTES:
         raise ArgumentError(f"A shape has at most {_MAX_DIMS} axes and fewer than 2**53 elements. Use a smaller one.")
     if min(extents, default=0) < lowest:

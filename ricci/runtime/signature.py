@@ -140,7 +140,7 @@ def _agree(new: Param, old: Param) -> bool:
     if "float" in (new._kind, old._kind):
         # Compilers record a 16-bit float as the integer that carries it.
         return new.dtype == old.dtype or (new.size == 2 and old.dtype is None)
-    return True
+    return {new._kind, old._kind} != {"pointer", "integer"}
 
 
 def _differ_only_in_sign(first: str, second: str) -> bool:

@@ -39,10 +39,14 @@ def pack(signature: str, *values: Any) -> Struct:
         elif isinstance(value, list | tuple) and len(value) == field.length:
             flat += value
         else:
-            got = counted(len(value), "item") if isinstance(value, list | tuple) else describe(value)
+            got, remedy = describe(value), "Convert an array with .tolist()."
+            if isinstance(value, list | tuple):
+                got = counted(len(value), "item")
+                padding = "None" if field.param._kind == "pointer" else "zeros"
+                remedy = f"Pad it with {padding}." if len(value) < field.length else "Shorten it."
             raise ArgumentError(
                 f"pack, field {position + 1} ({plan.names[position]}): expected a list of {field.length}, "
-                f"got {got}. Pad it with {'None' if field.param._kind == 'pointer' else 'zeros'}."
+                f"got {got}. {remedy}"
             )
     return Struct(plan.layout, tuple(flat), plan.alignment, signature)
 

@@ -1,0 +1,3 @@
+GET_PROC_ADDRESS: int
+
+def take_failure(code: int) -> BaseException | None: ...

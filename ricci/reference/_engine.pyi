@@ -1,0 +1,53 @@
+import enum
+from array import array
+from collections.abc import Sequence
+
+class Reason(enum.IntEnum):
+    FINISHED = 0
+    PAUSED = 1
+    REQUESTED = 2
+    OUT_OF_BOUNDS = 3
+    MISALIGNED = 4
+    READ_ONLY = 5
+    DEADLOCK = 6
+    BAD_BARRIER = 7
+    NOT_A_MEMBER = 8
+    BAD_JUMP = 9
+    NO_MEMORY = 10
+    PARTIAL_WARP = 11
+
+OPERATIONS: dict[str, int]
+
+class Code:
+    def __init__(self, words: array[int], register_count: int, constant_count: int) -> None: ...
+
+class Machine:
+    def __init__(
+        self,
+        code: Code,
+        entry: int,
+        constants: array[int],
+        *,
+        grid: Sequence[int],
+        block: Sequence[int],
+        cluster: Sequence[int],
+        local_bytes: int,
+        shared_bytes: int,
+        first_resident: int,
+        most_resident: int,
+    ) -> None: ...
+    def close(self) -> None: ...
+    def set_table(self, which: int, regions: bytes) -> None: ...
+    def resume(self) -> Reason: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def block_index(self) -> tuple[int, int, int]: ...
+    @property
+    def threads(self) -> list[int]: ...
+    @property
+    def access(self) -> tuple[int, int, int, bool]: ...
+    def value(self, thread: int, index: int) -> int: ...
+    def set_value(self, thread: int, index: int, value: int) -> None: ...
+    def read(self, thread: int, address: int, nbytes: int) -> bytes | None: ...
+    def waits(self) -> dict[int, int]: ...

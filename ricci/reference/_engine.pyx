@@ -1,0 +1,239 @@
+"""Python's handle on the machine in `engine/`."""
+
+import enum
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+
+
+cdef extern from "reference/engine/access.h" nogil:
+    enum:
+        WARP_SIZE, BARRIERS, TABLES
+
+    ctypedef enum Space:
+        GENERIC
+
+    ctypedef enum StopReason "Reason":
+        PAUSED
+
+    ctypedef struct Lanes:
+        pass
+
+    ctypedef struct OpKind:
+        const char* name
+
+    ctypedef struct Op:
+        OpKind kind
+        const int64_t* slots
+        const int64_t* facts
+        int64_t slot_count, guard
+        bint guarded, guard_negated
+
+    ctypedef struct Region:
+        pass
+
+    ctypedef struct Table:
+        const Region* regions
+        size_t count
+
+    ctypedef struct Barrier:
+        uint32_t arrived, expected
+
+    ctypedef struct Block:
+        Warp* warps
+        uint32_t[3] index
+        uint32_t live_warps
+        Barrier[BARRIERS] barriers
+
+    ctypedef struct Warp:
+        Block* block
+        uint32_t number, live
+
+    ctypedef struct Stop:
+        Warp* warp
+        const Op* op
+        uint32_t lanes
+        Space space
+        uint64_t address, nbytes
+        bint write
+
+    ctypedef struct Launch:
+        const Op* ops
+        Lanes* constants
+        uint64_t op_count, entry, register_count, local_bytes, shared_bytes, most_resident, first_resident
+        uint32_t[3] grid
+        uint32_t[3] block
+        uint32_t[3] cluster
+        uint32_t warps_per_block
+        Table[TABLES] tables
+        Stop stop
+
+    ctypedef struct Access:
+        pass
+
+    const OpKind** ricci_op_tables
+    void ricci_begin(Launch* launch)
+    StopReason ricci_resume(Launch* launch)
+    void ricci_end(Launch* launch)
+    uint64_t* slot(const Warp* warp, int64_t index)
+    const Op* waited_at(const Warp* warp, int lane)
+    Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, bint write)
+    uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address)
+
+
+Reason = enum.IntEnum(
+    "Reason",
+    "FINISHED PAUSED REQUESTED OUT_OF_BOUNDS MISALIGNED READ_ONLY DEADLOCK BAD_BARRIER NOT_A_MEMBER BAD_JUMP "
+    "NO_MEMORY PARTIAL_WARP",
+    start=0,
+)
+
+
+cdef dict list_operations():
+    cdef const OpKind* kind
+    cdef int table = 0
+    found = {}
+    while ricci_op_tables[table] != NULL:
+        kind = ricci_op_tables[table]
+        while kind.name != NULL:
+            found[kind.name.decode()] = <size_t>kind
+            kind += 1
+        table += 1
+    return found
+
+
+OPERATIONS = list_operations()
+
+
+@cython.final
+cdef class Code:
+    """Operations, each given as words: its kind, how it is guarded, the guard, two counts, the slots, the facts."""
+
+    cdef Op* ops
+    cdef const int64_t[::1] words
+    cdef size_t count, register_count
+
+    def __cinit__(self, const int64_t[::1] words not None, int64_t register_count, int64_t constant_count):
+        cdef Py_ssize_t at = 0
+        cdef Op* op
+        self.words, self.register_count = words, register_count
+        self.ops = <Op*>calloc(words.shape[0] // 5, sizeof(Op))
+        if self.ops == NULL:
+            raise MemoryError
+        while at < words.shape[0]:
+            op = &self.ops[self.count]
+            op.kind = (<const OpKind*><size_t>words[at])[0]
+            op.guarded, op.guard_negated, op.guard = words[at + 1] != 0, words[at + 1] == 2, words[at + 2]
+            op.slot_count, op.slots = words[at + 3], &words[at + 4] + 1
+            op.facts = op.slots + op.slot_count
+            for index in range(op.slot_count):
+                if not -constant_count <= op.slots[index] < register_count:
+                    raise ValueError(f"{op.kind.name.decode()} names a slot that does not exist")
+            at += 5 + op.slot_count + words[at + 4]
+            self.count += 1
+
+    def __dealloc__(self):
+        free(self.ops)
+
+
+@cython.final
+cdef class Machine:
+    """One launch. After `resume`, the other methods describe the warp that stopped it."""
+
+    cdef Launch launch
+    cdef Code code
+    cdef list tables
+
+    def __cinit__(
+        self, Code code not None, entry, const uint64_t[::1] constants not None, *, grid, block, cluster,
+        local_bytes, shared_bytes, first_resident, most_resident,
+    ):
+        cdef Launch* launch = &self.launch
+        cdef Py_ssize_t index
+        cdef uint64_t* lanes = <uint64_t*>calloc(constants.shape[0], WARP_SIZE * sizeof(uint64_t))
+        if lanes == NULL:
+            raise MemoryError
+        launch.constants = <Lanes*>lanes
+        for index in range(constants.shape[0] * WARP_SIZE):
+            lanes[index] = constants[index // WARP_SIZE]
+        self.code, self.tables = code, [None] * TABLES
+        launch.ops, launch.op_count, launch.register_count = code.ops, code.count, code.register_count
+        launch.entry, launch.local_bytes, launch.shared_bytes = entry, local_bytes, shared_bytes
+        launch.grid, launch.block, launch.cluster = grid, block, cluster
+        launch.first_resident, launch.most_resident = first_resident, most_resident
+        ricci_begin(launch)
+
+    def __dealloc__(self):
+        self.discard()
+
+    cdef void discard(self) noexcept:
+        ricci_end(&self.launch)
+        free(self.launch.constants)
+        self.launch.constants, self.launch.stop.warp = NULL, NULL
+
+    def close(self):
+        """Frees the threads' memory now, since a traceback may keep this object."""
+        self.discard()
+
+    def set_table(self, int which, bytes regions not None):
+        self.tables[which] = regions
+        self.launch.tables[which].regions = <const Region*><const char*>regions
+        self.launch.tables[which].count = len(regions) // sizeof(Region)
+
+    def resume(self):
+        cdef StopReason reason = PAUSED
+        while reason == PAUSED:
+            PyErr_CheckSignals()
+            with nogil:
+                reason = ricci_resume(&self.launch)
+        return Reason(reason)
+
+    cdef Warp* stopped(self) except NULL:
+        if self.launch.stop.warp == NULL:
+            raise RuntimeError("no warp has stopped")
+        return self.launch.stop.warp
+
+    @property
+    def step(self):
+        return self.launch.stop.op - self.launch.ops
+
+    @property
+    def block_index(self):
+        return tuple(self.stopped().block.index)
+
+    @property
+    def threads(self):
+        """Their numbers within the block."""
+        first = self.stopped().number * WARP_SIZE
+        return [first + lane for lane in range(WARP_SIZE) if self.launch.stop.lanes >> lane & 1]
+
+    @property
+    def access(self):
+        """(space, address, bytes, whether it wrote) of the access that was refused last."""
+        cdef Stop* stop = &self.launch.stop
+        return stop.space, stop.address, stop.nbytes, stop.write
+
+    def value(self, size_t thread, int64_t index):
+        return slot(&self.stopped().block.warps[thread // WARP_SIZE], index)[thread % WARP_SIZE]
+
+    def set_value(self, size_t thread, int64_t index, uint64_t value):
+        slot(self.stopped(), index)[thread % WARP_SIZE] = value
+
+    def read(self, size_t thread, uint64_t address, uint64_t nbytes):
+        """Bytes at a generic address. If the thread may not read them: None, and it alone is the one that stopped."""
+        cdef Access access = byte_access(self.stopped(), self.launch.stop.op, GENERIC, nbytes, False)
+        cdef uint8_t* host = ricci_locate(&access, thread % WARP_SIZE, address)
+        return None if host == NULL else host[:nbytes]
+
+    def waits(self):
+        """In a deadlock, the step at which each live thread of the block waits."""
+        cdef Warp* warps = self.stopped().block.warps
+        cdef int number, lane
+        found = {}
+        for number in range(<int>self.launch.warps_per_block):
+            for lane in range(WARP_SIZE):
+                if warps[number].live >> lane & 1:
+                    found[number * WARP_SIZE + lane] = waited_at(&warps[number], lane) - self.launch.ops
+        return found

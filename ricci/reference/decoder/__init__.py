@@ -1,0 +1,1 @@
+"""Turns a kernel, and the functions it calls, into one list of the engine's operations."""

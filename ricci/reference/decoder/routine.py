@@ -1,0 +1,251 @@
+"""One function being decoded: its frame and scopes, and what rules use to name operands and emit steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ricci.ptx.syntax import (
+    Address,
+    Double,
+    Function,
+    Instruction,
+    Label,
+    Malformed,
+    Name,
+    Operand,
+    Pair,
+    Scope,
+    Single,
+    Variable,
+    Vector,
+)
+from ricci.reference.decoder import specials
+from ricci.reference.decoder.forms import Form, Unsupported, rule_for
+from ricci.reference.decoder.layout import aligned
+from ricci.reference.decoder.literals import bits_of
+from ricci.reference.decoder.names import Meaning, Names, Placed, Register
+from ricci.reference.decoder.steps import Mark, Slot, Step
+from ricci.reference.decoder.types import PRED, Space, Type
+
+if TYPE_CHECKING:
+    from ricci.reference.decoder.program import Builder
+
+SINK = Name("_")
+
+
+class Routine:
+    def __init__(self, builder: Builder, function: Function) -> None:
+        self.builder = builder
+        self.pool = builder.pool
+        self.function = function
+        self.names = Names(self.pool)
+        self.body: list[Step | Mark] = []
+        self.entry, self.ending = Mark(), Mark()
+        self.callees: list[Routine] = []
+        self.frame_bytes, self.frame_alignment = 0, 16
+        self.instruction = Instruction(function.name, (), None, function.line, None)
+        self._temporaries = 0
+        self.names.open()
+
+    # Statements
+
+    def decode(self, scope: Scope) -> None:
+        self.names.open()
+        # Labels first, since a branch may go forward.
+        for statement in sorted(scope.statements, key=lambda each: not isinstance(each, Label)):
+            if not isinstance(statement, Label):
+                break
+            self._checked(statement, declare_label=True)
+        for statement in scope.statements:
+            if isinstance(statement, Scope):
+                self.decode(statement)
+            else:
+                self._checked(statement)
+        self.names.close()
+
+    def _checked(self, statement: Instruction | Label | Variable, declare_label: bool = False) -> None:
+        try:
+            if isinstance(statement, Instruction):
+                self._decode_instruction(statement)
+            elif isinstance(statement, Variable):
+                self.declare(statement)
+            elif declare_label:
+                self.names.declare(statement.name, Mark() if statement.targets is None else statement)
+            elif statement.targets is None:
+                self.body.append(self.label(Name(statement.name)))
+        except Malformed as error:
+            raise self.builder.unit.error(statement.line, error) from None
+        except Unsupported as what:
+            self.builder.unsupported.setdefault(str(what), statement.line)
+
+    def declare(self, variable: Variable) -> None:
+        if variable.space == "reg":
+            self.names.declare_register(variable)
+        elif variable.space in ("local", "param"):
+            self.names.declare(variable.name, self.in_frame(variable))
+        else:
+            self.names.declare(variable.name, variable)
+
+    def in_frame(self, variable: Variable) -> Placed:
+        return Placed(variable, Space.LOCAL, self.pool.frame, self.reserve(variable.nbytes, variable.alignment))
+
+    def reserve(self, nbytes: int, alignment: int) -> int:
+        offset = aligned(self.frame_bytes, alignment)
+        self.frame_bytes, self.frame_alignment = offset + nbytes, max(self.frame_alignment, alignment)
+        return offset
+
+    def _decode_instruction(self, instruction: Instruction) -> None:
+        self.instruction, self._temporaries = instruction, 0
+        form, start = Form(instruction), len(self.body)
+        rule_for(form)(self, form)
+        if instruction.guard is None or len(self.body) == start:
+            return
+        guard = self.read(Name(instruction.guard.name), PRED)
+        only = self.body[start]
+        if len(self.body) == start + 1 and isinstance(only, Step):
+            only.guard, only.guard_negated = guard, instruction.guard.negated
+        else:
+            # Going round them is right even if one of the steps writes the guard.
+            after = Mark()
+            self.body.insert(start, Step("jump", (), (after,), instruction, guard, not instruction.guard.negated))
+            self.body.append(after)
+
+    # Steps
+
+    def emit(self, name: str, *slots: Slot, facts: Sequence[int | Mark] = (), guard: Slot | None = None) -> Step:
+        step = Step(name, slots, facts, self.instruction, guard)
+        self.body.append(step)
+        return step
+
+    def temporary(self) -> Slot:
+        self._temporaries += 1
+        return self.pool.temporary(self._temporaries - 1)
+
+    def compute(self, name: str, *sources: Slot, facts: Sequence[int] = ()) -> Slot:
+        """Emits a step whose result is a temporary."""
+        result = self.temporary()
+        self.emit(name, result, *sources, facts=facts)
+        return result
+
+    def apply(self, name: str, operands: Sequence[Operand], types: Sequence[Type], facts: Sequence[int] = ()) -> None:
+        """Emits an instruction that is one step: a result, then sources."""
+        sources = map(self.read, operands[1:], types[1:])
+        self.emit(name, self.write(operands[0], types[0]), *sources, facts=facts)
+
+    def constant(self, value: int) -> Slot:
+        return self.pool.constant(value % 2**64)
+
+    def plus(self, base: Slot, offset: int) -> Slot:
+        return self.compute("add", base, self.constant(offset)) if offset else base
+
+    # Operands
+
+    def read(self, operand: Operand, type: Type, wide: bool = False) -> Slot:
+        """A source. With `wide`, its register may be larger than `type`."""
+        if isinstance(operand, int | Single | Double):
+            return self.constant(bits_of(operand, type))
+        if isinstance(operand, Vector) and len(operand.items) == 1:
+            return self.read(operand.items[0], type, wide)
+        slot = self.register(operand, type, wide).slots[0]
+        assert isinstance(operand, Name)
+        if operand.negated:
+            if type is not PRED:
+                raise Malformed(f"! negates only predicates, and {operand.name} is not one.")
+            return self.compute("not", slot)
+        return self.plus(slot, operand.offset)
+
+    def read_any(self, operand: Operand, type: Type, wide: bool = False) -> Slot:
+        """A source that may also be a special register or an address."""
+        if not isinstance(operand, Name):
+            return self.read(operand, type, wide)
+        meaning = self.find(operand.name)
+        if isinstance(meaning, Placed):
+            return self.plus(meaning.base, meaning.offset + _displacement(operand, meaning))
+        if meaning is None and (function := self.builder.unit.functions.get(operand.name)):
+            return self.constant(self.builder.statics.function_address(function))
+        special = specials.read(self, operand.name) if meaning is None else None
+        return self.read(operand, type, wide) if special is None else special
+
+    def write(self, operand: Operand, type: Type, wide: bool = False) -> Slot:
+        if isinstance(operand, Vector) and len(operand.items) == 1:
+            operand = operand.items[0]
+        if isinstance(operand, Name) and operand != Name(operand.name):
+            raise Malformed("a result is a plain register.")
+        return self.pool.sink if operand == SINK else self.register(operand, type, wide).slots[0]
+
+    def write_both(self, operand: Operand, first: Type, second: Type) -> tuple[Slot, Slot]:
+        """The results of `a|b`, of which the second is optional."""
+        if isinstance(operand, Pair):
+            return self.write(operand.first, first), self.write(operand.second, second)
+        return self.write(operand, first), self.pool.sink
+
+    def elements(self, operand: Operand, count: int, type: Type, written: bool) -> list[Slot]:
+        """The slots of `count` values, with two for each of 128 bits."""
+        vector = self.find(operand.name) if isinstance(operand, Name) and count > 1 else None
+        if isinstance(vector, Register) and vector.width == count:
+            return list(vector.slots)
+        items = operand.items if isinstance(operand, Vector) else (operand,)
+        if len(items) != count:
+            raise Malformed(f"{self.instruction.name} takes {count} in braces here, not {len(items)}.")
+        if type.bits == 128:
+            return [slot for item in items for slot in self._halves(item, type, written)]
+        # In braces, integer and float registers mix.
+        loose = type if count == 1 or type.kind == "p" else type._replace(kind="b")
+        access = self.write if written else self.read
+        return [access(item, loose if isinstance(item, Name) else type, True) for item in items]
+
+    def _halves(self, operand: Operand, type: Type, written: bool) -> Sequence[Slot]:
+        if written and operand == SINK:
+            return self.pool.sink, self.pool.sink
+        if isinstance(operand, int) and not written:
+            return self.constant(operand), self.constant(operand >> 64)
+        return self.register(operand, type).slots
+
+    def register(self, operand: Operand, type: Type, wide: bool = False) -> Register:
+        if not isinstance(operand, Name):
+            raise Malformed(f"{self.instruction.name} needs a .{type.name} register where it has something else.")
+        found = self.find(operand.name)
+        if not isinstance(found, Register) or found.width > 1:
+            known = found or operand.name in self.builder.unit.functions or specials.exists(operand.name)
+            problem = "is not a plain register. Move it into one." if known else "is not declared. Add a .reg for it."
+            raise Malformed(f"{operand.name[:200]} {problem}")
+        declared = found.type
+        fits = declared.bits == type.bits or (wide and 128 > declared.bits > type.bits > 1)
+        clashes = {declared.kind, type.kind} in ({"f", "u"}, {"f", "s"}) and not (declared.is_pair or type.is_pair)
+        if not fits or clashes:
+            raise Malformed(f"{self.instruction.name} needs .{type.name}, but {operand.name} is .{declared.name}.")
+        return found
+
+    def label(self, operand: Operand) -> Mark:
+        found = self.find(operand.name) if isinstance(operand, Name) else None
+        if not isinstance(found, Mark):
+            raise Malformed(f"{operand.name[:200] if isinstance(operand, Name) else 'the target'} is not a label here.")
+        return found
+
+    def address(self, operand: Operand, space: Space) -> tuple[Slot, list[int]]:
+        """The base, and the first facts of a memory operation: its space, offset and address mask."""
+        if isinstance(operand, Name) and isinstance(self.find(operand.name), Placed):
+            operand = Address(operand._replace(offset=0), operand.offset)
+        if not isinstance(operand, Address) or operand.coordinates:
+            raise Malformed(f"{self.instruction.name} needs an address in square brackets.")
+        base, offset = self.constant(0), operand.offset
+        meaning = self.find(operand.base.name) if operand.base else None
+        if operand.base and isinstance(meaning, Placed):
+            if space not in (Space.GENERIC, meaning.space, Space[meaning.variable.space.upper()]):
+                raise Malformed(f"{operand.base.name} is in .{meaning.variable.space} memory. Use that space.")
+            space, base = meaning.space, meaning.base
+            offset += meaning.offset + _displacement(operand.base, meaning)
+        elif operand.base:
+            bits = 64 if space <= Space.GLOBAL or not isinstance(meaning, Register) else max(meaning.type.bits, 16)
+            base = self.read(operand.base, Type(f"u{min(bits, 64)}", min(bits, 64), "u"))
+            base = self.compute("and", base, self.constant(0xFFFF)) if bits == 16 else base
+        return base, [space, offset, -1 if space <= Space.GLOBAL else 0xFFFFFFFF]
+
+    def find(self, name: str) -> Meaning | None:
+        meaning = self.names.find(name) or self.builder.unit.variables.get(name)
+        return self.builder.place(meaning) if isinstance(meaning, Variable) else meaning
+
+
+def _displacement(name: Name, placed: Placed) -> int:
+    return name.offset + name.element * placed.variable.element_bytes * placed.variable.width

@@ -1,0 +1,83 @@
+"""The special registers, such as `%tid.x`."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+from ricci.reference import hardware
+from ricci.reference.decoder.forms import Unsupported
+from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.types import U32, U64
+
+if TYPE_CHECKING:
+    from ricci.reference.decoder.routine import Routine
+    from ricci.reference.launch import Shape
+
+_BY_AXIS = {
+    "%tid": "thread_index",
+    "%ctaid": "block_index",
+    "%clusterid": "cluster_index",
+    "%cluster_ctaid": "index_in_cluster",
+}
+_VARYING: dict[str, tuple[str, int]] = {
+    **{f"{name}.{letter}": (step, axis) for name, step in _BY_AXIS.items() for axis, letter in enumerate("xyz")},
+    "%laneid": ("lane_number", 0),
+    "%warpid": ("warp_number", 0),
+    "%cluster_ctarank": ("rank_in_cluster", 0),
+    **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), ("nanoseconds", 0)),
+}
+_FIXED = {"%nwarpid": hardware.WARPS_PER_SM, "%nsmid": hardware.SM_COUNT}
+_PER_LAUNCH = re.compile(
+    r"%(?:(?:ntid|nctaid|nclusterid|cluster_nctaid)\.[xyz]|cluster_nctarank|is_explicit_cluster|gridid"
+    r"|(?:dynamic|total|aggr)_smem_size|envreg[12])"
+)
+_LANE_MASKS = {"eq": (1, 0), "lt": (1, -1), "le": (2, -1), "ge": (-1, 0), "gt": (-2, 0)}  # (a << lane) + b
+_DERIVED = ("%smid", "%clock_hi", "%globaltimer_hi", *(f"%lanemask_{which}" for which in _LANE_MASKS))
+_OTHERS = re.compile(
+    r"%(?:pm\d(?:_64)?|envreg\d+|reserved_smem_offset\w+|current_graph_exec|n?(?:tid|ctaid|clusterid)(?:\.w)?)"
+)
+
+
+def exists(name: str) -> bool:
+    return name in _VARYING or name in _FIXED or name in _DERIVED or bool(_PER_LAUNCH.fullmatch(name))
+
+
+def read(code: Routine, name: str) -> Slot | None:
+    """None if there is no such special register."""
+    if name in _VARYING:
+        return code.compute(_VARYING[name][0], facts=[_VARYING[name][1]])
+    if name in _FIXED:
+        return code.constant(_FIXED[name])
+    if _PER_LAUNCH.fullmatch(name):
+        return code.pool.deferred(name)
+    if name == "%smid":
+        return code.compute("rem", code.compute("block_serial"), code.constant(hardware.SM_COUNT), facts=U32.integer)
+    if name in ("%clock_hi", "%globaltimer_hi"):
+        return code.compute("shr", code.compute("nanoseconds"), code.constant(32), facts=U64.integer)
+    if name in _DERIVED:
+        shifted, added = _LANE_MASKS[name[-2:]]
+        return code.plus(code.compute("shl", code.constant(shifted), code.compute("lane_number")), added)
+    if _OTHERS.fullmatch(name):
+        raise Unsupported(f"the special register {name}")
+    return None
+
+
+def of_launch(shape: Shape, static_shared: int, serial: int, workspace: int) -> dict[object, int]:
+    """The values that are the same throughout one launch."""
+    cluster = shape.cluster or (1, 1, 1)
+    clusters = [blocks // each for blocks, each in zip(shape.grid, cluster, strict=True)]
+    axes = {"%ntid": shape.block, "%nctaid": shape.grid, "%nclusterid": clusters, "%cluster_nctaid": cluster}
+    return {
+        **{f"{name}.{letter}": each[axis] for name, each in axes.items() for axis, letter in enumerate("xyz")},
+        "%cluster_nctarank": math.prod(cluster),
+        "%is_explicit_cluster": shape.cluster is not None,
+        "%gridid": serial,
+        "%dynamic_smem_size": shape.shared,
+        "%total_smem_size": shape.shared + static_shared,
+        "%aggr_smem_size": shape.shared + static_shared + hardware.RESERVED_SHARED,
+        # Where cooperative groups look for the counter of a grid-wide barrier.
+        "%envreg1": workspace >> 32,
+        "%envreg2": workspace & 0xFFFFFFFF,
+    }

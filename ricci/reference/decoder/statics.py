@@ -1,0 +1,134 @@
+"""A module's `.global` and `.const` variables, and the addresses of its functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ricci.ptx.bodies import Unit
+from ricci.ptx.parser import OPAQUE_HANDLES
+from ricci.ptx.syntax import Double, Function, Instruction, Malformed, Name, Operand, Scope, Single, Variable, Vector
+from ricci.reference import _memory
+from ricci.reference.decoder.forms import Unsupported
+from ricci.reference.decoder.layout import Extent, next_address
+from ricci.reference.decoder.literals import bits_of
+from ricci.reference.decoder.types import TYPES, Space
+
+_FIRST_FUNCTION = 7 << 56  # in no space, so that reading a function faults
+_CONSTANT_BYTES = 64 << 10
+
+
+class Statics:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.placed: dict[Variable, Extent] = {}
+        self.constants: list[Extent] = []
+        self._function_numbers = {function: number for number, function in enumerate(unit.functions.values())}
+        self._pointed_to: list[Function] | None = None
+
+    def place_all(self) -> None:
+        variables = [
+            variable
+            for variable in self.unit.variables.values()
+            if variable.space in ("global", "const") and not variable.external and variable.type in TYPES
+        ]
+        for step in (self._allocate, self._initialize):
+            for variable in variables:
+                try:
+                    step(variable)
+                except (Malformed, Unsupported) as error:
+                    raise self.unit.error(variable.line, error) from None
+
+    def extent(self, variable: Variable) -> Extent:
+        if variable not in self.placed:
+            if variable.type in OPAQUE_HANDLES or variable.space == "tex":
+                raise Unsupported(f"the texture or surface {variable.name}")
+            if variable.external:
+                raise Malformed(f"{variable.name} is declared .extern, but nothing defines it. Link its module in.")
+            self._allocate(variable)  # declared inside a function
+            self._initialize(variable)
+        return self.placed[variable]
+
+    def release(self) -> None:
+        while self.placed:
+            _memory.release(self.placed.popitem()[1].host)
+
+    def function_address(self, function: Function) -> int:
+        return _FIRST_FUNCTION + 16 * self._function_numbers[function]
+
+    def pointed_to(self) -> list[Function]:
+        """The functions whose address is taken, which an indirect call may reach."""
+        if self._pointed_to is None:
+            defined = {name: function for name, function in self.unit.functions.items() if function.body}
+            operands = [variable.initializer for variable in self.unit.variables.values()]
+            for function in defined.values():
+                operands += _moved(self.unit.body(function))
+            names = (leaf.name for operand in operands for leaf in _leaves(operand) if isinstance(leaf, Name))
+            taken = dict.fromkeys(defined[name] for name in names if name in defined)
+            self._pointed_to = [function for function in taken if not function.is_kernel]
+        return self._pointed_to
+
+    def _allocate(self, variable: Variable) -> None:
+        is_constant = variable.space == "const"
+        if is_constant and variable.nbytes + sum(each.nbytes for each in self.constants) > _CONSTANT_BYTES:
+            raise Malformed(f"{variable.name} takes the module past 64 KiB of .const memory. Use .global.")
+        host = _memory.allocate(min(variable.nbytes, 2**62), variable.alignment)
+        if not host:
+            raise Malformed(f"{variable.name} needs {variable.nbytes:,} bytes, more than is free. Make it smaller.")
+        start = next_address(self.constants, variable.alignment) if is_constant else host
+        self.placed[variable] = Extent(variable.name, Space[variable.space.upper()], start, variable.nbytes, host)
+        if is_constant:
+            self.constants.append(self.placed[variable])
+
+    def _initialize(self, variable: Variable) -> None:
+        if variable.initializer is not None:
+            extents = variable.extents + (variable.width,) * (variable.width > 1)
+            _memory.write(self.placed[variable].host, self._encoded(variable.initializer, variable, extents))
+
+    def _encoded(self, value: Operand, variable: Variable, extents: tuple[int, ...]) -> bytes:
+        size = variable.element_bytes
+        if not isinstance(value, Vector):
+            if not math.prod(extents):
+                raise Malformed(f"{variable.name} has no room for its initializer. Enlarge it.")
+            return (self._bits(value, variable) % (1 << 8 * size)).to_bytes(size, "little")
+        row = size * math.prod(extents[1:])
+        data = b"".join(
+            self._encoded(item, variable, extents[1:]).ljust(row if isinstance(item, Vector) else 0, b"\0")
+            for item in value.items
+        )
+        if len(data) > size * math.prod(extents):
+            raise Malformed(f"the initializer of {variable.name} is longer than the variable. Enlarge it.")
+        return data
+
+    def _bits(self, value: Operand, variable: Variable) -> int:
+        if isinstance(value, int | Single | Double):
+            return bits_of(value, TYPES[variable.type])
+        if not isinstance(value, Name):
+            raise Malformed("an initializer holds only constants and addresses.")
+        if value.name in self.unit.functions:
+            address = self.function_address(self.unit.functions[value.name])
+        elif (target := self.unit.variables.get(value.name)) and target.space in ("global", "const"):
+            extent = self.extent(target)
+            address = extent.start + value.element * target.element_bytes + extent.space.window * value.generic
+        else:
+            raise Malformed(f"{value.name} is no .global or .const variable, and no function. Declare it.")
+        address += value.offset
+        return (address & value.byte_mask) // (value.byte_mask & -value.byte_mask) if value.byte_mask else address
+
+
+def _leaves(operand: Operand | None) -> Iterator[Operand | None]:
+    if isinstance(operand, Vector):
+        for item in operand.items:
+            yield from _leaves(item)
+    else:
+        yield operand
+
+
+def _moved(scope: Scope) -> Iterator[Operand | None]:
+    for statement in scope.statements:
+        if isinstance(statement, Scope):
+            yield from _moved(statement)
+        elif isinstance(statement, Variable):
+            yield statement.initializer
+        elif isinstance(statement, Instruction) and statement.name.startswith(("mov.", "cvta.")):
+            yield from statement.operands

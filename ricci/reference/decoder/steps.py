@@ -1,0 +1,68 @@
+"""What the decoder produces: the engine's operations, and the pool of constants and registers they name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ricci.ptx.syntax import Instruction
+
+Slot = int  # a register, or the complement of a constant's index
+
+
+@dataclass(eq=False)
+class Mark:
+    """A place between steps. `index` is known once they have been put in order."""
+
+    index: int = -1
+
+
+@dataclass(eq=False)
+class Step:
+    name: str
+    slots: Sequence[Slot]
+    facts: Sequence[int | Mark]
+    origin: Instruction
+    guard: Slot | None = None
+    guard_negated: bool = False
+    request: str = ""  # what a `stop` asks of the host
+    returns_to: Mark | None = None  # set on the jump into a function, and placed just after it
+
+
+class Pool:
+    """Hands out slots for one kernel."""
+
+    def __init__(self) -> None:
+        self.register_count = 0
+        self.constants: list[int | Mark] = []
+        self.named: dict[object, Slot] = {}
+        self._by_value: dict[int | Mark, Slot] = {}
+        self._temporaries: list[Slot] = []
+        self.sink, self.carry, self.frame = self.registers(3)
+
+    def registers(self, count: int) -> range:
+        self.register_count += count
+        return range(self.register_count - count, self.register_count)
+
+    def temporary(self, number: int) -> Slot:
+        """Shared by all instructions, since none keeps one."""
+        while number >= len(self._temporaries):
+            self._temporaries += self.registers(1)
+        return self._temporaries[number]
+
+    def constant(self, value: int | Mark) -> Slot:
+        if value not in self._by_value:
+            self._by_value[value] = ~len(self.constants)
+            self.constants.append(value)
+        return self._by_value[value]
+
+    def deferred(self, name: object) -> Slot:
+        """A constant whose value is known only after decoding, or at each launch."""
+        if name not in self.named:
+            self.named[name] = ~len(self.constants)
+            self.constants.append(0)
+        return self.named[name]
+
+    def settle(self, name: object, value: int) -> None:
+        if name in self.named:
+            self.constants[~self.named.pop(name)] = value

@@ -1,0 +1,48 @@
+/* Turns a kernel's addresses into the host's. Every access goes through here, and is checked. */
+#ifndef RICCI_ACCESS_H
+#define RICCI_ACCESS_H
+
+#include "machine.h"
+
+/* One instruction's access, with the region that it last hit, since its lanes mostly share one. */
+typedef struct {
+    Warp* warp;
+    const Op* op;
+    Space space;
+    uint64_t nbytes, alignment;
+    bool write;
+
+    Space found_in;
+    uint64_t start, room, lane_stride;
+    uint8_t* host;
+} Access;
+
+/* NULL, with the machine's `stop` filled in, for an address that the kernel must not use. */
+uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address);
+
+static inline uint8_t* locate(Access* access, uint32_t lane, uint64_t address) {
+    if (address - access->start < access->room && !(address & (access->alignment - 1)))
+        return access->host + (address - access->start) + lane * access->lane_stride;
+    return ricci_locate(access, lane, address);
+}
+
+/* The first facts of every memory operation. Operand 0 is the address register. */
+enum { SPACE, OFFSET, ADDRESS_MASK, ELEMENTS, FIRST_OTHER_FACT };
+
+static inline uint64_t address_in(const Op* op, uint64_t base) {
+    return (base + op->facts[OFFSET]) & op->facts[ADDRESS_MASK];
+}
+
+static inline Access access_of(Warp* warp, const Op* op, uint64_t element_bytes, bool write) {
+    uint64_t nbytes = element_bytes * op->facts[ELEMENTS];
+    Access access = {warp, op, (Space)op->facts[SPACE], nbytes, nbytes, write};
+    return access;
+}
+
+/* An access to bytes that need no alignment. */
+static inline Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, bool write) {
+    Access access = {warp, op, space, nbytes, 1, write};
+    return access;
+}
+
+#endif

@@ -1,0 +1,69 @@
+/* Atomics. Kernels run one at a time and lanes in turn, so each is a plain read and write.
+ *
+ * Operands: the address, then for each element its result, its value, and the replacement of a compare-and-swap. */
+#include "access.h"
+#include "formats.h"
+
+enum { OPERATION = FIRST_OTHER_FACT, TYPE, FORMAT = TYPE + 2, FLAGS };
+enum { ADD, MIN, MAX, AND, OR, XOR, INCREMENT, DECREMENT, EXCHANGE, COMPARE_AND_SWAP };
+enum { NOT_A_FLOAT = -1 };
+
+static uint64_t integer_update(uint64_t old, uint64_t value, int64_t operation, Integer type) {
+    switch (operation) {
+        case ADD: return old + value;
+        case MIN: return ranked(value, type) < ranked(old, type) ? value : old;
+        case MAX: return ranked(value, type) > ranked(old, type) ? value : old;
+        case AND: return old & value;
+        case OR: return old | value;
+        case XOR: return old ^ value;
+        case INCREMENT: return old >= value ? 0 : old + 1;
+        case DECREMENT: return !old || old > value ? value : old - 1;
+        default: return value;
+    }
+}
+
+static uint64_t float_update(uint64_t old, uint64_t value, int64_t operation, FormatId id, Space space) {
+    if (operation != ADD) return extreme(old, value, id, 0, operation == MAX);
+    if (id == F64) return double_result(to_double(old) + to_double(value), old, value, value);
+    if (id != F32) return half_fma(widened(old, id), 1, widened(value, id), id);
+    bool flush = space == GLOBAL;
+    return flushed(single_result(to_float(flushed(old, id, flush)) + to_float(flushed(value, id, flush))), id, flush);
+}
+
+static uint64_t updated(uint64_t old, uint64_t value, const int64_t* facts, Space space) {
+    if (facts[FORMAT] == NOT_A_FLOAT) return integer_update(old, value, facts[OPERATION], integer_type(facts + TYPE));
+    uint64_t low = float_update(old, value, facts[OPERATION], (FormatId)facts[FORMAT], space);
+    if (!(facts[FLAGS] & PAIR)) return low;
+    return (low & 0xFFFF) | float_update(old >> 16, value >> 16, facts[OPERATION], (FormatId)facts[FORMAT], space)
+                                << 16;
+}
+
+HANDLER(atomic) {
+    enum { MOST_ELEMENTS = 8 };
+    const int64_t* facts = op->facts;
+    size_t size = facts[TYPE] / 8;
+    uint64_t all = low_bits(facts[TYPE]);
+    bool swaps = facts[OPERATION] == COMPARE_AND_SWAP;
+    Access access = access_of(warp, op, size, true);
+    EACH(lane, mask) {
+        uint64_t old[MOST_ELEMENTS] = {0};
+        bool expected = true;
+        uint8_t* host = locate(&access, lane, address_in(op, OPERAND(0)[lane]));
+        if (!host) return false;
+        for (int index = 0; index < facts[ELEMENTS]; index++) {
+            memcpy(&old[index], host + index * size, size);
+            expected &= !swaps || old[index] == (OPERAND(2 + 3 * index)[lane] & all);
+        }
+        for (int index = 0; expected && index < facts[ELEMENTS]; index++) {
+            uint64_t fresh =
+                updated(old[index], OPERAND(2 + swaps + 3 * index)[lane] & all, facts, access.found_in) & all;
+            memcpy(host + index * size, &fresh, size);
+            warp->launch->changes += fresh != old[index];
+        }
+        for (int index = 0; index < facts[ELEMENTS]; index++) OPERAND(1 + 3 * index)[lane] = old[index];
+    }
+    warp->polled = true;
+    return true;
+}
+
+const OpKind ricci_atomic_ops[] = {{"atomic", atomic}, {NULL}};

@@ -1,0 +1,62 @@
+/* A block's sixteen barriers. As on a GPU, a warp arrives once all its lanes have, and counts as 32 threads. */
+#include <string.h>
+
+#include "machine.h"
+
+enum { ID, COUNT, VOTE, RESULT }; /* operands */
+enum { ARRIVE, SYNC, COUNT_VOTES, ALL_VOTES, ANY_VOTES }; /* the one fact */
+
+static void release(Block* block, Barrier* barrier) {
+    EACH(number, barrier->waiting) {
+        Warp* warp = &block->warps[number];
+        EACH(lane, warp->at_barrier) {
+            int64_t mode = waited_at(warp, lane)->facts[0];
+            if (mode < COUNT_VOTES) continue;
+            OPERAND_OF(lane, RESULT) = mode == COUNT_VOTES ? barrier->votes
+                                       : mode == ALL_VOTES ? barrier->votes == barrier->voters
+                                                           : barrier->votes != 0;
+        }
+        warp->at_barrier = 0, warp->arrived = false;
+    }
+    memset(barrier, 0, sizeof(Barrier));
+}
+
+static void release_if_complete(Block* block, Barrier* barrier) {
+    uint32_t expected = barrier->expected ? barrier->expected : block->live_warps * WARP_SIZE;
+    if (barrier->arrived && barrier->arrived >= expected) release(block, barrier);
+}
+
+bool ricci_settle_barriers(Warp* warp) {
+    Block* block = warp->block;
+    if (!warp->live) {
+        for (int id = 0; id < BARRIERS; id++) release_if_complete(block, &block->barriers[id]);
+        return true;
+    }
+    if (warp->at_barrier != warp->live || warp->arrived) return true;
+    int leader = lowest_bit(warp->live);
+    uint32_t id = (uint32_t)OPERAND_OF(leader, ID), count = (uint32_t)OPERAND_OF(leader, COUNT);
+    if (id >= BARRIERS || count % WARP_SIZE) return stop(warp, waited_at(warp, leader), warp->live, BAD_BARRIER);
+    EACH(lane, warp->live) {
+        if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* stuck, which the scheduler reports */
+    }
+    Barrier* barrier = &block->barriers[id];
+    barrier->arrived += WARP_SIZE, barrier->expected = count;
+    EACH(lane, warp->live) {
+        if (waited_at(warp, lane)->facts[0] < COUNT_VOTES) continue;
+        barrier->voters++, barrier->votes += OPERAND_OF(lane, VOTE) & 1;
+    }
+    if (waited_at(warp, leader)->facts[0] == ARRIVE) {
+        warp->at_barrier = 0;
+    } else {
+        warp->arrived = true, barrier->waiting |= 1u << warp->number;
+    }
+    release_if_complete(block, barrier);
+    return true;
+}
+
+HANDLER(barrier) {
+    warp->at_barrier |= mask;
+    return ricci_settle_barriers(warp);
+}
+
+const OpKind ricci_barrier_ops[] = {{"barrier", barrier, true}, {NULL}};

@@ -1,0 +1,54 @@
+/* Branches, and the end of a thread. Each lane's `next` has already moved past the operation. */
+#include "machine.h"
+
+enum { STARVATION_LIMIT = 1 << 16, COST_OF_SPINNING = STARVATION_LIMIT / 16 };
+
+/* A loop may be waiting for another warp, or for lanes of its own that it keeps from running. */
+static void note_loop(Warp* warp, uint32_t looping) {
+    Launch* launch = warp->launch;
+    bool spinning = warp->polled && launch->changes == warp->changes_seen;
+    launch->polled |= warp->polled;
+    warp->polled = false, warp->changes_seen = launch->changes, warp->yielded = spinning;
+    if (!(runnable(warp) & ~looping)) {
+        warp->starvation = 0;
+    } else if ((warp->starvation += spinning ? COST_OF_SPINNING : 1) >= STARVATION_LIMIT) {
+        warp->starvation = 0, warp->parked |= looping;
+    }
+}
+
+/* Facts: the target. */
+HANDLER(jump) {
+    EACH(lane, mask) warp->next[lane] = (uint32_t)op->facts[0];
+    if (&warp->launch->ops[op->facts[0]] <= op) note_loop(warp, mask);
+    return true;
+}
+
+/* The target has been through local memory, where a kernel can overwrite it. */
+HANDLER(jump_indirect) {
+    const uint64_t* target = OPERAND(0);
+    EACH(lane, mask) {
+        if (target[lane] >= warp->launch->op_count) return stop(warp, op, 1u << lane, BAD_JUMP);
+        warp->next[lane] = (uint32_t)target[lane];
+    }
+    return true;
+}
+
+HANDLER(exit_thread) {
+    warp->live &= ~mask;
+    if (!warp->live) warp->block->live_warps--, warp->block->cluster->live_warps--;
+    return ricci_settle_collectives(warp) && ricci_settle_barriers(warp);
+}
+
+HANDLER(ask_host) { return stop(warp, op, mask, REQUESTED); }
+
+/* Threads run one at a time, so a fence or a sleep is only a sign that they may be waiting. */
+HANDLER(note_poll) {
+    warp->polled = true;
+    return true;
+}
+
+const OpKind ricci_control_ops[] = {
+    {"jump", jump, true},        {"jump_indirect", jump_indirect, true},
+    {"exit", exit_thread, true}, {"stop", ask_host, true},
+    {"poll", note_poll},         {NULL},
+};

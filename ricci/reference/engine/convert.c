@@ -1,0 +1,71 @@
+/* Conversions. Facts: the target type and the source type (two facts each), flags, the rounding. */
+#include "formats.h"
+
+enum { TARGET = 0, SOURCE = 2, FLAGS = 4, ROUNDING, TO_WHOLE };
+
+static inline double whole(double value, Rounding rounding) {
+    return rounding == TOWARD_ZERO ? trunc(value)
+           : rounding == DOWNWARD  ? floor(value)
+           : rounding == UPWARD    ? ceil(value)
+                                   : rint(value);
+}
+
+static inline uint64_t integer_to_integer(uint64_t bits, Integer from, Integer to, bool saturate) {
+    uint64_t value = extended(bits, from), highest = to.mask - to.sign;
+    if (!saturate) return extended(value, to);
+    if (from.sign && (int64_t)value < 0) return (int64_t)value < (int64_t)(0 - to.sign) ? 0 - to.sign : value;
+    return value > highest ? highest : value;
+}
+
+static inline uint64_t integer_to_float(uint64_t bits, Integer from, const int64_t* facts) {
+    uint64_t value = extended(bits, from);
+    bool negative = from.sign && (int64_t)value < 0;
+    FormatId to = (FormatId)facts[TARGET];
+    return finished(rounded(negative, negative ? 0 - value : value, 0, to, (Rounding)facts[ROUNDING]), to,
+                    facts[FLAGS]);
+}
+
+static inline uint64_t float_to_integer(uint64_t bits, Integer to, const int64_t* facts) {
+    FormatId from = (FormatId)facts[SOURCE];
+    double value = whole(widened(flushed(bits, from, facts[FLAGS] & FLUSH_SOURCE), from), (Rounding)facts[ROUNDING]);
+    if (value != value) return from == F64 || to.bits == 64 ? extended(UINT64_C(1) << (to.bits - 1), to) : 0;
+    if (value <= -(double)to.sign) return 0 - to.sign;
+    if (value >= (double)(to.mask - to.sign)) return to.mask - to.sign;
+    return value < 0 ? (uint64_t)(int64_t)value : (uint64_t)value;
+}
+
+/* Conversions to and from double precision keep a NaN's sign and the top of its payload. */
+static inline uint64_t converted_nan(uint64_t bits, FormatId from, FormatId to) {
+    if (from != F64 && to != F64) return canonical_nan(to);
+    int change = FORMATS[to].fraction_bits - FORMATS[from].fraction_bits;
+    uint64_t payload = bits & low_bits(FORMATS[from].fraction_bits);
+    payload = (change < 0 ? payload >> -change : payload << change) | UINT64_C(1) << (FORMATS[to].fraction_bits - 1);
+    return (bits & sign_bit(from) ? sign_bit(to) : 0) | (FORMATS[to].largest + 1) | payload;
+}
+
+static inline uint64_t float_to_float(uint64_t bits, const int64_t* facts) {
+    FormatId from = (FormatId)facts[SOURCE], to = (FormatId)facts[TARGET];
+    Rounding rounding = (Rounding)facts[ROUNDING];
+    double value = widened(flushed(bits, from, facts[FLAGS] & FLUSH_SOURCE), from);
+    if (facts[TO_WHOLE]) value = whole(value, rounding);
+    bits = value == value ? narrowed(value, to, rounding) : converted_nan(bits, from, to);
+    if (facts[FLAGS] & FINITE && value == value && magnitude(bits, to) > FORMATS[to].largest) bits--;
+    bits = finished(bits, to, facts[FLAGS]);
+    return to == TF32 ? bits << 13 : bits;
+}
+
+#define TYPE(name, position) Integer name = integer_type(op->facts + position)
+
+LANEWISE(between_integers, 1, TYPE(from, SOURCE);
+         TYPE(to, TARGET), integer_to_integer(a, from, to, op->facts[FLAGS] & SATURATE))
+LANEWISE(from_integer, 1, TYPE(from, SOURCE), integer_to_float(a, from, op->facts))
+LANEWISE(to_integer, 1, TYPE(to, TARGET), float_to_integer(a, to, op->facts))
+LANEWISE(between_floats, 1, , float_to_float(a, op->facts))
+
+const OpKind ricci_convert_ops[] = {
+    {"integer_to_integer", between_integers},
+    {"integer_to_float", from_integer},
+    {"float_to_integer", to_integer},
+    {"float_to_float", between_floats},
+    {NULL},
+};

@@ -1,0 +1,155 @@
+/* Floating-point formats as bit patterns, with exact widening and correctly rounded narrowing. */
+#ifndef RICCI_FORMATS_H
+#define RICCI_FORMATS_H
+
+#include <math.h>
+#include <string.h>
+
+#include "machine.h"
+
+typedef enum { F16, BF16, F32, F64, TF32, E4M3, E5M2 } FormatId;
+typedef enum { NEAREST_EVEN, TOWARD_ZERO, DOWNWARD, UPWARD, NEAREST_AWAY } Rounding;
+enum {
+    FLUSH = 1, /* .ftz */
+    SATURATE = 2, /* to [0, 1] */
+    RELU = 4,
+    FINITE = 8, /* .satfinite */
+    KEEP_NAN = 16,
+    XOR_SIGNS = 32,
+    PAIR = 64, /* two 16-bit values in each register */
+    FLUSH_SOURCE = 128,
+    ZERO_OUT_OF_BOUNDS = 256, /* .oob */
+};
+
+typedef struct {
+    int exponent_bits, fraction_bits;
+    uint64_t largest; /* finite magnitude */
+} Format;
+
+static const Format FORMATS[] = {
+    {5, 10, 0x7BFF},  {8, 7, 0x7F7F}, {8, 23, 0x7F7FFFFF}, {11, 52, UINT64_C(0x7FEFFFFFFFFFFFFF)},
+    {8, 10, 0x3FBFF}, {4, 3, 0x7E},   {5, 2, 0x7B},
+};
+
+#define DEFAULT_NAN_64 UINT64_C(0xFFF8000000000000)
+#define OUT_OF_BOUNDS_NAN 0x7FF7 /* what a tensor copy fills with */
+#define QUIET_BIT_64 (UINT64_C(1) << 51)
+
+static inline float to_float(uint64_t bits) {
+    uint32_t word = (uint32_t)bits;
+    float value;
+    return memcpy(&value, &word, 4), value;
+}
+
+static inline double to_double(uint64_t bits) {
+    double value;
+    return memcpy(&value, &bits, 8), value;
+}
+
+static inline uint64_t bits_of_float(float value) {
+    uint32_t word;
+    return memcpy(&word, &value, 4), word;
+}
+
+static inline uint64_t bits_of_double(double value) {
+    uint64_t bits;
+    return memcpy(&bits, &value, 8), bits;
+}
+
+static inline uint64_t sign_bit(FormatId id) {
+    return UINT64_C(1) << (FORMATS[id].exponent_bits + FORMATS[id].fraction_bits);
+}
+static inline uint64_t magnitude(uint64_t bits, FormatId id) { return bits & (sign_bit(id) - 1); }
+static inline int bias(FormatId id) { return (1 << (FORMATS[id].exponent_bits - 1)) - 1; }
+static inline uint64_t one(FormatId id) { return (uint64_t)bias(id) << FORMATS[id].fraction_bits; }
+static inline uint64_t canonical_nan(FormatId id) { return id == F64 ? DEFAULT_NAN_64 : sign_bit(id) - 1; }
+/* E4M3 has no infinity. */
+static inline bool is_nan(uint64_t bits, FormatId id) {
+    return magnitude(bits, id) > FORMATS[id].largest + (id != E4M3);
+}
+
+static inline uint64_t flushed(uint64_t bits, FormatId id, bool flush) {
+    return flush && !(magnitude(bits, id) >> FORMATS[id].fraction_bits) ? bits & sign_bit(id) : bits;
+}
+
+static inline double widened(uint64_t bits, FormatId id) {
+    if (id == F32) return to_float(bits);
+    if (id == F64) return to_double(bits);
+    const Format* format = &FORMATS[id];
+    uint64_t size = magnitude(bits, id);
+    /* Placed in a double's fields, the value is only a power of two away. */
+    double value = to_double(size << (52 - format->fraction_bits)) * to_double((uint64_t)(2046 - bias(id)) << 52);
+    if (size > format->largest) value = is_nan(bits, id) ? NAN : INFINITY;
+    return bits & sign_bit(id) ? -value : value;
+}
+
+/* significand * 2^exponent, rounded. */
+static inline uint64_t rounded(bool negative, uint64_t significand, int exponent, FormatId id, Rounding rounding) {
+    const Format* format = &FORMATS[id];
+    uint64_t sign = negative ? sign_bit(id) : 0, kept;
+    if (!significand) return sign;
+    bool away = rounding == (negative ? DOWNWARD : UPWARD),
+         nearest = rounding == NEAREST_EVEN || rounding == NEAREST_AWAY;
+    int lowest = 1 - bias(id), top = exponent + bit_length(significand) - 1;
+    if (top < lowest) top = lowest;
+    int dropped = top - format->fraction_bits - exponent;
+    if (dropped <= 0) {
+        kept = significand << -dropped;
+    } else if (dropped > 63) {
+        kept = away;
+    } else {
+        uint64_t rest = significand & low_bits(dropped), half = UINT64_C(1) << (dropped - 1);
+        kept = significand >> dropped;
+        kept += nearest ? rest > half || (rest == half && (rounding == NEAREST_AWAY || kept & 1)) : away && rest;
+    }
+    uint64_t size = ((uint64_t)(top - lowest) << format->fraction_bits) + kept;
+    return sign | (size > format->largest ? format->largest + (nearest || away) : size);
+}
+
+static inline uint64_t narrowed(double value, FormatId id, Rounding rounding) {
+    uint64_t bits = bits_of_double(value), fraction = bits & low_bits(52);
+    int field = bits >> 52 & 0x7FF;
+    if (field == 0x7FF)
+        return fraction ? canonical_nan(id) : (bits >> 63 ? sign_bit(id) : 0) | (FORMATS[id].largest + 1);
+    return rounded(bits >> 63, field ? fraction | UINT64_C(1) << 52 : fraction, (field ? field : 1) - 1075, id,
+                   rounding);
+}
+
+/* Applies .ftz, .sat and .relu to a result. */
+static inline uint64_t finished(uint64_t bits, FormatId id, int64_t flags) {
+    if (is_nan(bits, id)) return flags & SATURATE ? 0 : bits;
+    bits = flushed(bits, id, flags & FLUSH);
+    if (flags & (SATURATE | RELU) && bits & sign_bit(id)) return 0;
+    return flags & SATURATE && bits > one(id) ? one(id) : bits;
+}
+
+/* a * b + c for a 16-bit format. The product is exact, and the sum is rounded to odd so that narrowing is right. */
+static inline uint64_t half_fma(double a, double b, double c, FormatId id) {
+    double product = a * b, sum = product + c, from_c = sum - product;
+    double error = (product - (sum - from_c)) + (c - from_c);
+    uint64_t bits = bits_of_double(sum);
+    if (isfinite(sum) && error != 0 && !(bits & 1)) bits += (error > 0) == (sum > 0) ? 1 : -1;
+    return narrowed(to_double(bits), id, NEAREST_EVEN);
+}
+
+static inline uint64_t single_result(float value) { return value == value ? bits_of_float(value) : canonical_nan(F32); }
+
+/* A double-precision NaN keeps its payload. */
+static inline uint64_t double_result(double value, uint64_t a, uint64_t b, uint64_t c) {
+    if (value == value) return bits_of_double(value);
+    return (is_nan(b, F64) ? b : is_nan(c, F64) ? c : is_nan(a, F64) ? a : DEFAULT_NAN_64) | QUIET_BIT_64;
+}
+
+static inline uint64_t extreme(uint64_t a, uint64_t b, FormatId id, int64_t flags, bool greatest) {
+    uint64_t sign = sign_bit(id), all = sign | (sign - 1), forced_sign = (a ^ b) & sign;
+    bool a_is_nan = is_nan(a, id), b_is_nan = is_nan(b, id);
+    if (flags & KEEP_NAN ? a_is_nan || b_is_nan : a_is_nan && b_is_nan)
+        return id == F64 ? b | QUIET_BIT_64 : canonical_nan(id);
+    a = flushed(a, id, flags & FLUSH) & (flags & XOR_SIGNS ? sign - 1 : all);
+    b = flushed(b, id, flags & FLUSH) & (flags & XOR_SIGNS ? sign - 1 : all);
+    uint64_t a_rank = a & sign ? ~a & all : a | sign, b_rank = b & sign ? ~b & all : b | sign;
+    uint64_t chosen = b_is_nan || (!a_is_nan && (a_rank > b_rank) == greatest) ? a : b;
+    return flags & XOR_SIGNS ? chosen | forced_sign : chosen;
+}
+
+#endif

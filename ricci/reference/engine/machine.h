@@ -1,0 +1,253 @@
+/* The machine that runs decoded PTX: warps of 32 lanes, and one handler for each operation.
+ *
+ * A register holds 64 bits in each lane. Bits above an instruction's type mean nothing, so readers mask
+ * them, and a predicate is bit 0. Loads and conversions extend to all 64, as they may write a wider register. */
+#ifndef RICCI_MACHINE_H
+#define RICCI_MACHINE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16 };
+
+typedef uint64_t Lanes[WARP_SIZE];
+typedef struct Warp Warp;
+typedef struct Op Op;
+
+/* Runs `op` in the lanes of `mask`. Returns false to stop the machine, with `Launch.stop` filled in. */
+typedef bool (*Handler)(Warp* warp, const Op* op, uint32_t mask);
+/* Completes an operation for which every lane of `members` has waited, perhaps at different instructions. */
+typedef bool (*Collective)(Warp* warp, uint32_t members);
+
+typedef struct {
+    const char* name;
+    Handler run;
+    bool steers; /* it moves lanes, or makes them wait */
+    Collective together;
+    bool aligned; /* all 32 lanes must be at this very instruction */
+} OpKind;
+
+struct Op {
+    OpKind kind;
+    const int64_t* slots; /* operands: a register, or the complement of a constant's index */
+    const int64_t* facts; /* what the decoder worked out; each handler lists its own */
+    int64_t slot_count;
+    int64_t guard; /* a slot, if `guarded` */
+    bool guarded, guard_negated;
+};
+
+/* A generic address is a host address, or else a space's number in the top byte over a 32-bit offset. */
+typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONSTANT, PARAMETER } Space;
+enum { SPACE_SHIFT = 56 };
+
+typedef struct {
+    uint64_t start, end;
+    uint64_t host; /* where `start` really is; for shared memory, an offset into the block's */
+} Region;
+
+typedef struct {
+    const Region* regions; /* ascending and disjoint */
+    size_t count;
+} Table;
+
+enum { ALLOCATED, LENT, LENT_READ_ONLY, SHARED_VARIABLES, CONSTANT_VARIABLES, PARAMETERS, TABLES };
+
+typedef enum {
+    FINISHED,
+    PAUSED, /* so that signals can be handled */
+    REQUESTED, /* by the `stop` operation, which the host resumes or not */
+    OUT_OF_BOUNDS,
+    MISALIGNED,
+    READ_ONLY,
+    DEADLOCK,
+    BAD_BARRIER,
+    NOT_A_MEMBER,
+    BAD_JUMP,
+    NO_MEMORY,
+    PARTIAL_WARP,
+} Reason;
+
+typedef struct {
+    Reason reason;
+    Warp* warp;
+    const Op* op;
+    uint32_t lanes;
+    Space space;
+    uint64_t address, nbytes;
+    bool write;
+} Stop;
+
+typedef struct {
+    uint32_t arrived, expected; /* in threads; `expected` is 0 when all that are left take part */
+    uint32_t waiting; /* warps */
+    uint32_t votes, voters;
+} Barrier;
+
+typedef struct Launch Launch;
+typedef struct Cluster Cluster;
+
+typedef struct {
+    Cluster* cluster;
+    Warp* warps;
+    uint8_t* shared;
+    uint32_t index[3], rank, live_warps;
+    Barrier barriers[BARRIERS];
+} Block;
+
+struct Warp {
+    Launch* launch;
+    Block* block;
+    Lanes *registers, *constants;
+    uint8_t* local;
+    uint32_t number;
+    uint32_t live, gathering, at_barrier; /* lanes: not exited; waiting for other lanes; waiting for the block */
+    uint32_t parked; /* lanes that have looped for so long that the others go first */
+    bool arrived, polled, yielded;
+    uint32_t starvation;
+    uint64_t changes_seen;
+    uint32_t next[WARP_SIZE]; /* each lane's next operation */
+};
+
+/* The blocks that start and end together: one, unless the launch has clusters. */
+struct Cluster {
+    Cluster* following;
+    Block* blocks;
+    Warp* warps;
+    void* storage;
+    uint64_t serial;
+    uint32_t index[3], live_warps;
+};
+
+struct Launch {
+    /* Filled in by the host. */
+    const Op* ops;
+    Lanes* constants;
+    uint64_t op_count, entry, register_count;
+    uint64_t local_bytes, shared_bytes;
+    uint32_t grid[3], block[3], cluster[3];
+    uint64_t most_resident, first_resident; /* clusters */
+    Table tables[TABLES];
+
+    Stop stop;
+    uint64_t steps, changes; /* operations run; writes that another thread could see */
+    bool polled;
+    uint32_t warps_per_block, blocks_per_cluster;
+    uint16_t thread_index[3][MAX_THREADS];
+    uint64_t cluster_count, started, resident;
+    Cluster *first, *spare;
+    Cluster** turn; /* the link to the cluster that runs next */
+    uint32_t next_warp;
+    bool ran;
+    uint64_t changes_seen, idle_rounds, polling_rounds;
+};
+
+void ricci_begin(Launch* launch);
+Reason ricci_resume(Launch* launch);
+void ricci_end(Launch* launch);
+/* Every table of operations, each ended by a row with no name, and then NULL. */
+extern const OpKind* const ricci_op_tables[];
+
+extern const OpKind ricci_control_ops[], ricci_barrier_ops[], ricci_collective_ops[], ricci_special_ops[],
+    ricci_memory_ops[], ricci_atomic_ops[], ricci_integer_ops[], ricci_bit_ops[], ricci_float_ops[],
+    ricci_convert_ops[], ricci_matrix_move_ops[];
+
+/* Lets go of the lanes whose wait is over. Call it when lanes start to wait, or exit. */
+bool ricci_settle_collectives(Warp* warp);
+/* The handler of every collective operation. Operand 0 names the lanes that take part. */
+bool ricci_gather(Warp* warp, const Op* op, uint32_t mask);
+bool ricci_settle_barriers(Warp* warp);
+
+#ifdef __GNUC__
+static inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
+static inline int bit_length(uint64_t bits) { return bits ? 64 - __builtin_clzll(bits) : 0; }
+#else
+static inline int bit_length(uint64_t bits) { return bits ? 1 + bit_length(bits >> 1) : 0; }
+static inline int lowest_bit(uint32_t bits) { return bit_length(bits & (0 - bits)) - 1; }
+#endif
+
+static inline uint64_t low_bits(uint64_t count) { return count >= 64 ? UINT64_MAX : (UINT64_C(1) << count) - 1; }
+
+static inline uint64_t* slot(const Warp* warp, int64_t index) {
+    return index < 0 ? warp->constants[~index] : warp->registers[index];
+}
+
+/* The operation at which a lane waits. */
+static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->launch->ops[warp->next[lane] - 1]; }
+
+static inline uint32_t runnable(const Warp* warp) { return warp->live & ~warp->gathering & ~warp->at_barrier; }
+
+static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason) {
+    Stop* why = &warp->launch->stop;
+    why->reason = reason, why->warp = warp, why->op = op, why->lanes = lanes;
+    return false;
+}
+
+#define HANDLER(name) static bool name(Warp* warp, const Op* op, uint32_t mask)
+#define COLLECTIVE(name) static bool name(Warp* warp, uint32_t members)
+#define OPERAND(position) slot(warp, op->slots[position])
+/* One waiting lane's operand. */
+#define OPERAND_OF(lane, position) slot(warp, waited_at(warp, lane)->slots[position])[lane]
+#define EACH(lane, lanes)                                                                             \
+    for (uint32_t lane##s_left = (lanes), lane; lane##s_left && (lane = lowest_bit(lane##s_left), 1); \
+         lane##s_left &= lane##s_left - 1)
+
+#if defined(__GNUC__) && !defined(__clang__)
+#define INDEPENDENT _Pragma("GCC ivdep")
+#else
+#define INDEPENDENT
+#endif
+
+/* Like EACH, with a second copy of the body for a full warp, which the compiler can unroll and vectorize. */
+#define ALL_OR_EACH(lane, lanes, ...)                                                  \
+    if ((lanes) == UINT32_MAX) {                                                       \
+        INDEPENDENT for (uint32_t lane = 0; lane < WARP_SIZE; lane++) { __VA_ARGS__; } \
+    } else {                                                                           \
+        EACH(lane, lanes) {                                                            \
+            __VA_ARGS__;                                                               \
+        }                                                                              \
+    }
+
+/* A handler that stores `value` in operand 0, from the sources a, b, c and e. `setup` runs once. */
+#define LANEWISE(name, sources, setup, value)                                                  \
+    HANDLER(name) {                                                                            \
+        uint64_t* result = OPERAND(0);                                                         \
+        const uint64_t *as = OPERAND(1), *bs = OPERAND(sources > 1 ? 2 : 1);                   \
+        const uint64_t *cs = OPERAND(sources > 2 ? 3 : 1), *es = OPERAND(sources > 3 ? 4 : 1); \
+        setup;                                                                                 \
+        ALL_OR_EACH(lane, mask, {                                                              \
+            uint64_t a = as[lane], b = bs[lane], c = cs[lane], e = es[lane];                   \
+            (void)b, (void)c, (void)e;                                                         \
+            result[lane] = (value);                                                            \
+        })                                                                                     \
+        return true;                                                                           \
+    }
+
+/* An integer type, as two facts: its width, and whether it is signed. */
+typedef struct {
+    uint64_t bits, mask, sign;
+} Integer;
+
+static inline Integer integer_type(const int64_t* facts) {
+    Integer type = {facts[0], low_bits(facts[0]), facts[1] ? UINT64_C(1) << (facts[0] - 1) : 0};
+    return type;
+}
+
+static inline uint64_t extended(uint64_t value, Integer type) { return ((value & type.mask) ^ type.sign) - type.sign; }
+/* A key whose unsigned order is the order of the type's values. */
+static inline uint64_t ranked(uint64_t value, Integer type) { return (value & type.mask) ^ type.sign; }
+
+static inline int64_t clamped(int64_t value, int64_t lowest, int64_t highest) {
+    return value < lowest ? lowest : value > highest ? highest : value;
+}
+
+/* For types of up to 32 bits. */
+static inline int64_t saturated(int64_t value, Integer type) {
+    return clamped(value, -(int64_t)type.sign, type.mask - type.sign);
+}
+
+/* A comparison is the set of outcomes for which it holds. */
+enum { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
+#define OUTCOME(a, b) ((a) < (b) ? LESS : (a) == (b) ? EQUAL : (a) > (b) ? GREATER : UNORDERED)
+
+#endif

@@ -1,0 +1,163 @@
+/* Loads and stores, and the check behind them. The host is little-endian, like a GPU. */
+#include <string.h>
+
+#include "access.h"
+
+static const Region* find(const Table* table, uint64_t address, uint64_t nbytes) {
+    size_t low = 0, high = table->count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (table->regions[middle].end <= address) low = middle + 1;
+        else high = middle;
+    }
+    if (low == table->count) return NULL;
+    const Region* region = &table->regions[low];
+    return region->start <= address && nbytes <= region->end - address ? region : NULL;
+}
+
+static uint8_t* refuse(Access* access, uint32_t lane, Space space, uint64_t address, Reason reason) {
+    Stop* why = &access->warp->launch->stop;
+    why->space = space, why->address = address, why->nbytes = access->nbytes, why->write = access->write;
+    stop(access->warp, access->op, 1u << lane, reason);
+    return NULL;
+}
+
+uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
+    Warp* warp = access->warp;
+    const Table* tables = warp->launch->tables;
+    Space space = access->space;
+    uint64_t address = given, nbytes = access->nbytes;
+    if (space == GENERIC) {
+        /* Half a window early, so that an index just below a variable is still reported in its space. */
+        uint64_t window = (given + (UINT64_C(1) << (SPACE_SHIFT - 1))) >> SPACE_SHIFT;
+        space = window >= SHARED && window <= PARAMETER ? (Space)window : GLOBAL;
+        if (space != GLOBAL) address -= window << SPACE_SHIFT;
+    }
+    /* A device function's parameters lie in local memory, below the addresses of the kernel's. */
+    if (space == PARAMETER && address < warp->launch->local_bytes) space = LOCAL;
+    Region stack = {0, warp->launch->local_bytes, (uintptr_t)warp->local};
+    Table local = {&stack, 1};
+    const Region* region;
+    bool writable = space == SHARED || space == LOCAL;
+    if (space == GLOBAL) {
+        region = find(&tables[ALLOCATED], address, nbytes);
+        if (!region) region = find(&tables[LENT], address, nbytes);
+        writable = region != NULL;
+        if (!region) region = find(&tables[LENT_READ_ONLY], address, nbytes);
+    } else {
+        int which = space == SHARED ? SHARED_VARIABLES : space == CONSTANT ? CONSTANT_VARIABLES : PARAMETERS;
+        region = find(space == LOCAL ? &local : &tables[which], address, nbytes);
+    }
+    if (address & (access->alignment - 1)) return refuse(access, lane, space, address, MISALIGNED);
+    if (!region) return refuse(access, lane, space, address, OUT_OF_BOUNDS);
+    if (access->write && !writable) return refuse(access, lane, space, address, READ_ONLY);
+    access->found_in = space;
+    access->start = region->start + (given - address), access->room = region->end - region->start - nbytes + 1;
+    access->host = (uint8_t*)(uintptr_t)(region->host + (space == SHARED ? (uintptr_t)warp->block->shared : 0));
+    access->lane_stride = space == LOCAL ? warp->launch->local_bytes : 0;
+    return access->host + (address - region->start) + lane * access->lane_stride;
+}
+
+/* Finds each lane's address on the host. */
+static bool locate_lanes(Access* access, uint32_t mask, uint8_t** hosts) {
+    const Op* op = access->op;
+    const uint64_t* base = slot(access->warp, op->slots[0]);
+    int first = lowest_bit(mask);
+    if (!ricci_locate(access, first, address_in(op, base[first]))) return false;
+    /* Mostly, all lie in the first lane's region. */
+    const Access region = *access;
+    const uint64_t offset = op->facts[OFFSET], address_mask = op->facts[ADDRESS_MASK];
+    uint64_t outside = 0, all_bits = 0;
+    ALL_OR_EACH(lane, mask, {
+        uint64_t address = (base[lane] + offset) & address_mask, into = address - region.start;
+        outside |= into | (region.room - 1 - into), all_bits |= address;
+        hosts[lane] = (uint8_t*)((uintptr_t)region.host + into + lane * region.lane_stride);
+    })
+    if (!(outside >> 63) && !(all_bits & (region.alignment - 1))) return true;
+    EACH(lane, mask) {
+        if (!(hosts[lane] = locate(access, lane, address_in(op, base[lane])))) return false;
+    }
+    return true;
+}
+
+/* Operands: the address, then each element. */
+#define TRANSFER(name, Element, write, statement)                            \
+    HANDLER(name) {                                                          \
+        uint8_t* hosts[WARP_SIZE];                                           \
+        Access access = access_of(warp, op, sizeof(Element), write);         \
+        if (!locate_lanes(&access, mask, hosts)) return false;               \
+        for (int64_t index = 1; index < op->slot_count; index++) {           \
+            uint64_t* lanes = OPERAND(index);                                \
+            EACH(lane, mask) {                                               \
+                uint8_t* host = hosts[lane] + (index - 1) * sizeof(Element); \
+                Element value;                                               \
+                statement;                                                   \
+            }                                                                \
+        }                                                                    \
+        warp->launch->changes += write && access.found_in != LOCAL;          \
+        return true;                                                         \
+    }
+#define LOAD(name, Element) \
+    TRANSFER(name, Element, false, (memcpy(&value, host, sizeof(value)), lanes[lane] = (uint64_t)value))
+#define STORE(name, Element) \
+    TRANSFER(name, Element, true, (value = (Element)lanes[lane], memcpy(host, &value, sizeof(value))))
+
+LOAD(load_u8, uint8_t)
+LOAD(load_s8, int8_t)
+LOAD(load_u16, uint16_t)
+LOAD(load_s16, int16_t)
+LOAD(load_u32, uint32_t)
+LOAD(load_s32, int32_t)
+LOAD(load_64, uint64_t)
+STORE(store_8, uint8_t)
+STORE(store_16, uint16_t)
+STORE(store_32, uint32_t)
+STORE(store_64, uint64_t)
+
+/* Operand `which` is a frame, and the fact of the same number an offset in it. */
+static uint8_t* locate_in_frame(Warp* warp, const Op* op, uint32_t lane, int which, uint64_t nbytes) {
+    Access access = byte_access(warp, op, LOCAL, nbytes, true);
+    return ricci_locate(&access, lane, OPERAND(which)[lane] + op->facts[which]);
+}
+
+/* Operands: the frames to copy to and from. Facts: the offsets in them, and the size. */
+HANDLER(copy_between_frames) {
+    EACH(lane, mask) {
+        uint8_t* target = locate_in_frame(warp, op, lane, 0, op->facts[2]);
+        uint8_t* source = target ? locate_in_frame(warp, op, lane, 1, op->facts[2]) : NULL;
+        if (!source) return false;
+        memmove(target, source, op->facts[2]);
+    }
+    return true;
+}
+
+/* Operands: the frame, then the registers. Facts: their offset in the frame; whether to save or restore them. */
+HANDLER(spill) {
+    EACH(lane, mask) {
+        uint8_t* saved = locate_in_frame(warp, op, lane, 0, 8 * (op->slot_count - 1));
+        if (!saved) return false;
+        for (int64_t index = 1; index < op->slot_count; index++, saved += 8) {
+            if (op->facts[1]) memcpy(saved, &OPERAND(index)[lane], 8);
+            else memcpy(&OPERAND(index)[lane], saved, 8);
+        }
+    }
+    return true;
+}
+
+const OpKind ricci_memory_ops[] = {
+    {"load.u8", load_u8},
+    {"load.s8", load_s8},
+    {"load.u16", load_u16},
+    {"load.s16", load_s16},
+    {"load.u32", load_u32},
+    {"load.s32", load_s32},
+    {"load.u64", load_64},
+    {"load.s64", load_64},
+    {"store.8", store_8},
+    {"store.16", store_16},
+    {"store.32", store_32},
+    {"store.64", store_64},
+    {"copy_between_frames", copy_between_frames},
+    {"spill", spill},
+    {NULL},
+};

@@ -1,0 +1,230 @@
+/* Decides what runs next.
+ *
+ * Within a warp, the lanes at the earliest operation go first, so diverged lanes meet again. Warps take
+ * turns. One cluster is resident at a time, and more only when the resident ones seem to wait for others. */
+#include <fenv.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "machine.h"
+
+enum {
+    STEPS_PER_TURN = 1 << 14,
+    STEPS_PER_PAUSE = 1 << 18,
+    IDLE_ROUNDS_BEFORE_DOUBLING = 32,
+    POLLING_ROUNDS_BEFORE_ADDING = 1024,
+    POISON = 0xFF, /* a NaN in every float type, so that reading unwritten shared memory shows */
+};
+
+const OpKind* const ricci_op_tables[] = {
+    ricci_control_ops, ricci_barrier_ops, ricci_collective_ops,  ricci_special_ops,
+    ricci_memory_ops,  ricci_atomic_ops,  ricci_integer_ops,     ricci_bit_ops,
+    ricci_float_ops,   ricci_convert_ops, ricci_matrix_move_ops, NULL,
+};
+
+static uint32_t passing_guard(const Warp* warp, const Op* op) {
+    const uint64_t* guard = slot(warp, op->guard);
+    uint32_t lanes = 0;
+    for (int lane = 0; lane < WARP_SIZE; lane++) lanes |= (uint32_t)(guard[lane] & 1) << lane;
+    return op->guard_negated ? ~lanes : lanes;
+}
+
+/* Runs the lanes of `group` from `at` until they branch, wait, or reach other lanes at `rejoin`. */
+static bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin) {
+    const Op* ops = warp->launch->ops;
+    uint32_t first = at, mask = 0;
+    for (; at != rejoin; at++) {
+        const Op* op = &ops[at];
+        mask = op->guarded ? group & passing_guard(warp, op) : group;
+        if (!mask) continue;
+        if (op->kind.steers) break;
+        if (!op->kind.run(warp, op, mask)) return false;
+    }
+    warp->launch->steps += at - first + 1;
+    ALL_OR_EACH(lane, group, warp->next[lane] = at + (at != rejoin))
+    return at == rejoin || ops[at].kind.run(warp, &ops[at], mask);
+}
+
+static bool run_warp(Warp* warp) {
+    uint64_t deadline = warp->launch->steps + STEPS_PER_TURN;
+    warp->yielded = false;
+    while (!warp->yielded && warp->launch->steps < deadline) {
+        uint32_t ready = runnable(warp) & ~warp->parked, group = 0, earliest = UINT32_MAX, rejoin = UINT32_MAX;
+        if (!ready) {
+            warp->parked = 0;
+            break;
+        }
+        uint32_t spread = 0;
+        for (int lane = 1; lane < WARP_SIZE; lane++) spread |= warp->next[lane] ^ warp->next[0];
+        if (!spread) earliest = warp->next[0], group = ready;
+        EACH(lane, spread ? ready : 0) {
+            uint32_t at = warp->next[lane];
+            if (at == earliest) {
+                group |= 1u << lane;
+            } else if (at < earliest) {
+                rejoin = earliest, earliest = at, group = 1u << lane;
+            } else if (at < rejoin) {
+                rejoin = at;
+            }
+        }
+        if (!run_group(warp, group, earliest, rejoin)) return false;
+    }
+    return true;
+}
+
+static void free_clusters(Cluster* cluster) {
+    while (cluster) {
+        Cluster* following = cluster->following;
+        free(cluster->blocks), free(cluster->warps), free(cluster->storage), free(cluster);
+        cluster = following;
+    }
+}
+
+static Cluster* new_cluster(Launch* launch) {
+    size_t register_bytes = launch->register_count * sizeof(Lanes), local_bytes = launch->local_bytes * WARP_SIZE;
+    size_t shared_bytes = (launch->shared_bytes + 15) & ~(size_t)15;
+    Cluster* cluster = calloc(1, sizeof(Cluster));
+    if (!cluster) return NULL;
+    cluster->blocks = calloc(launch->blocks_per_cluster, sizeof(Block));
+    cluster->warps = calloc(launch->blocks_per_cluster * launch->warps_per_block, sizeof(Warp));
+    cluster->storage =
+        calloc(launch->blocks_per_cluster, shared_bytes + launch->warps_per_block * (register_bytes + local_bytes));
+    if (!cluster->blocks || !cluster->warps || !cluster->storage) {
+        free_clusters(cluster);
+        return NULL;
+    }
+    uint8_t* unused = cluster->storage;
+    for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++) {
+        Block* block = &cluster->blocks[rank];
+        block->cluster = cluster, block->rank = rank;
+        block->warps = &cluster->warps[rank * launch->warps_per_block];
+        block->shared = unused, unused += shared_bytes;
+        for (uint32_t number = 0; number < launch->warps_per_block; number++) {
+            Warp* warp = &block->warps[number];
+            warp->launch = launch, warp->block = block, warp->number = number, warp->constants = launch->constants;
+            warp->registers = (Lanes*)unused, unused += register_bytes;
+            warp->local = unused, unused += local_bytes;
+        }
+    }
+    return cluster;
+}
+
+static void reset_block(Launch* launch, Block* block) {
+    uint32_t threads = launch->block[0] * launch->block[1] * launch->block[2], rank = block->rank;
+    for (int axis = 0; axis < 3; axis++) {
+        block->index[axis] = block->cluster->index[axis] * launch->cluster[axis] + rank % launch->cluster[axis];
+        rank /= launch->cluster[axis];
+    }
+    block->live_warps = launch->warps_per_block;
+    memset(block->barriers, 0, sizeof(block->barriers));
+    memset(block->shared, POISON, launch->shared_bytes);
+    launch->steps += launch->shared_bytes / sizeof(Lanes);
+    for (uint32_t number = 0; number < launch->warps_per_block; number++) {
+        Warp* warp = &block->warps[number];
+        warp->live = (uint32_t)low_bits(threads - number * WARP_SIZE);
+        warp->parked = warp->starvation = 0;
+        for (int lane = 0; lane < WARP_SIZE; lane++) warp->next[lane] = (uint32_t)launch->entry;
+    }
+}
+
+/* Starts up to `count` more clusters. */
+static bool admit(Launch* launch, uint64_t count) {
+    for (; count && launch->started < launch->cluster_count && launch->resident < launch->most_resident; count--) {
+        Cluster* cluster = launch->spare ? launch->spare : new_cluster(launch);
+        if (!cluster) return false;
+        launch->spare = cluster->following;
+        uint64_t position = cluster->serial = launch->started++;
+        for (int axis = 0; axis < 3; axis++) {
+            uint32_t extent = launch->grid[axis] / launch->cluster[axis];
+            cluster->index[axis] = position % extent, position /= extent;
+        }
+        cluster->live_warps = launch->blocks_per_cluster * launch->warps_per_block;
+        for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++) reset_block(launch, &cluster->blocks[rank]);
+        cluster->following = NULL;
+        *launch->turn = cluster;
+        launch->turn = &cluster->following;
+        launch->resident++;
+    }
+    return true;
+}
+
+/* Called when every resident cluster has had its turn, so `turn` is the end of their list. */
+static bool start_round(Launch* launch) {
+    uint64_t wanted = launch->started ? 1 : launch->first_resident;
+    if (launch->resident) {
+        launch->idle_rounds = launch->polled && launch->changes == launch->changes_seen ? launch->idle_rounds + 1 : 0;
+        launch->polling_rounds += launch->polled;
+        wanted = launch->idle_rounds >= IDLE_ROUNDS_BEFORE_DOUBLING
+                     ? launch->resident
+                     : launch->polling_rounds >= POLLING_ROUNDS_BEFORE_ADDING;
+    }
+    if (wanted) launch->idle_rounds = launch->polling_rounds = 0;
+    launch->polled = false, launch->changes_seen = launch->changes;
+    bool admitted = admit(launch, wanted);
+    launch->turn = &launch->first;
+    return admitted;
+}
+
+static void end_turn(Launch* launch, Cluster* cluster) {
+    launch->next_warp = 0, launch->ran = false;
+    if (cluster->live_warps) {
+        launch->turn = &cluster->following;
+        return;
+    }
+    *launch->turn = cluster->following;
+    cluster->following = launch->spare, launch->spare = cluster;
+    launch->resident--;
+}
+
+static Reason run(Launch* launch) {
+    uint64_t deadline = launch->steps + STEPS_PER_PAUSE;
+    while (launch->steps < deadline) {
+        Cluster* cluster = *launch->turn;
+        if (!cluster) {
+            if (!start_round(launch)) return NO_MEMORY;
+            if (!launch->first) return FINISHED;
+        } else if (launch->next_warp < launch->blocks_per_cluster * launch->warps_per_block) {
+            Warp* warp = &cluster->warps[launch->next_warp];
+            launch->ran |= runnable(warp) != 0;
+            if (!run_warp(warp)) return launch->stop.reason;
+            launch->next_warp++;
+        } else if (cluster->live_warps && !launch->ran) {
+            Warp* stuck = cluster->warps;
+            while (!stuck->live) stuck++;
+            stop(stuck, waited_at(stuck, lowest_bit(stuck->live)), stuck->live, DEADLOCK);
+            return DEADLOCK;
+        } else {
+            end_turn(launch, cluster);
+        }
+    }
+    return PAUSED;
+}
+
+void ricci_begin(Launch* launch) {
+    const uint32_t *block = launch->block, *grid = launch->grid, *cluster = launch->cluster;
+    launch->warps_per_block = (block[0] * block[1] * block[2] + WARP_SIZE - 1) / WARP_SIZE;
+    launch->blocks_per_cluster = cluster[0] * cluster[1] * cluster[2];
+    launch->cluster_count = (uint64_t)grid[0] * grid[1] * grid[2] / launch->blocks_per_cluster;
+    launch->turn = &launch->first;
+    for (uint32_t thread = 0; thread < launch->warps_per_block * WARP_SIZE; thread++) {
+        launch->thread_index[0][thread] = thread % block[0];
+        launch->thread_index[1][thread] = thread / block[0] % block[1];
+        launch->thread_index[2][thread] = thread / block[0] / block[1];
+    }
+}
+
+Reason ricci_resume(Launch* launch) {
+    /* The process may flush subnormals, as after torch.set_flush_denormal. */
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
+    launch->stop.reason = run(launch);
+    fesetenv(&callers);
+    return launch->stop.reason;
+}
+
+void ricci_end(Launch* launch) {
+    free_clusters(launch->first);
+    free_clusters(launch->spare);
+    launch->first = launch->spare = NULL;
+}

@@ -1,0 +1,37 @@
+/* The special registers that vary within a launch. The others are constants. Fact 0 is the axis, if any. */
+#include <time.h>
+
+#include "machine.h"
+
+#define SPECIAL(name, value)                            \
+    HANDLER(name) {                                     \
+        uint64_t* result = OPERAND(0);                  \
+        ALL_OR_EACH(lane, mask, result[lane] = (value)) \
+        return true;                                    \
+    }
+#define AXIS (op->facts[0])
+
+SPECIAL(thread_index, warp->launch->thread_index[AXIS][warp->number * WARP_SIZE + lane])
+SPECIAL(block_index, warp->block->index[AXIS])
+SPECIAL(cluster_index, warp->block->cluster->index[AXIS])
+SPECIAL(index_in_cluster, warp->block->index[AXIS] % warp->launch->cluster[AXIS])
+SPECIAL(rank_in_cluster, warp->block->rank)
+SPECIAL(block_serial, warp->block->cluster->serial * warp->launch->blocks_per_cluster + warp->block->rank)
+SPECIAL(warp_number, warp->number)
+SPECIAL(lane_number, lane)
+
+HANDLER(nanoseconds) {
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    uint64_t* result = OPERAND(0);
+    EACH(lane, mask) result[lane] = now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
+    return true;
+}
+
+const OpKind ricci_special_ops[] = {
+    {"thread_index", thread_index},       {"block_index", block_index},
+    {"cluster_index", cluster_index},     {"index_in_cluster", index_in_cluster},
+    {"rank_in_cluster", rank_in_cluster}, {"block_serial", block_serial},
+    {"warp_number", warp_number},         {"lane_number", lane_number},
+    {"nanoseconds", nanoseconds},         {NULL},
+};

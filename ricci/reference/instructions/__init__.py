@@ -1,0 +1,14 @@
+"""The rules that turn each PTX instruction into the engine's operations, by family."""
+
+from ricci.reference.instructions import (  # noqa: F401
+    comparisons,
+    control,
+    conversions,
+    floats,
+    integers,
+    logic,
+    matrix_moves,
+    memory,
+    moves,
+    synchronization,
+)

@@ -1,0 +1,61 @@
+"""`cvt` in all its forms."""
+
+from __future__ import annotations
+
+from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.types import B32, FLOATS, INTEGERS, ROUNDINGS, S32, Flag, Format, Type
+
+_TYPES = f"u8 s8 {INTEGERS} {FLOATS} tf32 e4m3x2 e5m2x2"
+_TO_WHOLE = ("rni", "rzi", "rmi", "rpi")
+
+
+def _facts(type: Type) -> tuple[int, int]:
+    return type.integer if type.format is None else (type.format, 0)
+
+
+@rule("cvt")
+def convert(code: Routine, form: Form) -> None:
+    if form.take("pack"):
+        return _pack_integers(code, form)
+    target, source = form.type(_TYPES), form.type(_TYPES)
+    to_whole = form.take(*_TO_WHOLE) if source.kind == "f" else None
+    rounding = to_whole[:2] if to_whole else form.take(*ROUNDINGS) if target.kind == "f" else None
+    if source.kind == "f" and target.kind != "f" and not to_whole:
+        raise Unsupported(form.name)
+    flags = form.flags(sat=Flag.SATURATE)
+    if source.kind == target.kind == "f":
+        flags |= form.flags(relu=Flag.RELU, satfinite=Flag.FINITE)
+    if form.take("ftz"):
+        flags |= Flag.FLUSH * (target.format == Format.F32) | Flag.FLUSH_SOURCE * (source.format == Format.F32)
+    name = "_to_".join("float" if each.kind == "f" else "integer" for each in (source, target))
+    facts = (*_facts(target), *_facts(source), flags, ROUNDINGS.index(rounding or "rn"), bool(to_whole))
+    if not target.is_pair:
+        if source.is_pair:
+            raise Unsupported(form.name)
+        result, value = form.operands(2)
+        code.emit(name, code.write(result, target, True), code.read_any(value, source, True), facts=facts)
+        return
+    result, *values = form.operands(2 if source.is_pair else 3)
+    halves = [code.read(each, source, True) for each in values]
+    if source.is_pair:
+        halves.insert(0, code.compute("shr", halves[0], code.constant(source.bits // 2), facts=B32.integer))
+    high, low = (code.compute(name, each, facts=facts) for each in halves)
+    width = code.constant(target.bits // 2)
+    code.emit("bfi", code.write(result, target, True), high, low, width, width)
+
+
+def _pack_integers(code: Routine, form: Form) -> None:
+    form.need("sat")
+    part = form.type("u2 s2 u4 s4 u8 s8 u16 s16")
+    form.type("s32")
+    has_rest = part.bits < 16 and form.type("b32")
+    result, a, b, *rest = form.operands(4 if has_rest else 3)
+    width = code.constant(part.bits)
+    packed: Slot = code.read(rest[0], B32) if rest else code.constant(0)
+    for value in (a, b):
+        facts = (*part.integer, *S32.integer, Flag.SATURATE)
+        narrow = code.compute("integer_to_integer", code.read(value, S32), facts=facts)
+        packed = code.compute("bfi", narrow, code.compute("shl", packed, width), code.constant(0), width)
+    code.emit("move", code.write(result, B32), packed)

@@ -1,0 +1,102 @@
+"""Loads, stores and atomics. Threads run one at a time here, so every access is already sequentially consistent."""
+
+from __future__ import annotations
+
+from ricci.ptx.syntax import Malformed
+from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.routine import SINK, Routine
+from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Flag, Space
+
+_SPACES = {
+    "global": Space.GLOBAL,
+    "local": Space.LOCAL,
+    "const": Space.CONST,
+    **dict.fromkeys(("shared", "shared::cta"), Space.SHARED),
+    **dict.fromkeys(("param", "param::entry", "param::func"), Space.PARAM),
+}
+_TYPES = f"b8 u8 s8 {BITS} b128 {INTEGERS} f32 f64"
+_ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
+_SCOPES = ("cta", "cluster", "gpu", "sys")
+_CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
+_ATOMIC_OPERATIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
+_ATOMIC_TYPES = {
+    "add": f"u32 s32 u64 f32 f64 {HALVES}",
+    **dict.fromkeys(("min", "max"), f"u32 s32 u64 s64 {HALVES}"),
+    **dict.fromkeys(("and", "or", "xor"), "b32 b64"),
+    **dict.fromkeys(("inc", "dec"), "u32"),
+    "exch": "b32 b64 b128",
+    "cas": "b16 b32 b64 b128",
+}
+
+
+def take_space(form: Form) -> Space:
+    return _SPACES.get(form.take(*_SPACES) or "", Space.GENERIC)
+
+
+def take_width(form: Form) -> int:
+    return int((form.take("v2", "v4", "v8") or "v1")[1])
+
+
+def _take_hints(form: Form) -> tuple[bool, int]:
+    """Whether the access can see other threads' writes, and how many operands its cache policy adds."""
+    ordered = form.take(*_ORDERINGS) not in (None, "weak")
+    ordered |= form.take(*_CACHE_OPERATORS) in ("cg", "cv")
+    policies = bool(form.take("L2::cache_hint"))
+    for choices in (_SCOPES, ("mmio",), ("nc",)):
+        form.take(*choices)
+    form.drop("L1::", "L2::")
+    return ordered, policies
+
+
+@rule("ld ldu st")
+def load_or_store(code: Routine, form: Form) -> None:
+    space, width, type, loads = take_space(form), take_width(form), form.type(_TYPES), form.opcode != "st"
+    ordered, policies = _take_hints(form)
+    first, second, *_ = form.operands(2 + policies)
+    data, address = (first, second) if loads else (second, first)
+    base, facts = code.address(address, space)
+    if not loads and facts[0] == Space.CONST:
+        raise Malformed("constant memory cannot be written. Use .global.")
+    slots, bits = code.elements(data, width, type, written=loads), min(type.bits, 64)
+    name = f"load.{'s' if type.kind == 's' else 'u'}{bits}" if loads else f"store.{bits}"
+    code.emit(name, base, *slots, facts=[*facts, len(slots)])
+    if loads and ordered:
+        code.emit("poll")
+
+
+@rule("atom red")
+def atomic(code: Routine, form: Form) -> None:
+    operation = form.need(*_ATOMIC_OPERATIONS)
+    space, width, type = take_space(form), take_width(form), form.type(_ATOMIC_TYPES[operation])
+    _, policies = _take_hints(form)
+    form.take("noftz")
+    returns, swaps = form.opcode == "atom", operation == "cas"
+    operands = form.operands(2 + returns + swaps + policies)
+    base, facts = code.address(operands[returns], space)
+    values = code.elements(operands[returns + 1], width, type, written=False)
+    replacements = code.elements(operands[returns + 2], width, type, written=False) if swaps else values
+    results = [code.pool.sink] * len(values)
+    if returns and operands[0] != SINK:
+        results = code.elements(operands[0], width, type, written=True)
+    slots = [slot for triple in zip(results, values, replacements, strict=True) for slot in triple]
+    facts += [len(values), _ATOMIC_OPERATIONS.index(operation), min(type.bits, 64), type.kind == "s"]
+    code.emit(
+        "atomic", base, *slots, facts=[*facts, -1 if type.format is None else type.format, Flag.PAIR * type.is_pair]
+    )
+
+
+@rule("prefetch prefetchu applypriority discard")
+def cache_hint(code: Routine, form: Form) -> None:
+    """There is no cache, and on a GPU these never fault."""
+    space = take_space(form)
+    form.drop("L1", "L2", "tensormap")
+    code.address(form.operands(1, 2)[0], space)
+
+
+@rule("createpolicy")
+def cache_policy(code: Routine, form: Form) -> None:
+    """A policy is opaque, and only cache hints read it."""
+    form.need("fractional", "range", "cvt")
+    form.drop("L2", "global")
+    form.type("b64")
+    code.emit("move", code.write(form.operands(1, 2, 4)[0], B64), code.constant(0))

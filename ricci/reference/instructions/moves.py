@@ -1,0 +1,86 @@
+"""Moves between registers, and addresses between spaces."""
+
+from __future__ import annotations
+
+from ricci.ptx.syntax import Malformed, Name, Operand, Vector
+from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.names import Placed, Register
+from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.types import BITS, INTEGERS, PRED, TYPES, U64, Space, Type
+from ricci.reference.instructions.comparisons import ORDERINGS
+from ricci.reference.instructions.memory import take_space, take_width
+
+
+@rule("mov")
+def move(code: Routine, form: Form) -> None:
+    width, type = take_width(form), form.type(f"pred {BITS} b128 {INTEGERS} f32 f64")
+    target, source = form.operands(2)
+    if width == 1 and (parts := _part_count(code, source)) > 1:
+        _pack(code, target, source, type, parts)
+    elif width == 1 and (parts := _part_count(code, target)) > 1:
+        _unpack(code, target, source, type, parts)
+    elif width > 1 or type.bits == 128:
+        copies = [code.compute("move", each) for each in code.elements(source, width, type, written=False)]
+        for slot, copy in zip(code.elements(target, width, type, written=True), copies, strict=True):
+            code.emit("move", slot, copy)
+    else:
+        code.emit("move", code.write(target, type), code.read_any(source, type))
+
+
+def _part_count(code: Routine, operand: Operand) -> int:
+    if isinstance(operand, Vector):
+        return len(operand.items)
+    meaning = code.names.find(operand.name) if isinstance(operand, Name) else None
+    return meaning.width if isinstance(meaning, Register) else 1
+
+
+def _part_type(type: Type, parts: int) -> Type:
+    if parts not in (2, 4) or f"b{type.bits // parts}" not in TYPES:
+        raise Malformed(f"a .{type.name} cannot be split in {parts}. Use two or four parts of 8 bits or more.")
+    return TYPES[f"b{type.bits // parts}"]
+
+
+def _pack(code: Routine, target: Operand, source: Operand, type: Type, parts: int) -> None:
+    part = _part_type(type, parts)
+    values, words = code.elements(source, parts, part, written=False), code.elements(target, 1, type, written=True)
+    per_word = parts // len(words)
+    for index, word in enumerate(words):
+        packed, *rest = values[index * per_word : (index + 1) * per_word]
+        if not rest:
+            code.emit("move", word, packed)
+        for position, value in enumerate(rest, 1):
+            joined = word if position == len(rest) else code.temporary()
+            code.emit("bfi", joined, value, packed, code.constant(position * part.bits), code.constant(part.bits))
+            packed = joined
+
+
+def _unpack(code: Routine, target: Operand, source: Operand, type: Type, parts: int) -> None:
+    part = _part_type(type, parts)
+    words = code.elements(source, 1, type, written=False)
+    for position, slot in enumerate(code.elements(target, parts, part, written=True)):
+        word, shift = divmod(position * part.bits, 64)
+        code.emit("shr", slot, words[word], code.constant(shift), facts=U64.integer)
+
+
+@rule("cvta")
+def convert_address(code: Routine, form: Form) -> None:
+    to_space, space, type = form.take("to"), take_space(form), form.type("u32 u64")
+    result, source = form.operands(2)
+    meaning = code.find(source.name) if isinstance(source, Name) else None
+    space = meaning.space if isinstance(meaning, Placed) else space
+    address = code.read_any(source, type)
+    if to_space:
+        code.emit("sub", code.write(result, type), address, code.constant(space.window))
+    elif space.window:
+        code.emit("bfi", code.write(result, type), address, *map(code.constant, (space.window, 0, 32)))
+    else:
+        code.emit("move", code.write(result, type), address)
+
+
+@rule("isspacep")
+def is_in_space(code: Routine, form: Form) -> None:
+    space = take_space(form)
+    result, address = form.operands(2)
+    window = code.compute("shr", code.read(address, U64), code.constant(56), facts=U64.integer)
+    expected = code.constant(space if space > Space.GLOBAL else 0)
+    code.emit("compare", code.write(result, PRED), window, expected, facts=(*U64.integer, ORDERINGS["eq"]))

@@ -1,0 +1,112 @@
+"""Barriers, fences, and operations across a warp."""
+
+from __future__ import annotations
+
+from ricci.ptx.syntax import Operand
+from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.types import B32, PRED, U32
+
+_ARRIVE, _SYNC, _FIRST_REDUCTION = range(3)
+
+
+@rule("bar barrier")
+def barrier(code: Routine, form: Form) -> None:
+    if form.opcode == "bar" and form.take("warp"):
+        form.need("sync")
+        code.emit("synchronize", code.read(form.operands(1)[0], B32), facts=[0])
+        return
+    form.take("cta")
+    form.take("aligned")
+    mode, extra = form.mode("arrive", "sync", "red"), []
+    if mode == _FIRST_REDUCTION:
+        mode += form.mode("popc", "and", "or")
+        type = form.type("u32" if mode == _FIRST_REDUCTION else "pred")
+        result, *operands, vote = form.operands(3, 4)
+        extra = [code.read(vote, PRED), code.write(result, type)]
+    else:
+        operands = list(form.operands(2) if mode == _ARRIVE else form.operands(1, 2))
+    number, count, *_ = *operands, 0
+    code.emit("barrier", code.read(number, U32), code.read(count, U32), *extra, facts=[mode])
+
+
+def _members(code: Routine, form: Form, count: int) -> tuple[Slot, tuple[Operand, ...]]:
+    """The lanes that take part, and the other operands. Code for GPUs before sm_70 may leave them implied."""
+    if not form.take("sync") and form.opcode in ("shfl", "vote"):
+        operands = form.operands(count)
+        return code.compute("active_mask"), operands
+    operands = form.operands(count + 1)
+    return code.read(operands[-1], B32), operands[:-1]
+
+
+@rule("shfl")
+def shuffle(code: Routine, form: Form) -> None:
+    mode, type = form.mode("up", "down", "bfly", "idx"), form.type("b32")
+    members, (results, *sources) = _members(code, form, 4)
+    slots = [code.read(each, type) for each in sources]
+    code.emit("shuffle", members, *code.write_both(results, type, PRED), *slots, facts=[mode])
+
+
+@rule("vote")
+def vote(code: Routine, form: Form) -> None:
+    mode = form.mode("ballot", "all", "any", "uni")
+    type = form.type("pred" if mode else "b32")
+    members, (result, predicate) = _members(code, form, 2)
+    code.emit("vote", members, code.write(result, type), code.read(predicate, PRED), facts=[mode])
+
+
+@rule("match")
+def match(code: Routine, form: Form) -> None:
+    mode, type = form.mode("any", "all"), form.type("b32 b64")
+    members, (results, value) = _members(code, form, 2)
+    code.emit("match", members, *code.write_both(results, B32, PRED), code.read(value, type), facts=[mode, type.bits])
+
+
+@rule("redux")
+def reduce(code: Routine, form: Form) -> None:
+    mode, type = form.mode("add", "min", "max", "and", "or", "xor"), form.type("u32 s32 b32")
+    members, (result, value) = _members(code, form, 2)
+    code.emit("reduce", members, code.write(result, type), code.read(value, type), facts=[mode, *type.integer])
+
+
+@rule("elect")
+def elect(code: Routine, form: Form) -> None:
+    members, (results,) = _members(code, form, 1)
+    code.emit("elect", members, *code.write_both(results, B32, PRED), facts=[0])
+
+
+@rule("activemask")
+def active_mask(code: Routine, form: Form) -> None:
+    type = form.type("b32")
+    code.emit("active_mask", code.write(form.operands(1)[0], type))
+
+
+@rule("membar fence")
+def fence(code: Routine, form: Form) -> None:
+    """Every write is visible at once."""
+    form.drop("cta", "cluster", "gl", "gpu", "sys", "sc", "acq", "release", "proxy", "alias", "async", "shared::")
+    form.operands(0)
+    code.emit("poll")
+
+
+@rule("nanosleep")
+def sleep(code: Routine, form: Form) -> None:
+    """PTX allows a sleep of no time."""
+    type = form.type("u32")
+    code.read(form.operands(1)[0], type)
+    code.emit("poll")
+
+
+@rule("griddepcontrol")
+def order_grids(code: Routine, form: Form) -> None:
+    """The grid before has finished, and the one after need not start early."""
+    form.need("wait", "launch_dependents")
+    form.operands(0)
+
+
+@rule("pmevent")
+def count_event(code: Routine, form: Form) -> None:
+    """Only a profiler would see it."""
+    form.take("mask")
+    form.operands(1)

@@ -1,0 +1,153 @@
+"""Runs one launch on the engine."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import threading
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ricci.errors import PtxError
+from ricci.ptx.image import Dims
+from ricci.ptx.text import quote_line
+from ricci.reference import _memory, faults, hardware, requests
+from ricci.reference._engine import Machine, Reason
+from ricci.reference.decoder import specials
+from ricci.reference.decoder.layout import Extent
+from ricci.reference.decoder.types import Space
+from ricci.reference.library import Kernel
+
+# The engine's tables.
+_ALLOCATED, _LENT, _LENT_READ_ONLY, _SHARED, _CONSTANT, _PARAMETERS = range(6)
+_GRID_BARRIER_BYTES = 8
+
+
+class Shape(NamedTuple):
+    grid: Dims
+    block: Dims
+    shared: int
+    cluster: Dims | None
+    cooperative: bool
+
+
+class Lent(NamedTuple):
+    """An array among the launch's arguments."""
+
+    label: str
+    start: int
+    end: int
+    readonly: bool
+
+
+class _LentArrays(threading.local):
+    arrays: list[Lent] = []  # noqa: RUF012  (only ever replaced)
+
+
+lent = _LentArrays()
+_serials = itertools.count(1)
+# One kernel runs at a time, which makes atomics atomic.
+_turn = threading.RLock()
+
+
+def _forget_other_threads() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
+    _refuse_unsupported(kernel)
+    run = Run(kernel, shape, arguments, lent.arrays)
+    try:
+        with _turn:
+            while (reason := run.machine.resume()) == Reason.REQUESTED:
+                requests.serve(run)
+        if reason != Reason.FINISHED:
+            raise faults.explain(run, reason)
+    finally:
+        run.close()
+
+
+class Run:
+    """A launch under way, with all the memory that it may touch."""
+
+    def __init__(self, kernel: Kernel, shape: Shape, arguments: list[bytes], arrays: list[Lent]) -> None:
+        program = self.program = kernel.program
+        self.statics, self.shape, self.arguments, self.arrays = kernel.statics, shape, arguments, arrays
+        self._workspace = _memory.allocate(_GRID_BARRIER_BYTES) if shape.cooperative else 0
+        self._argument_bytes = array("B", b"".join(arguments))
+        dynamic = Extent("dynamic shared memory", Space.SHARED, program.dynamic_shared_start, shape.shared)
+        self.shared = [*program.shared, dynamic._replace(host=dynamic.start)]
+
+        constants = array("Q", program.constants)
+        if program.launch_constants:
+            values = specials.of_launch(shape, program.static_shared_bytes, next(_serials), self._workspace)
+            for name, slot in program.launch_constants.items():
+                constants[~slot] = values[name]
+        cluster = shape.cluster or (1, 1, 1)
+        blocks = hardware.SM_COUNT * kernel.blocks_per_sm(math.prod(shape.block), shape.shared)
+        resident = max(blocks // math.prod(cluster), 1)
+        self.machine = Machine(
+            program.code,
+            program.entry,
+            constants,
+            grid=shape.grid,
+            block=shape.block,
+            cluster=cluster,
+            local_bytes=program.stack_bytes,
+            shared_bytes=dynamic.end,
+            first_resident=resident if shape.cooperative else 1,
+            most_resident=resident,
+        )
+        hosts = itertools.accumulate(map(len, arguments), initial=self._argument_bytes.buffer_info()[0])
+        parameters = [each._replace(host=host) for each, host in zip(program.parameters, hosts, strict=False)]
+        for which, extents in ((_SHARED, self.shared), (_CONSTANT, self.statics.constants), (_PARAMETERS, parameters)):
+            self.machine.set_table(which, _table((each.start, each.end, each.host) for each in extents))
+        self.machine.set_table(_LENT, _merged(each for each in arrays if not each.readonly))
+        self.machine.set_table(_LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
+        self.note_allocations()
+
+    def note_allocations(self) -> None:
+        self.allocations, self._kept = _memory.snapshot()
+        self.machine.set_table(_ALLOCATED, self.allocations)
+
+    def close(self) -> None:
+        self.machine.close()
+        self._kept = None
+        _memory.release(self._workspace)
+
+
+def _table(regions: Iterable[tuple[int, int, int]]) -> bytes:
+    return array("Q", itertools.chain.from_iterable(regions)).tobytes()
+
+
+def _merged(arrays: Iterable[Lent]) -> bytes:
+    """Arguments may overlap, and the engine's regions may not."""
+    spans: list[list[int]] = []
+    for start, end in sorted((each.start, each.end) for each in arrays):
+        if spans and start < spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], end)
+        else:
+            spans.append([start, end])
+    return _table((start, end, start) for start, end in spans)
+
+
+def _refuse_unsupported(kernel: Kernel) -> None:
+    found = sorted(kernel.program.unsupported.items(), key=lambda item: item[1])
+    if not found:
+        return
+    (what, line), others = found[0], [f"{name[:100]} (line {line})" for name, line in found[1:6]]
+    also = f" Nor does it implement {', '.join(others)}{' and more' * (len(found) > 6)}." if others else ""
+    raise PtxError(
+        f"{faults.kernel_name(kernel.program)}, PTX line {line}: the reference device does not implement {what[:200]}, "
+        f"so nothing was run.{also} If the PTX is valid, run this kernel on a GPU.\n"
+        + quote_line(kernel.statics.unit.text, line),
+        801,
+        "CUDA_ERROR_NOT_SUPPORTED",
+    )

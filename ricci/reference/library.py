@@ -1,0 +1,106 @@
+"""Code loaded on the reference device."""
+
+from __future__ import annotations
+
+import math
+
+from ricci.errors import PtxError
+from ricci.ptx import binary, fit, isa, parser, text
+from ricci.ptx.bodies import Unit
+from ricci.ptx.image import Dims, Image
+from ricci.reference import hardware
+from ricci.reference.decoder.layout import Extent
+from ricci.reference.decoder.program import Builder, Program
+from ricci.reference.decoder.statics import Statics
+
+LARGEST_CLUSTER = 16
+# A larger module has each kernel decoded, and so checked, when it is first used.
+_MOST_BYTES_CHECKED_AT_LOAD = 1 << 20
+
+# CUfunction_attribute
+_MAX_THREADS, _SHARED_BYTES, _LOCAL_BYTES, _CLUSTER_MUST_BE_SET, _REQUIRED_CLUSTER = 0, 1, 3, 10, 11
+
+
+class Kernel:
+    def __init__(self, statics: Statics, program: Program) -> None:
+        self.statics = statics
+        self.program = program
+        directives = program.kernel.directives
+        x, y, z, *_ = (*directives.get("reqnctapercluster", (0,)), 1, 1, 1)
+        self.required_cluster: Dims | None = (min(x, 1024), min(y, 1024) or 1, min(z, 1024) or 1) if x else None
+        self.attributes = {
+            _MAX_THREADS: min(math.prod(directives.get("maxntid", (1024,))), 1024),
+            _SHARED_BYTES: program.static_shared_bytes,
+            _LOCAL_BYTES: program.frame_bytes,
+            _CLUSTER_MUST_BE_SET: "explicitcluster" in directives,
+            **dict(enumerate(self.required_cluster or (), _REQUIRED_CLUSTER)),
+        }
+
+    def blocks_per_sm(self, threads: int, dynamic_shared: int) -> int:
+        return hardware.blocks_per_sm(threads, dynamic_shared + self.program.static_shared_bytes)
+
+
+class Library:
+    def __init__(self, data: bytes) -> None:
+        source = _ptx_in(data).data.decode("ascii")
+        self.statics = Statics(Unit(source))
+        self.kernels: dict[str, Kernel] = {}
+        try:
+            self.statics.place_all()
+            if len(source) <= _MOST_BYTES_CHECKED_AT_LOAD:
+                for name in self.statics.unit.functions:
+                    self.kernel(name)
+        except BaseException:
+            self.statics.release()
+            raise
+
+    def kernel(self, name: str) -> Kernel | None:
+        function = self.statics.unit.functions.get(name)
+        if function is None or not function.is_kernel or not function.body:
+            return None
+        if name not in self.kernels:
+            self.kernels[name] = Kernel(self.statics, Builder(self.statics, function).build())
+        return self.kernels[name]
+
+    def variable(self, name: str) -> Extent | None:
+        variable = self.statics.unit.variables.get(name)
+        return self.statics.placed.get(variable) if variable else None
+
+
+def _ptx_in(data: bytes) -> Image:
+    if data.startswith(binary.ELF_MAGIC):
+        raise _no_ptx("a cubin holds a GPU's machine code", "Load the PTX instead (nvcc -ptx)")
+    if not data.startswith(binary.FATBIN_MAGIC):
+        return _checked(parser.parse(text.decode(data)))
+    whole, members = binary.open_fatbin(data)
+    choices = [each for each in members if each.format == "PTX"]
+    if not choices and whole.ptx_targets:
+        raise _no_ptx("the PTX in this fatbin is compressed", "Build it with nvcc --no-compress, or load the PTX")
+    if not choices:
+        raise _no_ptx("this fatbin holds only machine code", "Add PTX with -gencode arch=compute_90,code=compute_90")
+    suitable = [each for each in choices if isa.runs_on(each.ptx_targets[0], hardware.CAPABILITY)]
+    return _checked(max(suitable or choices, key=lambda each: each.ptx_targets))
+
+
+def _no_ptx(reason: str, remedy: str) -> PtxError:
+    return PtxError(f"{reason}, and the reference device runs only PTX. {remedy}.", 209, "CUDA_ERROR_NO_BINARY_FOR_GPU")
+
+
+def _checked(image: Image) -> Image:
+    """Refuses what a GPU's driver would."""
+    assert image.version is not None
+    if error := fit.architecture_error(image, "the reference device", hardware.CAPABILITY):
+        raise error
+    target, newest = image.ptx_targets[0], max(isa.RELEASES)
+    if image.version > newest or (image.version >= min(isa.RELEASES) and image.version not in isa.RELEASES):
+        raise PtxError(
+            f"it is PTX ISA {isa.dotted(image.version)}, but the reference device knows the releases up to "
+            f"{isa.dotted(newest)}. Update Ricci, or compile with an older CUDA.",
+            222,
+            "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+        )
+    if isa.minimum_version(target) is None:
+        raise PtxError(f"{target} is not a PTX target. Use sm_90, or an older one.")
+    if reason := fit.too_old_for_target(image):
+        raise PtxError(reason)
+    return image

@@ -1,0 +1,97 @@
+"""What a kernel asks of the host: printf, assert, trap, malloc and free."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ricci.reference import _memory, faults, printf
+from ricci.reference._engine import Reason
+
+if TYPE_CHECKING:
+    from ricci.reference.launch import Run
+
+_HEAP_BYTES = 8 << 20  # a GPU's default
+_heap: dict[int, int] = {}  # the size at each address; like a GPU's, it outlives launches and modules
+
+
+def serve(run: Run) -> None:
+    machine = run.machine
+    step = run.program.steps[machine.step]
+    for thread in machine.threads:
+        values = [machine.value(thread, slot) for slot in step.slots]
+        if step.request in _FUNCTIONS:
+            machine.set_value(thread, step.slots[0], _FUNCTIONS[step.request](run, thread, *values[1:]) % 2**64)
+        elif step.request == "trap":
+            hint = ""
+            if "%envreg2" in run.program.launch_constants and not run.shape.cooperative:
+                hint = " A grid-wide barrier does this without configure(cooperative=True)."
+            raise faults.fault(run, faults.LAUNCH_FAILED, f"the kernel ran {step.origin.name}.{hint}")
+        else:
+            value = values[0] % 2**32 if step.request == "branch index" else values[0]
+            what = f"the {step.request} {value:#x} leads to none of the possible targets. Check where it comes from."
+            raise faults.fault(run, faults.INVALID_PC, what)
+
+
+def _read(run: Run, thread: int, address: int, nbytes: int) -> bytes:
+    data = run.machine.read(thread, address % 2**64, nbytes)
+    if data is None:
+        raise faults.bad_access(run, Reason.OUT_OF_BOUNDS)
+    return data
+
+
+def _string(run: Run, thread: int, address: int, limit: int | None = None) -> str:
+    text = bytearray()
+    while len(text) != limit and (byte := _read(run, thread, address + len(text), 1)) != b"\0":
+        text += byte
+    return text.decode("utf-8", "replace")
+
+
+def _printf(run: Run, thread: int, template: int, arguments: int) -> int:
+    offset = count = 0
+
+    def next_value(layout: str) -> int | float:
+        nonlocal offset, count
+        size = struct.calcsize(layout)
+        offset, count = -(-offset // size) * size + size, count + 1
+        value: int | float = struct.unpack(layout, _read(run, thread, arguments + offset - size, size))[0]
+        return value
+
+    if not template:
+        return -1
+    text = printf.render(_string(run, thread, template), next_value, lambda at, most: _string(run, thread, at, most))
+    if sys.stdout is not None:
+        sys.stdout.write(text)
+    return count
+
+
+def _assert(run: Run, thread: int, condition: int, file: int, line: int, function: int, _: int) -> int:
+    text, path, name = (_string(run, thread, each) if each else "?" for each in (condition, file, function))
+    raise faults.fault(run, faults.ASSERT, f"assertion `{text}` failed, in {name} at {path}:{line % 2**32}.", thread)
+
+
+def _malloc(run: Run, thread: int, nbytes: int) -> int:
+    address = _memory.allocate(nbytes) if 0 < nbytes <= _HEAP_BYTES - sum(_heap.values()) else 0
+    if address:
+        _heap[address] = nbytes
+        run.note_allocations()
+    return address
+
+
+def _free(run: Run, thread: int, address: int) -> int:
+    if address and _heap.pop(address, None) is None:
+        what = f"free of {address:#x}, which malloc did not return or which was freed before. Free each block once."
+        raise faults.fault(run, faults.ILLEGAL_ADDRESS, what, thread)
+    _memory.release(address)
+    run.note_allocations()
+    return 0
+
+
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "vprintf": _printf,
+    "__assertfail": _assert,
+    "malloc": _malloc,
+    "free": _free,
+}
