@@ -1,6 +1,12 @@
-"""Per-thread stacks of `with` blocks."""
+"""Per-thread stacks of `with` blocks, and the rest of what surrounds a launch."""
 
 from threading import local
+
+cdef Ambient state
+
+
+cdef Ambient* ambient() noexcept:
+    return &state
 
 
 cdef class Blocks:
@@ -19,7 +25,7 @@ cdef class Blocks:
 
     cdef int push(self, object item) except -1:
         self.entered().append(item)
-        self.open += 1
+        self.open[0] += 1
         return 0
 
     cdef int pop(self, object item) except -1:
@@ -28,6 +34,12 @@ cdef class Blocks:
         for index in reversed(range(len(stack))):
             if stack[index] is item:
                 del stack[index]
-                self.open -= 1
+                self.open[0] -= 1
                 break
         return 0
+
+
+cdef Blocks new_blocks(Py_ssize_t* counter):
+    cdef Blocks blocks = Blocks()
+    blocks.open = counter
+    return blocks

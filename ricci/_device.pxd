@@ -54,6 +54,5 @@ cdef inline void leave(Device device, CUcontext saved) noexcept:
 cdef Blocks device_blocks()
 cdef Device gpu(Py_ssize_t index)
 cdef Device current()
-cdef const bint* cpu_is_forced() noexcept
 cpdef str device_setting()
 cpdef Driver cuda_driver()

@@ -7,6 +7,7 @@ from threading import RLock
 cimport cython
 from libc.stdlib cimport getenv
 
+from ricci._blocks cimport ambient, new_blocks
 from ricci._driver cimport (
     CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_ERROR_NO_DEVICE,
@@ -21,13 +22,13 @@ from ricci._wording import callers_level, counted, describe, suggestion
 from ricci.errors import ArgumentError, CudaError
 from ricci.ptx import isa
 
-cdef Blocks blocks = Blocks()
+cdef Blocks blocks = new_blocks(&ambient().device_blocks)
 cdef object discovery = RLock()
 cdef Driver cuda = None
 cdef bint looked = False
 cdef list gpus = None
 cdef Device reference_device = None
-cdef bint warned = False, forced_to_cpu = False
+cdef bint warned = False
 cdef Py_ssize_t next_slot = 0
 cdef object FROM_DISCOVERY = object()
 
@@ -234,7 +235,7 @@ cdef Device current():
     cdef CUdevice handle = 0
     cdef Device each
     cdef list stack
-    if blocks.open:
+    if blocks.open[0]:
         stack = blocks.entered()
         if stack:
             return <Device>stack[-1]
@@ -254,18 +255,12 @@ cdef Device current():
 
 
 cpdef str device_setting():
-    global forced_to_cpu
     cdef const char* value = getenv("RICCI_DEVICE")
     setting = value.decode("utf-8", "replace").strip().lower() if value != NULL else ""
-    forced_to_cpu = setting == "cpu"
+    ambient().cpu_is_forced = setting == "cpu"
     if setting not in ("", "cpu", "cuda"):
         raise ArgumentError(f"RICCI_DEVICE is {setting!r}. Set it to cpu or cuda, or unset it.")
     return setting
-
-
-cdef const bint* cpu_is_forced() noexcept:
-    """What RICCI_DEVICE said when it was last read, for the path that has no time to read it."""
-    return &forced_to_cpu
 
 
 cdef Device reference():

@@ -9,8 +9,8 @@ from cpython.object cimport PyObject
 from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
-from ricci._blocks cimport Blocks
-from ricci._device cimport Device, cpu_is_forced, current, device_blocks, enter, leave
+from ricci._blocks cimport Ambient, ambient
+from ricci._device cimport Device, current, enter, leave
 from ricci._dlpack cimport Exchange
 from ricci._driver cimport (
     CUDA_SUCCESS,
@@ -41,7 +41,7 @@ from ricci._operands cimport (
     order_before,
     start_operands,
 )
-from ricci._packing cimport Layout, pack_arguments
+from ricci._packing cimport Layout, Slot, pack_arguments
 from ricci._queue cimport Queue, ambient_exchange
 from ricci._shape cimport (
     MOST_ATTRIBUTES,
@@ -56,7 +56,7 @@ from ricci._shape cimport (
     read_grid,
     volume,
 )
-from ricci._stream cimport read_stream, stream_blocks
+from ricci._stream cimport read_stream
 from ricci._views cimport Readers, all_readers
 
 from ricci import _refusals as refusals
@@ -85,20 +85,30 @@ cdef enum:
     LAUNCHES_PER_SIGNAL_CHECK = 16
 
 cdef bint wait_for_each = os.environ.get("RICCI_SYNC", "0") not in ("", "0")
-cdef Blocks with_device = device_blocks(), with_stream = stream_blocks()
+cdef Ambient* around = ambient()
 cdef Readers* readers = all_readers()
-cdef const bint* on_cpu = cpu_is_forced()
+
+
+# The function that a kernel last launched, if the express path may use it, with copies of all that path reads.
+cdef struct Recent:
+    PyObject* function  # `KernelBase.functions` owns it
+    PyObject* device
+    CUfunction handle
+    CUcontext context
+    Api* api
+    Slot* slots
+    Py_ssize_t count
 
 
 cdef class KernelBase:
     """The launching half of `Kernel`. A subclass supplies `_load(device)`, which returns a `Function`."""
 
+    cdef Recent recent
     cdef readonly str name
     cdef readonly tuple params
     cdef Layout layout
     cdef BlockRule rule
     cdef list functions  # by device slot
-    cdef Function recent  # the last one launched, if the express path may use it
 
     def __cinit__(self, name=None, params=None, layout=None, required_block=None, max_threads=None, *rest):
         if not isinstance(layout, Layout):
@@ -169,7 +179,7 @@ cdef class KernelBase:
         return function_on(self, current())
 
     def _unload(self):
-        self.recent = None
+        self.recent.function = NULL
         self.functions = []
 
 
@@ -184,6 +194,7 @@ cdef inline Function function_on(KernelBase kernel, Device device):
         return <Function>kernel.functions[device.slot]
     cdef Function function = kernel._load(device)
     kernel.functions += [None] * (device.slot + 1 - len(kernel.functions))
+    kernel.recent.function = NULL
     kernel.functions[device.slot] = function
     return function
 
@@ -259,41 +270,50 @@ cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_cou
 cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:
     """Launches in the usual case, and returns False, with nothing done, in any other."""
     cdef Express express
-    cdef Exchange* ambient = NULL
+    cdef Exchange* exchange = <Exchange*>around.torch_exchange
     cdef CUcontext context = NULL
     cdef CUstream stream
     cdef CUresult code
     cdef Shape* shape = &launcher.shape
-    cdef Function function = launcher.kernel.recent
-    cdef PyObject* device = <PyObject*>function.device if function is not None else NULL
-    if device == NULL or count != launcher.kernel.layout.count or launcher.stream is not None or with_stream.open:
+    cdef Recent recent = launcher.kernel.recent
+    if recent.function == NULL or count != recent.count or launcher.stream is not None or around.stream_blocks:
         return False
-    if not (shape.grid[0] and shape.grid[1] and shape.grid[2]) or (<Device>device).holds:
+    if not (shape.grid[0] and shape.grid[1] and shape.grid[2]) or (<Device>recent.device).holds:
         return False
-    if launcher.checked_on != device and (
+    cdef Function function = <Function>recent.function  # another thread may close its module
+    if launcher.checked_on != recent.device and (
         shape.shared > function.shared_allowed
         or volume(shape.block) > <unsigned>function.max_threads
         or function.clustered
         or has_attributes(shape)
     ):
         return False
-    function.device.api.cuCtxGetCurrent(&context)
-    if context != function.device.context or not ambient_exchange(&ambient):
+    recent.api.cuCtxGetCurrent(&context)
+    if context != recent.context or (exchange == NULL and not ambient_exchange(&exchange)):
         return False
     express.readers = readers
     if not (
-        express_pack(&express, launcher.kernel.layout.slots, args, count, device)
-        and (express.has_arrays or not (with_device.open or on_cpu[0]))
-        and express_stream(&express, ambient, device, &stream)
+        express_pack(&express, recent.slots, args, count, recent.device)
+        and (express.has_arrays or not (around.device_blocks or around.cpu_is_forced))
+        and express_stream(&express, exchange, recent.device, &stream)
     ):
         express_release(&express)
         return False
     with nogil:
-        code = call_driver(function.device.api, function.handle, shape, stream, express.pointers, 1)
+        code = call_driver(recent.api, recent.handle, shape, stream, express.pointers, 1)
     express_release(&express)
     if code != CUDA_SUCCESS:
         raise function.device.driver.error(code, f"Launching {launcher.kernel.name}")
     return True
+
+
+cdef inline void remember(KernelBase kernel, Function function) noexcept:
+    cdef Device device = function.device
+    if device.slot < len(kernel.functions) and kernel.functions[device.slot] is function:
+        kernel.recent = Recent(
+            <PyObject*>function, <PyObject*>device, function.handle, device.context, device.api,
+            kernel.layout.slots, kernel.layout.count,
+        )
 
 
 cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_keywords, long long times) except -1:
@@ -335,7 +355,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     cdef Device device = operands_device(operands)
     cdef Function function = function_on(launcher.kernel, device)
     if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not wait_for_each:
-        launcher.kernel.recent = function
+        remember(launcher.kernel, function)
     if launcher.checked_on != <PyObject*>device:
         check_on_device(&launcher.shape, function, launcher.kernel.name)
         launcher.checked_on = <PyObject*>device

@@ -7,6 +7,7 @@ from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 
+from ricci._blocks cimport ambient
 from ricci._device cimport Active
 from ricci._dlpack cimport DL_CUDA, raise_pending
 from ricci._driver cimport (
@@ -212,6 +213,7 @@ cdef bint torch_has_started() except -1:
     if PyDict_GetItem(torch_cuda, "_initialized") != Py_True:
         return False
     torch_exchange = exchange_table(modules["torch"].Tensor)
+    ambient().torch_exchange = torch_exchange
     torch_started = True
     return True
 

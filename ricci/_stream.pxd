@@ -35,7 +35,6 @@ cdef class Event:
     cdef Marker recorded(self)
 
 
-cdef Blocks stream_blocks()
 cdef object read_stream(object stream)
 cdef Device stream_device(object stream)
 cdef Device device_for(object stream)

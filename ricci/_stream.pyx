@@ -5,6 +5,7 @@ import sys
 
 cimport cython
 
+from ricci._blocks cimport ambient, new_blocks
 from ricci._device cimport Active, current, device_blocks, gpu
 from ricci._driver cimport CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUresult
 from ricci._lifetime cimport release_finished
@@ -13,7 +14,7 @@ from ricci._queue cimport ambient_queue, borrowed_queue, canonical, new_marker, 
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 
-cdef Blocks blocks = Blocks()
+cdef Blocks blocks = new_blocks(&ambient().stream_blocks)
 
 
 @cython.final
@@ -189,10 +190,6 @@ cdef class ForeignStream:
     """A framework's stream or a raw handle, read once."""
 
 
-cdef Blocks stream_blocks():
-    return blocks
-
-
 cdef object read_stream(object stream):
     """A user's `stream` argument as None, a `Stream` or a `ForeignStream`."""
     if stream is None or isinstance(stream, Stream):
@@ -241,7 +238,7 @@ cdef Device stream_device(object stream):
 cdef Device device_for(object stream):
     """The device for work that has no array to say: that of `stream`, or of the innermost `with stream:`."""
     home = stream_device(stream)
-    if home is None and stream is None and blocks.open and blocks.entered() and not device_blocks().entered():
+    if home is None and stream is None and blocks.open[0] and blocks.entered() and not device_blocks().entered():
         home = (<Stream>blocks.entered()[-1]).device
     return home if home is not None else current()
 
@@ -251,7 +248,7 @@ cdef Queue chosen_queue(object stream, Device device):
     cdef ForeignStream foreign
     cdef Stream entered
     if stream is None:
-        if blocks.open:
+        if blocks.open[0]:
             for entered in reversed(blocks.entered()):
                 if entered.device is device:
                     return entered.open_queue()

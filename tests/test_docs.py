@@ -13,6 +13,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 def test_snippets_print_what_their_comments_say(device, page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "ricci.compile" in code:
+        pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
     exec(code, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)
 

@@ -4,7 +4,8 @@ import ctypes
 
 import numpy as np
 import pytest
-from support.kernels import from_cuda, from_ptx
+from support import toolkit
+from support.kernels import from_cuda, from_ptx, ptx
 
 import ricci
 
@@ -164,9 +165,11 @@ def test_hand_written_ptx():
         ld.global.u64 %d2, [pointer]; ld.u32 %r2, [%d2+-8];   // grid[0][1]
         ld.const.f32 %f0, halves[1]; mul.f32 %f0, %f0, -4.0; cvt.rzi.u32.f32 %r3, %f0;
         mov.v2.u32 v, {%r2, %r3};
-        { .reg .u32 %r2; AGAIN: mov.u32 %r2, (1 << 4) + 010 * WARP_SZ / 0x4; call (%r1), plus, (%r2, v.y); }
-        { .reg .u32 %r2; AGAIN: call (%r1), plus, (%r1, v.x); }
+        { .reg .u32 %r2; AGAIN: mov.u32 %r2, (1 << 4) + 010 * WARP_SZ / 0x4; mov.u32 %r3, v.y;
+          call (%r1), plus, (%r2, %r3); }
+        { .reg .u32 %r2; AGAIN: add.u32 %r2, v.x, 0; call (%r1), plus, (%r1, %r2); }
         setp.ne.u32 %p0, %r0, 0; @!%p0 setp.eq.u32 %p0|%p1, %r0, 0; @%p1 trap;"""
+    toolkit.ptxas(ptx(body, before))
     assert run(from_ptx(body + STORE, before), 1, 1, 1).tolist() == [16 + 64 + 6 + 2]
 
 

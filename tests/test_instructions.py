@@ -14,8 +14,6 @@ every_family = pytest.mark.parametrize("family", forms.FAMILIES)
 
 @pytest.fixture(scope="module")
 def h100():
-    if not recording.H100.exists():
-        pytest.skip("needs the recording that tests/instructions/record.py makes")
     return recording.Recording()
 
 

@@ -130,9 +130,10 @@ def _header_directories(pathfinder: Any, library: str) -> list[str]:
     if runtime is None:
         return []
     cccl = _first_with("cuda/std", f"{runtime}/cccl", runtime, f"{root}/../cuda_cccl/include")
-    # CUDA 12's wheels keep crt/, which mma.h needs, with the compiler.
-    crt = _first_with("crt", runtime, f"{root}/../cuda_nvcc/include")
-    return list(dict.fromkeys(filter(None, (runtime, cccl or _ask(pathfinder, "cccl"), crt))))
+    cccl = cccl or _ask(pathfinder, "cccl")
+    # mma.h needs crt/. CUDA 12's wheels keep it with the compiler, and PyTorch's wheels leave it to the toolkit.
+    crt = _first_with("crt", runtime, f"{root}/../cuda_nvcc/include", *([cccl, f"{cccl}/.."] if cccl else []))
+    return list(dict.fromkeys(filter(None, (runtime, cccl, crt))))
 
 
 def _first_with(name: str, *directories: str) -> str | None:

@@ -92,6 +92,7 @@ class Program:
         return [
             f"--gpu-architecture={'sm' if self.needs_cubin else 'compute'}_{self.arch}",
             *(["--generate-line-info"] if _DEBUG_OPTIONS.isdisjoint(request.options) else []),
+            "--diag-suppress=47",  # CUDA's headers define the prelude's limits again
             *(f"--include-path={each}" for each in (*request.directories, *compiler.header_directories)),
             *(f"--pre-include={each}" for each in (standard_headers.PRELUDE_NAME, *request.pre_includes)),
             *request.options,

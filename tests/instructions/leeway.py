@@ -19,6 +19,8 @@ def _logarithm(x):
 
 # The PTX ISA's largest errors. The first match holds. An absolute error is a function of the first operand.
 ERRORS = {
+    # Those two places may lie on either side of where flushing starts.
+    r"div\.(approx|full)\.ftz": {"ulps": 2, "absolute": lambda x: 2**-126},
     r"div\.(approx|full)": {"ulps": 2},
     r"rcp\.approx.*\.f32": {"ulps": 1},
     r"sqrt\.approx": {"relative": 2**-23},
@@ -26,7 +28,7 @@ ERRORS = {
     r"(sin|cos)\.approx": {"absolute": _angle},
     r"lg2\.approx": {"relative": 2**-22, "absolute": _logarithm},
     r"ex2\.approx.*\.f32": {"ulps": 2},
-    r"ex2\.approx\.f16": {"relative": 2**-9.9},
+    r"ex2\.approx\.f16": {"relative": 2**-9.9, "absolute": lambda x: 2**-24},  # no relative bound can hold near 0
     r"ex2\.approx\.ftz\.bf16": {"relative": 2**-7},
     r"tanh\.approx\.f32": {"relative": 2**-11},
     r"tanh\.approx\.f16": {"absolute": lambda x: 2**-10.987},

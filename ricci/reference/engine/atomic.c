@@ -24,8 +24,9 @@ static uint64_t integer_update(uint64_t old, uint64_t value, int64_t operation, 
 
 static uint64_t float_update(uint64_t old, uint64_t value, int64_t operation, FormatId id, Space space) {
     if (operation != ADD) return extreme(old, value, id, 0, operation == MAX);
+    if (id == F64 && space == GLOBAL && (is_nan(old, id) || is_nan(value, id))) return is_nan(value, id) ? value : old;
     if (id == F64) return double_result(to_double(old) + to_double(value), old, value, value);
-    if (id != F32) return half_fma(widened(old, id), 1, widened(value, id), id);
+    if (id != F32) return narrowed(odd_fma(widened(old, id), 1, widened(value, id)), id, NEAREST_EVEN);
     bool flush = space == GLOBAL;
     return flushed(single_result(to_float(flushed(old, id, flush)) + to_float(flushed(value, id, flush))), id, flush);
 }

@@ -2,6 +2,8 @@
 #include "machine.h"
 
 #define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->facts), value)
+/* PTX says that only the low byte of a position or length counts, but on a GPU that holds only for 32 bits. */
+#define FIELD(count) (type.bits == 64 ? (uint32_t)(count) : (count) & 0xFF)
 #define MODE (op->facts[2])
 
 static inline uint64_t shifted_right(uint64_t value, uint64_t distance, Integer type) {
@@ -69,7 +71,7 @@ static inline uint64_t permuted(uint64_t bytes, uint64_t selector, uint64_t name
     return result;
 }
 
-LANEWISE(both, 2, , a& b)
+LANEWISE(both, 2, , a & b)
 LANEWISE(either, 2, , a | b)
 LANEWISE(differing, 2, , a ^ b)
 LANEWISE(inverted, 1, , ~a)
@@ -79,23 +81,28 @@ LANEWISE(shift_left, 2, , shifted_left(a, (uint32_t)b))
 TYPED(shift_right, 2, shifted_right(a, (uint32_t)b, type))
 LANEWISE(funnel_left, 3, , joined(a, b) << limited(c, MODE) >> 32)
 LANEWISE(funnel_right, 3, , joined(a, b) >> limited(c, MODE))
-TYPED(count_ones, 1, ones(a& type.mask))
+TYPED(count_ones, 1, ones(a & type.mask))
 TYPED(count_leading_zeros, 1, type.bits - bit_length(a & type.mask))
 TYPED(reverse, 1, reversed(a, type.bits))
 TYPED(find_top_bit, 1, top_bit(a, type, MODE))
 LANEWISE(find_nth, 3, , nth_set_bit((uint32_t)a, (uint32_t)b, (int32_t)c))
-TYPED(extract, 3, extracted(a, b & 0xFF, c & 0xFF, type))
-LANEWISE(insert, 4, , inserted(a, b, c & 0xFF, e & 0xFF))
+TYPED(extract, 3, extracted(a, FIELD(b), FIELD(c), type))
+TYPED(insert, 4, inserted(a, b, FIELD(c), FIELD(e)))
+LANEWISE(deposit, 4, , inserted(a, b, c, e))
 TYPED(extend, 2, extracted(a, 0, limited(b, MODE), type))
 LANEWISE(make_mask, 2, , low_bits(limited(b, MODE)) << limited(a, MODE))
 LANEWISE(permute, 3, , permuted(joined(a, b), c, MODE))
 
 const OpKind ricci_bit_ops[] = {
-    {"and", both},           {"or", either},          {"xor", differing},
-    {"not", inverted},       {"cnot", is_zero},       {"lop3", truth_table},
-    {"shl", shift_left},     {"shr", shift_right},    {"shf.l", funnel_left},
-    {"shf.r", funnel_right}, {"popc", count_ones},    {"clz", count_leading_zeros},
-    {"brev", reverse},       {"bfind", find_top_bit}, {"fns", find_nth},
-    {"bfe", extract},        {"bfi", insert},         {"szext", extend},
-    {"bmsk", make_mask},     {"prmt", permute},       {NULL},
+    {"and", both},          {"or", either},
+    {"xor", differing},     {"not", inverted},
+    {"cnot", is_zero},      {"lop3", truth_table},
+    {"shl", shift_left},    {"shr", shift_right},
+    {"shf.l", funnel_left}, {"shf.r", funnel_right},
+    {"popc", count_ones},   {"clz", count_leading_zeros},
+    {"brev", reverse},      {"bfind", find_top_bit},
+    {"fns", find_nth},      {"bfe", extract},
+    {"bfi", insert},        {"deposit", deposit},
+    {"szext", extend},      {"bmsk", make_mask},
+    {"prmt", permute},      {NULL},
 };

@@ -48,9 +48,15 @@ static inline uint64_t float_to_float(uint64_t bits, const int64_t* facts) {
     Rounding rounding = (Rounding)facts[ROUNDING];
     double value = widened(flushed(bits, from, facts[FLAGS] & FLUSH_SOURCE), from);
     if (facts[TO_WHOLE]) value = whole(value, rounding);
-    bits = value == value ? narrowed(value, to, rounding) : converted_nan(bits, from, to);
-    if (facts[FLAGS] & FINITE && value == value && magnitude(bits, to) > FORMATS[to].largest) bits--;
-    bits = finished(bits, to, facts[FLAGS]);
+    if (value == value) {
+        bits = result_of(value, to, rounding, facts[FLAGS]);
+    } else if (to == TF32 && rounding == NEAREST_AWAY) {
+        /* A GPU does this one with integers, and so merely truncates a NaN. */
+        bits = ((uint32_t)bits >> 13) - (facts[FLAGS] & FINITE ? 1 : 0);
+    } else {
+        bits = finished(converted_nan(facts[FLAGS] & FLUSH_SOURCE ? canonical_nan(from) : bits, from, to), to,
+                        facts[FLAGS]);
+    }
     return to == TF32 ? bits << 13 : bits;
 }
 

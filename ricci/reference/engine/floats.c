@@ -21,21 +21,31 @@ static bool with_rounding(Handler compute, Warp* warp, const Op* op, uint32_t ma
     return true;
 }
 
-#define IN_32(x) to_float(flushed(x, F32, flags& FLUSH))
+/* `single` is the result times `scale`, from the sources x, y and z. */
 #define ROUNDED(name, sources, single, twice)                                                                   \
-    LANEWISE(name##_plain, sources, enum {flags = 0}, single_result(single))                                    \
-    LANEWISE(name##_flagged, sources, FORMAT_AND_FLAGS, finished(single_result(single), F32, flags))            \
+    static inline uint64_t name##_scaled(uint64_t a, uint64_t b, uint64_t c, bool flush, float scale) {         \
+        float x = to_float(flushed(a, F32, flush)), y = to_float(flushed(b, F32, flush));                       \
+        float z = to_float(flushed(c, F32, flush));                                                             \
+        return (void)y, (void)z, single_result(single);                                                         \
+    }                                                                                                           \
+    static inline uint64_t name##_with_flags(uint64_t a, uint64_t b, uint64_t c, int64_t flags) {               \
+        uint64_t bits = name##_scaled(a, b, c, flags & FLUSH, 1);                                               \
+        if (may_be_tiny(bits, F32, flags) && is_twice_tiny(name##_scaled(a, b, c, true, 2), F32)) bits--;       \
+        return finished(bits, F32, flags);                                                                      \
+    }                                                                                                           \
+    LANEWISE(name##_plain, sources, , name##_scaled(a, b, c, false, 1))                                         \
+    LANEWISE(name##_flagged, sources, , name##_with_flags(a, b, c, op->facts[1]))                               \
     LANEWISE(name##_double, sources, , double_result(twice, a, b, c))                                           \
     HANDLER(name##_f32) { return with_rounding(op->facts[1] ? name##_flagged : name##_plain, warp, op, mask); } \
     HANDLER(name##_f64) { return with_rounding(name##_double, warp, op, mask); }
 
-ROUNDED(add, 2, IN_32(a) + IN_32(b), to_double(a) + to_double(b))
-ROUNDED(sub, 2, IN_32(a) - IN_32(b), to_double(a) - to_double(b))
-ROUNDED(mul, 2, IN_32(a) * IN_32(b), to_double(a) * to_double(b))
-ROUNDED(div, 2, IN_32(a) / IN_32(b), to_double(a) / to_double(b))
-ROUNDED(fma, 3, fmaf(IN_32(a), IN_32(b), IN_32(c)), fma(to_double(a), to_double(b), to_double(c)))
-ROUNDED(rcp, 1, 1 / IN_32(a), 1 / to_double(a))
-ROUNDED(sqrt, 1, sqrtf(IN_32(a)), sqrt(to_double(a)))
+ROUNDED(add, 2, (x + y) * scale, to_double(a) + to_double(b))
+ROUNDED(sub, 2, (x - y) * scale, to_double(a) - to_double(b))
+ROUNDED(mul, 2, scale * x * y, to_double(a) * to_double(b))
+ROUNDED(div, 2, scale * x / y, to_double(a) / to_double(b))
+ROUNDED(fma, 3, fmaf(scale * x, y, scale * z), fma(to_double(a), to_double(b), to_double(c)))
+ROUNDED(rcp, 1, scale / x, 1 / to_double(a))
+ROUNDED(sqrt, 1, scale * sqrtf(x), sqrt(to_double(a)))
 
 /* An operation on any format, done for each half of a pair. */
 #define ANY_FORMAT(name, sources, value)                                                                              \
@@ -43,14 +53,13 @@ ROUNDED(sqrt, 1, sqrtf(IN_32(a)), sqrt(to_double(a)))
         return (value);                                                                                               \
     }                                                                                                                 \
     LANEWISE(name, sources, FORMAT_AND_FLAGS,                                                                         \
-             flags& PAIR                                                                                              \
+             flags & PAIR                                                                                              \
                  ? (name##_one(a, b, c, id, flags) & 0xFFFF) | name##_one(a >> 16, b >> 16, c >> 16, id, flags) << 16 \
                  : name##_one(a, b, c, id, flags))
 
-#define IN(x) widened(flushed(x, id, flags& FLUSH), id)
-#define HALF(name, sources, x, y, z) ANY_FORMAT(name, sources, finished(half_fma(x, y, z, id), id, flags))
-#define APPROXIMATE(name, sources, value) \
-    ANY_FORMAT(name, sources, finished(narrowed(value, id, NEAREST_EVEN), id, flags))
+#define IN(x) widened(flushed(x, id, flags & FLUSH), id)
+#define HALF(name, sources, x, y, z) ANY_FORMAT(name, sources, result_of(odd_fma(x, y, z), id, NEAREST_EVEN, flags))
+#define APPROXIMATE(name, sources, value) ANY_FORMAT(name, sources, result_of(value, id, NEAREST_EVEN, flags))
 
 HALF(add_half, 2, IN(a), 1, IN(b))
 HALF(sub_half, 2, IN(b), -1, IN(a))
@@ -59,7 +68,7 @@ HALF(mul_half, 2, IN(a), IN(b), -0.0)
 ANY_FORMAT(fma_half, 3,
            flags & ZERO_OUT_OF_BOUNDS && (IS_FILL(a) || IS_FILL(b))
                ? 0
-               : finished(half_fma(IN(a), IN(b), IN(c), id), id, flags))
+               : result_of(odd_fma(IN(a), IN(b), IN(c)), id, NEAREST_EVEN, flags))
 
 APPROXIMATE(sine, 1, sin(IN(a)))
 APPROXIMATE(cosine, 1, cos(IN(a)))
@@ -67,6 +76,7 @@ APPROXIMATE(power_of_two, 1, exp2(IN(a)))
 APPROXIMATE(logarithm, 1, log2(IN(a)))
 APPROXIMATE(hyperbolic_tangent, 1, tanh(IN(a)))
 APPROXIMATE(reciprocal_root, 1, 1 / sqrt(IN(a)))
+LANEWISE(reciprocal_root_f64, 1, , double_result(1 / sqrt(to_double(a)), a, a, a))
 /* It multiplies by a reciprocal, which is flushed when the divisor is above 2^126. */
 APPROXIMATE(quick_quotient, 2, fabs(IN(b)) > 0x1p126 ? IN(a) * copysign(0, IN(b)) : IN(a) / IN(b))
 
@@ -128,7 +138,8 @@ const OpKind ricci_float_ops[] = {
     {"sqrt.f32", sqrt_f32},
     {"sqrt.f64", sqrt_f64},
     {"rsqrt.coarse", coarse_reciprocal_root},
-    {"rsqrt.float", reciprocal_root},
+    {"rsqrt.f32", reciprocal_root},
+    {"rsqrt.f64", reciprocal_root_f64},
     {"tanh.float", hyperbolic_tangent},
     {"sin.float", sine},
     {"cos.float", cosine},

@@ -123,13 +123,30 @@ static inline uint64_t finished(uint64_t bits, FormatId id, int64_t flags) {
     return flags & SATURATE && bits > one(id) ? one(id) : bits;
 }
 
-/* a * b + c for a 16-bit format. The product is exact, and the sum is rounded to odd so that narrowing is right. */
-static inline uint64_t half_fma(double a, double b, double c, FormatId id) {
+/* .ftz flushes what would be subnormal if the exponent had no lower limit. That matters only for a result that was
+ * rounded up to the least normal number, and computing twice the value tells. */
+static inline bool may_be_tiny(uint64_t bits, FormatId id, int64_t flags) {
+    return flags & FLUSH && magnitude(bits, id) == UINT64_C(1) << FORMATS[id].fraction_bits;
+}
+
+static inline bool is_twice_tiny(uint64_t twice, FormatId id) {
+    return magnitude(twice, id) >> FORMATS[id].fraction_bits < 2;
+}
+
+static inline uint64_t result_of(double value, FormatId id, Rounding rounding, int64_t flags) {
+    uint64_t bits = narrowed(value, id, rounding);
+    if (flags & FINITE && value == value && magnitude(bits, id) > FORMATS[id].largest) bits--;
+    if (may_be_tiny(bits, id, flags) && is_twice_tiny(narrowed(2 * value, id, rounding), id)) bits--;
+    return finished(bits, id, flags);
+}
+
+/* a * b + c for 16-bit values. The product is exact, and the sum is rounded to odd so that narrowing is right. */
+static inline double odd_fma(double a, double b, double c) {
     double product = a * b, sum = product + c, from_c = sum - product;
     double error = (product - (sum - from_c)) + (c - from_c);
     uint64_t bits = bits_of_double(sum);
     if (isfinite(sum) && error != 0 && !(bits & 1)) bits += (error > 0) == (sum > 0) ? 1 : -1;
-    return narrowed(to_double(bits), id, NEAREST_EVEN);
+    return to_double(bits);
 }
 
 static inline uint64_t single_result(float value) { return value == value ? bits_of_float(value) : canonical_nan(F32); }

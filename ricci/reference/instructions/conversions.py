@@ -9,6 +9,8 @@ from ricci.reference.decoder.types import B32, FLOATS, INTEGERS, ROUNDINGS, S32,
 
 _TYPES = f"u8 s8 {INTEGERS} {FLOATS} tf32 e4m3x2 e5m2x2"
 _TO_WHOLE = ("rni", "rzi", "rmi", "rpi")
+# These only move bits, so a NaN keeps its payload.
+_COPIES = (("f32", "f32"), ("f64", "f64"), ("bf16", "f32"))
 
 
 def _facts(type: Type) -> tuple[int, int]:
@@ -28,14 +30,20 @@ def convert(code: Routine, form: Form) -> None:
     if source.kind == target.kind == "f":
         flags |= form.flags(relu=Flag.RELU, satfinite=Flag.FINITE)
     if form.take("ftz"):
-        flags |= Flag.FLUSH * (target.format == Format.F32) | Flag.FLUSH_SOURCE * (source.format == Format.F32)
+        flushes_source = source.format == Format.F32 and target.name != "f16"  # as an H100 has it
+        flags |= Flag.FLUSH * (target.format == Format.F32) | Flag.FLUSH_SOURCE * flushes_source
     name = "_to_".join("float" if each.kind == "f" else "integer" for each in (source, target))
     facts = (*_facts(target), *_facts(source), flags, ROUNDINGS.index(rounding or "rn"), bool(to_whole))
     if not target.is_pair:
         if source.is_pair:
             raise Unsupported(form.name)
         result, value = form.operands(2)
-        code.emit(name, code.write(result, target, True), code.read_any(value, source, True), facts=facts)
+        written, read = code.write(result, target, True), code.read_any(value, source, True)
+        if not flags and not to_whole and (source.name, target.name) in _COPIES:
+            shift, width = code.constant(target.bits - source.bits), code.constant(source.bits)
+            code.emit("deposit", written, read, code.constant(0), shift, width)
+        else:
+            code.emit(name, written, read, facts=facts)
         return
     result, *values = form.operands(2 if source.is_pair else 3)
     halves = [code.read(each, source, True) for each in values]
@@ -43,7 +51,7 @@ def convert(code: Routine, form: Form) -> None:
         halves.insert(0, code.compute("shr", halves[0], code.constant(source.bits // 2), facts=B32.integer))
     high, low = (code.compute(name, each, facts=facts) for each in halves)
     width = code.constant(target.bits // 2)
-    code.emit("bfi", code.write(result, target, True), high, low, width, width)
+    code.emit("deposit", code.write(result, target, True), high, low, width, width)
 
 
 def _pack_integers(code: Routine, form: Form) -> None:
@@ -57,5 +65,5 @@ def _pack_integers(code: Routine, form: Form) -> None:
     for value in (a, b):
         facts = (*part.integer, *S32.integer, Flag.SATURATE)
         narrow = code.compute("integer_to_integer", code.read(value, S32), facts=facts)
-        packed = code.compute("bfi", narrow, code.compute("shl", packed, width), code.constant(0), width)
+        packed = code.compute("deposit", narrow, code.compute("shl", packed, width), code.constant(0), width)
     code.emit("move", code.write(result, B32), packed)

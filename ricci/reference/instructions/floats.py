@@ -48,8 +48,6 @@ def quotient_or_root(code: Routine, form: Form) -> None:
     name = f"{opcode}.{type.name}"
     if type.name == "f64" and opcode in ("rcp", "rsqrt") and precision == "approx" and form.take("ftz"):
         name = f"{opcode}.coarse"
-    elif opcode == "rsqrt":
-        name = "rsqrt.float"
     elif opcode == "div" and precision == "approx" and type.name == "f32":
         name = "div.approx"
     rounding = precision if precision in _DIRECTED else "rn"

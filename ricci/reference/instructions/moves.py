@@ -50,7 +50,7 @@ def _pack(code: Routine, target: Operand, source: Operand, type: Type, parts: in
             code.emit("move", word, packed)
         for position, value in enumerate(rest, 1):
             joined = word if position == len(rest) else code.temporary()
-            code.emit("bfi", joined, value, packed, code.constant(position * part.bits), code.constant(part.bits))
+            code.emit("deposit", joined, value, packed, code.constant(position * part.bits), code.constant(part.bits))
             packed = joined
 
 
@@ -72,7 +72,7 @@ def convert_address(code: Routine, form: Form) -> None:
     if to_space:
         code.emit("sub", code.write(result, type), address, code.constant(space.window))
     elif space.window:
-        code.emit("bfi", code.write(result, type), address, *map(code.constant, (space.window, 0, 32)))
+        code.emit("deposit", code.write(result, type), address, *map(code.constant, (space.window, 0, 32)))
     else:
         code.emit("move", code.write(result, type), address)
 
