@@ -19,6 +19,7 @@ if importlib.util.find_spec("ricci._driver") is None:
 from ricci._device import Device, device, devices, synchronize
 from ricci._launch import Launcher
 from ricci._stream import Event, Stream
+from ricci._tensor_map import TensorMap, create_tensor_map
 from ricci._version import __version__ as __version__
 from ricci._views import strided
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
@@ -45,8 +46,10 @@ __all__ = [
     "PtxError",
     "RicciError",
     "Stream",
+    "TensorMap",
     "array",
     "compile",
+    "create_tensor_map",
     "device",
     "devices",
     "empty",

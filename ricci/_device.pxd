@@ -11,7 +11,7 @@ cdef class Device:
     cdef CUdevice handle
     cdef CUcontext context
     cdef Py_ssize_t slot  # unique among the devices of all drivers
-    cdef bint has_pool
+    cdef bint has_pool, has_tensor_maps
     cdef readonly int index
     cdef readonly str name
     cdef readonly tuple compute_capability

@@ -61,6 +61,7 @@ cdef class Device:
         )
         self.sm_count = self.attribute("multiprocessor_count")
         self.has_pool = self.attribute("memory_pools_supported")
+        self.has_tensor_maps = self.compute_capability >= (9, 0)
 
     @property
     def target(self):

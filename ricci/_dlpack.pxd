@@ -10,7 +10,9 @@ cdef enum:
     DL_CUDA = 2
     DL_CUDA_HOST = 3
     DL_CUDA_MANAGED = 13
+    DL_INT = 0
     DL_FLOAT = 2
+    DL_BFLOAT = 4
     DL_COMPLEX = 5
     DL_READ_ONLY = 1
     DL_COPIED = 2

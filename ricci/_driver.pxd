@@ -199,6 +199,13 @@ cdef extern from "_driver_api.h" nogil:
             const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,
             const cuuint32_t* element_strides, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
             CUtensorMapL2promotion l2_promotion, CUtensorMapFloatOOBfill fill) nogil
+        CUresult cuTensorMapEncodeIm2col(
+            CUtensorMap* map, CUtensorMapDataType data_type, cuuint32_t rank, void* address,
+            const cuuint64_t* extents, const cuuint64_t* strides, const int* lower_corner, const int* upper_corner,
+            cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* element_strides,
+            CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion l2_promotion,
+            CUtensorMapFloatOOBfill fill) nogil
+        CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* address) nogil
 
     ctypedef struct EntryPoint "RicciEntryPoint":
         const char* name
@@ -216,6 +223,7 @@ cdef class Driver:
     cdef Api api
     cdef readonly str path
     cdef readonly tuple version
+    cdef int release  # the version as the driver gives it, such as 13010
     cdef readonly frozenset missing
 
     cdef int check(self, CUresult code, str doing) except -1

@@ -57,6 +57,7 @@ cdef class Driver:
             entry += 1
         self.missing = frozenset(missing)
         self.check(self.api.cuDriverGetVersion(&version), f"Asking {path} for its version")
+        self.release = version
         self.version = (version // 1000, version % 1000 // 10)
 
     def start(self):

@@ -70,7 +70,9 @@
     X(cuOccupancyMaxPotentialClusterSize, 11070)         \
     X(cuLaunchKernel, 4000)                              \
     X(cuLaunchKernelEx, 11060)                           \
-    X(cuTensorMapEncodeTiled, 12000)
+    X(cuTensorMapEncodeTiled, 12000)                     \
+    X(cuTensorMapEncodeIm2col, 12000)                    \
+    X(cuTensorMapReplaceAddress, 12000)
 
 #define RICCI_FIELD(name, version) PFN_##name##_v##version name;
 typedef struct {

@@ -1,5 +1,5 @@
-# The usual launch, as one run of straight-line C: Python numbers, Arrays and exchange-table tensors,
-# all on one stream of the thread's own device.
+# The usual launch, as one run of straight-line C: Python numbers, Arrays, exchange-table tensors and
+# their tensor maps, all on one stream of the thread's own device.
 #
 # It only accepts. Whatever is unusual or wrong is declined untouched, and the general path then handles
 # it or explains the refusal. The driver evicts most of the caches, so code size matters here as much as
@@ -9,7 +9,7 @@ from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from ricci._allocation cimport Allocation, ArrayBase
 from ricci._device cimport Device
@@ -17,6 +17,7 @@ from ricci._dlpack cimport DL_COMPLEX, DL_CUDA, DLTensor, Exchange
 from ricci._driver cimport CUstream
 from ricci._packing cimport FLOAT, POINTER, WORD, Slot
 from ricci._queue cimport Queue, canonical
+from ricci._tensor_map cimport MAP_BYTES, TensorMap
 from ricci._views cimport FORM_ARRAY, FORM_EXCHANGE, LOW_ADDRESS_BITS, Reader, Readers, known_reader
 
 
@@ -76,8 +77,22 @@ cdef inline bint express_pack(
     for index in range(count):
         express.pointers[index] = &express.words[index]
         if not express_value(express, &slots[index], values[index], &express.words[index], device):
-            return False
+            if slots[index].size != MAP_BYTES or not express_map(express, values[index], index, device):
+                return False
     return True
+
+
+cdef inline bint express_map(Express* express, PyObject* value, Py_ssize_t index, PyObject* device) noexcept:
+    cdef Slot any_array
+    if <void*>value.ob_type != <void*>TensorMap or <PyObject*>(<TensorMap>value).device != device:
+        return False
+    memset(&any_array, 0, sizeof(any_array))
+    any_array.kind, any_array.may_be_strided = POINTER, True
+    express.pointers[index] = (<TensorMap>value).data
+    return (
+        express_value(express, &any_array, <PyObject*>(<TensorMap>value).array, &express.words[index], device)
+        and express.words[index] == (<TensorMap>value).array_address
+    )
 
 
 cdef inline void express_release(Express* express) noexcept:
@@ -156,7 +171,8 @@ cdef inline bint express_tensor(
         return False
     for axis in range(tensor.ndim - 1, -1, -1):
         if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
-            return False
+            if not slot.may_be_strided:
+                return False
         size *= tensor.shape[axis]
     word[0] = <uint64_t>tensor.data + tensor.byte_offset
     return (

@@ -50,3 +50,6 @@ cdef Device operands_device(Operands* operands)
 cdef int lend_operands(Operands* operands, Device device) except -1
 cdef Queue order_before(Operands* operands, Device device)
 cdef int order_after(Operands* operands, Queue queue) except -1
+cdef int require_device(Operands* operands, PyObject* device, str label) except -1
+cdef uint64_t mapped_address(
+    uint64_t address, int64_t low, int64_t high, object array, str label, Device device) except? 0

@@ -5,7 +5,8 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.string cimport memcpy
 
 from ricci._allocation cimport PINNED, Allocation
-from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUdeviceptr, CUresult
+from ricci._device cimport enter, leave
+from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUcontext, CUdeviceptr, CUresult
 from ricci._lifetime cimport hold, release_finished
 from ricci._queue cimport ambient_queue, borrowed_queue, framework_queue, work_stream
 from ricci._stream cimport chosen_queue, device_for
@@ -19,14 +20,8 @@ cdef int add_operand(Operands* operands, View* view, object keeper, char* slot, 
     cdef Operand* operand
     # Any GPU can use pinned memory.
     cdef bint pinned = view.origin == OWN and (<Allocation>keeper).block.source == PINNED
-    if view.device != operands.device and view.device != NULL and not pinned:
-        if operands.device != NULL:
-            raise ArgumentError(
-                f"{label}: this array is on {<object>view.device}, but {<str>operands.device_label} "
-                f"is on {<object>operands.device}. Move them to one device."
-            )
-        operands.device = view.device
-        operands.device_label = <PyObject*>label
+    if view.device != NULL and not pinned:
+        require_device(operands, view.device, label)
     if view.empty:
         return 0
     if operands.count == operands.capacity:
@@ -41,6 +36,17 @@ cdef int add_operand(Operands* operands, View* view, object keeper, char* slot, 
     operand.address, operand.low, operand.high = view.address, view.low, view.high
     operand.readonly = view.readonly
     operand.origin, operand.stream, operand.exchange = view.origin, view.stream, view.exchange
+    return 0
+
+
+cdef int require_device(Operands* operands, PyObject* device, str label) except -1:
+    if operands.device == NULL:
+        operands.device, operands.device_label = device, <PyObject*>label
+    elif operands.device != device:
+        raise ArgumentError(
+            f"{label}: this array is on {<object>device}, but {<str>operands.device_label} "
+            f"is on {<object>operands.device}. Move them to one device."
+        )
     return 0
 
 
@@ -162,21 +168,32 @@ cdef inline bint is_first_on_other_stream(Operands* operands, Py_ssize_t index, 
 
 cdef int admit_host_memory(Operand* operand, Device device) except -1:
     """Accepts pinned memory, under its device address."""
-    cdef CUdeviceptr first = 0, last = 0
-    cdef char* start = <char*>operand.address + operand.low
-    cdef CUresult code = device.api.cuMemHostGetDevicePointer(&first, start, 0)
-    if not code:
-        code = device.api.cuMemHostGetDevicePointer(&last, <char*>operand.address + operand.high - 1, 0)
-    if code == CUDA_ERROR_INVALID_VALUE:
-        move = ".cuda()" if type_name(<object>operand.keeper).startswith("torch.") else "ricci.array(x)"
-        raise ArgumentError(
-            f"{<str>operand.label}: this array is in host memory that is not pinned, which {device} "
-            f"cannot use. Copy it over with {move}, or use ricci.pinned."
-        )
-    device.check(code, "Mapping pinned memory")
-    first -= operand.low
-    memcpy(operand.slot, &first, sizeof(first))
+    cdef uint64_t address = mapped_address(
+        operand.address, operand.low, operand.high, <object>operand.keeper, <str>operand.label, device)
+    if operand.slot != NULL:
+        memcpy(operand.slot, &address, sizeof(address))
     if operand.exchange != NULL and not device.is_reference:
         # PyTorch may still be copying into it.
         operand.origin, operand.stream = READY, ambient_queue(device).handle
     return 0
+
+
+cdef uint64_t mapped_address(
+    uint64_t address, int64_t low, int64_t high, object array, str label, Device device
+) except? 0:
+    """Where the device sees a host array."""
+    cdef CUdeviceptr first = 0, last = 0
+    cdef CUcontext saved
+    enter(device, &saved)
+    cdef CUresult code = device.api.cuMemHostGetDevicePointer(&first, <char*>address + low, 0)
+    if not code:
+        code = device.api.cuMemHostGetDevicePointer(&last, <char*>address + high - 1, 0)
+    leave(device, saved)
+    if code == CUDA_ERROR_INVALID_VALUE:
+        move = ".cuda()" if type_name(array).startswith("torch.") else "ricci.array(x)"
+        raise ArgumentError(
+            f"{label}: this array is in host memory that is not pinned, which {device} "
+            f"cannot use. Copy it over with {move}, or use ricci.pinned."
+        )
+    device.check(code, "Mapping pinned memory")
+    return first - low

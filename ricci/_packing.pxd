@@ -24,6 +24,7 @@ cdef struct Slot:
     uint64_t misalignment  # address bits that must be clear
     uint32_t dtype  # 0 for any
     bint written
+    bint may_be_strided
     PyObject* label
 
 

@@ -11,8 +11,9 @@ from libc.math cimport isinf
 from libc.stdint cimport UINT64_MAX
 from libc.string cimport memcpy
 
-from ricci._operands cimport add_operand, drop_operands, start_operands
+from ricci._operands cimport add_operand, drop_operands, require_device, start_operands
 from ricci._scalars cimport store_float
+from ricci._tensor_map cimport MAP_BYTES, TensorMap
 from ricci._views cimport (
     FORM_BYTES,
     FORM_NUMPY_SCALAR,
@@ -82,7 +83,7 @@ cdef class Struct:
                         raise refusals.misplaced_struct(<str>slot.label, slot.offset, inner.alignment)
                     self.alignment = max(self.alignment, inner.alignment)
                     self.arrays += [(home, at, slot.offset + offset, array) for home, at, offset, array in inner.arrays]
-                elif slot.kind == POINTER and is_array(value):
+                elif type(value) is TensorMap or (slot.kind == POINTER and is_array(value)):
                     self.arrays.append((layout, index, slot.offset, value))
         finally:
             drop_operands(&operands)
@@ -129,6 +130,8 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
         return 0
     if type(value) is Struct and slot.kind >= SIZED:
         return pack_struct(slot, <Struct>value, target, operands)
+    if type(value) is TensorMap:
+        return pack_tensor_map(slot, <TensorMap>value, target, operands)
     find_reader(value, &reader)
     if reader.form < FORM_OTHER:
         if takes_arrays:
@@ -235,6 +238,23 @@ cdef int pack_struct(Slot* slot, Struct value, char* target, Operands* operands)
         pack_object(
             &(<Layout>field[0]).slots[<Py_ssize_t>field[1]], field[3], target + <Py_ssize_t>field[2], operands)
     return 0
+
+
+cdef int pack_tensor_map(Slot* slot, TensorMap value, char* target, Operands* operands) except -1:
+    cdef Reader reader
+    cdef View view
+    if slot.kind < SIZED or slot.size != MAP_BYTES:
+        raise refusals.misplaced_map(<str>slot.label)
+    memcpy(target, value.data, MAP_BYTES)
+    if value.device.is_reference:  # whose encoding is its own
+        require_device(operands, <PyObject*>value.device, <str>slot.label)
+    if value.array is None:
+        return 0
+    find_reader(value.array, &reader)
+    keeper = read_array(value.array, &reader, &view, <object>operands.stream, <str>slot.label)
+    if view.address != value.array_address or view.empty:
+        raise refusals.stale_map(<str>slot.label)
+    return add_operand(operands, &view, keeper, NULL, <str>slot.label)
 
 
 cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* target, Operands* operands) except -1:

@@ -110,3 +110,14 @@ def read_only(label: str, array: object) -> ArgumentError:
         f"{label}: this {type_name(array)} is read-only, but the pointer is not const. "
         "Pass a writable copy, or declare the parameter const."
     )
+
+
+def misplaced_map(label: str) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: a TensorMap goes by value, to a parameter of 128 bytes (const __grid_constant__ CUtensorMap). "
+        "Check the order of the arguments. To pass one by pointer, copy bytes(map) into a device array."
+    )
+
+
+def stale_map(label: str) -> ArgumentError:
+    return ArgumentError(f"{label}: this TensorMap's array has moved in memory since. Pass map.rebind(array).")

@@ -17,7 +17,7 @@ def ptx_of(case, device):
 def test_ptx_gives_the_recorded_answer(device, case):
     module = ricci.load(ptx_of(case, device))
     if device.is_reference and case["name"].startswith("t_matmul"):
-        with pytest.raises(ricci.PtxError, match=r"PTX line \d+: the reference device does not implement cp.async"):
+        with pytest.raises(ricci.PtxError, match=r"PTX line \d+: the reference device does not implement (wg)?mma"):
             corpus.check(case, module)
     else:
         corpus.check(case, module)

@@ -30,6 +30,7 @@ from ricci._driver cimport (
 )
 from ricci.reference._device_calls cimport fill_device_calls
 from ricci.reference._memory cimport drop_buffer
+from ricci.reference._tensor_map_calls cimport fill_tensor_map_calls
 
 from ricci.errors import CudaError
 from ricci.reference.launch import Shape, launch
@@ -196,6 +197,7 @@ cdef CUresult get_proc_address(
 
 
 fill_device_calls(&api)
+fill_tensor_map_calls(&api)
 api.cuLibraryLoadData = load
 api.cuLibraryUnload = unload
 api.cuLibraryGetKernel = find_kernel

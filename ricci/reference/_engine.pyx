@@ -47,8 +47,12 @@ cdef extern from "reference/engine/access.h" nogil:
         uint32_t live_warps
         Barrier[BARRIERS] barriers
 
+    ctypedef struct FailedWait:
+        int64_t arrivals, bytes
+
     ctypedef struct Warp:
         Block* block
+        FailedWait failed_wait
         uint32_t number, live
 
     ctypedef struct Stop:
@@ -56,8 +60,9 @@ cdef extern from "reference/engine/access.h" nogil:
         const Op* op
         uint32_t lanes
         Space space
-        uint64_t address, nbytes
+        uint64_t address, nbytes, alignment
         bint write
+        const char* complaint
 
     ctypedef struct Launch:
         const Op* ops
@@ -86,7 +91,7 @@ cdef extern from "reference/engine/access.h" nogil:
 Reason = enum.IntEnum(
     "Reason",
     "FINISHED PAUSED REQUESTED OUT_OF_BOUNDS MISALIGNED READ_ONLY DEADLOCK BAD_BARRIER NOT_A_MEMBER BAD_JUMP "
-    "NO_MEMORY PARTIAL_WARP",
+    "NO_MEMORY PARTIAL_WARP MISUSE STUCK_ON_MBARRIER",
     start=0,
 )
 
@@ -211,9 +216,18 @@ cdef class Machine:
 
     @property
     def access(self):
-        """(space, address, bytes, whether it wrote) of the access that was refused last."""
+        """(space, address, bytes, alignment, whether it wrote) of the access that was refused last."""
         cdef Stop* stop = &self.launch.stop
-        return stop.space, stop.address, stop.nbytes, stop.write
+        return stop.space, stop.address, stop.nbytes, stop.alignment, stop.write
+
+    @property
+    def complaint(self):
+        return self.launch.stop.complaint.decode() if self.launch.stop.complaint else ""
+
+    @property
+    def missing(self):
+        """The arrivals and the bytes that the mbarrier which it waits for still lacks."""
+        return self.stopped().failed_wait.arrivals, self.stopped().failed_wait.bytes
 
     def value(self, size_t thread, int64_t index):
         return slot(&self.stopped().block.warps[thread // WARP_SIZE], index)[thread % WARP_SIZE]

@@ -52,8 +52,8 @@ def fault(run: Run, code: tuple[int, str], what: str, thread: int | None = None)
 def explain(run: Run, reason: Reason) -> CudaError:
     if reason == Reason.NO_MEMORY:
         return CudaError(
-            f"{kernel_name(run.program)}: the host has no memory for the threads that must run together. "
-            "Use a smaller grid or block.",
+            f"{kernel_name(run.program)}: the host has no memory for the threads and copies under way. "
+            "Use a smaller grid or block, and wait for copies.",
             2,
             "CUDA_ERROR_OUT_OF_MEMORY",
         )
@@ -76,13 +76,23 @@ def explain(run: Run, reason: Reason) -> CudaError:
             f"this needs all 32 lanes of the warp, but has {len(machine.threads)}. Keep whole warps until it is done."
         )
         return fault(run, ILLEGAL_INSTRUCTION, what)
+    if reason == Reason.MISUSE:
+        return fault(run, ILLEGAL_INSTRUCTION, machine.complaint)
+    if reason == Reason.STUCK_ON_MBARRIER:
+        arrivals, nbytes = machine.missing
+        copies = f"waits for {counted(nbytes, 'more byte')}" if nbytes >= 0 else f"got {-nbytes:,} bytes too many"
+        what = (
+            f"deadlock: an mbarrier can never complete. Its phase lacks {counted(arrivals, 'arrival')} and {copies}. "
+            "Check its count, the bytes given to expect_tx, and the parity waited for."
+        )
+        return fault(run, LAUNCH_FAILED, what)
     if reason == Reason.BAD_JUMP:
         return fault(run, INVALID_PC, "the return address was overwritten. Check the indices into local arrays.")
     return bad_access(run, reason)
 
 
 def bad_access(run: Run, reason: Reason) -> CudaError:
-    number, address, nbytes, write = run.machine.access
+    number, address, nbytes, alignment, write = run.machine.access
     space = Space(number)
     if space == Space.LOCAL and run.program.is_recursive and 0 <= address + nbytes - run.program.stack_bytes < _NEAR:
         what = f"the stack overflowed, after {RECURSION_DEPTH} or more nested calls. Bound the recursion."
@@ -93,7 +103,7 @@ def bad_access(run: Run, reason: Reason) -> CudaError:
         address = (address + 2**31) % 2**32 - 2**31  # so that a negative index reads as one
     where = _surroundings(run, space, address, nbytes)
     if reason == Reason.MISALIGNED:
-        what = f"misaligned {access}, {where}. The address must be a multiple of {nbytes}: align it, or access less."
+        what = f"misaligned {access}, {where}. The address must be a multiple of {alignment}: align it."
         return fault(run, MISALIGNED_ADDRESS, what)
     if reason == Reason.READ_ONLY:
         return fault(run, ILLEGAL_ADDRESS, f"{access}, {where}, which is read-only. Write to other memory.")

@@ -43,6 +43,7 @@ ATTRIBUTES = {
     "stream_priorities_supported": 1,
     "cooperative_launch": 1,
     "cluster_launch": 1,
+    "tensor_map_access_supported": 1,
     "memory_pools_supported": 1,
 }
 

@@ -81,6 +81,7 @@ class Run:
         program = self.program = kernel.program
         self.statics, self.shape, self.arguments, self.arrays = kernel.statics, shape, arguments, arrays
         self._workspace = _memory.allocate(_GRID_BARRIER_BYTES) if shape.cooperative else 0
+        self._kept: list[object] = []
         self._argument_bytes = array("B", b"".join(arguments))
         dynamic = Extent("dynamic shared memory", Space.SHARED, program.dynamic_shared_start, shape.shared)
         self.shared = [*program.shared, dynamic._replace(host=dynamic.start)]
@@ -114,12 +115,14 @@ class Run:
         self.note_allocations()
 
     def note_allocations(self) -> None:
-        self.allocations, self._kept = _memory.snapshot()
+        self.allocations, buffers = _memory.snapshot()
+        # A copy under way may still point into memory that the kernel frees.
+        self._kept = [*(self._kept if self.program.copies_asynchronously else ()), buffers]
         self.machine.set_table(_ALLOCATED, self.allocations)
 
     def close(self) -> None:
         self.machine.close()
-        self._kept = None
+        self._kept = []
         _memory.release(self._workspace)
 
 

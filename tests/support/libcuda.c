@@ -365,6 +365,38 @@ int cuLaunchKernel(struct kernel* function, unsigned gx, unsigned gy, unsigned g
     return cuLaunchKernelEx(&config, function, parameters, extra);
 }
 
+static const char* listed(char* text, const void* values, int size, int count) {
+    char* end = text + sprintf(text, "[");
+    for (int i = 0; i < count; i++)
+        end += sprintf(end, "%s%lld", i ? "," : "", size == 8 ? ((long long*)values)[i] : ((int*)values)[i]);
+    return strcpy(end, "]"), text;
+}
+#define LIST(values, count) listed((char[128]){0}, values, sizeof *values, count)
+
+/* A map is its address, and then all ones. */
+int cuTensorMapReplaceAddress(uint64_t* map, uint64_t address) {
+    ENTER(1);
+    if ((uintptr_t)map % 64) return INVALID_VALUE;
+    return memset(map, 0xFF, 128), map[0] = address, OK;
+}
+int cuTensorMapEncodeTiled(uint64_t* map, int type, int rank, uint64_t address, uint64_t* extents, uint64_t* strides,
+                           int* box, int* steps, int interleave, int swizzle, int promotion, int fill) {
+    ENTER(1);
+    note("{\"call\":\"encode\",\"device\":%d,\"arguments\":[%d,%d,%llu,%s,%s,%s,%s,%d,%d,%d,%d]}", (int)context - 1, type,
+         rank, (unsigned long long)address, LIST(extents, rank), LIST(strides, rank - 1), LIST(box, rank),
+         LIST(steps, rank), interleave, swizzle, promotion, fill);
+    return cuTensorMapReplaceAddress(map, address);
+}
+int cuTensorMapEncodeIm2col(uint64_t* map, int type, int rank, uint64_t address, uint64_t* extents, uint64_t* strides,
+                            int* lower, int* upper, int channels, int pixels, int* steps, int interleave, int swizzle,
+                            int promotion, int fill) {
+    ENTER(1);
+    note("{\"call\":\"encode\",\"arguments\":[%d,%d,%llu,%s,%s,%s,%s,%d,%d,%s,%d,%d,%d,%d]}", type, rank,
+         (unsigned long long)address, LIST(extents, rank), LIST(strides, rank - 1), LIST(lower, rank - 2),
+         LIST(upper, rank - 2), channels, pixels, LIST(steps, rank), interleave, swizzle, promotion, fill);
+    return cuTensorMapReplaceAddress(map, address);
+}
+
 #ifndef ANCIENT
 #define ROW(name, version) {#name, version, (void*)name}
 static const struct { const char* name; int version; void* function; } rows[] = {
@@ -384,7 +416,8 @@ static const struct { const char* name; int version; void* function; } rows[] = 
     ROW(cuLibraryGetGlobal, 12000), ROW(cuKernelGetFunction, 12000), ROW(cuFuncGetName, 12030),
     ROW(cuFuncGetParamInfo, 12040), ROW(cuFuncGetAttribute, 2020), ROW(cuFuncSetAttribute, 9000),
     ROW(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050), ROW(cuOccupancyMaxPotentialClusterSize, 11070),
-    ROW(cuLaunchKernel, 4000), ROW(cuLaunchKernelEx, 11060),
+    ROW(cuLaunchKernel, 4000), ROW(cuLaunchKernelEx, 11060), ROW(cuTensorMapEncodeTiled, 12000),
+    ROW(cuTensorMapEncodeIm2col, 12000), ROW(cuTensorMapReplaceAddress, 12000),
 };
 
 /* Only the exact version is served, since another could have another prototype. */

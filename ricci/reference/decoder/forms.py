@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The rest of the ISA, as opposed to words that are not PTX at all.
 UNIMPLEMENTED = frozenset(
-    "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem tensormap cp mbarrier mapa "  # noqa: SIM905
+    "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem tensormap mapa "  # noqa: SIM905
     "getctarank wmma mma wgmma setmaxnreg tcgen05 clusterlaunchcontrol fabric "
     "vadd vsub vabsdiff vmin vmax vshl vshr vmad vset".split()
 )

@@ -39,6 +39,7 @@ class Program:
     frame_bytes: int  # the kernel's own
     stack_bytes: int  # with the deepest calls
     is_recursive: bool
+    copies_asynchronously: bool
 
 
 class Builder:
@@ -129,6 +130,7 @@ class Builder:
             main.frame_bytes,
             stack_bytes,
             bool(reentrant),
+            any(step.origin.name.startswith("cp.") for step in steps),
         )
 
     def _decode(self, routine: Routine) -> None:

@@ -7,8 +7,9 @@ enum { STARVATION_LIMIT = 1 << 16, COST_OF_SPINNING = STARVATION_LIMIT / 16 };
 static void note_loop(Warp* warp, uint32_t looping) {
     Launch* launch = warp->launch;
     bool spinning = warp->polled && launch->changes == warp->changes_seen;
-    launch->polled |= warp->polled;
-    warp->polled = false, warp->changes_seen = launch->changes, warp->yielded = spinning;
+    warp->stuck_on_mbarrier = spinning && (warp->polled & ~SLEPT) == POLLED_MBARRIER;
+    launch->polled |= warp->polled & POLLED_MEMORY || warp->polled == SLEPT;
+    warp->polled = 0, warp->changes_seen = launch->changes, warp->yielded = spinning;
     if (!(runnable(warp) & ~looping)) {
         warp->starvation = 0;
     } else if ((warp->starvation += spinning ? COST_OF_SPINNING : 1) >= STARVATION_LIMIT) {
@@ -41,9 +42,10 @@ HANDLER(exit_thread) {
 
 HANDLER(ask_host) { return stop(warp, op, mask, REQUESTED); }
 
-/* Threads run one at a time, so a fence or a sleep is only a sign that they may be waiting. */
+/* Threads run one at a time, so a fence or a sleep is only a sign that they may be waiting.
+ * Fact: whether it follows a load. */
 HANDLER(note_poll) {
-    warp->polled = true;
+    warp->polled |= op->facts[0] ? POLLED_MEMORY : SLEPT;
     return true;
 }
 

@@ -66,6 +66,8 @@ typedef enum {
     BAD_JUMP,
     NO_MEMORY,
     PARTIAL_WARP,
+    MISUSE, /* which `Stop.complaint` explains */
+    STUCK_ON_MBARRIER,
 } Reason;
 
 typedef struct {
@@ -74,8 +76,9 @@ typedef struct {
     const Op* op;
     uint32_t lanes;
     Space space;
-    uint64_t address, nbytes;
+    uint64_t address, nbytes, alignment;
     bool write;
+    const char* complaint;
 } Stop;
 
 typedef struct {
@@ -86,6 +89,24 @@ typedef struct {
 
 typedef struct Launch Launch;
 typedef struct Cluster Cluster;
+typedef struct Transfer Transfer;
+
+/* Asynchronous copies that have not landed, oldest first. */
+typedef struct {
+    Transfer *first, **end;
+    uint64_t issued, landed, commits;
+} Queue;
+
+enum { PLAIN_GROUPS, BULK_GROUPS, GROUP_KINDS };
+
+/* What a loop has looked at since it last went round. */
+enum { SLEPT = 1, POLLED_MEMORY = 2, POLLED_MBARRIER = 4 };
+
+typedef struct {
+    const Op* op;
+    uint32_t lane;
+    int64_t arrivals, bytes; /* that the mbarrier still lacked */
+} FailedWait;
 
 typedef struct {
     Cluster* cluster;
@@ -93,6 +114,7 @@ typedef struct {
     uint8_t* shared;
     uint32_t index[3], rank, live_warps;
     Barrier barriers[BARRIERS];
+    Queue incoming; /* copies that an mbarrier of this block counts */
 } Block;
 
 struct Warp {
@@ -103,10 +125,12 @@ struct Warp {
     uint32_t number;
     uint32_t live, gathering, at_barrier; /* lanes: not exited; waiting for other lanes; waiting for the block */
     uint32_t parked; /* lanes that have looped for so long that the others go first */
-    bool arrived, polled, yielded;
-    uint32_t starvation;
+    bool arrived, yielded, stuck_on_mbarrier;
+    uint32_t polled, starvation;
     uint64_t changes_seen;
     uint32_t next[WARP_SIZE]; /* each lane's next operation */
+    FailedWait failed_wait;
+    Queue groups[GROUP_KINDS][WARP_SIZE];
 };
 
 /* The blocks that start and end together: one, unless the launch has clusters. */
@@ -117,6 +141,8 @@ struct Cluster {
     void* storage;
     uint64_t serial;
     uint32_t index[3], live_warps;
+    uint32_t stuck_turns; /* in a row, in which nothing happened but waiting for mbarriers */
+    bool has_transfers;
 };
 
 struct Launch {
@@ -138,7 +164,7 @@ struct Launch {
     Cluster *first, *spare;
     Cluster** turn; /* the link to the cluster that runs next */
     uint32_t next_warp;
-    bool ran;
+    bool ran, advanced; /* in this cluster's turn */
     uint64_t changes_seen, idle_rounds, polling_rounds;
 };
 
@@ -150,13 +176,15 @@ extern const OpKind* const ricci_op_tables[];
 
 extern const OpKind ricci_control_ops[], ricci_barrier_ops[], ricci_collective_ops[], ricci_special_ops[],
     ricci_memory_ops[], ricci_atomic_ops[], ricci_integer_ops[], ricci_bit_ops[], ricci_float_ops[],
-    ricci_convert_ops[], ricci_matrix_move_ops[];
+    ricci_convert_ops[], ricci_matrix_move_ops[], ricci_transfer_ops[], ricci_mbarrier_ops[], ricci_tensor_copy_ops[];
 
 /* Lets go of the lanes whose wait is over. Call it when lanes start to wait, or exit. */
 bool ricci_settle_collectives(Warp* warp);
 /* The handler of every collective operation. Operand 0 names the lanes that take part. */
 bool ricci_gather(Warp* warp, const Op* op, uint32_t mask);
 bool ricci_settle_barriers(Warp* warp);
+/* Empties a cluster's queues. If `land`, its stores still arrive. */
+void ricci_finish_transfers(Launch* launch, Cluster* cluster, bool land);
 
 #ifdef __GNUC__
 static inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
@@ -181,6 +209,11 @@ static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason)
     Stop* why = &warp->launch->stop;
     why->reason = reason, why->warp = warp, why->op = op, why->lanes = lanes;
     return false;
+}
+
+static inline bool complain(Warp* warp, const Op* op, uint32_t lane, const char* complaint) {
+    warp->launch->stop.complaint = complaint;
+    return stop(warp, op, 1u << lane, MISUSE);
 }
 
 #define HANDLER(name) static bool name(Warp* warp, const Op* op, uint32_t mask)

@@ -18,6 +18,7 @@ static const Region* find(const Table* table, uint64_t address, uint64_t nbytes)
 static uint8_t* refuse(Access* access, uint32_t lane, Space space, uint64_t address, Reason reason) {
     Stop* why = &access->warp->launch->stop;
     why->space = space, why->address = address, why->nbytes = access->nbytes, why->write = access->write;
+    why->alignment = access->alignment;
     stop(access->warp, access->op, 1u << lane, reason);
     return NULL;
 }

@@ -13,13 +13,14 @@ enum {
     STEPS_PER_PAUSE = 1 << 18,
     IDLE_ROUNDS_BEFORE_DOUBLING = 32,
     POLLING_ROUNDS_BEFORE_ADDING = 1024,
+    STUCK_TURNS_BEFORE_REPORT = 1 << 16,
     POISON = 0xFF, /* a NaN in every float type, so that reading unwritten shared memory shows */
 };
 
 const OpKind* const ricci_op_tables[] = {
-    ricci_control_ops, ricci_barrier_ops, ricci_collective_ops,  ricci_special_ops,
-    ricci_memory_ops,  ricci_atomic_ops,  ricci_integer_ops,     ricci_bit_ops,
-    ricci_float_ops,   ricci_convert_ops, ricci_matrix_move_ops, NULL,
+    ricci_control_ops,     ricci_barrier_ops,  ricci_collective_ops, ricci_special_ops,     ricci_memory_ops,
+    ricci_atomic_ops,      ricci_integer_ops,  ricci_bit_ops,        ricci_float_ops,       ricci_convert_ops,
+    ricci_matrix_move_ops, ricci_transfer_ops, ricci_mbarrier_ops,   ricci_tensor_copy_ops, NULL,
 };
 
 static uint32_t passing_guard(const Warp* warp, const Op* op) {
@@ -51,8 +52,9 @@ static bool run_warp(Warp* warp) {
     while (!warp->yielded && warp->launch->steps < deadline) {
         uint32_t ready = runnable(warp) & ~warp->parked, group = 0, earliest = UINT32_MAX, rejoin = UINT32_MAX;
         if (!ready) {
+            if (!warp->parked) break;
             warp->parked = 0;
-            break;
+            continue;
         }
         uint32_t spread = 0;
         for (int lane = 1; lane < WARP_SIZE; lane++) spread |= warp->next[lane] ^ warp->next[0];
@@ -72,9 +74,10 @@ static bool run_warp(Warp* warp) {
     return true;
 }
 
-static void free_clusters(Cluster* cluster) {
+static void free_clusters(Launch* launch, Cluster* cluster) {
     while (cluster) {
         Cluster* following = cluster->following;
+        ricci_finish_transfers(launch, cluster, false);
         free(cluster->blocks), free(cluster->warps), free(cluster->storage), free(cluster);
         cluster = following;
     }
@@ -90,7 +93,7 @@ static Cluster* new_cluster(Launch* launch) {
     cluster->storage =
         calloc(launch->blocks_per_cluster, shared_bytes + launch->warps_per_block * (register_bytes + local_bytes));
     if (!cluster->blocks || !cluster->warps || !cluster->storage) {
-        free_clusters(cluster);
+        free_clusters(launch, cluster);
         return NULL;
     }
     uint8_t* unused = cluster->storage;
@@ -166,11 +169,13 @@ static bool start_round(Launch* launch) {
 }
 
 static void end_turn(Launch* launch, Cluster* cluster) {
-    launch->next_warp = 0, launch->ran = false;
+    cluster->stuck_turns = launch->advanced ? 0 : cluster->stuck_turns + 1;
+    launch->next_warp = 0, launch->ran = launch->advanced = false;
     if (cluster->live_warps) {
         launch->turn = &cluster->following;
         return;
     }
+    ricci_finish_transfers(launch, cluster, true);
     *launch->turn = cluster->following;
     cluster->following = launch->spare, launch->spare = cluster;
     launch->resident--;
@@ -185,8 +190,16 @@ static Reason run(Launch* launch) {
             if (!launch->first) return FINISHED;
         } else if (launch->next_warp < launch->blocks_per_cluster * launch->warps_per_block) {
             Warp* warp = &cluster->warps[launch->next_warp];
-            launch->ran |= runnable(warp) != 0;
-            if (!run_warp(warp)) return launch->stop.reason;
+            if (runnable(warp)) {
+                launch->ran = true;
+                if (!run_warp(warp)) return launch->stop.reason;
+                if (!warp->yielded || !warp->stuck_on_mbarrier) {
+                    launch->advanced = true;
+                } else if (cluster->stuck_turns > STUCK_TURNS_BEFORE_REPORT) {
+                    stop(warp, warp->failed_wait.op, 1u << warp->failed_wait.lane, STUCK_ON_MBARRIER);
+                    return STUCK_ON_MBARRIER;
+                }
+            }
             launch->next_warp++;
         } else if (cluster->live_warps && !launch->ran) {
             Warp* stuck = cluster->warps;
@@ -224,7 +237,7 @@ Reason ricci_resume(Launch* launch) {
 }
 
 void ricci_end(Launch* launch) {
-    free_clusters(launch->first);
-    free_clusters(launch->spare);
+    free_clusters(launch, launch->first);
+    free_clusters(launch, launch->spare);
     launch->first = launch->spare = NULL;
 }

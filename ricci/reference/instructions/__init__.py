@@ -1,6 +1,7 @@
 """The rules that turn each PTX instruction into the engine's operations, by family."""
 
 from ricci.reference.instructions import (  # noqa: F401
+    asynchronous,
     comparisons,
     control,
     conversions,

@@ -61,7 +61,7 @@ def load_or_store(code: Routine, form: Form) -> None:
     name = f"load.{'s' if type.kind == 's' else 'u'}{bits}" if loads else f"store.{bits}"
     code.emit(name, base, *slots, facts=[*facts, len(slots)])
     if loads and ordered:
-        code.emit("poll")
+        code.emit("poll", facts=[True])
 
 
 @rule("atom red")

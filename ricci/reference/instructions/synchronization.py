@@ -86,8 +86,10 @@ def active_mask(code: Routine, form: Form) -> None:
 def fence(code: Routine, form: Form) -> None:
     """Every write is visible at once."""
     form.drop("cta", "cluster", "gl", "gpu", "sys", "sc", "acq", "release", "proxy", "alias", "async", "shared::")
-    form.operands(0)
-    code.emit("poll")
+    form.drop("global", "mbarrier_init", "sync_restrict::")
+    acquires_map = form.take("tensormap::generic") and "acquire" in form.name
+    form.operands(2 if acquires_map else 0)
+    code.emit("poll", facts=[False])
 
 
 @rule("nanosleep")
@@ -95,7 +97,7 @@ def sleep(code: Routine, form: Form) -> None:
     """PTX allows a sleep of no time."""
     type = form.type("u32")
     code.read(form.operands(1)[0], type)
-    code.emit("poll")
+    code.emit("poll", facts=[False])
 
 
 @rule("griddepcontrol")

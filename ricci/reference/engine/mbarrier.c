@@ -1,0 +1,156 @@
+/* Barriers that live in shared memory, and count both arrivals and the bytes of asynchronous copies.
+ *
+ * Operand 0 is the address, and the first facts are those of an access. */
+#include <string.h>
+
+#include "transfers.h"
+
+enum { LIMIT = 1 << 20, VALID = 1, MODE = FIRST_OTHER_FACT };
+enum { DROPS = 1, MUST_NOT_COMPLETE = 2 }; /* the mode of an arrival */
+
+typedef struct {
+    int64_t pending, expected, bytes;
+    uint64_t phase, mark;
+} State;
+
+static State unpacked(uint64_t word) {
+    Integer byte_count = {21, low_bits(21), LIMIT};
+    return (State){word & (LIMIT - 1), word >> 20 & (LIMIT - 1), extended(word >> 40, byte_count), word >> 61 & 1,
+                   word >> 62};
+}
+
+static uint64_t word_at(const uint8_t* host) {
+    uint64_t word;
+    return memcpy(&word, host, 8), word;
+}
+
+/* Starts the next phase if this one is complete. */
+static void store(Launch* launch, uint8_t* host, State state) {
+    if (!state.pending && !state.bytes) state.phase ^= 1, state.pending = state.expected;
+    uint64_t word = state.pending | state.expected << 20 | (state.bytes & low_bits(21)) << 40;
+    word |= state.phase << 61 | state.mark << 62;
+    memcpy(host, &word, 8);
+    launch->changes++;
+}
+
+static uint8_t* locate_barrier(Access access, uint32_t lane, uint64_t address, bool must_be_valid) {
+    uint8_t* host = ricci_locate(&access, lane, address);
+    const char* complaint = NULL;
+    if (host && access.found_in != SHARED) complaint = "an mbarrier must be in shared memory. Move it there.";
+    else if (host && must_be_valid && unpacked(word_at(host)).mark != VALID)
+        complaint =
+            "this mbarrier is not initialized, or was overwritten. Run mbarrier.init, then synchronize the block.";
+    return complaint ? complain(access.warp, access.op, lane, complaint), NULL : host;
+}
+
+static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
+    return locate_barrier(access_of(warp, op, 8, true), lane, address_in(op, OPERAND(0)[lane]), must_be_valid);
+}
+
+bool ricci_count_on(Warp* warp, const Op* op, uint32_t lane, uint64_t address, Transfer* transfer) {
+    Access access = {warp, op, SHARED, 8, 8, true};
+    return (transfer->barrier = locate_barrier(access, lane, (uint32_t)address, true)) != NULL;
+}
+
+/* Lands the copies that this barrier counts, oldest first, until its phase ends. */
+static void land_for(Warp* warp, uint8_t* host) {
+    Queue* queue = &warp->block->incoming;
+    uint64_t phase = unpacked(word_at(host)).phase;
+    for (Transfer** link = &queue->first; *link && unpacked(word_at(host)).phase == phase;) {
+        Transfer done = **link;
+        if (done.barrier != host) {
+            link = &(*link)->following;
+            continue;
+        }
+        if (done.then_arrive) ricci_land_first(warp->launch, done.then_arrive, done.issued_before);
+        ricci_land(warp->launch, queue, link);
+        State state = unpacked(word_at(host));
+        state.bytes -= done.nbytes, state.pending -= done.then_arrive && state.pending;
+        store(warp->launch, host, state);
+    }
+}
+
+/* Operand 1: the count of arrivals. */
+HANDLER(initialize) {
+    EACH(lane, mask) {
+        uint32_t count = (uint32_t)OPERAND(1)[lane];
+        uint8_t* host = operand_barrier(warp, op, lane, false);
+        if (!host) return false;
+        if (!count || count >= LIMIT)
+            return complain(warp, op, lane, "an mbarrier's count must be from 1 to 2^20 - 1.");
+        store(warp->launch, host, (State){count, count, 0, 0, VALID});
+    }
+    return true;
+}
+
+HANDLER(invalidate) {
+    EACH(lane, mask) {
+        uint8_t* host = operand_barrier(warp, op, lane, false);
+        if (!host) return false;
+        memset(host, 0, 8);
+    }
+    return true;
+}
+
+/* Operands from 1: the state before, arrivals, more bytes to expect. */
+HANDLER(arrive) {
+    EACH(lane, mask) {
+        int64_t count = (uint32_t)OPERAND(2)[lane], bytes = (int32_t)OPERAND(3)[lane];
+        uint8_t* host = operand_barrier(warp, op, lane, true);
+        if (!host) return false;
+        if (count > unpacked(word_at(host)).pending) land_for(warp, host);
+        State state = unpacked(word_at(host));
+        OPERAND(1)[lane] = word_at(host);
+        state.pending -= count, state.bytes += bytes, state.expected -= op->facts[MODE] & DROPS ? count : 0;
+        if (state.pending < 0 || state.expected < 0)
+            return complain(warp, op, lane, "more arrivals than this phase of the mbarrier expects. Check its count.");
+        if (state.bytes <= -LIMIT || state.bytes >= LIMIT)
+            return complain(warp, op, lane, "an mbarrier counts up to 2^20 - 1 bytes. Expect fewer in one phase.");
+        if (op->facts[MODE] & MUST_NOT_COMPLETE && !state.pending && !state.bytes)
+            return complain(warp, op, lane, "this arrival completes the phase. Leave .noComplete out.");
+        store(warp->launch, host, state);
+    }
+    return true;
+}
+
+/* Arrives once the thread's copies so far have landed. The mode is whether to expect that arrival on top. */
+HANDLER(arrive_after_copies) {
+    EACH(lane, mask) {
+        uint8_t* host = operand_barrier(warp, op, lane, true);
+        Transfer* transfer = host ? ricci_issue(warp, op, &warp->block->incoming) : NULL;
+        if (!transfer) return false;
+        transfer->barrier = host, transfer->then_arrive = &warp->groups[PLAIN_GROUPS][lane];
+        transfer->issued_before = transfer->then_arrive->issued;
+        State state = unpacked(word_at(host));
+        state.pending += op->facts[MODE] && state.pending < LIMIT - 1;
+        store(warp->launch, host, state);
+    }
+    return true;
+}
+
+/* Operands from 1: whether the phase is over; a state, or if the mode says so, the phase's parity. */
+HANDLER(test_phase) {
+    EACH(lane, mask) {
+        uint64_t phase = op->facts[MODE] ? OPERAND(2)[lane] & 1 : unpacked(OPERAND(2)[lane]).phase;
+        uint8_t* host = operand_barrier(warp, op, lane, true);
+        if (!host) return false;
+        if (unpacked(word_at(host)).phase == phase) land_for(warp, host);
+        State state = unpacked(word_at(host));
+        if ((OPERAND(1)[lane] = state.phase != phase)) continue;
+        warp->polled |= POLLED_MBARRIER;
+        warp->failed_wait = (FailedWait){op, lane, state.pending, state.bytes};
+    }
+    return true;
+}
+
+LANEWISE(pending_count, 1, , unpacked(a).pending)
+
+const OpKind ricci_mbarrier_ops[] = {
+    {"mbarrier.init", initialize},
+    {"mbarrier.inval", invalidate},
+    {"mbarrier.arrive", arrive},
+    {"mbarrier.arrive_after_copies", arrive_after_copies},
+    {"mbarrier.test", test_phase},
+    {"mbarrier.pending_count", pending_count},
+    {NULL},
+};

@@ -1,0 +1,148 @@
+/* Copies between a tensor and a tile in shared memory, laid out as an H100 does it.
+ *
+ * Operands: the map, the tile, the mbarrier of a load, the coordinates, then the offsets of an im2col load.
+ * Facts: the rank; whether it loads; whether it is im2col. */
+#include <string.h>
+
+#include "tensor_map.h"
+#include "transfers.h"
+
+enum { MAP, TILE, BARRIER, COORDINATES };
+enum { RANK, LOADS, IM2COL };
+enum { CHUNK = 16, TILE_ALIGNMENT = 128, FIRST_TF32 = 11, DATA_TYPES = 13, NAN_FILL = 0x7FF7 };
+
+static const uint8_t ELEMENT_BYTES[DATA_TYPES] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+
+typedef struct {
+    Warp* warp;
+    const Op* op;
+    uint32_t lane;
+    EncodedMap map;
+    Transfer* transfer;
+    Access shared, global;
+    uint64_t tile, filled; /* its address, and how far the rows so far reach */
+    int64_t unit; /* the bytes of one step along axis 0: an element, or a slice if interleaved */
+} Copy;
+
+static bool is_sound(const EncodedMap* map) {
+    bool sound = map->mark == TENSOR_MAP_MARK && map->data_type < DATA_TYPES && map->interleave < 3 && map->swizzle < 4;
+    for (int axis = 0; axis < map->rank && axis < 5; axis++) sound &= map->element_strides[axis] != 0;
+    return sound;
+}
+
+/* Moves the next 16 bytes of the tile, of which the first `inside` lie in the tensor. */
+static bool move_chunk(Copy* copy, uint64_t address, int64_t inside) {
+    uint64_t at = copy->tile + copy->filled;
+    at ^= (at >> 7 & low_bits(copy->map.swizzle)) << 4;
+    uint8_t *shared = locate(&copy->shared, copy->lane, at), *global = NULL;
+    copy->filled += CHUNK, copy->transfer->nbytes += CHUNK;
+    if (!shared) return false;
+    /* A store writes all of a chunk that the end of a row cuts through. */
+    if (inside && !copy->op->facts[LOADS]) inside = CHUNK;
+    if (inside) {
+        Access partial = {copy->warp, copy->op, GLOBAL, inside, CHUNK};
+        if (!(global = locate(inside == CHUNK ? &copy->global : &partial, copy->lane, address))) return false;
+    }
+    if (!copy->op->facts[LOADS])
+        return !inside || ricci_add_piece(copy->warp, copy->op, copy->transfer, global, shared, CHUNK);
+    return (!inside || ricci_add_piece(copy->warp, copy->op, copy->transfer, shared, global, inside)) &&
+           (inside == CHUNK ||
+            ricci_add_piece(copy->warp, copy->op, copy->transfer, shared + inside, NULL, CHUNK - inside));
+}
+
+/* Moves `count` units along axis 0, starting from `index`. */
+static bool move_run(Copy* copy, const int64_t* index, int64_t count) {
+    const EncodedMap* map = &copy->map;
+    uint64_t row = map->address;
+    int64_t row_bytes = (map->last_indices[0] + INT64_C(1)) * copy->unit;
+    for (int axis = 1; axis < map->rank; axis++) {
+        if (index[axis] < 0 || index[axis] > map->last_indices[axis]) row_bytes = 0;
+        row += index[axis] * map->strides[axis - 1];
+    }
+    for (int64_t at = index[0] * copy->unit; at < (index[0] + count) * copy->unit; at += CHUNK)
+        if (!move_chunk(copy, row + at, at < 0 ? 0 : clamped(row_bytes - at, 0, CHUNK))) return false;
+    /* A swizzled row takes the whole span, however short it is. */
+    uint64_t span = map->swizzle && !map->interleave ? CHUNK << map->swizzle : 1;
+    copy->filled = (copy->filled + span - 1) / span * span;
+    return true;
+}
+
+static bool move_box(Copy* copy, const int64_t* start) {
+    const EncodedMap* map = &copy->map;
+    int64_t index[5];
+    memcpy(index, start, sizeof(index));
+    for (int axis = 0; axis < map->rank;) {
+        if (!move_run(copy, index, map->interleave ? 1 : map->box[0])) return false;
+        for (axis = !map->interleave; axis < map->rank; index[axis] = start[axis], axis++) {
+            /* An interleaved copy takes one slice of the channels, whatever its box says. */
+            int64_t extent = map->interleave && axis == map->rank - 2 ? 1 : map->box[axis];
+            if ((index[axis] += map->element_strides[axis]) < start[axis] + extent) break;
+        }
+    }
+    return true;
+}
+
+static bool move_pixels(Copy* copy, int64_t* position, const int64_t* offsets) {
+    const EncodedMap* map = &copy->map;
+    for (int pixel = 0; pixel < map->box[1]; pixel++) {
+        int64_t index[5];
+        for (int axis = 0; axis < map->rank; axis++) index[axis] = position[axis] + offsets[axis];
+        if (!move_run(copy, index, map->box[0])) return false;
+        for (int axis = 1; axis < map->rank; axis++) {
+            position[axis] += map->element_strides[axis];
+            if (axis == map->rank - 1 || position[axis] <= (int64_t)map->last_indices[axis] + map->upper[axis - 1])
+                break;
+            position[axis] = map->lower[axis - 1];
+        }
+    }
+    return true;
+}
+
+static const char* objection(const Copy* copy, const int64_t* start) {
+    const EncodedMap* map = &copy->map;
+    const int64_t* facts = copy->op->facts;
+    if (map->rank != facts[RANK]) return "the tensor map has another rank than this instruction. Match them.";
+    if (map->is_im2col != facts[IM2COL])
+        return "one of the map and the instruction is im2col, and one tiled. Match them.";
+    if (map->is_im2col && map->interleave) return "interleaved im2col maps are not implemented here. Use a GPU.";
+    if (start[0] * copy->unit % CHUNK) return "the innermost coordinate must be a multiple of 16 bytes. Round it down.";
+    for (int axis = 0; axis < map->rank; axis++)
+        if (!facts[LOADS] && start[axis] < 0) return "a store cannot start at a negative coordinate. Clip the tile.";
+    return NULL;
+}
+
+static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane) {
+    bool loads = op->facts[LOADS];
+    Copy copy = {warp, op, lane};
+    Access descriptor = {warp, op, GENERIC, 128, 64}, tile = {warp, op, SHARED, 0, TILE_ALIGNMENT, loads};
+    const uint8_t* encoded = ricci_locate(&descriptor, lane, OPERAND(MAP)[lane]);
+    if (!encoded) return false;
+    memcpy(&copy.map, encoded, sizeof(copy.map));
+    if (!is_sound(&copy.map))
+        return complain(warp, op, lane, "this is not a tensor map of the reference device. Make it with that current.");
+    int64_t start[5] = {0}, offsets[5] = {0}, rank = op->facts[RANK];
+    for (int axis = 0; axis < rank; axis++) start[axis] = (int32_t)OPERAND(COORDINATES + axis)[lane];
+    for (int64_t at = COORDINATES + rank; at < op->slot_count; at++)
+        offsets[at - COORDINATES - rank + 1] = (uint16_t)OPERAND(at)[lane];
+    copy.unit = copy.map.interleave ? 8 << copy.map.interleave : ELEMENT_BYTES[copy.map.data_type];
+    if (objection(&copy, start)) return complain(warp, op, lane, objection(&copy, start));
+    copy.tile = (uint32_t)OPERAND(TILE)[lane], tile.nbytes = CHUNK;
+    if (!ricci_locate(&tile, lane, copy.tile)) return false;
+    copy.shared = (Access){warp, op, SHARED, CHUNK, CHUNK, loads};
+    copy.global = (Access){warp, op, GLOBAL, CHUNK, CHUNK, !loads};
+    if (!(copy.transfer = ricci_issue(warp, op, loads ? &warp->block->incoming : &warp->groups[BULK_GROUPS][lane])))
+        return false;
+    copy.transfer->fill = copy.map.nan_fill ? NAN_FILL : 0;
+    copy.transfer->to_tf32 = loads && copy.map.data_type >= FIRST_TF32;
+    if (loads && !ricci_count_on(warp, op, lane, OPERAND(BARRIER)[lane], copy.transfer)) return false;
+    return copy.map.is_im2col ? move_pixels(&copy, start, offsets) : move_box(&copy, start);
+}
+
+HANDLER(copy_tensor) {
+    EACH(lane, mask) {
+        if (!copy_for_lane(warp, op, lane)) return false;
+    }
+    return true;
+}
+
+const OpKind ricci_tensor_copy_ops[] = {{"copy_tensor", copy_tensor}, {NULL}};

@@ -1,0 +1,156 @@
+"""`mbarrier`, and the asynchronous copies: `cp.async`, bulk and tensor."""
+
+from __future__ import annotations
+
+from ricci.ptx.syntax import Address, Malformed, Name, Operand
+from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.names import Register
+from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.types import B16, B32, B64, PRED, U32, Space
+from ricci.reference.instructions.memory import take_space
+
+_PLAIN_GROUPS, _BULK_GROUPS = range(2)
+_DROPS, _MUST_NOT_COMPLETE = 1, 2
+_SHARED = ("shared", "shared::cta", "shared::cluster")
+
+
+@rule("mbarrier")
+def mbarrier(code: Routine, form: Form) -> None:
+    action = form.need(
+        "init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait", "pending_count", *_BYTE_COUNTS
+    )
+    form.type("b64")
+    if action == "pending_count":
+        return code.apply("mbarrier.pending_count", form.operands(2), (B32, B64))
+    form.take("release", "acquire", "relaxed")
+    form.take("cta", "cluster")
+    space = Space.SHARED if form.take(*_SHARED) else Space.GENERIC
+    _ACTIONS[action](code, form, action, space)
+
+
+def _emit(code: Routine, name: str, address: Operand, space: Space, *slots: Slot, mode: int = 0) -> None:
+    base, facts = code.address(address, space)
+    code.emit(f"mbarrier.{name}", base, *slots, facts=[*facts, 1, mode])
+
+
+def _set_up(code: Routine, form: Form, action: str, space: Space) -> None:
+    address, *count = form.operands(2 if action == "init" else 1)
+    _emit(code, action, address, space, *(code.read(each, U32) for each in count))
+
+
+def _count_bytes(code: Routine, form: Form, action: str, space: Space) -> None:
+    address, nbytes = form.operands(2)
+    change = code.compute("neg" if action == "complete_tx" else "move", code.read(nbytes, U32))
+    _emit(code, "arrive", address, space, code.pool.sink, code.constant(0), change)
+
+
+def _arrive(code: Routine, form: Form, action: str, space: Space) -> None:
+    expects, mode = form.take("expect_tx"), form.flags(noComplete=_MUST_NOT_COMPLETE)
+    state, address, *given = form.operands(3) if expects or mode else form.operands(2, 3)
+    number = code.read(given[0], U32) if given else code.constant(1)
+    counts = (code.constant(1), number) if expects else (number, code.constant(0))
+    _emit(code, "arrive", address, space, code.write(state, B64), *counts, mode=mode | _DROPS * (action != "arrive"))
+
+
+def _wait(code: Routine, form: Form, action: str, space: Space) -> None:
+    """`try_wait` may give up at any time, so here it does not wait at all."""
+    by_parity = bool(form.take("parity"))
+    result, address, phase, *_ = form.operands(3, 4) if action == "try_wait" else form.operands(3)
+    slots = code.write(result, PRED), code.read(phase, B32 if by_parity else B64)
+    _emit(code, "test", address, space, *slots, mode=by_parity)
+
+
+_BYTE_COUNTS = ("expect_tx", "complete_tx")
+_ACTIONS = {
+    **dict.fromkeys(("init", "inval"), _set_up),
+    **dict.fromkeys(_BYTE_COUNTS, _count_bytes),
+    **dict.fromkeys(("arrive", "arrive_drop"), _arrive),
+    **dict.fromkeys(("test_wait", "try_wait"), _wait),
+}
+
+
+@rule("cp")
+def copy(code: Routine, form: Form) -> None:
+    form.need("async")
+    is_bulk = bool(form.take("bulk"))
+    if action := form.take("commit_group", "wait_group", *(() if is_bulk else ("wait_all",))):
+        _group(code, form, action, _BULK_GROUPS if is_bulk else _PLAIN_GROUPS)
+    elif is_bulk:
+        _copy_in_bulk(code, form)
+    elif form.take("mbarrier"):
+        form.need("arrive")
+        form.type("b64")
+        counts_itself, space = not form.take("noinc"), take_space(form)
+        _emit(code, "arrive_after_copies", form.operands(1)[0], space, mode=counts_itself)
+    else:
+        _copy_for_thread(code, form)
+
+
+def _group(code: Routine, form: Form, action: str, kind: int) -> None:
+    if action == "wait_group" and kind == _BULK_GROUPS:
+        form.take("read")  # reading the source and writing the target are one step here
+    pending, *_ = *form.operands(action == "wait_group"), 0
+    if not isinstance(pending, int) or not 0 <= pending < 2**31:
+        raise Malformed("the number of groups must be a constant, 0 or more.")
+    if action != "wait_group":
+        code.emit("commit_group", facts=[kind])
+    if action != "commit_group":
+        code.emit("wait_for_groups", facts=[kind, pending])
+
+
+def _whole_address(code: Routine, operand: Operand, space: Space) -> tuple[Slot, Space]:
+    base, (found, offset, mask) = code.address(operand, space)
+    return code.compute("and", code.plus(base, offset), code.constant(mask)), Space(found)
+
+
+def _copy_for_thread(code: Routine, form: Form) -> None:
+    for choices in (("ca", "cg"), _SHARED[:2], ("global",)):
+        form.need(*choices)
+    policies = bool(form.take("L2::cache_hint"))
+    form.drop("L2::")
+    target, source, size, *rest = form.operands(3 + policies, 4 + policies)
+    if not isinstance(size, int) or size not in (4, 8, 16):
+        raise Malformed("cp.async copies 4, 8 or 16 bytes.")
+    limit = rest[0] if len(rest) > policies else size
+    meaning = code.find(limit.name) if isinstance(limit, Name) else None
+    if isinstance(meaning, Register) and meaning.type is PRED:
+        read = code.compute("choose", code.constant(0), code.constant(size), code.read(limit, PRED))
+    else:
+        read = code.read(limit, U32)
+    ends = _whole_address(code, target, Space.SHARED)[0], _whole_address(code, source, Space.GLOBAL)[0]
+    code.emit("copy_async", *ends, read, facts=[Space.SHARED, Space.GLOBAL, size])
+
+
+def _copy_in_bulk(code: Routine, form: Form) -> None:
+    if form.take("prefetch"):
+        form.drop("tensor", "1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "im2col")
+        form.operands(1, 2, 3)
+        return
+    target, source = (Space.GLOBAL if form.need("global", *_SHARED) == "global" else Space.SHARED for _ in range(2))
+    loads, policies = target == Space.SHARED, bool(form.take("L2::cache_hint"))
+    form.need("mbarrier::complete_tx::bytes" if loads else "bulk_group")
+    if form.take("tensor"):
+        if source == target:
+            raise Unsupported(form.name)
+        return _copy_tensor(code, form, loads, policies)
+    to, origin, size, *rest = form.operands(3 + loads + policies)
+    slots = [_whole_address(code, to, target)[0], _whole_address(code, origin, source)[0], code.read(size, U32)]
+    slots += [_whole_address(code, rest[0], Space.SHARED)[0]] if loads else []
+    code.emit("copy_bulk", *slots, facts=[target, source])
+
+
+def _copy_tensor(code: Routine, form: Form, loads: bool, policies: int) -> None:
+    rank = 1 + form.mode("1d", "2d", "3d", "4d", "5d")
+    is_im2col = form.take("tile", "im2col" if loads else "im2col_no_offs") not in (None, "tile")
+    operands = form.operands(2 + loads + (loads and is_im2col) + policies)
+    tile, tensor = operands[:2] if loads else operands[1::-1]
+    if not isinstance(tensor, Address) or len(tensor.coordinates) != 1 or (is_im2col and rank < 3):
+        raise Malformed("expected [map, {coordinates}], of rank 3 or more for im2col.")
+    address, space = _whole_address(code, tensor._replace(coordinates=()), Space.GENERIC)
+    slots = [code.plus(address, space.window), _whole_address(code, tile, Space.SHARED)[0]]
+    slots.append(_whole_address(code, operands[2], Space.SHARED)[0] if loads else code.constant(0))
+    slots += code.elements(tensor.coordinates[0], rank, B32, written=False)
+    if loads and is_im2col:
+        slots += code.elements(operands[3], rank - 2, B16, written=False)
+    code.emit("copy_tensor", *slots, facts=[rank, loads, is_im2col])
