@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 ROOT = Path(__file__).parents[1]
+BURST = 200
 Key = TypeVar("Key", bound=Hashable)
 
 _scratch = tempfile.TemporaryDirectory(prefix="ricci-bench-")
@@ -42,6 +43,23 @@ class RawDriver:
     def call(self, name: str, version: int, *args: Any) -> None:
         if code := ctypes.CFUNCTYPE(ctypes.c_int)(self.address(name, version))(*args):
             raise RuntimeError(f"{name} failed with error {code}.")
+
+
+def burst_of(statement: str, args: list[Any], **names: Any) -> Callable[[], None]:
+    """A loop over `statement` with its arguments in locals a0, a1, ..., as a user would write it."""
+    names.update({f"a{index}": value for index, value in enumerate(args)})
+    defaults = ", ".join(f"{name}={name}" for name in names)
+    scope = dict(names)
+    exec(f"def burst({defaults}):\n  for _ in range({BURST}):\n    {statement}", scope)
+    return scope["burst"]  # type: ignore[no-any-return]
+
+
+def has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def pin_to_two_cores() -> None:

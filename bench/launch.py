@@ -15,11 +15,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from common import ROOT, RawDriver, compile_c, interleave, pin_to_two_cores, report_target
+from common import BURST, ROOT, RawDriver, burst_of, compile_c, has_driver, interleave, pin_to_two_cores, report_target
 
 import ricci
 
-BURST = 200
 BLOCK = 128
 ARGUMENT_COUNTS = (0, 4, 16, 64)
 
@@ -45,15 +44,6 @@ def kernel_ptx(count: int) -> str:
         add.f32 %x, %x, %y;
         ld.param.u64 %at, [p{count - 2}]; mad.wide.u32 %at, %i, 4, %at; red.global.add.f32 [%at], %x;
         ret; }}"""
-
-
-def burst_of(statement: str, args: list[Any], **names: Any) -> Callable[[], None]:
-    """A loop over `statement` with its arguments in locals a0, a1, ..., as a user would write it."""
-    names.update({f"a{index}": value for index, value in enumerate(args)})
-    defaults = ", ".join(f"{name}={name}" for name in names)
-    scope = dict(names)
-    exec(f"def burst({defaults}):\n  for _ in range({BURST}):\n    {statement}", scope)
-    return scope["burst"]  # type: ignore[no-any-return]
 
 
 class Case:
@@ -140,14 +130,6 @@ class Case:
         values = output.numpy()
         output.fill(0)
         return values
-
-
-def has_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
 
 
 def print_table(times: dict[tuple[int, str, str], float], with_ratios: bool) -> None:

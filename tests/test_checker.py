@@ -107,7 +107,7 @@ def test_read_only_memory_is_read_but_never_written():
         ("first[i] = 1", 8, "in shared memory, 0 bytes past the end of k::first"),
         ("first[i] = 1", -1, "in shared memory, 4 bytes before the start of k::first"),
         ("dynamic[i] = 1", 4, r"0 bytes past the end of dynamic shared memory, which has 16 bytes.*shared="),
-        ("mine[i] = 1", 9, "in local memory, 4 bytes past the end of the thread's local memory"),
+        ('mine[i] = 1; printf("%d", mine[0])', 12, "in local memory, .* past the end of the thread's local arrays"),
         ("*out = table[i]", 5, "in constant memory, 4 bytes past the end of table"),
         ("cells[i] = 1", 4, "0 bytes past the end of the variable cells"),
     ],
@@ -181,10 +181,23 @@ def test_printf_malloc_and_recursion_are_checked():
     )
     twice = from_cuda("KERNEL k(void* volatile* p) { *p = malloc(8); free(*p); free(*p); }")
     assert "freed before" in str(fault(twice[1, 1], np.zeros(1, "u8")))
+    stale = from_cuda("KERNEL k(int* volatile* p) { *p = (int*)malloc(8); free(*p); (*p)[1] = 1; }")
+    assert "4 bytes into a block from malloc that has been freed" in str(fault(stale[1, 1], np.zeros(1, "u8")))
     deep = from_cuda("""__device__ __noinline__ int down(int n) { return n ? down(n - 1) * 3 ^ n : 1; }
       KERNEL k(int* out, int n) { *out = down(n); }""")
     deep[1, 1](np.zeros(1, "int32"), 200)
     assert "stack overflowed" in str(fault(deep[1, 1], np.zeros(1, "int32"), 10**6))
+
+
+def test_a_grid_barrier_that_one_block_skips():
+    kernel = from_cuda("""#include <cooperative_groups.h>
+      KERNEL k() { if (blockIdx.x) cooperative_groups::this_grid().sync(); }""")
+    assert "a grid-wide barrier can never complete" in str(fault(kernel.configure(20, 64, cooperative=True)))
+
+
+def test_warps_must_agree_on_a_barriers_count():
+    body = "setp.lt.u32 %p0, %r0, 32; selp.u32 %r1, 96, 64, %p0; bar.sync 1, %r1;"
+    assert "different thread counts" in str(fault(from_ptx(body)[1, 96], None))
 
 
 def test_a_grid_barrier_needs_a_cooperative_launch():
@@ -208,6 +221,8 @@ def test_ctrl_c_stops_an_endless_kernel(body, grid):
     [
         ("tex.1d.v4.f32.s32 {%f0, %f1, %f2, %f3}, [%d0, {%r0}];", "tex.1d.v4.f32.s32"),
         ("add.rn.unheard_of.f32 %f0, %f0, %f0;", "add.rn.unheard_of.f32"),
+        ("ld.global.L2::bogus.u32 %r1, [%d0];", "ld.global.L2::bogus.u32"),
+        ("vmad.s32.s32.s32 %r1, -%r0, %r0, %r0;", "vmad.s32.s32.s32"),
         ("mov.u32 %r1, %pm0;", "the special register %pm0"),
         ("call outside;", "the external function outside"),
     ],
@@ -237,6 +252,12 @@ def test_what_is_not_implemented_is_refused_before_anything_runs(statement, what
         ("ld.global.u32 %r1, %d0;", "square brackets"),
         ("ld.v2.u32 {%r1}, [%d0];", "takes 2 in braces"),
         ("bra NOWHERE;", "NOWHERE is not a label"),
+        ("mul.u32 %r1, %r1, 2;", "Add .lo or .hi or .wide"),
+        ("cvt.f32.s32 %f1, %r1;", "Add .rn"),
+        ("cvt.s32.f32 %r1, %f1;", "Add .rni"),
+        (".reg .b128 q; atom.global.exch.v8.b128 {q,q,q,q,q,q,q,q}, [%d0], {q,q,q,q,q,q,q,q};", "vector atomic"),
+        (".reg .v4 .b16 v; ld.global.v4.f32 v, [%d0];", "its vector has .b16"),
+        (".reg .b128 q; .reg .v2 .b32 v; mov.v2.b128 {q, q}, v;", "no vectors of .b128"),
         ("call nothing;", "not a declared .func"),
         (".shared .b8 big[49153]; ld.shared.u8 %r1, [big];", "Use dynamic shared memory"),
     ],

@@ -216,3 +216,67 @@ def test_printf(capfd):
         "[-1099511627776|FFFFFF0000000000|text|ab   |cu|0x1000]",
         "[-2.500000|-2.500e+00|1e-05|1E+20|-0002.50|-0x1.4p+1|0x2.0p+0|-inf]",
     ]
+
+
+@pytest.mark.parametrize("options", [(), ("-G",)])
+def test_tiles_wider_than_a_warp(options):
+    source = """#include <cooperative_groups.h>
+      #include <cooperative_groups/reduce.h>
+      namespace cg = cooperative_groups;
+      KERNEL k(int* out) {
+        auto tile = cg::tiled_partition<64>(cg::this_thread_block());
+        out[threadIdx.x] = cg::reduce(tile, (int)threadIdx.x, cg::plus<int>()); }"""
+    assert run(from_cuda(source, *options), 2, 128, 128).tolist() == [2016] * 64 + [6112] * 64
+
+
+def test_blocks_wait_for_later_ones_in_loops_that_write_or_do_not_look_like_waits():
+    counting = from_cuda("""KERNEL k(int* out) {
+      atomicAdd(out, 1);
+      for (int n = 1; atomicAdd(out, 0) < gridDim.x; n++) ((volatile int*)out)[1 + blockIdx.x] = n; }""")
+    assert run(counting, 100, 1, 101)[0] == 100
+    plain = from_ptx("""mov.u32 %r1, %ctaid.x; setp.eq.u32 %p0, %r1, 1; @%p0 st.global.cg.u32 [%d0], 7; @%p0 ret;
+        WAIT: ld.global.cg.u32 %r1, [%d0]; setp.eq.u32 %p1, %r1, 0; @%p1 bra WAIT; st.global.u32 [%d0+4], %r1;""")
+    if ricci.device().is_reference:  # NVIDIA's compiler may take such a load out of its loop
+        assert run(plain, 2, 1, 2).tolist() == [7, 7]
+
+
+def test_parameters_count_as_global_memory():
+    kernel = from_cuda("""struct Pair { int values[2]; };
+      __device__ __noinline__ int peek(const int* p) { return __isGlobal(p) ? __ldg(p + 1) : -1; }
+      KERNEL k(int* out, const __grid_constant__ Pair pair) { *out = peek(pair.values); }""")
+    assert run(kernel, 1, 1, 1, ricci.pack("i32[2]", [4, 5])).tolist() == [5]
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("(~0) >> 60", 15),
+        ("(-1U) >> 60", 15),
+        ("-16 >> 60", -1),
+        ("(-1 < 1U)", 0),
+        ("(-8 / 2U) >> 60", 7),
+        ("-7 / 2", -3),
+        ("0xFFFFFFFFFFFFFFFF == -1", 1),
+        ("(1.0 < 2.0) ? (.s64)5 : 6", 5),
+        ("((.u64)-1) >> 63", 1),
+    ],
+)
+def test_constant_expressions(expression, value):
+    assert run(from_ptx(f"mov.b64 %d2, {expression}; cvt.u32.u64 %r1, %d2; {STORE}"), 1, 1, 1).tolist() == [value]
+
+
+@pytest.mark.parametrize(
+    ("before", "body", "value"),
+    [
+        (".global .u32 a = 1, b = 2;", "ld.global .u32 %r1, [b];", 2),
+        (".global .u32 a[3][2] = {{1}, {3, 4}};", "mov.u32 %r2, 1; ld.global.u32 %r1, a[%r2];", 3),
+        (".shared .u32 s<3>;", "st.shared.u32 [s2], 9; ld.shared.u32 %r1, [s2];", 9),
+        ("", ".global .u32 z = 5; .global .u64 y = z; ld.global.u64 %d2, [y]; ld.global.u32 %r1, [%d2];", 5),
+        ("", "mov.v4.u32 {%r2, %r1, %r3, %r4}, %ntid;", 1),
+        ("", "add.u32 %r1, %r0, 1; L: .branchtargets N<2>; brx.idx %r1, L; N0: mov.u32 %r1, 3; N1:", 1),
+    ],
+)
+def test_rare_syntax(before, body, value):
+    source = ptx(body + STORE, before)
+    toolkit.ptxas(source)
+    assert run(ricci.load(source)["k"], 1, 1, 1).tolist() == [value]

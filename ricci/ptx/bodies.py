@@ -17,15 +17,16 @@ _LINKAGE = r"(?:\.(?:visible|extern|weak|common)\b\s*)*"
 _STATEMENT = re.compile(
     rf"""(?P<brace>[{{}}])
     | (?P<label>{NAME})\s*:(?!:)(?:\s*\.(?P<list>branchtargets|calltargets|callprototype)\b(?P<targets>[^;]*);)?
-    | (?:@\s*(?P<negated>!?)\s*(?P<guard>{NAME})\s+)?(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;]*);
+    | (?:@\s*(?P<negated>!?)\s*(?P<guard>{NAME})\s+)?
+        (?P<opcode>[a-z]\w*(?:[ \t]*\.[a-zA-Z\d][\w:]*)*)(?![\w.:])(?P<operands>[^;]*);
     | \.loc\s+(?P<loc>\d+\s+\d+\s+\d+)(?:\s*,\s*function_name[^,]*,\s*inlined_at\s+(?P<inlined>\d+\s+\d+\s+\d+))?
     | \.file\s+(?P<file>\d{{1,9}})\s*""(?:\s*,\s*\d+)*
     | \.address_size\s+(?P<address_size>\d+)
     | (?P<ignored>\.version\s+[\d.]+ | \.target\s+\w+(?:\s*,\s*\w+)* | \.section\b[^{{}}]*\{{[^}}]*\}}
-        | \.pragma\b[^;]*; | @@DWARF[^\n]* | ;)
+        | \.pragma\b[^;]*; | (?:@@DWARF|\#\s*line\b|\#\s*\d)[^\n]* | ;)
     | \.alias\s+(?P<alias>{NAME})\s*,\s*(?P<aliased>{NAME})\s*;
-    | {_LINKAGE}\.(?P<kind>entry|func)\b\s*(?:\((?P<results>[^()]*)\))?\s*(?P<function>{NAME})\s*
-        (?:\((?P<parameters>[^()]*)\))?(?P<directives>(?:[^{{;()]|(?<="");)*)(?P<opener>[{{;])
+    | {_LINKAGE}\.(?P<kind>entry|func)\b\s*(?:\((?P<results>[^()]*)\)\s*)?(?P<function>{NAME})(?![\w$])
+        (?:\s*\((?P<parameters>[^()]*)\))?(?P<directives>(?:[^{{;()]|(?<="");)*)(?P<opener>[{{;])
     | (?P<declaration>\.[^;]*);""",
     re.VERBOSE,
 )
@@ -35,6 +36,7 @@ _QUALIFIER = re.compile(rf"\s*(?:\.align\s+({NUMBER})|\.attribute\s*\((?:[^()]|\
 _DECLARATOR = re.compile(rf"\s*({NAME})\s*(?:<\s*(\d{{1,9}})\s*>)?\s*((?:\[\s*(?:{NUMBER})?\s*\]\s*)*)")
 _DIRECTIVE = re.compile(rf"\.(\w+)\s*((?:{NUMBER}\s*,?\s*)*)")
 _SPACES = ("reg", "param", "global", "const", "shared", "local", "tex")
+_LARGEST_FAMILY = 4096
 _FILE_NAME = re.compile(r'\.file\s+(\d{1,9})\s*"([^"\n]*)"')
 
 
@@ -115,14 +117,12 @@ class Unit:
         for match, line, _ in self._statements(start, end, first_line):
             statements = scopes[-1].statements
             try:
-                if name := match["opcode"]:
-                    guard = Name(match["guard"], negated=bool(match["negated"])) if match["guard"] else None
-                    operands = read_operands(match["operands"].strip(), name.startswith("call"))
-                    statements.append(Instruction(name, operands, guard, line, location))
+                if match["opcode"]:
+                    statements.append(_instruction(match, line, location))
                 elif match["loc"]:
                     location = _location(match["loc"], match["inlined"], locations)
                 elif match["label"]:
-                    listed = re.findall(NAME, match["targets"]) if match["list"] == "branchtargets" else ()
+                    listed = _targets(match["targets"]) if match["list"] == "branchtargets" else ()
                     statements.append(Label(match["label"], line, tuple(listed) if match["list"] else None))
                 elif match["declaration"]:
                     statements += _variables(match["declaration"], line)
@@ -138,6 +138,33 @@ class Unit:
             except Malformed as error:
                 raise self.error(line, error) from None
         return scopes[0]
+
+
+def _instruction(match: re.Match[str], line: int, location: Location | None) -> Instruction:
+    name = "".join(match["opcode"].split())
+    guard = Name(match["guard"], negated=bool(match["negated"])) if match["guard"] else None
+    try:
+        return Instruction(
+            name, read_operands(match["operands"].strip(), name.startswith("call")), guard, line, location
+        )
+    except Malformed as error:
+        return Instruction(name, (), guard, line, location, str(error))
+
+
+def _targets(listed: str) -> Iterator[str]:
+    for name, count in re.findall(rf"({NAME})(?:\s*<\s*(\d{{1,4}})\s*>)?", listed):
+        yield from (f"{name}{number}" for number in range(int(count))) if count else (name,)
+
+
+def _split_at_commas(text: str) -> Iterator[str]:
+    """Only at those outside braces."""
+    depth = start = 0
+    for mark in re.finditer(r"\{[^{}]*\}|[{},]", text):
+        depth += (mark[0] == "{") - (mark[0] == "}")
+        if mark[0] == "," and not depth:
+            yield text[start : mark.start()]
+            start = mark.end()
+    yield text[start:]
 
 
 def _location(place: str, inlined: str | None, known: dict[tuple[str, ...], Location]) -> Location:
@@ -180,10 +207,9 @@ def _variables(declaration: str, line: int) -> Iterator[Variable]:
         raise Malformed("an alignment must be a power of two, up to 2^20.")
     width = next((int(word[1]) for word in words if word in ("v2", "v4", "v8")), 1)
     size = scalar_bytes(scalar) or 1
-    names, _, initial = declaration[position:].partition("=")
-    pieces = names.split(",")
-    for index, piece in enumerate(pieces, 1):
-        declarator = _DECLARATOR.fullmatch(piece)
+    for piece in _split_at_commas(declaration[position:]):
+        named, _, initial = piece.partition("=")
+        declarator = _DECLARATOR.fullmatch(" ".join(named.split()))
         if not declarator:
             raise Malformed("expected a name in this declaration. Is a semicolon missing?")
         extents = [integer(each) if each.strip() else 0 for each in re.findall(r"\[([^]]*)\]", declarator[3])]
@@ -191,8 +217,18 @@ def _variables(declaration: str, line: int) -> Iterator[Variable]:
         variable = Variable(
             declarator[1], space, scalar, size, line, width, tuple(extents), max(alignment, size * width), count
         )
-        initializer = read_initializer(initial.strip()) if initial and index == len(pieces) else None
+        initializer = read_initializer(initial.strip()) if initial else None
         if extents and not extents[0] and isinstance(initializer, Vector):
             nested = initializer.items and isinstance(initializer.items[0], Vector)
             extents[0] = -(-len(initializer.items) // (1 if nested else math.prod(extents[1:]) * width or 1))
-        yield dataclasses.replace(variable, extents=tuple(extents), external="extern" in words, initializer=initializer)
+        variable = dataclasses.replace(
+            variable, extents=tuple(extents), external="extern" in words, initializer=initializer
+        )
+        if count is None or space == "reg":
+            yield variable
+        elif count > _LARGEST_FAMILY:
+            raise Malformed(f"more than {_LARGEST_FAMILY:,} variables in one declaration. Use an array.")
+        else:
+            yield from (
+                dataclasses.replace(variable, name=f"{variable.name}{each}", count=None) for each in range(count)
+            )

@@ -7,9 +7,10 @@ import operator
 import re
 import struct
 from collections.abc import Callable
+from typing import Any
 
 from ricci.ptx.parser import NAME, integer
-from ricci.ptx.syntax import Address, Double, Group, Malformed, Name, Operand, Pair, Single, Vector
+from ricci.ptx.syntax import Address, Double, Group, Indexed, Malformed, Name, Operand, Pair, Single, Vector
 
 MAX_NESTING = 64
 
@@ -19,16 +20,24 @@ _SINGLE = re.compile(r"0[fF][0-9a-fA-F]{8}")
 _DOUBLE = re.compile(r"0[dD][0-9a-fA-F]{16}")
 _DECIMAL = re.compile(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][+-]?\d+)?")
 _INTEGER = re.compile(r"(?:0[xX][0-9a-fA-F]{1,32}|0[bB][01]{1,64}|\d{1,39})U?")
-_TOKEN = re.compile(rf"{_REGISTER}|{_DECIMAL.pattern}|\d\w*|<<|>>|[<>=!]=|&&|\|\||\S")
+_TOKEN = re.compile(rf"{_REGISTER}|{_DECIMAL.pattern}|\d\w*|\(\s*\.[su]64\s*\)|\.unified\b|<<|>>|[<>=!]=|&&|\|\||\S")
 _BYTES = re.compile(r"\{[\d\s,]*\}")
 _NOT_A_BYTE = re.compile(r"\b0\d|\d{4}|\d\s+\d|[{,]\s*[,}]")
+
+
+class _Unsigned(int):
+    """A constant of type .u64, which makes the arithmetic that it enters unsigned. Any other is .s64."""
+
+
+def _typed(value: int, unsigned: bool) -> int:
+    return _Unsigned(value % 2**64) if unsigned else (value + 2**63) % 2**64 - 2**63
 
 
 def _quotient(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-_LEVELS: tuple[dict[str, Callable[[int, int], int]], ...] = (
+_LEVELS: tuple[dict[str, Callable[[Any, Any], int]], ...] = (
     {"||": lambda a, b: bool(a or b)},
     {"&&": lambda a, b: bool(a and b)},
     {"|": operator.or_},
@@ -115,20 +124,33 @@ class _Reader:
         while self.tokens[-1] in _BINARY and _BINARY[self.tokens[-1]][0] >= lowest:
             symbol = self.tokens.pop()
             left = _combined(left, symbol, self._expression(_BINARY[symbol][0] + 1))
+        if lowest == 0 and isinstance(left, int) and self._accept("?"):
+            self._descend()
+            if_true = self._expression()
+            self._expect(":")
+            if_false = self._expression()
+            self.depth -= 1
+            return if_true if left else if_false
         return left
 
-    def _term(self) -> Operand:
+    def _descend(self) -> None:
         self.depth += 1
         if self.depth > MAX_NESTING:
             raise Malformed(f"an operand is nested more than {MAX_NESTING} deep.")
-        term = self._unary() if self.tokens[-1] in ("+", "-", "!", "~") else self._primary()
+
+    def _term(self) -> Operand:
+        self._descend()
+        is_cast = self.tokens[-1].startswith("(") and "64" in self.tokens[-1]
+        term = self._unary() if is_cast or self.tokens[-1] in ("+", "-", "!", "~") else self._primary()
+        self._accept(".unified")
         self.depth -= 1
         return term
 
     def _unary(self) -> Operand:
         symbol, value = self.tokens.pop(), self._term()
         if isinstance(value, int):
-            return {"+": value, "-": -value, "!": int(not value), "~": ~value}[symbol]
+            result = {"-": -value, "!": int(not value), "~": ~value}.get(symbol, value)
+            return _typed(result, isinstance(value, _Unsigned) if symbol in "+-" else symbol == "~" or "u" in symbol)
         if isinstance(value, Single | Double) and symbol in "+-":
             sign = 1 << (31 if isinstance(value, Single) else 63)
             return type(value)(value.bits ^ sign * (symbol == "-"))
@@ -159,6 +181,7 @@ class _Reader:
             return _double(float(self.tokens.pop()))
         if _INTEGER.fullmatch(token):
             number = integer(self.tokens.pop())
+            number = _Unsigned(number) if token.endswith("U") or number >= 2**63 else number
             return self._masked(number) if self._accept("(") else number
         raise self._unexpected()
 
@@ -186,8 +209,10 @@ class _Reader:
         if self._accept("["):
             element = self._expression()
             self._expect("]")
+            if isinstance(element, Name):
+                return Indexed(name, element)
             if not isinstance(element, int):
-                raise Malformed("an array's index must be a constant here. Compute the address instead.")
+                raise Malformed("an array's index is a constant or a register.")
             return Name(name, element=element)
         return Name(name)
 
@@ -195,10 +220,13 @@ class _Reader:
 def _combined(left: Operand, symbol: str, right: Operand) -> Operand:
     try:
         if isinstance(left, int) and isinstance(right, int):
-            result = int(_BINARY[symbol][1](left, right))
-            return result if -(2**63) <= result < 2**64 else result % 2**64
+            unsigned = isinstance(left, _Unsigned) or (isinstance(right, _Unsigned) and symbol not in ("<<", ">>"))
+            result = _BINARY[symbol][1](_typed(left, unsigned), _typed(right, unsigned))
+            return int(result) if isinstance(result, bool) else _typed(result, unsigned or symbol == "%")
         if isinstance(left, Double) and isinstance(right, Double) and symbol in _FLOAT_BINARY:
             return _double(_FLOAT_BINARY[symbol](value_of(left), value_of(right)))
+        if isinstance(left, Double) and isinstance(right, Double) and symbol in _LEVELS[5] | _LEVELS[6]:
+            return int(_BINARY[symbol][1](value_of(left), value_of(right)))
     except ZeroDivisionError:
         raise Malformed("a constant expression divides by zero.") from None
     if isinstance(left, Name) and isinstance(right, int) and symbol in ("+", "-"):

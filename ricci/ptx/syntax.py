@@ -22,6 +22,13 @@ class Name(NamedTuple):
     byte_mask: int = 0  # 0xFF00(table)
 
 
+class Indexed(NamedTuple):
+    """`table[%r1]`"""
+
+    name: str
+    position: Name
+
+
 class Single(NamedTuple):
     """An exact 32-bit float, `0f3F800000`."""
 
@@ -59,7 +66,7 @@ class Pair(NamedTuple):
     second: Name
 
 
-Operand = int | Name | Single | Double | Address | Vector | Group | Pair
+Operand = int | Name | Indexed | Single | Double | Address | Vector | Group | Pair
 
 
 class Location(NamedTuple):
@@ -76,6 +83,7 @@ class Instruction(NamedTuple):
     guard: Name | None
     line: int
     location: Location | None
+    unreadable: str = ""  # what is wrong with its operands, which matters only if the instruction is known
 
 
 class Label(NamedTuple):

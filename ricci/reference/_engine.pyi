@@ -17,6 +17,7 @@ class Reason(enum.IntEnum):
     PARTIAL_WARP = 11
     MISUSE = 12
     STUCK_ON_MBARRIER = 13
+    LIVELOCK = 14
 
 OPERATIONS: dict[str, int]
 
@@ -35,7 +36,7 @@ class Machine:
         cluster: Sequence[int],
         local_bytes: int,
         shared_bytes: int,
-        first_resident: int,
+        cooperative: bool,
         most_resident: int,
     ) -> None: ...
     def close(self) -> None: ...

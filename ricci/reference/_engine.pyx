@@ -67,7 +67,8 @@ cdef extern from "reference/engine/access.h" nogil:
     ctypedef struct Launch:
         const Op* ops
         Lanes* constants
-        uint64_t op_count, entry, register_count, local_bytes, shared_bytes, most_resident, first_resident
+        uint64_t op_count, entry, register_count, local_bytes, shared_bytes, most_resident
+        bint cooperative
         uint32_t[3] grid
         uint32_t[3] block
         uint32_t[3] cluster
@@ -91,7 +92,7 @@ cdef extern from "reference/engine/access.h" nogil:
 Reason = enum.IntEnum(
     "Reason",
     "FINISHED PAUSED REQUESTED OUT_OF_BOUNDS MISALIGNED READ_ONLY DEADLOCK BAD_BARRIER NOT_A_MEMBER BAD_JUMP "
-    "NO_MEMORY PARTIAL_WARP MISUSE STUCK_ON_MBARRIER",
+    "NO_MEMORY PARTIAL_WARP MISUSE STUCK_ON_MBARRIER LIVELOCK",
     start=0,
 )
 
@@ -153,7 +154,7 @@ cdef class Machine:
 
     def __cinit__(
         self, Code code not None, entry, const uint64_t[::1] constants not None, *, grid, block, cluster,
-        local_bytes, shared_bytes, first_resident, most_resident,
+        local_bytes, shared_bytes, cooperative, most_resident,
     ):
         cdef Launch* launch = &self.launch
         cdef Py_ssize_t index
@@ -167,7 +168,7 @@ cdef class Machine:
         launch.ops, launch.op_count, launch.register_count = code.ops, code.count, code.register_count
         launch.entry, launch.local_bytes, launch.shared_bytes = entry, local_bytes, shared_bytes
         launch.grid, launch.block, launch.cluster = grid, block, cluster
-        launch.first_resident, launch.most_resident = first_resident, most_resident
+        launch.cooperative, launch.most_resident = cooperative, most_resident
         ricci_begin(launch)
 
     def __dealloc__(self):

@@ -11,6 +11,7 @@ from ricci._wording import counted
 from ricci.errors import CudaError
 from ricci.ptx.syntax import Location
 from ricci.ptx.text import quote_line
+from ricci.reference import heap
 from ricci.reference._engine import Reason
 from ricci.reference.decoder.layout import Extent
 from ricci.reference.decoder.program import RECURSION_DEPTH, Program
@@ -76,6 +77,12 @@ def explain(run: Run, reason: Reason) -> CudaError:
             f"this needs all 32 lanes of the warp, but has {len(machine.threads)}. Keep whole warps until it is done."
         )
         return fault(run, ILLEGAL_INSTRUCTION, what)
+    if reason == Reason.LIVELOCK:
+        what = (
+            "deadlock: a grid-wide barrier can never complete. Every thread that is left waits, and nothing changes. "
+            "Make every thread of the grid reach it."
+        )
+        return fault(run, LAUNCH_FAILED, what)
     if reason == Reason.MISUSE:
         return fault(run, ILLEGAL_INSTRUCTION, machine.complaint)
     if reason == Reason.STUCK_ON_MBARRIER:
@@ -94,7 +101,8 @@ def explain(run: Run, reason: Reason) -> CudaError:
 def bad_access(run: Run, reason: Reason) -> CudaError:
     number, address, nbytes, alignment, write = run.machine.access
     space = Space(number)
-    if space == Space.LOCAL and run.program.is_recursive and 0 <= address + nbytes - run.program.stack_bytes < _NEAR:
+    depth = run.machine.value(run.machine.threads[0], run.program.frame) / max(run.program.stack_bytes, 1)
+    if space == Space.LOCAL and run.program.is_recursive and depth > 0.9:
         what = f"the stack overflowed, after {RECURSION_DEPTH} or more nested calls. Bound the recursion."
         return fault(run, STACK_ERROR, what)
     access = f"{'write' if write else 'read'} of {counted(nbytes, 'byte')} at {address:#x}"
@@ -110,7 +118,7 @@ def bad_access(run: Run, reason: Reason) -> CudaError:
     remedy = "Check the index, and the sizes passed to the kernel."
     if "dynamic shared" in where:
         remedy = "Check the index, or ask for more with configure(shared=)."
-    elif space == Space.GLOBAL and "argument" not in where:
+    elif space == Space.GLOBAL and not any(word in where for word in ("argument", "malloc", "variable")):
         remedy = "Only live Ricci arrays and the launch's own arrays are memory here: pass arrays, not host addresses."
     return fault(run, ILLEGAL_ADDRESS, f"out-of-bounds {access}, {where}. {remedy}")
 
@@ -128,10 +136,8 @@ def _surroundings(run: Run, space: Space, address: int, nbytes: int) -> str:
 
 
 def _variables(run: Run, space: Space) -> Iterator[Extent]:
-    if space == Space.LOCAL and run.program.stack_bytes:
-        yield Extent("the thread's local memory", space, 0, run.program.stack_bytes)
     extents = {Space.SHARED: run.shared, Space.CONST: run.statics.constants, Space.PARAM: run.program.parameters}
-    for each in extents.get(space, ()):
+    for each in extents.get(space, run.program.local):
         if each.nbytes or each.start == run.program.dynamic_shared_start:
             yield each._replace(name=mangling.readable(each.name))
 
@@ -156,6 +162,11 @@ def _arguments(run: Run) -> Iterator[Extent]:
 def _others(run: Run) -> Iterator[Extent]:
     for each in run.statics.placed.values():
         yield Extent(f"the variable {mangling.readable(each.name)}", Space.GLOBAL, each.host, each.nbytes)
+    for start, nbytes in heap.live.items():
+        yield Extent("a block from malloc", Space.GLOBAL, start, nbytes)
+    for start, nbytes in heap.recently_freed:
+        if start not in heap.live:
+            yield Extent("a block from malloc that has been freed", Space.GLOBAL, start, nbytes)
     for start, end in _allocations(run):
         yield Extent("an array that the launch was not given", Space.GLOBAL, start, end - start)
 

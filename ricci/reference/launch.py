@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ricci.errors import PtxError
 from ricci.ptx.image import Dims
 from ricci.ptx.text import quote_line
-from ricci.reference import _memory, faults, hardware, requests
+from ricci.reference import _memory, faults, hardware, heap, requests
 from ricci.reference._engine import Machine, Reason
 from ricci.reference.decoder import specials
 from ricci.reference.decoder.layout import Extent
@@ -21,7 +21,7 @@ from ricci.reference.decoder.types import Space
 from ricci.reference.library import Kernel
 
 # The engine's tables.
-_ALLOCATED, _LENT, _LENT_READ_ONLY, _SHARED, _CONSTANT, _PARAMETERS = range(6)
+_ALLOCATED, _LENT, _LENT_READ_ONLY, _SHARED, _CONSTANT, _PARAMETERS, _LOCAL = range(7)
 _GRID_BARRIER_BYTES = 8
 
 
@@ -70,6 +70,9 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
                 requests.serve(run)
         if reason != Reason.FINISHED:
             raise faults.explain(run, reason)
+    except BaseException:
+        heap.release_all(run.taken_from_heap)  # nothing is left that would free them
+        raise
     finally:
         run.close()
 
@@ -81,6 +84,7 @@ class Run:
         program = self.program = kernel.program
         self.statics, self.shape, self.arguments, self.arrays = kernel.statics, shape, arguments, arrays
         self._workspace = _memory.allocate(_GRID_BARRIER_BYTES) if shape.cooperative else 0
+        self.taken_from_heap: set[int] = set()
         self._kept: list[object] = []
         self._argument_bytes = array("B", b"".join(arguments))
         dynamic = Extent("dynamic shared memory", Space.SHARED, program.dynamic_shared_start, shape.shared)
@@ -103,12 +107,18 @@ class Run:
             cluster=cluster,
             local_bytes=program.stack_bytes,
             shared_bytes=dynamic.end,
-            first_resident=resident if shape.cooperative else 1,
+            cooperative=shape.cooperative,
             most_resident=resident,
         )
         hosts = itertools.accumulate(map(len, arguments), initial=self._argument_bytes.buffer_info()[0])
         parameters = [each._replace(host=host) for each, host in zip(program.parameters, hosts, strict=False)]
-        for which, extents in ((_SHARED, self.shared), (_CONSTANT, self.statics.constants), (_PARAMETERS, parameters)):
+        tables = {
+            _SHARED: self.shared,
+            _CONSTANT: self.statics.constants,
+            _PARAMETERS: parameters,
+            _LOCAL: program.local,
+        }
+        for which, extents in tables.items():
             self.machine.set_table(which, _table((each.start, each.end, each.host) for each in extents))
         self.machine.set_table(_LENT, _merged(each for each in arrays if not each.readonly))
         self.machine.set_table(_LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))

@@ -7,14 +7,11 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ricci.reference import _memory, faults, printf
+from ricci.reference import faults, heap, printf
 from ricci.reference._engine import Reason
 
 if TYPE_CHECKING:
     from ricci.reference.launch import Run
-
-_HEAP_BYTES = 8 << 20  # a GPU's default
-_heap: dict[int, int] = {}  # the size at each address; like a GPU's, it outlives launches and modules
 
 
 def serve(run: Run) -> None:
@@ -33,6 +30,8 @@ def serve(run: Run) -> None:
             value = values[0] % 2**32 if step.request == "branch index" else values[0]
             what = f"the {step.request} {value:#x} leads to none of the possible targets. Check where it comes from."
             raise faults.fault(run, faults.INVALID_PC, what)
+    if step.request in ("malloc", "free"):
+        run.note_allocations()
 
 
 def _read(run: Run, thread: int, address: int, nbytes: int) -> bytes:
@@ -73,19 +72,16 @@ def _assert(run: Run, thread: int, condition: int, file: int, line: int, functio
 
 
 def _malloc(run: Run, thread: int, nbytes: int) -> int:
-    address = _memory.allocate(nbytes) if 0 < nbytes <= _HEAP_BYTES - sum(_heap.values()) else 0
-    if address:
-        _heap[address] = nbytes
-        run.note_allocations()
+    address = heap.allocate(nbytes)
+    run.taken_from_heap.add(address)
     return address
 
 
 def _free(run: Run, thread: int, address: int) -> int:
-    if address and _heap.pop(address, None) is None:
+    if address and address not in heap.live:
         what = f"free of {address:#x}, which malloc did not return or which was freed before. Free each block once."
         raise faults.fault(run, faults.ILLEGAL_ADDRESS, what, thread)
-    _memory.release(address)
-    run.note_allocations()
+    heap.release_all([address])
     return 0
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ricci.ptx.syntax import Function, Malformed, Name, Operand, Variable
+from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import aligned
 from ricci.reference.decoder.names import Placed
 from ricci.reference.decoder.steps import Mark, Slot, Step
@@ -44,6 +45,8 @@ def begin(code: Routine) -> None:
     """Gives a device function its parameters."""
     code.reserve(_WAY_BACK_BYTES, 8)
     for variable in code.function.results + code.function.parameters:
+        if variable.space not in ("reg", "param"):
+            raise Malformed(f"{variable.name} must be a .param or a .reg.")
         placed = code.in_frame(variable)
         if variable.space == "reg":
             code.declare(variable)
@@ -108,6 +111,8 @@ def _in_memory(code: Routine, operand: Operand, variable: Variable) -> Placed | 
     meaning = code.find(operand.name) if isinstance(operand, Name) else None
     if not isinstance(meaning, Placed):
         return None
+    if variable.extents == (0,):
+        raise Unsupported(f"the unsized parameter {variable.name}")
     if meaning.space != Space.LOCAL or meaning.variable.nbytes != variable.nbytes:
         raise Malformed(f"{meaning.variable.name} is not a .param of {variable.nbytes} bytes, as {variable.name} is.")
     return meaning

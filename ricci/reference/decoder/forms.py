@@ -50,8 +50,10 @@ class Form:
 
     def need(self, *choices: str) -> str:
         word = self.take(*choices)
-        if word is None:
+        if word is None and self.modifiers:
             raise Unsupported(self.name)
+        if word is None:
+            raise Malformed(f"{self.name} lacks a modifier. Add {' or '.join(f'.{each}' for each in choices)}.")
         return word
 
     def mode(self, *choices: str) -> int:
@@ -61,9 +63,9 @@ class Form:
     def flags(self, **values: int) -> int:
         return sum(value for word, value in values.items() if self.take(word))
 
-    def drop(self, *prefixes: str) -> None:
-        """Takes hints that change nothing on this device."""
-        self.modifiers = [word for word in self.modifiers if not word.startswith(prefixes)]
+    def drop(self, pattern: str) -> None:
+        """Takes the hints that match, which change nothing on this device."""
+        self.modifiers = [word for word in self.modifiers if not re.fullmatch(pattern, word)]
 
     def type(self, allowed: str) -> Type:
         """The next type, which must be among the names in `allowed`."""

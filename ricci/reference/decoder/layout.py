@@ -28,6 +28,9 @@ class Extent(NamedTuple):
         return self.start + self.nbytes
 
 
+RESERVED_SHARED = Extent("the shared memory of cooperative groups", Space.SHARED, 256, 512, 256)
+
+
 def aligned(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 

@@ -14,6 +14,7 @@ from ricci.reference.decoder.steps import Mark, Step
 Node = TypeVar("Node", bound=Hashable)
 
 _ENDS_A_BLOCK = ("jump", "jump_indirect", "exit")
+_DEEPEST_LOOP = 16  # any order is correct, so deeper nests are not worth quadratic time
 
 
 def cycles(roots: Iterable[Node], edges: Mapping[Node, Sequence[Node]], within: Collection[Node]) -> list[list[Node]]:
@@ -53,11 +54,14 @@ def in_flow_order(body: Sequence[Step | Mark]) -> list[Step | Mark]:
         for head, steps in blocks.items()
     }
     order: list[Mark] = []
-    pending = cycles([next(iter(blocks))], edges, blocks)
+    pending = [(loop, 0) for loop in cycles([next(iter(blocks))], edges, blocks)]
     while pending:
-        head, *rest = pending.pop()
-        order.append(head)
-        pending += cycles(edges[head], edges, set(rest))
+        (head, *rest), depth = pending.pop()
+        if depth < _DEEPEST_LOOP:
+            order.append(head)
+            pending += [(loop, depth + 1) for loop in cycles(edges[head], edges, set(rest))]
+        else:
+            order += [head, *rest]
     origin = next(step.origin for step in body if isinstance(step, Step))
     result: list[Step | Mark] = []
     for head, after in itertools.zip_longest(order, order[1:]):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import ricci.reference.instructions  # noqa: F401  (registers the rules)
 from ricci.ptx.syntax import Function, Malformed, Variable
 from ricci.reference import _engine, hardware
-from ricci.reference.decoder import calls, ordering
+from ricci.reference.decoder import calls, ordering, specials
 from ricci.reference.decoder.forms import Unsupported
-from ricci.reference.decoder.layout import FIRST_PARAMETER, Extent, aligned, next_address
+from ricci.reference.decoder.layout import FIRST_PARAMETER, GAP, RESERVED_SHARED, Extent, aligned, next_address
 from ricci.reference.decoder.names import Placed
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.statics import Statics
@@ -36,6 +36,8 @@ class Program:
     shared: list[Extent]
     dynamic_shared_start: int
     static_shared_bytes: int
+    local: list[Extent]  # the kernel's variables, and then the frames of its calls
+    frame: Slot
     frame_bytes: int  # the kernel's own
     stack_bytes: int  # with the deepest calls
     is_recursive: bool
@@ -111,7 +113,14 @@ class Builder:
                 calls.finish(routine, routine in reentrant)
         main.body.append(main.ending)
         main.emit("exit")
+        if main.callees:
+            main.frame_bytes += GAP
         stack_bytes = self._size_frames(groups, reentrant)
+        calls_start = main.frame_bytes
+        stack = Extent("the stack", Space.LOCAL, calls_start, stack_bytes - calls_start, calls_start)
+        if specials.RESERVED_OFFSET in self.pool.named:
+            self._shared.insert(0, RESERVED_SHARED)
+        self.pool.settle(specials.RESERVED_OFFSET, RESERVED_SHARED.start)
         dynamic_start = next_address(self._shared, _DYNAMIC_ALIGNMENT)
         self.pool.settle(_DYNAMIC_SHARED, dynamic_start)
         steps = _numbered([each for group in groups for each in group])
@@ -127,6 +136,8 @@ class Builder:
             self._shared,
             dynamic_start,
             self._static_shared_bytes,
+            [*main.variables, *[stack] * bool(main.callees)],
+            self.pool.frame,
             main.frame_bytes,
             stack_bytes,
             bool(reentrant),

@@ -9,6 +9,7 @@ from ricci.ptx.syntax import (
     Address,
     Double,
     Function,
+    Indexed,
     Instruction,
     Label,
     Malformed,
@@ -22,16 +23,17 @@ from ricci.ptx.syntax import (
 )
 from ricci.reference.decoder import specials
 from ricci.reference.decoder.forms import Form, Unsupported, rule_for
-from ricci.reference.decoder.layout import aligned
+from ricci.reference.decoder.layout import Extent, aligned
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.names import Meaning, Names, Placed, Register
 from ricci.reference.decoder.steps import Mark, Slot, Step
-from ricci.reference.decoder.types import PRED, Space, Type
+from ricci.reference.decoder.types import B16, PRED, Space, Type
 
 if TYPE_CHECKING:
     from ricci.reference.decoder.program import Builder
 
 SINK = Name("_")
+_GAP_IN_FRAME = 16  # between a kernel's local variables, to catch an overrun
 
 
 class Routine:
@@ -43,6 +45,7 @@ class Routine:
         self.body: list[Step | Mark] = []
         self.entry, self.ending = Mark(), Mark()
         self.callees: list[Routine] = []
+        self.variables: list[Extent] = []
         self.frame_bytes, self.frame_alignment = 0, 16
         self.instruction = Instruction(function.name, (), None, function.line, None)
         self._temporaries = 0
@@ -86,9 +89,15 @@ class Routine:
             self.names.declare(variable.name, self.in_frame(variable))
         else:
             self.names.declare(variable.name, variable)
+            self.builder.statics.scoped[variable.name] = variable
 
     def in_frame(self, variable: Variable) -> Placed:
-        return Placed(variable, Space.LOCAL, self.pool.frame, self.reserve(variable.nbytes, variable.alignment))
+        if self.function.is_kernel and self.variables:
+            self.frame_bytes += _GAP_IN_FRAME
+        offset = self.reserve(variable.nbytes, variable.alignment)
+        name = "the thread's local arrays" if variable.name.startswith("__local_depot") else variable.name
+        self.variables.append(Extent(name, Space.LOCAL, offset, variable.nbytes, offset))
+        return Placed(variable, Space.LOCAL, self.pool.frame, offset)
 
     def reserve(self, nbytes: int, alignment: int) -> int:
         offset = aligned(self.frame_bytes, alignment)
@@ -98,7 +107,10 @@ class Routine:
     def _decode_instruction(self, instruction: Instruction) -> None:
         self.instruction, self._temporaries = instruction, 0
         form, start = Form(instruction), len(self.body)
-        rule_for(form)(self, form)
+        decode = rule_for(form)
+        if instruction.unreadable:
+            raise Malformed(instruction.unreadable)
+        decode(self, form)
         if instruction.guard is None or len(self.body) == start:
             return
         guard = self.read(Name(instruction.guard.name), PRED)
@@ -183,7 +195,11 @@ class Routine:
     def elements(self, operand: Operand, count: int, type: Type, written: bool) -> list[Slot]:
         """The slots of `count` values, with two for each of 128 bits."""
         vector = self.find(operand.name) if isinstance(operand, Name) and count > 1 else None
+        if type.bits == 128 and count > 1:
+            raise Malformed("there are no vectors of .b128.")
         if isinstance(vector, Register) and vector.width == count:
+            if not type.bits <= vector.type.bits <= 64:
+                raise Malformed(f"{self.instruction.name} needs .{type.name}, but its vector has .{vector.type.name}.")
             return list(vector.slots)
         items = operand.items if isinstance(operand, Vector) else (operand,)
         if len(items) != count:
@@ -192,7 +208,7 @@ class Routine:
             return [slot for item in items for slot in self._halves(item, type, written)]
         # In braces, integer and float registers mix.
         loose = type if count == 1 or type.kind == "p" else type._replace(kind="b")
-        access = self.write if written else self.read
+        access = self.write if written else self.read_any
         return [access(item, loose if isinstance(item, Name) else type, True) for item in items]
 
     def _halves(self, operand: Operand, type: Type, written: bool) -> Sequence[Slot]:
@@ -225,6 +241,12 @@ class Routine:
 
     def address(self, operand: Operand, space: Space) -> tuple[Slot, list[int]]:
         """The base, and the first facts of a memory operation: its space, offset and address mask."""
+        if isinstance(operand, Indexed) and isinstance(array := self.find(operand.name), Placed):
+            index = self.read(operand.position, self.register(operand.position, B16, True).type._replace(kind="b"))
+            base = self.compute(
+                "mad.wide", index, self.constant(array.variable.element_bytes), array.base, facts=(32, 1)
+            )
+            return base, [array.space, array.offset, -1 if array.space == Space.GLOBAL else 0xFFFFFFFF]
         if isinstance(operand, Name) and isinstance(self.find(operand.name), Placed):
             operand = Address(operand._replace(offset=0), operand.offset)
         if not isinstance(operand, Address) or operand.coordinates:
@@ -232,7 +254,7 @@ class Routine:
         base, offset = self.constant(0), operand.offset
         meaning = self.find(operand.base.name) if operand.base else None
         if operand.base and isinstance(meaning, Placed):
-            if space not in (Space.GENERIC, meaning.space, Space[meaning.variable.space.upper()]):
+            if space not in (Space.GENERIC, meaning.space) and space.name.lower() != meaning.variable.space:
                 raise Malformed(f"{operand.base.name} is in .{meaning.variable.space} memory. Use that space.")
             space, base = meaning.space, meaning.base
             offset += meaning.offset + _displacement(operand.base, meaning)

@@ -33,6 +33,7 @@ _PER_LAUNCH = re.compile(
     r"%(?:(?:ntid|nctaid|nclusterid|cluster_nctaid)\.[xyz]|cluster_nctarank|is_explicit_cluster|gridid"
     r"|(?:dynamic|total|aggr)_smem_size|envreg[12])"
 )
+RESERVED_OFFSET = "%reserved_smem_offset_1"
 _LANE_MASKS = {"eq": (1, 0), "lt": (1, -1), "le": (2, -1), "ge": (-1, 0), "gt": (-2, 0)}  # (a << lane) + b
 _DERIVED = ("%smid", "%clock_hi", "%globaltimer_hi", *(f"%lanemask_{which}" for which in _LANE_MASKS))
 _OTHERS = re.compile(
@@ -50,7 +51,7 @@ def read(code: Routine, name: str) -> Slot | None:
         return code.compute(_VARYING[name][0], facts=[_VARYING[name][1]])
     if name in _FIXED:
         return code.constant(_FIXED[name])
-    if _PER_LAUNCH.fullmatch(name):
+    if name == RESERVED_OFFSET or _PER_LAUNCH.fullmatch(name):
         return code.pool.deferred(name)
     if name == "%smid":
         return code.compute("rem", code.compute("block_serial"), code.constant(hardware.SM_COUNT), facts=U32.integer)

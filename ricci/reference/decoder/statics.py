@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from ricci.ptx.bodies import Unit
@@ -22,6 +21,7 @@ class Statics:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.placed: dict[Variable, Extent] = {}
+        self.scoped: dict[str, Variable] = {}  # the latest declared inside a function, by name
         self.constants: list[Extent] = []
         self._function_numbers = {function: number for number, function in enumerate(unit.functions.values())}
         self._pointed_to: list[Function] | None = None
@@ -81,33 +81,26 @@ class Statics:
             self.constants.append(self.placed[variable])
 
     def _initialize(self, variable: Variable) -> None:
-        if variable.initializer is not None:
-            extents = variable.extents + (variable.width,) * (variable.width > 1)
-            _memory.write(self.placed[variable].host, self._encoded(variable.initializer, variable, extents))
-
-    def _encoded(self, value: Operand, variable: Variable, extents: tuple[int, ...]) -> bytes:
-        size = variable.element_bytes
-        if not isinstance(value, Vector):
-            if not math.prod(extents):
-                raise Malformed(f"{variable.name} has no room for its initializer. Enlarge it.")
-            return (self._bits(value, variable) % (1 << 8 * size)).to_bytes(size, "little")
-        row = size * math.prod(extents[1:])
-        data = b"".join(
-            self._encoded(item, variable, extents[1:]).ljust(row if isinstance(item, Vector) else 0, b"\0")
-            for item in value.items
-        )
-        if len(data) > size * math.prod(extents):
+        if variable.initializer is None:
+            return
+        # Like NVIDIA's compiler, and unlike C, this does not pad a short row.
+        size, values = variable.element_bytes, list(_leaves(variable.initializer))
+        if len(values) * size > variable.nbytes:
             raise Malformed(f"the initializer of {variable.name} is longer than the variable. Enlarge it.")
-        return data
+        data = b"".join((self._bits(value, variable) % (1 << 8 * size)).to_bytes(size, "little") for value in values)
+        _memory.write(self.placed[variable].host, data)
 
-    def _bits(self, value: Operand, variable: Variable) -> int:
+    def _bits(self, value: Operand | None, variable: Variable) -> int:
         if isinstance(value, int | Single | Double):
             return bits_of(value, TYPES[variable.type])
         if not isinstance(value, Name):
             raise Malformed("an initializer holds only constants and addresses.")
         if value.name in self.unit.functions:
             address = self.function_address(self.unit.functions[value.name])
-        elif (target := self.unit.variables.get(value.name)) and target.space in ("global", "const"):
+        elif (target := self.unit.variables.get(value.name) or self.scoped.get(value.name)) and target.space in (
+            "global",
+            "const",
+        ):
             extent = self.extent(target)
             address = extent.start + value.element * target.element_bytes + extent.space.window * value.generic
         else:

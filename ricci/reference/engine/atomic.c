@@ -63,7 +63,7 @@ HANDLER(atomic) {
         }
         for (int index = 0; index < facts[ELEMENTS]; index++) OPERAND(1 + 3 * index)[lane] = old[index];
     }
-    warp->polled |= POLLED_MEMORY;
+    warp->polled |= POLLED_MEMORY | POLLED_ATOMICALLY;
     return true;
 }
 

@@ -40,6 +40,9 @@ bool ricci_settle_barriers(Warp* warp) {
         if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* stuck, which the scheduler reports */
     }
     Barrier* barrier = &block->barriers[id];
+    if (count && barrier->expected && count != barrier->expected)
+        return complain(warp, waited_at(warp, leader), leader,
+                        "warps give this barrier different thread counts. Match them.");
     barrier->arrived += WARP_SIZE, barrier->expected = count;
     EACH(lane, warp->live) {
         if (waited_at(warp, lane)->facts[0] < COUNT_VOTES) continue;

@@ -1,7 +1,10 @@
 /* Branches, and the end of a thread. Each lane's `next` has already moved past the operation. */
 #include "machine.h"
 
-enum { STARVATION_LIMIT = 1 << 16, COST_OF_SPINNING = STARVATION_LIMIT / 16 };
+/* Lanes in a loop let the others of their warp pass after so many rounds: 16 on a lock or an mbarrier, 512 on a
+ * flag, and 65,536 otherwise. Until then, the others wait to meet them again. */
+enum { STARVATION_LIMIT = 1 << 16, COST_OF_CONTENDING = 1 << 12, COST_OF_WATCHING = 1 << 7 };
+enum { POLLING_LOOPS_PER_TURN = 64 };
 
 /* A loop may be waiting for another warp, or for lanes of its own that it keeps from running. */
 static void note_loop(Warp* warp, uint32_t looping) {
@@ -9,10 +12,14 @@ static void note_loop(Warp* warp, uint32_t looping) {
     bool spinning = warp->polled && launch->changes == warp->changes_seen;
     warp->stuck_on_mbarrier = spinning && (warp->polled & ~SLEPT) == POLLED_MBARRIER;
     launch->polled |= warp->polled & POLLED_MEMORY || warp->polled == SLEPT;
-    warp->polled = 0, warp->changes_seen = launch->changes, warp->yielded = spinning;
+    uint32_t cost = !spinning                                              ? 1
+                    : warp->polled & (POLLED_ATOMICALLY | POLLED_MBARRIER) ? COST_OF_CONTENDING
+                                                                           : COST_OF_WATCHING;
+    warp->yielded = spinning || (warp->polled && ++warp->polling_loops % POLLING_LOOPS_PER_TURN == 0);
+    warp->polled = 0, warp->changes_seen = launch->changes;
     if (!(runnable(warp) & ~looping)) {
         warp->starvation = 0;
-    } else if ((warp->starvation += spinning ? COST_OF_SPINNING : 1) >= STARVATION_LIMIT) {
+    } else if ((warp->starvation += cost) >= STARVATION_LIMIT) {
         warp->starvation = 0, warp->parked |= looping;
     }
 }

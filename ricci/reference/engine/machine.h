@@ -43,7 +43,8 @@ enum { SPACE_SHIFT = 56 };
 
 typedef struct {
     uint64_t start, end;
-    uint64_t host; /* where `start` really is; for shared memory, an offset into the block's */
+    uint64_t
+        host; /* where `start` really is; for shared and local memory, an offset into the block's or the thread's */
 } Region;
 
 typedef struct {
@@ -51,7 +52,7 @@ typedef struct {
     size_t count;
 } Table;
 
-enum { ALLOCATED, LENT, LENT_READ_ONLY, SHARED_VARIABLES, CONSTANT_VARIABLES, PARAMETERS, TABLES };
+enum { ALLOCATED, LENT, LENT_READ_ONLY, SHARED_VARIABLES, CONSTANT_VARIABLES, PARAMETERS, LOCAL_VARIABLES, TABLES };
 
 typedef enum {
     FINISHED,
@@ -68,6 +69,7 @@ typedef enum {
     PARTIAL_WARP,
     MISUSE, /* which `Stop.complaint` explains */
     STUCK_ON_MBARRIER,
+    LIVELOCK,
 } Reason;
 
 typedef struct {
@@ -100,7 +102,7 @@ typedef struct {
 enum { PLAIN_GROUPS, BULK_GROUPS, GROUP_KINDS };
 
 /* What a loop has looked at since it last went round. */
-enum { SLEPT = 1, POLLED_MEMORY = 2, POLLED_MBARRIER = 4 };
+enum { SLEPT = 1, POLLED_MEMORY = 2, POLLED_MBARRIER = 4, POLLED_ATOMICALLY = 8 };
 
 typedef struct {
     const Op* op;
@@ -126,7 +128,7 @@ struct Warp {
     uint32_t live, gathering, at_barrier; /* lanes: not exited; waiting for other lanes; waiting for the block */
     uint32_t parked; /* lanes that have looped for so long that the others go first */
     bool arrived, yielded, stuck_on_mbarrier;
-    uint32_t polled, starvation;
+    uint32_t polled, polling_loops, starvation;
     uint64_t changes_seen;
     uint32_t next[WARP_SIZE]; /* each lane's next operation */
     FailedWait failed_wait;
@@ -152,7 +154,8 @@ struct Launch {
     uint64_t op_count, entry, register_count;
     uint64_t local_bytes, shared_bytes;
     uint32_t grid[3], block[3], cluster[3];
-    uint64_t most_resident, first_resident; /* clusters */
+    uint64_t most_resident; /* clusters */
+    bool cooperative;
     Table tables[TABLES];
 
     Stop stop;
@@ -165,7 +168,7 @@ struct Launch {
     Cluster** turn; /* the link to the cluster that runs next */
     uint32_t next_warp;
     bool ran, advanced; /* in this cluster's turn */
-    uint64_t changes_seen, idle_rounds, polling_rounds;
+    uint64_t changes_seen, rounds, polling_rounds, idle_rounds, digest;
 };
 
 void ricci_begin(Launch* launch);

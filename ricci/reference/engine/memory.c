@@ -28,16 +28,15 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     const Table* tables = warp->launch->tables;
     Space space = access->space;
     uint64_t address = given, nbytes = access->nbytes;
-    if (space == GENERIC) {
-        /* Half a window early, so that an index just below a variable is still reported in its space. */
-        uint64_t window = (given + (UINT64_C(1) << (SPACE_SHIFT - 1))) >> SPACE_SHIFT;
+    /* Half a window early, so that an index just below a variable is still reported in its space. */
+    uint64_t window = (given + (UINT64_C(1) << (SPACE_SHIFT - 1))) >> SPACE_SHIFT;
+    /* A kernel's parameters also count as global memory. */
+    if (space == GENERIC || (space == GLOBAL && window == PARAMETER)) {
         space = window >= SHARED && window <= PARAMETER ? (Space)window : GLOBAL;
         if (space != GLOBAL) address -= window << SPACE_SHIFT;
     }
     /* A device function's parameters lie in local memory, below the addresses of the kernel's. */
     if (space == PARAMETER && address < warp->launch->local_bytes) space = LOCAL;
-    Region stack = {0, warp->launch->local_bytes, (uintptr_t)warp->local};
-    Table local = {&stack, 1};
     const Region* region;
     bool writable = space == SHARED || space == LOCAL;
     if (space == GLOBAL) {
@@ -46,15 +45,19 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
         writable = region != NULL;
         if (!region) region = find(&tables[LENT_READ_ONLY], address, nbytes);
     } else {
-        int which = space == SHARED ? SHARED_VARIABLES : space == CONSTANT ? CONSTANT_VARIABLES : PARAMETERS;
-        region = find(space == LOCAL ? &local : &tables[which], address, nbytes);
+        static const int table_of[] = {[SHARED] = SHARED_VARIABLES,
+                                       [LOCAL] = LOCAL_VARIABLES,
+                                       [CONSTANT] = CONSTANT_VARIABLES,
+                                       [PARAMETER] = PARAMETERS};
+        region = find(&tables[table_of[space]], address, nbytes);
     }
     if (address & (access->alignment - 1)) return refuse(access, lane, space, address, MISALIGNED);
     if (!region) return refuse(access, lane, space, address, OUT_OF_BOUNDS);
     if (access->write && !writable) return refuse(access, lane, space, address, READ_ONLY);
     access->found_in = space;
     access->start = region->start + (given - address), access->room = region->end - region->start - nbytes + 1;
-    access->host = (uint8_t*)(uintptr_t)(region->host + (space == SHARED ? (uintptr_t)warp->block->shared : 0));
+    uintptr_t base = (uintptr_t)(space == SHARED ? warp->block->shared : space == LOCAL ? warp->local : NULL);
+    access->host = (uint8_t*)(base + region->host);
     access->lane_stride = space == LOCAL ? warp->launch->local_bytes : 0;
     return access->host + (address - region->start) + lane * access->lane_stride;
 }

@@ -11,9 +11,13 @@
 enum {
     STEPS_PER_TURN = 1 << 14,
     STEPS_PER_PAUSE = 1 << 18,
-    IDLE_ROUNDS_BEFORE_DOUBLING = 32,
-    POLLING_ROUNDS_BEFORE_ADDING = 1024,
-    STUCK_TURNS_BEFORE_REPORT = 1 << 16,
+    /* Rounds in which no cluster ends, before twice as many are let in. */
+    POLLING_ROUNDS_BEFORE_DOUBLING = 32,
+    ROUNDS_BEFORE_DOUBLING = 256,
+    IDLE_ROUNDS_BETWEEN_DIGESTS = 256,
+    RESERVED_SHARED = 1024, /* zeros, for cooperative groups */
+    MOST_POISONED_LOCAL = 4096,
+    STUCK_TURNS_BEFORE_REPORT = 1 << 14,
     POISON = 0xFF, /* a NaN in every float type, so that reading unwritten shared memory shows */
 };
 
@@ -121,11 +125,13 @@ static void reset_block(Launch* launch, Block* block) {
     block->live_warps = launch->warps_per_block;
     memset(block->barriers, 0, sizeof(block->barriers));
     memset(block->shared, POISON, launch->shared_bytes);
+    memset(block->shared, 0, RESERVED_SHARED);
     launch->steps += launch->shared_bytes / sizeof(Lanes);
     for (uint32_t number = 0; number < launch->warps_per_block; number++) {
         Warp* warp = &block->warps[number];
         warp->live = (uint32_t)low_bits(threads - number * WARP_SIZE);
         warp->parked = warp->starvation = 0;
+        if (launch->local_bytes <= MOST_POISONED_LOCAL) memset(warp->local, POISON, launch->local_bytes * WARP_SIZE);
         for (int lane = 0; lane < WARP_SIZE; lane++) warp->next[lane] = (uint32_t)launch->entry;
     }
 }
@@ -151,17 +157,49 @@ static bool admit(Launch* launch, uint64_t count) {
     return true;
 }
 
+static uint64_t digest_of_registers(const Launch* launch) {
+    uint64_t digest = 0;
+    for (const Cluster* cluster = launch->first; cluster; cluster = cluster->following)
+        for (uint32_t index = 0; index < launch->blocks_per_cluster * launch->warps_per_block; index++) {
+            const Warp* warp = &cluster->warps[index];
+            for (uint64_t at = 0; runnable(warp) && at < launch->register_count; at++)
+                for (int lane = 0; lane < WARP_SIZE; lane++)
+                    digest = digest * 0x100000001B3 + warp->registers[at][lane];
+            digest = digest * 0x100000001B3 + runnable(warp);
+        }
+    return digest | 1;
+}
+
+/* In a cooperative grid: whether neither memory nor any register has changed for hundreds of rounds. */
+static bool is_livelocked(Launch* launch) {
+    launch->idle_rounds = launch->polled && launch->changes == launch->changes_seen ? launch->idle_rounds + 1 : 0;
+    if (!launch->idle_rounds) launch->digest = 0;
+    if (!launch->cooperative || !launch->idle_rounds || launch->idle_rounds % IDLE_ROUNDS_BETWEEN_DIGESTS) return false;
+    uint64_t earlier = launch->digest;
+    return (launch->digest = digest_of_registers(launch)) == earlier;
+}
+
+static Reason report_livelock(Launch* launch) {
+    for (Cluster* cluster = launch->first; cluster; cluster = cluster->following)
+        for (uint32_t index = 0; index < launch->blocks_per_cluster * launch->warps_per_block; index++) {
+            Warp* warp = &cluster->warps[index];
+            if (!runnable(warp)) continue;
+            stop(warp, &launch->ops[warp->next[lowest_bit(runnable(warp))]], runnable(warp), LIVELOCK);
+            return LIVELOCK;
+        }
+    return PAUSED;
+}
+
 /* Called when every resident cluster has had its turn, so `turn` is the end of their list. */
 static bool start_round(Launch* launch) {
-    uint64_t wanted = launch->started ? 1 : launch->first_resident;
+    uint64_t wanted = launch->cooperative ? launch->cluster_count : 1;
     if (launch->resident) {
-        launch->idle_rounds = launch->polled && launch->changes == launch->changes_seen ? launch->idle_rounds + 1 : 0;
-        launch->polling_rounds += launch->polled;
-        wanted = launch->idle_rounds >= IDLE_ROUNDS_BEFORE_DOUBLING
-                     ? launch->resident
-                     : launch->polling_rounds >= POLLING_ROUNDS_BEFORE_ADDING;
+        launch->rounds++, launch->polling_rounds += launch->polled;
+        bool is_time =
+            launch->polling_rounds >= POLLING_ROUNDS_BEFORE_DOUBLING || launch->rounds >= ROUNDS_BEFORE_DOUBLING;
+        wanted = is_time ? launch->resident : 0;
     }
-    if (wanted) launch->idle_rounds = launch->polling_rounds = 0;
+    if (wanted) launch->rounds = launch->polling_rounds = 0;
     launch->polled = false, launch->changes_seen = launch->changes;
     bool admitted = admit(launch, wanted);
     launch->turn = &launch->first;
@@ -178,7 +216,7 @@ static void end_turn(Launch* launch, Cluster* cluster) {
     ricci_finish_transfers(launch, cluster, true);
     *launch->turn = cluster->following;
     cluster->following = launch->spare, launch->spare = cluster;
-    launch->resident--;
+    launch->resident--, launch->rounds = launch->polling_rounds = 0;
 }
 
 static Reason run(Launch* launch) {
@@ -186,6 +224,7 @@ static Reason run(Launch* launch) {
     while (launch->steps < deadline) {
         Cluster* cluster = *launch->turn;
         if (!cluster) {
+            if (is_livelocked(launch) && report_livelock(launch) == LIVELOCK) return LIVELOCK;
             if (!start_round(launch)) return NO_MEMORY;
             if (!launch->first) return FINISHED;
         } else if (launch->next_warp < launch->blocks_per_cluster * launch->warps_per_block) {

@@ -8,7 +8,7 @@ from ricci.reference.decoder.names import Register
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B16, B32, B64, PRED, U32, Space
-from ricci.reference.instructions.memory import take_space
+from ricci.reference.instructions.memory import CACHE_HINTS, take_space
 
 _PLAIN_GROUPS, _BULK_GROUPS = range(2)
 _DROPS, _MUST_NOT_COMPLETE = 1, 2
@@ -108,7 +108,7 @@ def _copy_for_thread(code: Routine, form: Form) -> None:
     for choices in (("ca", "cg"), _SHARED[:2], ("global",)):
         form.need(*choices)
     policies = bool(form.take("L2::cache_hint"))
-    form.drop("L2::")
+    form.drop(CACHE_HINTS)
     target, source, size, *rest = form.operands(3 + policies, 4 + policies)
     if not isinstance(size, int) or size not in (4, 8, 16):
         raise Malformed("cp.async copies 4, 8 or 16 bytes.")
@@ -124,7 +124,7 @@ def _copy_for_thread(code: Routine, form: Form) -> None:
 
 def _copy_in_bulk(code: Routine, form: Form) -> None:
     if form.take("prefetch"):
-        form.drop("tensor", "1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "im2col")
+        form.drop("tensor|[1-5]d|L2|L2::cache_hint|global|tile|im2col")
         form.operands(1, 2, 3)
         return
     target, source = (Space.GLOBAL if form.need("global", *_SHARED) == "global" else Space.SHARED for _ in range(2))

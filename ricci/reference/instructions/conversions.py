@@ -25,7 +25,9 @@ def convert(code: Routine, form: Form) -> None:
     to_whole = form.take(*_TO_WHOLE) if source.kind == "f" else None
     rounding = to_whole[:2] if to_whole else form.take(*ROUNDINGS) if target.kind == "f" else None
     if source.kind == "f" and target.kind != "f" and not to_whole:
-        raise Unsupported(form.name)
+        form.need(*_TO_WHOLE)
+    if target.kind == "f" and not rounding and (source.kind != "f" or target.bits < source.bits):
+        form.need(*ROUNDINGS[:4])
     flags = form.flags(sat=Flag.SATURATE)
     if source.kind == target.kind == "f":
         flags |= form.flags(relu=Flag.RELU, satfinite=Flag.FINITE)

@@ -55,7 +55,7 @@ def multiply(code: Routine, form: Form) -> None:
     half, adds = form.take("lo", "hi", "wide"), form.opcode != "mul"
     type = form.type("u16 u32 s16 s32" if half == "wide" else INTEGERS)
     if half is None and form.opcode != "madc" and "cc" not in form.modifiers:
-        raise Unsupported(form.name)
+        form.need("lo", "hi", "wide")
     carries = adds and half != "wide" and bool(form.take("cc"))
     saturates = form.opcode == "mad" and half == "hi" and type is S32 and not carries and form.take("sat")
     result, a, b, *addend = form.operands(3 + adds)

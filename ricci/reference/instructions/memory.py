@@ -18,6 +18,7 @@ _TYPES = f"b8 u8 s8 {BITS} b128 {INTEGERS} f32 f64"
 _ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
 _SCOPES = ("cta", "cluster", "gpu", "sys")
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
+CACHE_HINTS = r"L[12]::(evict_(first|normal|last|unchanged)|no_allocate)|L2::(64|128|256)B"
 _ATOMIC_OPERATIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
 _ATOMIC_TYPES = {
     "add": f"u32 s32 u64 f32 f64 {HALVES}",
@@ -40,11 +41,11 @@ def take_width(form: Form) -> int:
 def _take_hints(form: Form) -> tuple[bool, int]:
     """Whether the access can see other threads' writes, and how many operands its cache policy adds."""
     ordered = form.take(*_ORDERINGS) not in (None, "weak")
-    ordered |= form.take(*_CACHE_OPERATORS) in ("cg", "cv")
+    ordered |= form.take(*_CACHE_OPERATORS) == "cv"
     policies = bool(form.take("L2::cache_hint"))
     for choices in (_SCOPES, ("mmio",), ("nc",)):
         form.take(*choices)
-    form.drop("L1::", "L2::")
+    form.drop(CACHE_HINTS)
     return ordered, policies
 
 
@@ -70,6 +71,8 @@ def atomic(code: Routine, form: Form) -> None:
     space, width, type = take_space(form), take_width(form), form.type(_ATOMIC_TYPES[operation])
     _, policies = _take_hints(form)
     form.take("noftz")
+    if width > 1 and (type.kind != "f" or width * type.bits > 128):
+        raise Malformed("a vector atomic takes up to 16 bytes of floats.")
     returns, swaps = form.opcode == "atom", operation == "cas"
     operands = form.operands(2 + returns + swaps + policies)
     base, facts = code.address(operands[returns], space)
@@ -89,7 +92,7 @@ def atomic(code: Routine, form: Form) -> None:
 def cache_hint(code: Routine, form: Form) -> None:
     """There is no cache, and on a GPU these never fault."""
     space = take_space(form)
-    form.drop("L1", "L2", "tensormap")
+    form.drop(f"L1|L2|tensormap|{CACHE_HINTS}")
     code.address(form.operands(1, 2)[0], space)
 
 
@@ -97,6 +100,6 @@ def cache_hint(code: Routine, form: Form) -> None:
 def cache_policy(code: Routine, form: Form) -> None:
     """A policy is opaque, and only cache hints read it."""
     form.need("fractional", "range", "cvt")
-    form.drop("L2", "global")
+    form.drop(f"L2|global|{CACHE_HINTS}")
     form.type("b64")
     code.emit("move", code.write(form.operands(1, 2, 4)[0], B64), code.constant(0))

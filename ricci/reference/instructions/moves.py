@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ricci.ptx.syntax import Malformed, Name, Operand, Vector
+from ricci.reference.decoder import specials
 from ricci.reference.decoder.forms import Form, rule
 from ricci.reference.decoder.names import Placed, Register
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.types import BITS, INTEGERS, PRED, TYPES, U64, Space, Type
-from ricci.reference.instructions.comparisons import ORDERINGS
 from ricci.reference.instructions.memory import take_space, take_width
 
 
@@ -15,6 +15,8 @@ from ricci.reference.instructions.memory import take_space, take_width
 def move(code: Routine, form: Form) -> None:
     width, type = take_width(form), form.type(f"pred {BITS} b128 {INTEGERS} f32 f64")
     target, source = form.operands(2)
+    if width == 4 and isinstance(source, Name) and specials.exists(f"{source.name}.x"):
+        source = Vector((*(Name(f"{source.name}.{axis}") for axis in "xyz"), 0))
     if width == 1 and (parts := _part_count(code, source)) > 1:
         _pack(code, target, source, type, parts)
     elif width == 1 and (parts := _part_count(code, target)) > 1:
@@ -82,5 +84,5 @@ def is_in_space(code: Routine, form: Form) -> None:
     space = take_space(form)
     result, address = form.operands(2)
     window = code.compute("shr", code.read(address, U64), code.constant(56), facts=U64.integer)
-    expected = code.constant(space if space > Space.GLOBAL else 0)
-    code.emit("compare", code.write(result, PRED), window, expected, facts=(*U64.integer, ORDERINGS["eq"]))
+    windows = 1 << space if space > Space.GLOBAL else 1 | 1 << Space.PARAM  # parameters count as global too
+    code.emit("shr", code.write(result, PRED), code.constant(windows), window, facts=U64.integer)
