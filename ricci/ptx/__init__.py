@@ -1,3 +1,3 @@
-"""Reading PTX, cubins and fatbins. Nothing here needs a driver."""
+"""Reading PTX, cubins and fatbins, and writing PTX. Nothing here needs a driver."""
 
 __all__: list[str] = []
