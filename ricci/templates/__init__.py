@@ -1,6 +1,23 @@
 """Ready kernels, written as PTX in pure Python."""
 
+from ricci.templates.elementwise import axpy, cast, fill, vector_add
+from ricci.templates.optimizers import adam
+from ricci.templates.reductions import max, sum, sum_of_squares
+from ricci.templates.strided import strided_copy
 from ricci.templates.template import Template
-from ricci.templates.vector import vector_add
+from ricci.templates.tma import tma_copy, tma_transpose
 
-__all__ = ["Template", "vector_add"]
+__all__ = [
+    "Template",
+    "adam",
+    "axpy",
+    "cast",
+    "fill",
+    "max",
+    "strided_copy",
+    "sum",
+    "sum_of_squares",
+    "tma_copy",
+    "tma_transpose",
+    "vector_add",
+]

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import functools
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import ricci
+from ricci import _refusals, _transfer
+from ricci._transfer import Found
+from ricci._wording import describe
+from ricci.dtypes import Element
+from ricci.errors import ArgumentError
+from ricci.ptx.builder import Builder
+
+Bound = tuple[Any, ...]  # a launcher, then its arguments
 
 
-class Template:
-    """A generated kernel.
+class Template(ABC):
+    """A generated kernel. Call it with its arrays and scalars.
 
     Attributes
     ----------
@@ -16,20 +28,78 @@ class Template:
         Its text, which needs no driver.
     """
 
-    def __init__(self, name: str, signature: str, ptx: str, items_per_thread: int) -> None:
-        self.ptx = ptx
-        self._name = name
-        self._signature = signature
-        self._items_per_thread = items_per_thread
+    def __init__(self, code: Builder, signature: Sequence[str], arguments: Sequence[str]) -> None:
+        self.ptx = code.text()
+        self._name = code.name
+        self._signature = ", ".join(signature)
+        self._arguments = arguments
 
     @functools.cached_property
     def kernel(self) -> ricci.Kernel:
         """The kernel with its declared types, loaded on first use."""
         return ricci.load(self.ptx).kernel(self._name, self._signature)
 
-    def over(self, n: int) -> ricci.Launcher:
-        """A launcher for `n` elements."""
-        return self.kernel.over(-(-n // self._items_per_thread))
+    def __call__(self, *args: Any, **options: Any) -> None:
+        launcher, *values = self.bind(*args, **options)
+        launcher(*values)
+
+    def bind(self, *args: Any, **options: Any) -> Bound:
+        """Checks a call, and returns its launcher followed by the kernel's arguments: `batch.add(*t.bind(...))`."""
+        if options:
+            raise ArgumentError(f"{self._name} has no option {next(iter(options))!r}. Pass arguments by position.")
+        self._check_count(args)
+        return self._bind(*args)
+
+    @abstractmethod
+    def _bind(self, *args: Any) -> Bound: ...
+
+    def _check_count(self, args: Sequence[object]) -> None:
+        if len(args) != len(self._arguments):
+            raise _refusals.wrong_count(self._name, self._arguments, len(args))
+
+    def _length(self, n: Any) -> int:
+        if not isinstance(n, int | numbers.Integral) or n < 0:
+            raise ArgumentError(f"{self._name}: n is {describe(n)}. Pass a count of elements, 0 or more.")
+        return int(n)
+
+    def _find(self, name: str, value: object, element: Element) -> Found:
+        label = f"{self._name}, argument {name}"
+        found = _transfer.find_array(value, label)
+        if found is None:
+            raise ArgumentError(f"{label}: expected an array, got {describe(value)}. Make one with ricci.array().")
+        if found.code != element.code:
+            raise _refusals.wrong_dtype(label, element.code, found.code, found.array)
+        return found
+
+    def _check_shapes(self, arrays: dict[str, Found]) -> None:
+        (first, model), *others = arrays.items()
+        for name, found in others:
+            if found.shape != model.shape:
+                raise ArgumentError(
+                    f"{self._name}: {name} has shape {found.shape}, but {first} has {model.shape}. "
+                    "Pass arrays of one shape."
+                )
+
+    def _overlap_error(self, written: str, other: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self._name}: {written} overlaps {other}, so the result would depend on the order of threads. "
+            "Pass separate arrays."
+        )
 
     def __repr__(self) -> str:
         return f"<ricci.templates.Template {self._name}({self._signature})>"
+
+
+def extent(found: Found) -> tuple[int, int]:
+    """The address of an array's first byte, and of the one after its last."""
+    low, high = found.span
+    return found.address + low, found.address + high
+
+
+def overlap(first: Found, second: Found) -> bool:
+    (start, end), (other_start, other_end) = extent(first), extent(second)
+    return max(start, other_start) < min(end, other_end)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)

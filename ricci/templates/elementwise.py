@@ -1,0 +1,168 @@
+"""Kernels that compute each element from the same element of other arrays."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import ricci
+from ricci import dtypes
+from ricci._transfer import Found
+from ricci.dtypes import Element
+from ricci.ptx.builder import Address, Builder, Register
+from ricci.templates import elements, tuning
+from ricci.templates.elements import FLOATS, NUMBERS, SCALARS, element_for, held_type
+from ricci.templates.sweep import Place, Pointer, sweep_aligned
+from ricci.templates.template import Bound, Template, ceil_div, extent, overlap
+
+_MOST_UNROLL = 8
+
+
+class Argument(NamedTuple):
+    """An array if it is read or written, and otherwise a scalar."""
+
+    name: str
+    element: Element
+    reads: bool = False
+    writes: bool = False
+
+    @property
+    def is_array(self) -> bool:
+        return self.reads or self.writes
+
+    def __str__(self) -> str:
+        return f"{'const ' * (self.reads and not self.writes)}{self.element.short}{'*' * self.is_array} {self.name}"
+
+
+# Takes the builder and, by name, each scalar and one element of each array that is read. Returns those written.
+Formula = Callable[..., Sequence[Register]]
+
+
+class Elementwise(Template):
+    """Its kernel takes the arguments and then their length. Any grid and block along x are correct."""
+
+    def __init__(self, name: str, arguments: Sequence[Argument], formula: Formula) -> None:
+        self._layout = arguments
+        arrays = [each for each in arguments if each.is_array]
+        lanes = elements.VECTOR_BYTES // max(each.element.size for each in arrays)
+        loaded = lanes * sum(each.element.size for each in arrays if each.reads) or elements.VECTOR_BYTES
+        unroll = min(max(tuning.BYTES_IN_FLIGHT // loaded, 1), _MOST_UNROLL)
+        self._threads, self._tile = tuning.THREADS, tuning.THREADS * lanes * unroll
+        code = _write(name, arguments, formula, lanes, unroll)
+        super().__init__(code, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
+
+    def over(self, n: int) -> ricci.Launcher:
+        """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
+        return self.kernel[ceil_div(self._length(n), self._tile), self._threads]
+
+    def _bind(self, *args: Any) -> Bound:
+        arrays: dict[str, Found] = {}
+        values = list(args)
+        for index, argument in enumerate(self._layout):
+            if argument.is_array:
+                found = arrays[argument.name] = self._find(argument.name, args[index], argument.element)
+                values[index] = found.array  # without `ricci.strided`, so that the launch refuses such a view
+        self._check_shapes(arrays)
+        self._check_overlaps(arrays)
+        n = math.prod(found.shape)
+        return self.over(n), *values, n
+
+    def _check_overlaps(self, arrays: dict[str, Found]) -> None:
+        """Working in place is safe, as one thread both reads and writes an element."""
+        outputs = [each.name for each in self._layout if each.writes]
+        for output in outputs:
+            for name, found in arrays.items():
+                if name != output and found.contiguous and arrays[output].contiguous:
+                    is_in_place = name not in outputs and extent(found) == extent(arrays[output])
+                    if overlap(found, arrays[output]) and not is_in_place:
+                        raise self._overlap_error(output, name)
+
+
+def _write(name: str, arguments: Sequence[Argument], formula: Formula, lanes: int, unroll: int) -> Builder:
+    k = Builder(name)
+    pointers: dict[str, Pointer] = {}
+    scalars: dict[str, Register] = {}
+    for each in arguments:
+        if each.is_array:
+            pointers[each.name] = Pointer.parameter(k, each.name, each.element)
+        else:
+            address = Address(k.parameter(each.name, elements.exact_type(each.element)))
+            words = elements.load_words(k, "ld.param", address, each.element, 1)
+            (scalars[each.name],) = elements.unpack(k, each.element, 1, words)
+    n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
+    inputs = {each.name: pointers[each.name] for each in arguments if each.reads}
+    outputs = [pointers[each.name] for each in arguments if each.writes]
+
+    def visit(indices: Sequence[Register], count: int) -> None:
+        # Every load comes first: ptxas cannot move one above a store that may alias it.
+        loaded = [
+            {key: elements.load_words(k, tuning.LOAD, p.at(k, index), p.element, count) for key, p in inputs.items()}
+            for index in indices
+        ]
+        for index, words in zip(indices, loaded, strict=True):
+            values = {key: elements.unpack(k, inputs[key].element, count, words[key]) for key in inputs}
+            results = [formula(k, **scalars, **{key: values[key][lane] for key in inputs}) for lane in range(count)]
+            for pointer, column in zip(outputs, zip(*results, strict=True), strict=True):
+                packed = elements.pack(k, pointer.element, column)
+                elements.store_words(k, tuning.STORE, pointer.at(k, index), pointer.element, count, packed)
+
+    sweep_aligned(k, Place.read(k), list(pointers.values()), n, lanes, unroll, visit)
+    return k
+
+
+def vector_add(dtype: object = "float32") -> Elementwise:
+    """`vector_add(dtype)(a, b, out)` sets `out = a + b`."""
+    return _vector_add(element_for("vector_add", dtype, NUMBERS))
+
+
+def axpy(dtype: object = "float32") -> Elementwise:
+    """`axpy(dtype)(a, x, y)` sets `y = a * x + y`, with a fused multiply-add. For halves, `a` is a float32."""
+    return _axpy(element_for("axpy", dtype, NUMBERS))
+
+
+def fill(dtype: object = "float32") -> Elementwise:
+    """`fill(dtype)(value, out)` sets every element of `out`."""
+    return _fill(element_for("fill", dtype, SCALARS))
+
+
+def cast(source: object, target: object) -> Elementwise:
+    """`cast(source, target)(x, out)` converts `x`, rounding once."""
+    return _cast(element_for("cast", source, SCALARS), element_for("cast", target, SCALARS))
+
+
+def scalar_for(element: Element) -> Element:
+    """Halves are computed in float32, so their coefficients need not be rounded."""
+    return dtypes.BY_NAME["float32"] if elements.is_half(element) else element
+
+
+@functools.cache
+def _vector_add(element: Element) -> Elementwise:
+    opcode = f"{'add.rn' if element in FLOATS else 'add'}.{held_type(element)}"
+    arguments = [*(Argument(name, element, reads=True) for name in "ab"), Argument("out", element, writes=True)]
+    return Elementwise("vector_add", arguments, lambda k, a, b: [k.compute(opcode, a, b)])
+
+
+@functools.cache
+def _axpy(element: Element) -> Elementwise:
+    opcode = f"{'fma.rn' if element in FLOATS else 'mad.lo'}.{held_type(element)}"
+    arguments = [
+        Argument("a", scalar_for(element)),
+        Argument("x", element, reads=True),
+        Argument("y", element, reads=True, writes=True),
+    ]
+    return Elementwise("axpy", arguments, lambda k, a, x, y: [k.compute(opcode, a, x, y)])
+
+
+@functools.cache
+def _fill(element: Element) -> Elementwise:
+    return Elementwise(
+        "fill", [Argument("value", element), Argument("out", element, writes=True)], lambda k, value: [value]
+    )
+
+
+@functools.cache
+def _cast(source: Element, target: Element) -> Elementwise:
+    arguments = [Argument("x", source, reads=True), Argument("out", target, writes=True)]
+    return Elementwise("cast", arguments, lambda k, x: [elements.convert(k, x, source, target)])

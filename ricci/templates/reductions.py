@@ -1,0 +1,163 @@
+"""Kernels that reduce an array to one value."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ricci
+from ricci import dtypes
+from ricci.dtypes import Element
+from ricci.errors import ArgumentError
+from ricci.ptx.builder import Address, Builder, Register
+from ricci.templates import elements, tuning
+from ricci.templates.across_grid import MOST_BLOCKS, GridReduction
+from ricci.templates.elements import FLOATS, NUMBERS, element_for, held_type
+from ricci.templates.elementwise import scalar_for
+from ricci.templates.sweep import Place, Pointer, sweep_aligned
+from ricci.templates.template import Bound, Template, ceil_div
+
+
+def sum(dtype: object = "float32") -> Reduction:
+    """`sum(dtype)(x, out)`. `out` has one element: float32 for halves, and 64 bits wide for integers."""
+    return _reduction(_Sum, element_for("sum", dtype, NUMBERS))
+
+
+def sum_of_squares(dtype: object = "float32") -> Reduction:
+    """`sum_of_squares(dtype)(x, out)`, with `out` as for `sum`."""
+    return _reduction(_SumOfSquares, element_for("sum_of_squares", dtype, NUMBERS))
+
+
+def max(dtype: object = "float32") -> Reduction:
+    """`max(dtype)(x, out)`. `out` has one element of `dtype`: NaN if any is, and the lowest value if `x` is empty."""
+    return _reduction(_Max, element_for("max", dtype, NUMBERS))
+
+
+class _Arithmetic(ABC):
+    """What a reduction computes."""
+
+    name: str
+    element: Element
+    result: Element
+    identity: float
+
+    @abstractmethod
+    def __init__(self, k: Builder, element: Element) -> None: ...
+
+    @abstractmethod
+    def combine(self, a: Register, b: Register) -> Register:
+        """Joins two partial results."""
+
+    def reduce(self, values: Sequence[Register]) -> Register:
+        """The partial result of the few elements that a thread has loaded together."""
+        return _pairwise(self.combine, values)
+
+
+class _Sum(_Arithmetic):
+    name = "sum"
+
+    def __init__(self, k: Builder, element: Element) -> None:
+        self.k, self.element = k, element
+        self.identity = 0
+        self.result = scalar_for(element) if element in FLOATS else dtypes.BY_SHORT[f"{str(element.short)[0]}64"]
+
+    def combine(self, a: Register, b: Register) -> Register:
+        return self.k.compute(f"{'add.rn' if self.element in FLOATS else 'add'}.{held_type(self.result)}", a, b)
+
+    def reduce(self, values: Sequence[Register]) -> Register:
+        if self.element.is_integer and self.element.size < 4:
+            return self._reduce_in_32_bits(values)
+        return _pairwise(self.combine, [self._widen(value) for value in values])
+
+    def _reduce_in_32_bits(self, values: Sequence[Register]) -> Register:
+        return self._widen(_pairwise(functools.partial(self.k.compute, f"add.{held_type(self.element)}"), values))
+
+    def _widen(self, value: Register) -> Register:
+        return elements.convert(self.k, value, self.element, self.result)
+
+
+class _SumOfSquares(_Sum):
+    name = "sum_of_squares"
+
+    def reduce(self, values: Sequence[Register]) -> Register:
+        size = self.element.size
+        multiply = "mul.rn" if self.element in FLOATS else "mul.wide" if size in (2, 4) else "mul.lo"
+        squares = [self.k.compute(f"{multiply}.{held_type(self.element)}", value, value) for value in values]
+        return self._reduce_in_32_bits(squares) if size == 1 else _pairwise(self.combine, squares)
+
+
+class _Max(_Arithmetic):
+    name = "max"
+
+    def __init__(self, k: Builder, element: Element) -> None:
+        self.k, self.element, self.result = k, element, element
+        is_signed = held_type(element).startswith("s")
+        self.identity = -math.inf if element in FLOATS else -(1 << 8 * element.size - 1) if is_signed else 0
+
+    def combine(self, a: Register, b: Register) -> Register:
+        k, type = self.k, held_type(self.element)
+        if self.element.is_integer:
+            return k.compute(f"max.{type}", a, b)
+        # `max` drops NaNs, and `max.NaN` needs sm_80.
+        keeps_a = k.compute(f"setp.gt.or.{type}", a, b, k.compute(f"setp.nan.{type}", a, a))
+        return k.compute(f"selp.{type}", a, b, keeps_a)
+
+
+def _pairwise(combine: Callable[[Register, Register], Register], values: Sequence[Register]) -> Register:
+    """A tree, which has shorter dependency chains and smaller rounding errors than a running total."""
+    half = len(values) // 2
+    return combine(_pairwise(combine, values[:half]), _pairwise(combine, values[half:])) if half else values[0]
+
+
+class Reduction(Template):
+    """Its kernel takes `x, out, n`. Any grid is correct, and the grid decides the order of the operations."""
+
+    def __init__(self, kind: type[_Arithmetic], element: Element) -> None:
+        threads, lanes = tuning.REDUCTION_THREADS, elements.VECTOR_BYTES // element.size
+        k = Builder(kind.name, threads=threads, resident_blocks=tuning.REDUCTION_RESIDENT_BLOCKS)
+        arithmetic = kind(k, element)
+        _write(k, arithmetic, threads, lanes)
+        self._element, self._result = element, arithmetic.result
+        self._tile = threads * lanes * tuning.REDUCTION_UNROLL
+        self._blocks_per_sm = tuning.REDUCTION_RESIDENT_BLOCKS * tuning.REDUCTION_WAVES
+        super().__init__(k, [f"const {element.short}* x", f"{self._result.short}* out", "u64 n"], ["x", "out"])
+
+    def over(self, n: int) -> ricci.Launcher:
+        """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
+        return self._launcher(self._length(n), ricci.device())
+
+    def _launcher(self, n: int, on: ricci.Device) -> ricci.Launcher:
+        blocks = min(ceil_div(n, self._tile), on.sm_count * self._blocks_per_sm, MOST_BLOCKS)
+        return self.kernel[builtins.max(blocks, 1)]
+
+    def _bind(self, *args: Any) -> Bound:
+        x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._result)
+        if math.prod(out.shape) != 1:
+            raise ArgumentError(f"{self._name}: out has shape {out.shape}. Pass an array of one element.")
+        n = math.prod(x.shape)
+        return self._launcher(n, x.device or out.device or ricci.device()), x.array, out.array, n
+
+
+_reduction = functools.cache(Reduction)
+
+
+def _write(k: Builder, arithmetic: _Arithmetic, threads: int, lanes: int) -> None:
+    element, result, type = arithmetic.element, arithmetic.result, held_type(arithmetic.result)
+    x, out = Pointer.parameter(k, "x", element), Pointer.parameter(k, "out", result)
+    n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
+    grid = GridReduction(k, threads, out.base, type, arithmetic.identity, arithmetic.combine)
+    running = k.constant(type, arithmetic.identity, "running")
+
+    def visit(indices: Sequence[Register], count: int) -> None:
+        loaded = [elements.load_words(k, tuning.REDUCTION_LOAD, x.at(k, index), element, count) for index in indices]
+        values = [value for words in loaded for value in elements.unpack(k, element, count, words)]
+        k.emit(f"mov.{type}", running, arithmetic.combine(running, arithmetic.reduce(values)))
+
+    thread, block, blocks = (k.compute("cvt.u64.u32", each) for each in (grid.thread, grid.block, grid.blocks))
+    sweep_aligned(k, Place(thread, threads, block, blocks), [x], n, lanes, tuning.REDUCTION_UNROLL, visit)
+    with grid.total(running) as total:
+        elements.store_words(k, "st.global", Address(out.base), result, 1, elements.pack(k, result, [total]))

@@ -1,0 +1,219 @@
+"""A copy and a transpose of 2-D arrays, through the tensor memory accelerator of sm_90."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import ricci
+from ricci._transfer import Found
+from ricci.dtypes import Element
+from ricci.errors import ArgumentError
+from ricci.ptx.builder import SINK, Address, Builder, Register
+from ricci.templates import elements, tuning
+from ricci.templates.elements import COPYABLE, VECTOR_BYTES, element_for
+from ricci.templates.template import Bound, Template, ceil_div, overlap
+
+_MAP_BYTES = 128
+_LONGEST_BOX = 256
+_LONGEST_AXIS = 2**30  # coordinates are signed 32-bit numbers, and tiles overhang
+_SWIZZLE = 128
+_CHUNKS = _SWIZZLE // VECTOR_BYTES  # the swizzle permutes the 16-byte chunks of each row
+
+
+def tma_copy(dtype: object = "float32") -> TmaCopy:
+    """`tma_copy(dtype)(x, out)` copies a 2-D array. Addresses, row strides and rows of `out` divide by 16 bytes."""
+    return _tma_copy(element_for("tma_copy", dtype, COPYABLE))
+
+
+def tma_transpose(dtype: object = "float32") -> TmaTranspose:
+    """`tma_transpose(dtype)(x, out)` sets `out = x.T`, for arrays laid out as `tma_copy` needs."""
+    return _tma_transpose(element_for("tma_transpose", dtype, COPYABLE))
+
+
+class Tiled(Template):
+    """Its kernel takes a tensor map of each array, and how tiles are walked. A block moves one tile."""
+
+    def __init__(
+        self, code: Builder, element: Element, box: tuple[int, int], swizzle: int, tile: tuple[int, int], band: int
+    ) -> None:
+        self._element, self._box, self._swizzle, self._tile, self._band = element, box, swizzle, tile, band
+        super().__init__(code, ["tensormap x", "tensormap out", "u32 across", "u32 band"], ["x", "out"])
+
+    def _bind(self, *args: Any) -> Bound:
+        x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)
+        if len(x.shape) != 2 or max(x.shape) > _LONGEST_AXIS:
+            raise ArgumentError(
+                f"{self._name}: x has shape {x.shape}. Reshape it to two axes of at most 2**30, or use strided_copy."
+            )
+        if out.shape != (wanted := self._result_shape(x.shape)):
+            raise ArgumentError(f"{self._name}: out has shape {out.shape}, but x has {x.shape}. Make out {wanted}.")
+        if 0 in x.shape:  # an empty array has no map
+            return self.kernel[0], bytes(_MAP_BYTES), bytes(_MAP_BYTES), 0, 0
+        if (row := out.shape[1] * self._element.size) % VECTOR_BYTES:
+            raise ArgumentError(
+                f"{self._name}: a row of out has {row} bytes, but TMA writes in units of 16 and would overrun it. "
+                "Pad the rows to a multiple of 16 bytes, or use strided_copy."
+            )
+        if x.contiguous and out.contiguous and overlap(x, out):
+            raise self._overlap_error("out", "x")
+        down, across = map(ceil_div, x.shape, self._tile)
+        bands = ceil_div(down, self._band)
+        band = ceil_div(down, bands)
+        return self.kernel[bands * band * across], self._map(x), self._map(out), across, band
+
+    def _map(self, found: Found) -> ricci.TensorMap:
+        return ricci.TensorMap(found.array, self._box, swizzle=self._swizzle, l2_promotion=tuning.TMA_L2_PROMOTION)
+
+    def _result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+
+class TmaCopy(Tiled):
+    """One thread starts the loads of a few boxes, and stores each as it arrives."""
+
+    def __init__(self, element: Element) -> None:
+        columns = min(tuning.TMA_COPY_ROW_BYTES // element.size, _LONGEST_BOX)
+        rows = tuning.TMA_COPY_BOX_BYTES // (columns * element.size)
+        stages, nbytes = tuning.TMA_COPY_STAGES, tuning.TMA_COPY_BOX_BYTES
+        tile = (stages * rows, columns)
+
+        k = Builder("tma_copy", "sm_90", threads=1)
+        x, out, top, left = _begin(k, tile)
+        boxes = k.compute("mov.u32", k.shared("boxes", stages * nbytes, 128), name="boxes")
+        barriers = _barriers(k, stages)
+        corners = [(left, k.compute("add.u32", top, stage * rows)) for stage in range(stages)]
+        for stage, barrier in enumerate(barriers):
+            k.emit("mbarrier.arrive.expect_tx.shared.b64", SINK, barrier, nbytes)
+            _load_box(k, Address(boxes, stage * nbytes), x, corners[stage], barrier)
+        for stage, barrier in enumerate(barriers):
+            _wait(k, barrier)
+            _store_box(k, Address(boxes, stage * nbytes), out, corners[stage])
+        _finish_stores(k)
+        super().__init__(k, element, (rows, columns), 0, tile, 1)
+
+
+class TmaTranspose(Tiled):
+    """A tile is a few squares. Threads transpose each in place, and it is stored at its mirror position."""
+
+    def __init__(self, element: Element) -> None:
+        side, (down, across) = _SWIZZLE // element.size, tuning.TRANSPOSE_SQUARES[element.size]
+        count, nbytes, tile = down * across, side * _SWIZZLE, (down * side, across * side)
+
+        k = Builder("tma_transpose", "sm_90", threads=count * _CHUNKS**2)
+        x, out, top, left = _begin(k, tile)
+        squares = k.compute("mov.u32", k.shared("squares", count * nbytes, _CHUNKS * _SWIZZLE), name="squares")
+        thread = k.special("tid.x", "thread")
+        is_leader = k.compute("setp.eq.u32", thread, 0, name="is_leader")
+        corners = [
+            (k.compute("add.u32", left, column * side), k.compute("add.u32", top, row * side))
+            for row in range(down)
+            for column in range(across)
+        ]
+        with k.if_(is_leader):
+            (barrier,) = _barriers(k, 1)
+            k.emit("mbarrier.arrive.expect_tx.shared.b64", SINK, barrier, count * nbytes)
+            for index, corner in enumerate(corners):
+                _load_box(k, Address(squares, index * nbytes), x, corner, barrier)
+        k.emit("bar.sync", 0)
+        _wait(k, barrier)
+        square = k.compute("mad.lo.u32", k.compute("div.u32", thread, _CHUNKS**2), nbytes, squares, name="square")
+        _transpose_square(k, element, square, thread)
+        k.emit("fence.proxy.async.shared::cta")
+        k.emit("bar.sync", 0)
+        with k.if_(is_leader):
+            for index, corner in enumerate(corners):
+                _store_box(k, Address(squares, index * nbytes), out, corner[::-1])
+            _finish_stores(k)
+        super().__init__(k, element, (side, side), _SWIZZLE, tile, tuning.TRANSPOSE_BAND)
+
+    def _result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[::-1]
+
+
+_tma_copy = functools.cache(TmaCopy)
+_tma_transpose = functools.cache(TmaTranspose)
+
+
+def _begin(k: Builder, tile: tuple[int, int]) -> tuple[Register, Register, Register, Register]:
+    """The two maps, and the first row and column of this block's tile. Blocks go down `band` tiles, then right."""
+    x, out = (k.compute("cvta.param.u64", k.struct_parameter(name, _MAP_BYTES, 64), name=name) for name in ("x", "out"))
+    across = k.compute("ld.param.u32", Address(k.parameter("across", "u32")), name="across")
+    band = k.compute("ld.param.u32", Address(k.parameter("band", "u32")), name="band")
+    block = k.special("ctaid.x", "block")
+    strip = k.compute("div.u32", block, band)
+    row = k.compute("mad.lo.u32", k.compute("div.u32", strip, across), band, k.compute("rem.u32", block, band))
+    top = k.compute("mul.lo.u32", row, tile[0], name="top")
+    return x, out, top, k.compute("mul.lo.u32", k.compute("rem.u32", strip, across), tile[1], name="left")
+
+
+def _barriers(k: Builder, count: int) -> list[Address]:
+    storage = k.shared("barriers", 8 * count, 8)
+    barriers = [Address(storage, 8 * index) for index in range(count)]
+    for barrier in barriers:
+        k.emit("mbarrier.init.shared.b64", barrier, 1)
+    k.emit("fence.proxy.async.shared::cta")
+    return barriers
+
+
+def _load_box(k: Builder, box: Address, tensor: Register, corner: Sequence[Register], barrier: Address) -> None:
+    opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    k.emit(opcode, box, Address(tensor, coordinates=corner), barrier)
+
+
+def _wait(k: Builder, barrier: Address) -> None:
+    arrived = k.register("pred", "arrived")
+    with k.loop("wait") as end:
+        k.emit("mbarrier.try_wait.parity.shared.b64", arrived, barrier, 0)
+        k.emit("bra", end, when=arrived)
+
+
+def _store_box(k: Builder, box: Address, tensor: Register, corner: Sequence[Register]) -> None:
+    k.emit("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group", Address(tensor, coordinates=corner), box)
+
+
+def _finish_stores(k: Builder) -> None:
+    k.comment("The block's shared memory must last until the stores have read it.")
+    k.emit("cp.async.bulk.commit_group")
+    k.emit("cp.async.bulk.wait_group.read", 0)
+
+
+def _transpose_square(k: Builder, element: Element, square: Register, thread: Register) -> None:
+    """A square is 8 by 8 patches, each one chunk wide. A thread moves one patch, transposing it in registers."""
+    lanes = VECTOR_BYTES // element.size
+    k.comment("Eight neighbouring threads take a diagonal of patches, which has no bank conflicts either way.")
+    across = k.compute("and.b32", thread, _CHUNKS - 1)
+    down = k.compute("xor.b32", across, k.compute("bfe.u32", thread, 3, 3))
+
+    def chunk(patch_row: Register, line: int, column: Register) -> Address:
+        row = k.compute("mad.lo.u32", patch_row, lanes, line)
+        swizzled = k.compute("xor.b32", column, k.compute("and.b32", row, _CHUNKS - 1))
+        return Address(k.compute("mad.lo.u32", k.compute("mad.lo.u32", row, _CHUNKS, swizzled), VECTOR_BYTES, square))
+
+    rows = [elements.load_words(k, "ld.shared", chunk(down, line, across), element, lanes) for line in range(lanes)]
+    k.emit("bar.sync", 0)
+    for line, words in enumerate(_transpose_patch(k, element.size, rows)):
+        elements.store_words(k, "st.shared", chunk(across, line, down), element, lanes, words)
+
+
+def _transpose_patch(k: Builder, size: int, rows: Sequence[Sequence[Register]]) -> list[list[Register]]:
+    per_word = max(4 // size, 1)
+    groups = [rows[first : first + per_word] for first in range(0, len(rows), per_word)]
+    columns: list[list[Register]] = []
+    for position in range(len(rows[0])):
+        parts = [_transpose_words(k, [row[position] for row in group]) for group in groups]
+        columns += map(list, zip(*parts, strict=True))
+    return columns
+
+
+def _transpose_words(k: Builder, words: Sequence[Register]) -> list[Register]:
+    """Transposes one word, two words of two elements, or four of four."""
+    if len(words) == 1:
+        return list(words)
+    if len(words) == 2:
+        return [k.compute("prmt.b32", *words, selector) for selector in (0x5410, 0x7632)]
+    upper, lower = (
+        [k.compute("prmt.b32", *pair, each) for each in (0x5140, 0x7362)] for pair in (words[:2], words[2:])
+    )
+    return [word for pair in zip(upper, lower, strict=True) for word in _transpose_words(k, pair)]
