@@ -23,8 +23,12 @@ def cuda_include_directory():
 # A mismatch with NVIDIA's prototypes must stop the build.
 FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-fno-plt", "-Werror=incompatible-pointer-types"]
 
-# The engine's results must not depend on whether the compiler fuses a multiply with an add.
-ENGINE_FLAGS = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"]
+MORE_FLAGS = {
+    # The engine's results must not depend on whether the compiler fuses a multiply with an add.
+    "_engine": ["-O3", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"],
+    # The C library clears a new map several times faster than the compiler's own `rep stos`.
+    "_tensor_map": ["-fno-builtin-memset"],
+}
 ENGINE = Path("ricci/reference/engine")
 
 
@@ -35,7 +39,7 @@ def extension(source):
         [each.as_posix() for each in (source, *(sorted(ENGINE.glob("*.c")) if is_engine else ()))],
         include_dirs=["ricci", cuda_include_directory()],
         depends=[each.as_posix() for each in (ENGINE if is_engine else Path("ricci")).glob("*.h")],
-        extra_compile_args=FLAGS + ENGINE_FLAGS * is_engine,
+        extra_compile_args=FLAGS + MORE_FLAGS.get(source.stem, []) if FLAGS else [],
         libraries=["m"] if is_engine and sys.platform != "win32" else [],
     )
 

@@ -1,6 +1,6 @@
 """Host time to make one 2-D tensor map: Ricci against C, ctypes, cuda.bindings, cuda.core and Triton.
 
-Each makes the same map of a float16 torch tensor, with a 64x64 box, a 128-byte swizzle and 128-byte L2 promotion.
+Each makes the same map of a float16 torch tensor, with a 64x64 box; Triton always adds 128-byte L2 promotion.
 They run interleaved in one process pinned to two cores, in bursts of 200. Each figure is the median of 151 rounds.
 """
 
@@ -16,9 +16,10 @@ from common import BURST, ROOT, RawDriver, burst_of, compile_c, has_driver, inte
 import ricci
 
 SIDE, TILE = 1024, 64
-FLOAT16, SWIZZLE_128, PROMOTION_128 = 6, 3, 2
+FLOAT16, PROMOTION_128 = 6, 2
 
 RICCI, REBIND = "Ricci TensorMap(tensor, box), checked", "Ricci map.rebind(tensor), checked"
+WITH_OPTIONS = "Ricci TensorMap with two keywords, checked"
 CTYPES, TRITON = "ctypes, from a tensor", "Triton fill_tma_descriptor, from integers"
 
 # A statement to time, its names, and how to get the map's bytes from its value.
@@ -31,12 +32,13 @@ def aligned_buffer() -> Any:
 
 
 def of_ricci(tensor: Any, other: Any) -> Iterator[Contender]:
-    made = f"TensorMap(x, ({TILE}, {TILE}), swizzle=128, l2_promotion=128)"
-    yield RICCI, made, {"TensorMap": ricci.TensorMap, "x": tensor}, bytes
-    first = ricci.TensorMap(other, (TILE, TILE), swizzle=128, l2_promotion=128)
+    names = {"TensorMap": ricci.TensorMap, "x": tensor}
+    yield RICCI, f"TensorMap(x, ({TILE}, {TILE}))", names, bytes
+    yield WITH_OPTIONS, f"TensorMap(x, ({TILE}, {TILE}), swizzle=0, l2_promotion=128)", names, bytes
+    first = ricci.TensorMap(other, (TILE, TILE))
     yield REBIND, "first.rebind(x)", {"first": first, "x": tensor}, bytes
     lists = f"({SIDE}, {SIDE}), ({2 * SIDE},), ({TILE}, {TILE}), (1, 1)"
-    raw = f"create({FLOAT16}, 2, address, {lists}, 0, {SWIZZLE_128}, {PROMOTION_128}, 0)"
+    raw = f"create({FLOAT16}, 2, address, {lists}, 0, 0, 0, 0)"
     names = {"create": ricci.create_tensor_map, "address": tensor.data_ptr()}
     yield "Ricci create_tensor_map, from integers, checked", raw, names, bytes
 
@@ -44,7 +46,7 @@ def of_ricci(tensor: Any, other: Any) -> Iterator[Contender]:
 def of_ctypes(tensor: Any, driver: RawDriver) -> Iterator[Contender]:
     target = aligned_buffer()  # reused, which spares it an allocation that the others pay for
     lists = f"Wide(*x.shape[::-1]), Wide(2 * x.stride(0)), Narrow({TILE}, {TILE}), Narrow(1, 1)"
-    statement = f"encode(target, {FLOAT16}, 2, c_void_p(x.data_ptr()), {lists}, 0, {SWIZZLE_128}, {PROMOTION_128}, 0)"
+    statement = f"encode(target, {FLOAT16}, 2, c_void_p(x.data_ptr()), {lists}, 0, 0, 0, 0)"
     names = {"encode": driver.library.cuTensorMapEncodeTiled, "target": target, "x": tensor}
     names |= {"Wide": ctypes.c_uint64 * 2, "Narrow": ctypes.c_uint32 * 2, "c_void_p": ctypes.c_void_p}
     yield CTYPES, statement, names, lambda _: bytes(target)
@@ -63,7 +65,7 @@ def of_peers(tensor: Any) -> Iterator[Contender]:
 
         names = {"fill": triton.runtime.driver.active.utils.fill_tma_descriptor, "address": address}
         names |= {"box": [TILE, TILE], "shape": [SIDE, SIDE], "strides": [SIDE, 1]}
-        statement = f"fill(address, {SWIZZLE_128}, 2, {FLOAT16}, box, shape, strides, 0)"
+        statement = f"fill(address, 0, 2, {FLOAT16}, box, shape, strides, 0)"
         yield TRITON, statement, names, lambda value: in_object(value, address)
     if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
         from cuda.bindings import driver
@@ -71,7 +73,7 @@ def of_peers(tensor: Any) -> Iterator[Contender]:
         wide, narrow = driver.cuuint64_t, driver.cuuint32_t
         arguments = [driver.CUtensorMapDataType(FLOAT16), 2, address, [wide(SIDE)] * 2, [wide(2 * SIDE)]]
         arguments += [[narrow(TILE)] * 2, [narrow(1)] * 2, driver.CUtensorMapInterleave(0)]
-        arguments += [driver.CUtensorMapSwizzle(SWIZZLE_128), driver.CUtensorMapL2promotion(PROMOTION_128)]
+        arguments += [driver.CUtensorMapSwizzle(0), driver.CUtensorMapL2promotion(0)]
         names = {"encode": driver.cuTensorMapEncodeTiled, "arguments": (*arguments, driver.CUtensorMapFloatOOBfill(0))}
         yield (
             "cuda.bindings, from prepared lists",
@@ -80,15 +82,10 @@ def of_peers(tensor: Any) -> Iterator[Contender]:
             lambda v: ctypes.string_at(v[1].getPtr(), 128),
         )
     if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.core"):
-        from cuda.core import _tensor_map
         from cuda.core.utils import StridedMemoryView
 
         names = {"view": StridedMemoryView.from_dlpack, "x": tensor}
-        names |= {
-            "swizzle": _tensor_map.TensorMapSwizzle(SWIZZLE_128),
-            "l2": _tensor_map.TensorMapL2Promotion(PROMOTION_128),
-        }
-        statement = f"view(x, stream_ptr=-1).as_tensor_map(({TILE}, {TILE}), swizzle=swizzle, l2_promotion=l2)"
+        statement = f"view(x, stream_ptr=-1).as_tensor_map(({TILE}, {TILE}))"
         yield "cuda.core, from a tensor", statement, names, lambda value: in_object(value, address)
 
 
@@ -110,13 +107,15 @@ def main() -> None:
     )
     address = ctypes.c_void_p(tensor.data_ptr())
     bursts: dict[str, Callable[[], object]] = {
-        "C": lambda: loops.encode_loop(encode, target, address, ctypes.c_uint64(SIDE), TILE, BURST),
+        "C": lambda: loops.encode_loop(encode, target, address, ctypes.c_uint64(SIDE), TILE, 0, BURST),
         "C, replacing the address": lambda: loops.replace_loop(replace, target, address, BURST),
     }
-    for burst in bursts.values():
-        burst()
+    expected = {}
+    for promoted in (False, True):
+        loops.encode_loop(encode, target, address, ctypes.c_uint64(SIDE), TILE, PROMOTION_128 * promoted, 1)
+        expected[promoted] = bytes(target)
     for name, statement, names, read in (*of_ricci(tensor, other), *of_ctypes(tensor, driver), *of_peers(tensor)):
-        if read(eval(statement, dict(names))) != bytes(target):
+        if read(eval(statement, dict(names))) != expected[name in (TRITON, WITH_OPTIONS)]:
             raise SystemExit(f"{name} made a different map.")
         bursts[name] = burst_of(statement, [], **names)
     times = {name: time / BURST * 1e9 for name, time in interleave(bursts, lambda: None, 151).items()}

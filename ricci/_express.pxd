@@ -15,6 +15,7 @@ from ricci._allocation cimport Allocation, ArrayBase
 from ricci._device cimport Device
 from ricci._dlpack cimport DL_COMPLEX, DL_CUDA, DLTensor, Exchange
 from ricci._driver cimport CUstream
+from ricci._integers cimport int_value, is_int
 from ricci._packing cimport FLOAT, POINTER, WORD, Slot
 from ricci._queue cimport Queue, canonical
 from ricci._tensor_map cimport MAP_BYTES, TensorMap
@@ -22,7 +23,6 @@ from ricci._views cimport FORM_ARRAY, FORM_EXCHANGE, LOW_ADDRESS_BITS, Reader, R
 
 
 cdef extern from "Python.h":
-    bint is_int "PyLong_CheckExact"(PyObject* value)
     bint is_float "PyFloat_CheckExact"(PyObject* value)
     double float_value "PyFloat_AS_DOUBLE"(PyObject* value)
     void retain "Py_INCREF"(PyObject* value)
@@ -30,29 +30,6 @@ cdef extern from "Python.h":
     PyObject* Py_None
     PyObject* Py_True
     PyObject* Py_False
-
-
-cdef extern from *:
-    """
-    /* PyLong_AsLongLongAndOverflow, with sizes and addresses read in place on known CPythons. */
-    static inline long long ricci_int_value(PyObject* value, int* overflow) {
-    #if PY_VERSION_HEX < 0x030F0000 && !defined(PYPY_VERSION)
-    #if PY_VERSION_HEX >= 0x030C0000
-        uintptr_t tag = ((PyLongObject*)value)->long_value.lv_tag;
-        Py_ssize_t length = (tag & 3) ? 0 : (Py_ssize_t)(tag >> 3);
-        const digit* digits = ((PyLongObject*)value)->long_value.ob_digit;
-    #else
-        Py_ssize_t length = Py_SIZE(value);
-        const digit* digits = ((PyLongObject*)value)->ob_digit;
-    #endif
-        *overflow = 0;
-        if (length == 1) return digits[0];
-        if (length == 2) return (long long)digits[1] << PyLong_SHIFT | digits[0];
-    #endif
-        return PyLong_AsLongLongAndOverflow(value, overflow);
-    }
-    """
-    long long int_value "ricci_int_value"(PyObject* value, int* overflow)
 
 
 cdef enum:

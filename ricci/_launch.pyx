@@ -28,9 +28,8 @@ from ricci._express cimport (
     express_pack,
     express_release,
     express_stream,
-    int_value,
-    is_int,
 )
+from ricci._integers cimport int_value, is_int
 from ricci._library cimport Function
 from ricci._operands cimport (
     Operands,
@@ -53,6 +52,7 @@ from ricci._shape cimport (
     read_block,
     read_cluster,
     read_count,
+    read_flag,
     read_grid,
     volume,
 )
@@ -60,7 +60,6 @@ from ricci._stream cimport read_stream
 from ricci._views cimport Readers, all_readers
 
 from ricci import _refusals as refusals
-from ricci._wording import describe
 from ricci.errors import ArgumentError
 
 
@@ -181,12 +180,6 @@ cdef class KernelBase:
     def _unload(self):
         self.recent.function = NULL
         self.functions = []
-
-
-cdef bint read_flag(object value, str what, str name) except -1:
-    if not isinstance(value, int) and type(value).__name__ not in ("bool", "bool_"):
-        raise ArgumentError(f"{name}: {what} is True or False; got {describe(value)}.")
-    return bool(value)
 
 
 cdef inline Function function_on(KernelBase kernel, Device device):

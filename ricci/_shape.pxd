@@ -28,6 +28,7 @@ cdef inline bint has_attributes(Shape* shape) noexcept nogil:
 
 
 cdef long long read_count(object value, long long highest, str what, str name) except -1
+cdef bint read_flag(object value, str what, str name) except -1
 cdef int read_grid(object value, Shape* shape, str name) except -1
 cdef int read_block(object value, BlockRule* rule, Shape* shape, str name) except -1
 cdef int read_cluster(object value, Shape* shape, str name) except -1

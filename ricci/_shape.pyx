@@ -45,6 +45,12 @@ cdef long long read_count(object value, long long highest, str what, str name) e
     return value
 
 
+cdef bint read_flag(object value, str what, str name) except -1:
+    if not isinstance(value, int) and type(value).__name__ not in ("bool", "bool_"):
+        raise ArgumentError(f"{name}: {what} is True or False; got {describe(value)}.")
+    return bool(value)
+
+
 cdef inline int read_axis(
     object value, int axis, unsigned* dims, long long lowest, long long* limits, str what, str name
 ) except -1:

@@ -30,4 +30,4 @@ cdef struct TensorLayout:
 
 cdef int check_layout(TensorLayout* layout, Device device) except -1
 cdef int check_address(TensorLayout* layout) except -1
-cdef int64_t span_of(TensorLayout* layout) noexcept
+cdef bint spans_less(TensorLayout* layout, int64_t nbytes) noexcept

@@ -73,7 +73,8 @@ cdef inline bint is_within(TensorLayout* layout, int inner, int outer) noexcept:
 
 
 cdef inline int check_array(TensorLayout* layout) except -1:
-    cdef int axis, other
+    cdef int axis
+    cdef bint in_order = True
     for axis in range(layout.rank):
         if not 1 <= layout.extents[axis] <= 1LL << 32:
             refuse(layout, "extent", axis)
@@ -81,7 +82,13 @@ cdef inline int check_array(TensorLayout* layout) except -1:
             refuse(layout, "stride", axis)
         if axis and layout.strides[axis] & (alignment(layout) - 1):
             refuse(layout, "stride alignment", axis, alignment(layout))
-    # Each stride covers the axes within it. Outer axes may come in any order, as after a transpose.
+        in_order &= not axis or layout.strides[axis] >= reach(layout, axis - 1)
+    return 0 if in_order else check_overlap(layout)
+
+
+cdef int check_overlap(TensorLayout* layout) except -1:
+    """Each stride covers the axes within it. Outer axes may come in any order, as after a transpose."""
+    cdef int axis, other
     for axis in range(1, layout.rank):
         for other in range(layout.rank if layout.extents[axis] > 1 else 0):
             if is_within(layout, other, axis) and layout.strides[axis] < reach(layout, other):
@@ -149,10 +156,10 @@ cdef int check_blackwell_forms(TensorLayout* layout, Device device) except -1:
     return 0
 
 
-cdef int64_t span_of(TensorLayout* layout) noexcept:
-    """From the first byte of the first element to that of the last, and one more; up to 2^62."""
+cdef bint spans_less(TensorLayout* layout, int64_t nbytes) noexcept:
+    """Measured from the first byte of the first element to that of the last, inclusive. `nbytes` is small."""
     cdef int axis
-    cdef double span = 1 + ((layout.extents[0] - 1) * BITS[layout.data_type] >> 3)
+    cdef int64_t span = 1 + ((layout.extents[0] - 1) * BITS[layout.data_type] >> 3)
     for axis in range(1, layout.rank):
-        span += <double>(layout.extents[axis] - 1) * layout.strides[axis]
-    return <int64_t>min(span, 2.0 ** 62)
+        span += min(layout.extents[axis] - 1, nbytes) * layout.strides[axis]
+    return span < nbytes

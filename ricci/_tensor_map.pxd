@@ -20,7 +20,8 @@ cdef struct Form:
 @cython.final
 @cython.freelist(16)
 cdef class TensorMap:
-    cdef char[MAP_BYTES] data
+    cdef char* data  # in `room`, aligned as the driver wants it
+    cdef char[MAP_BYTES + 56] room
     cdef readonly object array  # None if made from a raw address
     cdef size_t array_address
     cdef readonly Device device

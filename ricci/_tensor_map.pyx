@@ -1,15 +1,17 @@
 """TMA descriptors, checked and then encoded by the driver."""
 
 cimport cython
-from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+from cpython.exc cimport PyErr_Clear
 from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.limits cimport LLONG_MAX
 from libc.stdint cimport uint64_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memcpy
 
 from ricci._allocation cimport PINNED, Allocation, ArrayBase
-from ricci._device cimport current, enter, leave
-from ricci._dlpack cimport DL_BFLOAT, DL_FLOAT, DL_INT
+from ricci._device cimport current, enter, gpu, leave
+from ricci._dlpack cimport DL_BFLOAT, DL_COMPLEX, DL_CUDA, DL_FLOAT, DL_INT, DLTensor
 from ricci._driver cimport (
     CUcontext,
     CUresult,
@@ -20,18 +22,25 @@ from ricci._driver cimport (
     CUtensorMapL2promotion,
     CUtensorMapSwizzle,
 )
+from ricci._integers cimport int_value, is_int
 from ricci._operands cimport mapped_address
-from ricci._tensor_layout cimport check_address, check_layout, span_of
+from ricci._shape cimport read_flag
+from ricci._tensor_layout cimport check_address, check_layout, spans_less
 from ricci._views cimport (
     FORM_ARRAY,
+    FORM_EXCHANGE,
     FORM_OTHER,
     FORM_STRIDED,
     HOST,
+    LOW_ADDRESS_BITS,
     OWN,
     Reader,
+    Readers,
     Strided,
     View,
+    all_readers,
     find_reader,
+    known_reader,
     read_array,
 )
 
@@ -45,7 +54,8 @@ cdef enum:
     SMALL_TENSOR_BYTES = 128 << 10
     READ_AHEAD_BIT = 21
 
-cdef object UNFINISHED = object()
+cdef object UNFINISHED = object(), ZERO = 0
+cdef Readers* readers = all_readers()
 
 
 @cython.final
@@ -69,6 +79,7 @@ cdef class TensorMap:
     """
 
     def __cinit__(self, array, box, *, swizzle=0, element_strides=None, interleave=0, l2_promotion=0, nan_fill=False):
+        self.data = <char*>((<size_t>self.room + 63) & -64)
         if array is UNFINISHED:
             return
         cdef TensorLayout* layout = &self.layout
@@ -108,7 +119,6 @@ cdef class TensorMap:
     def rebind(self, array):
         """A new map like this one, for another array of the same shape, strides and dtype."""
         cdef TensorMap fresh = TensorMap(UNFINISHED, None)
-        cdef char[2 * MAP_BYTES] room
         cdef CUcontext saved
         if self.array is None:
             raise ArgumentError("rebind: this map was made from an address. Call create_tensor_map with the new one.")
@@ -123,11 +133,11 @@ cdef class TensorMap:
             encode(fresh)
             return fresh
         check_address(&fresh.layout)
-        memcpy(aligned(room), self.data, MAP_BYTES)
+        memcpy(fresh.data, self.data, MAP_BYTES)
         enter(fresh.device, &saved)
-        code = fresh.device.api.cuTensorMapReplaceAddress(aligned(room), <void*>fresh.layout.address)
+        code = fresh.device.api.cuTensorMapReplaceAddress(<CUtensorMap*>fresh.data, <void*>fresh.layout.address)
         leave(fresh.device, saved)
-        keep(fresh, aligned(room), code)
+        finish(fresh, code)
         return fresh
 
     def __bytes__(self):
@@ -176,15 +186,26 @@ def create_tensor_map(
     return self
 
 
+cdef inline bint read_plain(PyObject* value, int64_t* number) noexcept:
+    cdef int overflow
+    if not is_int(value):
+        return False
+    number[0] = int_value(value, &overflow)
+    return not overflow and number[0] != -LLONG_MAX - 1
+
+
 cdef inline int64_t read_number(object value, str what, str caller) except? -1:
-    cdef int overflow = 0
-    if not PyLong_CheckExact(value):
-        if not PyIndex_Check(value) or isinstance(value, bool) or hasattr(value, "__len__"):
-            raise ArgumentError(f"{caller}: {what} takes integers; got {describe(value)}.")
-        value = PyNumber_Index(value)
-    cdef int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow)
-    if overflow or number == -LLONG_MAX - 1:
-        raise ArgumentError(f"{caller}: {what} has {describe(value)}, which is far out of range. Use a smaller one.")
+    cdef int64_t number = 0
+    return number if read_plain(<PyObject*>value, &number) else read_unusual_number(value, what, caller)
+
+
+cdef int64_t read_unusual_number(object value, str what, str caller) except? -1:
+    cdef int64_t number = 0
+    if not PyIndex_Check(value) or isinstance(value, bool) or hasattr(value, "__len__"):
+        raise ArgumentError(f"{caller}: {what} takes integers; got {describe(value)}.")
+    exact = int(PyNumber_Index(value))
+    if not read_plain(<PyObject*>exact, &number):
+        raise ArgumentError(f"{caller}: {what} has {describe(exact)}, which is far out of range. Use a smaller one.")
     return number
 
 
@@ -204,6 +225,17 @@ cdef Py_ssize_t count_of(object values) except -2:
 
 
 cdef inline int read_list(object values, int64_t* target, int count, str what, str caller, bint reverse) except -1:
+    cdef int index
+    if type(values) is tuple and PyTuple_GET_SIZE(values) == count:
+        for index in range(count):
+            if not read_plain(PyTuple_GET_ITEM(values, index), &target[count - 1 - index if reverse else index]):
+                break
+        else:
+            return 0
+    return read_unusual_list(values, target, count, what, caller, reverse)
+
+
+cdef int read_unusual_list(object values, int64_t* target, int count, str what, str caller, bint reverse) except -1:
     cdef int index
     cdef tuple items = <tuple>values if type(values) is tuple else as_tuple(values, count, what, caller)
     if len(items) != count:
@@ -243,28 +275,59 @@ cdef inline int read_element_strides(object values, TensorLayout* layout, str ca
 cdef inline int read_size(object value, int smallest, int count, str what, str caller) except -1:
     """The driver's number for 0, or for one of `count` sizes that double from `smallest`."""
     cdef int64_t nbytes = read_number(value, what, caller)
-    cdef int index
-    for index in range(count + 1):
-        if nbytes == (smallest << (index - 1) if index else 0):
-            return index
+    if nbytes == 0:
+        return 0
+    if nbytes == smallest or nbytes == 2 * smallest or (nbytes == 4 * smallest and count == 3):
+        return 3 if nbytes == 4 * smallest else 2 if nbytes == 2 * smallest else 1
+    raise wrong_size(nbytes, smallest, count, what, caller)
+
+
+cdef object wrong_size(int64_t nbytes, int smallest, int count, str what, str caller):
     choices = ", ".join([str(smallest << index) for index in range(count)])
-    raise ArgumentError(f"{caller}: {what} is {nbytes:,}, but is a size in bytes. Use one of 0, {choices}.")
+    return ArgumentError(f"{caller}: {what} is {nbytes:,}, but is a size in bytes. Use one of 0, {choices}.")
 
 
 cdef inline int read_options(
     TensorLayout* layout, object swizzle, object interleave, object l2_promotion, object nan_fill, str caller
 ) except -1:
-    layout.swizzle = read_size(swizzle, 32, 3, "swizzle", caller)
-    layout.interleave = read_size(interleave, 16, 2, "interleave", caller)
-    layout.l2_promotion = read_size(l2_promotion, 64, 3, "l2_promotion", caller)
-    if not isinstance(nan_fill, int) and type(nan_fill).__name__ not in ("bool", "bool_"):
-        raise ArgumentError(f"{caller}: nan_fill is True or False; got {describe(nan_fill)}.")
-    layout.fill = 1 if nan_fill else 0
+    if swizzle is not ZERO:
+        layout.swizzle = read_size(swizzle, 32, 3, "swizzle", caller)
+    if interleave is not ZERO:
+        layout.interleave = read_size(interleave, 16, 2, "interleave", caller)
+    if l2_promotion is not ZERO:
+        layout.l2_promotion = read_size(l2_promotion, 64, 3, "l2_promotion", caller)
+    layout.fill = nan_fill is not False and read_flag(nan_fill, "nan_fill", caller)
     return 0
 
 
-cdef int adopt(TensorMap self, object array, str caller) except -1:
+cdef inline int adopt(TensorMap self, object array, str caller) except -1:
     """Notes the array with its device, address and form."""
+    cdef Reader* reader = known_reader(readers, <PyObject*>array)
+    cdef DLTensor tensor
+    cdef int axis
+    if reader == NULL or reader.form != FORM_EXCHANGE:
+        return adopt_any(self, array, caller)
+    if reader.exchange.view(<PyObject*>array, &tensor) != 0:
+        PyErr_Clear()
+        return adopt_any(self, array, caller)
+    # A plain tensor on a GPU needs none of the closer looks that `read_array` takes.
+    if not (
+        tensor.device_type == DL_CUDA and <uint64_t>tensor.data >> LOW_ADDRESS_BITS
+        and tensor.dtype & 0xFF != DL_COMPLEX and 1 <= tensor.ndim <= MAX_RANK
+        and tensor.shape != NULL and tensor.strides != NULL
+    ):
+        return adopt_any(self, array, caller)
+    for axis in range(tensor.ndim):
+        if tensor.shape[axis] <= 1 or <uint64_t>tensor.strides[axis] >> 40:
+            return adopt_any(self, array, caller)
+        self.form.shape[axis] = tensor.shape[axis]
+        self.form.strides[axis] = tensor.strides[axis] * (tensor.dtype >> 11 & 0x1F)
+    self.form.dtype, self.form.ndim, self.device, self.array = tensor.dtype, tensor.ndim, gpu(tensor.device_id), array
+    self.array_address = self.layout.address = <uint64_t>tensor.data + tensor.byte_offset
+    return 0
+
+
+cdef int adopt_any(TensorMap self, object array, str caller) except -1:
     cdef Reader reader
     cdef View view
     cdef Form* form = &self.form
@@ -350,13 +413,8 @@ cdef str in_words(Form* form):
     return f"{dtypes.name_of(form.dtype)} {shape} with byte strides {strides}"
 
 
-cdef inline CUtensorMap* aligned(char* room) noexcept:
-    return <CUtensorMap*>((<size_t>room + MAP_BYTES - 1) & -MAP_BYTES)
-
-
 cdef int encode(TensorMap self) except -1:
     cdef TensorLayout* layout = &self.layout
-    cdef char[2 * MAP_BYTES] room
     cdef uint32_t[MAX_RANK] box
     cdef uint32_t[MAX_RANK] steps
     cdef int[MAX_RANK] lower
@@ -368,28 +426,26 @@ cdef int encode(TensorMap self) except -1:
     for axis in range(MAX_RANK):
         box[axis], steps[axis] = layout.box[axis], layout.element_strides[axis]
         lower[axis], upper[axis] = layout.lower[axis], layout.upper[axis]
-    memset(aligned(room), 0, MAP_BYTES)
     enter(self.device, &saved)
     if layout.is_im2col:
         code = self.device.api.cuTensorMapEncodeIm2col(
-            aligned(room), <CUtensorMapDataType>layout.data_type, layout.rank, <void*>layout.address,
+            <CUtensorMap*>self.data, <CUtensorMapDataType>layout.data_type, layout.rank, <void*>layout.address,
             <uint64_t*>layout.extents, <uint64_t*>&layout.strides[1], lower, upper, box[0], box[1], steps,
             <CUtensorMapInterleave>layout.interleave, <CUtensorMapSwizzle>layout.swizzle,
             <CUtensorMapL2promotion>layout.l2_promotion, <CUtensorMapFloatOOBfill>layout.fill)
     else:
         code = self.device.api.cuTensorMapEncodeTiled(
-            aligned(room), <CUtensorMapDataType>layout.data_type, layout.rank, <void*>layout.address,
+            <CUtensorMap*>self.data, <CUtensorMapDataType>layout.data_type, layout.rank, <void*>layout.address,
             <uint64_t*>layout.extents, <uint64_t*>&layout.strides[1], box, steps,
             <CUtensorMapInterleave>layout.interleave, <CUtensorMapSwizzle>layout.swizzle,
             <CUtensorMapL2promotion>layout.l2_promotion, <CUtensorMapFloatOOBfill>layout.fill)
     leave(self.device, saved)
-    return keep(self, aligned(room), code)
+    return finish(self, code)
 
 
-cdef inline int keep(TensorMap self, CUtensorMap* encoded, CUresult code) except -1:
+cdef inline int finish(TensorMap self, CUresult code) except -1:
     if code:
         self.device.check(code, "Encoding a tensor map")
-    if self.device.driver.release <= LAST_DRIVER_TO_MEND and span_of(&self.layout) < SMALL_TENSOR_BYTES:
-        (<uint64_t*>encoded)[1] &= ~(1ULL << READ_AHEAD_BIT)
-    memcpy(self.data, encoded, MAP_BYTES)
+    if self.device.driver.release <= LAST_DRIVER_TO_MEND and spans_less(&self.layout, SMALL_TENSOR_BYTES):
+        (<uint64_t*>self.data)[1] &= ~(1ULL << READ_AHEAD_BIT)
     return 0

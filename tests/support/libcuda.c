@@ -381,6 +381,9 @@ int cuTensorMapReplaceAddress(uint64_t* map, uint64_t address) {
 }
 int cuTensorMapEncodeTiled(uint64_t* map, int type, int rank, uint64_t address, uint64_t* extents, uint64_t* strides,
                            int* box, int* steps, int interleave, int swizzle, int promotion, int fill) {
+#ifdef DO_NOTHING
+    return OK;
+#endif
     ENTER(1);
     note("{\"call\":\"encode\",\"device\":%d,\"arguments\":[%d,%d,%llu,%s,%s,%s,%s,%d,%d,%d,%d]}", (int)context - 1, type,
          rank, (unsigned long long)address, LIST(extents, rank), LIST(strides, rank - 1), LIST(box, rank),
