@@ -45,12 +45,12 @@ class RawDriver:
             raise RuntimeError(f"{name} failed with error {code}.")
 
 
-def burst_of(statement: str, args: list[Any], **names: Any) -> Callable[[], None]:
+def burst_of(statement: str, args: list[Any], times: int = BURST, **names: Any) -> Callable[[], None]:
     """A loop over `statement` with its arguments in locals a0, a1, ..., as a user would write it."""
     names.update({f"a{index}": value for index, value in enumerate(args)})
     defaults = ", ".join(f"{name}={name}" for name in names)
     scope = dict(names)
-    exec(f"def burst({defaults}):\n  for _ in range({BURST}):\n    {statement}", scope)
+    exec(f"def burst({defaults}):\n  for _ in range({times}):\n    {statement}", scope)
     return scope["burst"]  # type: ignore[no-any-return]
 
 
@@ -68,25 +68,34 @@ def pin_to_two_cores() -> None:
 
 def interleave(
     bursts: Mapping[Key, Callable[[], object]], settle: Callable[[], object], rounds: int
-) -> dict[Key, float]:
-    """Median seconds of each burst. Every round runs all of them, in a new order, settling before each."""
-    times: dict[Key, list[float]] = {key: [] for key in bursts}
+) -> dict[Key, tuple[float, float]]:
+    """Median seconds of each burst: until it returns, and until `settle` has too.
+
+    Every round runs all of them, in a new order.
+    """
+    times: dict[Key, list[tuple[float, float]]] = {key: [] for key in bursts}
     order, shuffler = list(bursts), random.Random(0)
     gc.disable()
     try:
+        settle()
         for _ in range(rounds):
             shuffler.shuffle(order)
             for key in order:
-                settle()
                 start = time.perf_counter()
                 bursts[key]()
-                times[key].append(time.perf_counter() - start)
+                returned = time.perf_counter()
+                settle()
+                times[key].append((returned - start, time.perf_counter() - start))
     finally:
         gc.enable()
-    return {key: statistics.median(each) for key, each in times.items()}
+    return {
+        key: (statistics.median(a for a, _ in each), statistics.median(b for _, b in each))
+        for key, each in times.items()
+    }
 
 
-def report_target(what: str, measured: float, limit: float, unit: str, at_least: bool = False) -> None:
+def report_target(what: str, measured: float, limit: float, unit: str, at_least: bool = False) -> dict[str, Any]:
     bound = "least" if at_least else "most"
     met = measured >= limit if at_least else measured <= limit
     print(f"{'met   ' if met else 'MISSED'} {what}: {measured:.3f}{unit} (at {bound} {limit:g}{unit})")
+    return {"what": what, "measured": measured, f"at_{bound}": limit, "unit": unit.strip(), "met": met}

@@ -6,3 +6,7 @@ int launch_loop(Launch launch, void* function, unsigned block, void** parameters
     while (count-- && !code) code = launch(function, 1, 1, 1, block, 1, 1, 0, 0, parameters, 0);
     return code;
 }
+
+void graph_loop(int (*launch)(void*, void*), void* graph, int count) {
+    while (count--) launch(graph, 0);
+}

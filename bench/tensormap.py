@@ -118,7 +118,7 @@ def main() -> None:
         if read(eval(statement, dict(names))) != expected[name in (TRITON, WITH_OPTIONS)]:
             raise SystemExit(f"{name} made a different map.")
         bursts[name] = burst_of(statement, [], **names)
-    times = {name: time / BURST * 1e9 for name, time in interleave(bursts, lambda: None, 151).items()}
+    times = {name: time / BURST * 1e9 for name, (time, _) in interleave(bursts, lambda: None, 151).items()}
     print(f"{ricci.device().name}. Every map equals the one made from C.\n")
     for name, time in sorted(times.items(), key=lambda item: item[1]):
         print(f"{name:<52}{time:>8,.0f} ns")

@@ -16,7 +16,9 @@ if importlib.util.find_spec("ricci._driver") is None:
         "leave this directory, which hides the installed copy."
     )
 
+from ricci._batch import Batch
 from ricci._device import Device, device, devices, synchronize
+from ricci._graph import Graph
 from ricci._launch import Launcher
 from ricci._stream import Event, Stream
 from ricci._tensor_map import TensorMap, create_tensor_map
@@ -35,11 +37,13 @@ if TYPE_CHECKING:
 __all__ = [
     "ArgumentError",
     "Array",
+    "Batch",
     "CompileError",
     "CudaError",
     "Device",
     "DriverNotFound",
     "Event",
+    "Graph",
     "Kernel",
     "Launcher",
     "Module",

@@ -10,12 +10,18 @@ cdef extern from "cuda.h" nogil:
     cdef struct CUctx_st
     cdef struct CUevent_st
     cdef struct CUfunc_st
+    cdef struct CUgraph_st
+    cdef struct CUgraphExec_st
+    cdef struct CUgraphNode_st
     cdef struct CUkern_st
     cdef struct CUlib_st
     cdef struct CUstream_st
     ctypedef CUctx_st* CUcontext
     ctypedef CUevent_st* CUevent
     ctypedef CUfunc_st* CUfunction
+    ctypedef CUgraph_st* CUgraph
+    ctypedef CUgraphExec_st* CUgraphExec
+    ctypedef CUgraphNode_st* CUgraphNode
     ctypedef CUkern_st* CUkernel
     ctypedef CUlib_st* CUlibrary
     ctypedef CUstream_st* CUstream
@@ -98,6 +104,11 @@ cdef extern from "cuda.h" nogil:
         CUstream hStream
         CUlaunchAttribute* attrs
         unsigned numAttrs
+
+    ctypedef struct CUDA_KERNEL_NODE_PARAMS:
+        CUfunction func
+        unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes
+        void** kernelParams
 
     ctypedef struct CUtensorMap:
         pass
@@ -194,6 +205,20 @@ cdef extern from "_driver_api.h" nogil:
             CUstream stream, void** parameters, void** extra) nogil
         CUresult cuLaunchKernelEx(
             const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra) nogil
+
+        CUresult cuGraphCreate(CUgraph* graph, unsigned flags) nogil
+        CUresult cuGraphAddKernelNode(
+            CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count,
+            const CUDA_KERNEL_NODE_PARAMS* params) nogil
+        CUresult cuGraphKernelNodeSetAttribute(
+            CUgraphNode node, CUlaunchAttributeID attribute, const CUlaunchAttributeValue* value) nogil
+        CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long flags) nogil
+        CUresult cuGraphExecKernelNodeSetParams(
+            CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* params) nogil
+        CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) nogil
+        CUresult cuGraphExecDestroy(CUgraphExec executable) nogil
+        CUresult cuGraphDestroy(CUgraph graph) nogil
+
         CUresult cuTensorMapEncodeTiled(
             CUtensorMap* map, CUtensorMapDataType data_type, cuuint32_t rank, void* address,
             const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,

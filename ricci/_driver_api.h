@@ -70,6 +70,14 @@
     X(cuOccupancyMaxPotentialClusterSize, 11070)         \
     X(cuLaunchKernel, 4000)                              \
     X(cuLaunchKernelEx, 11060)                           \
+    X(cuGraphCreate, 10000)                              \
+    X(cuGraphAddKernelNode, 12000)                       \
+    X(cuGraphKernelNodeSetAttribute, 11000)              \
+    X(cuGraphInstantiateWithFlags, 11040)                \
+    X(cuGraphExecKernelNodeSetParams, 12000)             \
+    X(cuGraphLaunch, 10000)                              \
+    X(cuGraphExecDestroy, 10000)                         \
+    X(cuGraphDestroy, 10000)                             \
     X(cuTensorMapEncodeTiled, 12000)                     \
     X(cuTensorMapEncodeIm2col, 12000)                    \
     X(cuTensorMapReplaceAddress, 12000)

@@ -13,15 +13,14 @@ from ricci._blocks cimport Ambient, ambient
 from ricci._device cimport Device, current, enter, leave
 from ricci._dlpack cimport Exchange
 from ricci._driver cimport (
+    CU_STREAM_CAPTURE_STATUS_NONE,
     CUDA_SUCCESS,
-    Api,
     CUcontext,
-    CUfunction,
-    CUlaunchAttribute,
-    CUlaunchConfig,
     CUresult,
     CUstream,
+    CUstreamCaptureStatus,
 )
+from ricci._executable cimport forget_functions, replayer
 from ricci._express cimport (
     EXPRESS_PARAMETERS,
     Express,
@@ -40,15 +39,13 @@ from ricci._operands cimport (
     order_before,
     start_operands,
 )
-from ricci._packing cimport Layout, Slot, pack_arguments
-from ricci._queue cimport Queue, ambient_exchange
+from ricci._packing cimport Layout, pack_arguments
+from ricci._queue cimport PER_THREAD_STREAM, Queue, ambient_exchange
+from ricci._sequence cimport call_driver, gather_parameters
 from ricci._shape cimport (
-    MOST_ATTRIBUTES,
     BlockRule,
     Shape,
     check_on_device,
-    fill_config,
-    has_attributes,
     read_block,
     read_cluster,
     read_count,
@@ -88,26 +85,8 @@ cdef Ambient* around = ambient()
 cdef Readers* readers = all_readers()
 
 
-# The function that a kernel last launched, if the express path may use it, with copies of all that path reads.
-cdef struct Recent:
-    PyObject* function  # `KernelBase.functions` owns it
-    PyObject* device
-    CUfunction handle
-    CUcontext context
-    Api* api
-    Slot* slots
-    Py_ssize_t count
-
-
 cdef class KernelBase:
     """The launching half of `Kernel`. A subclass supplies `_load(device)`, which returns a `Function`."""
-
-    cdef Recent recent
-    cdef readonly str name
-    cdef readonly tuple params
-    cdef Layout layout
-    cdef BlockRule rule
-    cdef list functions  # by device slot
 
     def __cinit__(self, name=None, params=None, layout=None, required_block=None, max_threads=None, *rest):
         if not isinstance(layout, Layout):
@@ -141,7 +120,9 @@ cdef class KernelBase:
         launcher.shape.grid[0] = (read_count(n, INT_MAX * threads, "n", self.name) + threads - 1) // threads
         return launcher
 
-    def configure(self, grid, block=None, *, shared=0, stream=None, cluster=None, cooperative=False, pdl=False):
+    def configure(
+        self, grid, block=None, *, shared=0, stream=None, cluster=None, cooperative=False, pdl=False, replay=False
+    ):
         """A launcher with every option.
 
         Parameters
@@ -158,12 +139,15 @@ cdef class KernelBase:
             Makes all blocks resident together, for grid-wide barriers.
         pdl : bool
             Lets the kernel start before the previous one ends (programmatic dependent launch).
+        replay : bool
+            Launches through a cached graph, which costs the host less and the GPU a little more.
         """
         cdef Launcher launcher = new_launcher(self, grid, block)
         launcher.shape.shared = read_count(shared, INT_MAX, "shared", self.name)
         read_cluster(cluster, &launcher.shape, self.name)
         launcher.shape.cooperative = read_flag(cooperative, "cooperative", self.name)
         launcher.shape.pdl = read_flag(pdl, "pdl", self.name)
+        launcher.replays = read_flag(replay, "replay", self.name) and not launcher.shape.pdl  # no node carries pdl
         launcher.stream = read_stream(stream)
         return launcher
 
@@ -179,7 +163,8 @@ cdef class KernelBase:
 
     def _unload(self):
         self.recent.function = NULL
-        self.functions = []
+        functions, self.functions = self.functions, []
+        forget_functions(functions)
 
 
 cdef inline Function function_on(KernelBase kernel, Device device):
@@ -197,12 +182,6 @@ cdef inline Function function_on(KernelBase kernel, Device device):
 @cython.freelist(8)
 cdef class Launcher:
     """A kernel with its launch shape. Calling it checks the arguments, packs them and launches."""
-
-    cdef void* vectorcall
-    cdef readonly KernelBase kernel
-    cdef object stream
-    cdef Shape shape
-    cdef PyObject* checked_on  # the device that the shape last passed on; devices are never freed
 
     def __init__(self, *args, **kwargs):
         raise ArgumentError("A Launcher cannot be made directly. Use kernel[grid, block].")
@@ -229,7 +208,7 @@ cdef class Launcher:
     def __repr__(self):
         options = f", shared={self.shape.shared}" if self.shape.shared else ""
         options += f", cluster={tuple(self.shape.cluster)}" if self.shape.cluster[0] else ""
-        options += ", cooperative" * self.shape.cooperative + ", pdl" * self.shape.pdl
+        options += ", cooperative" * self.shape.cooperative + ", pdl" * self.shape.pdl + ", replay" * self.replays
         return f"<ricci.Launcher {getattr(self.kernel, 'name', None)}: grid={self.grid}, block={self.block}{options}>"
 
 
@@ -269,18 +248,9 @@ cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t c
     cdef CUresult code
     cdef Shape* shape = &launcher.shape
     cdef Recent recent = launcher.kernel.recent
-    if recent.function == NULL or count != recent.count or launcher.stream is not None or around.stream_blocks:
-        return False
-    if not (shape.grid[0] and shape.grid[1] and shape.grid[2]) or (<Device>recent.device).holds:
+    if not is_usual(launcher, &recent, count) or around.stream_blocks or (<Device>recent.device).holds:
         return False
     cdef Function function = <Function>recent.function  # another thread may close its module
-    if launcher.checked_on != recent.device and (
-        shape.shared > function.shared_allowed
-        or volume(shape.block) > <unsigned>function.max_threads
-        or function.clustered
-        or has_attributes(shape)
-    ):
-        return False
     recent.api.cuCtxGetCurrent(&context)
     if context != recent.context or (exchange == NULL and not ambient_exchange(&exchange)):
         return False
@@ -292,12 +262,58 @@ cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t c
     ):
         express_release(&express)
         return False
+    if launcher.replays:
+        try:
+            return replay(launcher, function, stream, express.pointers, 1)
+        finally:
+            express_release(&express)
     with nogil:
         code = call_driver(recent.api, recent.handle, shape, stream, express.pointers, 1)
     express_release(&express)
     if code != CUDA_SUCCESS:
         raise function.device.driver.error(code, f"Launching {launcher.kernel.name}")
     return True
+
+
+cdef bint replay(Launcher launcher, Function function, CUstream stream, void** pointers, long long times) except -1:
+    """Launches through the stream's graph of one node. Returns False, with nothing done, if that cannot be."""
+    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
+    cdef KernelBase kernel = launcher.kernel
+    cdef Executable graph = launcher.replayer
+    if stream != NULL:
+        function.device.api.cuStreamIsCapturing(stream, &capture)
+        if capture != CU_STREAM_CAPTURE_STATUS_NONE or <size_t>stream == PER_THREAD_STREAM:
+            return False
+    if graph is None or graph.handle == NULL or graph.stream != stream or graph.current.nodes.handle != function.handle:
+        graph = launcher.replayer = replayer(function, kernel.layout, kernel.name, &launcher.shape, stream, pointers)
+    if graph is None or graph.busy or graph.handle == NULL:
+        return False
+    graph.wanted.nodes.shape = launcher.shape
+    gather_parameters(kernel.layout, pointers, graph.wanted.arena)
+    return graph.launch(graph.wanted, stream, times, kernel.name)
+
+
+cdef bint waits_for_each() noexcept:
+    return wait_for_each
+
+
+cdef int check_count(Launcher launcher, Py_ssize_t count) except -1:
+    if launcher.kernel is None:
+        raise ArgumentError("This Launcher has no kernel. Use kernel[grid, block].")
+    if count != launcher.kernel.layout.count:
+        raise refusals.wrong_count(launcher.kernel.name, launcher.kernel.params, count)
+    return 0
+
+
+cdef Function prepare(Launcher launcher, Device device):
+    """The kernel's function on `device`, with the shape checked against it."""
+    cdef Function function = function_on(launcher.kernel, device)
+    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not wait_for_each:
+        remember(launcher.kernel, function)
+    if launcher.checked_on != <PyObject*>device:
+        check_on_device(&launcher.shape, function, launcher.kernel.name)
+        launcher.checked_on = <PyObject*>device
+    return function
 
 
 cdef inline void remember(KernelBase kernel, Function function) noexcept:
@@ -317,12 +333,9 @@ cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_k
     cdef Operands operands
     cdef KernelBase kernel = launcher.kernel
     cdef Shape* shape = &launcher.shape
-    if kernel is None:
-        raise ArgumentError("This Launcher has no kernel. Use kernel[grid, block].")
-    if has_keywords:
+    if has_keywords and kernel is not None:
         raise ArgumentError(f"{kernel.name} takes its arguments by position. Launch options go to configure().")
-    if count != kernel.layout.count:
-        raise refusals.wrong_count(kernel.name, kernel.params, count)
+    check_count(launcher, count)
     if count > STACK_PARAMETERS or kernel.layout.nbytes > 8 * STACK_WORDS:
         pointers = <void**>PyMem_Malloc(count * sizeof(void*) + kernel.layout.nbytes)
         if pointers == NULL:
@@ -346,12 +359,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     cdef long long burst
     cdef Queue queue
     cdef Device device = operands_device(operands)
-    cdef Function function = function_on(launcher.kernel, device)
-    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not wait_for_each:
-        remember(launcher.kernel, function)
-    if launcher.checked_on != <PyObject*>device:
-        check_on_device(&launcher.shape, function, launcher.kernel.name)
-        launcher.checked_on = <PyObject*>device
+    cdef Function function = prepare(launcher, device)
     enter(device, &saved)
     try:
         queue = order_before(operands, device)
@@ -360,10 +368,11 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
                 lend_operands(operands, device)
             while True:
                 burst = min(times, <long long>LAUNCHES_PER_SIGNAL_CHECK)
-                with nogil:
-                    code = call_driver(device.api, function.handle, &launcher.shape, queue.handle, pointers, burst)
-                if code != CUDA_SUCCESS:
-                    raise device.driver.error(code, f"Launching {launcher.kernel.name}")
+                if not (launcher.replays and replay(launcher, function, queue.handle, pointers, burst)):
+                    with nogil:
+                        code = call_driver(device.api, function.handle, &launcher.shape, queue.handle, pointers, burst)
+                    if code != CUDA_SUCCESS:
+                        raise device.driver.error(code, f"Launching {launcher.kernel.name}")
                 times -= burst
                 if not times:
                     break
@@ -381,25 +390,6 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     finally:
         leave(device, saved)
     return 0
-
-
-cdef inline CUresult call_driver(
-    Api* api, CUfunction function, Shape* shape, CUstream stream, void** pointers, long long times
-) noexcept nogil:
-    cdef CUlaunchConfig config
-    cdef CUlaunchAttribute[MOST_ATTRIBUTES] attributes
-    cdef CUresult code = CUDA_SUCCESS
-    if has_attributes(shape):
-        fill_config(shape, stream, &config, attributes)
-    while times and code == CUDA_SUCCESS:
-        if has_attributes(shape):
-            code = api.cuLaunchKernelEx(&config, function, pointers, NULL)
-        else:
-            code = api.cuLaunchKernel(
-                function, shape.grid[0], shape.grid[1], shape.grid[2],
-                shape.block[0], shape.block[1], shape.block[2], shape.shared, stream, pointers, NULL)
-        times -= 1
-    return code
 
 
 cdef Launcher specimen = Launcher.__new__(Launcher)

@@ -26,6 +26,7 @@ cdef struct Slot:
     bint written
     bint may_be_strided
     PyObject* label
+    PyObject* layout  # which owns this slot
 
 
 @cython.final
@@ -46,3 +47,4 @@ cdef class Struct:
 
 cdef int pack_arguments(
     Layout layout, PyObject** values, char* buffer, void** pointers, Operands* operands) except -1
+cdef int pack_object(Slot* slot, object value, char* target, Operands* operands) except -1

@@ -47,7 +47,7 @@ cdef class Layout:
             slot.kind = KINDS[param._kind]
             slot.size = param.size
             slot.offset = offset
-            slot.label = <PyObject*>label
+            slot.label, slot.layout = <PyObject*>label, <PyObject*>self
             slot.lowest, slot.highest = param._range
             slot.misalignment = param._alignment - 1
             slot.exponent_bits = 8 if param.dtype == "bfloat16" else 5

@@ -29,8 +29,8 @@ def describe(value: object) -> str:
     return with_article(type_name(value))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:

@@ -36,7 +36,14 @@ def test_a_healthy_machine():
     ]
     assert report["devices"][0]["ptx_versions"] == ["7.8", "8.0", "8.1", "8.2"]
     ran = [(check["name"], check["device"]) for check in report["checks"] if check["figures"]]
-    assert ran == [("vector add", 0), ("launch cost", 0), ("vector add", 1), ("launch cost", 1)]
+    assert ran == [
+        ("vector add", 0),
+        ("launch cost", 0),
+        ("replay", 0),
+        ("vector add", 1),
+        ("launch cost", 1),
+        ("replay", 1),
+    ]
 
 
 def test_the_text_report():

@@ -12,6 +12,8 @@ from ricci.doctor import exercises, frameworks
 from ricci.doctor.findings import Check, DeviceFacts, DriverFacts, Findings
 from ricci.ptx.isa import dotted
 
+_EXERCISES = {"vector add": exercises.vector_add, "launch cost": exercises.launch_cost, "replay": exercises.replay_cost}
+
 
 def examine() -> Findings:
     findings = Findings(ricci.__version__, platform.python_version())
@@ -59,7 +61,7 @@ def _examine_gpu(gpu: ricci.Device, findings: Findings) -> None:
         facts.ptx_versions = [dotted(version) for version in gpu.ptx_versions()]
         if not facts.ptx_versions:
             raise ricci.PtxError(f"it accepts no PTX for {gpu.target}. Reinstall the driver.")
-        for step, exercise in (("vector add", exercises.vector_add), ("launch cost", exercises.launch_cost)):  # noqa: B007
+        for step, exercise in _EXERCISES.items():  # noqa: B007
             with gpu:
                 check = exercise()
             check.device = gpu.index

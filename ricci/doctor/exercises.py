@@ -14,6 +14,8 @@ from ricci.doctor.findings import Check
 
 ELEMENTS = 1 << 24
 REFERENCE_ELEMENTS = 1 << 20
+BURST = 200
+WORTHWHILE = 0.9  # a smaller gain is within the noise
 
 
 class _Sums:
@@ -73,25 +75,54 @@ def _seconds(work: Callable[[], object], repeats: int = 10, rounds: int = 5) -> 
     return statistics.median(times)
 
 
-def launch_cost(burst: int = 200, rounds: int = 15) -> Check:
+def launch_cost() -> Check:
     """Host time of a checked launch from Python, beside the driver's alone in a C loop."""
     x = ricci.zeros(4, "float32")
     add = templates.vector_add().over(4)
-    python, driver = [], []
-    for _ in range(rounds):
-        ricci.synchronize()
-        start = time.perf_counter()
-        for _ in range(burst):
-            add(x, x, x, 4)
-        python.append(time.perf_counter() - start)
-        ricci.synchronize()
-        start = time.perf_counter()
-        add.repeat(burst, x, x, x, 4)
-        driver.append(time.perf_counter() - start)
-    python_us, driver_us = (statistics.median(times) / burst * 1e6 for times in (python, driver))
+    (python_us, _), (driver_us, _) = _burst_times(_in_turn(add, x), lambda: add.repeat(BURST, x, x, x, 4))
     return Check(
         "launch cost",
         "ok",
         f"{python_us:.2f} us from Python with every check on; the driver alone takes {driver_us:.2f} us",
         figures={"python_us": python_us, "driver_us": driver_us},
     )
+
+
+def replay_cost() -> Check:
+    x, plain = ricci.zeros(4, "float32"), templates.vector_add().over(4)
+    replayed = templates.vector_add().kernel.configure(plain.grid, plain.block, replay=True)
+    (plain_us, plain_done_us), (replay_us, replay_done_us) = _burst_times(_in_turn(plain, x), _in_turn(replayed, x))
+    pays = replay_us < WORTHWHILE * plain_us and replay_done_us < plain_done_us
+    return Check(
+        "replay",
+        "ok",
+        f"replay=True {'pays' if pays else 'does not pay'} here for short kernels: {replay_us:.2f} us of host time "
+        f"against {plain_us:.2f} us, and {replay_done_us:.2f} us to completion against {plain_done_us:.2f} us",
+        figures={"pays": pays, "plain_us": plain_us, "replay_us": replay_us}
+        | {"plain_completion_us": plain_done_us, "replay_completion_us": replay_done_us},
+    )
+
+
+def _in_turn(launcher: ricci.Launcher, x: ricci.Array) -> Callable[[], None]:
+    """A burst in which the arguments change every time."""
+
+    def burst() -> None:
+        for _ in range(BURST // 2):
+            launcher(x, x, x, 4)
+            launcher(x, x, x, 3)
+
+    return burst
+
+
+def _burst_times(*bursts: Callable[[], object], rounds: int = 15) -> list[tuple[float, float]]:
+    """For each, the median microseconds of one launch: on the host, and to completion."""
+    times = np.empty((rounds, len(bursts), 2))
+    for each_round in times:
+        for row, burst in zip(each_round, bursts, strict=True):
+            ricci.synchronize()
+            start = time.perf_counter()
+            burst()
+            row[0] = time.perf_counter() - start
+            ricci.synchronize()
+            row[1] = time.perf_counter() - start
+    return [(float(host), float(done)) for host, done in np.median(times, axis=0) / BURST * 1e6]

@@ -1,3 +1,1 @@
 GET_PROC_ADDRESS: int
-
-def take_failure(code: int) -> BaseException | None: ...

@@ -1,7 +1,5 @@
 """The reference driver's entry points for code and launches, which Python carries out, and the whole table."""
 
-from threading import local
-
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport strcmp, strlen
 
@@ -9,7 +7,6 @@ from ricci._driver cimport (
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
     CUDA_ERROR_NOT_FOUND,
-    CUDA_ERROR_UNKNOWN,
     CUDA_SUCCESS,
     Api,
     CUdeviceptr,
@@ -29,44 +26,16 @@ from ricci._driver cimport (
     entry_points,
 )
 from ricci.reference._device_calls cimport fill_device_calls
+from ricci.reference._graph_calls cimport fill_graph_calls
+from ricci.reference._handles cimport behind, drop_handle, failed, handle_of, read_arguments
 from ricci.reference._memory cimport drop_buffer
 from ricci.reference._tensor_map_calls cimport fill_tensor_map_calls
 
-from ricci.errors import CudaError
 from ricci.reference.launch import Shape, launch
 from ricci.reference.library import LARGEST_CLUSTER, Library
 
 cdef uint32_t FATBIN_MAGIC = 0xBA55ED50
 cdef Api api
-cdef dict handles = {}
-cdef object failures = local()
-
-
-def take_failure(int code):
-    """What this thread's last call raised, which says more than its code; None for any other failure."""
-    failed_with, error = vars(failures).pop("last", (None, None))
-    return error if failed_with == code else None
-
-
-cdef CUresult failed(object error) noexcept:
-    cdef int code = error.code if isinstance(error, CudaError) else CUDA_ERROR_UNKNOWN
-    failures.last = code, error
-    return <CUresult>code
-
-
-cdef size_t handle_of(object thing) except 0:
-    handles[id(thing)] = thing
-    return id(thing)
-
-
-cdef object behind(void* handle):
-    if <size_t>handle not in handles:
-        raise CudaError(
-            f"{<size_t>handle:#x} is not a handle of the reference device, which runs only PTX that it has loaded.",
-            400,
-            "CUDA_ERROR_INVALID_HANDLE",
-        )
-    return handles[<size_t>handle]
 
 
 cdef bytes read_image(const char* code):
@@ -88,9 +57,9 @@ cdef CUresult load(
 
 
 cdef CUresult unload(CUlibrary library) noexcept with gil:
-    loaded = handles.pop(<size_t>library)
+    loaded = drop_handle(library)
     for kernel in loaded.kernels.values():
-        handles.pop(id(kernel), None)
+        drop_handle(<void*>kernel)
     for extent in loaded.statics.placed.values():
         drop_buffer(extent.host)
     return CUDA_SUCCESS
@@ -154,7 +123,6 @@ cdef CUresult launch_with_config(
     const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra
 ) noexcept with gil:
     cdef CUlaunchAttribute attribute
-    cdef Py_ssize_t index
     try:
         kernel = behind(function)
         cluster, cooperative = kernel.required_cluster, False
@@ -165,9 +133,7 @@ cdef CUresult launch_with_config(
                 cooperative = attribute.value.cooperative != 0
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
         block = config.blockDimX, config.blockDimY, config.blockDimZ
-        arguments = []
-        for index, extent in enumerate(kernel.program.parameters):
-            arguments.append((<char*>parameters[index])[:extent.nbytes])
+        arguments = read_arguments(kernel, parameters)
         launch(kernel, Shape(grid, block, config.sharedMemBytes, cluster, cooperative), arguments)
     except BaseException as error:
         return failed(error)
@@ -197,6 +163,7 @@ cdef CUresult get_proc_address(
 
 
 fill_device_calls(&api)
+fill_graph_calls(&api)
 fill_tensor_map_calls(&api)
 api.cuLibraryLoadData = load
 api.cuLibraryUnload = unload

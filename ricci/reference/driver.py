@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from ricci._driver import Driver
 from ricci.errors import CudaError
-from ricci.reference import _code_calls, launch
+from ricci.reference import _code_calls, _handles, launch
 
 
 class ReferenceDriver(Driver):
     def error(self, code: int, doing: str, remedy: str | None = None) -> CudaError:
-        failure = _code_calls.take_failure(code)
+        failure = _handles.take_failure(code)
         if failure is not None and not isinstance(failure, CudaError):
             raise failure  # such as KeyboardInterrupt
         return failure or super().error(code, doing, remedy)

@@ -365,6 +365,67 @@ int cuLaunchKernel(struct kernel* function, unsigned gx, unsigned gy, unsigned g
     return cuLaunchKernelEx(&config, function, parameters, extra);
 }
 
+/* Graphs are chains. Launching one logs its nodes as launches. */
+
+struct node_params { struct kernel* function; unsigned grid[3], block[3], shared; void** parameters; };
+struct node { struct node_params params; struct attribute attributes[2]; unsigned count, position; void* pointers[16]; char bytes[16][128]; };
+struct graph { struct node* nodes[8192]; unsigned count; };
+
+static void keep_params(struct node* node, const struct node_params* params) {
+    node->params = *params;
+    int count = strcmp(params->function->name, "vector_add") ? standin_param_count : 4;
+    for (int i = 0; i < count && i < 16; i++)
+        node->pointers[i] = memcpy(node->bytes[i], params->parameters[i], standin_param_count ? standin_param_sizes[i] : 8);
+}
+static int cuGraphCreate(struct graph** graph, unsigned flags) { ENTER(1); COUNT(1); return *graph = calloc(1, sizeof **graph), OK; }
+static int cuGraphAddKernelNode(struct node** node, struct graph* graph, struct node** before, size_t count, struct node_params* params) {
+    ENTER(1);
+    if (count != (graph->count > 0) || (count && *before != graph->nodes[graph->count - 1])) return INVALID_VALUE;
+    *node = graph->nodes[graph->count] = calloc(1, sizeof **node);
+    (*node)->position = graph->count++;
+    return keep_params(*node, params), OK;
+}
+static int cuGraphKernelNodeSetAttribute(struct node* node, int id, const unsigned* value) {
+    ENTER(1);
+    node->attributes[node->count].id = id;
+    return memcpy(node->attributes[node->count++].value, value, 12), OK;
+}
+/* An executable is its graph, which Ricci keeps for as long. */
+static int cuGraphInstantiateWithFlags(struct graph** executable, struct graph* graph, uint64_t flags) {
+    ENTER(1);
+    note("{\"call\": \"instantiate\", \"nodes\": %u}", graph->count);
+    return COUNT(1), *executable = graph, OK;
+}
+static int cuGraphExecKernelNodeSetParams(struct graph* executable, struct node* node, struct node_params* params) {
+#ifndef DO_NOTHING
+    ENTER(1);
+    note("{\"call\": \"update\", \"node\": %u}", node->position);
+    keep_params(node, params);
+#endif
+    return OK;
+}
+static int cuGraphLaunch(struct graph* executable, uintptr_t stream) {
+#ifndef DO_NOTHING
+    ENTER(1);
+    if (stream && stream == standin_capturing) return 900;
+    note("{\"call\": \"graph\", \"stream\": %lu}", stream);
+    for (unsigned i = 0; i < executable->count; i++) {
+        struct node* node = executable->nodes[i];
+        struct config config = {{0}, {0}, node->params.shared, stream, node->attributes, node->count};
+        memcpy(config.grid, node->params.grid, 24);
+        cuLaunchKernelEx(&config, node->params.function, node->pointers, NULL);
+    }
+#endif
+    return OK;
+}
+static int cuGraphExecDestroy(struct graph* executable) { return COUNT(-1), OK; }
+static int cuGraphDestroy(struct graph* graph) {
+    while (graph->count) free(graph->nodes[--graph->count]);
+    return COUNT(-1), free(graph), OK;
+}
+
+/* Tensor maps */
+
 static const char* listed(char* text, const void* values, int size, int count) {
     char* end = text + sprintf(text, "[");
     for (int i = 0; i < count; i++)
@@ -420,6 +481,9 @@ static const struct { const char* name; int version; void* function; } rows[] = 
     ROW(cuFuncGetParamInfo, 12040), ROW(cuFuncGetAttribute, 2020), ROW(cuFuncSetAttribute, 9000),
     ROW(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050), ROW(cuOccupancyMaxPotentialClusterSize, 11070),
     ROW(cuLaunchKernel, 4000), ROW(cuLaunchKernelEx, 11060), ROW(cuTensorMapEncodeTiled, 12000),
+    ROW(cuGraphCreate, 10000), ROW(cuGraphAddKernelNode, 12000), ROW(cuGraphKernelNodeSetAttribute, 11000),
+    ROW(cuGraphInstantiateWithFlags, 11040), ROW(cuGraphExecKernelNodeSetParams, 12000), ROW(cuGraphLaunch, 10000),
+    ROW(cuGraphExecDestroy, 10000), ROW(cuGraphDestroy, 10000),
     ROW(cuTensorMapEncodeIm2col, 12000), ROW(cuTensorMapReplaceAddress, 12000),
 };
 

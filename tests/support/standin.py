@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import ricci
+from ricci import _executable
 
 ROOT = Path(__file__).parents[2]
 DEFAULTS = {"max_threads": 1024, "static_shared": 0, "required_cluster": 0, "busy": 0, "param_count": 0}
@@ -110,8 +111,13 @@ class StandIn:
                 array.numpy()
             stream.close()
         del array
+        _executable.clear_cache()
         gc.collect(1)
         for gpu in ricci.devices() * 2:
             gpu.synchronize()
         self.log()
+        return self.live
+
+    @property
+    def live(self):
         return ctypes.c_int.in_dll(self.library, "standin_live").value

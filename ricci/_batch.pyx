@@ -1,0 +1,236 @@
+"""`Batch`: launches that are queued in C, and submitted as one graph."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject, PyTypeObject
+
+from ricci._allocation cimport ArrayBase
+from ricci._device cimport Device
+from ricci._express cimport Express, express_pack, express_release
+from ricci._graph cimport new_graph
+from ricci._launch cimport Launcher, Recent, check_count, is_usual, prepare
+from ricci._library cimport Function
+from ricci._operands cimport Operands, drop_operands, operands_device, start_operands
+from ricci._packing cimport POINTER, WORD, Layout, Slot, pack_arguments
+from ricci._recording cimport Recording, Use
+from ricci._stream cimport chosen_queue, read_stream
+from ricci._tensor_map cimport TensorMap
+from ricci._views cimport Readers, all_readers
+
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError
+
+
+cdef extern from "Python.h":
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+    bint PyObject_TypeCheck(PyObject* value, PyTypeObject* kind)
+    bint PyLong_Check(PyObject* value)
+
+
+cdef Readers* readers = all_readers()
+
+
+@cython.final
+cdef class Batch:
+    """Batch()
+
+    Launches that run together, in order, for a fraction of the host time of launching each.
+
+    `with Batch() as batch:` submits at the end, or discards the queue after an exception. A batch belongs to one
+    thread at a time.
+    """
+
+    cdef Recording recording  # None while empty
+    cdef bint adding
+
+    def add(self, *args):  # naming the launcher would cost a second tuple
+        """add(launcher, *args)
+
+        Checks and queues `launcher(*args)`. Its arrays are kept alive until they are submitted.
+        """
+        launcher = args[0] if args else None
+        if type(launcher) is not Launcher:
+            raise ArgumentError(
+                f"Batch.add takes a launcher and then its arguments; got {describe(launcher)}. "
+                "Write batch.add(kernel[grid, block], x, y)."
+            )
+        require_idle(self)
+        self.adding = True
+        try:
+            if not add_express(self, <Launcher>launcher, args):
+                add_any(self, <Launcher>launcher, args[1:])
+        finally:
+            self.adding = False
+
+    def submit(self, stream=None):
+        """Runs the queue on `stream`, by default the one that a launch of its arrays would use, and empties it."""
+        require_idle(self)
+        cdef Recording recording = self.recording
+        chosen = read_stream(stream) if stream is not None else None
+        if recording is None:
+            return
+        if recording.stream is not None:
+            chosen = one_stream(recording, chosen)
+        self.recording = None
+        try:
+            recording.run(chosen, None, True)
+        except ArgumentError:
+            if self.recording is None:
+                self.recording = recording  # nothing was launched
+            raise
+
+    def graph(self):
+        """Freezes the queue, scalars included, into a `Graph`, and empties it."""
+        require_idle(self)
+        graph = new_graph(self.recording)
+        self.recording = None
+        return graph
+
+    def close(self):
+        """Discards the queue."""
+        require_idle(self)
+        self.recording = None
+
+    def __len__(self):
+        return 0 if self.recording is None else self.recording.sequence.count
+
+    def __bool__(self):
+        return True  # so that `batch or ...` does not take an empty one for none
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        if kind is None:
+            self.submit()
+        else:
+            self.close()
+
+    def __reduce__(self):
+        raise ArgumentError("A Batch belongs to its process and cannot be pickled. Make a new one there.")
+
+    def __repr__(self):
+        where = "" if self.recording is None else f" on {self.recording.sequence.device}"
+        return f"<ricci.Batch of {counted(len(self), 'launch', 'launches')}{where}>"
+
+
+cdef inline int require_idle(Batch batch) except -1:
+    if batch.adding:
+        raise ArgumentError("Another thread is adding to this Batch. Give each thread its own.")
+    return 0
+
+
+cdef object one_stream(Recording recording, object stream):
+    """The stream of the recording's launchers, which `stream` must not contradict."""
+    device = recording.sequence.device
+    if stream is None or recording.stream is None:
+        return recording.stream if stream is None else stream
+    if chosen_queue(stream, device).handle != chosen_queue(recording.stream, device).handle:
+        raise ArgumentError(
+            "A batch runs on one stream, but a launcher in it was configured with another. "
+            "Leave stream= out of configure(), and pass it to submit()."
+        )
+    return stream
+
+
+cdef inline bint add_express(Batch batch, Launcher launcher, tuple args) except -1:
+    """Queues the usual launch, and declines any other untouched. `args` starts with the launcher."""
+    cdef Express express
+    cdef size_t start
+    cdef PyObject** values = PySequence_Fast_ITEMS(args) + 1
+    cdef Recording recording = batch.recording
+    cdef Py_ssize_t index, owned = 0
+    cdef Slot* slot
+    cdef PyObject* array
+    cdef PyObject* allocation
+    if launcher.kernel is None:
+        return False
+    cdef Recent recent = launcher.kernel.recent
+    if not is_usual(launcher, &recent, len(args) - 1):
+        return False
+    if recording is not None and <PyObject*>recording.sequence.device != recent.device:
+        return False
+    cdef Function function = <Function>recent.function
+    express.readers = readers
+    try:
+        if not express_pack(&express, recent.slots, values, recent.count, recent.device) or not express.has_arrays:
+            return False
+        if recording is None:
+            recording = Recording(function.device)
+        if express.exchange != NULL and recording.exchange not in (NULL, express.exchange):
+            return False
+        recording.owners.append(args)
+        start = recording.sequence.used
+        recording.sequence.append(
+            function, launcher.kernel.layout, launcher.kernel.name, &launcher.shape, express.pointers)
+        for index in range(recent.count):
+            slot, array = &recent.slots[index], values[index]
+            if <void*>array.ob_type == <void*>TensorMap:
+                array = <PyObject*>(<TensorMap>array).array
+            elif slot.kind != POINTER and slot.kind != WORD:
+                continue
+            if array == <PyObject*>None or PyLong_Check(array):
+                continue
+            allocation = NULL
+            if owned < express.owned and PyObject_TypeCheck(array, <PyTypeObject*>ArrayBase):
+                allocation, owned = express.allocations[owned], owned + 1
+                recording.owners.append(<object>allocation)
+            if express.words[index]:
+                recording.new_use()[0] = Use(
+                    slot, start + slot.offset, values[index], array, allocation, express.words[index])
+        if express.exchange != NULL:
+            recording.exchange = express.exchange
+        batch.recording = recording
+    finally:
+        express_release(&express)
+    return True
+
+
+cdef int add_any(Batch batch, Launcher launcher, tuple args) except -1:
+    cdef Operands operands
+    cdef Device device
+    cdef Recording recording
+    check_count(launcher, len(args))
+    cdef Layout layout = launcher.kernel.layout
+    cdef void** pointers = <void**>PyMem_Malloc(layout.count * sizeof(void*) + layout.nbytes + 1)
+    if pointers == NULL:
+        raise MemoryError
+    start_operands(&operands, launcher.stream)
+    try:
+        pack_arguments(layout, PySequence_Fast_ITEMS(args), <char*>(pointers + layout.count), pointers, &operands)
+        if launcher.shape.grid[0] and launcher.shape.grid[1] and launcher.shape.grid[2]:
+            device = operands_device(&operands)
+            recording = Recording(device) if batch.recording is None else batch.recording
+            if device is not recording.sequence.device:
+                raise ArgumentError(
+                    f"{launcher.kernel.name} would run on {device}, but this batch is on {recording.sequence.device}. "
+                    "Use one batch for each device."
+                )
+            append(recording, launcher, args, pointers)
+            batch.recording = recording
+    finally:
+        drop_operands(&operands)
+        PyMem_Free(pointers)
+    return 0
+
+
+cdef int append(Recording recording, Launcher launcher, tuple args, void** pointers) except -1:
+    """On an error, the recording is as it was."""
+    cdef Layout layout = launcher.kernel.layout
+    cdef Function function = prepare(launcher, recording.sequence.device)
+    cdef Py_ssize_t index, uses = recording.count
+    stream = one_stream(recording, launcher.stream)
+    if launcher.stream is not None:
+        chosen_queue(stream, recording.sequence.device)
+    cdef size_t start = recording.sequence.used, digest = recording.sequence.digest
+    recording.sequence.append(function, layout, launcher.kernel.name, &launcher.shape, pointers)
+    try:
+        for index in range(layout.count):
+            recording.note_value(&layout.slots[index], start + layout.slots[index].offset, args[index])
+        recording.owners.append(args)
+    except BaseException:
+        recording.count, recording.sequence.used, recording.sequence.digest = uses, start, digest
+        recording.sequence.count -= 1
+        raise
+    recording.stream = stream
+    return 0

@@ -1,0 +1,214 @@
+"""`Graph`: a frozen batch."""
+
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
+
+from ricci._allocation cimport ArrayBase
+from ricci._device cimport Active
+from ricci._executable cimport Executable
+from ricci._operands cimport Operands, drop_operands, start_operands
+from ricci._packing cimport POINTER, WORD, Layout, Slot, pack_object
+from ricci._recording cimport Use
+from ricci._sequence cimport Node
+from ricci._stream cimport read_stream
+from ricci._tensor_map cimport TensorMap
+from ricci._views cimport Strided
+
+from ricci import dtypes
+from ricci._transfer import find_array
+from ricci._views import strided
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError
+
+cdef object FROM_BATCH = object()
+
+
+@cython.final
+cdef class Graph:
+    """Launches frozen by `Batch.graph()`. It keeps their arrays and modules alive."""
+
+    cdef Recording recording  # None if empty or closed; replaced, never changed, since a launch may be reading it
+    cdef Executable executable
+    cdef Recording installed  # what the executable's nodes hold
+    cdef bint closed
+    cdef object __weakref__
+
+    def __cinit__(self, token=None):
+        if token is not FROM_BATCH:
+            raise ArgumentError("A Graph cannot be made directly. Use ricci.Batch().graph().")
+
+    def launch(self, stream=None):
+        """Runs it on `stream`, by default the one that a launch of its arrays would use."""
+        recording, executable = self.recording, self.executable
+        if recording is None:
+            require_open(self)
+            return
+        chosen = recording.stream if stream is None else read_stream(stream)
+        if recording is self.installed:
+            recording.run(chosen, executable, False)
+            return
+        recording.run(chosen, executable, True)
+        if executable.current.same_parameters(recording.sequence):
+            self.installed = recording
+
+    def replace(self, old, new):
+        """Puts `new` wherever `old` is used, in tensor maps and packs too. On an error, nothing has changed."""
+        require_open(self)
+        before, after = require_array(old), require_array(new)
+        if (before.shape, before.code) != (after.shape, after.code):
+            raise ArgumentError(
+                f"replace: the old array is {dtypes.name_of(before.code)} {before.shape}, but the new one is "
+                f"{dtypes.name_of(after.code)} {after.shape}. Make a new graph for it."
+            )
+        if before.span[0] == before.span[1]:
+            return
+        if self.recording is None:
+            raise not_used()
+        self.recording, self.installed = rebound(self.recording, before, after), None
+
+    def close(self):
+        """Lets go of the arrays and modules. Launches under way still finish."""
+        self.closed = True
+        self.recording = self.installed = self.executable = None
+
+    def __len__(self):
+        return 0 if self.recording is None else self.recording.sequence.count
+
+    def __bool__(self):
+        return True
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+    def __reduce__(self):
+        raise ArgumentError("A Graph belongs to its process and cannot be pickled. Make a new one there.")
+
+    def __repr__(self):
+        where = "" if self.recording is None else f" on {self.recording.sequence.device}"
+        state = "closed" if self.closed else f"of {counted(len(self), 'launch', 'launches')}{where}"
+        return f"<ricci.Graph {state}>"
+
+
+cdef object new_graph(Recording recording):
+    cdef Graph graph = Graph(FROM_BATCH)
+    cdef Operands operands
+    if recording is None:
+        return graph
+    start_operands(&operands, recording.stream)
+    try:
+        recording.read_arrays(&operands)  # refuses those that have moved
+    finally:
+        drop_operands(&operands)
+    graph.executable = Executable(recording.sequence)
+    with Active(recording.sequence.device):
+        recording.sequence.device.check(graph.executable.build(), "Making a graph")
+    recording.freeze()
+    graph.recording = graph.installed = recording
+    return graph
+
+
+cdef int require_open(Graph graph) except -1:
+    if graph.closed:
+        raise ArgumentError("This Graph is closed. Make a new one.")
+    return 0
+
+
+cdef object require_array(object value):
+    found = find_array(value, "replace")
+    if found is None:
+        raise ArgumentError(f"replace takes two arrays; got {describe(value)}. To change a scalar, use a Batch.")
+    return found
+
+
+cdef object not_used():
+    return ArgumentError("replace: the old array is not used in this graph. Pass the one that it holds now.")
+
+
+cdef object overlapping(str label):
+    return ArgumentError(
+        f"replace: {label} overlaps the old array without being it, and would be left behind. Make a new graph."
+    )
+
+
+cdef Recording rebound(Recording recording, object old, object new):
+    cdef Recording fresh = recording.copy()
+    cdef Use* use
+    cdef Py_ssize_t index
+    cdef bint found = False
+    offsets = set()
+    for index in range(recording.count):
+        use = &recording.uses[index]
+        offsets.add(use.offset)
+        if is_use_of(use, old):
+            rebind(fresh, use, old, new)
+            found = True
+        else:
+            fresh.carry_over(recording, use)
+    if not found:
+        raise not_used()
+    refuse_raw_addresses(recording, offsets, old.address + old.span[0], old.address + old.span[1])
+    fresh.freeze()
+    return fresh
+
+
+cdef bint is_use_of(Use* use, object old) except -1:
+    """Whether this is the old array. Raises if it is another view of its memory."""
+    if use.array == <PyObject*>old.array:
+        return True
+    cdef int64_t low = 0, high
+    if use.allocation != NULL:  # it may be closed
+        array = <ArrayBase>use.array
+        high, form = array.nbytes, (array.shape, None, array.code)
+    else:
+        other = find_array(<object>use.array, <str>use.slot.label)
+        (low, high), form = other.span, (other.shape, other.strides, other.code)
+    if use.address == old.address and form == (old.shape, old.strides, old.code):
+        return True
+    if use.address + low < old.address + old.span[1] and old.address + old.span[0] < use.address + high:
+        raise overlapping(<str>use.slot.label)
+    return False
+
+
+cdef int rebind(Recording fresh, Use* use, object old, object new) except -1:
+    cdef Operands operands
+    value = new.array
+    if type(<object>use.value) is TensorMap:
+        value = (<object>use.value).rebind(value)
+    elif type(<object>use.value) is Strided:
+        if new.strides != old.strides:
+            raise ArgumentError(f"{<str>use.slot.label}: the new array has other strides, and the kernel's are frozen.")
+        value = strided(value)
+    start_operands(&operands, fresh.stream)
+    try:
+        pack_object(use.slot, value, fresh.sequence.arena + use.offset, &operands)
+        if operands.device != NULL and operands.device != <PyObject*>fresh.sequence.device:
+            raise ArgumentError(
+                f"replace: the new array is on {<object>operands.device}, but the graph is on "
+                f"{fresh.sequence.device}. Copy it there."
+            )
+    finally:
+        drop_operands(&operands)
+    fresh.owners += (value, <object>use.slot.layout)
+    fresh.note_array(use.slot, use.offset, value)
+    return 0
+
+
+cdef int refuse_raw_addresses(Recording recording, set array_offsets, uint64_t start, uint64_t end) except -1:
+    cdef Py_ssize_t index, position
+    cdef Node* node
+    cdef Slot* slot
+    cdef uint64_t word
+    for index in range(recording.sequence.count):
+        node = &recording.sequence.nodes[index]
+        for position in range((<Layout>node.layout).count):
+            slot = &(<Layout>node.layout).slots[position]
+            if slot.kind in (POINTER, WORD) and node.offset + slot.offset not in array_offsets:
+                memcpy(&word, recording.sequence.arena + node.offset + slot.offset, sizeof(word))
+                if start <= word < end:
+                    raise overlapping(f"the raw address in {<str>slot.label}")
+    return 0

@@ -1,0 +1,42 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from ricci._device cimport Device
+from ricci._dlpack cimport Exchange
+from ricci._executable cimport Executable
+from ricci._operands cimport Operands
+from ricci._packing cimport Slot
+from ricci._sequence cimport Sequence
+
+
+# One place where an array went into a recording's parameters. `Recording.owners` keeps the objects alive.
+cdef struct Use:
+    Slot* slot
+    size_t offset  # in the arena
+    PyObject* value  # as it was passed: an array, a `Strided` or a `TensorMap`
+    PyObject* array
+    PyObject* allocation  # of an `Array`, which may since have been closed; NULL for another library's
+    uint64_t address
+
+
+@cython.final
+cdef class Recording:
+    cdef Sequence sequence
+    cdef Use* uses
+    cdef Py_ssize_t count, capacity
+    cdef list owners
+    cdef object stream  # the one that its launchers were configured with
+    cdef bint is_usual  # all its arrays are `Array`s, or tensors on a GPU with the one table `exchange`
+    cdef Exchange* exchange
+    cdef list allocations  # each once; only when frozen
+    cdef dict storages  # of its torch tensors, by their ids; likewise
+
+    cdef Use* new_use(self) except NULL
+    cdef int note_value(self, Slot* slot, size_t offset, object value) except -1
+    cdef int note_array(self, Slot* slot, size_t offset, object value) except -1
+    cdef Recording copy(self)
+    cdef int carry_over(self, Recording other, Use* use) except -1
+    cdef int freeze(self) except -1
+    cdef int read_arrays(self, Operands* operands) except -1
+    cdef int run(self, object stream, Executable frozen, bint is_stale) except -1

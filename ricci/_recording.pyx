@@ -1,0 +1,247 @@
+"""A sequence of launches with the arrays in it, which are ordered like those of one launch when it runs."""
+
+import sys
+
+cimport cython
+from cpython.exc cimport PyErr_Clear
+from libc.stdlib cimport free, realloc
+from libc.string cimport memcpy
+
+from ricci._allocation cimport Allocation, ArrayBase
+from ricci._blocks cimport Ambient, ambient
+from ricci._device cimport enter, leave
+from ricci._dlpack cimport DL_CUDA, DLTensor
+from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUcontext, CUstream, CUstreamCaptureStatus
+from ricci._executable cimport cached
+from ricci._launch cimport waits_for_each
+from ricci._operands cimport (
+    add_operand,
+    drop_operands,
+    lend_operands,
+    mapped_address,
+    order_after,
+    order_before,
+    start_operands,
+)
+from ricci._packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
+from ricci._queue cimport PER_THREAD_STREAM, Queue, ambient_exchange, canonical
+from ricci._tensor_map cimport TensorMap
+from ricci._views cimport (
+    FORM_ARRAY,
+    FORM_EXCHANGE,
+    FORM_OTHER,
+    HOST,
+    OWN,
+    Reader,
+    Strided,
+    View,
+    find_reader,
+    read_array,
+)
+
+from ricci.errors import ArgumentError
+
+cdef Ambient* around = ambient()
+
+
+@cython.final
+cdef class Recording:
+    def __cinit__(self, Device device not None):
+        self.sequence = Sequence(device)
+        self.owners = []
+        self.is_usual = not device.is_reference
+
+    def __dealloc__(self):
+        free(self.uses)
+
+    cdef Use* new_use(self) except NULL:
+        cdef void* larger
+        if self.count == self.capacity:
+            larger = realloc(self.uses, (4 * self.capacity + 16) * sizeof(Use))
+            if larger == NULL:
+                raise MemoryError
+            self.uses, self.capacity = <Use*>larger, 4 * self.capacity + 16
+        self.count += 1
+        return &self.uses[self.count - 1]
+
+    cdef int note_value(self, Slot* slot, size_t offset, object value) except -1:
+        """Notes the arrays in an argument that has been packed. The caller keeps the argument in `owners`."""
+        cdef tuple field
+        if type(value) is Struct:
+            for field in (<Struct>value).arrays:
+                self.note_array(&(<Layout>field[0]).slots[<Py_ssize_t>field[1]], offset + field[2], field[3])
+        elif slot.kind in (WORD, POINTER, SIZED, BYTES) and value is not None and type(value) is not int:
+            self.note_array(slot, offset, value)
+        return 0
+
+    cdef int note_array(self, Slot* slot, size_t offset, object value) except -1:
+        cdef Reader reader
+        cdef View view
+        cdef uint64_t mapped
+        cdef bint is_map = type(value) is TensorMap
+        array = (<TensorMap>value).array if is_map else (<Strided>value).array if type(value) is Strided else value
+        find_reader(array, &reader)
+        if reader.form >= FORM_OTHER:
+            return 0
+        keeper = read_array(array, &reader, &view, self.stream, <str>slot.label)
+        if view.empty:
+            return 0
+        if view.origin == HOST:
+            mapped = mapped_address(view.address, view.low, view.high, array, <str>slot.label, self.sequence.device)
+            if not is_map:
+                memcpy(self.sequence.arena + offset, &mapped, sizeof(mapped))
+        if reader.form == FORM_ARRAY:
+            self.owners.append(keeper)
+            self.is_usual &= view.device == <PyObject*>self.sequence.device
+        elif reader.form != FORM_EXCHANGE or view.origin == HOST or self.exchange not in (NULL, reader.exchange):
+            self.is_usual = False
+        else:
+            self.exchange = reader.exchange
+        cdef PyObject* allocation = <PyObject*>keeper if reader.form == FORM_ARRAY else NULL
+        self.new_use()[0] = Use(slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address)
+        return 0
+
+    cdef Recording copy(self):
+        """With the same launches, and no arrays yet."""
+        cdef Recording other = Recording(self.sequence.device)
+        other.sequence, other.stream, other.storages = self.sequence.copy(), self.stream, {}
+        other.is_usual, other.exchange = self.is_usual, self.exchange
+        return other
+
+    cdef int carry_over(self, Recording other, Use* use) except -1:
+        """Takes one of the other's arrays as it is."""
+        self.owners += (<object>use.value, <object>use.array, <object>use.slot.layout)
+        if use.allocation != NULL:
+            self.owners.append(<object>use.allocation)
+        elif id(<object>use.array) in other.storages:
+            self.storages[id(<object>use.array)] = other.storages[id(<object>use.array)]
+        self.new_use()[0] = use[0]
+        return 0
+
+    cdef int freeze(self) except -1:
+        """Holds on to the memory itself, which a tensor may give up, and lists each allocation once."""
+        cdef Py_ssize_t index
+        self.storages = self.storages or {}
+        allocations, tensor = {}, getattr(sys.modules.get("torch"), "Tensor", ())
+        for index in range(self.count):
+            array = <object>self.uses[index].array
+            if self.uses[index].allocation != NULL:
+                allocations[<size_t>self.uses[index].allocation] = <object>self.uses[index].allocation
+            elif isinstance(array, tensor) and id(array) not in self.storages:
+                self.storages[id(array)] = array.untyped_storage()
+        self.allocations = list(allocations.values())
+        return 0
+
+    cdef int read_arrays(self, Operands* operands) except -1:
+        """Reads them again, since their streams are those of now."""
+        cdef Reader reader
+        cdef View view
+        cdef Use* use
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            use = &self.uses[index]
+            if use.allocation != NULL:
+                keeper = <object>use.allocation
+                view.address, view.low, view.high = use.address, 0, (<ArrayBase>use.array).nbytes
+                view.origin, view.device = OWN, <PyObject*>(<ArrayBase>use.array).device
+                view.empty = view.readonly = False
+                view.stream, view.exchange = NULL, NULL
+            else:
+                find_reader(<object>use.array, &reader)
+                keeper = read_array(<object>use.array, &reader, &view, <object>operands.stream, <str>use.slot.label)
+                # A frozen graph holds the memory that a tensor had, and goes on using it.
+                if self.allocations is None and (view.address != use.address or view.empty):
+                    raise ArgumentError(
+                        f"{<str>use.slot.label}: this array has moved in memory since it was added. "
+                        "Discard the batch with close(), and add its launches again."
+                    )
+                if view.address != use.address and self.sequence.device.is_reference:
+                    raise ArgumentError(f"{<str>use.slot.label}: this array has moved in memory. Make the graph again.")
+            add_operand(operands, &view, keeper, NULL, <str>use.slot.label)
+        return 0
+
+    cdef int run(self, object stream, Executable frozen, bint is_stale) except -1:
+        """Launches everything: through `frozen` if given, and otherwise through the cache."""
+        cdef Operands operands
+        cdef CUcontext saved = NULL
+        cdef CUstream handle = NULL
+        cdef Queue queue
+        cdef Device device = self.sequence.device
+        if stream is None and find_usual_stream(self, &handle):
+            return launch_sequence(self.sequence, handle, frozen, is_stale)
+        start_operands(&operands, stream)
+        try:
+            self.read_arrays(&operands)
+            enter(device, &saved)
+            try:
+                queue = order_before(&operands, device)
+                try:
+                    if device.is_reference:
+                        lend_operands(&operands, device)
+                    launch_sequence(self.sequence, queue.handle, frozen, is_stale)
+                finally:
+                    if device.is_reference:
+                        lend_operands(NULL, device)
+                    order_after(&operands, queue)
+            finally:
+                leave(device, saved)
+        finally:
+            drop_operands(&operands)
+        return 0
+
+
+cdef inline bint is_on(PyObject* allocation, PyObject* device, CUstream stream) noexcept:
+    cdef PyObject* last = <PyObject*>(<Allocation>allocation).last
+    return (
+        last != <PyObject*>None and (<Queue>last).handle == stream and (<Queue>last).durable
+        and <PyObject*>(<Queue>last).device == device
+    )
+
+
+cdef inline bint find_usual_stream(Recording self, CUstream* stream) except -1:
+    """Whether the device is current and every array is on one stream, so that there is nothing to order."""
+    cdef PyObject* device = <PyObject*>self.sequence.device
+    cdef Exchange* exchange = self.exchange if self.exchange != NULL else <Exchange*>around.torch_exchange
+    cdef CUcontext context = NULL
+    cdef void* handle = NULL
+    cdef DLTensor tensor
+    cdef Use* use
+    cdef Py_ssize_t index
+    if not self.is_usual or around.stream_blocks or (<Device>device).holds:
+        return False
+    (<Device>device).api.cuCtxGetCurrent(&context)
+    if context != (<Device>device).context or (exchange == NULL and not ambient_exchange(&exchange)):
+        return False
+    if exchange != NULL and exchange.current_stream(DL_CUDA, (<Device>device).index, &handle) != 0:
+        PyErr_Clear()
+        return False
+    stream[0] = canonical(<size_t>handle)
+    if self.allocations is not None:
+        for allocation in self.allocations:
+            if not is_on(<PyObject*>allocation, device, stream[0]):
+                return False
+        return True
+    for index in range(self.count):
+        use = &self.uses[index]
+        if use.allocation != NULL:
+            if not is_on(use.allocation, device, stream[0]):
+                return False
+        elif self.exchange.view(use.array, &tensor) != 0:
+            PyErr_Clear()
+            return False
+        elif <uint64_t>tensor.data + tensor.byte_offset != use.address:
+            return False
+    return True
+
+
+cdef inline int launch_sequence(Sequence sequence, CUstream stream, Executable frozen, bint is_stale) except -1:
+    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
+    cdef Executable graph = frozen
+    if stream != NULL:
+        sequence.device.api.cuStreamIsCapturing(stream, &capture)
+    if capture == CU_STREAM_CAPTURE_STATUS_NONE and not waits_for_each():
+        if graph is None and <size_t>stream != PER_THREAD_STREAM:
+            graph = cached(sequence, stream, False)
+        if graph is not None and graph.launch(sequence if is_stale else None, stream, 1, "a graph"):
+            return 0
+    return sequence.launch_each(stream, capture == CU_STREAM_CAPTURE_STATUS_NONE and waits_for_each())
