@@ -116,10 +116,10 @@ def measure(on_gpu: bool, rounds: int) -> dict[str, Any]:
     for case in cases.values():
         case.check(driver, overwrites=peers.OVERWRITES)
     print("Every contender's result was checked.")
-    long = graphs.long_kernels()
-    for name, (host_ns, done_ns) in long.items():
-        print(f"Long kernels, {name}: {host_ns:,.0f} ns on the host, {done_ns:,.0f} ns to completion")
-    return report | {"long_kernels": long, "targets": list(gpu_targets(host, done, kind))}
+    hard = graphs.hard_cases()
+    for name, (host_ns, done_ns) in hard.items():
+        print(f"{name}: {host_ns:,.0f} ns on the host, {done_ns:,.0f} ns to completion")
+    return report | {"hard_cases": hard, "targets": list(gpu_targets(host, done, kind))}
 
 
 def main() -> None:

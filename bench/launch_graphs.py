@@ -16,7 +16,7 @@ REPLAY, BATCHED, UNREPEATED = "Ricci replay=True", f"Ricci Batch of {BATCH}", "R
 FROZEN = {1: "Ricci graph.launch(), 1 kernel", BATCH: f"Ricci graph.launch(), {BATCH} kernels"}
 C_GRAPH = {1: "C cuGraphLaunch, 1 kernel", BATCH: f"C cuGraphLaunch, {BATCH} kernels"}
 
-# Runs for a number of cycles, and counts its launches.
+# Runs for a number of cycles, and counts its threads.
 SPIN = """.version 7.0\n.target sm_70\n.address_size 64
 .entry spin(.param .u64 count, .param .u32 cycles) {
     .reg .pred %more; .reg .u32 %start, %now, %cycles; .reg .u64 %count;
@@ -81,13 +81,20 @@ def _unrepeated(case: Case, args: list[Any]) -> Callable[[], None]:
     return burst
 
 
-def long_kernels(cycles: int = 20000, rounds: int = 31) -> dict[str, tuple[float, float]]:
-    """Host and completion ns for each launch, when the GPU is what limits."""
-    kernel, count = ricci.load(SPIN)["spin"], ricci.zeros(1, "uint32")
-    statement = f"go(a0, {cycles}); go(a0, {cycles + 1})"
-    ways = {"plain": kernel[1, 1], "replay=True": kernel.configure(1, 1, replay=True)}
-    loops = {name: burst_of(statement, [count], BURST // 2, go=go) for name, go in ways.items()}
+def hard_cases(rounds: int = 21) -> dict[str, tuple[float, float]]:
+    """Host and completion ns for each launch, where replay has least to offer."""
+    kernel, count, loops, blocks = ricci.load(SPIN)["spin"], ricci.zeros(1, "uint32"), {}, 0
+    for case, grids, cycles in (
+        ("10 us kernels of 1 block", (1, 1), 20000),
+        ("10 us kernels of 1,024 blocks", (1024, 1024), 20000),
+        ("short kernels, a new grid every time", (1, 2), 0),
+    ):
+        for replay in (False, True):
+            first, second = (kernel.configure(grid, 1, replay=replay) for grid in grids)
+            statement = f"first(a0, {cycles}); second(a0, {cycles + 1})"
+            loops[f"{case}, replay={replay}"] = burst_of(statement, [count], BURST // 2, first=first, second=second)
+            blocks += sum(grids) * BURST // 2 * rounds
     times = interleave(loops, ricci.synchronize, rounds)
-    if count.numpy() != len(ways) * rounds * BURST:
-        raise SystemExit("A long kernel was not run the right number of times.")
+    if count.numpy() != blocks:
+        raise SystemExit("A kernel of the hard cases was not run the right number of times.")
     return {name: (host / BURST * 1e9, done / BURST * 1e9) for name, (host, done) in times.items()}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ SIDE, TILE = 1024, 64
 FLOAT16, PROMOTION_128 = 6, 2
 
 RICCI, REBIND = "Ricci TensorMap(tensor, box), checked", "Ricci map.rebind(tensor), checked"
+UNSEEN = "Ricci TensorMap, a new layout every time, checked"
 WITH_OPTIONS = "Ricci TensorMap with two keywords, checked"
 CTYPES, TRITON = "ctypes, from a tensor", "Triton fill_tma_descriptor, from integers"
 
@@ -118,6 +120,10 @@ def main() -> None:
         if read(eval(statement, dict(names))) != expected[name in (TRITON, WITH_OPTIONS)]:
             raise SystemExit(f"{name} made a different map.")
         bursts[name] = burst_of(statement, [], **names)
+    # Ricci remembers the layouts that it has seen lately. These are too many for that.
+    boxes = itertools.cycle([[(rows, 8 * columns) for rows in range(1, BURST + 1)] for columns in range(1, 9)])
+    unseen = "for box in next(boxes): TensorMap(x, box)"
+    bursts[UNSEEN] = burst_of(unseen, [], 1, boxes=boxes, TensorMap=ricci.TensorMap, x=tensor)
     times = {name: time / BURST * 1e9 for name, (time, _) in interleave(bursts, lambda: None, 151).items()}
     print(f"{ricci.device().name}. Every map equals the one made from C.\n")
     for name, time in sorted(times.items(), key=lambda item: item[1]):

@@ -1,3 +1,4 @@
+# cython: binding=False
 """`Batch`: launches that are queued in C, and submitted as one graph."""
 
 cimport cython

@@ -2,6 +2,7 @@
 cdef struct Ambient:
     Py_ssize_t device_blocks, stream_blocks  # open in any thread
     bint cpu_is_forced  # by RICCI_DEVICE, when that was last read
+    bint waits_for_each  # RICCI_SYNC
     void* torch_exchange  # the table that names the current stream, once PyTorch has started CUDA
 
 

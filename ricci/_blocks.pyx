@@ -1,8 +1,10 @@
 """Per-thread stacks of `with` blocks, and the rest of what surrounds a launch."""
 
+import os
 from threading import local
 
 cdef Ambient state
+state.waits_for_each = os.environ.get("RICCI_SYNC", "0") not in ("", "0")
 
 
 cdef Ambient* ambient() noexcept:

@@ -255,3 +255,9 @@ cdef class Driver:
 
 
 cdef bint abandoned() noexcept nogil
+
+
+cdef inline CUstreamCaptureMode set_capture_mode(Api* api, CUstreamCaptureMode mode) noexcept nogil:
+    """Returns the mode before. In the relaxed one, this thread's calls do not invalidate anyone's capture."""
+    api.cuThreadExchangeStreamCaptureMode(&mode)
+    return mode

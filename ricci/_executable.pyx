@@ -10,12 +10,14 @@ from libc.string cimport memcmp, memcpy, memset
 
 from ricci._device cimport Active
 from ricci._driver cimport (
+    CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_KERNEL_NODE_PARAMS,
     CUDA_SUCCESS,
     Api,
     CUlaunchAttribute,
     CUlaunchConfig,
     abandoned,
+    set_capture_mode,
 )
 from ricci._sequence cimport Node, point_at_parameters
 from ricci._shape cimport MOST_ATTRIBUTES, fill_config
@@ -53,10 +55,12 @@ cdef class Executable:
     cdef void destroy(self) noexcept:
         """Launches under way still finish."""
         cdef Api* api = self.current.device.api
-        if self.handle != NULL and not abandoned():
-            api.cuGraphExecDestroy(self.handle)
         if self.graph != NULL and not abandoned():
+            mode = set_capture_mode(api, CU_STREAM_CAPTURE_MODE_RELAXED)
+            if self.handle != NULL:
+                api.cuGraphExecDestroy(self.handle)
             api.cuGraphDestroy(self.graph)
+            set_capture_mode(api, mode)
         self.handle, self.graph = NULL, NULL
 
     cdef CUresult build(self) noexcept:

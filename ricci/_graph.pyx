@@ -1,3 +1,4 @@
+# cython: binding=False
 """`Graph`: a frozen batch."""
 
 cimport cython

@@ -59,4 +59,3 @@ cdef inline bint is_usual(Launcher launcher, Recent* recent, Py_ssize_t count) n
 
 cdef int check_count(Launcher launcher, Py_ssize_t count) except -1
 cdef Function prepare(Launcher launcher, Device device)
-cdef bint waits_for_each() noexcept

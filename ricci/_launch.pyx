@@ -1,7 +1,5 @@
 """The path from a Python call to `cuLaunchKernel`."""
 
-import os
-
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -80,7 +78,6 @@ cdef enum:
     STACK_PARAMETERS = 128
     LAUNCHES_PER_SIGNAL_CHECK = 16
 
-cdef bint wait_for_each = os.environ.get("RICCI_SYNC", "0") not in ("", "0")
 cdef Ambient* around = ambient()
 cdef Readers* readers = all_readers()
 
@@ -293,10 +290,6 @@ cdef bint replay(Launcher launcher, Function function, CUstream stream, void** p
     return graph.launch(graph.wanted, stream, times, kernel.name)
 
 
-cdef bint waits_for_each() noexcept:
-    return wait_for_each
-
-
 cdef int check_count(Launcher launcher, Py_ssize_t count) except -1:
     if launcher.kernel is None:
         raise ArgumentError("This Launcher has no kernel. Use kernel[grid, block].")
@@ -308,7 +301,7 @@ cdef int check_count(Launcher launcher, Py_ssize_t count) except -1:
 cdef Function prepare(Launcher launcher, Device device):
     """The kernel's function on `device`, with the shape checked against it."""
     cdef Function function = function_on(launcher.kernel, device)
-    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not wait_for_each:
+    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not around.waits_for_each:
         remember(launcher.kernel, function)
     if launcher.checked_on != <PyObject*>device:
         check_on_device(&launcher.shape, function, launcher.kernel.name)
@@ -382,7 +375,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
                 lend_operands(NULL, device)
             if operands.count:
                 order_after(operands, queue)
-        if wait_for_each and not queue.capturing():
+        if around.waits_for_each and not queue.capturing():
             with nogil:
                 code = device.api.cuStreamSynchronize(queue.handle)
             if code != CUDA_SUCCESS:

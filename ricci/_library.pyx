@@ -18,12 +18,14 @@ from ricci._driver cimport (
     CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
     CU_JIT_ERROR_LOG_BUFFER,
     CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+    CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_ERROR_INVALID_VALUE,
     CUDA_ERROR_NOT_FOUND,
     CUDA_SUCCESS,
     CUdeviceptr,
     CUresult,
     abandoned,
+    set_capture_mode,
 )
 
 from ricci.errors import ArgumentError, RicciError
@@ -37,7 +39,9 @@ cdef class Loaded:
     def __dealloc__(self):
         if self.handle != NULL and not abandoned():
             with nogil:
+                mode = set_capture_mode(&self.driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
                 self.driver.api.cuLibraryUnload(self.handle)
+                set_capture_mode(&self.driver.api, mode)
 
 
 @cython.final
@@ -69,7 +73,9 @@ cdef class Library:
         loaded.options[0], loaded.values[0] = CU_JIT_ERROR_LOG_BUFFER, loaded.log
         loaded.options[1], loaded.values[1] = CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, <void*>(LOG_BYTES - 1)
         with nogil:
+            mode = set_capture_mode(&loaded.driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
             code = loaded.driver.api.cuLibraryLoadData(&handle, image, loaded.options, loaded.values, 2, NULL, NULL, 0)
+            set_capture_mode(&loaded.driver.api, mode)
         loaded.driver.check(code, "Loading code")
         loaded.handle = handle
         self.find(any_kernel)  # the first lookup is what compiles
@@ -84,7 +90,9 @@ cdef class Library:
         encoded = name.encode("ascii", "replace")
         cdef const char* c_name = encoded
         with nogil:
+            mode = set_capture_mode(&self.loaded.driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
             code = self.loaded.driver.api.cuLibraryGetKernel(&kernel, self.loaded.handle, c_name)
+            set_capture_mode(&self.loaded.driver.api, mode)
         if code == CUDA_ERROR_NOT_FOUND:
             return NULL
         self.loaded.driver.check(code, "Compiling code")

@@ -40,3 +40,4 @@ cdef class Recording:
     cdef int freeze(self) except -1
     cdef int read_arrays(self, Operands* operands) except -1
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1
+    cdef int order_and_run(self, object stream, Executable frozen, bint is_stale) except -1

@@ -10,10 +10,9 @@ from libc.string cimport memcpy
 from ricci._allocation cimport Allocation, ArrayBase
 from ricci._blocks cimport Ambient, ambient
 from ricci._device cimport enter, leave
-from ricci._dlpack cimport DL_CUDA, DLTensor
+from ricci._dlpack cimport DL_CUDA
 from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUcontext, CUstream, CUstreamCaptureStatus
 from ricci._executable cimport cached
-from ricci._launch cimport waits_for_each
 from ricci._operands cimport (
     add_operand,
     drop_operands,
@@ -26,6 +25,7 @@ from ricci._operands cimport (
 from ricci._packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
 from ricci._queue cimport PER_THREAD_STREAM, Queue, ambient_exchange, canonical
 from ricci._tensor_map cimport TensorMap
+from ricci._torch_table cimport address_of
 from ricci._views cimport (
     FORM_ARRAY,
     FORM_EXCHANGE,
@@ -162,13 +162,16 @@ cdef class Recording:
 
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1:
         """Launches everything: through `frozen` if given, and otherwise through the cache."""
-        cdef Operands operands
-        cdef CUcontext saved = NULL
         cdef CUstream handle = NULL
-        cdef Queue queue
-        cdef Device device = self.sequence.device
         if stream is None and find_usual_stream(self, &handle):
             return launch_sequence(self.sequence, handle, frozen, is_stale)
+        return self.order_and_run(stream, frozen, is_stale)
+
+    cdef int order_and_run(self, object stream, Executable frozen, bint is_stale) except -1:
+        cdef Operands operands
+        cdef CUcontext saved = NULL
+        cdef Queue queue
+        cdef Device device = self.sequence.device
         start_operands(&operands, stream)
         try:
             self.read_arrays(&operands)
@@ -204,7 +207,6 @@ cdef inline bint find_usual_stream(Recording self, CUstream* stream) except -1:
     cdef Exchange* exchange = self.exchange if self.exchange != NULL else <Exchange*>around.torch_exchange
     cdef CUcontext context = NULL
     cdef void* handle = NULL
-    cdef DLTensor tensor
     cdef Use* use
     cdef Py_ssize_t index
     if not self.is_usual or around.stream_blocks or (<Device>device).holds:
@@ -226,10 +228,7 @@ cdef inline bint find_usual_stream(Recording self, CUstream* stream) except -1:
         if use.allocation != NULL:
             if not is_on(use.allocation, device, stream[0]):
                 return False
-        elif self.exchange.view(use.array, &tensor) != 0:
-            PyErr_Clear()
-            return False
-        elif <uint64_t>tensor.data + tensor.byte_offset != use.address:
+        elif address_of(self.exchange, use.array) != use.address:
             return False
     return True
 
@@ -239,9 +238,9 @@ cdef inline int launch_sequence(Sequence sequence, CUstream stream, Executable f
     cdef Executable graph = frozen
     if stream != NULL:
         sequence.device.api.cuStreamIsCapturing(stream, &capture)
-    if capture == CU_STREAM_CAPTURE_STATUS_NONE and not waits_for_each():
+    if capture == CU_STREAM_CAPTURE_STATUS_NONE and not around.waits_for_each:
         if graph is None and <size_t>stream != PER_THREAD_STREAM:
             graph = cached(sequence, stream, False)
         if graph is not None and graph.launch(sequence if is_stale else None, stream, 1, "a graph"):
             return 0
-    return sequence.launch_each(stream, capture == CU_STREAM_CAPTURE_STATUS_NONE and waits_for_each())
+    return sequence.launch_each(stream, capture == CU_STREAM_CAPTURE_STATUS_NONE and around.waits_for_each)

@@ -1,3 +1,4 @@
+# cython: binding=False
 """TMA descriptors, checked and then encoded by the driver."""
 
 cimport cython
@@ -54,6 +55,17 @@ cdef enum:
     SMALL_TENSOR_BYTES = 128 << 10
     READ_AHEAD_BIT = 21
 
+cdef enum:
+    MODEL_BITS = 7
+
+
+cdef struct Model:
+    void* device
+    TensorLayout layout
+    char[MAP_BYTES] data
+
+
+cdef Model models[1 << MODEL_BITS]
 cdef object UNFINISHED = object(), ZERO = 0
 cdef Readers* readers = all_readers()
 
@@ -84,11 +96,11 @@ cdef class TensorMap:
             return
         cdef TensorLayout* layout = &self.layout
         read_options(layout, swizzle, interleave, l2_promotion, nan_fill, "TensorMap")
-        adopt(self, array, "TensorMap")
+        cdef bint is_tensor = adopt(self, array, "TensorMap")
         describe_array(self, layout.interleave and count_of(box) == self.form.ndim - 1, "TensorMap")
         read_list(box, layout.box, layout.rank, "box", "TensorMap", True)
         read_element_strides(element_strides, layout, "TensorMap")
-        encode(self)
+        encode_again(self) if is_tensor else encode(self)
 
     @staticmethod
     def im2col(
@@ -119,7 +131,6 @@ cdef class TensorMap:
     def rebind(self, array):
         """A new map like this one, for another array of the same shape, strides and dtype."""
         cdef TensorMap fresh = TensorMap(UNFINISHED, None)
-        cdef CUcontext saved
         if self.array is None:
             raise ArgumentError("rebind: this map was made from an address. Call create_tensor_map with the new one.")
         fresh.layout = self.layout
@@ -129,15 +140,7 @@ cdef class TensorMap:
                 f"rebind: this map is for {in_words(&self.form)}, but the array is {in_words(&fresh.form)}. "
                 "Make a new TensorMap for it."
             )
-        if fresh.device is not self.device:
-            encode(fresh)
-            return fresh
-        check_address(&fresh.layout)
-        memcpy(fresh.data, self.data, MAP_BYTES)
-        enter(fresh.device, &saved)
-        code = fresh.device.api.cuTensorMapReplaceAddress(<CUtensorMap*>fresh.data, <void*>fresh.layout.address)
-        leave(fresh.device, saved)
-        finish(fresh, code)
+        readdress(fresh, self.data) if fresh.device is self.device else encode(fresh)
         return fresh
 
     def __bytes__(self):
@@ -301,7 +304,7 @@ cdef inline int read_options(
 
 
 cdef inline int adopt(TensorMap self, object array, str caller) except -1:
-    """Notes the array with its device, address and form."""
+    """Notes the array with its device, address and form. Returns whether it is a plain tensor on a GPU."""
     cdef Reader* reader = known_reader(readers, <PyObject*>array)
     cdef DLTensor tensor
     cdef int axis
@@ -324,7 +327,7 @@ cdef inline int adopt(TensorMap self, object array, str caller) except -1:
         self.form.strides[axis] = tensor.strides[axis] * (tensor.dtype >> 11 & 0x1F)
     self.form.dtype, self.form.ndim, self.device, self.array = tensor.dtype, tensor.ndim, gpu(tensor.device_id), array
     self.array_address = self.layout.address = <uint64_t>tensor.data + tensor.byte_offset
-    return 0
+    return True
 
 
 cdef int adopt_any(TensorMap self, object array, str caller) except -1:
@@ -411,6 +414,33 @@ cdef inline int data_type_of(uint32_t dtype, str caller) except -1:
 cdef str in_words(Form* form):
     shape, strides = tuple(form.shape)[:form.ndim], tuple(form.strides)[:form.ndim]
     return f"{dtypes.name_of(form.dtype)} {shape} with byte strides {strides}"
+
+
+cdef inline int readdress(TensorMap self, const char* model) except -1:
+    """Copies a map of the same layout and device, which has passed every other check."""
+    cdef CUcontext saved
+    check_address(&self.layout)
+    memcpy(self.data, model, MAP_BYTES)
+    enter(self.device, &saved)
+    code = self.device.api.cuTensorMapReplaceAddress(<CUtensorMap*>self.data, <void*>self.layout.address)
+    leave(self.device, saved)
+    return finish(self, code)
+
+
+cdef inline int encode_again(TensorMap self) except -1:
+    """A training step makes the same few layouts each time, and a new address costs the driver less than a new map."""
+    cdef TensorLayout* layout = &self.layout
+    cdef uint64_t key = layout.extents[0] + 31 * layout.extents[1] + 961 * layout.extents[2] + layout.data_type
+    key += (layout.box[0] << 20) + (layout.box[1] << 29) + (layout.swizzle << 38)
+    cdef Model* model = &models[key * 0x9E3779B97F4A7C15ULL >> (64 - MODEL_BITS)]
+    model.layout.address = layout.address
+    if model.device == <void*>self.device and not memcmp(&model.layout, layout, sizeof(TensorLayout)):
+        return readdress(self, model.data)
+    encode(self)
+    model.device = <void*>self.device
+    memcpy(&model.layout, layout, sizeof(TensorLayout))
+    memcpy(model.data, self.data, MAP_BYTES)
+    return 0
 
 
 cdef int encode(TensorMap self) except -1:

@@ -7,9 +7,9 @@ dtype and device type from the real table, checks that the two agree, and hands 
 
 import sys
 
-from cpython.object cimport PyObject
+from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 from ricci._dlpack cimport DLTensor
 
@@ -58,6 +58,21 @@ cdef Exchange* quickest(Exchange* table) except NULL:
     return &own if usable and table == real else table
 
 
+cdef uint64_t address_of(Exchange* table, PyObject* value) noexcept:
+    """Where an array that `table` has read before is now; 0 if it can no longer be read."""
+    cdef DLTensor tensor
+    if table == &own and tensor_offset and is_plain(value):
+        return 0 if getters[DATA_PTR](<char*>value + tensor_offset, &tensor.data) else <uint64_t>tensor.data
+    if table.view(value, &tensor) != 0:
+        PyErr_Clear()
+        return 0
+    return <uint64_t>tensor.data + tensor.byte_offset
+
+
+cdef inline bint is_plain(PyObject* value) noexcept:
+    return <void*>value.ob_type == plain_types[0] or <void*>value.ob_type == plain_types[1]
+
+
 cdef bint find_getters() except -1:
     import ctypes
     import os
@@ -94,7 +109,7 @@ cdef inline int read(PyObject* value, DLTensor* tensor) noexcept:
             return -1
         locate_tensor(<object>value)
         return 0
-    if <void*>value.ob_type != plain_types[0] and <void*>value.ob_type != plain_types[1]:
+    if not is_plain(value):
         return real.view(value, tensor)
     if (
         getters[LAYOUT](handle, &layout) or layout != STRIDED

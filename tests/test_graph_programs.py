@@ -1,5 +1,6 @@
 """Plain, replayed, batched and frozen launches must compute the same, on every device."""
 
+import ctypes
 import random
 import threading
 
@@ -177,23 +178,39 @@ def test_a_fault_in_a_batch_names_its_kernel_and_argument(reference):
     assert x.tolist() == [3, 0]
 
 
+ADD = """.version 7.0\n.target sm_70\n.address_size 64\n.entry k(.param .u64 p, .param .u32 c) {
+    .reg .u64 %p; .reg .u32 %c; ld.param.u64 %p, [p]; ld.param.u32 %c, [c]; red.global.add.u32 [%p], %c; }"""
+
+
 @pytest.mark.gpu
 def test_everything_can_be_captured_by_torch_on_first_use(torch):
-    source = ".version 7.0\n.target sm_70\n.address_size 64\n.entry k(.param .u64 p, .param .u32 c) {\n"
-    source += ".reg .u64 %p; .reg .u32 %c; ld.param.u64 %p, [p]; ld.param.u32 %c, [c]; red.global.add.u32 [%p], %c; }"
-    total, captured = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
-    doomed = [ricci.zeros(1 << 25, "float32"), ricci.Batch(), ricci.load(source)]
-    doomed[1].add(doomed[2]["k"][1, 1], total, 0)
-    doomed.append(doomed[1].graph())
+    def still_capturing():
+        status, stream = ctypes.c_int(), ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        return ctypes.CDLL("libcuda.so.1").cuStreamIsCapturing(stream, ctypes.byref(status)) == 0 and status.value == 1
+
+    total, captured, batch = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph(), ricci.Batch()
+    module = ricci.load(ADD)
+    module["k"].configure(1, 1, replay=True)(total, 0)
+    batch.add(module["k"][1, 1], total, 0)
+    doomed = [ricci.zeros(1 << 25, "float32"), ricci.pinned(8, "int8"), ricci.Stream(), ricci.Event().record()]
+    doomed += [batch.graph(), module, ricci.load(ADD)]
+    doomed[4].launch()
     with torch.cuda.graph(captured):
-        kernel, batch = ricci.load(source)["k"], ricci.Batch()
+        kernel = ricci.load(ADD)["k"]
+        assert still_capturing()
         kernel.configure(1, 1, replay=True)(total, 1)
         for _ in range(3):
             batch.add(kernel[1, 1], total, 10)
             batch.submit()
+        assert still_capturing()
         batch.add(kernel[1, 1], total, 100)
-        batch.graph().launch()
-        doomed.clear()
+        graph = batch.graph()
+        graph.launch()
+        assert still_capturing()
+        while doomed:
+            name = repr(doomed[-1])
+            doomed.pop().close()
+            assert still_capturing(), name
     assert total.item() == 0
     for _ in range(2):
         captured.replay()

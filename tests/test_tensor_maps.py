@@ -51,6 +51,18 @@ def test_im2col_corners_go_width_first(standin):
     assert encoded(standin) == want
 
 
+def test_a_tensors_layout_is_encoded_once_and_then_only_readdressed(standin):
+    first, second = (strided((24, 40), (48, 1)) for _ in range(2))
+    ricci.TensorMap(strided((2, 8), (8, 1)), (1, 4))  # the first of a type is read with more care
+    standin.log()
+    maps = [ricci.TensorMap(each, box) for each, box in ((first, (3, 4)), (second, (3, 4)), (second, (5, 4)))]
+    assert [call["arguments"][5] for call in standin.log("encode")] == [[4, 3], [4, 5]]
+    assert [int.from_bytes(bytes(each)[:8], "little") for each in maps[:2]] == [first.backing.ptr, second.backing.ptr]
+    second.tensor.data += 4
+    with pytest.raises(ricci.ArgumentError, match="multiple of 16"):
+        ricci.TensorMap(second, (3, 4))
+
+
 def test_every_dtype(standin):
     types = {"uint8": 0, "int8": 0, "bool": 0, "float8_e4m3fn": 0, "uint16": 1, "int16": 1, "uint32": 2, "int32": 3}
     types |= {"uint64": 4, "complex64": 4, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
@@ -311,6 +323,16 @@ def through_the_driver(driver, arguments, window):
         corners = narrow(*window[0]), narrow(*window[1])
         code = driver.cuTensorMapEncodeIm2col(*head, *corners, *window[2:], narrow(*steps), *options)
     return None if code else target
+
+
+@pytest.mark.gpu
+def test_a_layout_seen_before_gives_the_bytes_of_a_new_encoding(torch):
+    if ricci.device().compute_capability < (9, 0):
+        pytest.skip("needs sm_90")
+    for rows in (4, 511, 513, 40000):
+        for tensor in [torch.empty(rows + skip, 64, device="cuda")[skip:] for skip in (0, 1, 3, 50000)]:
+            raw = ricci.create_tensor_map(7, 2, tensor.data_ptr(), [64, rows], [256], [16, 2], [1, 1], 0, 2, 0, 0)
+            assert bytes(ricci.TensorMap(tensor, (2, 16), swizzle=64)) == bytes(raw)
 
 
 @pytest.mark.gpu
