@@ -15,6 +15,8 @@ def test_snippets_print_what_their_comments_say(device, page, monkeypatch, capsy
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "ricci.compile" in code:
         pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+    if "import torch" in code:
+        pytest.importorskip("torch")
     exec(code, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)
 
