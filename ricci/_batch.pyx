@@ -53,7 +53,7 @@ cdef class Batch:
         if type(launcher) is not Launcher:
             raise ArgumentError(
                 f"Batch.add takes a launcher and then its arguments; got {describe(launcher)}. "
-                "Write batch.add(kernel[grid, block], x, y)."
+                "Write batch.add(kernel[grid, block], x, y), or batch.add(*template.bind(x, y))."
             )
         require_idle(self)
         self.adding = True
@@ -205,7 +205,7 @@ cdef int add_any(Batch batch, Launcher launcher, tuple args) except -1:
             if device is not recording.sequence.device:
                 raise ArgumentError(
                     f"{launcher.kernel.name} would run on {device}, but this batch is on {recording.sequence.device}. "
-                    "Use one batch for each device."
+                    "Use one batch for each device, and add a launch without arrays inside `with device:`."
                 )
             append(recording, launcher, args, pointers)
             batch.recording = recording

@@ -229,6 +229,10 @@ cdef int forget_functions(list functions) except -1:
     return 0
 
 
+def forget(Function function not None):
+    forget_functions([function])
+
+
 def clear_cache():
     for key in list(cache):
         evict(key)

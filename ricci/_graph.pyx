@@ -3,10 +3,9 @@
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from ricci._allocation cimport ArrayBase
 from ricci._device cimport Active
 from ricci._executable cimport Executable
 from ricci._operands cimport Operands, drop_operands, start_operands
@@ -58,13 +57,8 @@ cdef class Graph:
         """Puts `new` wherever `old` is used, in tensor maps and packs too. On an error, nothing has changed."""
         require_open(self)
         before, after = require_array(old), require_array(new)
-        if (before.shape, before.code) != (after.shape, after.code):
-            raise ArgumentError(
-                f"replace: the old array is {dtypes.name_of(before.code)} {before.shape}, but the new one is "
-                f"{dtypes.name_of(after.code)} {after.shape}. Make a new graph for it."
-            )
-        if before.span[0] == before.span[1]:
-            return
+        if before.shape == after.shape and before.code == after.code and 0 in before.shape:
+            return  # a graph has no use for an empty array
         if self.recording is None:
             raise not_used()
         self.recording, self.installed = rebound(self.recording, before, after), None
@@ -102,7 +96,7 @@ cdef object new_graph(Recording recording):
         return graph
     start_operands(&operands, recording.stream)
     try:
-        recording.read_arrays(&operands)  # refuses those that have moved
+        recording.read_arrays(&operands, None)  # refuses those that have moved
     finally:
         drop_operands(&operands)
     graph.executable = Executable(recording.sequence)
@@ -140,48 +134,49 @@ cdef Recording rebound(Recording recording, object old, object new):
     cdef Recording fresh = recording.copy()
     cdef Use* use
     cdef Py_ssize_t index
-    cdef bint found = False
-    offsets = set()
+    offsets, others, spans = set(), [], set()
     for index in range(recording.count):
         use = &recording.uses[index]
         offsets.add(use.offset)
-        if is_use_of(use, old):
-            rebind(fresh, use, old, new)
-            found = True
+        shape, strides, code, (low, high) = recording.forms[<size_t>use.array]
+        span = use.address + low, use.address + high
+        if use.array == <PyObject*>old.array or (use.address, shape, strides, code) == (
+            old.address, old.shape, old.strides, old.code
+        ):
+            if (shape, code) != (new.shape, new.code):
+                raise ArgumentError(
+                    f"replace: the old array is {dtypes.name_of(code)} {shape}, but the new one is "
+                    f"{dtypes.name_of(new.code)} {new.shape}. Make a new graph for it."
+                )
+            rebind(fresh, use, strides, new)
+            spans.add(span)
         else:
             fresh.carry_over(recording, use)
-    if not found:
+            others.append((<str>use.slot.label, span))
+    if not spans:
         raise not_used()
-    refuse_raw_addresses(recording, offsets, old.address + old.span[0], old.address + old.span[1])
+    for start, end in spans:
+        for label, (low, high) in others:
+            if low < end and start < high:
+                raise overlapping(label)
+        refuse_raw_addresses(recording, offsets, start, end)
+    for label, (low, high) in others:
+        if low < new.address + new.span[1] and new.address + new.span[0] < high:
+            raise ArgumentError(
+                f"replace: the new array overlaps {label}, and the two could never be told apart again. "
+                "To swap two arrays, go through a third."
+            )
     fresh.freeze()
     return fresh
 
 
-cdef bint is_use_of(Use* use, object old) except -1:
-    """Whether this is the old array. Raises if it is another view of its memory."""
-    if use.array == <PyObject*>old.array:
-        return True
-    cdef int64_t low = 0, high
-    if use.allocation != NULL:  # it may be closed
-        array = <ArrayBase>use.array
-        high, form = array.nbytes, (array.shape, None, array.code)
-    else:
-        other = find_array(<object>use.array, <str>use.slot.label)
-        (low, high), form = other.span, (other.shape, other.strides, other.code)
-    if use.address == old.address and form == (old.shape, old.strides, old.code):
-        return True
-    if use.address + low < old.address + old.span[1] and old.address + old.span[0] < use.address + high:
-        raise overlapping(<str>use.slot.label)
-    return False
-
-
-cdef int rebind(Recording fresh, Use* use, object old, object new) except -1:
+cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1:
     cdef Operands operands
     value = new.array
     if type(<object>use.value) is TensorMap:
         value = (<object>use.value).rebind(value)
     elif type(<object>use.value) is Strided:
-        if new.strides != old.strides:
+        if new.strides != strides:
             raise ArgumentError(f"{<str>use.slot.label}: the new array has other strides, and the kernel's are frozen.")
         value = strided(value)
     start_operands(&operands, fresh.stream)

@@ -29,8 +29,8 @@ cdef class Recording:
     cdef object stream  # the one that its launchers were configured with
     cdef bint is_usual  # all its arrays are `Array`s, or tensors on a GPU with the one table `exchange`
     cdef Exchange* exchange
-    cdef list allocations  # each once; only when frozen
-    cdef dict storages  # of its torch tensors, by their ids; likewise
+    cdef dict forms  # once frozen: the shape, strides, dtype and span of each array, by its id
+    cdef Py_ssize_t distinct  # the uses before this one name every array
 
     cdef Use* new_use(self) except NULL
     cdef int note_value(self, Slot* slot, size_t offset, object value) except -1
@@ -38,6 +38,6 @@ cdef class Recording:
     cdef Recording copy(self)
     cdef int carry_over(self, Recording other, Use* use) except -1
     cdef int freeze(self) except -1
-    cdef int read_arrays(self, Operands* operands) except -1
+    cdef int read_arrays(self, Operands* operands, list spans) except -1
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1
     cdef int order_and_run(self, object stream, Executable frozen, bint is_stale) except -1

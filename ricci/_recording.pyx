@@ -1,6 +1,6 @@
 """A sequence of launches with the arrays in it, which are ordered like those of one launch when it runs."""
 
-import sys
+from bisect import bisect_right
 
 cimport cython
 from cpython.exc cimport PyErr_Clear
@@ -16,7 +16,6 @@ from ricci._executable cimport cached
 from ricci._operands cimport (
     add_operand,
     drop_operands,
-    lend_operands,
     mapped_address,
     order_after,
     order_before,
@@ -39,6 +38,7 @@ from ricci._views cimport (
     read_array,
 )
 
+from ricci._transfer import find_array
 from ricci.errors import ArgumentError
 
 cdef Ambient* around = ambient()
@@ -104,7 +104,7 @@ cdef class Recording:
     cdef Recording copy(self):
         """With the same launches, and no arrays yet."""
         cdef Recording other = Recording(self.sequence.device)
-        other.sequence, other.stream, other.storages = self.sequence.copy(), self.stream, {}
+        other.sequence, other.stream, other.forms = self.sequence.copy(), self.stream, {}
         other.is_usual, other.exchange = self.is_usual, self.exchange
         return other
 
@@ -113,32 +113,33 @@ cdef class Recording:
         self.owners += (<object>use.value, <object>use.array, <object>use.slot.layout)
         if use.allocation != NULL:
             self.owners.append(<object>use.allocation)
-        elif id(<object>use.array) in other.storages:
-            self.storages[id(<object>use.array)] = other.storages[id(<object>use.array)]
+        self.forms[<size_t>use.array] = other.forms[<size_t>use.array]
         self.new_use()[0] = use[0]
         return 0
 
     cdef int freeze(self) except -1:
-        """Holds on to the memory itself, which a tensor may give up, and lists each allocation once."""
+        """Notes each array's form, and moves its first use to the front, so that a launch checks it once."""
         cdef Py_ssize_t index
-        self.storages = self.storages or {}
-        allocations, tensor = {}, getattr(sys.modules.get("torch"), "Tensor", ())
+        cdef Use use
+        self.forms, seen = self.forms or {}, set()
         for index in range(self.count):
-            array = <object>self.uses[index].array
-            if self.uses[index].allocation != NULL:
-                allocations[<size_t>self.uses[index].allocation] = <object>self.uses[index].allocation
-            elif isinstance(array, tensor) and id(array) not in self.storages:
-                self.storages[id(array)] = array.untyped_storage()
-        self.allocations = list(allocations.values())
+            use = self.uses[index]
+            if <size_t>use.array not in self.forms:
+                self.forms[<size_t>use.array] = form_of(<object>use.array, use.allocation != NULL, <str>use.slot.label)
+            if (<size_t>use.array, use.address) not in seen:
+                self.uses[index], self.uses[len(seen)] = self.uses[len(seen)], use
+                seen.add((<size_t>use.array, use.address))
+        self.distinct = len(seen)
         return 0
 
-    cdef int read_arrays(self, Operands* operands) except -1:
-        """Reads them again, since their streams are those of now."""
+    cdef int read_arrays(self, Operands* operands, list spans) except -1:
+        """Reads them again, since their streams are those of now. `spans` gets what each launch may touch."""
         cdef Reader reader
         cdef View view
         cdef Use* use
         cdef Py_ssize_t index
-        for index in range(self.count):
+        starts = [self.sequence.nodes[index].offset for index in range(len(spans or ()))]
+        for index in range(self.count if spans is not None or self.forms is None else self.distinct):
             use = &self.uses[index]
             if use.allocation != NULL:
                 keeper = <object>use.allocation
@@ -149,15 +150,15 @@ cdef class Recording:
             else:
                 find_reader(<object>use.array, &reader)
                 keeper = read_array(<object>use.array, &reader, &view, <object>operands.stream, <str>use.slot.label)
-                # A frozen graph holds the memory that a tensor had, and goes on using it.
-                if self.allocations is None and (view.address != use.address or view.empty):
-                    raise ArgumentError(
-                        f"{<str>use.slot.label}: this array has moved in memory since it was added. "
-                        "Discard the batch with close(), and add its launches again."
-                    )
-                if view.address != use.address and self.sequence.device.is_reference:
-                    raise ArgumentError(f"{<str>use.slot.label}: this array has moved in memory. Make the graph again.")
+                if view.address != use.address:
+                    remedy = "Discard the batch with close(), and add its launches again."
+                    if self.forms is not None:
+                        remedy = "Call graph.replace(x, x), or make the graph again."
+                    raise ArgumentError(f"{<str>use.slot.label}: this array has moved in memory since. {remedy}")
             add_operand(operands, &view, keeper, NULL, <str>use.slot.label)
+            if spans is not None and not view.empty:
+                span = <object>use.slot.label, view.address + view.low, view.address + view.high, view.readonly
+                spans[bisect_right(starts, use.offset) - 1].append(span)
         return 0
 
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1:
@@ -174,23 +175,31 @@ cdef class Recording:
         cdef Device device = self.sequence.device
         start_operands(&operands, stream)
         try:
-            self.read_arrays(&operands)
+            spans = [[] for _ in range(self.sequence.count)] if device.is_reference else None
+            self.read_arrays(&operands, spans)
             enter(device, &saved)
             try:
                 queue = order_before(&operands, device)
                 try:
                     if device.is_reference:
-                        lend_operands(&operands, device)
+                        device.driver.lend(*spans)
                     launch_sequence(self.sequence, queue.handle, frozen, is_stale)
                 finally:
                     if device.is_reference:
-                        lend_operands(NULL, device)
+                        device.driver.lend()
                     order_after(&operands, queue)
             finally:
                 leave(device, saved)
         finally:
             drop_operands(&operands)
         return 0
+
+
+cdef tuple form_of(object array, bint is_own, str label):
+    if is_own:  # it may be closed
+        return array.shape, None, (<ArrayBase>array).code, (0, array.nbytes)
+    found = find_array(array, label)
+    return found.shape, found.strides, found.code, found.span
 
 
 cdef inline bint is_on(PyObject* allocation, PyObject* device, CUstream stream) noexcept:
@@ -218,12 +227,7 @@ cdef inline bint find_usual_stream(Recording self, CUstream* stream) except -1:
         PyErr_Clear()
         return False
     stream[0] = canonical(<size_t>handle)
-    if self.allocations is not None:
-        for allocation in self.allocations:
-            if not is_on(<PyObject*>allocation, device, stream[0]):
-                return False
-        return True
-    for index in range(self.count):
+    for index in range(self.count if self.forms is None else self.distinct):
         use = &self.uses[index]
         if use.allocation != NULL:
             if not is_on(use.allocation, device, stream[0]):

@@ -75,7 +75,8 @@ def _about_the_box(rule: str, layout: dict[str, Any], axis: int, limit: int, bit
         f"the corners of axis {layout['rank'] - 1 - spatial} are {layout['lower'][axis]} and {layout['upper'][axis]}"
     )
     return {
-        "box": f"{box}, but must be from 1 to {limit:,}. Copy a larger tile in several parts.",
+        "box": f"{box}, but must be from 1 to {limit:,}. "
+        + ("Copy a larger tile in several parts." if value > 0 else "Use 1 for an axis that the tile does not span."),
         "inner box": f"{inner}, but the innermost must be a multiple of 16 bytes. Use {_rounded_up(value, step)}.",
         "swizzle span": f"{inner}, but the innermost must fit the swizzle's {limit} bytes. "
         f"Use {limit * 8 // bits} or less{', or a wider swizzle' * (limit < 128)}.",

@@ -176,6 +176,9 @@ def test_a_fault_in_a_batch_names_its_kernel_and_argument(reference):
             for index in (0, 2, 1):
                 batch.add(kernel[1, 1], x, index)
     assert x.tolist() == [3, 0]
+    with pytest.raises(ricci.CudaError, match="past the end of argument 1"), ricci.Batch() as batch:
+        batch.add(kernel[1, 1], x, 1)
+        batch.add(kernel[1, 1], x[:1], 1)  # the first launch's memory is not this one's
 
 
 ADD = """.version 7.0\n.target sm_70\n.address_size 64\n.entry k(.param .u64 p, .param .u32 c) {

@@ -262,6 +262,7 @@ def test_what_replace_refuses_changes_nothing(standin, kernel):
         (other, np.zeros(8, "float32"), "not pinned"),
         (other, 5, "two arrays"),
         (floats(8), other, "not used in this graph"),
+        (other, raw, "the new array overlaps echo, argument 1"),
         (whole, floats(8), "argument 1 .* overlaps the old array"),
         (raw, floats(8), "the raw address in echo, argument 1 .* overlaps"),
     ):
@@ -302,3 +303,28 @@ def test_a_batch_is_not_shared_between_threads_while_one_adds(standin, kernel):
     batch.add(kernel[1, 1], None, Slow())
     assert (len(errors), len(batch)) == (1, 1)
     batch.close()
+
+
+def test_a_graph_refuses_a_tensor_that_has_moved_until_it_is_replaced_by_one_of_the_frozen_shape(standin, kernel):
+    tensor, batch = ExchangeArray(floats(64), (8,)), ricci.Batch()
+    batch.add(kernel[1, 1], tensor, 8)
+    graph = batch.graph()
+    tensor.tensor.data += 32
+    tensor.shape[0] = 2
+    for attempt, message in (
+        (graph.launch, "has moved"),
+        (lambda: graph.replace(tensor, floats(2)), r"float32 \(8,\)"),
+    ):
+        with pytest.raises(ricci.ArgumentError, match=message):
+            attempt()
+    tensor.shape[0] = 8
+    graph.replace(tensor, tensor)
+    graph.launch()
+    assert [each["parameters"][0] for each in standin.log("launch")] == [address(tensor.tensor.data).hex()]
+
+
+def test_an_empty_tensor_has_not_moved(standin, kernel):
+    batch = ricci.Batch()
+    batch.add(kernel[1, 1], ExchangeArray(floats(), (0,)), 3)
+    batch.graph().launch(ricci.Stream())
+    assert numbers(standin) == [3]

@@ -133,3 +133,12 @@ def test_tma_passes_32_bits(torch):
     assert torch.equal(out[-512:, -64:], corner.T)
     del x, corner, out
     torch.cuda.empty_cache()
+
+
+def test_tma_views_may_lie_side_by_side_but_not_on_each_other(reference):
+    whole = np.arange(8 * 20, dtype="float32").reshape(8, 20)
+    for out in (whole[:, :8], whole[:, 4:12]):
+        with pytest.raises(ricci.ArgumentError, match="out overlaps x"):
+            ricci.templates.tma_transpose()(whole[:, :8], out)
+    ricci.templates.tma_transpose()(whole[:, :8], whole[:, 8:16])
+    assert (whole[:, 8:16] == whole[:, :8].T).all()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from ricci._driver import Driver
@@ -16,9 +17,9 @@ class ReferenceDriver(Driver):
             raise failure  # such as KeyboardInterrupt
         return failure or super().error(code, doing, remedy)
 
-    def lend(self, arrays: Iterable[tuple[str, int, int, bool]]) -> None:
-        """Makes arrays (label, start, end, whether read-only) valid memory for this thread's next launches."""
-        launch.lent.arrays = [launch.Lent(*each) for each in arrays]
+    def lend(self, *launches: Iterable[tuple[str, int, int, bool]]) -> None:
+        """Makes arrays (label, start, end, whether read-only) valid memory for this thread's next launches, in turn."""
+        launch.lent.turns = itertools.cycle([[launch.Lent(*each) for each in arrays] for arrays in launches])
 
 
 def open_driver() -> ReferenceDriver:

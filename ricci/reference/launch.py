@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ricci.errors import PtxError
@@ -43,7 +43,7 @@ class Lent(NamedTuple):
 
 
 class _LentArrays(threading.local):
-    arrays: list[Lent] = []  # noqa: RUF012  (only ever replaced)
+    turns: Iterator[list[Lent]] = iter(())
 
 
 lent = _LentArrays()
@@ -63,7 +63,7 @@ if hasattr(os, "register_at_fork"):
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     _refuse_unsupported(kernel)
-    run = Run(kernel, shape, arguments, lent.arrays)
+    run = Run(kernel, shape, arguments, next(lent.turns, []))
     try:
         with _turn:
             while (reason := run.machine.resume()) == Reason.REQUESTED:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from typing import Any
 
+from ricci import _executable
 from ricci._device import Device, device
 from ricci._launch import KernelBase
 from ricci._library import Function
@@ -70,7 +72,10 @@ class Kernel(KernelBase):
                 raise ArgumentError("A driver before CUDA 12.4 cannot list a function's parameters. Pass a signature.")
             sizes = [param.size for param in signatures.parse(signature)]
         entry = Entry(borrowed.name or f"function {operator.index(handle):#x}", tuple(map(Parameter, sizes)))
-        return cls._make(borrowed, entry, signature)
+        kernel = cls._make(borrowed, entry, signature)
+        # Once the kernel is gone, its owner may reuse the handle for other code.
+        weakref.finalize(kernel, _executable.forget, borrowed).atexit = False
+        return kernel
 
     @property
     def attributes(self) -> Attributes:

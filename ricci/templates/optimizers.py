@@ -51,7 +51,9 @@ _adam = functools.cache(Adam)
 
 
 def _coefficients(step: Any, lr: Any, betas: Any, eps: Any, weight_decay: Any, decoupled: Any) -> tuple[float, ...]:
-    if not isinstance(step, numbers.Integral) or not 1 <= int(step) < 2**63:
+    if not isinstance(decoupled, bool):
+        raise ArgumentError(f"adam: decoupled is {describe(decoupled)}. Pass True or False.")
+    if isinstance(step, bool) or not isinstance(step, numbers.Integral) or not 1 <= int(step) < 2**63:
         raise ArgumentError(f"adam: step is {describe(step)}. Pass an integer that counts from 1.")
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise ArgumentError(f"adam: betas is {describe(betas)}. Pass two numbers, such as (0.9, 0.999).")

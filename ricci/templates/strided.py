@@ -42,6 +42,8 @@ class Axis(NamedTuple):
 
 
 class StridedCopy(Template):
+    _takes_strides = True
+
     def __init__(self, element: Element) -> None:
         self._element = element
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * tuning.STRIDED_UNROLL

@@ -28,6 +28,8 @@ class Template(ABC):
         Its text, which needs no driver.
     """
 
+    _takes_strides = False
+
     def __init__(self, code: Builder, signature: Sequence[str], arguments: Sequence[str]) -> None:
         self.ptx = code.text()
         self._name = code.name
@@ -46,7 +48,8 @@ class Template(ABC):
     def bind(self, *args: Any, **options: Any) -> Bound:
         """Checks a call, and returns its launcher followed by the kernel's arguments: `batch.add(*t.bind(...))`."""
         if options:
-            raise ArgumentError(f"{self._name} has no option {next(iter(options))!r}. Pass arguments by position.")
+            remedy = "Call it inside `with stream:`." if "stream" in options else "Pass arguments by position."
+            raise ArgumentError(f"{self._name} has no option {next(iter(options))!r}. {remedy}")
         self._check_count(args)
         return self._bind(*args)
 
@@ -69,6 +72,8 @@ class Template(ABC):
             raise ArgumentError(f"{label}: expected an array, got {describe(value)}. Make one with ricci.array().")
         if found.code != element.code:
             raise _refusals.wrong_dtype(label, element.code, found.code, found.array)
+        if not (found.contiguous or self._takes_strides):
+            raise ArgumentError(f"{label}: this view is not C-contiguous. Copy it first, as with strided_copy.")
         return found
 
     def _check_shapes(self, arrays: dict[str, Found]) -> None:

@@ -35,6 +35,8 @@ def tma_transpose(dtype: object = "float32") -> TmaTranspose:
 class Tiled(Template):
     """Its kernel takes a tensor map of each array, and how tiles are walked. A block moves one tile."""
 
+    _takes_strides = True
+
     def __init__(
         self, code: Builder, element: Element, box: tuple[int, int], swizzle: int, tile: tuple[int, int], band: int
     ) -> None:
@@ -56,15 +58,25 @@ class Tiled(Template):
                 f"{self._name}: a row of out has {row} bytes, but TMA writes in units of 16 and would overrun it. "
                 "Pad the rows to a multiple of 16 bytes, or use strided_copy."
             )
-        if x.contiguous and out.contiguous and overlap(x, out):
+        if overlap(x, out) and not self._side_by_side(x, out):
             raise self._overlap_error("out", "x")
         down, across = map(ceil_div, x.shape, self._tile)
         bands = ceil_div(down, self._band)
         band = ceil_div(down, bands)
-        return self.kernel[bands * band * across], self._map(x), self._map(out), across, band
+        return self.kernel[bands * band * across], self._map("x", x), self._map("out", out), across, band
 
-    def _map(self, found: Found) -> ricci.TensorMap:
-        return ricci.TensorMap(found.array, self._box, swizzle=self._swizzle, l2_promotion=tuning.TMA_L2_PROMOTION)
+    def _side_by_side(self, x: Found, out: Found) -> bool:
+        """Whether they are different columns of one wider array."""
+        if not x.strides or not out.strides or not 0 < x.strides[0] == out.strides[0]:
+            return False
+        shift = (out.address - x.address) % x.strides[0]
+        return x.shape[1] * self._element.size <= shift <= x.strides[0] - out.shape[1] * self._element.size
+
+    def _map(self, name: str, found: Found) -> ricci.TensorMap:
+        try:
+            return ricci.TensorMap(found.array, self._box, swizzle=self._swizzle, l2_promotion=tuning.TMA_L2_PROMOTION)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self._name}, argument {name}: {str(error).removeprefix('TensorMap: ')}") from None
 
     def _result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape
