@@ -25,7 +25,7 @@ LENGTHS = [0, 1, 3, 17, 1025, 40_001]
 
 
 def test_every_template_is_listed_here():
-    assert {*FORMS, "cast", "Template"} == set(templates.__all__)
+    assert {*FORMS, "cast", "ring_append", "Template"} == set(templates.__all__)
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -3,6 +3,7 @@
 from ricci.templates.elementwise import axpy, cast, fill, vector_add
 from ricci.templates.optimizers import adam
 from ricci.templates.reductions import max, sum, sum_of_squares
+from ricci.templates.ring import ring_append
 from ricci.templates.strided import strided_copy
 from ricci.templates.template import Template
 from ricci.templates.tma import tma_copy, tma_transpose
@@ -14,6 +15,7 @@ __all__ = [
     "cast",
     "fill",
     "max",
+    "ring_append",
     "strided_copy",
     "sum",
     "sum_of_squares",
