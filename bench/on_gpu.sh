@@ -21,5 +21,5 @@ names=${TESTS-$(basename -s .py tests/test_*.py | cut -c 6-)}
 printf '%s\n' $names | grep -vx on_gpu | xargs -r -P "$(nproc)" -I NAME bash -c 'run_tests NAME' || status=1
 if grep -qw on_gpu <<<"$names"; then run_tests on_gpu || status=1; fi
 time python -m ricci doctor || status=1
-for name in ${BENCHES-launch tensormap templates reference}; do python "bench/$name.py" || status=1; done
+for name in ${BENCHES-launch tensormap templates ring reference}; do python "bench/$name.py" || status=1; done
 exit $status
