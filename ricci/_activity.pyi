@@ -1,0 +1,23 @@
+from typing import TypeAlias, final
+
+_Dims: TypeAlias = tuple[int, int, int]
+
+SAMPLES_KEPT: int
+LAUNCHES_KEPT: int
+LAUNCH_FORMAT: str
+LEND_BUFFER: int
+READ_BUFFER: int
+WALL_CLOCK: int
+IGNORE: int
+
+@final
+class Tally:
+    def add(self, name: bytes, start: int, end: int, grid: _Dims, block: _Dims, shared: int) -> None: ...
+    @property
+    def lost(self) -> int: ...
+    def kernels(self) -> list[tuple[int, bytes, int, int, bytes, _Dims, bool, _Dims, int]]: ...
+    def launches(self) -> bytearray: ...
+
+def listen(tally: Tally, get_next_record: int) -> None: ...
+def stop_listening() -> None: ...
+def record_offsets() -> dict[str, int]: ...
