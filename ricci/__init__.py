@@ -34,6 +34,8 @@ from ricci.runtime.structs import pack
 
 if TYPE_CHECKING:
     from ricci import templates as templates
+    from ricci.profiler.benchmark import benchmark
+    from ricci.profiler.profile import profile
 
 __all__ = [
     "ArgumentError",
@@ -54,6 +56,7 @@ __all__ = [
     "Stream",
     "TensorMap",
     "array",
+    "benchmark",
     "compile",
     "create_tensor_map",
     "device",
@@ -62,6 +65,7 @@ __all__ = [
     "load",
     "pack",
     "pinned",
+    "profile",
     "strided",
     "synchronize",
     "zeros",
@@ -71,4 +75,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "templates":
         return importlib.import_module(f"ricci.{name}")
+    if name in ("benchmark", "profile"):
+        return getattr(importlib.import_module(f"ricci.profiler.{name}"), name)
     raise AttributeError(f"module 'ricci' has no attribute {name!r}")

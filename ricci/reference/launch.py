@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import threading
+import time
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from ricci.errors import PtxError
 from ricci.ptx.image import Dims
 from ricci.ptx.text import quote_line
-from ricci.reference import _memory, faults, hardware, heap, requests
+from ricci.reference import _memory, faults, hardware, heap, observer, requests
 from ricci.reference._engine import Machine, Reason
 from ricci.reference.decoder import specials
 from ricci.reference.decoder.layout import Extent
@@ -66,10 +67,15 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     run = Run(kernel, shape, arguments, next(lent.turns, []))
     try:
         with _turn:
+            start, began = time.time_ns(), time.perf_counter_ns()
             while (reason := run.machine.resume()) == Reason.REQUESTED:
                 requests.serve(run)
+            end = start + time.perf_counter_ns() - began
         if reason != Reason.FINISHED:
             raise faults.explain(run, reason)
+        if notify := observer.notify:
+            shared = kernel.program.static_shared_bytes + shape.shared
+            notify(kernel.program.kernel.name.encode(), start, end, shape.grid, shape.block, shared)
     except BaseException:
         heap.release_all(run.taken_from_heap)  # nothing is left that would free them
         raise

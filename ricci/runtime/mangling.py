@@ -80,7 +80,7 @@ def _split(text: str, separator: str) -> list[str]:
     return [*parts, text[start:].strip()]
 
 
-def _spelled_out(symbol: str) -> str | None:
+def spelled_out(symbol: str) -> str | None:
     if not symbol.startswith("_Z") or not symbol.isascii() or len(symbol) > _LONGEST_NAME:
         return None
     demangler = _demangler()
@@ -91,11 +91,11 @@ def _spelled_out(symbol: str) -> str | None:
 def readable(symbol: str) -> str:
     """The C++ name of a function or a variable; a symbol that is not mangled stays as it is."""
     function = demangle(symbol)
-    return function.name if function else _spelled_out(symbol) or symbol
+    return function.name if function else spelled_out(symbol) or symbol
 
 
 def demangle(symbol: str) -> Demangled | None:
-    text = _spelled_out(symbol)
+    text = spelled_out(symbol)
     if not text or not text.endswith(")"):
         return None
     *head, tail = _split(text, "(")

@@ -1,0 +1,1 @@
+"""Times kernels: `ricci.profile`, `ricci.benchmark` and the `ricci profile` command."""

@@ -1,0 +1,183 @@
+"""`ricci.profile`: when it records, and what can be asked of it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+
+from ricci import _activity
+from ricci._device import device
+from ricci._wording import counted, describe, suggestion
+from ricci.errors import ArgumentError, NameNotFound, RicciError
+from ricci.profiler import summary, trace
+from ricci.profiler.cupti import Tracing
+from ricci.profiler.summary import KernelTimes
+from ricci.reference import observer
+
+_DISPLACED = (
+    "CUPTI stopped reporting to this profile, so its counts would be too low. Most likely another profiler, such as "
+    "torch.profiler, ran while it did. Run them one after the other, or in separate processes."
+)
+_FORKED = "This profile was running when the process forked. Read it in the parent."
+
+_lock = threading.RLock()
+_running: Profile | None = None
+
+
+class Profile:
+    """Kernel times, from `ricci.profile()`. Reading one that is running waits for the GPUs."""
+
+    def __init__(self, serialize: bool = False) -> None:
+        if not isinstance(serialize, bool):
+            raise ArgumentError(
+                f"profile's serialize is True or False; got {describe(serialize)}. Write `with ricci.profile() as p:`."
+            )
+        self._serialize = serialize
+        self._tallies: dict[bool, _activity.Tally] = {}  # by whether they hold CPU times
+        self._tracing: Tracing | None = None
+        self._dropped = 0
+        self._spoiled = ""
+
+    def start(self) -> Profile:
+        """Starts recording, or resumes it. Returns the profile."""
+        global _running
+        with _lock:
+            if _running is not None:
+                raise RicciError(
+                    "A profile is already running, and a process can have only one. Call its stop() first, "
+                    "or run the script without `ricci profile`."
+                )
+            tallies = self._tallies or {on_cpu: _activity.Tally() for on_cpu in (False, True)}
+            if not device().is_reference:
+                self._tracing = Tracing(tallies[False], self._serialize)
+            self._tallies, _running = tallies, self
+            observer.notify = tallies[True].add
+        return self
+
+    def stop(self) -> None:
+        """Waits for the GPUs in use, takes their last records and lets go of CUPTI. May be repeated."""
+        global _running
+        with _lock:
+            if _running is not self:
+                return
+            tracing, self._tracing = self._tracing, None
+            _running = observer.notify = None
+            if tracing is None:
+                return
+            try:
+                tracing.close()
+            finally:
+                self._dropped += tracing.dropped
+            if tracing.was_displaced:
+                self._spoiled = _DISPLACED
+                raise RicciError(_DISPLACED)
+
+    close = stop
+
+    def __enter__(self) -> Profile:
+        return self if _running is self else self.start()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            self.stop()
+        except RicciError:
+            if error is None:  # or else the block's own error is the cause
+                raise
+
+    @property
+    def kernels(self) -> list[KernelTimes]:
+        """One entry for each kernel, the largest total first."""
+        self._update()
+        found = [each for on_cpu, tally in self._tallies.items() for each in summary.summarize(tally, on_cpu).values()]
+        return sorted(found, key=lambda each: -each.total_us)
+
+    @property
+    def dropped(self) -> int:
+        """Launches that are missing from the results, because CUPTI had no room or no times for them."""
+        with _lock:
+            self._update()
+            running = self._tracing.dropped if self._tracing else 0
+            return self._dropped + running + sum(tally.lost for tally in self._tallies.values())
+
+    def count(self, substring: str = "") -> int:
+        """The launches of kernels whose mangled or demangled name contains `substring`."""
+        return sum(each.count for each in self._matching(substring))
+
+    def mean_us(self, substring: str = "") -> float:
+        """The mean time of those launches. Raises if there are none."""
+        found = self._matching(substring)
+        if not found:
+            names = [each.name for each in self.kernels]
+            hint = suggestion(substring, names) or (" See table() for those that did." if names else " None ran.")
+            raise NameNotFound(f"No kernel with {substring!r} in its name ran in this profile.{hint}")
+        if len({each.on_cpu for each in found}) > 1:
+            raise ArgumentError(
+                f"{substring!r} matches both GPU times and the reference device's CPU times. Read `kernels` instead."
+            )
+        return sum(each.total_us for each in found) / sum(each.count for each in found)
+
+    def table(self) -> str:
+        """A row for each kernel, the largest total first."""
+        return summary.table(self.kernels, self.dropped)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the latest 200,000 launches as a trace for Perfetto."""
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"save takes a path, such as 'trace.json'; got {describe(path)}.")
+        dropped = self.dropped
+        try:
+            with open(path, "w", encoding="ascii") as file:
+                trace.write(file, self._tallies, dropped)
+        except (OSError, ValueError) as error:
+            raise RicciError(f"The trace cannot be written to {path}: {error}. Choose another path.") from None
+
+    def __repr__(self) -> str:
+        if _running is self or self._spoiled or not self._tallies:
+            state = "running" if _running is self else "incomplete" if self._spoiled else "not started"
+        else:
+            state = f"{counted(self.count(), 'launch', 'launches')} of {counted(len(self.kernels), 'kernel')}"
+        return f"<ricci.Profile: {state}>"
+
+    def _matching(self, substring: str) -> list[KernelTimes]:
+        if not isinstance(substring, str):
+            raise ArgumentError(
+                f"Kernels are chosen by part of a name, such as kernel.name; got {describe(substring)}."
+            )
+        return [each for each in self.kernels if summary.matches(each, substring)]
+
+    def _update(self) -> None:
+        if self._spoiled:
+            raise RicciError(self._spoiled)
+        if not self._tallies:
+            raise RicciError("This profile was never started. Use it in a `with` block, or call start().")
+        with _lock:
+            if self._tracing is not None:
+                self._tracing.collect()
+
+
+def profile(serialize: bool = False) -> Profile:
+    """Times every kernel in the process, inside a `with` block or between `start()` and `stop()`.
+
+    With `serialize`, kernels run one at a time. Some drivers report cooperative launches only then.
+    """
+    return Profile(serialize)
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    if _running is not None:
+        with contextlib.suppress(RicciError):
+            _running.stop()
+
+
+def _abandon_in_child() -> None:
+    global _lock, _running
+    if _running is not None:
+        _running._tracing, _running._spoiled = None, _FORKED
+    _lock, _running, observer.notify = threading.RLock(), None, None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_in_child)

@@ -1,0 +1,73 @@
+"""Runs a Python script under a profile, for `ricci profile`."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ricci.errors import ArgumentError, RicciError, SourceNotFound
+from ricci.profiler.profile import Profile
+
+
+def run(script: str, arguments: Sequence[str], output: Path | None, serialize: bool) -> int:
+    """Returns the script's exit code, or 1 if it succeeded and the report did not."""
+    if not os.path.isfile(script):
+        raise SourceNotFound(f"There is no file {script}. Give the script's path, without `python` before it.")
+    if output is not None:
+        output = output.absolute()  # the script may change directory
+        _check_output(output, script)
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    process, profile = os.getpid(), Profile(serialize).start()
+    try:
+        code = _execute(script)
+    finally:
+        # A child that the script forked comes this way too.
+        reported = os.getpid() != process or _report(profile, output)
+    return code or int(not reported)
+
+
+def _check_output(output: Path, script: str) -> None:
+    """Before the script runs, which may take hours."""
+    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
+        raise ArgumentError(f"The trace cannot be written to {output}. Name a file in a folder that you can write to.")
+    if output.exists() and output.samefile(script):
+        raise ArgumentError(f"The trace would overwrite the script {script}. Give -o another path.")
+
+
+def _execute(script: str) -> int:
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0
+
+
+def _report(profile: Profile, output: Path | None) -> bool:
+    problems = []
+    try:
+        profile.stop()
+    except RicciError as error:
+        problems.append(str(error))
+    try:
+        print(profile.table(), file=sys.__stdout__, flush=True)
+        if output is not None:
+            profile.save(output)
+            print(f"Wrote {output}, which opens at https://ui.perfetto.dev", file=sys.__stdout__)
+    except RicciError as error:
+        problems.append(str(error))
+    for problem in dict.fromkeys(problems):
+        print(f"ricci: {problem}", file=sys.stderr)
+    return not problems
