@@ -117,6 +117,9 @@ static int cuDevicePrimaryCtxRetain(uintptr_t* result, int device) {
     standin_contexts |= 1 << device;
     return *result = device + 1, OK;
 }
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+    return *flags = 0, *active = standin_contexts >> device & 1, OK;
+}
 int cuCtxGetCurrent(uintptr_t* result) { return *result = context, OK; }
 int cuCtxSetCurrent(uintptr_t chosen) { ENTER(0); return context = chosen, OK; }
 static int cuCtxGetDevice(int* device) { ENTER(1); return *device = context - 1, OK; }
