@@ -9,7 +9,7 @@ from ricci._allocation cimport ArrayBase
 from ricci._device cimport Device
 from ricci._express cimport Express, express_pack, express_release
 from ricci._graph cimport new_graph
-from ricci._launch cimport Launcher, Recent, check_count, is_usual, prepare
+from ricci._launch cimport Launcher, Recent, check_count, expanded, is_usual, prepare
 from ricci._library cimport Function
 from ricci._operands cimport Operands, drop_operands, operands_device, start_operands
 from ricci._packing cimport POINTER, WORD, Layout, Slot, pack_arguments
@@ -55,6 +55,8 @@ cdef class Batch:
                 f"Batch.add takes a launcher and then its arguments; got {describe(launcher)}. "
                 "Write batch.add(kernel[grid, block], x, y), or batch.add(*template.bind(x, y))."
             )
+        if (<Launcher>launcher).kernel is not None and (<Launcher>launcher).kernel.convention is not None:
+            args = (launcher, *expanded(<Launcher>launcher, PySequence_Fast_ITEMS(args) + 1, len(args) - 1))
         require_idle(self)
         self.adding = True
         try:

@@ -148,7 +148,8 @@ cdef inline bint express_tensor(
         return False
     for axis in range(tensor.ndim - 1, -1, -1):
         if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
-            if not slot.may_be_strided:
+            # A lazily negated view is strided, and starts half way into a complex number.
+            if not slot.may_be_strided or (<uint64_t>tensor.data + tensor.byte_offset) & (tensor.dtype >> 11 & 0x1F):
                 return False
         size *= tensor.shape[axis]
     word[0] = <uint64_t>tensor.data + tensor.byte_offset

@@ -175,7 +175,7 @@ cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1
     value = new.array
     if type(<object>use.value) is TensorMap:
         value = (<object>use.value).rebind(value)
-    elif type(<object>use.value) is Strided:
+    elif type(<object>use.value) is Strided or use.slot.may_be_strided:
         if new.strides != strides:
             raise ArgumentError(f"{<str>use.slot.label}: the new array has other strides, and the kernel's are frozen.")
         value = strided(value)

@@ -1,6 +1,7 @@
 cimport cython
 from cpython.object cimport PyObject
 
+from ricci._convention cimport Convention
 from ricci._device cimport Device
 from ricci._driver cimport Api, CUcontext, CUfunction
 from ricci._executable cimport Executable
@@ -25,6 +26,7 @@ cdef class KernelBase:
     cdef readonly str name
     cdef readonly tuple params
     cdef Layout layout
+    cdef Convention convention  # None if the arguments are the parameters
     cdef BlockRule rule
     cdef list functions  # by device slot
 
@@ -55,6 +57,11 @@ cdef inline bint is_usual(Launcher launcher, Recent* recent, Py_ssize_t count) n
             or has_attributes(shape)
         )
     )
+
+
+cdef inline list expanded(Launcher launcher, PyObject** args, Py_ssize_t count):
+    """The values of the parameters, for a kernel with a convention."""
+    return launcher.kernel.convention.expand(args, count, &launcher.shape, launcher.stream)
 
 
 cdef int check_count(Launcher launcher, Py_ssize_t count) except -1

@@ -3,6 +3,7 @@ from typing import Any, SupportsIndex, TypeAlias, final
 
 from typing_extensions import Self
 
+from ricci._convention import Convention
 from ricci._library import Function
 from ricci._packing import Layout
 
@@ -16,6 +17,7 @@ class KernelBase:
         layout: Layout,
         required_block: tuple[int, int, int] | None,
         max_threads: int | None,
+        convention: Convention | None = None,
     ) -> Self: ...
     @property
     def name(self) -> str: ...

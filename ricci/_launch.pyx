@@ -8,6 +8,7 @@ from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
 from ricci._blocks cimport Ambient, ambient
+from ricci._convention cimport Convention
 from ricci._device cimport Device, current, enter, leave
 from ricci._dlpack cimport Exchange
 from ricci._driver cimport (
@@ -85,10 +86,13 @@ cdef Readers* readers = all_readers()
 cdef class KernelBase:
     """The launching half of `Kernel`. A subclass supplies `_load(device)`, which returns a `Function`."""
 
-    def __cinit__(self, name=None, params=None, layout=None, required_block=None, max_threads=None, *rest):
+    def __cinit__(
+        self, name=None, params=None, layout=None, required_block=None, max_threads=None, convention=None, *rest
+    ):
         if not isinstance(layout, Layout):
             raise ArgumentError("A Kernel cannot be made directly. Use ricci.load(source)[name].")
         self.name, self.params, self.layout = name, params, layout
+        self.convention = <Convention?>convention if convention is not None else None
         self.functions = []
         for axis, extent in enumerate(required_block or ()):
             self.rule.required[axis] = min(extent, 1024)
@@ -99,10 +103,15 @@ cdef class KernelBase:
         if type(shape) is not tuple:
             return new_launcher(self, shape, None)
         cdef tuple entries = <tuple>shape
-        if len(entries) == 2:
+        if len(entries) == 2 and self.convention is None:
             return new_launcher(self, entries[0], entries[1])
         if len(entries) == 1:
             return new_launcher(self, entries[0], None)
+        if self.convention is not None:
+            raise ArgumentError(
+                f"{self.name} fixes its own block, so [...] takes only a grid; got {len(entries)} entries. "
+                "Write kernel[grid], or kernel[(x, y),] for a grid of two axes."
+            )
         raise ArgumentError(
             f"{self.name}[...] takes a grid and a block; got {len(entries)} entries. Write a grid of three axes "
             "as a tuple, and use configure() for shared memory and streams."
@@ -110,6 +119,11 @@ cdef class KernelBase:
 
     def over(self, n, block=None):
         """A launcher with enough blocks for `n` threads. A block has 256, unless the kernel says otherwise."""
+        if self.convention is not None:
+            raise ArgumentError(
+                f"{self.name} works on tiles, so a count of threads does not give its grid. "
+                "Write kernel[(n + tile - 1) // tile]."
+            )
         if block is None and not self.rule.required[0]:
             block = min(self.rule.max_threads or 256, 256)
         cdef Launcher launcher = new_launcher(self, 0, block)
@@ -140,10 +154,13 @@ cdef class KernelBase:
             Launches through a cached graph, which costs the host less and the GPU a little more.
         """
         cdef Launcher launcher = new_launcher(self, grid, block)
-        launcher.shape.shared = read_count(shared, INT_MAX, "shared", self.name)
+        if self.convention is not None and cluster is not None:
+            raise ArgumentError(f"{self.name} has its clusters compiled in. Leave cluster= out.")
+        # A convention has set what its kernel needs, and options only add to that.
+        launcher.shape.shared = max(launcher.shape.shared, read_count(shared, INT_MAX, "shared", self.name))
         read_cluster(cluster, &launcher.shape, self.name)
-        launcher.shape.cooperative = read_flag(cooperative, "cooperative", self.name)
-        launcher.shape.pdl = read_flag(pdl, "pdl", self.name)
+        launcher.shape.cooperative |= read_flag(cooperative, "cooperative", self.name)
+        launcher.shape.pdl |= read_flag(pdl, "pdl", self.name)
         launcher.replays = read_flag(replay, "replay", self.name) and not launcher.shape.pdl  # no node carries pdl
         launcher.stream = read_stream(stream)
         return launcher
@@ -184,12 +201,12 @@ cdef class Launcher:
         raise ArgumentError("A Launcher cannot be made directly. Use kernel[grid, block].")
 
     def __call__(self, *args, **keywords):
-        launch(self, PySequence_Fast_ITEMS(args), len(args), len(keywords), 1)
+        launch_arguments(self, args, len(keywords), 1)
 
     def repeat(self, count, *args):
         """Packs the arguments once and launches `count` times. Ctrl-C interrupts it."""
         times = read_count(count, LLONG_MAX - 1, "the count", "repeat")
-        launch(self, PySequence_Fast_ITEMS(args), len(args), False, times)
+        launch_arguments(self, args, False, times)
 
     @property
     def grid(self):
@@ -216,6 +233,9 @@ cdef inline Launcher new_launcher(KernelBase kernel, object grid, object block):
     if not read_plain_shape(<PyObject*>grid, <PyObject*>block, &kernel.rule, &launcher.shape):
         read_grid(grid, &launcher.shape, kernel.name)
         read_block(block, &kernel.rule, &launcher.shape, kernel.name)
+        if kernel.convention is not None:  # whose block is required, so that its shape is never plain
+            kernel.convention.fit(&launcher.shape)
+            launcher.vectorcall = <void*>call_by_convention
     return launcher
 
 
@@ -234,6 +254,19 @@ cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_cou
     cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count)
     if keywords != NULL or not launch_express(launcher, args, count):
         launch(launcher, args, count, keywords != NULL and len(<tuple>keywords), 1)
+
+
+cdef object call_by_convention(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
+    if keywords != NULL and len(<tuple>keywords):
+        return call_launcher(launcher, args, flagged_count, keywords)  # which refuses them
+    cdef list values = expanded(launcher, args, PyVectorcall_NARGS(flagged_count))
+    return call_launcher(launcher, PySequence_Fast_ITEMS(values), len(values), NULL)
+
+
+cdef int launch_arguments(Launcher launcher, object args, bint has_keywords, long long times) except -1:
+    if launcher.kernel is not None and launcher.kernel.convention is not None and not has_keywords:
+        args = expanded(launcher, PySequence_Fast_ITEMS(args), len(args))
+    return launch(launcher, PySequence_Fast_ITEMS(args), len(args), has_keywords, times)
 
 
 cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:

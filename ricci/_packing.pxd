@@ -21,7 +21,7 @@ cdef struct Slot:
     int exponent_bits
     int64_t lowest
     uint64_t highest
-    uint64_t misalignment  # address bits that must be clear
+    uint64_t misalignment  # bits of an address or an integer that must be clear
     uint32_t dtype  # 0 for any
     bint written
     bint may_be_strided

@@ -53,6 +53,7 @@ cdef class Layout:
             slot.exponent_bits = 8 if param.dtype == "bfloat16" else 5
             slot.dtype = param._code
             slot.written = param._written
+            slot.may_be_strided = param._strided
             self.count += 1
 
     def __dealloc__(self):
@@ -173,6 +174,8 @@ cdef inline int pack_integer(Slot* slot, object value, char* target) except -1:
         bits = value
     elif overflow or small < slot.lowest or (small > 0 and bits > slot.highest):
         raise refusals.out_of_range(<str>slot.label, value, slot.lowest, slot.highest)
+    if bits & slot.misalignment and slot.kind == INTEGER:
+        raise refusals.not_divisible(<str>slot.label, value, slot.misalignment + 1)
     if bits & slot.misalignment and slot.kind == POINTER:
         raise refusals.misaligned(<str>slot.label, bits, slot.misalignment + 1)
     store_bits(bits, slot.size, target)
@@ -266,7 +269,7 @@ cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* targe
     keeper = read_array(array, reader, &view, <object>operands.stream, <str>slot.label)
     if slot.dtype and view.dtype != slot.dtype:
         raise refusals.wrong_dtype(<str>slot.label, slot.dtype, view.dtype, array)
-    if not (view.contiguous or may_be_strided):
+    if not (view.contiguous or may_be_strided or slot.may_be_strided):
         shape = [view.shape[axis] for axis in range(view.ndim)]
         strides = [view.strides[axis] for axis in range(view.ndim)]
         raise refusals.not_contiguous(<str>slot.label, array, shape, strides)

@@ -105,6 +105,13 @@ def misaligned(label: str, address: int, alignment: int) -> ArgumentError:
     )
 
 
+def not_divisible(label: str, value: int, divisor: int) -> ArgumentError:
+    return ArgumentError(
+        f"{label}: the kernel was specialized for a multiple of {divisor}, but got {value}. "
+        "Compile it for this value, or list the argument in do_not_specialize."
+    )
+
+
 def read_only(label: str, array: object) -> ArgumentError:
     return ArgumentError(
         f"{label}: this {type_name(array)} is read-only, but the pointer is not const. "

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import operator
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from ricci import _executable
+from ricci._convention import Convention
 from ricci._device import Device, device
 from ricci._launch import KernelBase
 from ricci._library import Function
@@ -18,6 +20,9 @@ from ricci.ptx.image import Entry, Parameter
 from ricci.runtime import mangling
 from ricci.runtime import signature as signatures
 from ricci.runtime.code import Code
+from ricci.runtime.params import Param
+
+_K = TypeVar("_K", bound="Kernel")
 
 
 class Attributes(dict[str, int]):
@@ -50,13 +55,27 @@ class Kernel(KernelBase):
         params = signatures.resolve(entry, signature)
         demangled = mangling.demangle(entry.name)
         labels = signatures.labels(demangled.name if demangled else entry.name, "argument", params)
+        kernel = cls._assemble(entry, params, params, labels, None)
+        kernel._source, kernel._signature = source, signature
+        if isinstance(source, Code):
+            source.kernels.add(kernel)
+        return kernel
+
+    @classmethod
+    def _assemble(
+        cls: type[_K],
+        entry: Entry,
+        arguments: Sequence[Param],
+        params: Sequence[Param],
+        labels: Sequence[str],
+        convention: Convention | None,
+    ) -> _K:
+        """`arguments` are what the caller passes, and `params` what the binary takes."""
         # The driver places each parameter itself, so here they need only be aligned for the CPU.
         offsets = list(itertools.accumulate((-(-param.size // 8) * 8 for param in params), initial=0))
         layout = Layout(params, labels, offsets, offsets[-1])
-        kernel = cls(entry.name, params, layout, entry.required_block, entry.max_threads)
-        kernel._source, kernel._entry, kernel._signature = source, entry, signature
-        if isinstance(source, Code):
-            source.kernels.add(kernel)
+        kernel = cls(entry.name, tuple(arguments), layout, entry.required_block, entry.max_threads, convention)
+        kernel._entry = entry
         return kernel
 
     @classmethod

@@ -35,8 +35,9 @@ class Param:
     dtype: str | None = None
     _kind: Kind = "sized"
     _range: tuple[int, int] = (0, 2**64 - 1)
-    _alignment: int = 1  # of what it points to
+    _alignment: int = 1  # of what it points to; for an integer, a power of two that must divide it
     _written: bool = False
+    _strided: bool = False  # takes a view without ricci.strided
 
     @property
     def _code(self) -> int:
