@@ -26,6 +26,7 @@ from ricci._version import __version__ as __version__
 from ricci._views import strided
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
 from ricci.interop.frontend import compile
+from ricci.interop.triton_kernel import from_triton
 from ricci.metrics.ring import MetricRing
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.memory import Array, array, empty, pinned, zeros
@@ -62,6 +63,7 @@ __all__ = [
     "device",
     "devices",
     "empty",
+    "from_triton",
     "load",
     "pack",
     "pinned",

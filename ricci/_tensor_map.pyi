@@ -52,3 +52,13 @@ def create_tensor_map(
     l2_promotion: SupportsIndex,
     oob_fill: SupportsIndex,
 ) -> TensorMap: ...
+def map_from_start(
+    array: Any,
+    data_type: int,
+    shape: _Numbers,
+    strides: _Numbers,
+    box: _Numbers,
+    swizzle: int,
+    nan_fill: bool,
+    caller: str,
+) -> TensorMap: ...

@@ -189,6 +189,21 @@ def create_tensor_map(
     return self
 
 
+def map_from_start(array, data_type, shape, strides, box, swizzle, nan_fill, str caller):
+    """A map as Triton encodes one: it counts as `array`, but has its own shape and byte strides, outermost first."""
+    cdef TensorMap self = TensorMap(UNFINISHED, None)
+    cdef TensorLayout* layout = &self.layout
+    layout.data_type, layout.rank = data_type, read_between(len(box), 1, MAX_RANK, "rank")
+    layout.swizzle, layout.l2_promotion, layout.fill = swizzle, 2, nan_fill
+    adopt(self, array, caller)
+    read_list(shape, layout.extents, layout.rank, "shape", caller, True)
+    read_list(strides, layout.strides, layout.rank, "strides", caller, True)
+    read_list(box, layout.box, layout.rank, "box", caller, True)
+    read_element_strides(None, layout, caller)
+    encode(self)
+    return self
+
+
 cdef inline bint read_plain(PyObject* value, int64_t* number) noexcept:
     cdef int overflow
     if not is_int(value):

@@ -1,0 +1,159 @@
+"""Which arguments a Triton kernel takes, what it assumes of them, and which parameters they become."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ricci import dtypes
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError
+from ricci.interop import triton_descriptors
+from ricci.runtime import params
+from ricci.runtime.params import Param
+
+Path = tuple[int, ...]  # an argument's position, and then its position in each tuple
+
+_ELEMENTS = {
+    **dtypes.BY_SHORT,
+    **{f"fp{bits}": dtypes.BY_SHORT[f"f{bits}"] for bits in (16, 32, 64)},
+    **dict.fromkeys(("i1", "u1"), dtypes.BY_SHORT["bool"]),
+    "fp8e4nv": dtypes.BY_SHORT["f8e4m3"],
+    "fp8e5": dtypes.BY_SHORT["f8e5m2"],
+}
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """What Triton compiled a function for."""
+
+    arguments: tuple[tuple[int, str, Any], ...]  # the position, name and type of each that the caller passes
+    constants: dict[Path, object]  # those that are None or plain numbers
+    divisors: dict[Path, int]
+    descriptors: tuple[dict[str, Any], ...]  # empty without TMA
+
+
+class Argument(NamedTuple):
+    shown: Param
+    slots: list[tuple[Param, str]]  # the parameters that it becomes, with their labels
+    expander: Callable[[Any], list[object]] | None
+
+
+def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specialization:
+    """From Triton's `ASTSource`."""
+
+    def type_at(path: Path, kind: Any) -> Any:
+        if path in source.constants:
+            return "constexpr"
+        if isinstance(kind, tuple):
+            return tuple(type_at((*path, index), each) for index, each in enumerate(kind))
+        return kind
+
+    constants = {path: value for path, value in source.constants.items() if _is_plain(value)}
+    arguments = []
+    for position, param in enumerate(source.fn.params):
+        kind = type_at((position,), source.signature.get(param.name, "constexpr"))
+        constant = constants.get((position,), "")
+        # Triton calls None and 1 constexpr too, once it has specialized for them.
+        is_specialized = constant is None or (type(constant) is int and constant == 1)
+        if not param.is_constexpr and (kind != "constexpr" or is_specialized):
+            arguments.append((position, param.name, kind))
+    divisors = {path: value for path, attrs in source.attrs.items() for key, value in attrs if key == "tt.divisibility"}
+    return Specialization(tuple(arguments), constants, divisors, tuple(map(dict, descriptors or ())))
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float)
+
+
+def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> list[Argument]:
+    descriptors = iter(specialization.descriptors)
+
+    def argument(path: Path, name: str, kind: Any, owner: str) -> Argument:
+        if isinstance(kind, tuple):
+            items = [argument((*path, at), f"{name}[{at}]", each, owner) for at, each in enumerate(kind)]
+            slots = [slot for item in items for slot in item.slots]
+            size = sum(param.size for param, _ in slots)
+            shown = Param(f"({', '.join(item.shown.type for item in items)})", size, name)
+            return Argument(shown, slots, _Tuple(f"{owner} ({shown})", items))
+        if kind == "constexpr":
+            if path not in specialization.constants:
+                return Argument(Param("constexpr", 0, name), [], lambda value: [])
+            constant = specialization.constants[path]
+            return Argument(Param(repr(constant), 0, name), [], _Fixed(f"{owner} ({name})", constant))
+        if form := triton_descriptors.FORM.match(kind):
+            element, block = _ELEMENTS.get(form[1]), tuple(map(int, form[2].split(",")))
+            if element is not None:
+                shown = Param(f"tensordesc<{element.short}{list(block)}>", 0, name, element.name)
+                label = f"{owner} ({shown})"
+                expander = triton_descriptors.Descriptor(
+                    label, element, block, next(descriptors, None), descriptor_flags
+                )
+                own = expander.params()
+                return Argument(replace(shown, size=sum(p.size for p in own)), [(p, label) for p in own], expander)
+        param = _single(kind, specialization.divisors.get(path, 1))
+        if param is None:
+            raise ArgumentError(f"{owner} ({name}): from_triton cannot pass a {kind}. Launch this kernel with Triton.")
+        param = replace(param, name=name)
+        note = f", specialized as {param._alignment}-byte aligned" * (
+            kind[0] == "*" and path in specialization.divisors
+        )
+        return Argument(param, [(param, f"{owner} ({param}{note})")], None)
+
+    return [
+        argument((position,), name, kind, f"{kernel}, argument {number}")
+        for number, (position, name, kind) in enumerate(specialization.arguments, 1)
+    ]
+
+
+def _single(kind: str, divisor: int) -> Param | None:
+    divisor = max(divisor & -divisor, 1)  # Triton makes use of powers of two only
+    if kind.startswith("*"):
+        element = _ELEMENTS.get(kind[1:].removeprefix("k"))
+        return replace(params.pointer(element, kind.startswith("*k"), divisor), _strided=True)
+    if kind == "nvTmaDesc":
+        return params.tensor_map()
+    param = params.scalar(_ELEMENTS[kind]) if kind in _ELEMENTS else None
+    return replace(param, _alignment=divisor) if param and param._kind == "integer" else param
+
+
+class _Fixed:
+    """An argument that was compiled in, and so has no parameter."""
+
+    def __init__(self, label: str, constant: object) -> None:
+        self.label, self.constant = label, constant
+
+    def __call__(self, value: Any) -> list[object]:
+        # Arrays have __index__ too, and reading one from a GPU would wait for it.
+        is_integer = hasattr(value, "__index__") and not hasattr(value, "__len__")
+        plain = operator.index(value) if is_integer else getattr(value, "value", value)  # of a tl.constexpr
+        if (
+            not _is_plain(plain)
+            or plain != self.constant
+            or isinstance(plain, float) != isinstance(self.constant, float)
+        ):
+            remedy = ", or list the argument in do_not_specialize" * (self.constant == 1)
+            raise ArgumentError(
+                f"{self.label}: the kernel was specialized for the value {self.constant}, but got "
+                f"{describe(plain if is_integer else value)}. Compile it for this value{remedy}."
+            )
+        return []
+
+
+class _Tuple:
+    def __init__(self, label: str, items: list[Argument]) -> None:
+        self.label, self.expanders = label, [item.expander for item in items]
+
+    def __call__(self, value: Any) -> list[object]:
+        if not isinstance(value, tuple) or len(value) != len(self.expanders):
+            given = f"one of {len(value)}" if isinstance(value, tuple) else describe(value)
+            raise ArgumentError(
+                f"{self.label}: expected a tuple of {counted(len(self.expanders), 'item')}, got {given}. "
+                "Pass it as it was compiled."
+            )
+        values: list[object] = []
+        for expander, item in zip(self.expanders, value, strict=True):
+            values += expander(item) if expander else (item,)
+        return values

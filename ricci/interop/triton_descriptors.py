@@ -1,0 +1,107 @@
+"""Triton's tensor descriptors, as a tensor map where the kernel uses TMA and as plain numbers where it does not."""
+
+from __future__ import annotations
+
+import operator
+import re
+from dataclasses import replace
+from typing import Any
+
+from ricci import _refusals, dtypes
+from ricci._tensor_map import map_from_start
+from ricci._transfer import Found, find_array
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError
+from ricci.runtime import params, signature
+from ricci.runtime.params import Param
+
+FORM = re.compile(r"tensordesc<(\w+)\[(\d+(?:, ?\d+)*)\]")
+
+_DRIVER_TYPES = {8: 10, 9: 8, 10: 9}  # Triton records the numbers of the device, which differ in these
+_TFLOAT32 = 11
+_ALIGNMENT = 16
+
+
+class Descriptor:
+    """Expands a `TensorDescriptor`, or an array, which stands for a descriptor of all of it."""
+
+    def __init__(
+        self, label: str, element: dtypes.Element, block: tuple[int, ...], tma: dict[str, Any] | None, flags: int
+    ) -> None:
+        if tma and tma.get("is_im2col"):
+            raise ArgumentError(f"{label}: from_triton cannot pass an im2col descriptor. Launch this with Triton.")
+        self.label, self.element, self.block, self.tma, self.flags = label, element, block, tma, flags
+
+    def params(self) -> list[Param]:
+        rank = len(self.block)
+        geometry = signature.parse("i32," * rank + "i64," * rank)
+        if self.tma:
+            return [params.tensor_map(), *geometry]
+        base = replace(params.pointer(self.element, False, _ALIGNMENT), _strided=True)
+        return [base, *signature.parse("i64," * 2 * rank + "bool," * self.flags), *geometry]
+
+    def __call__(self, value: Any) -> list[object]:
+        is_descriptor = hasattr(value, "block_shape")
+        found = find_array(getattr(value, "base", None) if is_descriptor else value, self.label)
+        if found is None:
+            raise self._error(f"expected a TensorDescriptor of an array, or an array; got {describe(value)}. Pass one.")
+        if found.code != self.element.code:
+            raise _refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
+        shape, strides = self._read(value) if is_descriptor else (list(found.shape), self._strides_of(found))
+        self._check(shape, strides)
+        nan_fill = is_descriptor and getattr(value, "padding", None) == "nan"
+        rounds = is_descriptor and bool(getattr(value, "round_f32_to_tf32", False))
+        if not self.tma:
+            return [found.array, *shape, *strides, *(nan_fill, rounds)[: self.flags], *shape, *strides]
+        data_type = _TFLOAT32 if rounds else _DRIVER_TYPES.get(self.tma["elem_type"], self.tma["elem_type"])
+        encoded = (*shape[:-1], shape[-1] * (2 if self.tma["fp4_padded"] else 1))
+        steps = tuple([stride * self.element.size for stride in strides])
+        box, swizzle = tuple(self.tma["block_size"]), self.tma["swizzle"]
+        tensor_map = map_from_start(found.array, data_type, encoded, steps, box, swizzle, nan_fill, self.label)
+        return [tensor_map, *shape, *strides]
+
+    def _read(self, descriptor: Any) -> tuple[list[int], list[int]]:
+        try:
+            block, shape, strides = (
+                list(map(operator.index, each))
+                for each in (descriptor.block_shape, descriptor.shape, descriptor.strides)
+            )
+        except (AttributeError, TypeError):
+            raise self._error("a descriptor's shape, strides and block_shape are lists of integers. Mend it.") from None
+        if tuple(block) != self.block:
+            raise self._error(
+                f"the kernel was compiled for the block shape {list(self.block)}, but got {block}. "
+                "Make the descriptor with that one."
+            )
+        return shape, strides
+
+    def _strides_of(self, found: Found) -> list[int]:
+        size, given = self.element.size, found.strides
+        strides: list[int] = []
+        dense = size
+        for axis in reversed(range(len(found.shape))):
+            extent = found.shape[axis]
+            if extent > 1:
+                nbytes = given[axis] if given else dense
+            else:  # no index multiplies it, so any valid stride will do
+                nbytes = -(-dense // _ALIGNMENT) * _ALIGNMENT if strides else size
+            if nbytes % size:
+                raise self._error(f"axis {axis} has a stride of {nbytes} bytes, which splits an element. Pass a copy.")
+            strides.append(nbytes // size)
+            dense = nbytes * extent
+        return strides[::-1]
+
+    def _check(self, shape: list[int], strides: list[int]) -> None:
+        rank = len(self.block)
+        if len(shape) != rank or len(strides) != rank:
+            raise self._error(f"expected {counted(rank, 'axis', 'axes')}, got the shape {shape}. Reshape it.")
+        if not all(0 < extent < 2**31 for extent in shape):
+            raise self._error(f"the shape is {shape}, but each extent must be from 1 to 2**31 - 1. Reshape it.")
+        if strides[-1] != 1 or any(stride * self.element.size % _ALIGNMENT for stride in strides[:-1]):
+            raise self._error(
+                f"the strides are {strides}, but the last must be 1 and the others multiples of {_ALIGNMENT} bytes. "
+                "Pass a contiguous copy, with its rows padded."
+            )
+
+    def _error(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{self.label}: {problem}")
