@@ -12,7 +12,7 @@ from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError, NameNotFound
 from ricci.ptx import source as sources
 from ricci.ptx.image import Entry
-from ricci.runtime import mangling
+from ricci.runtime import cutile, mangling
 from ricci.runtime.code import Code
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.memory import Array
@@ -40,9 +40,15 @@ class Module:
         """The names of the entries."""
         return list(self._entries())
 
-    def kernel(self, name: str, signature: str | None = None) -> Kernel:
-        """A kernel by its entry name or its C++ name. `signature` is checked against the binary's own."""
+    def kernel(self, name: str, signature: str | None = None, convention: str | None = None) -> Kernel:
+        """A kernel by its entry name or its C++ name. `signature` is checked against the binary's own.
+
+        With `convention="cutile_python_v1"`, the signature has arrays such as `array<f32, 2>`.
+        """
         self._code.require_open()
+        if convention is not None:
+            cutile.require_convention(convention)
+            return cutile.make_kernel(*self._find(name), signature)
         return Kernel._make(*self._find(name), signature)
 
     def __getitem__(self, name: str) -> Kernel:
@@ -87,7 +93,7 @@ class Module:
             raise ArgumentError(f"A kernel is named by a string; got {describe(name)}.")
         if name in entries:
             return entries[name]
-        readable = {symbol: mangling.readable(symbol) for symbol in entries}
+        readable = {symbol: cutile.function_name(symbol) or mangling.readable(symbol) for symbol in entries}
         matches = [symbol for symbol, full in readable.items() if name.replace(" ", "") in _spellings(full)]
         if len(matches) == 1:
             return entries[matches[0]]

@@ -70,6 +70,8 @@ def _field(entry: str, position: int) -> Field:
         return ArgumentError(f"Signature entry {position} ({entry[:80]!r}): {reason}")
 
     match = _FIELD.fullmatch(entry)
+    if not match and re.match(r"(const )?array ?<", entry):
+        raise refuse('arrays belong to cuTile kernels. Pass convention="cutile_python_v1", or write a pointer.')
     if not match:
         raise refuse("expected a type and an optional name, such as 'const f32* x', 'i32 n' or 'bytes[24]'.")
     base = _FP8_ALIASES.get(match["type"], match["type"])

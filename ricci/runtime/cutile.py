@@ -1,0 +1,192 @@
+"""The `cutile_python_v1` convention: an array is a pointer, its shape and its strides."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ricci import _refusals, dtypes
+from ricci._convention import Convention
+from ricci._transfer import find_array
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError
+from ricci.ptx.image import Entry
+from ricci.runtime import cutile_symbols
+from ricci.runtime import signature as signatures
+from ricci.runtime.code import Code
+from ricci.runtime.cutile_symbols import Assumptions
+from ricci.runtime.cutile_symbols import function_name as function_name
+from ricci.runtime.kernel import Kernel
+from ricci.runtime.params import Param
+
+CONVENTION = "cutile_python_v1"
+
+_ARRAY = re.compile(r"(const )?array ?< ?(\w+) ?, ?(\d{1,2}) ?(?:, ?(i32|u32|i64) ?)?> ?([A-Za-z_]\w*)?", re.ASCII)
+_COMMA_BETWEEN_ENTRIES = re.compile(r",(?![^<>]*>)")
+
+
+class CuTileKernel(Kernel):
+    """A kernel that cuTile exported."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_kernel, (self._source, self._entry, self._signature)
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """One entry of a signature. For an array, `param` is its pointer."""
+
+    param: Param
+    rank: int | None = None
+    index: str = "i32"
+
+    @property
+    def type(self) -> str:
+        if self.rank is None:
+            return self.param.type
+        return cutile_symbols.array_type(self.param.type.removeprefix("const ").rstrip("*"), self.rank, self.index)
+
+
+class _Array:
+    """Expands an array, if the kernel's assumptions hold for it."""
+
+    def __init__(self, label: str, pointer: Param, rank: int, index: Param, assumed: Assumptions) -> None:
+        self.label, self.rank, self.index, self.assumed = label, rank, index, assumed
+        self.element = dtypes.BY_NAME[str(pointer.dtype)]
+
+    def __call__(self, value: object) -> list[object]:
+        found = find_array(value, self.label)
+        if found is None:
+            raise self._error(f"expected an array, got {describe(value)}. An address has no shape: pass the array.")
+        if found.code != self.element.code:
+            raise _refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
+        shape, given = found.shape, found.strides
+        if len(shape) != self.rank:
+            raise self._error(f"expected {counted(self.rank, 'axis', 'axes')}, got the shape {shape}. Reshape it.")
+        strides, dense, is_empty = [0] * self.rank, 1, 0 in shape
+        for axis in reversed(range(self.rank)):
+            extent = shape[axis]
+            self._check_extent(axis, extent)
+            if extent > 1 and not is_empty:
+                strides[axis] = self._checked_stride(axis, given[axis] if given else dense * self.element.size)
+            else:
+                strides[axis] = self.assumed.axes[axis].some_stride()  # no index multiplies it
+            dense *= extent
+        low, high = found.span
+        self._check_fits("its furthest element's offset", max(-low, high - self.element.size) // self.element.size)
+        return [found.array, *shape, *strides]
+
+    def _check_extent(self, axis: int, extent: int) -> None:
+        self._check_fits(f"the extent of axis {axis}", extent)
+        if extent % (divisor := self.assumed.axes[axis].extent_divisor):
+            raise self._error(
+                f"axis {axis} has extent {extent:,}, but the kernel was exported for a multiple of {divisor}. "
+                "Pad the array, or export the kernel without that constraint."
+            )
+
+    def _checked_stride(self, axis: int, nbytes: int) -> int:
+        stride, rest = divmod(nbytes, self.element.size)
+        if rest:
+            raise self._error(f"axis {axis} has a stride of {nbytes} bytes, which splits an element. Pass a copy.")
+        self._check_fits(f"the stride of axis {axis}", stride)
+        wanted = self.assumed.axes[axis].broken_by(stride)
+        if not stride and not self.assumed.may_repeat:
+            wanted = "an array whose elements are distinct"
+        if wanted:
+            raise self._error(
+                f"axis {axis} has stride {stride:,}, but the kernel was exported for {wanted}. "
+                "Pass a copy with that layout, or export the kernel without that constraint."
+            )
+        return stride
+
+    def _check_fits(self, what: str, value: int) -> None:
+        lowest, highest = self.index._range
+        if not lowest <= value <= highest:
+            raise self._error(
+                f"{what} is {value:,}, which overflows the index type {self.index.type}. "
+                "Export the kernel with index_dtype=int64, or pass a smaller array."
+            )
+
+    def _error(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{self.label}: {problem}")
+
+
+def require_convention(convention: object) -> None:
+    if not isinstance(convention, str) or convention != CONVENTION:
+        raise ArgumentError(f"The convention is None or {CONVENTION!r}; got {describe(convention)}.")
+
+
+def make_kernel(code: Code, entry: Entry, signature: str | None) -> Kernel:
+    name = function_name(entry.name) or entry.name
+    declared = _parse(signature)
+    assumptions = iter(_assumptions(name, entry.name, declared))
+    arguments: list[Param] = []
+    flat: list[Param] = []
+    labels: list[str] = []
+    expanders: list[_Array | None] = []
+    for position, each in enumerate(declared, 1):
+        argument, own, expander = each.param, [each.param], None
+        if each.rank is not None:
+            argument = replace(argument, type="const " * (not argument._written) + each.type)
+        label = f"{name}, argument {position} ({argument})"
+        if each.rank is not None:
+            assumed, (index,) = next(assumptions), signatures.parse(each.index)
+            alignment = max(each.param._alignment, assumed.alignment)
+            own = [replace(each.param, _alignment=alignment, _strided=True), *[index] * (2 * each.rank)]
+            argument = replace(argument, size=sum(param.size for param in own))
+            expander = _Array(label, each.param, each.rank, index, assumed)
+        arguments.append(argument)
+        expanders.append(expander)
+        flat += own
+        labels += [label] * len(own)
+    ours, theirs = [param.size for param in flat], [parameter.size for parameter in entry.parameters]
+    if ours != theirs:
+        raise ArgumentError(
+            f"{name}: the signature expands to parameters of {ours} bytes, but the kernel's have {theirs}. "
+            "Check each array's rank and index type, and leave constants out."
+        )
+    # The driver gives a tile kernel its threads, whatever the cubin records.
+    entry = replace(entry, required_block=(1, 1, 1), max_threads=None)
+    kernel = CuTileKernel._assemble(entry, arguments, flat, labels, Convention(name, arguments, expanders, len(flat)))
+    kernel._source, kernel._signature = code, signature
+    code.kernels.add(kernel)
+    return kernel
+
+
+def _parse(signature: object) -> list[_Declared]:
+    if not isinstance(signature, str):
+        raise ArgumentError(
+            f"A cuTile kernel needs a signature such as 'array<f32, 2> x, f32 a'; got {describe(signature)}."
+        )
+    entries, forms = [], {}
+    for position, text in enumerate(_COMMA_BETWEEN_ENTRIES.split(signature)):
+        entry = " ".join(text.split())
+        if match := _ARRAY.fullmatch(entry):
+            const, element, rank, index, name = match.groups("")
+            entry, forms[position] = f"{const}{element}* {name}", (int(rank), index or "i32")
+        if "<" in entry or (match and match[2] == "void"):
+            raise ArgumentError(
+                f"Signature entry {position + 1} ({text.strip()[:80]!r}): expected an element type, a rank and "
+                "perhaps an index type, as in 'array<f32, 2> x' or 'array<f32, 2, i64> x'."
+            )
+        entries.append(entry)
+    parsed = signatures.parse(",".join(entries))
+    return [_Declared(param, *forms.get(position, ())) for position, param in enumerate(parsed)]
+
+
+def _assumptions(name: str, symbol: str, declared: list[_Declared]) -> list[Assumptions]:
+    """Those of each array. A symbol that the exporter chose freely spells none."""
+    spelt = cutile_symbols.read(symbol)
+    if spelt is None:
+        return [cutile_symbols.no_assumptions(each.rank) for each in declared if each.rank is not None]
+    # A list is declared as its pointer and its length, which the symbol does not spell.
+    has_lists = any(each.type == cutile_symbols.LIST for each in spelt)
+    ours = [each.type for each in declared if each.rank is not None or not has_lists]
+    theirs = [each.type for each in spelt if each.assumptions or not has_lists]
+    if ours != theirs:
+        raise ArgumentError(
+            f"{name}: the signature says ({', '.join(ours)}), but the kernel was exported for ({', '.join(theirs)}). "
+            "Correct the signature."
+        )
+    return [each.assumptions for each in spelt if each.assumptions]
