@@ -1,0 +1,194 @@
+"""The ctypes interface of Ricci 0.0.1, over today's core. New code should use `ricci` itself."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import operator
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import ricci
+from ricci import _transfer
+from ricci._device import Device, cuda_driver, device_setting
+from ricci._libcuda import missing_driver
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError, CudaError, DriverNotFound, PtxError
+
+__all__ = ["Context", "CudaError", "Device", "Driver", "DriverNotFound", "Module", "PtxError"]
+
+
+class Driver:
+    """NVIDIA's driver, or with `RICCI_DEVICE=cpu` the reference device's. It never falls back by itself."""
+
+    def __init__(self) -> None:
+        self._is_reference = device_setting() == "cpu"
+        driver = ricci.device("cpu")._driver if self._is_reference else cuda_driver()
+        if driver is None:
+            raise DriverNotFound(f"{missing_driver()} To run on the CPU, set RICCI_DEVICE=cpu.")
+        self._driver = driver
+
+    def version(self) -> tuple[int, int]:
+        """The CUDA version that the driver supports, as (major, minor)."""
+        return self._driver.version
+
+    def devices(self) -> list[Device]:
+        return [ricci.device("cpu")] if self._is_reference else ricci.devices()
+
+    def context(self, device_index: int = 0) -> Context:
+        index = _integer(device_index, "device_index")
+        if self._is_reference and index:
+            raise ArgumentError(f"There is no device {index}: RICCI_DEVICE=cpu gives one device. Use index 0.")
+        return Context(ricci.device("cpu" if self._is_reference else index))
+
+    def __repr__(self) -> str:
+        major, minor = self.version()
+        return f"<ricci.runtime.cuda.Driver {major}.{minor}{', reference' * self._is_reference}>"
+
+
+class Module:
+    """Loaded PTX."""
+
+    def __init__(self, module: ricci.Module) -> None:
+        self._module = module
+
+    def function(self, name: str) -> ricci.Kernel:
+        """A kernel for `Context.launch`."""
+        # A ctypes value is passed as its bytes, so only sizes are checked.
+        sizes = [param.size for param in self._module[name].params]
+        return self._module.kernel(name, ", ".join(f"bytes[{size}]" for size in sizes))
+
+    def unload(self) -> None:
+        self._module.close()
+
+    close = unload
+
+    def __enter__(self) -> Module:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.unload()
+
+    def __repr__(self) -> str:
+        return repr(self._module).replace("ricci.", "ricci.runtime.cuda.", 1)
+
+
+# Memory lives until it is freed, since a script may keep only its address.
+_allocations: dict[tuple[Device, int], ricci.Array] = {}
+
+
+class Context:
+    """One device, in its primary context."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def load_ptx(self, text: str | bytes) -> Module:
+        with self.device:
+            # As bytes, no text is taken for a path.
+            return Module(ricci.load(text.encode() if isinstance(text, str) else text))
+
+    def alloc(self, nbytes: int) -> ctypes.c_uint64:
+        with self.device:
+            memory = ricci.empty(max(_integer(nbytes, "nbytes"), 1), "uint8")
+        _allocations[self.device, memory.ptr] = memory
+        return ctypes.c_uint64(memory.ptr)
+
+    def free(self, ptr: Any) -> None:
+        address = _address(ptr, "ptr")
+        if address and (self.device, address) not in _allocations:
+            raise ArgumentError(f"free: {address:#x} is not a live allocation. Pass what alloc returned, once.")
+        self.synchronize()  # launches name it by address, so nothing else orders them before this
+        _allocations.pop((self.device, address), None)
+
+    def to_device(self, ptr: Any, host_address: Any, nbytes: int) -> None:
+        if size := _integer(nbytes, "nbytes"):
+            with self.device:
+                _transfer.upload(self._span(ptr, size, "to_device"), _host(host_address))
+
+    def to_host(self, host_address: Any, ptr: Any, nbytes: int) -> None:
+        if size := _integer(nbytes, "nbytes"):
+            with self.device:
+                _transfer.download(_host(host_address), self._span(ptr, size, "to_host"))
+
+    def launch(self, fn: ricci.Kernel, grid: Any, block: Any, args: Iterable[Any], shared_bytes: int = 0) -> None:
+        """`args` are ctypes values, each of its parameter's size."""
+        if not isinstance(fn, ricci.Kernel):
+            raise ArgumentError(f"launch takes what Module.function returned; got {describe(fn)}.")
+        if not isinstance(args, Iterable):
+            raise ArgumentError(f"{fn.name}: args is a list of ctypes values; got {describe(args)}.")
+        values = [_bytes_of(value, fn.name, position) for position, value in enumerate(args, 1)]
+        with self.device:
+            fn.configure(grid, block, shared=shared_bytes)(*values)
+
+    def synchronize(self) -> None:
+        self.device.synchronize()
+
+    def time_ms(self, body: Callable[[], object], repeat: int = 20, warmup: int = 3) -> float:
+        """The mean device time of one `body()`, in milliseconds."""
+        if not callable(body):
+            raise ArgumentError(f"time_ms takes a function that launches the work; got {describe(body)}.")
+        count = _integer(repeat, "repeat", lowest=1)
+        with self.device, ricci.Event() as start, ricci.Event() as end:
+            for _ in range(_integer(warmup, "warmup")):
+                body()
+            self.synchronize()
+            start.record()
+            for _ in range(count):
+                body()
+            end.record().synchronize()
+            return start.elapsed_ms(end) / count
+
+    def _span(self, ptr: Any, nbytes: int, caller: str) -> _transfer.Found:
+        address = _address(ptr, "ptr")
+        memory: object = None
+        for (device, start), owned in list(_allocations.items()):
+            if device is self.device and start <= address < start + owned.nbytes:
+                if (room := start + owned.nbytes - address) < nbytes:
+                    raise ArgumentError(
+                        f"{caller}: cannot copy {counted(nbytes, 'byte')}, since the allocation ends after {room:,}. "
+                        "Copy fewer, or allocate more."
+                    )
+                memory = owned[address - start : address - start + nbytes]
+        if memory is None and not self.device.is_reference:  # another library's, if the driver knows it
+            interface = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, False)}
+            memory = SimpleNamespace(__cuda_array_interface__=interface)
+        found = _transfer.find_array(memory, caller)
+        if found is None or found.device is None:
+            raise ArgumentError(f"{caller}: {address:#x} is not live device memory. Pass an address from alloc.")
+        return found
+
+    def __repr__(self) -> str:
+        return f"<ricci.runtime.cuda.Context on {self.device}>"
+
+
+def _integer(value: Any, what: str, lowest: int = 0) -> int:
+    with contextlib.suppress(TypeError):
+        number = operator.index(getattr(value, "value", value))
+        if lowest <= number < 2**64:
+            return number
+    raise ArgumentError(f"{what} must be an integer from {lowest} to 2**64 - 1; got {describe(value)}.")
+
+
+def _address(value: Any, what: str) -> int:
+    if isinstance(value, ctypes.Array | ctypes._Pointer | ctypes.c_void_p | type(ctypes.byref(ctypes.c_int()))):
+        return ctypes.cast(value, ctypes.c_void_p).value or 0
+    return _integer(value, what)
+
+
+def _host(value: Any) -> int:
+    if address := _address(value, "host_address"):
+        return address
+    raise ArgumentError("host_address is null. Pass ctypes.addressof(buffer), or array.ctypes.data.")
+
+
+def _bytes_of(value: Any, kernel: str, position: int) -> bytes:
+    try:
+        ctypes.addressof(value)
+    except TypeError:
+        raise ArgumentError(
+            f"{kernel}, argument {position}: expected a ctypes value, got {describe(value)}. "
+            "Wrap it, as in ctypes.c_float(2.0)."
+        ) from None
+    return bytes(value)
