@@ -235,7 +235,9 @@ cdef object read_dlpack(object value, View* view, object stream, str label):
     except TypeError:
         capsule = value.__dlpack__(**options)
     view.stream = ready_on
-    return read_capsule(capsule, view, value, label)
+    keeper = read_capsule(capsule, view, value, label)
+    view.readonly |= type_name(value).startswith("jax")  # immutable, though its capsules do not say so
+    return keeper
 
 
 cdef object read_capsule(object capsule, View* view, object value, str label):
