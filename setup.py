@@ -26,8 +26,8 @@ FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-fno-plt", "-Werror=i
 MORE_FLAGS = {
     # The engine's results must not depend on whether the compiler fuses a multiply with an add.
     "_engine": ["-O3", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"],
-    # The C library clears a new map several times faster than the compiler's own `rep stos`.
-    "_tensor_map": ["-fno-builtin-memset"],
+    # The C library clears and copies a map several times faster than the compiler's `rep` instructions.
+    "_tensor_map": ["-fno-builtin-memset", "-fno-builtin-memcpy"],
 }
 ENGINE = Path("ricci/reference/engine")
 

@@ -130,10 +130,10 @@ cdef class TensorMap:
 
     def rebind(self, array):
         """A new map like this one, for another array of the same shape, strides and dtype."""
-        cdef TensorMap fresh = TensorMap(UNFINISHED, None)
+        cdef TensorMap fresh = TensorMap.__new__(TensorMap, UNFINISHED, None)
         if self.array is None:
             raise ArgumentError("rebind: this map was made from an address. Call create_tensor_map with the new one.")
-        fresh.layout = self.layout
+        memcpy(&fresh.layout, &self.layout, sizeof(TensorLayout))
         adopt(fresh, array, "rebind")
         if memcmp(&fresh.form, &self.form, sizeof(Form)):
             raise ArgumentError(
