@@ -48,7 +48,7 @@ def print_tables(host: Times, done: Times, on_gpu: bool) -> None:
     print()
 
 
-def gpu_targets(host: Times, done: Times, kind: str) -> Iterator[dict[str, Any]]:
+def gpu_targets(host: Times, done: Times, kind: str, frozen: dict[int, float]) -> Iterator[dict[str, Any]]:
     for times, what, path, arguments, limit in (
         (host, "", CONFIGURED, "integers", 1.07),
         (host, "", CONFIGURED, "Ricci arrays", 1.07),
@@ -64,7 +64,8 @@ def gpu_targets(host: Times, done: Times, kind: str) -> Iterator[dict[str, Any]]
             yield report_target(f"{path}, {arguments}{what}", ratio, limit, "x C")
     for nodes, path in graphs.FROZEN.items():
         excess = (host[4, path, kind] - host[4, graphs.C_GRAPH[nodes], "integers"]) * nodes
-        yield report_target(f"{path}, beyond cuGraphLaunch from C", excess, 300, " ns")
+        yield report_target(f"{path}, beyond C in the table's {BURST // nodes} launches", excess, 300, " ns")
+    yield report_target(f"{graphs.FROZEN[graphs.BATCH]}, beyond C in 20 launches", frozen[graphs.BATCH], 300, " ns")
     for count in (16, 64) if kind == TENSORS else ():
         further = (host[count, CONFIGURED, TENSORS] - host[4, CONFIGURED, TENSORS]) / (count - 4)
         yield report_target(f"each further torch tensor up to {count}, the driver's share included", further, 90, " ns")
@@ -113,13 +114,14 @@ def measure(on_gpu: bool, rounds: int) -> dict[str, Any]:
     report = {"device": ricci.device().name if on_gpu else "a do-nothing driver", "rows": rows, "left_out": absent}
     if not on_gpu:
         return report | {"targets": list(overhead_targets(host))}
+    frozen = graphs.frozen_excess(cases[4].bursts, kind, rounds)
     for case in cases.values():
         case.check(driver, overwrites=peers.OVERWRITES)
     print("Every contender's result was checked.")
     hard = graphs.hard_cases()
     for name, (host_ns, done_ns) in hard.items():
         print(f"{name}: {host_ns:,.0f} ns on the host, {done_ns:,.0f} ns to completion")
-    return report | {"hard_cases": hard, "targets": list(gpu_targets(host, done, kind))}
+    return report | {"hard_cases": hard, "targets": list(gpu_targets(host, done, kind, frozen))}
 
 
 def main() -> None:

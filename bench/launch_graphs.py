@@ -66,6 +66,24 @@ def bursts(case: Case, kind: str, driver: RawDriver, loops: Any) -> dict[tuple[s
     return found
 
 
+def frozen_excess(bursts: dict[tuple[str, str], Callable[[], object]], kind: str, rounds: int) -> dict[int, float]:
+    """The ns by which `graph.launch()` exceeds `cuGraphLaunch`, for each size of graph.
+
+    A burst of the large graph is only four launches, which mostly measures cold caches, so here it runs five times.
+    """
+    keys = {
+        (nodes, ours): (FROZEN[nodes], kind) if ours else (C_GRAPH[nodes], "integers")
+        for nodes in FROZEN
+        for ours in (0, 1)
+    }
+    repeats = {1: 1, BATCH: 5}
+    longer = {key: burst_of("go()", [], repeats[key[0]], go=bursts[row]) for key, row in keys.items()}
+    times = interleave(longer, ricci.synchronize, rounds)
+    return {
+        nodes: (times[nodes, 1][0] - times[nodes, 0][0]) / (BURST // nodes * repeats[nodes]) * 1e9 for nodes in FROZEN
+    }
+
+
 def _unrepeated(case: Case, args: list[Any]) -> Callable[[], None]:
     """Spells a counter with two copies of the kernel."""
     copies = [ricci.load(case.ptx).kernel("add", "const f32*, const f32*, f32*, i32")[1, BLOCK] for _ in range(2)]

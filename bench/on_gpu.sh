@@ -17,9 +17,9 @@ export -f run_tests
 
 python -m pip install -q --no-build-isolation --no-deps -e . || exit
 names=${TESTS-$(basename -s .py tests/test_*.py | cut -c 6-)}
-# One file watches how kernels overlap, so it gets the GPU to itself.
-printf '%s\n' $names | grep -vx on_gpu | xargs -r -P "$(nproc)" -I NAME bash -c 'run_tests NAME' || status=1
-if grep -qw on_gpu <<<"$names"; then run_tests on_gpu || status=1; fi
+# Some files watch how kernels overlap or how long they take, so they get the GPU to themselves.
+printf '%s\n' $names | grep -v 'on_gpu$' | xargs -r -P "$(nproc)" -I NAME bash -c 'run_tests NAME' || status=1
+for name in $(printf '%s\n' $names | grep 'on_gpu$'); do run_tests "$name" || status=1; done
 time python -m ricci doctor || status=1
-for name in ${BENCHES-launch tensormap templates ring reference}; do python "bench/$name.py" || status=1; done
+for name in ${BENCHES-launch tensormap templates profiler ring reference}; do python "bench/$name.py" || status=1; done
 exit $status
