@@ -10,10 +10,10 @@ run: $(VENV)/.built
 	$(BIN)/ricci doctor
 	$(BIN)/python examples/saxpy.py
 
-test: $(VENV)/.built $(VENV)/.test
+test: $(VENV)/.developed
 	$(BIN)/python -m pytest -q
 
-lint: $(VENV)/.built $(VENV)/.test $(VENV)/.lint
+lint: $(VENV)/.developed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint ricci
@@ -33,6 +33,6 @@ $(VENV)/.built: $(CORE) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$*]'
-	touch $@
+$(VENV)/.developed: $(CORE) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[test,lint]'
+	touch $@ $(VENV)/.built
