@@ -168,6 +168,19 @@ def test_tuples_shared_memory_and_a_grid_of_two_axes(device):
         row_sums[6]((out,), out)
 
 
+@pytest.mark.parametrize(("fixed", "other"), [(4, 8), (0.5, 1.5), ("relu", "gelu")])
+def test_a_constexpr_in_a_tuple_is_checked(reference, fixed, other):
+    source, x, out = compiled("row_sums"), ricci.zeros((1, 128), "float32").fill(1), ricci.zeros(1, "float32")
+    source.src.constants[0, 1, 1] = SimpleNamespace(value=fixed)  # as tl.constexpr holds it
+    row_sums = ricci.from_triton(source)[1]
+    for given in (other, SimpleNamespace(value=other)):
+        with pytest.raises(ricci.ArgumentError, match=f"specialized for the value {fixed!r}"):
+            row_sums((x, (128, given)), out)
+    for given in (fixed, SimpleNamespace(value=fixed)):
+        row_sums((x, (128, given)), out.fill(0))
+        assert out.numpy() == 128
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

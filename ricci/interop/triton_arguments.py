@@ -30,7 +30,7 @@ class Specialization:
     """What Triton compiled a function for."""
 
     arguments: tuple[tuple[int, str, Any], ...]  # the position, name and type of each that the caller passes
-    constants: dict[Path, object]  # those that are None or plain numbers
+    constants: dict[Path, object]  # those that are None, plain numbers or strings
     divisors: dict[Path, int]
     descriptors: tuple[dict[str, Any], ...]  # empty without TMA
 
@@ -51,11 +51,11 @@ def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specializ
             return tuple(type_at((*path, index), each) for index, each in enumerate(kind))
         return kind
 
-    constants = {path: value for path, value in source.constants.items() if _is_plain(value)}
+    constants = {path: _unwrapped(value) for path, value in source.constants.items() if _is_plain(_unwrapped(value))}
     arguments = []
     for position, param in enumerate(source.fn.params):
         kind = type_at((position,), source.signature.get(param.name, "constexpr"))
-        constant = constants.get((position,), "")
+        constant = source.constants.get((position,), "")
         # Triton calls None and 1 constexpr too, once it has specialized for them.
         is_specialized = constant is None or (type(constant) is int and constant == 1)
         if not param.is_constexpr and (kind != "constexpr" or is_specialized):
@@ -65,7 +65,12 @@ def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specializ
 
 
 def _is_plain(value: object) -> bool:
-    return value is None or type(value) in (bool, int, float)
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _unwrapped(value: Any) -> Any:
+    """The value inside a `tl.constexpr`."""
+    return getattr(value, "value", value)
 
 
 def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> list[Argument]:
@@ -126,9 +131,10 @@ class _Fixed:
         self.label, self.constant = label, constant
 
     def __call__(self, value: Any) -> list[object]:
+        value = _unwrapped(value)
         # Arrays have __index__ too, and reading one from a GPU would wait for it.
         is_integer = hasattr(value, "__index__") and not hasattr(value, "__len__")
-        plain = operator.index(value) if is_integer else getattr(value, "value", value)  # of a tl.constexpr
+        plain = operator.index(value) if is_integer else value
         if (
             not _is_plain(plain)
             or plain != self.constant
@@ -136,8 +142,8 @@ class _Fixed:
         ):
             remedy = ", or list the argument in do_not_specialize" * (self.constant == 1)
             raise ArgumentError(
-                f"{self.label}: the kernel was specialized for the value {self.constant}, but got "
-                f"{describe(plain if is_integer else value)}. Compile it for this value{remedy}."
+                f"{self.label}: the kernel was specialized for the value {self.constant!r}, but got "
+                f"{describe(plain)}. Compile it for this value{remedy}."
             )
         return []
 
