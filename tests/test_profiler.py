@@ -1,11 +1,12 @@
 """`ricci.profile`, `ricci.benchmark` and `ricci profile`, with kernels that really run."""
 
 import json
+import pickle
 import time
 
 import pytest
 from support.kernels import from_ptx, ptx
-from support.standin import run_python, run_script
+from support.standin import ROOT, run_python, run_script
 
 import ricci
 
@@ -87,6 +88,7 @@ def test_misuse_is_explained(reference, tmp_path):
         (lambda: profile.count(3), "part of a name"),
         (lambda: profile.save(1), "takes a path"),
         (lambda: profile.save(tmp_path / "no" / "trace.json"), "cannot be written"),
+        (lambda: pickle.dumps(profile), "Send its `kernels`"),
         (lambda: ricci.profile(print), "True or False"),
         (lambda: ricci.benchmark(None), "takes a function"),
         (lambda: ricci.benchmark(print, rounds=0), "rounds must be an int of at least 1"),
@@ -103,6 +105,16 @@ def test_an_exception_stops_the_profile(reference):
         raise ZeroDivisionError
     kernel[1, 1](total)
     assert profile.count() == 1
+
+
+def test_only_the_outermost_block_stops_the_profile(reference):
+    kernel, total = from_ptx(COUNT), ricci.zeros(1, "uint32")
+    with ricci.profile() as profile:
+        with profile:
+            kernel[1, 1](total)
+        kernel[1, 1](total)
+    kernel[1, 1](total)
+    assert profile.count() == 2
 
 
 def test_importing_ricci_loads_no_profiler():
@@ -154,6 +166,21 @@ def test_the_command_reports_however_the_script_ends(tmp_path, ending, code, com
     assert result.stdout.startswith(f"__main__ {arguments}\n")
     assert result.stdout.count("CPU times, on the reference device: 3 launches of 1 kernel") == 1
     assert json.loads((tmp_path / "trace.json").read_text())["otherData"]["launches"] == 3
+
+
+def test_the_command_runs_a_script_as_python_does(tmp_path):
+    (tmp_path / "script.py").write_text(f"""import concurrent.futures, os, pickle, threading, ricci
+def late(n: int):
+    threading.main_thread().join()
+    ricci.load({ptx(COUNT)!r})["k"][1, 1](ricci.zeros(1, "uint32"))
+    print(os.path.isfile(__file__), pickle.loads(pickle.dumps(late)).__annotations__, flush=True)
+os.chdir("..")
+idle = concurrent.futures.ThreadPoolExecutor()
+idle.submit(int).result()
+threading.Thread(target=late, args=[1]).start()""")
+    result = run_python("-m", "ricci", "profile", "script.py", cwd=tmp_path, RICCI_DEVICE="cpu", PYTHONPATH=ROOT)
+    expected = ["True {'n': <class 'int'>}", "CPU times, on the reference device: 1 launch of 1 kernel"]
+    assert result.stdout.splitlines()[:2] == expected, result.stderr
 
 
 @pytest.mark.parametrize(("output", "message"), [("no/trace.json", "cannot be written"), ("script.py", "overwrite")])

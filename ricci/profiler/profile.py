@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import threading
+from typing import NoReturn
 
 from ricci import _activity
 from ricci._device import device
@@ -39,6 +40,7 @@ class Profile:
         self._tracing: Tracing | None = None
         self._dropped = 0
         self._spoiled = ""
+        self._open_blocks = 0
 
     def start(self) -> Profile:
         """Starts recording, or resumes it. Returns the profile."""
@@ -77,11 +79,18 @@ class Profile:
     close = stop
 
     def __enter__(self) -> Profile:
-        return self if _running is self else self.start()
+        with _lock:
+            if _running is not self:
+                self.start()
+            self._open_blocks += 1
+        return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
-            self.stop()
+            with _lock:
+                self._open_blocks -= 1
+                if not self._open_blocks:
+                    self.stop()
         except RicciError:
             if error is None:  # or else the block's own error is the cause
                 raise
@@ -132,6 +141,9 @@ class Profile:
                 trace.write(file, self._tallies, dropped)
         except (OSError, ValueError) as error:
             raise RicciError(f"The trace cannot be written to {path}: {error}. Choose another path.") from None
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("A profile belongs to its process and cannot be pickled. Send its `kernels` or table().")
 
     def __repr__(self) -> str:
         if _running is self or self._spoiled or not self._tallies:

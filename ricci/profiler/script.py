@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import runpy
 import sys
+import threading
+import types
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +24,9 @@ def run(script: str, arguments: Sequence[str], output: Path | None, serialize: b
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     process, profile = os.getpid(), Profile(serialize).start()
     try:
-        code = _execute(script)
+        code = _execute(os.path.abspath(script))
+        # What Python does at exit. Joining each thread would wait for ever for an idle pool's workers.
+        threading._shutdown()  # type: ignore[attr-defined]
     finally:
         # A child that the script forked comes this way too.
         reported = os.getpid() != process or _report(profile, output)
@@ -39,8 +42,11 @@ def _check_output(output: Path, script: str) -> None:
 
 
 def _execute(script: str) -> int:
+    # runpy would put the old __main__ back while the script's threads and exit handlers still need theirs.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = script
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(compile(Path(script).read_bytes(), script, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
