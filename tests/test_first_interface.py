@@ -55,6 +55,8 @@ def test_bad_input(context):
         (lambda: context.launch(saxpy, 1, 1, [x]), "takes 4 arguments"),
         (lambda: context.launch("saxpy", 1, 1, []), "Module.function"),
         (lambda: context.to_device(x, host, 17), "ends after 16"),
+        (lambda: context.to_device(x, (ctypes.c_char * 15)(), 16), "host buffer has 15"),
+        (lambda: context.to_host((ctypes.c_char * 15)(), x, 16), "host buffer has 15"),
         (lambda: context.to_host(0, x, 16), "null"),
         (lambda: context.to_host(host, 64, 16), "not (live device|GPU) memory"),
         (lambda: context.alloc(-1), "nbytes"),

@@ -105,12 +105,12 @@ class Context:
     def to_device(self, ptr: Any, host_address: Any, nbytes: int) -> None:
         if size := _integer(nbytes, "nbytes"):
             with self.device:
-                _transfer.upload(self._span(ptr, size, "to_device"), _host(host_address))
+                _transfer.upload(self._span(ptr, size, "to_device"), _host(host_address, size))
 
     def to_host(self, host_address: Any, ptr: Any, nbytes: int) -> None:
         if size := _integer(nbytes, "nbytes"):
             with self.device:
-                _transfer.download(_host(host_address), self._span(ptr, size, "to_host"))
+                _transfer.download(_host(host_address, size), self._span(ptr, size, "to_host"))
 
     def launch(self, fn: ricci.Kernel, grid: Any, block: Any, args: Iterable[Any], shared_bytes: int = 0) -> None:
         """`args` are ctypes values, each of its parameter's size."""
@@ -177,7 +177,11 @@ def _address(value: Any, what: str) -> int:
     return _integer(value, what)
 
 
-def _host(value: Any) -> int:
+def _host(value: Any, nbytes: int) -> int:
+    if isinstance(value, ctypes.Array) and (room := ctypes.sizeof(value)) < nbytes:
+        raise ArgumentError(
+            f"Cannot copy {counted(nbytes, 'byte')}, since the host buffer has {room:,}. Copy fewer, or make it larger."
+        )
     if address := _address(value, "host_address"):
         return address
     raise ArgumentError("host_address is null. Pass ctypes.addressof(buffer), or array.ctypes.data.")
