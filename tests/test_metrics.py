@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import toolkit
 from support.rings import flood
+from support.standin import run_script
 
 import ricci
 from ricci import dtypes
@@ -251,6 +252,22 @@ def test_an_array_on_another_device_is_refused(any_device):
     else:
         with pytest.raises(ricci.ArgumentError, match="a ring for each device"):
             ring.record("m", scalar(1))
+
+
+@pytest.mark.parametrize("library", ["standin", pytest.param(None, marks=pytest.mark.gpu)])
+def test_a_forked_child_leaves_the_parents_records_alone(library):
+    script = """import os, ricci
+ring = ricci.MetricRing()
+if not os.fork():
+    for action in (ring.drain, ring.close, lambda: ring.dropped):
+        try:
+            action()
+        except ricci.RicciError as error:
+            print("spawn" in str(error), flush=True)
+    print("parent" in repr(ring), flush=True)
+    os._exit(0)
+print(os.wait()[1], ring.drain(), ring.dropped)"""
+    assert run_script(script, library=library) == "True\n" * 4 + "0 [] 0\n"
 
 
 @pytest.fixture

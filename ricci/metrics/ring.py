@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,12 +58,14 @@ class MetricRing(RingBase):
             self._storage: Storage = Storage(current, -(-int(nbytes) // Format.HEADER) * Format.HEADER)
         self._finalizer: weakref.finalize[[], MetricRing] = weakref.finalize(self, self._storage.abandon)
         self._finalizer.atexit = False  # so that exit handlers can still close and drain
+        self._process: int = os.getpid()
         self._lock: threading.RLock = threading.RLock()
         self._unread: bytearray = bytearray()  # what the ring held when it was closed
         self._attach(kernel, self._storage.pinned, self._storage.state.ptr, self._storage.generation)
 
     def drain(self, wait: bool = False) -> list[Record]:
         """Removes and returns the finished records, in order. `wait=True` first waits for the whole device."""
+        self._require_own_process()
         if wait and self._finalizer.alive:
             _require_no_capture(self.device, "MetricRing.drain(wait=True)")
             # While the first waits, another thread's record may start, and get ahead of those waited for.
@@ -72,10 +75,17 @@ class MetricRing(RingBase):
             taken, self._unread = self._unread + self._take(), bytearray()
         return self._decode(taken, Record) if taken else []
 
+    @property
+    def dropped(self) -> int:
+        """How many records have found no room so far."""
+        self._require_own_process()
+        return super().dropped
+
     def close(self) -> None:
         """Waits for queued records, keeps them for `drain`, and gives up the pinned memory."""
         if not self._finalizer.alive:
             return
+        self._require_own_process()
         _require_no_capture(self.device, "MetricRing.close()")
         self._refuse_records()
         self.device.synchronize()  # outside the lock, so as not to hold up a drain
@@ -97,8 +107,21 @@ class MetricRing(RingBase):
         raise ArgumentError("A MetricRing belongs to its process and cannot be pickled. Send what drain() returns.")
 
     def __repr__(self) -> str:
+        if self._is_inherited():
+            return f"<ricci.MetricRing of the parent process, on {self.device}>"
         state = "" if self._finalizer.alive else ", closed"
         return f"<ricci.MetricRing of {self.nbytes:,} bytes on {self.device}, {self.dropped:,} dropped{state}>"
+
+    def _is_inherited(self) -> bool:
+        # In a forked child, a GPU's pinned memory is either unmapped or still the parent's.
+        return self._process != os.getpid() and self._finalizer.alive and not self.device.is_reference
+
+    def _require_own_process(self) -> None:
+        if self._is_inherited():
+            raise ArgumentError(
+                "This MetricRing was made before the process forked. Use it in the parent, or start the child with "
+                "'spawn' and make a ring there."
+            )
 
 
 def _require_no_capture(on: Device, what: str) -> None:
