@@ -177,6 +177,14 @@ def test_the_last_records_can_be_drained_after_close(device):
         ring.record("loss", scalar(0))
 
 
+def test_a_profile_counts_one_launch_for_each_record(ring):
+    x = scalar(1)
+    with ricci.profile() as profile:
+        ring.record("loss", x)
+        ring.close()
+    assert profile.count("record_metric") == 1
+
+
 @pytest.mark.parametrize("closes", [True, False])
 def test_a_graph_may_outlive_its_ring(device, closes):
     gc.collect()  # so that no other test's ring is released along with this one

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 
 from ricci._device import Device
 from ricci._ring import Format
-from ricci.metrics.kernel import State, record_kernel
+from ricci.metrics.kernel import State
+from ricci.profiler import own_kernels
 from ricci.runtime.memory import Array, empty, pinned
 
 _generations = itertools.count(1)
@@ -44,8 +45,9 @@ class Storage:
         self._device.synchronize()
         with self._device:
             self.state[:1].fill(0)
-            # This does nothing, but on the reference device only a launch waits for another thread's.
-            record_kernel()[1, 1](self.state, self.generation << 32, 0, None, 0)
+            if self._device.is_reference:  # where only a launch waits for another thread's
+                with own_kernels.module() as module:
+                    module[own_kernels.CHECK][1, 1]()
         self._device.synchronize()
 
     def recycle(self) -> None:
