@@ -29,6 +29,11 @@ def describe(value: object) -> str:
     return with_article(type_name(value))
 
 
+def printable(text: str) -> str:
+    """Safe to show on a terminal, whatever file it came from."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

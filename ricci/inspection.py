@@ -8,6 +8,7 @@ from pathlib import Path
 import ricci
 from ricci import _libcuda
 from ricci._device import cuda_driver
+from ricci._wording import printable
 from ricci.ptx import source
 from ricci.ptx.image import Entry, Image
 from ricci.ptx.isa import dotted, requirement
@@ -30,7 +31,7 @@ def describe(path: Path) -> Iterator[str]:
     else:
         yield f"Entries: {len(image.entries)}"
         for entry in image.entries.values():
-            yield from _describe_entry(entry)
+            yield from map(printable, _describe_entry(entry))
     yield from _verdicts(image, name)
     yield f"Runs on the reference device: {_reference_verdict(image)}"
 

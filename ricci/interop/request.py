@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ricci._wording import describe
 from ricci.errors import ArgumentError, SourceNotFound
 from ricci.interop import includes
-from ricci.ptx import binary, text
+from ricci.ptx import binary, limits, text
 from ricci.ptx import source as sources
 
 TEXT_NAME = "<source>"
@@ -61,6 +61,8 @@ def architecture(arch: object) -> str:
 
 
 def _read_source(source: object) -> tuple[str, str]:
+    if isinstance(source, str):
+        limits.check_size(len(source), "This source")
     if isinstance(source, str) and _SIGNS_OF_CODE.search(source) and not sources.is_file(source):
         code, name = source, TEXT_NAME
     elif isinstance(source, str | os.PathLike):

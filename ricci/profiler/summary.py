@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ricci import _activity
-from ricci._wording import counted
+from ricci._wording import counted, printable
 from ricci.profiler import own_kernels
 from ricci.ptx.image import Dims
 from ricci.runtime import mangling
@@ -95,7 +95,7 @@ def _rows(kernels: Sequence[KernelTimes]) -> list[str]:
 
 
 def _shortened(name: str) -> str:
-    name = "".join(letter if letter.isprintable() else "?" for letter in name)
+    name = printable(name)
     if len(name) <= _WIDEST_NAME:
         return name
     # Instances of one template often differ only towards the end.

@@ -23,6 +23,7 @@ _WITHOUT_CONTENTS = (0, _NO_BITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015
 _SYMBOL_IS_KERNEL = 0x10
 _MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 0x45
 _MEMBER_PTX, _MEMBER_CUBIN = 1, 2
+_MOST_REREADINGS = 8
 _COMPRESSED = 0x1000 | 0x2000 | 0x4000 | 0x8000
 
 
@@ -45,9 +46,13 @@ def _damaged(what: str) -> PtxError:
     )
 
 
-def _part(data: bytes, offset: int, size: int, what: str) -> bytes:
+def _require_inside(data: bytes, offset: int, size: int, what: str) -> None:
     if offset + size > len(data):
         raise _damaged(f"{what} ends at byte {offset + size:,} of {len(data):,}")
+
+
+def _part(data: bytes, offset: int, size: int, what: str) -> bytes:
+    _require_inside(data, offset, size, what)
     return data[offset : offset + size]
 
 
@@ -55,11 +60,29 @@ def _unpack(layout: str, data: bytes, offset: int, what: str) -> tuple[Any, ...]
     return struct.unpack(layout, _part(data, offset, struct.calcsize(layout), what))
 
 
-def _string(table: bytes, offset: int) -> str:
-    end = table.find(b"\0", offset)
-    if end < 0:
-        raise _damaged("a name lies outside its string table")
-    return table[offset:end].decode("ascii", "replace")
+class _Reader:
+    """Sections and names may overlap, so a small file could ask for the same bytes without end."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._bytes_left = _MOST_REREADINGS * len(data)
+
+    def contents(self, section: _Section) -> bytes:
+        if section.type in _WITHOUT_CONTENTS:
+            return b""
+        return self._counted(_part(self._data, section.offset, section.size, "a section"))
+
+    def name(self, table: bytes, offset: int) -> str:
+        end = table.find(b"\0", offset)
+        if end < 0:
+            raise _damaged("a name lies outside its string table")
+        return self._counted(table[offset:end]).decode("ascii", "replace")
+
+    def _counted(self, part: bytes) -> bytes:
+        self._bytes_left -= len(part)
+        if self._bytes_left < 0:
+            raise _damaged("its sections or names overlap many times over")
+        return part
 
 
 def read_cubin(data: bytes) -> Image:
@@ -76,7 +99,7 @@ def read_cubin(data: bytes) -> Image:
         raise _damaged("its tables have the wrong row size")
     for index in range(segment_count):
         offset, size = _unpack("<8xQ16xQ16x", data, segments_at + 56 * index, "the segment table")
-        _part(data, offset, size, "a segment")
+        _require_inside(data, offset, size, "a segment")
 
     def section(index: int) -> _Section:
         return _Section(*_unpack("<IIQQQQII16x", data, sections_at + 64 * index, "the section table"))
@@ -84,23 +107,24 @@ def read_cubin(data: bytes) -> Image:
     # Counts too large for the header are kept in section 0.
     sections = [section(index) for index in range(section_count or section(0).size)]
     names_index = section(0).link if names_index == 0xFFFF else names_index
-    contents = [
-        b"" if each.type in _WITHOUT_CONTENTS else _part(data, each.offset, each.size, "a section") for each in sections
-    ]
+    reader = _Reader(data)
+    contents = [reader.contents(each) for each in sections]
     if names_index >= len(sections) or any(each.link >= len(sections) for each in sections):
         raise _damaged("a section refers to one that is not there")
-    named = {_string(contents[names_index], each.name): body for each, body in zip(sections, contents, strict=True)}
-    entries = {name: _entry(name, named.get(f".nv.info.{name}", b"")) for name in _kernels(sections, contents)}
+    names = (reader.name(contents[names_index], each.name) for each in sections)
+    named = dict(zip(names, contents, strict=True))
+    kernels = dict.fromkeys(_kernels(reader, sections, contents))
+    entries = {name: _entry(name, named.get(f".nv.info.{name}", b"")) for name in kernels}
     architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
     return Image("cubin", data, entries, cubin_targets=(f"sm_{architecture}",))
 
 
-def _kernels(sections: list[_Section], contents: list[bytes]) -> Iterator[str]:
+def _kernels(reader: _Reader, sections: list[_Section], contents: list[bytes]) -> Iterator[str]:
     for section, body in zip(sections, contents, strict=True):
         if section.type == _SYMBOL_TABLE:
             for offset in range(0, len(body), 24):
                 name_at, other, home = _unpack("<IxBH16x", body, offset, "the symbol table")
-                name = _string(contents[section.link], name_at)
+                name = reader.name(contents[section.link], name_at)
                 if len(sections) <= home < 0xFF00:
                     raise _damaged("a symbol lies in a section that is not there")
                 if other & _SYMBOL_IS_KERNEL and home:

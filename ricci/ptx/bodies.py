@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from ricci.errors import PtxError
 from ricci.ptx import text as texts
-from ricci.ptx.operands import MAX_NESTING, read_initializer, read_operands
+from ricci.ptx.limits import MAX_NESTING, MAX_NUMBERED_NAMES
+from ricci.ptx.operands import read_initializer, read_operands
 from ricci.ptx.parser import NAME, NUMBER, integer, scalar_bytes
 from ricci.ptx.syntax import Function, Instruction, Label, Location, Malformed, Name, Scope, Variable, Vector
 
@@ -36,7 +37,8 @@ _QUALIFIER = re.compile(rf"\s*(?:\.align\s+({NUMBER})|\.attribute\s*\((?:[^()]|\
 _DECLARATOR = re.compile(rf"\s*({NAME})\s*(?:<\s*(\d{{1,9}})\s*>)?\s*((?:\[\s*(?:{NUMBER})?\s*\]\s*)*)")
 _DIRECTIVE = re.compile(rf"\.(\w+)\s*((?:{NUMBER}\s*,?\s*)*)")
 _SPACES = ("reg", "param", "global", "const", "shared", "local", "tex")
-_LARGEST_FAMILY = 4096
+_FAMILY = re.compile(r"<\s*(\d{1,9})\s*>")
+_WORDS_BEFORE_FAMILY = re.compile(rf"\.({'|'.join(_SPACES)}|branchtargets)\b")
 _FILE_NAME = re.compile(r'\.file\s+(\d{1,9})\s*"([^"\n]*)"')
 
 
@@ -51,6 +53,7 @@ class Unit:
         self.files = {int(number): name for number, name in _FILE_NAME.findall(text)}
         self._code = texts.without_comments(text)
         self._bodies: dict[Function, Scope] = {}
+        self._check_families()
         self._read_declarations()
 
     def error(self, line: int, message: object) -> PtxError:
@@ -61,6 +64,17 @@ class Unit:
             assert function.body is not None
             self._bodies[function] = self._read_body(*function.body)
         return self._bodies[function]
+
+    def _check_families(self) -> None:
+        """`a<N>` makes N names. Only registers are not made one by one."""
+        code, total, done, is_register = self._code, 0, 0, False
+        for family in _FAMILY.finditer(code):
+            words = _WORDS_BEFORE_FAMILY.findall(code, done, family.start())
+            is_register, done = words[-1] == "reg" if words else is_register, family.end()
+            total += 0 if is_register else int(family[1])
+            if total > MAX_NUMBERED_NAMES:
+                message = f"more than {MAX_NUMBERED_NAMES:,} variables and labels are declared as name<N>. Use arrays."
+                raise texts.error_at(code, family.start(), message)
 
     def _statements(self, position: int, end: int, line: int) -> Iterator[tuple[re.Match[str], int, int]]:
         """Each statement, with its line and its end, which for a function is that of its body."""
@@ -226,8 +240,6 @@ def _variables(declaration: str, line: int) -> Iterator[Variable]:
         )
         if count is None or space == "reg":
             yield variable
-        elif count > _LARGEST_FAMILY:
-            raise Malformed(f"more than {_LARGEST_FAMILY:,} variables in one declaration. Use an array.")
         else:
             yield from (
                 dataclasses.replace(variable, name=f"{variable.name}{each}", count=None) for each in range(count)

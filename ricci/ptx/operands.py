@@ -9,10 +9,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from ricci.ptx.limits import MAX_NESTING
 from ricci.ptx.parser import NAME, integer
 from ricci.ptx.syntax import Address, Double, Group, Indexed, Malformed, Name, Operand, Pair, Single, Vector
-
-MAX_NESTING = 64
 
 _REGISTER = rf"{NAME}(?:\.\w+)?"
 _IS_NAME = re.compile(_REGISTER).fullmatch

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 
 from ricci.errors import PtxError
+from ricci.ptx import limits
 from ricci.ptx.image import Dims, Entry, Image, Parameter
 from ricci.ptx.text import error_at, normalize, without_comments
 
@@ -14,7 +16,7 @@ NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|\d{1,19})U?"
 
 _VERSION = re.compile(r"\s*\.version\s+(\d{1,3})\.(\d{1,3})\b")
 _TARGET = re.compile(r"\.target\s+(?:\w+\s*,\s*)*?((?:sm|compute)_\w+)")
-_ENTRY = re.compile(rf"\.entry\b\s*({NAME})?\s*(?:\(([^(){{}}]*)\))?((?:[^{{;()]|(?<=\"\");)*)([{{;])?")
+_ENTRY = re.compile(rf"\.entry\b\s*({NAME})?\s*(?:\(([^(){{}}]*)\))?([^{{;()]*(?:(?<=\"\");[^{{;()]*)*)([{{;])?")
 _PARAMETER = re.compile(
     rf"\.param\b((?:\s*\.align\s+{NUMBER}\b|\s*\.[\w:]+\b)+)\s*({NAME})\s*((?:\[\s*{NUMBER}\s*\]\s*)*)"
 )
@@ -54,6 +56,8 @@ def parse(source: str) -> Image:
     target = _TARGET.search(code)
     if not target:
         raise error_at(text, 0, "there is no .target directive. Add one after .version, such as .target sm_90.")
+    if limits.is_nested_too_deep(code.encode("ascii")):
+        raise PtxError(f"Braces and parentheses are nested more than {limits.MAX_NESTING} deep. Flatten them.")
     entries = {}
     for match in _ENTRY.finditer(code):
         if not match[1] or not match[4]:
@@ -90,6 +94,19 @@ def _dims(numbers: str) -> Dims:
 
 
 def _parameter(declaration: str) -> Parameter | None:
+    qualifiers, _, name = declaration.rpartition(" ")
+    # Nearly all are written as one of a few types, a space and a name.
+    if len(qualifiers) < 80 and name.isidentifier() and (known := _known_type(qualifiers)):
+        return Parameter(known.size, known.type, name, False, known.is_pointer, known.pointee_alignment)
+    return _any_parameter(declaration)
+
+
+@functools.lru_cache(maxsize=256)
+def _known_type(qualifiers: str) -> Parameter | None:
+    return _any_parameter(f"{qualifiers} name")
+
+
+def _any_parameter(declaration: str) -> Parameter | None:
     match = _PARAMETER.fullmatch(declaration)
     if not match:
         return None

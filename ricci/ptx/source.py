@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 
 from ricci._wording import describe
 from ricci.errors import ArgumentError, PtxError, SourceNotFound
-from ricci.ptx import binary, fit, parser, text
+from ricci.ptx import binary, fit, limits, parser, text
 from ricci.ptx.image import Image
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str]
@@ -17,6 +18,8 @@ _SIGNS_OF_CODE = re.compile(r"[\n\r\0;{]|\.(?:version|target|entry)\s")
 
 def read(source: Source) -> tuple[Image, str]:
     """The code in `source`, and a name for it in messages."""
+    if isinstance(source, str | bytes | bytearray | memoryview):
+        limits.check_size(source.nbytes if isinstance(source, memoryview) else len(source), "This source")
     if isinstance(source, str) and _SIGNS_OF_CODE.search(source) and not is_file(source):
         return parser.parse(source), "<PTX>"
     if isinstance(source, str | os.PathLike):
@@ -46,7 +49,14 @@ def is_file(candidate: str) -> bool:
 def read_file(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            return file.read()
+            limits.check_size(os.fstat(file.fileno()).st_size, path)
+            data = io.BytesIO()
+            while piece := file.read(1 << 24):  # a pipe or a device has no size, and may have no end
+                limits.check_size(data.tell() + len(piece), path)
+                data.write(piece)
+            return data.getvalue()
+    except ArgumentError:
+        raise
     except FileNotFoundError:
         raise SourceNotFound(
             f"There is no file {path!r} (looking from {os.getcwd()}). Pass an existing path, or the code itself."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 
+from ricci._wording import printable
 from ricci.errors import PtxError
 
 _MARKS = (
@@ -14,6 +15,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"', re.DOTALL)
+_LINE_COMMENT = re.compile(r"//[^\n]*")
 _FOREIGN = re.compile(r"[^\x01-\x7f]")
 _FOREIGN_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
 
@@ -49,11 +51,28 @@ def normalize(text: str) -> str:
 
 def without_comments(text: str) -> str:
     """The text with comments and the contents of strings removed."""
-    return _COMMENT_OR_STRING.sub(_blank, text)
+    # Line comments are many, and go without a Python call each. Strings and block comments are few.
+    pieces: list[str] = []
+    done = 0
+    quote = block = -1
+    while True:
+        quote = quote if quote >= done else _find(text, '"', done)
+        block = block if block >= done else _find(text, "/*", done)
+        mark = min(quote, block)
+        if mark == len(text):
+            return "".join([*pieces, _LINE_COMMENT.sub(" ", text[done:])])
+        comment = text.find("//", max(text.rfind("\n", done, mark), done), mark + 1)
+        start = mark if comment < 0 else comment
+        match = _COMMENT_OR_STRING.match(text, start)
+        pieces += _LINE_COMMENT.sub(" ", text[done:start]), _blank(match[0]) if match else '"'
+        done = match.end() if match else start + 1
 
 
-def _blank(match: re.Match[str]) -> str:
-    found = match[0]
+def _find(text: str, mark: str, start: int) -> int:
+    return found if (found := text.find(mark, start)) >= 0 else len(text)
+
+
+def _blank(found: str) -> str:
     return '""' if found[0] == '"' else "\n" * found.count("\n") or " "
 
 
@@ -63,7 +82,7 @@ def quote_line(text: str, number: int) -> str:
     if not 1 <= number <= len(lines):
         return ""
     line = lines[number - 1].strip().expandtabs(1)[:200]
-    return f"{number:>6} | " + "".join(letter if letter.isprintable() else "?" for letter in line)
+    return f"{number:>6} | {printable(line)}"
 
 
 def error_at(text: str, offset: int, message: str) -> PtxError:

@@ -23,7 +23,7 @@ from ricci.runtime.params import Param
 CONVENTION = "cutile_python_v1"
 
 _ARRAY = re.compile(r"(const )?array ?< ?(\w+) ?, ?(\d{1,2}) ?(?:, ?(i32|u32|i64) ?)?> ?([A-Za-z_]\w*)?", re.ASCII)
-_COMMA_BETWEEN_ENTRIES = re.compile(r",(?![^<>]*>)")
+_COMMA_BETWEEN_ENTRIES = re.compile(r",(?![^<>]{0,200}>)")
 
 
 class CuTileKernel(Kernel):
@@ -159,6 +159,7 @@ def _parse(signature: object) -> list[_Declared]:
         raise ArgumentError(
             f"A cuTile kernel needs a signature such as 'array<f32, 2> x, f32 a'; got {describe(signature)}."
         )
+    signatures.check_length(signature)
     entries, forms = [], {}
     for position, text in enumerate(_COMMA_BETWEEN_ENTRIES.split(signature)):
         entry = " ".join(text.split())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ricci import dtypes
@@ -13,6 +13,9 @@ from ricci.runtime.params import Param
 
 # The demangler refuses longer names, to protect its stack.
 _LONGEST_NAME = 1024
+_LONGEST_TEXT = 1 << 16
+_BACK_REFERENCE = re.compile(r"S([0-9A-Z]{1,2})_")
+_REFERENCES_PER_STAGE = 8
 
 _ELEMENTS = {
     "bool": "bool",
@@ -84,8 +87,23 @@ def spelled_out(symbol: str) -> str | None:
     if not symbol.startswith("_Z") or not symbol.isascii() or len(symbol) > _LONGEST_NAME:
         return None
     demangler = _demangler()
-    text = demangler(symbol.encode()) if demangler else None
+    text = None
+    for stage in _stages(symbol) if demangler else ():
+        text = demangler and demangler(stage.encode())
+        if not text or len(text) > _LONGEST_TEXT:
+            return None
     return text and text.replace("(anonymous namespace)::", "")
+
+
+def _stages(symbol: str) -> Iterator[str]:
+    """The symbol with more and more of its back references, the rest pointing at something short.
+
+    Each can double the text, and the demangler cannot be stopped, so its output is watched as it grows.
+    """
+    for reference in list(_BACK_REFERENCE.finditer(symbol))[_REFERENCES_PER_STAGE::_REFERENCES_PER_STAGE]:
+        rest = _BACK_REFERENCE.sub(lambda match: f"S{'0' * len(match[1])}_", symbol[reference.start() :])
+        yield symbol[: reference.start()] + rest
+    yield symbol
 
 
 def readable(symbol: str) -> str:

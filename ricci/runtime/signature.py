@@ -28,6 +28,7 @@ _FP8_ALIASES = {
     for layout, full in (("e4m3", "e4m3fn"), ("e5m2", "e5m2"))
     for spelling in (layout, f"fp8{layout}", f"f8{full}", f"float8_{full}")
 }
+_MOST_CHARACTERS = 1 << 22
 _TYPES = (*dtypes.BY_SHORT, "void", "tensormap", "bytes")
 
 
@@ -38,9 +39,18 @@ class Field(NamedTuple):
     length: int | None
 
 
+def check_length(signature: str) -> None:
+    if len(signature) > _MOST_CHARACTERS or signature.count(",") > MAX_PARAMETER_BYTES:
+        raise ArgumentError(
+            f"A signature has at most {_MOST_CHARACTERS:,} characters and {MAX_PARAMETER_BYTES:,} entries. "
+            "Put the data in an array."
+        )
+
+
 def parse_fields(signature: object) -> list[Field]:
     if not isinstance(signature, str):
         raise ArgumentError(f"A signature is text such as 'const f32* x, i32 n'; got {describe(signature)}.")
+    check_length(signature)
     entries = [" ".join(entry.split()) for entry in signature.split(",")]
     if not entries[-1]:
         entries.pop()
