@@ -3,7 +3,6 @@ from typing import TypeAlias, final
 _Dims: TypeAlias = tuple[int, int, int]
 
 SAMPLES_KEPT: int
-LAUNCHES_KEPT: int
 LAUNCH_FORMAT: str
 LEND_BUFFER: int
 READ_BUFFER: int

@@ -86,7 +86,7 @@ cdef struct Sums:
 
 ctypedef int (*NextRecord)(uint8_t* buffer, size_t size, Record** record) noexcept nogil
 
-SAMPLES_KEPT, LAUNCHES_KEPT = MOST_SAMPLES, MOST_LAUNCHES
+SAMPLES_KEPT = MOST_SAMPLES
 LAUNCH_FORMAT = "=2Q4I6i"
 
 # No Python runs under this lock: a finalizer could call the driver, and so wait for a callback.

@@ -25,6 +25,7 @@ cdef class Block:
     cdef void* host  # NULL unless the CPU can read it in place
     cdef size_t nbytes
     cdef Queue queue  # where a pool block is returned
+    cdef bint is_last_try
     cdef object keeper
 
 

@@ -3,6 +3,7 @@
 cimport cython
 from libc.string cimport memset
 
+from ricci._capture cimport give_to_capture
 from ricci._device cimport Active
 from ricci._disposal cimport may_be_capturing, retire
 from ricci._driver cimport (
@@ -19,6 +20,7 @@ from ricci._lifetime cimport release_finished
 from ricci._queue cimport private_queue, same_queue
 from ricci._stream cimport current_queue
 
+from ricci import _remedies
 from ricci.errors import ArgumentError, RicciError
 
 
@@ -32,15 +34,30 @@ cdef class Block:
             return
         try:
             with Active(self.device):
-                with nogil:
-                    if self.source == POOL:
-                        self.device.api.cuMemFreeAsync(self.address, self.queue.handle)
-                    elif self.source == PLAIN:
-                        self.device.api.cuMemFree(self.address)
-                    else:
-                        self.device.api.cuMemFreeHost(self.host)
+                if give_back(self) == CUDA_SUCCESS:
+                    self.address = 0
         except RicciError:
-            pass  # the context is lost, and the memory with it
+            pass
+        if self.address and not self.is_last_try:
+            # As when its stream was destroyed. If the context is lost instead, no wait succeeds and this never runs.
+            self.device.retired.append(last_try(self))
+
+
+cdef CUresult give_back(Block block) noexcept:
+    with nogil:
+        if block.source == POOL:
+            return block.device.api.cuMemFreeAsync(block.address, block.queue.handle)
+        if block.source == PLAIN:
+            return block.device.api.cuMemFree(block.address)
+        return block.device.api.cuMemFreeHost(block.host)
+
+
+cdef Block last_try(Block block):
+    """A new owner for memory that could not be freed."""
+    cdef Block heir = Block.__new__(Block)
+    heir.device, heir.source, heir.address, heir.host = block.device, block.source, block.address, block.host
+    heir.queue, heir.is_last_try = <Queue>block.device.private_queue, True
+    return heir
 
 
 @cython.final
@@ -54,7 +71,7 @@ cdef class Allocation:
         try:
             dispose(self.block, self.last, self.exported)
         except RicciError:
-            pass  # the next call that can raise reports a broken device
+            self.block.device.retired.append(self.block)  # the next call that can raise reports a broken device
 
     cdef int move_to(self, Queue queue) except -1:
         """Orders `queue` after the last use, and remembers it as the next."""
@@ -67,6 +84,8 @@ cdef class Allocation:
 
 cdef int dispose(Block block, Queue last, bint exported) except -1:
     cdef Device device = block.device
+    if last is not None and last.durable and give_to_capture(last, block, block.nbytes):
+        return 0
     if block.source == POOL and not exported:
         if last.durable and not last.capturing() and (last.handle != NULL or not may_be_capturing(device)):
             block.queue = last
@@ -128,6 +147,8 @@ def allocate(Device device not None, size_t nbytes):
             remedy = f"{free:,} of {total:,} bytes are free. Drop some arrays, or empty your framework's cache."
         if code != CUDA_SUCCESS:
             raise device.driver.error(code, f"Allocating {nbytes:,} bytes on {device}", remedy)
+        if allocation.last is not queue:
+            give_to_capture(queue, allocation.block, nbytes)
     return allocation
 
 
@@ -150,11 +171,11 @@ def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
                 code = device.api.cuMemHostGetDevicePointer(&address, host, 0)
                 if code != CUDA_SUCCESS:
                     device.api.cuMemFreeHost(host)
+        if code == CUDA_SUCCESS:
+            allocation.block.host, allocation.block.address = host, address
     if code != CUDA_SUCCESS:
-        remedy = "Ask for less, or free some host memory." if code == CUDA_ERROR_OUT_OF_MEMORY else None
+        remedy = _remedies.for_host_memory() if code == CUDA_ERROR_OUT_OF_MEMORY else None
         raise device.driver.error(code, f"Pinning {nbytes:,} bytes of host memory", remedy)
-    allocation.block.host = host
-    allocation.block.address = address
     return allocation
 
 

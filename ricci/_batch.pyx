@@ -1,4 +1,4 @@
-# cython: binding=False
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """`Batch`: launches that are queued in C, and submitted as one graph."""
 
 cimport cython

@@ -24,9 +24,11 @@ cdef class Device:
     cdef list holds
     cdef list retired
     cdef size_t retired_bytes
+    cdef dict kept_by_graphs  # `Keepsakes`, by the id of their capture
 
     cdef int check(self, CUresult code, str doing) except -1
     cdef int switch(self, CUcontext* saved) except -1
+    cdef int retire_keepsakes(self) except -1
     cdef int wait(self) except -1
 
 
@@ -40,15 +42,17 @@ cdef class Active:
 cdef inline int enter(Device device, CUcontext* saved) except -1:
     """Makes the device's context current. Pair it with `leave`."""
     saved[0] = NULL
-    device.api.cuCtxGetCurrent(saved)
+    cdef CUresult code = device.api.cuCtxGetCurrent(saved)
     if saved[0] != device.context or saved[0] == NULL:
+        device.check(code, "Finding this thread's context")
         device.switch(saved)
     return 0
 
 
-cdef inline void leave(Device device, CUcontext saved) noexcept:
+cdef inline int leave(Device device, CUcontext saved) except -1:
     if saved != device.context:
-        device.api.cuCtxSetCurrent(saved)
+        device.check(device.api.cuCtxSetCurrent(saved), "Restoring this thread's context")
+    return 0
 
 
 cdef Blocks device_blocks()

@@ -1,6 +1,5 @@
 """Devices, their primary contexts, and which one is current."""
 
-import operator
 import warnings
 from threading import RLock
 
@@ -15,9 +14,11 @@ from ricci._driver cimport (
     CUdevice_attribute,
     CUkernel,
     CUlibrary,
+    set_capture_mode,
 )
 
 from ricci._attributes import DEVICE_ATTRIBUTES
+from ricci._values import as_integer
 from ricci._wording import callers_level, counted, describe, suggestion
 from ricci.errors import ArgumentError, CudaError
 from ricci.ptx import isa
@@ -44,6 +45,7 @@ cdef class Device:
             raise ArgumentError("A Device cannot be made directly. Use ricci.device(index).")
         self.holds = []
         self.retired = []
+        self.kept_by_graphs = {}
         self.driver = driver
         self.api = &driver.api
         self.index = index
@@ -71,6 +73,14 @@ cdef class Device:
     @property
     def _driver(self):
         return self.driver
+
+    @property
+    def _has_context(self):
+        """Whether anything in this process has started to use the GPU."""
+        cdef unsigned flags = 0
+        cdef int active = 0
+        self.check(self.api.cuDevicePrimaryCtxGetState(self.handle, &flags, &active), f"Looking at {self}")
+        return active != 0
 
     def attribute(self, name):
         """A `CUdevice_attribute`, by a name such as `warp_size`. Case and the C prefix do not matter."""
@@ -149,9 +159,19 @@ cdef class Device:
             saved[0] = self.context
         return 0
 
+    cdef int retire_keepsakes(self) except -1:
+        """Those of captured graphs that no longer exist."""
+        for capture, kept in list(self.kept_by_graphs.items()):
+            if kept.is_over and self.kept_by_graphs.pop(capture, None) is not None:
+                self.retired.append(kept)
+                self.retired_bytes += kept.nbytes
+        return 0
+
     cdef int wait(self) except -1:
         """Waits for the device, then lets go of everything that was kept for its queued work."""
         cdef CUresult code
+        if self.kept_by_graphs:
+            self.retire_keepsakes()
         cdef size_t weight = self.retired_bytes
         # Other threads may add to these while the GIL is released.
         holds, retired = self.holds, self.retired
@@ -178,11 +198,10 @@ cdef class Active:
 
     def __enter__(self):
         enter(self.device, &self.saved)
-        self.mode = CU_STREAM_CAPTURE_MODE_RELAXED
-        self.device.api.cuThreadExchangeStreamCaptureMode(&self.mode)
+        self.mode = set_capture_mode(self.device.api, CU_STREAM_CAPTURE_MODE_RELAXED)
 
     def __exit__(self, kind, error, traceback):
-        self.device.api.cuThreadExchangeStreamCaptureMode(&self.mode)
+        set_capture_mode(self.device.api, self.mode)
         leave(self.device, self.saved)
 
 
@@ -247,7 +266,9 @@ cdef Device current():
         if not setting and cuda_driver() is None:
             return fall_back()
         find_gpus()
-    if len(gpus) > 1 and cuda.api.cuCtxGetCurrent(&context) == CUDA_SUCCESS and context != NULL:
+    if len(gpus) > 1:
+        cuda.check(cuda.api.cuCtxGetCurrent(&context), "Finding this thread's context")
+    if context != NULL:
         cuda.check(cuda.api.cuCtxGetDevice(&handle), "Finding this thread's device")
         for each in gpus:
             if each.handle == handle:
@@ -308,9 +329,9 @@ def device(which=None):
         return which
     if isinstance(which, str) and which == "cpu":
         return reference()
-    if isinstance(which, bool) or not hasattr(which, "__index__") or hasattr(which, "__len__"):
+    index = as_integer(which)
+    if index is None or not -2**31 <= index < 2**31:
         raise ArgumentError(f"ricci.device takes None, a GPU's index or 'cpu'; got {describe(which)}.")
-    index = operator.index(which)
     if not 0 <= index < len(find_gpus()):
         raise no_such_gpu(index)
     return gpu(index)

@@ -1,5 +1,7 @@
 from ricci._device cimport Device
+from ricci._queue cimport Queue
 
 
 cdef bint may_be_capturing(Device device) except -1
+cdef Queue captured_queue(Device device)
 cdef int retire(Device device, object resource, size_t nbytes) except -1

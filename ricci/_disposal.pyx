@@ -6,7 +6,7 @@ Waiting is dear and would ruin a capture, so resources are gathered and freed to
 import sys
 
 from ricci._device cimport Active
-from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS, CUstreamCaptureStatus
+from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, CUstreamCaptureStatus
 from ricci._queue cimport ambient_queue, borrowed_queue, canonical
 from ricci._stream cimport current_queue
 
@@ -20,14 +20,24 @@ cdef bint may_be_capturing(Device device) except -1:
     cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
     with Active(device):
         # This fails while any stream that synchronizes with the default one is being captured.
-        if device.api.cuStreamIsCapturing(NULL, &status) != CUDA_SUCCESS:
+        code = device.api.cuStreamIsCapturing(NULL, &status)
+        if code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
             return True
-        if current_queue(None, device).capturing() or ambient_queue(device).capturing():
-            return True
-        cupy = None if device.is_reference else sys.modules.get("cupy.cuda")
-        if cupy is not None:
-            return borrowed_queue(device, canonical(cupy.get_current_stream(device.index).ptr), True).capturing()
-    return False
+        device.check(code, "Querying the default stream")
+        return captured_queue(device) is not None
+
+
+cdef Queue captured_queue(Device device):
+    """The current stream, Ricci's or a framework's, that is being captured; None if none is."""
+    cdef Queue queue
+    queues = [current_queue(None, device), ambient_queue(device)]
+    cupy = None if device.is_reference else sys.modules.get("cupy.cuda")
+    if cupy is not None:
+        queues.append(borrowed_queue(device, canonical(cupy.get_current_stream(device.index).ptr), True))
+    for queue in queues:
+        if queue.capturing():
+            return queue
+    return None
 
 
 cdef int retire(Device device, object resource, size_t nbytes) except -1:

@@ -16,6 +16,7 @@ cdef extern from "cuda.h" nogil:
     cdef struct CUkern_st
     cdef struct CUlib_st
     cdef struct CUstream_st
+    cdef struct CUuserObject_st
     ctypedef CUctx_st* CUcontext
     ctypedef CUevent_st* CUevent
     ctypedef CUfunc_st* CUfunction
@@ -25,6 +26,8 @@ cdef extern from "cuda.h" nogil:
     ctypedef CUkern_st* CUkernel
     ctypedef CUlib_st* CUlibrary
     ctypedef CUstream_st* CUstream
+    ctypedef CUuserObject_st* CUuserObject
+    ctypedef void (*CUhostFn)(void* data) noexcept
 
     ctypedef enum CUresult:
         CUDA_SUCCESS
@@ -35,6 +38,7 @@ cdef extern from "cuda.h" nogil:
         CUDA_ERROR_NOT_FOUND
         CUDA_ERROR_NOT_READY
         CUDA_ERROR_NOT_SUPPORTED
+        CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
         CUDA_ERROR_UNKNOWN
 
     ctypedef enum CUdevice_attribute:
@@ -71,8 +75,10 @@ cdef extern from "cuda.h" nogil:
 
     ctypedef enum CUstreamCaptureStatus:
         CU_STREAM_CAPTURE_STATUS_NONE
+        CU_STREAM_CAPTURE_STATUS_ACTIVE
 
     ctypedef enum CUstreamCaptureMode:
+        CU_STREAM_CAPTURE_MODE_GLOBAL
         CU_STREAM_CAPTURE_MODE_RELAXED
 
     enum:
@@ -81,6 +87,7 @@ cdef extern from "cuda.h" nogil:
         CU_MEMHOSTALLOC_PORTABLE
         CU_MEMHOSTALLOC_WRITECOMBINED
         CU_STREAM_NON_BLOCKING
+        CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
 
     ctypedef enum CUlaunchAttributeID:
         CU_LAUNCH_ATTRIBUTE_COOPERATIVE
@@ -143,6 +150,7 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) nogil
         CUresult cuDeviceTotalMem(size_t* nbytes, CUdevice device) nogil
         CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) nogil
+        CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) nogil
         CUresult cuCtxGetCurrent(CUcontext* context) nogil
         CUresult cuCtxSetCurrent(CUcontext context) nogil
         CUresult cuCtxGetDevice(CUdevice* device) nogil
@@ -171,6 +179,9 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuStreamQuery(CUstream stream) nogil
         CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) nogil
         CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) nogil
+        CUresult cuStreamGetCaptureInfo(
+            CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* capture, CUgraph* graph,
+            const CUgraphNode** dependencies, size_t* count) nogil
         CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) nogil
         CUresult cuEventCreate(CUevent* event, unsigned flags) nogil
         CUresult cuEventDestroy(CUevent event) nogil
@@ -218,6 +229,10 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) nogil
         CUresult cuGraphExecDestroy(CUgraphExec executable) nogil
         CUresult cuGraphDestroy(CUgraph graph) nogil
+        CUresult cuUserObjectCreate(
+            CUuserObject* handle, void* data, CUhostFn destroy, unsigned references, unsigned flags) nogil
+        CUresult cuUserObjectRelease(CUuserObject handle, unsigned references) nogil
+        CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject handle, unsigned references, unsigned flags) nogil
 
         CUresult cuTensorMapEncodeTiled(
             CUtensorMap* map, CUtensorMapDataType data_type, cuuint32_t rank, void* address,
@@ -259,5 +274,12 @@ cdef bint abandoned() noexcept nogil
 
 cdef inline CUstreamCaptureMode set_capture_mode(Api* api, CUstreamCaptureMode mode) noexcept nogil:
     """Returns the mode before. In the relaxed one, this thread's calls do not invalidate anyone's capture."""
-    api.cuThreadExchangeStreamCaptureMode(&mode)
-    return mode
+    return mode if api.cuThreadExchangeStreamCaptureMode(&mode) == CUDA_SUCCESS else CU_STREAM_CAPTURE_MODE_GLOBAL
+
+
+cdef inline bint is_known_uncaptured(Api* api, CUstream stream) noexcept nogil:
+    """For a choice between a graph and plain launches, which are right in either case."""
+    cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
+    return stream == NULL or (
+        api.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS and status == CU_STREAM_CAPTURE_STATUS_NONE
+    )

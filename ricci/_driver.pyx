@@ -86,7 +86,7 @@ cdef class Driver:
         meaning = f" ({text.decode('ascii', 'replace')})" if text else ""
         if remedy is None:
             remedy = _remedies.remedy(code, forked)
-        return CudaError(f"{doing} failed with {known_as}{meaning}. {remedy}".rstrip(), code, known_as)
+        return CudaError(f"{doing} failed with {known_as}{meaning}. {remedy}", code, known_as)
 
     cdef int check(self, CUresult code, str doing) except -1:
         if code != CUDA_SUCCESS:

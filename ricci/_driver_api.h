@@ -21,6 +21,7 @@
     X(cuDeviceGetAttribute, 2000)                        \
     X(cuDeviceTotalMem, 3020)                            \
     X(cuDevicePrimaryCtxRetain, 7000)                    \
+    X(cuDevicePrimaryCtxGetState, 7000)                  \
     X(cuCtxGetCurrent, 4000)                             \
     X(cuCtxSetCurrent, 4000)                             \
     X(cuCtxGetDevice, 2000)                              \
@@ -46,6 +47,7 @@
     X(cuStreamQuery, 2000)                               \
     X(cuStreamWaitEvent, 3020)                           \
     X(cuStreamIsCapturing, 10000)                        \
+    X(cuStreamGetCaptureInfo, 11030)                     \
     X(cuThreadExchangeStreamCaptureMode, 10010)          \
     X(cuEventCreate, 2000)                               \
     X(cuEventDestroy, 4000)                              \
@@ -78,6 +80,9 @@
     X(cuGraphLaunch, 10000)                              \
     X(cuGraphExecDestroy, 10000)                         \
     X(cuGraphDestroy, 10000)                             \
+    X(cuUserObjectCreate, 11030)                         \
+    X(cuUserObjectRelease, 11030)                        \
+    X(cuGraphRetainUserObject, 11030)                    \
     X(cuTensorMapEncodeTiled, 12000)                     \
     X(cuTensorMapEncodeIm2col, 12000)                    \
     X(cuTensorMapReplaceAddress, 12000)

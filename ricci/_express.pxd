@@ -11,7 +11,7 @@ from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ricci._allocation cimport Allocation, ArrayBase
+from ricci._allocation cimport MAX_DIMS, Allocation, ArrayBase
 from ricci._device cimport Device
 from ricci._dlpack cimport DL_COMPLEX, DL_CUDA, DLTensor, Exchange
 from ricci._driver cimport CUstream
@@ -136,7 +136,7 @@ cdef inline bint express_tensor(
     Express* express, Slot* slot, PyObject* value, Exchange* exchange, uint64_t* word, PyObject* device
 ) noexcept:
     cdef DLTensor tensor
-    cdef uint64_t size = 1
+    cdef uint64_t size = 1, factors = 0
     cdef int axis
     if express.exchange != exchange and express.exchange != NULL:
         return False
@@ -144,13 +144,14 @@ cdef inline bint express_tensor(
         PyErr_Clear()
         return False
     express.exchange = exchange
-    if tensor.shape == NULL and tensor.ndim:
+    if <unsigned>tensor.ndim > MAX_DIMS or (tensor.shape == NULL and tensor.ndim):
         return False
     for axis in range(tensor.ndim - 1, -1, -1):
         if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
             # A lazily negated view is strided, and starts half way into a complex number.
             if not slot.may_be_strided or (<uint64_t>tensor.data + tensor.byte_offset) & (tensor.dtype >> 11 & 0x1F):
                 return False
+        factors |= size | <uint64_t>tensor.shape[axis]
         size *= tensor.shape[axis]
     word[0] = <uint64_t>tensor.data + tensor.byte_offset
     return (
@@ -158,6 +159,7 @@ cdef inline bint express_tensor(
         and tensor.device_id == (<Device>device).index
         and (slot.dtype == tensor.dtype or not slot.dtype)
         and not word[0] & slot.misalignment
+        and not (factors >> 32 | size >> 48)  # no extent was negative, and no product wrapped
         # The rest are the signs that check_torch_view looks into.
         and <uint64_t>tensor.data >> LOW_ADDRESS_BITS
         and tensor.dtype & 0xFF != DL_COMPLEX

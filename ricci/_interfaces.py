@@ -34,10 +34,10 @@ def read(array: object, interface: Any) -> Described:
     if not isinstance(interface["data"], tuple) or len(interface["data"]) != 2:
         raise ValueError("its array interface does not give data as (address, read-only)")
     address, readonly = interface["data"]
-    shape = tuple(map(operator.index, interface["shape"]))
+    shape = _integers(interface["shape"], "shape")
     strides = interface.get("strides")
     if strides is not None:
-        strides = tuple(map(operator.index, strides))
+        strides = _integers(strides, "strides")
         if len(strides) != len(shape):
             raise ValueError(f"it has {len(shape)} dimensions but {len(strides)} strides")
     if min(shape, default=0) < 0:
@@ -47,6 +47,12 @@ def read(array: object, interface: Any) -> Described:
         raise ValueError(f"its array interface names the stream {stream}, which the protocol forbids")
     code, itemsize = _element(array, interface["typestr"])
     return Described(operator.index(address or 0), bool(readonly), code, itemsize, shape, strides, stream)
+
+
+def _integers(values: object, key: str) -> tuple[int, ...]:
+    if not isinstance(values, tuple | list):
+        raise ValueError(f"its array interface does not give {key} as a tuple")
+    return tuple(map(operator.index, values))
 
 
 def _element(array: object, typestr: Any) -> tuple[int, int]:

@@ -11,14 +11,7 @@ from ricci._blocks cimport Ambient, ambient
 from ricci._convention cimport Convention
 from ricci._device cimport Device, current, enter, leave
 from ricci._dlpack cimport Exchange
-from ricci._driver cimport (
-    CU_STREAM_CAPTURE_STATUS_NONE,
-    CUDA_SUCCESS,
-    CUcontext,
-    CUresult,
-    CUstream,
-    CUstreamCaptureStatus,
-)
+from ricci._driver cimport CUDA_SUCCESS, CUcontext, CUresult, CUstream, is_known_uncaptured
 from ricci._executable cimport forget_functions, replayer
 from ricci._express cimport (
     EXPRESS_PARAMETERS,
@@ -56,6 +49,7 @@ from ricci._stream cimport read_stream
 from ricci._views cimport Readers, all_readers
 
 from ricci import _refusals as refusals
+from ricci import _remedies
 from ricci.errors import ArgumentError
 
 
@@ -307,13 +301,10 @@ cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t c
 
 cdef bint replay(Launcher launcher, Function function, CUstream stream, void** pointers, long long times) except -1:
     """Launches through the stream's graph of one node. Returns False, with nothing done, if that cannot be."""
-    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
     cdef KernelBase kernel = launcher.kernel
     cdef Executable graph = launcher.replayer
-    if stream != NULL:
-        function.device.api.cuStreamIsCapturing(stream, &capture)
-        if capture != CU_STREAM_CAPTURE_STATUS_NONE or <size_t>stream == PER_THREAD_STREAM:
-            return False
+    if <size_t>stream == PER_THREAD_STREAM or not is_known_uncaptured(function.device.api, stream):
+        return False
     if graph is None or graph.handle == NULL or graph.stream != stream or graph.current.nodes.handle != function.handle:
         graph = launcher.replayer = replayer(function, kernel.layout, kernel.name, &launcher.shape, stream, pointers)
     if graph is None or graph.busy or graph.handle == NULL:
@@ -412,7 +403,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
             with nogil:
                 code = device.api.cuStreamSynchronize(queue.handle)
             if code != CUDA_SUCCESS:
-                raise device.driver.error(code, f"Running {launcher.kernel.name}", "Correct it, and restart.")
+                raise device.driver.error(code, f"Running {launcher.kernel.name}", _remedies.after_waiting(code))
     finally:
         leave(device, saved)
     return 0

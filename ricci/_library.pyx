@@ -4,8 +4,9 @@ cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from ricci._allocation cimport borrow
+from ricci._capture cimport give_to_capture
 from ricci._device cimport Active
-from ricci._disposal cimport retire
+from ricci._disposal cimport captured_queue, retire
 from ricci._driver cimport (
     CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
     CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
@@ -60,9 +61,12 @@ cdef class Library:
             return
         for device in self.devices:
             try:
-                retire(device, self.loaded, len(self.loaded.image))
+                # Launches do not ask whether they are being captured, so any capture under way may have this code.
+                queue = captured_queue(device)
+                if queue is None or not give_to_capture(queue, self.loaded, len(self.loaded.image)):
+                    retire(device, self.loaded, len(self.loaded.image))
             except RicciError:
-                pass  # the next call that can raise reports a broken device
+                (<Device>device).retired.append(self.loaded)  # the next call that can raise reports a broken device
 
     def load(self, str any_kernel):
         """Loads and compiles the code, without a context."""

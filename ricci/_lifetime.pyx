@@ -5,9 +5,9 @@ from ricci._queue cimport Marker, new_marker
 
 cdef int hold(Queue queue, object things) except -1:
     """Keeps `things` until the queue's work so far is over."""
-    if queue.capturing():
-        return 0  # nothing runs now, and whoever replays the graph keeps its arrays
     try:
+        if queue.capturing():
+            return 0  # nothing runs now, and whoever replays the graph keeps its arrays
         marker = new_marker(queue.device, False)
         marker.record(queue)
     except BaseException:

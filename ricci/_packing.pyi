@@ -4,6 +4,8 @@ from typing import Any, final
 @final
 class Layout:
     def __new__(cls, params: Sequence[Any], labels: Sequence[str], offsets: Sequence[int], nbytes: int) -> Layout: ...
+    @property
+    def nbytes(self) -> int: ...
 
 @final
 class Struct:

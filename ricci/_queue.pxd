@@ -29,7 +29,7 @@ cdef class Queue:
     cdef int wait_marker(self, Marker marker) except -1
     cdef int wait_for(self, Queue other) except -1
     cdef int drain(self) except -1
-    cdef bint capturing(self) noexcept
+    cdef bint capturing(self) except -1
 
 
 cdef enum:

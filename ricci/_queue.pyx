@@ -118,10 +118,11 @@ cdef class Queue:
                     code = self.device.api.cuEventSynchronize(self.marker.handle)
         return self.device.check(code, "Waiting for a stream")
 
-    cdef bint capturing(self) noexcept:
+    cdef bint capturing(self) except -1:
         cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
         if self.handle != NULL:
-            self.device.api.cuStreamIsCapturing(self.handle, &status)
+            with Active(self.device):
+                self.device.check(self.device.api.cuStreamIsCapturing(self.handle, &status), "Querying a stream")
         return status != CU_STREAM_CAPTURE_STATUS_NONE
 
 

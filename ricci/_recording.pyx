@@ -11,7 +11,7 @@ from ricci._allocation cimport Allocation, ArrayBase
 from ricci._blocks cimport Ambient, ambient
 from ricci._device cimport enter, leave
 from ricci._dlpack cimport DL_CUDA
-from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUcontext, CUstream, CUstreamCaptureStatus
+from ricci._driver cimport CUcontext, CUstream, is_known_uncaptured
 from ricci._executable cimport cached
 from ricci._operands cimport (
     add_operand,
@@ -238,13 +238,11 @@ cdef inline bint find_usual_stream(Recording self, CUstream* stream) except -1:
 
 
 cdef inline int launch_sequence(Sequence sequence, CUstream stream, Executable frozen, bint is_stale) except -1:
-    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
     cdef Executable graph = frozen
-    if stream != NULL:
-        sequence.device.api.cuStreamIsCapturing(stream, &capture)
-    if capture == CU_STREAM_CAPTURE_STATUS_NONE and not around.waits_for_each:
+    cdef bint runs_now = is_known_uncaptured(sequence.device.api, stream)
+    if runs_now and not around.waits_for_each:
         if graph is None and <size_t>stream != PER_THREAD_STREAM:
             graph = cached(sequence, stream, False)
         if graph is not None and graph.launch(sequence if is_stale else None, stream, 1, "a graph"):
             return 0
-    return sequence.launch_each(stream, capture == CU_STREAM_CAPTURE_STATUS_NONE and around.waits_for_each)
+    return sequence.launch_each(stream, runs_now and around.waits_for_each)

@@ -10,8 +10,13 @@ STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 
 
 _AFTER_STICKY = (
     "An earlier kernel caused this, and the process must restart before it can use the GPU again. "
-    "Run with RICCI_SYNC=1 to find the kernel."
+    "Run with RICCI_SYNC=1 to find the kernel, or on the reference device (RICCI_DEVICE=cpu) to find its line."
 )
+_AFTER_OWN_FAULT = (
+    "The process must restart before it can use the GPU again. "
+    "Run on the reference device (RICCI_DEVICE=cpu) to find the line."
+)
+_DURING_CAPTURE = "A stream is being captured in a graph, or its capture has failed. Do this outside the capture."
 _AFTER_FORK = (
     "CUDA does not work in a process forked after it started. Start workers with multiprocessing.get_context('spawn')."
 )
@@ -29,8 +34,11 @@ _BY_CODE = {
         "The driver sees no GPU. Check that CUDA_VISIBLE_DEVICES is unset or names one, "
         "that nvidia-smi lists it, and that a container was started with --gpus."
     ),
+    201: "This thread's CUDA context has been destroyed, as by cudaDeviceReset. Restart the process.",
     400: "A raw handle is stale, or belongs to another device or context. Pass a live one of this device.",
     701: "The block needs more registers or shared memory than the GPU has. Use a smaller block.",
+    709: "The GPU's context has been destroyed, as by cudaDeviceReset. Restart the process.",
+    801: "This driver or GPU lacks the feature. Update the driver.",
     802: (
         "A daemon that the driver needs is not running. "
         "On NVSwitch machines, start nvidia-fabricmanager at the driver's version."
@@ -43,6 +51,7 @@ _BY_CODE = {
         "A forward-compatibility libcuda was loaded, which this GPU does not support. "
         "Take the CUDA compat directory out of the library path, or update the driver."
     ),
+    **dict.fromkeys(range(900, 909), _DURING_CAPTURE),
 }
 _AT_START = {
     999: (
@@ -53,14 +62,29 @@ _AT_START = {
 
 
 def remedy(code: int, forked: bool) -> str:
-    """Advice for a failed driver call; empty when the driver's own words are all there is."""
+    """Advice for a failed driver call."""
     if forked and code == 3:
         return _AFTER_FORK
-    return _AFTER_STICKY if code in STICKY else _BY_CODE.get(code, "")
+    return _AFTER_STICKY if code in STICKY else _BY_CODE.get(code, "Run `ricci doctor` to check the driver and GPU.")
+
+
+def after_waiting(code: int) -> str | None:
+    """Advice for a failed wait for one kernel, which is then known to be the cause."""
+    return _AFTER_OWN_FAULT if code in STICKY else None
+
+
+def for_host_memory() -> str:
+    advice = "Ask for less, or free some host memory."
+    try:
+        with open("/proc/meminfo") as report:
+            kibibytes = next(int(line.split()[1]) for line in report if line.startswith("MemAvailable:"))
+    except (OSError, StopIteration):
+        return advice
+    return f"{kibibytes * 1024:,} bytes are free. {advice}"
 
 
 def startup_remedy(code: int, forked: bool) -> str:
     """Advice for a driver that does not start."""
     if code == 3:  # another library may have started CUDA, and forked, before Ricci was imported
         return _AFTER_FORK
-    return _AT_START.get(code) or remedy(code, forked) or "Check that nvidia-smi works, or reinstall the driver."
+    return _AT_START.get(code) or _BY_CODE.get(code) or "Check that nvidia-smi works, or reinstall the driver."

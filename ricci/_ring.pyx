@@ -3,8 +3,6 @@
 `metrics/kernel.py` describes the memory that both sides share.
 """
 
-import operator
-
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cpython.object cimport PyObject
@@ -19,6 +17,7 @@ from ricci._views cimport FORM_ARRAY, FORM_OTHER, FORM_STRIDED, Reader, Strided,
 
 from ricci import dtypes
 from ricci._batch import Batch
+from ricci._values import as_integer
 from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError
 
@@ -47,7 +46,7 @@ cdef enum:
     MOST_KINDS = 1 << 16
     MOST_THREADS = 1024
 
-cdef object BATCH = Batch
+cdef object BATCH = Batch, ndarray = None
 cdef str LABEL = "MetricRing.record"
 
 
@@ -162,7 +161,9 @@ cdef class RingBase:
         return taken
 
     def _decode(self, bytearray taken not None, record_type):
-        from numpy import ndarray
+        global ndarray
+        if ndarray is None:
+            from numpy import ndarray
 
         cdef char* at = PyByteArray_AS_STRING(taken)
         cdef char* end = at + len(taken)
@@ -207,11 +208,9 @@ cdef object checked_name(object name):
 
 
 cdef object checked_step(object step):
-    cdef Reader reader
-    find_reader(step, &reader)
-    # Reading an array's value would wait for the device.
-    if reader.form >= FORM_OTHER and hasattr(step, "__index__") and -2**63 <= operator.index(step) < 2**63:
-        return int(operator.index(step))
+    number = int(step) if isinstance(step, bool) else as_integer(step)
+    if number is not None and -2**63 <= number < 2**63:
+        return number
     raise ArgumentError(f"{LABEL}: step is {describe(step)}. Pass an integer that fits in int64, or None.")
 
 

@@ -7,6 +7,8 @@ from libc.string cimport memcmp, memcpy
 
 from ricci._packing cimport Slot
 
+from ricci import _remedies
+
 cdef enum:
     LAUNCHES_PER_SIGNAL_CHECK = 256
 
@@ -93,7 +95,7 @@ cdef class Sequence:
                             code = api.cuStreamSynchronize(stream)
                 if code != CUDA_SUCCESS:
                     doing = f"{'Running' if wait else 'Launching'} {<str>node.name}, launch {done} of {self.count}"
-                    raise self.device.driver.error(code, doing, "Correct it, and restart." if wait else None)
+                    raise self.device.driver.error(code, doing, _remedies.after_waiting(code) if wait else None)
         finally:
             free(pointers)
         return 0

@@ -13,6 +13,7 @@ from ricci._driver cimport (
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
 )
 
+from ricci._values import flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 
@@ -46,9 +47,7 @@ cdef long long read_count(object value, long long highest, str what, str name) e
 
 
 cdef bint read_flag(object value, str what, str name) except -1:
-    if not isinstance(value, int) and type(value).__name__ not in ("bool", "bool_"):
-        raise ArgumentError(f"{name}: {what} is True or False; got {describe(value)}.")
-    return bool(value)
+    return value is not False and (value is True or flag(value, f"{name}: {what}"))
 
 
 cdef inline int read_axis(

@@ -1,6 +1,5 @@
 """`Stream` and `Event`, and the rule that picks a stream."""
 
-import operator
 import sys
 
 cimport cython
@@ -11,6 +10,7 @@ from ricci._driver cimport CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUresult
 from ricci._lifetime cimport release_finished
 from ricci._queue cimport ambient_queue, borrowed_queue, canonical, new_marker, new_queue, same_queue
 
+from ricci._values import as_integer, flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 
@@ -26,9 +26,10 @@ cdef class Stream:
     """
 
     def __cinit__(self, priority=0):
-        if not hasattr(priority, "__index__") or not -2**31 <= operator.index(priority) < 2**31:
+        number = as_integer(priority)
+        if number is None or not -2**31 <= number < 2**31:
             raise ArgumentError(f"A stream's priority is a small integer, such as -1; got {describe(priority)}.")
-        self.priority = priority
+        self.priority = number
         self.device = current()
         self.queue = new_queue(self.device, self.priority)
 
@@ -111,7 +112,7 @@ cdef class Event:
     """
 
     def __cinit__(self, timing=True):
-        self.timing = timing
+        self.timing = flag(timing, "An Event's timing")
 
     cdef Marker recorded(self):
         """The driver's event; None before the first `record`."""
@@ -215,8 +216,8 @@ cdef object read_stream(object stream):
         answer = stream.__cuda_stream__()
         if isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0:
             handle = answer[1]
-    elif hasattr(stream, "__index__") and not isinstance(stream, bool) and not hasattr(stream, "__dlpack__"):
-        handle = operator.index(stream)
+    else:
+        handle = as_integer(stream)
     if not isinstance(handle, int) or not 0 <= handle < 2**64:
         raise ArgumentError(
             f"Expected a ricci.Stream, a torch or CuPy stream, or a stream handle; got {describe(stream)}."

@@ -1,4 +1,4 @@
-# cython: binding=False
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
 """TMA descriptors, checked and then encoded by the driver."""
 
 cimport cython
@@ -49,6 +49,15 @@ from ricci import dtypes
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 
+
+cdef extern from *:
+    """
+    /* Cython's own `__new__` makes a tuple each time. */
+    #define ricci_new_instance(type, args) ((PyTypeObject*)(type))->tp_new((PyTypeObject*)(type), args, NULL)
+    """
+    object new_instance "ricci_new_instance"(PyObject* kind, object arguments)
+
+
 cdef enum:
     # Up to CUDA 13.1, the driver lets the copy engine read ahead further than a small tensor allows.
     LAST_DRIVER_TO_MEND = 13010
@@ -66,7 +75,7 @@ cdef struct Model:
 
 
 cdef Model models[1 << MODEL_BITS]
-cdef object UNFINISHED = object(), ZERO = 0
+cdef object UNFINISHED = object(), ZERO = 0, UNFINISHED_ARGUMENTS = (UNFINISHED, None)
 cdef Readers* readers = all_readers()
 
 
@@ -113,7 +122,7 @@ cdef class TensorMap:
         run from `lower_corner` to below its extent plus `upper_corner`. For a convolution those are `-padding`
         and `padding - (filter - 1) * dilation`, and `element_strides` holds its strides.
         """
-        cdef TensorMap self = TensorMap(UNFINISHED, None)
+        cdef TensorMap self = unfinished_map()
         cdef TensorLayout* layout = &self.layout
         caller = "TensorMap.im2col"
         layout.is_im2col = True
@@ -130,7 +139,7 @@ cdef class TensorMap:
 
     def rebind(self, array):
         """A new map like this one, for another array of the same shape, strides and dtype."""
-        cdef TensorMap fresh = TensorMap.__new__(TensorMap, UNFINISHED, None)
+        cdef TensorMap fresh = unfinished_map()
         if self.array is None:
             raise ArgumentError("rebind: this map was made from an address. Call create_tensor_map with the new one.")
         memcpy(&fresh.layout, &self.layout, sizeof(TensorLayout))
@@ -169,7 +178,7 @@ def create_tensor_map(
     Axis 0 is the innermost, `global_stride` has `rank - 1` entries in bytes, and the options are the driver's
     enum values. The address is trusted: the map keeps nothing alive, and orders nothing.
     """
-    cdef TensorMap self = TensorMap(UNFINISHED, None)
+    cdef TensorMap self = unfinished_map()
     cdef TensorLayout* layout = &self.layout
     caller = "create_tensor_map"
     layout.is_raw = True
@@ -191,7 +200,7 @@ def create_tensor_map(
 
 def map_from_start(array, data_type, shape, strides, box, swizzle, nan_fill, str caller):
     """A map as Triton encodes one: it counts as `array`, but has its own shape and byte strides, outermost first."""
-    cdef TensorMap self = TensorMap(UNFINISHED, None)
+    cdef TensorMap self = unfinished_map()
     cdef TensorLayout* layout = &self.layout
     layout.data_type, layout.rank = data_type, read_between(len(box), 1, MAX_RANK, "rank")
     layout.swizzle, layout.l2_promotion, layout.fill = swizzle, 2, nan_fill
@@ -202,6 +211,10 @@ def map_from_start(array, data_type, shape, strides, box, swizzle, nan_fill, str
     read_element_strides(None, layout, caller)
     encode(self)
     return self
+
+
+cdef inline TensorMap unfinished_map():
+    return <TensorMap>new_instance(<PyObject*>TensorMap, UNFINISHED_ARGUMENTS)
 
 
 cdef inline bint read_plain(PyObject* value, int64_t* number) noexcept:

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from ricci._allocation cimport ArrayBase
 from ricci._device cimport Active, Device
-from ricci._driver cimport CUDA_SUCCESS, Api, CUdeviceptr, CUresult, CUstream
+from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS, Api, CUdeviceptr, CUresult, CUstream
 from ricci._lifetime cimport release_finished
 from ricci._operands cimport Operands, add_operand, drop_operands, order_after, order_before, start_operands
 from ricci._queue cimport Queue
@@ -151,7 +151,7 @@ def upload(Found target not None, size_t host):
         with nogil:
             code = api.cuMemcpyHtoDAsync(target.view.address, <void*>host, target.view.high, work.queue.handle)
             # Pageable memory has been staged by now, but pinned memory is read later.
-            if code == CUDA_SUCCESS and api.cuMemHostGetDevicePointer(&mapped, <void*>host, 0) == CUDA_SUCCESS:
+            if not code and api.cuMemHostGetDevicePointer(&mapped, <void*>host, 0) != CUDA_ERROR_INVALID_VALUE:
                 code = api.cuStreamSynchronize(work.queue.handle)
         work.device.check(code, "Copying to the device")
 

@@ -32,8 +32,12 @@ if ON_STANDIN:
 GPUS = [] if ON_STANDIN else [each.index for each in ricci.devices()]
 
 
+@pytest.hookimpl(tryfirst=True)  # so that `-m gpu` sees the marks
 def pytest_collection_modifyitems(items):
     for item in items:
+        chosen = getattr(getattr(item, "callspec", None), "params", {})
+        if any(isinstance(chosen.get(fixture), int) for fixture in ("device", "any_device")):
+            item.add_marker("gpu")
         if item.get_closest_marker("gpu") and not GPUS:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
@@ -44,10 +48,10 @@ def standin():
     if not ON_STANDIN:
         pytest.skip("runs in the stand-in's own process")
     driver = standin_support.StandIn(os.environ["RICCI_LIBCUDA"])
-    before = driver.settle()
+    driver.allowed = driver.settle()
     yield driver
     driver.reset()
-    assert driver.settle() <= before
+    assert driver.settle() <= driver.allowed
 
 
 @pytest.fixture(params=["cpu", *GPUS], ids=str)

@@ -63,6 +63,24 @@ def test_finalizers_leave_a_capture_alone(standin):
         del array, exported, module
         assert standin.log() == []
         standin.set(capturing=0)
+    standin.destroy_captured_graph()
+    ricci.synchronize()
+    assert sorted(calls(standin, "free", "unload")) == ["free", "free", "unload"]
+
+
+def test_a_captured_graph_keeps_what_was_made_or_dropped_during_its_capture(standin):
+    earlier, unrelated = ricci.zeros(4, "float32"), ricci.zeros(4, "float32")
+    address = unrelated.ptr
+    with ricci.Stream() as stream:
+        standin.set(capturing=stream.handle)
+        inside = ricci.empty(4, "float32")
+        ricci.load(echo_ptx(["u64"] * 2))["echo"][1, 1](earlier, inside)
+        del earlier, unrelated
+        standin.set(capturing=0)
+    del inside
+    ricci.synchronize()
+    assert [each.get("address") for each in standin.log("free", "unload")] == [address]
+    standin.destroy_captured_graph()
     ricci.synchronize()
     assert sorted(calls(standin, "free", "unload")) == ["free", "free", "unload"]
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ricci._device import Device, device
 from ricci._ring import Format, RingBase, is_capturing
+from ricci._values import flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 
@@ -66,7 +67,7 @@ class MetricRing(RingBase):
     def drain(self, wait: bool = False) -> list[Record]:
         """Removes and returns the finished records, in order. `wait=True` first waits for the whole device."""
         self._require_own_process()
-        if wait and self._finalizer.alive:
+        if flag(wait, "MetricRing.drain: wait") and self._finalizer.alive:
             _require_no_capture(self.device, "MetricRing.drain(wait=True)")
             # While the first waits, another thread's record may start, and get ahead of those waited for.
             self.device.synchronize()

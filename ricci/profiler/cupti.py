@@ -134,18 +134,10 @@ class Tracing:
 
 def _wait_for_gpus() -> list[Device]:
     """Waits for the GPUs in use, and returns them. Waiting for another would make a context on it."""
-    in_use = [gpu for gpu in devices() if _has_context(gpu)]
+    in_use = [gpu for gpu in devices() if gpu._has_context]
     for gpu in in_use:
         gpu.synchronize()
     return in_use
-
-
-def _has_context(gpu: Device) -> bool:
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    driver = ctypes.CDLL(gpu._driver.path)
-    if code := driver.cuDevicePrimaryCtxGetState(gpu.index, ctypes.byref(flags), ctypes.byref(active)):
-        raise gpu._driver.error(code, f"Asking whether {gpu} is in use")
-    return bool(active.value)
 
 
 def _torch_is_profiling() -> bool:

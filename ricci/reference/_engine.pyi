@@ -1,6 +1,7 @@
 import enum
 from array import array
 from collections.abc import Sequence
+from typing import final
 
 class Reason(enum.IntEnum):
     FINISHED = 0
@@ -21,12 +22,14 @@ class Reason(enum.IntEnum):
 
 OPERATIONS: dict[str, int]
 
+@final
 class Code:
-    def __init__(self, words: array[int], register_count: int, constant_count: int) -> None: ...
+    def __new__(cls, words: array[int], register_count: int, constant_count: int) -> Code: ...
 
+@final
 class Machine:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         code: Code,
         entry: int,
         constants: array[int],
@@ -38,7 +41,7 @@ class Machine:
         shared_bytes: int,
         cooperative: bool,
         most_resident: int,
-    ) -> None: ...
+    ) -> Machine: ...
     def close(self) -> None: ...
     def set_table(self, which: int, regions: bytes) -> None: ...
     def resume(self) -> Reason: ...

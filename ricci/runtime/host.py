@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+MAX_DIMS = 64
+
 
 class _Bytes:
     """Host memory for NumPy to view, with whatever keeps it alive."""
@@ -75,14 +77,16 @@ def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[A
     return np.frombuffer(b"".join(element_bytes(item, dtype, label) for item in items.flat), dtype).reshape(items.shape)
 
 
-def _records(data: Any, dtype: np.dtype[Any], label: str) -> NDArray[Any]:
+def _records(data: Any, dtype: np.dtype[Any], label: str, depth: int = 0) -> NDArray[Any]:
     """As in NumPy, lists are axes and a tuple is one record."""
     import numpy as np
 
     if isinstance(data, np.void) and data.dtype == dtype:
         return np.array(data)
     if isinstance(data, list):
-        rows = [_records(row, dtype, label) for row in data]
+        if depth == MAX_DIMS:
+            raise ArgumentError(f"{label}: these lists are nested more than {MAX_DIMS} deep. Pass the array's shape.")
+        rows = [_records(row, dtype, label, depth + 1) for row in data]
         if len({row.shape for row in rows}) > 1:
             raise ArgumentError(f"{label}: these lists have different lengths. Make the rows alike.")
         return np.array(rows, dtype)

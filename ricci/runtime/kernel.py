@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -14,13 +13,14 @@ from ricci._device import Device, device
 from ricci._launch import KernelBase
 from ricci._library import Function
 from ricci._packing import Layout
+from ricci._values import as_integer
 from ricci._wording import describe
-from ricci.errors import ArgumentError
+from ricci.errors import ArgumentError, PtxError
 from ricci.ptx.image import Entry, Parameter
 from ricci.runtime import mangling
 from ricci.runtime import signature as signatures
 from ricci.runtime.code import Code
-from ricci.runtime.params import Param
+from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
 
 _K = TypeVar("_K", bound="Kernel")
 
@@ -71,6 +71,11 @@ class Kernel(KernelBase):
         convention: Convention | None,
     ) -> _K:
         """`arguments` are what the caller passes, and `params` what the binary takes."""
+        if (total := sum(param.size for param in params)) > MAX_PARAMETER_BYTES:
+            raise PtxError(
+                f"The parameters of {entry.name} take {total:,} bytes, but a kernel's hold {MAX_PARAMETER_BYTES:,}. "
+                "Put the data in an array."
+            )
         # The driver places each parameter itself, so here they need only be aligned for the CPU.
         offsets = list(itertools.accumulate((-(-param.size // 8) * 8 for param in params), initial=0))
         layout = Layout(params, labels, offsets, offsets[-1])
@@ -81,16 +86,16 @@ class Kernel(KernelBase):
     @classmethod
     def from_handle(cls, function: Any, signature: str | None = None) -> Kernel:
         """Borrows a raw `CUfunction` of the current device, which must outlive the kernel."""
-        handle = getattr(function, "value", function)  # a ctypes pointer
-        if isinstance(handle, bool) or not hasattr(handle, "__index__") or not 0 < operator.index(handle) < 2**64:
+        handle = as_integer(getattr(function, "value", function))  # a ctypes pointer
+        if handle is None or not 0 < handle < 2**64:
             raise ArgumentError(f"Expected a CUfunction as a non-zero integer; got {describe(function)}.")
-        borrowed = Function(device(), operator.index(handle), None)
+        borrowed = Function(device(), handle, None)
         sizes = borrowed.parameter_sizes()
         if sizes is None:
             if signature is None:
                 raise ArgumentError("A driver before CUDA 12.4 cannot list a function's parameters. Pass a signature.")
             sizes = [param.size for param in signatures.parse(signature)]
-        entry = Entry(borrowed.name or f"function {operator.index(handle):#x}", tuple(map(Parameter, sizes)))
+        entry = Entry(borrowed.name or f"function {handle:#x}", tuple(map(Parameter, sizes)))
         kernel = cls._make(borrowed, entry, signature)
         # Once the kernel is gone, its owner may reuse the handle for other code.
         weakref.finalize(kernel, _executable.forget, borrowed).atexit = False

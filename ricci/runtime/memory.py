@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from ricci import _allocation, _export, _transfer, dtypes
 from ricci._device import device
+from ricci._values import as_integer, flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError, ExportError, OutOfRange
 from ricci.runtime import host
+from ricci.runtime.host import MAX_DIMS
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_MAX_DIMS = 64
 _MAX_BYTES = 2**53
 _DLPACK_CPU = (1, 0)
 
@@ -150,10 +151,13 @@ class Array(_allocation.ArrayBase):
             raise ExportError(f"DLPack has no record types such as {self.dtype}. Use .numpy().")
         if stream is not None and (not isinstance(stream, int) or not -1 <= stream < 2**64):
             raise ExportError(f"DLPack's stream is None, -1 or a handle; got {describe(stream)}.")
+        major, _ = (0, 0) if max_version is None else _pair(max_version, "max_version")
+        copy = copy if copy is None else flag(copy, "DLPack's copy")
         home = self.__dlpack_device__()
-        if dl_device is not None and tuple(dl_device) != home:
-            if tuple(dl_device) != _DLPACK_CPU or copy is False:
-                raise ExportError(f"This Array is on DLPack device {home}, not {dl_device}. Copy it there first.")
+        wanted = home if dl_device is None else _pair(dl_device, "dl_device")
+        if wanted != home:
+            if wanted != _DLPACK_CPU or copy is False:
+                raise ExportError(f"This Array is on DLPack device {home}, not {wanted}. Copy it there first.")
             return self.numpy().__dlpack__()
         exported = self
         if copy:
@@ -163,7 +167,7 @@ class Array(_allocation.ArrayBase):
             _export.for_host(exported)
         elif stream != -1:
             _export.for_stream(exported, stream or 0)
-        return _export.capsule(exported, max_version is not None and max_version[0] >= 1, bool(copy))
+        return _export.capsule(exported, major >= 1, bool(copy))
 
     def _found(self, label: str) -> _transfer.Found:
         found = _transfer.find_array(self, label)
@@ -222,8 +226,17 @@ def pinned(shape: Any, dtype: Any, write_combined: bool = False) -> Array:
     Write-combined memory is faster for a GPU to read, and very slow for the CPU to read.
     """
     extents, element, nbytes = _plan(shape, dtype)
-    allocation = _allocation.allocate_pinned(device(), nbytes, bool(write_combined))
+    allocation = _allocation.allocate_pinned(device(), nbytes, flag(write_combined, "write_combined"))
     return Array(allocation, 0, extents, element, dtypes.code_of(element))
+
+
+def _pair(value: object, what: str) -> tuple[int, ...]:
+    # Some libraries give a device's type as a member of a plain Enum.
+    given = [as_integer(getattr(each, "value", each)) for each in value] if isinstance(value, tuple | list) else []
+    numbers = tuple(each for each in given if each is not None and 0 <= each < 2**32)
+    if len(given) != 2 or len(numbers) != 2:
+        raise ExportError(f"DLPack's {what} is None or two small integers; got {describe(value)}.")
+    return numbers
 
 
 def _is_pinned(found: _transfer.Found) -> bool:
@@ -243,8 +256,8 @@ def _extent(value: Any) -> int:
 
 def _extents(shape: Any, lowest: int = 0) -> tuple[int, ...]:
     extents = tuple(map(_extent, shape if isinstance(shape, tuple | list) else (shape,)))
-    if len(extents) > _MAX_DIMS or math.prod(max(extent, 1) for extent in extents) >= _MAX_BYTES:
-        raise ArgumentError(f"A shape has at most {_MAX_DIMS} axes and fewer than 2**53 elements. Use a smaller one.")
+    if len(extents) > MAX_DIMS or math.prod(max(extent, 1) for extent in extents) >= _MAX_BYTES:
+        raise ArgumentError(f"A shape has at most {MAX_DIMS} axes and fewer than 2**53 elements. Use a smaller one.")
     if min(extents, default=0) < lowest:
         raise ArgumentError(f"The shape {extents} has a negative extent. Use 0 or more.")
     return extents

@@ -8,7 +8,7 @@ from typing import Any
 from ricci import dtypes
 from ricci._allocation import Allocation
 from ricci._device import Device, device
-from ricci._wording import counted, describe, suggestion
+from ricci._wording import counted, describe, printable, suggestion
 from ricci.errors import ArgumentError, NameNotFound
 from ricci.ptx import source as sources
 from ricci.ptx.image import Entry
@@ -60,7 +60,9 @@ class Module:
     def symbol(self, name: str, dtype: Any) -> Array:
         """A `.global` or `.const` variable on the current device, as a flat array."""
         element = dtypes.to_numpy(dtype)
-        found = self._variable(device(), name) if isinstance(name, str) and "\0" not in name else None
+        if not isinstance(name, str):
+            raise ArgumentError(f"A variable is named by a string; got {describe(name)}.")
+        found = self._variable(device(), str.__str__(name)) if "\0" not in name else None
         if found is None:
             raise NameNotFound(
                 f"{self._code.name} has no .global or .const variable called {name!r}. "
@@ -102,7 +104,8 @@ class Module:
             raise NameNotFound(f"{name!r} names {len(matches)} kernels in {self._code.name}. Pick one: {choices}.")
         listed = ", ".join(list(readable.values())[:12]) + ", ..." * (len(readable) > 12)
         raise NameNotFound(
-            f"{self._code.name} has no kernel {name!r}.{suggestion(name, readable.values())} It has {listed or 'none'}."
+            f"{self._code.name} has no kernel {name!r}.{suggestion(name, readable.values())} "
+            f"It has {printable(listed) or 'none'}."
         )
 
     def __contains__(self, name: object) -> bool:

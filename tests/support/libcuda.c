@@ -23,6 +23,9 @@ int standin_busy, standin_live, standin_contexts, standin_started;
 uintptr_t standin_capturing;
 char standin_failing[64];
 int standin_failure;
+int standin_countdown;       /* the call that brings it to 0 fails with standin_failure */
+const char* standin_victim;  /* that call's name */
+int standin_sticky;          /* while set, all that needs a context fails with it */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread uintptr_t context; /* the device's ordinal plus one */
@@ -65,29 +68,41 @@ const char* standin_take_log(void) {
     return taken ? taken : "";
 }
 
+static int injected(const char* name) {
+#ifndef DO_NOTHING
+    if (standin_countdown && !--standin_countdown) return standin_victim = name, standin_failure;
+#endif
+    return OK;
+}
 static int gate(const char* name, int needs_context) {
     if (owner != getpid()) return NOT_INITIALIZED;
     if (!strcmp(name, standin_failing)) return standin_failure;
-    return needs_context && !context ? INVALID_CONTEXT : OK;
+    if (needs_context && standin_sticky) return standin_sticky;
+    return needs_context && !context ? INVALID_CONTEXT : injected(name);
 }
-#define ENTER(needs_context) \
-    for (int refusal = gate(__func__, needs_context); refusal;) return refusal
+#define REFUSE(code) for (int refusal = code; refusal;) return refusal
+#define ENTER(needs_context) REFUSE(gate(__func__, needs_context))
+#define MAY_FAIL REFUSE(injected(__func__))
+/* Like close(), a call that destroys a handle has done so even when it reports an error. */
+#define DESTROYED (COUNT(-1), injected(__func__))
 #define COUNT(change) __atomic_add_fetch(&standin_live, change, __ATOMIC_SEQ_CST)
 
 int cuInit(unsigned flags) {
+    MAY_FAIL;
     if (owner && owner != getpid()) return NOT_INITIALIZED;
     if (setting("STANDIN_INIT_ERROR", 0)) return setting("STANDIN_INIT_ERROR", 0);
     owner = getpid();
     standin_started = 1;
     return setting("STANDIN_GPUS", 2) ? OK : 100;
 }
-int cuDriverGetVersion(int* version) { return *version = setting("STANDIN_VERSION", 13000), OK; }
+int cuDriverGetVersion(int* version) { MAY_FAIL; return *version = setting("STANDIN_VERSION", 13000), OK; }
 static int cuGetErrorName(int code, const char** name) {
     static __thread char text[40];
+    MAY_FAIL;
     snprintf(text, sizeof text, "STANDIN_ERROR_%d", code);
     return *name = text, OK;
 }
-static int cuGetErrorString(int code, const char** text) { return *text = "as arranged", OK; }
+static int cuGetErrorString(int code, const char** text) { MAY_FAIL; return *text = "as arranged", OK; }
 
 /* Devices and contexts */
 
@@ -117,10 +132,11 @@ static int cuDevicePrimaryCtxRetain(uintptr_t* result, int device) {
     standin_contexts |= 1 << device;
     return *result = device + 1, OK;
 }
-int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+static int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+    MAY_FAIL;
     return *flags = 0, *active = standin_contexts >> device & 1, OK;
 }
-int cuCtxGetCurrent(uintptr_t* result) { return *result = context, OK; }
+int cuCtxGetCurrent(uintptr_t* result) { MAY_FAIL; return *result = context, OK; }
 int cuCtxSetCurrent(uintptr_t chosen) { ENTER(0); return context = chosen, OK; }
 static int cuCtxGetDevice(int* device) { ENTER(1); return *device = context - 1, OK; }
 static int cuCtxSynchronize(void) { ENTER(1); return note("{\"call\": \"sync device\"}"), OK; }
@@ -224,8 +240,7 @@ static int cuStreamCreateWithPriority(uintptr_t* stream, unsigned flags, int pri
     return *stream = __atomic_add_fetch(&next, 16, __ATOMIC_SEQ_CST), COUNT(1), OK;
 }
 static int cuStreamDestroy(uintptr_t stream) {
-    ENTER(0);
-    return note("{\"call\": \"destroy stream\", \"stream\": %lu}", stream), COUNT(-1), OK;
+    return note("{\"call\": \"destroy stream\", \"stream\": %lu}", stream), DESTROYED;
 }
 static int cuStreamSynchronize(uintptr_t stream) { ENTER(1); return note("{\"call\": \"sync\", \"stream\": %lu}", stream), OK; }
 static int cuStreamQuery(uintptr_t stream) { ENTER(1); return standin_busy ? NOT_READY : OK; }
@@ -234,12 +249,13 @@ static int cuStreamWaitEvent(uintptr_t stream, struct event* event, unsigned fla
     return note("{\"call\": \"wait\", \"stream\": %lu, \"for\": %lu}", stream, event->stream), OK;
 }
 static int cuStreamIsCapturing(uintptr_t stream, int* status) { ENTER(0); return *status = stream && stream == standin_capturing, OK; }
-static int cuThreadExchangeStreamCaptureMode(int* mode) {
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+    MAY_FAIL;
     int previous = capture_mode;
     return capture_mode = *mode, *mode = previous, OK;
 }
 static int cuEventCreate(struct event** event, unsigned flags) { ENTER(1); return *event = calloc(1, sizeof **event), COUNT(1), OK; }
-static int cuEventDestroy(struct event* event) { ENTER(0); return free(event), COUNT(-1), OK; }
+static int cuEventDestroy(struct event* event) { return free(event), DESTROYED; }
 static int cuEventRecord(struct event* event, uintptr_t stream) {
     struct timespec now;
     ENTER(1);
@@ -268,10 +284,9 @@ static int cuLibraryLoadData(struct library** result, const char* image, int* op
     return COUNT(1), OK;
 }
 static int cuLibraryUnload(struct library* library) {
-    ENTER(0);
     for (struct kernel *kernel = library->kernels, *next; kernel; kernel = next) next = kernel->next, free(kernel);
     standin_forget(library->variable);
-    return note("{\"call\": \"unload\"}"), free(library), COUNT(-1), OK;
+    return note("{\"call\": \"unload\"}"), free(library), DESTROYED;
 }
 static int compile(struct library* library) {
     int major, minor, line = 1, cuda = setting("STANDIN_VERSION", 13000);
@@ -302,6 +317,17 @@ static int cuLibraryGetGlobal(char** address, size_t* size, struct library* libr
     ENTER(1);
     return strstr(library->image, name) ? (*address = library->variable, *size = sizeof library->variable, OK) : NOT_FOUND;
 }
+/* Whatever is in a compressed fatbin, it lists as one kernel. */
+static int cuLibraryGetKernelCount(unsigned* count, struct library* library) { ENTER(0); return *count = 1, OK; }
+static int cuLibraryEnumerateKernels(struct kernel** kernels, unsigned count, struct library* library) {
+    ENTER(0);
+    return cuLibraryGetKernel(kernels, library, "listed");
+}
+static int cuKernelGetName(const char** name, struct kernel* kernel) { ENTER(0); return *name = kernel->name, OK; }
+static int cuKernelGetParamInfo(struct kernel* kernel, size_t index, size_t* offset, size_t* size) {
+    ENTER(0);
+    return index < (size_t)standin_param_count ? (*size = standin_param_sizes[index], OK) : INVALID_VALUE;
+}
 static int cuKernelGetFunction(struct kernel** function, struct kernel* kernel) { ENTER(1); return *function = kernel, OK; }
 static int cuFuncGetName(const char** name, struct kernel* function) { ENTER(0); return *name = function->name, OK; }
 static int cuFuncGetParamInfo(struct kernel* function, size_t index, size_t* offset, size_t* size) {
@@ -329,8 +355,7 @@ static int cuOccupancyMaxPotentialClusterSize(int* blocks, void* function, void*
 struct attribute { int id, padding; unsigned value[16]; };
 struct config { unsigned grid[3], block[3], shared; uintptr_t stream; struct attribute* attributes; unsigned count; };
 
-static int cuLaunchKernelEx(struct config* config, struct kernel* function, void** parameters, void** extra) {
-    ENTER(1);
+static int run(struct config* config, struct kernel* function, void** parameters) {
     if (!strcmp(function->name, "vector_add")) {
         float *a = *(float**)parameters[0], *b = *(float**)parameters[1], *out = *(float**)parameters[2];
         for (uint64_t i = 0; i < *(uint64_t*)parameters[3]; i++) out[i] = a[i] + b[i];
@@ -358,6 +383,10 @@ static int cuLaunchKernelEx(struct config* config, struct kernel* function, void
     note("%s]}", text);
     return free(text), OK;
 }
+static int cuLaunchKernelEx(struct config* config, struct kernel* function, void** parameters, void** extra) {
+    ENTER(1);
+    return run(config, function, parameters);
+}
 int cuLaunchKernel(struct kernel* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, uintptr_t stream, void** parameters, void** extra) {
 #ifdef DO_NOTHING
@@ -365,7 +394,7 @@ int cuLaunchKernel(struct kernel* function, unsigned gx, unsigned gy, unsigned g
 #endif
     ENTER(1);
     struct config config = {{gx, gy, gz}, {bx, by, bz}, shared, stream};
-    return cuLaunchKernelEx(&config, function, parameters, extra);
+    return run(&config, function, parameters);
 }
 
 /* Graphs are chains. Launching one logs its nodes as launches. */
@@ -416,15 +445,43 @@ static int cuGraphLaunch(struct graph* executable, uintptr_t stream) {
         struct node* node = executable->nodes[i];
         struct config config = {{0}, {0}, node->params.shared, stream, node->attributes, node->count};
         memcpy(config.grid, node->params.grid, 24);
-        cuLaunchKernelEx(&config, node->params.function, node->pointers, NULL);
+        run(&config, node->params.function, node->pointers);
     }
 #endif
     return OK;
 }
-static int cuGraphExecDestroy(struct graph* executable) { return COUNT(-1), OK; }
+static int cuGraphExecDestroy(struct graph* executable) { return DESTROYED; }
 static int cuGraphDestroy(struct graph* graph) {
     while (graph->count) free(graph->nodes[--graph->count]);
-    return COUNT(-1), free(graph), OK;
+    return free(graph), DESTROYED;
+}
+
+/* There is one capture at a time, and its graph has the user objects that were given since the last was destroyed. */
+
+static struct user_object { void (*destroy)(void*); void* data; int references; } *captured[64];
+static int captured_count;
+static uint64_t capture_id;
+
+static int cuStreamGetCaptureInfo(uintptr_t stream, int* status, uint64_t* id, void** graph, void* nodes, void* count) {
+    ENTER(1);
+    return *status = stream && stream == standin_capturing, *id = capture_id, *graph = captured, OK;
+}
+static int cuUserObjectCreate(struct user_object** object, void* data, void (*destroy)(void*), unsigned references, unsigned flags) {
+    ENTER(0);
+    if (flags != 1) return INVALID_VALUE;
+    *object = malloc(sizeof **object);
+    return **object = (struct user_object){destroy, data, references}, COUNT(1), OK;
+}
+static void drop(struct user_object* object, unsigned references) {
+    if (!(object->references -= references)) object->destroy(object->data), free(object), COUNT(-1);
+}
+static int cuUserObjectRelease(struct user_object* object, unsigned references) { return drop(object, references), injected(__func__); }
+static int cuGraphRetainUserObject(void* graph, struct user_object* object, unsigned references, unsigned flags) {
+    ENTER(0);
+    return (captured[captured_count++] = object)->references += !flags, OK;
+}
+void standin_destroy_captured_graph(void) {
+    for (capture_id++; captured_count;) drop(captured[--captured_count], 1);
 }
 
 /* Tensor maps */
@@ -487,7 +544,10 @@ static const struct { const char* name; int version; void* function; } rows[] = 
     ROW(cuGraphCreate, 10000), ROW(cuGraphAddKernelNode, 12000), ROW(cuGraphKernelNodeSetAttribute, 11000),
     ROW(cuGraphInstantiateWithFlags, 11040), ROW(cuGraphExecKernelNodeSetParams, 12000), ROW(cuGraphLaunch, 10000),
     ROW(cuGraphExecDestroy, 10000), ROW(cuGraphDestroy, 10000),
-    ROW(cuTensorMapEncodeIm2col, 12000), ROW(cuTensorMapReplaceAddress, 12000),
+    ROW(cuTensorMapEncodeIm2col, 12000), ROW(cuTensorMapReplaceAddress, 12000), ROW(cuLibraryGetKernelCount, 12040),
+    ROW(cuLibraryEnumerateKernels, 12040), ROW(cuKernelGetName, 12030), ROW(cuKernelGetParamInfo, 12040),
+    ROW(cuDevicePrimaryCtxGetState, 7000), ROW(cuStreamGetCaptureInfo, 11030), ROW(cuUserObjectCreate, 11030),
+    ROW(cuUserObjectRelease, 11030), ROW(cuGraphRetainUserObject, 11030),
 };
 
 /* Only the exact version is served, since another could have another prototype. */

@@ -1,6 +1,7 @@
 """Builds and steers the stand-in driver in libcuda.c."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -57,13 +58,34 @@ class StandIn:
             kind.in_dll(self.library, f"standin_{name}").value = value
 
     def reset(self):
-        self.set(capturing=0, **DEFAULTS)
+        self.set(capturing=0, countdown=0, sticky=0, **DEFAULTS)
+        self.destroy_captured_graph()
         self.fail("", 0)
         self.context = 0
+
+    def destroy_captured_graph(self):
+        self.library.standin_destroy_captured_graph()
 
     def fail(self, function, code):
         (ctypes.c_char * 64).in_dll(self.library, "standin_failing").value = function.encode()
         self.set(failure=code)
+
+    def fail_in_turn(self, turn, code):
+        """Makes one call fail, whichever it is: the next if `turn` is 1."""
+        ctypes.c_char_p.in_dll(self.library, "standin_victim").value = None
+        self.set(failure=code, countdown=turn)
+
+    def victim(self):
+        """Ends `fail_in_turn`, and names the call that failed, if one did."""
+        self.set(countdown=0)
+        name = ctypes.c_char_p.in_dll(self.library, "standin_victim").value
+        return name and name.decode()
+
+    @property
+    def capture_mode(self):
+        mode = ctypes.c_int(0)
+        self.library.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        return mode.value
 
     def expect(self, sizes):
         """Tells the driver how many bytes to log from each parameter."""
@@ -117,6 +139,12 @@ class StandIn:
             gpu.synchronize()
         self.log()
         return self.live
+
+    @contextlib.contextmanager
+    def keeping(self):
+        """The handles that this block leaves behind are meant to stay."""
+        yield
+        self.allowed = self.settle()
 
     @property
     def live(self):
