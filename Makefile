@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 CORE = pyproject.toml setup.py $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
+COMPILED = $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint bench sanitize sanitize-gpu fuzz dist clean
 
 run: $(VENV)/.built
 	$(BIN)/ricci doctor
@@ -18,13 +19,29 @@ lint: $(VENV)/.developed
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint ricci
 	$(BIN)/mypy
+	$(BIN)/stubtest --concise --ignore-disjoint-bases --allowlist tests/tools/not_in_stubs.txt $(COMPILED)
 
 bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
 	$(BIN)/python bench/reference.py
 
+sanitize: $(VENV)/.developed
+	$(BIN)/python -m pip install -q Cython setuptools
+	PYTHON=$(abspath $(BIN))/python tests/tools/sanitize.sh
+
+sanitize-gpu: $(VENV)/.developed
+	PYTHON=$(abspath $(BIN))/python tests/tools/sanitize_gpu.sh
+
+fuzz: $(VENV)/.developed
+	$(BIN)/python -m pip install -q atheris
+	for target in read_code run_code strip_comments read_signature read_symbol; do \
+		$(BIN)/python tests/fuzz/run.py $$target || exit; done
+
+dist:
+	PYTHON=$(PYTHON) tests/tools/check_packages.sh
+
 clean:
-	rm -rf $(VENV) build ricci.egg-info ricci/*.so ricci/reference/*.so
+	rm -rf $(VENV) build dist ricci.egg-info ricci/*.so ricci/reference/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs the tests that use a GPU under compute-sanitizer's memory checker, a file to a process.
+# TESTS narrows it, as in: TESTS="corpus templates" tests/tools/sanitize_gpu.sh
+set -u
+cd "$(dirname "$0")/../.."
+export PYTHON=${PYTHON:-python}
+# Profilers cannot attach beside the sanitizer, and the others do their work in child processes.
+export CHOSEN="not (profil or measuring or test_training or test_commands or standin)"
+
+check() {
+    # Tests provoke driver errors on purpose, and fault in child processes, so neither counts.
+    report=$(compute-sanitizer --error-exitcode 9 --report-api-errors no --target-processes application-only \
+        "$PYTHON" -m pytest -q --tb=short -p no:cacheprovider -m gpu -k "$CHOSEN" "tests/test_$1.py" 2>&1)
+    local result=$?
+    [ $result = 0 ] && report=$(tail -n 2 <<<"$report" | tr '\n' ' ')
+    echo "$1: $report"
+    return $((result != 0))
+}
+export -f check
+
+using_gpu() {
+    "$PYTHON" -m pytest -q --collect-only -p no:cacheprovider -m gpu -k "$CHOSEN" |
+        sed -n 's|^tests/test_\(.*\)\.py::.*|\1|p' | uniq
+}
+names=${TESTS-$(using_gpu)}
+[ -n "$names" ] || { echo "No test uses a GPU here."; exit 1; }
+printf '%s\n' $names | xargs -P "$(nproc)" -I NAME bash -c 'check NAME'
