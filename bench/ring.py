@@ -63,7 +63,7 @@ def record_cost(torch: Any, rounds: int = 151) -> None:
 
 
 class Training:
-    """Two wide layers, so that the GPU sets the pace. Every way of logging computes the same ten metrics."""
+    """Two wide layers. Every way of logging computes the same ten metrics."""
 
     def __init__(self, torch: Any, width: int = 4096, rows: int = 3072, device: str = "cuda") -> None:
         torch.manual_seed(0)
@@ -72,7 +72,17 @@ class Training:
         self.model = torch.nn.Sequential(first, torch.nn.ReLU(), second)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         self.inputs, self.targets = (torch.randn(rows, width, **options) for _ in range(2))
-        self.ring = ricci.MetricRing()
+        self.ring, self.advance = ricci.MetricRing(), self.step
+
+    def capture(self) -> None:
+        """From now on the step is one CUDA graph, which leaves the host almost idle. Logging stays outside it."""
+        graph, side = self.torch.cuda.CUDAGraph(), self.torch.cuda.Stream()
+        self.torch.cuda.synchronize()
+        with self.torch.cuda.stream(side):
+            self.step()
+        with self.torch.cuda.graph(graph, stream=side):
+            metrics = self.step()
+        self.advance = lambda: graph.replay() or metrics
 
     def step(self) -> list[Any]:
         outputs = self.model(self.inputs)
@@ -80,13 +90,13 @@ class Training:
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        return [loss, *outputs.detach()[: len(NAMES) - 1].float().mean(1)]
+        return [loss.detach(), *outputs.detach()[: len(NAMES) - 1].float().mean(1)]
 
     def run(self, way: str, kept: list[Any] | None = None) -> list[tuple[str, int | None, Any]]:
         logged: list[Any] = []
         batch = ricci.Batch() if way == BATCHED else None
         for step in range(STEPS):
-            metrics = list(zip(NAMES, self.step(), strict=True))
+            metrics = list(zip(NAMES, self.advance(), strict=True))
             if way == ITEM:
                 logged += [(name, step, value.item()) for name, value in metrics]
             elif way != SILENT:
@@ -96,7 +106,7 @@ class Training:
                     batch.submit()
                 logged += self.ring.drain()
             if kept is not None:
-                kept += [(name, step, value) for name, value in metrics]
+                kept += [(name, step, value.clone()) for name, value in metrics]
         return logged
 
     def check(self, way: str) -> None:
@@ -107,18 +117,18 @@ class Training:
         require([(name, step, float(value)) for name, step, value in logged] == expected, f"the log of {way}")
 
 
-def training_step(training: Training, rounds: int = 21) -> None:
+def training_step(training: Training, manner: str, rounds: int = 21) -> None:
     bursts = {way: lambda way=way: training.run(way) for way in (SILENT, ITEM, RING, BATCHED)}
     interleave(bursts, ricci.synchronize, 2)
     seconds = interleave(bursts, ricci.synchronize, rounds)
     for way in (ITEM, RING, BATCHED):
         training.check(way)
     require(training.ring.dropped == 0, "records were dropped in training")
-    print(f"\nA training step with {len(NAMES)} metrics")
+    print(f"\nA training step with {len(NAMES)} metrics, {manner}")
     for way, (host, done) in seconds.items():
         ratio = done / seconds[SILENT][1]
         print(f"{way:<34}{host / STEPS * 1e6:7,.0f} us on the host, {done / STEPS * 1e6:7,.0f} us in all, {ratio:.3f}x")
-    report_target(f"a step with {BATCHED}", seconds[BATCHED][1] / seconds[SILENT][1], 1.05, f"x {SILENT}")
+    report_target(f"{manner}, with {BATCHED}", seconds[BATCHED][1] / seconds[SILENT][1], 1.05, f"x {SILENT}")
 
 
 def many_records(sent: int) -> None:
@@ -168,7 +178,11 @@ def main() -> None:
     training = Training(torch)
     pin_to_two_cores()
     record_cost(torch)
-    training_step(training)
+    training_step(training, "eager")
+    with torch.autograd.set_multithreading_enabled(False):
+        training_step(training, "eager, without autograd's thread")
+    training.capture()
+    training_step(training, "captured")
     many_records(options.records)
     append_times(has_triton=importlib.util.find_spec("triton") is not None)
 
