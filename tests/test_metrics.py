@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import toolkit
+from support.effort import turns
 from support.rings import flood
 from support.standin import run_script
 
@@ -138,7 +139,7 @@ def test_batches_and_frozen_graphs(ring):
 
 
 def test_streams_and_threads_share_a_small_ring(device):
-    sent, lengths, received = 300 if device.is_reference else 3000, (1, 2, 7, 300), []
+    sent, lengths, received = turns(3000, 150), (1, 2, 7, 300), []
 
     def send(length):
         with device, ricci.Stream() as stream:
@@ -162,8 +163,8 @@ def test_streams_and_threads_share_a_small_ring(device):
 
 def test_draining_concurrently(device):
     with ricci.MetricRing(2000) as ring:
-        received = flood(ring, 3000)
-        assert received > 0 and received + ring.dropped == 3000
+        received = flood(ring, sent := turns(3000, 600))
+        assert received > 0 and received + ring.dropped == sent
 
 
 def test_the_last_records_can_be_drained_after_close(device):

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 from support import toolkit
+from support.effort import turns
 from support.standin import run_python
 
 import ricci
@@ -117,19 +118,19 @@ def test_pdl_lets_the_next_kernel_start_early(module, pdl):
 
 def test_threads_without_a_context_launch_together(module):
     total = ricci.zeros(1, "uint32")
-    launcher = module["count"][1, 1]
+    launcher, count = module["count"][1, 1], turns(500, 20)
 
     def work():
-        for _ in range(500):
+        for _ in range(count):
             launcher(total)
-        launcher.repeat(500, total)
+        launcher.repeat(count, total)
 
     threads = [threading.Thread(target=work) for _ in range(8)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert total.numpy()[0] == 8000
+    assert total.numpy()[0] == 16 * count
 
 
 def test_an_array_is_ordered_across_streams(module):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import guarded, kernels
+from support.effort import turns
 from support.standin import ROOT, run_python
 
 import ricci
@@ -288,7 +289,7 @@ def test_exit_with_live_objects_and_running_threads(driver):
 def test_eight_threads_launch_together_with_exact_results(device):
     """Each has arguments of its own, and all share the kernel, the launchers and the graphs behind them."""
     kernel, start = ricci.load(SAXPY).kernel("saxpy", SIGNATURE), threading.Barrier(8)
-    plain, replayed, rounds = kernel[1, 64], kernel.configure(1, 64, replay=True), 20 if device.is_reference else 2000
+    plain, replayed, rounds = kernel[1, 64], kernel.configure(1, 64, replay=True), turns(2000, 10)
 
     def work(index):
         with device, ricci.Stream() if index % 2 else device:

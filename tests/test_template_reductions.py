@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.effort import turns
 from support.guarded import FLOATS, INTEGERS, Guarded, assert_same, random
 
 import ricci
@@ -76,15 +77,15 @@ def test_repeats_give_the_same_bits_and_leave_the_scratch_clean(device):
 
 
 def test_streams_and_threads_do_not_disturb_each_other(device):
-    rounds = 3 if device.is_reference else 200
+    rounds, scale, repeats = turns((200, 10, 5), (3, 1, 1))
 
     def work(seed):
-        values = random("int32", 20_000 * (seed + 1) * (1 if device.is_reference else 10), seed)
+        values = random("int32", 20_000 * (seed + 1) * scale, seed)
         with device, ricci.Stream():
             x, outs = ricci.array(values), ricci.empty((rounds, 1), "int64")
             for index in range(rounds):
                 launcher, *args = templates.sum("int32").bind(x, outs[index])
-                launcher.repeat(1 if device.is_reference else 5, *args)
+                launcher.repeat(repeats, *args)
             return set(outs.numpy().flat) == {values.sum(dtype="int64")}
 
     assert templates.sum("int32").kernel.name == "sum"  # loaded now, so that all threads share one module
@@ -101,7 +102,7 @@ def test_captured_reductions_replay_side_by_side(torch):
         with torch.cuda.graph(graph):
             for _ in range(20):
                 templates.sum()(x, out)
-    for _ in range(10):
+    for _ in range(turns(10, 1)):
         inputs.random_(0, 10)  # small whole numbers, whose sums are exact
         torch.cuda.synchronize()
         for graph, stream in zip(graphs, streams, strict=True):

@@ -4,8 +4,12 @@
 set -u
 cd "$(dirname "$0")/../.."
 export PYTHON=${PYTHON:-python}
-# Profilers cannot attach beside the sanitizer, and the others do their work in child processes.
-export CHOSEN="not (profil or measuring or test_training or test_commands or standin)"
+export RICCI_TEST_LIGHT=1
+
+# Left out: profilers, which cannot attach beside the sanitizer; tests that need kernels to overlap, which it prevents;
+# tests that work in child processes; and one that would take an hour.
+export CHOSEN="not (profil or measuring or pdl_lets or stay_independent"
+CHOSEN+=" or test_training or test_commands or standin or exit_with or a_million)"
 
 check() {
     # Tests provoke driver errors on purpose, and fault in child processes, so neither counts.
