@@ -1,11 +1,14 @@
 import contextlib
+import os
 import struct
+import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toolkit
 from support.echo import echo_ptx
+from support.standin import run_script
 
 import ricci
 from ricci.ptx import source
@@ -132,3 +135,16 @@ def test_pointers_and_integers_cannot_be_swapped_where_the_name_tells_them_apart
     module = ricci.load(echo_ptx(["u64", "u64"], "_Z1kPfl"))
     with pytest.raises(ricci.ArgumentError, match="Correct the signature"):
         module.kernel("k", signature)
+
+
+def test_a_demangled_name_is_freed_through_a_preloaded_allocator(tmp_path):
+    if "LD_PRELOAD" in os.environ:
+        pytest.skip("another allocator is preloaded")
+    (tmp_path / "free.c").write_text(
+        "#include <string.h>\nint seen; void __libc_free(void*);\n"
+        'void free(void* block) { seen += block && !strncmp(block, "needle(int)", 12); __libc_free(block); }'
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "free.so", "free.c"], cwd=tmp_path, check=True)
+    script = "import ctypes; from ricci.runtime import mangling; mangling.demangle('_Z6needlei')\n"
+    script += "print(ctypes.c_int.in_dll(ctypes.CDLL(None), 'seen').value)"
+    assert run_script(script, LD_PRELOAD=tmp_path / "free.so") == "1\n"

@@ -58,7 +58,8 @@ def _demangler() -> Callable[[bytes], str | None] | None:
         runtime = ctypes.CDLL("libstdc++.so.6")
     except OSError:
         return None
-    demangle, free = runtime["__cxa_demangle"], runtime.free
+    # The process's own `free`, which is not the C library's where an allocator such as tcmalloc is preloaded.
+    demangle, free = runtime["__cxa_demangle"], ctypes.CDLL(None).free
     demangle.restype = ctypes.c_void_p
 
     def call(symbol: bytes) -> str | None:
