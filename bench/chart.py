@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 # The rest repeat one of these with other arguments, or are for bench/launch.py's own targets.
-LEFT_OUT = ("cuGraphLaunch", "graph.launch", "never the same", "kernel[grid", "addressof")
+LEFT_OUT = ("cuGraphLaunch", "graph.launch", "never the same", "kernel[grid", "byref")
 
 
 def is_shown(row: dict[str, str]) -> bool:
@@ -22,7 +22,7 @@ def main() -> None:
     report = json.load(sys.stdin)
     rows = sorted(filter(is_shown, report["rows"]), key=lambda row: -row["host_ns"])
     names, times = (
-        [row["path"].removesuffix(" with cast(byref())") for row in rows],
+        [row["path"].removesuffix(" with addressof()") for row in rows],
         [row["host_ns"] / 1e3 for row in rows],
     )
     colours = [

@@ -6,7 +6,8 @@ import runpy
 import pytest
 from support.standin import ROOT
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -21,6 +22,20 @@ def test_snippets_print_what_their_comments_say(device, page, monkeypatch, capsy
     assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)
 
 
-def test_the_first_example(device, capsys):
-    runpy.run_path(str(ROOT / "examples/saxpy.py"))
-    assert "[1. 3. 5. 7. 9.]" in capsys.readouterr().out
+EXAMPLES = {"saxpy.py": "[1. 3. 5. 7. 9.]"}
+TESTED_ELSEWHERE = {"train.py"}
+
+
+@pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - TESTED_ELSEWHERE))
+def test_each_example(device, capsys, name):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert EXAMPLES[name] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.is_file(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
