@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from ricci._capture cimport give_to_capture
 from ricci._device cimport Active
-from ricci._disposal cimport may_be_capturing, retire
+from ricci._disposal cimport captured_queue, free_if_many, may_be_capturing, retire, retire_or_give
 from ricci._driver cimport (
     CU_MEMHOSTALLOC_DEVICEMAP,
     CU_MEMHOSTALLOC_PORTABLE,
@@ -92,7 +92,7 @@ cdef int dispose(Block block, Queue last, bint exported) except -1:
             return 0
     elif last is not None and last.device is not device:
         return retire(last.device, block, block.nbytes)  # pinned memory, last used by another GPU
-    return retire(device, block, block.nbytes)
+    return retire_or_give(device, block, block.nbytes) if exported else retire(device, block, block.nbytes)
 
 
 cdef Allocation new_allocation(Device device, Source source, size_t nbytes):
@@ -133,6 +133,8 @@ def allocate(Device device not None, size_t nbytes):
     queue = current_queue(None, device)
     with Active(device):
         release_finished(device)
+        if device.kept_by_graphs:
+            free_if_many(device)
         allocation.block.queue = private_queue(device)
         # On a captured stream the memory would belong to the graph, and exist only while that runs.
         allocation.last = allocation.block.queue if queue.capturing() else queue
@@ -176,6 +178,9 @@ def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
     if code != CUDA_SUCCESS:
         remedy = _remedies.for_host_memory() if code == CUDA_ERROR_OUT_OF_MEMORY else None
         raise device.driver.error(code, f"Pinning {nbytes:,} bytes of host memory", remedy)
+    queue = captured_queue(device)
+    if queue is not None:
+        give_to_capture(queue, allocation.block, nbytes)
     return allocation
 
 

@@ -31,7 +31,7 @@ cdef extern from *:
 cdef class Keepsakes:
     """What one captured graph keeps."""
 
-    cdef list resources
+    cdef dict resources  # by identity
     cdef int* flag  # raised when the graph, its copies and their launches are all gone
     cdef readonly size_t nbytes
 
@@ -61,15 +61,16 @@ cdef bint give_to_capture(Queue queue, object resource, size_t nbytes) except -1
         if kept is None:
             device.retire_keepsakes()
             kept = <Keepsakes>device.kept_by_graphs.setdefault(capture, tied_to(graph, device))
-    kept.resources.append(resource)
-    kept.nbytes += nbytes
+    if id(resource) not in kept.resources:
+        kept.resources[id(resource)] = resource
+        kept.nbytes += nbytes
     return True
 
 
 cdef Keepsakes tied_to(CUgraph graph, Device device):
     cdef CUuserObject tie = NULL
     cdef Keepsakes kept = Keepsakes()
-    kept.resources, kept.flag = [], <int*>calloc(1, sizeof(int))
+    kept.resources, kept.flag = {}, <int*>calloc(1, sizeof(int))
     if kept.flag == NULL:
         raise MemoryError
     code = device.api.cuUserObjectCreate(&tie, kept.flag, raise_flag, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)

@@ -10,7 +10,6 @@ cdef class Convention:
     cdef tuple params, expanders, constants, scratch
     cdef Py_ssize_t width  # how many parameters the binary has
     cdef bint needs_scratch
-    cdef list captured  # scratch memory that a framework's graph points to
     cdef Shape preset  # its grid and block are unused
 
     cdef int fit(self, Shape* shape) except -1

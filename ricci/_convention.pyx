@@ -5,8 +5,6 @@ from libc.limits cimport INT_MAX
 
 from ricci._allocation cimport PINNED, Allocation, ArrayBase
 from ricci._device cimport Device
-from ricci._disposal cimport may_be_capturing
-from ricci._driver cimport abandoned
 from ricci._stream cimport device_for
 from ricci._tensor_map cimport TensorMap
 from ricci._views cimport FORM_OTHER, OWN, Reader, Strided, View, find_reader, read_array
@@ -32,7 +30,7 @@ cdef class Convention:
     ):
         self.name, self.params, self.expanders, self.width = name, tuple(params), tuple(expanders), width
         self.constants = tuple([getattr(each, "constant", NO_CONSTANT) for each in expanders])
-        self.scratch, self.captured = tuple(scratch), []
+        self.scratch = tuple(scratch)
         self.needs_scratch = any([size for size, _ in scratch])
         self.preset.shared, self.preset.cooperative, self.preset.pdl = shared, cooperative, pdl
         for axis, extent in enumerate(cluster or ()):
@@ -95,22 +93,8 @@ cdef Device device_of(list values, object stream, str name):
     return device_for(stream)
 
 
-cdef class Scratch(ArrayBase):
-    """One launch's own scratch memory. As an array, it is ordered on streams and held by batches and graphs."""
-
-    cdef list captured
-
-    def __del__(self):
-        # A framework's graph holds no reference to it, so the kernel, which must outlive that graph too, does.
-        if self.allocation is None or self.captured is None or abandoned():
-            return
-        last = self.allocation.last
-        # A stream that may be gone cannot be asked, but is marked after any use that is not captured.
-        if last.capturing() if last.durable else last.marker is None or may_be_capturing(self.device):
-            self.captured.append(self.allocation)
-
-
-cdef Scratch new_scratch(Convention convention, Device device, object nbytes, object alignment):
+cdef ArrayBase new_scratch(Convention convention, Device device, object nbytes, object alignment):
+    """One launch's own memory. As an array, it is ordered on streams and held by batches and graphs."""
     if nbytes > device.total_memory:
         raise ArgumentError(
             f"{convention.name}: this grid needs {nbytes:,} bytes of scratch memory, but {device} has "
@@ -118,6 +102,4 @@ cdef Scratch new_scratch(Convention convention, Device device, object nbytes, ob
         )
     cdef Allocation allocation = allocate(device, nbytes + alignment - 1)
     offset = -<object>allocation.block.address % alignment
-    cdef Scratch scratch = Scratch(allocation, offset, (nbytes,), dtypes.to_numpy("uint8"))
-    scratch.captured = convention.captured
-    return scratch
+    return ArrayBase(allocation, offset, (nbytes,), dtypes.to_numpy("uint8"))

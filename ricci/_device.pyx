@@ -106,10 +106,12 @@ cdef class Device:
         cdef CUkernel kernel
         cdef CUresult code
         with nogil:
+            mode = set_capture_mode(self.api, CU_STREAM_CAPTURE_MODE_RELAXED)
             code = self.api.cuLibraryLoadData(&library, ptx, NULL, NULL, 0, NULL, NULL, 0)
             if code == CUDA_SUCCESS:
                 code = self.api.cuLibraryGetKernel(&kernel, library, "probe")
                 self.api.cuLibraryUnload(library)
+            set_capture_mode(self.api, mode)
         if <int>code not in isa.REFUSALS:
             self.check(code, "Probing the PTX compiler")
         return code == CUDA_SUCCESS

@@ -5,6 +5,7 @@ Waiting is dear and would ruin a capture, so resources are gathered and freed to
 
 import sys
 
+from ricci._capture cimport give_to_capture
 from ricci._device cimport Active
 from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, CUstreamCaptureStatus
 from ricci._queue cimport ambient_queue, borrowed_queue, canonical
@@ -16,7 +17,7 @@ cdef enum:
 
 
 cdef bint may_be_capturing(Device device) except -1:
-    """Whether a capture that this thread can see is under way."""
+    """Whether a capture that this thread can see is under way. The driver has no way to ask about all."""
     cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
     with Active(device):
         # This fails while any stream that synchronizes with the default one is being captured.
@@ -24,7 +25,16 @@ cdef bint may_be_capturing(Device device) except -1:
         if code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
             return True
         device.check(code, "Querying the default stream")
-        return captured_queue(device) is not None
+        return captured_queue(device) is not None or is_torch_capturing(device)
+
+
+cdef bint is_torch_capturing(Device device) except -1:
+    """In any thread, on the stream that `torch.cuda.graph` takes unless it is given one."""
+    graph = None if device.is_reference else getattr(sys.modules.get("torch.cuda"), "graph", None)
+    stream = getattr(graph, "default_capture_stream", None)
+    if stream is None or stream.device_index != device.index:
+        return False
+    return borrowed_queue(device, canonical(stream.cuda_stream), True).capturing()
 
 
 cdef Queue captured_queue(Device device):
@@ -44,6 +54,20 @@ cdef int retire(Device device, object resource, size_t nbytes) except -1:
     """Keeps `resource`, which frees itself when dropped, until the device is next waited for."""
     device.retired.append(resource)
     device.retired_bytes += nbytes
+    return free_if_many(device)
+
+
+cdef int retire_or_give(Device device, object resource, size_t nbytes) except -1:
+    """For what launches may have used unseen: any capture under way may have it."""
+    queue = captured_queue(device)
+    if queue is None or not give_to_capture(queue, resource, nbytes):
+        retire(device, resource, nbytes)
+    return 0
+
+
+cdef int free_if_many(Device device) except -1:
+    if device.kept_by_graphs:
+        device.retire_keepsakes()
     if len(device.retired) >= MOST_RESOURCES or device.retired_bytes >= MOST_BYTES:
         if not may_be_capturing(device):
             device.wait()

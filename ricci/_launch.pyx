@@ -8,6 +8,7 @@ from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
 from ricci._blocks cimport Ambient, ambient
+from ricci._capture cimport give_to_capture
 from ricci._convention cimport Convention
 from ricci._device cimport Device, current, enter, leave
 from ricci._dlpack cimport Exchange
@@ -381,6 +382,8 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     try:
         queue = order_before(operands, device)
         try:
+            if launcher.stream is not None and not is_known_uncaptured(device.api, queue.handle):
+                give_to_capture(queue, function, 0)  # the module's finalizer looks only at current streams
             if device.is_reference:
                 lend_operands(operands, device)
             while True:

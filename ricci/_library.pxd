@@ -35,7 +35,8 @@ cdef class Function:
     cdef readonly Device device
     cdef object keeper
     cdef readonly int max_threads, registers, static_shared, local_bytes
-    cdef unsigned shared_allowed, cluster_allowed
+    cdef unsigned shared_allowed
+    cdef unsigned[3] cluster_known_to_fit  # blocks, threads and shared bytes
     cdef bint clustered
     cdef unsigned[3] cluster
 

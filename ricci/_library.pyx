@@ -4,9 +4,8 @@ cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from ricci._allocation cimport borrow
-from ricci._capture cimport give_to_capture
 from ricci._device cimport Active
-from ricci._disposal cimport captured_queue, retire
+from ricci._disposal cimport retire_or_give
 from ricci._driver cimport (
     CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
     CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
@@ -61,10 +60,7 @@ cdef class Library:
             return
         for device in self.devices:
             try:
-                # Launches do not ask whether they are being captured, so any capture under way may have this code.
-                queue = captured_queue(device)
-                if queue is None or not give_to_capture(queue, self.loaded, len(self.loaded.image)):
-                    retire(device, self.loaded, len(self.loaded.image))
+                retire_or_give(device, self.loaded, len(self.loaded.image))
             except RicciError:
                 (<Device>device).retired.append(self.loaded)  # the next call that can raise reports a broken device
 
@@ -143,6 +139,7 @@ cdef class Library:
         cdef CUkernel* kernels = <CUkernel*>PyMem_Calloc(count + 1, sizeof(CUkernel))
         if kernels == NULL:
             raise MemoryError
+        mode = set_capture_mode(&driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             if count:
                 driver.check(driver.api.cuLibraryEnumerateKernels(kernels, count, self.loaded.handle), doing)
@@ -152,6 +149,7 @@ cdef class Library:
                 found[name.decode("ascii", "replace")] = sizes_of(driver, kernels[index], NULL)
             return found
         finally:
+            set_capture_mode(&driver.api, mode)
             PyMem_Free(kernels)
 
 

@@ -5,8 +5,9 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.string cimport memcpy
 
 from ricci._allocation cimport PINNED, Allocation
+from ricci._capture cimport give_to_capture
 from ricci._device cimport enter, leave
-from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUcontext, CUdeviceptr, CUresult
+from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUcontext, CUdeviceptr, CUresult, is_known_uncaptured
 from ricci._lifetime cimport hold, release_finished
 from ricci._queue cimport ambient_queue, borrowed_queue, framework_queue, work_stream
 from ricci._stream cimport chosen_queue, device_for
@@ -136,8 +137,12 @@ cdef int order_after(Operands* operands, Queue queue) except -1:
     """Call it once the work is queued."""
     cdef Py_ssize_t index
     cdef Operand* operand
-    if not queue.durable and operands.origins & OWN and not queue.capturing():
-        queue.mark()
+    if operands.origins & OWN and (operands.user_chose or not queue.durable):
+        if is_known_uncaptured(queue.device.api, queue.handle) or not queue.capturing():
+            if not queue.durable:
+                queue.mark()
+        else:
+            give_arrays_to_capture(operands, queue)
     if not operands.must_hold:
         return 0
     hold(queue, [<object>operands.items[index].keeper for index in range(operands.count)])
@@ -146,6 +151,16 @@ cdef int order_after(Operands* operands, Queue queue) except -1:
             operand = &operands.items[index]
             if operand.origin != READY and is_first_on_other_stream(operands, index, queue):
                 owner_queue(operand, queue.device).wait_for(borrowed_queue(queue.device, queue.handle, True))
+    return 0
+
+
+cdef int give_arrays_to_capture(Operands* operands, Queue queue) except -1:
+    """Now, since their finalizers may not be able to find this stream."""
+    cdef Py_ssize_t index
+    for index in range(operands.count):
+        if operands.items[index].origin == OWN:
+            block = (<Allocation>operands.items[index].keeper).block
+            give_to_capture(queue, block, block.nbytes)
     return 0
 
 

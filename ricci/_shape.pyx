@@ -168,7 +168,9 @@ cdef int check_cluster(Shape* shape, Function function, str name) except -1:
             f"{name} requires the cluster {as_tuple(cluster)}, but got {as_tuple(shape.cluster)}. Leave it out."
         )
     check_grid_divides(shape, cluster, name)
-    if volume(cluster) <= function.cluster_allowed:
+    # What fits depends on what each block takes.
+    cdef unsigned* known = function.cluster_known_to_fit
+    if volume(cluster) <= known[0] and volume(shape.block) <= known[1] and shape.shared <= known[2]:
         return 0
     fill_config(shape, NULL, &config, attributes)
     config.numAttrs = 0
@@ -183,7 +185,7 @@ cdef int check_cluster(Shape* shape, Function function, str name) except -1:
             f"{name}: the cluster {as_tuple(cluster)} has {volume(cluster):,} blocks, but {device} runs at "
             f"most {most} of this kernel's in one. Use a smaller cluster."
         )
-    function.cluster_allowed = volume(cluster)
+    known[0], known[1], known[2] = volume(cluster), volume(shape.block), shape.shared
     return 0
 
 

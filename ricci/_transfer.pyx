@@ -5,7 +5,15 @@ from libc.string cimport memcpy
 
 from ricci._allocation cimport ArrayBase
 from ricci._device cimport Active, Device
-from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUDA_SUCCESS, Api, CUdeviceptr, CUresult, CUstream
+from ricci._driver cimport (
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CUDA_SUCCESS,
+    Api,
+    CUdeviceptr,
+    CUpointer_attribute,
+    CUresult,
+    CUstream,
+)
 from ricci._lifetime cimport release_finished
 from ricci._operands cimport Operands, add_operand, drop_operands, order_after, order_before, start_operands
 from ricci._queue cimport Queue
@@ -140,7 +148,9 @@ def copy_on_device(Found target not None, Found source not None):
 
 def upload(Found target not None, size_t host):
     """The host memory may be reused as soon as this returns."""
-    cdef CUdeviceptr mapped = 0
+    cdef CUpointer_attribute question = CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    cdef int memory_type = 0
+    cdef void* answer = &memory_type
     cdef CUresult code
     cdef Ordered work = Ordered(target.device, target)
     cdef Api* api = work.device.api
@@ -150,8 +160,8 @@ def upload(Found target not None, size_t host):
         work.refuse_capture("A copy from the host")
         with nogil:
             code = api.cuMemcpyHtoDAsync(target.view.address, <void*>host, target.view.high, work.queue.handle)
-            # Pageable memory has been staged by now, but pinned memory is read later.
-            if not code and api.cuMemHostGetDevicePointer(&mapped, <void*>host, 0) != CUDA_ERROR_INVALID_VALUE:
+            # Pageable memory has been staged by now, but pinned or managed memory is read later.
+            if not code and (api.cuPointerGetAttributes(1, &question, &answer, host) or memory_type):
                 code = api.cuStreamSynchronize(work.queue.handle)
         work.device.check(code, "Copying to the device")
 

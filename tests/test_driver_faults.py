@@ -11,7 +11,6 @@ from support.scenarios import SCENARIOS, operands
 from support.standin import ROOT, run_script
 
 import ricci
-from ricci import _remedies
 
 OUT_OF_MEMORY, UNKNOWN = 2, 999
 # What was being done, the driver's own words, and the remedy.
@@ -156,7 +155,8 @@ with ricci.device({gpu}) as gpu:
     assert re.match("compressed_code .*before CUDA 12.4.*--no-compress", refusal)
 
 
-@pytest.mark.parametrize("code", sorted(_remedies.STICKY))
+# Those of which cuda.h says that the process must be relaunched, or that the context is lost.
+@pytest.mark.parametrize("code", [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911])
 def test_after_a_kernel_has_faulted_every_call_says_so(standin, code):
     kernel, x, out = operands()
     stream = ricci.Stream()

@@ -127,6 +127,13 @@ def test_large_clusters_are_opted_into(standin):
     assert [(each["attribute"], each["value"]) for each in standin.log("set attribute")] == [(14, 1)]
 
 
+def test_a_cluster_that_fitted_is_checked_again_with_more_shared_memory(standin):
+    kernel = kernel_with()
+    kernel.configure(16, 1, cluster=16)()
+    with pytest.raises(ricci.ArgumentError, match="at most 8 of this kernel's"):
+        kernel.configure(16, 1, cluster=16, shared=200 << 10)()
+
+
 def test_a_required_cluster_is_checked(standin):
     standin.set(required_cluster=2)
     kernel = kernel_with()

@@ -85,6 +85,54 @@ def test_a_captured_graph_keeps_what_was_made_or_dropped_during_its_capture(stan
     assert sorted(calls(standin, "free", "unload")) == ["free", "free", "unload"]
 
 
+def exported_and_dropped(stream):
+    arrays = [ricci.zeros(4, "float32").__dlpack__()]
+    return arrays.clear, ["free"]
+
+
+def pinned_inside(stream):
+    return lambda: ricci.pinned(4, "float32"), ["free"]
+
+
+def launched_on_a_raw_handle(stream):
+    things = [ricci.load(echo_ptx(["u64"]))["echo"], ricci.zeros(4, "float32")]
+
+    def launch():
+        with ricci.Stream(0):
+            things.pop(0).configure(1, 1, stream=stream.handle)(things.pop())
+
+    return launch, ["free", "unload"]
+
+
+@pytest.mark.parametrize("prepare", [exported_and_dropped, pinned_inside, launched_on_a_raw_handle])
+def test_a_captured_graph_keeps_what_no_finalizer_could_trace_to_it(standin, prepare):
+    stream = ricci.Stream()
+    capture, freed = prepare(stream)
+    with stream:
+        standin.set(capturing=stream.handle)
+        capture()
+        standin.set(capturing=0)
+    standin.log()
+    for _ in range(2):
+        ricci.synchronize()
+    assert not standin.log("free", "unload")
+    standin.destroy_captured_graph()
+    for _ in range(2):
+        ricci.synchronize()
+    assert sorted(calls(standin, "free", "unload")) == freed
+
+
+def test_what_graphs_kept_does_not_pile_up_without_a_wait(standin):
+    with ricci.Stream() as stream:
+        standin.set(capturing=stream.handle)
+        ricci.empty(64 << 20, "uint8")
+        standin.set(capturing=0)
+    standin.destroy_captured_graph()
+    standin.log()
+    small = ricci.empty(1, "uint8")
+    assert calls(standin, "free") == ["free"] and small.ptr
+
+
 def test_a_kernel_outlives_its_module_and_a_symbol_outlives_both(standin):
     module = ricci.load(echo_ptx([]))
     kernel, symbol = module["echo"], module.symbol("received", "uint8")

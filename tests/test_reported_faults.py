@@ -204,6 +204,17 @@ def test_a_module_and_an_array_collected_during_a_capture(torch):
 
 
 @pytest.mark.gpu
+def test_a_finalizer_in_another_thread_leaves_a_capture_alone(torch):
+    y, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    exports = [ricci.empty(128 << 20, "uint8").__dlpack__()]  # enough that dropping it would wait for the device
+    with torch.cuda.graph(graph), ThreadPoolExecutor(1) as pool:
+        y += 1
+        pool.submit(exports.clear).result()
+    graph.replay()
+    assert y.tolist() == [1] * 4
+
+
+@pytest.mark.gpu
 def test_what_a_captured_graph_kept_goes_with_it(torch):
     nbytes = ricci.device().total_memory // 16
     for _ in range(20):  # more than the device holds at once

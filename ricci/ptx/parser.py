@@ -51,7 +51,7 @@ def parse(source: str) -> Image:
     if not version:
         hint = "Pass PTX, a cubin or a fatbin."
         if "__global__" in code:
-            hint = "It looks like CUDA C++: compile it first, with nvcc -ptx."
+            hint = "It looks like CUDA C++: pass it to ricci.compile, or to nvcc -ptx first."
         raise PtxError(f"This is not PTX, which starts with a .version directive. {hint}")
     target = _TARGET.search(code)
     if not target:

@@ -14,7 +14,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NOT_FOUND = 500, NOT_READY = 600 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NOT_FOUND = 500, NOT_READY = 600, CAPTURE_UNSUPPORTED = 900 };
 
 /* Tests read and write these. */
 int standin_param_count, standin_param_sizes[8192];
@@ -139,7 +139,7 @@ static int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) 
 int cuCtxGetCurrent(uintptr_t* result) { MAY_FAIL; return *result = context, OK; }
 int cuCtxSetCurrent(uintptr_t chosen) { ENTER(0); return context = chosen, OK; }
 static int cuCtxGetDevice(int* device) { ENTER(1); return *device = context - 1, OK; }
-static int cuCtxSynchronize(void) { ENTER(1); return note("{\"call\": \"sync device\"}"), OK; }
+static int cuCtxSynchronize(void) { ENTER(1); return standin_capturing ? CAPTURE_UNSUPPORTED : (note("{\"call\": \"sync device\"}"), OK); }
 
 /* Memory */
 
@@ -242,7 +242,11 @@ static int cuStreamCreateWithPriority(uintptr_t* stream, unsigned flags, int pri
 static int cuStreamDestroy(uintptr_t stream) {
     return note("{\"call\": \"destroy stream\", \"stream\": %lu}", stream), DESTROYED;
 }
-static int cuStreamSynchronize(uintptr_t stream) { ENTER(1); return note("{\"call\": \"sync\", \"stream\": %lu}", stream), OK; }
+static int cuStreamSynchronize(uintptr_t stream) {
+    ENTER(1);
+    if (stream && stream == standin_capturing) return CAPTURE_UNSUPPORTED;
+    return note("{\"call\": \"sync\", \"stream\": %lu}", stream), OK;
+}
 static int cuStreamQuery(uintptr_t stream) { ENTER(1); return standin_busy ? NOT_READY : OK; }
 static int cuStreamWaitEvent(uintptr_t stream, struct event* event, unsigned flags) {
     ENTER(1);
@@ -348,7 +352,10 @@ static int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, struct kerne
     int by_threads = 2048 / threads, by_shared = 233472 / (shared + 1024);
     return *blocks = by_threads < by_shared ? by_threads : by_shared, OK;
 }
-static int cuOccupancyMaxPotentialClusterSize(int* blocks, void* function, void* config) { ENTER(1); return *blocks = 16, OK; }
+static int cuOccupancyMaxPotentialClusterSize(int* blocks, void* function, unsigned* config) {
+    ENTER(1);
+    return *blocks = config[6] > 128 << 10 ? 8 : 16, OK; /* config[6] is the bytes of shared memory */
+}
 
 /* Launches */
 
@@ -439,7 +446,7 @@ static int cuGraphExecKernelNodeSetParams(struct graph* executable, struct node*
 static int cuGraphLaunch(struct graph* executable, uintptr_t stream) {
 #ifndef DO_NOTHING
     ENTER(1);
-    if (stream && stream == standin_capturing) return 900;
+    if (stream && stream == standin_capturing) return CAPTURE_UNSUPPORTED;
     note("{\"call\": \"graph\", \"stream\": %lu}", stream);
     for (unsigned i = 0; i < executable->count; i++) {
         struct node* node = executable->nodes[i];
