@@ -206,6 +206,10 @@ def _deadlock(run: Run) -> str:
 
 
 def _wait(run: Run, thread: int, step: Step) -> str:
+    if step.name == "cluster.wait":
+        return f"the cluster's barrier on {_place(run, step)}"
+    if step.name == "barrier" and step.origin.name.startswith("wgmma"):
+        return f"wgmma on {_place(run, step)}, waiting for the rest of the warpgroup"
     first = run.machine.value(thread, step.slots[0]) % 2**32
     if step.name != "barrier":
         return f"{step.origin.name} on {_place(run, step)}, waiting for the lanes {first:#010x}"

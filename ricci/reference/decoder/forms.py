@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 # The rest of the ISA, as opposed to words that are not PTX at all.
 UNIMPLEMENTED = frozenset(
-    "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem tensormap mapa "  # noqa: SIM905
-    "getctarank wmma mma wgmma setmaxnreg tcgen05 clusterlaunchcontrol fabric "
+    "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem "  # noqa: SIM905
+    "tcgen05 clusterlaunchcontrol fabric "
     "vadd vsub vabsdiff vmin vmax vshl vshr vmad vset".split()
 )
-_LIKE_A_TYPE = re.compile(r"[bsuf]\d+")
+_LIKE_A_TYPE = re.compile(r"(?!b1024$)[bsuf]\d+")
 _RULES: dict[str, list[tuple[frozenset[str], Rule]]] = {}
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import ricci.reference.instructions  # noqa: F401  (registers the rules)
 from ricci.ptx.syntax import Function, Malformed, Variable
 from ricci.reference import _engine, hardware
-from ricci.reference.decoder import calls, ordering, specials
+from ricci.reference.decoder import accumulators, calls, ordering, specials
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import FIRST_PARAMETER, GAP, RESERVED_SHARED, Extent, aligned, next_address
 from ricci.reference.decoder.names import Placed
@@ -156,6 +156,7 @@ class Builder:
         else:
             calls.begin(routine)
         routine.decode(self.unit.body(routine.function))
+        accumulators.guard(routine)
 
     def _size_frames(self, groups: list[list[Routine]], reentrant: set[Routine]) -> int:
         """Settles the size of each frame, and returns that of the whole stack."""

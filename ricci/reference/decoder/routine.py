@@ -26,7 +26,7 @@ from ricci.reference.decoder.forms import Form, Unsupported, rule_for
 from ricci.reference.decoder.layout import Extent, aligned
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.names import Meaning, Names, Placed, Register
-from ricci.reference.decoder.steps import Mark, Slot, Step
+from ricci.reference.decoder.steps import Mark, Slot, Step, Use
 from ricci.reference.decoder.types import B16, PRED, Space, Type
 
 if TYPE_CHECKING:
@@ -48,7 +48,10 @@ class Routine:
         self.variables: list[Extent] = []
         self.frame_bytes, self.frame_alignment = 0, 16
         self.instruction = Instruction(function.name, (), None, function.line, None)
+        self.uses: list[Use] = []  # noted only in a module with wgmma
         self._temporaries = 0
+        self._read: list[Slot] = []
+        self._written: list[Slot] = []
         self.names.open()
 
     # Statements
@@ -105,12 +108,14 @@ class Routine:
         return offset
 
     def _decode_instruction(self, instruction: Instruction) -> None:
-        self.instruction, self._temporaries = instruction, 0
+        self.instruction, self._temporaries, self._read, self._written = instruction, 0, [], []
         form, start = Form(instruction), len(self.body)
         decode = rule_for(form)
         if instruction.unreadable:
             raise Malformed(instruction.unreadable)
         decode(self, form)
+        if self.builder.statics.has_wgmma and len(self.body) > start:
+            self.uses.append(Use(self.body[start], self._read, self._written))
         if instruction.guard is None or len(self.body) == start:
             return
         guard = self.read(Name(instruction.guard.name), PRED)
@@ -160,6 +165,7 @@ class Routine:
         if isinstance(operand, Vector) and len(operand.items) == 1:
             return self.read(operand.items[0], type, wide)
         slot = self.register(operand, type, wide).slots[0]
+        self._read.append(slot)
         assert isinstance(operand, Name)
         if operand.negated:
             if type is not PRED:
@@ -184,7 +190,8 @@ class Routine:
             operand = operand.items[0]
         if isinstance(operand, Name) and operand != Name(operand.name):
             raise Malformed("a result is a plain register.")
-        return self.pool.sink if operand == SINK else self.register(operand, type, wide).slots[0]
+        self._written.append(self.pool.sink if operand == SINK else self.register(operand, type, wide).slots[0])
+        return self._written[-1]
 
     def write_both(self, operand: Operand, first: Type, second: Type) -> tuple[Slot, Slot]:
         """The results of `a|b`, of which the second is optional."""

@@ -20,6 +20,7 @@ _CONSTANT_BYTES = 64 << 10
 class Statics:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
+        self.has_wgmma = "wgmma" in unit.text
         self.placed: dict[Variable, Extent] = {}
         self.scoped: dict[str, Variable] = {}  # the latest declared inside a function, by name
         self.constants: list[Extent] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ricci.ptx.syntax import Instruction
 
@@ -27,6 +28,14 @@ class Step:
     guard_negated: bool = False
     request: str = ""  # what a `stop` asks of the host
     returns_to: Mark | None = None  # set on the jump into a function, and placed just after it
+
+
+class Use(NamedTuple):
+    """The registers that one instruction reads and writes."""
+
+    first_step: Step | Mark
+    read: list[Slot]
+    written: list[Slot]
 
 
 class Pool:

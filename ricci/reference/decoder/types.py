@@ -57,6 +57,9 @@ _ALL = (
     Type("tf32", 32, "f", Format.TF32),
     Type("f16x2", 32, "f", Format.F16, True),
     Type("bf16x2", 32, "f", Format.BF16, True),
+    Type("b1", 1, "b"),
+    Type("e4m3", 8, "f", Format.E4M3),
+    Type("e5m2", 8, "f", Format.E5M2),
     Type("e4m3x2", 16, "f", Format.E4M3, True),
     Type("e5m2x2", 16, "f", Format.E5M2, True),
 )

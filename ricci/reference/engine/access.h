@@ -15,6 +15,7 @@ typedef struct {
     Space found_in;
     uint64_t start, room, lane_stride;
     uint8_t* host;
+    Block* owner; /* of shared memory */
 } Access;
 
 /* NULL, with the machine's `stop` filled in, for an address that the kernel must not use. */
@@ -24,6 +25,20 @@ static inline uint8_t* locate(Access* access, uint32_t lane, uint64_t address) {
     if (address - access->start < access->room && !(address & (access->alignment - 1)))
         return access->host + (address - access->start) + lane * access->lane_stride;
     return ricci_locate(access, lane, address);
+}
+
+/* A shared address names another block of the cluster in its top byte, and the thread's own block with 0. */
+enum { RANK_SHIFT = 24, FIRST_RANK_MARK = 0x80, RANK_MARKS = 0x40 };
+
+static inline bool is_remote(uint64_t address) { return (address >> RANK_SHIFT) - FIRST_RANK_MARK < RANK_MARKS; }
+
+static inline uint32_t rank_in_address(const Warp* warp, uint32_t address) {
+    return is_remote(address) ? (address >> RANK_SHIFT) - FIRST_RANK_MARK : warp->block->rank;
+}
+
+static inline uint32_t in_block(const Warp* warp, uint32_t address, uint32_t rank) {
+    uint32_t mark = rank == warp->block->rank ? 0 : FIRST_RANK_MARK + (rank < RANK_MARKS ? rank : RANK_MARKS - 1);
+    return (address & (uint32_t)low_bits(RANK_SHIFT)) | mark << RANK_SHIFT;
 }
 
 /* The first facts of every memory operation. Operand 0 is the address register. */

@@ -3,10 +3,9 @@
  * Operands: the address, then for each element its result, its value, and the replacement of a compare-and-swap. */
 #include "access.h"
 #include "formats.h"
+#include "reduction.h"
 
-enum { OPERATION = FIRST_OTHER_FACT, TYPE, FORMAT = TYPE + 2, FLAGS };
 enum { ADD, MIN, MAX, AND, OR, XOR, INCREMENT, DECREMENT, EXCHANGE, COMPARE_AND_SWAP };
-enum { NOT_A_FLOAT = -1 };
 
 static uint64_t integer_update(uint64_t old, uint64_t value, int64_t operation, Integer type) {
     switch (operation) {
@@ -31,20 +30,21 @@ static uint64_t float_update(uint64_t old, uint64_t value, int64_t operation, Fo
     return flushed(single_result(to_float(flushed(old, id, flush)) + to_float(flushed(value, id, flush))), id, flush);
 }
 
-static uint64_t updated(uint64_t old, uint64_t value, const int64_t* facts, Space space) {
-    if (facts[FORMAT] == NOT_A_FLOAT) return integer_update(old, value, facts[OPERATION], integer_type(facts + TYPE));
-    uint64_t low = float_update(old, value, facts[OPERATION], (FormatId)facts[FORMAT], space);
-    if (!(facts[FLAGS] & PAIR)) return low;
-    return (low & 0xFFFF) | float_update(old >> 16, value >> 16, facts[OPERATION], (FormatId)facts[FORMAT], space)
-                                << 16;
+uint64_t ricci_reduced(uint64_t old, uint64_t value, const Reduction* how, Space space) {
+    if (how->format == NOT_A_FLOAT)
+        return integer_update(old, value, how->operation, integer_type((int64_t[]){how->bits, how->is_signed}));
+    uint64_t low = float_update(old, value, how->operation, (FormatId)how->format, space);
+    if (!(how->flags & PAIR)) return low;
+    return (low & 0xFFFF) | float_update(old >> 16, value >> 16, how->operation, (FormatId)how->format, space) << 16;
 }
 
 HANDLER(atomic) {
     enum { MOST_ELEMENTS = 8 };
     const int64_t* facts = op->facts;
-    size_t size = facts[TYPE] / 8;
-    uint64_t all = low_bits(facts[TYPE]);
-    bool swaps = facts[OPERATION] == COMPARE_AND_SWAP;
+    const Reduction* how = (const Reduction*)(facts + FIRST_OTHER_FACT);
+    size_t size = how->bits / 8;
+    uint64_t all = low_bits(how->bits);
+    bool swaps = how->operation == COMPARE_AND_SWAP;
     Access access = access_of(warp, op, size, true);
     EACH(lane, mask) {
         uint64_t old[MOST_ELEMENTS] = {0};
@@ -57,7 +57,7 @@ HANDLER(atomic) {
         }
         for (int index = 0; expected && index < facts[ELEMENTS]; index++) {
             uint64_t fresh =
-                updated(old[index], OPERAND(2 + swaps + 3 * index)[lane] & all, facts, access.found_in) & all;
+                ricci_reduced(old[index], OPERAND(2 + swaps + 3 * index)[lane] & all, how, access.found_in) & all;
             memcpy(host + index * size, &fresh, size);
             warp->launch->changes += fresh != old[index];
         }

@@ -4,14 +4,14 @@
 #include "machine.h"
 
 enum { ID, COUNT, VOTE, RESULT }; /* operands */
-enum { ARRIVE, SYNC, COUNT_VOTES, ALL_VOTES, ANY_VOTES }; /* the one fact */
+enum { ARRIVE, SYNC, COUNT_VOTES, ALL_VOTES, ANY_VOTES, WARPGROUP }; /* the one fact */
 
 static void release(Block* block, Barrier* barrier) {
     EACH(number, barrier->waiting) {
         Warp* warp = &block->warps[number];
         EACH(lane, warp->at_barrier) {
             int64_t mode = waited_at(warp, lane)->facts[0];
-            if (mode < COUNT_VOTES) continue;
+            if (mode < COUNT_VOTES || mode == WARPGROUP) continue;
             OPERAND_OF(lane, RESULT) = mode == COUNT_VOTES ? barrier->votes
                                        : mode == ALL_VOTES ? barrier->votes == barrier->voters
                                                            : barrier->votes != 0;
@@ -39,13 +39,14 @@ bool ricci_settle_barriers(Warp* warp) {
     EACH(lane, warp->live) {
         if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* stuck, which the scheduler reports */
     }
+    if (waited_at(warp, leader)->facts[0] == WARPGROUP) id = BARRIERS + warp->number / WARPGROUP_WARPS;
     Barrier* barrier = &block->barriers[id];
     if (count && barrier->expected && count != barrier->expected)
         return complain(warp, waited_at(warp, leader), leader,
                         "warps give this barrier different thread counts. Match them.");
     barrier->arrived += WARP_SIZE, barrier->expected = count;
     EACH(lane, warp->live) {
-        if (waited_at(warp, lane)->facts[0] < COUNT_VOTES) continue;
+        if (waited_at(warp, lane)->facts[0] < COUNT_VOTES || id >= BARRIERS) continue;
         barrier->voters++, barrier->votes += OPERAND_OF(lane, VOTE) & 1;
     }
     if (waited_at(warp, leader)->facts[0] == ARRIVE) {

@@ -3,7 +3,7 @@
 
 #define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->facts), value)
 /* PTX says that only the low byte of a position or length counts, but on a GPU that holds only for 32 bits. */
-#define FIELD(count) (type.bits == 64 ? (uint32_t)(count) : (count) & 0xFF)
+#define FIELD(count) (type.bits == 64 ? (uint32_t)(count) : (count)&0xFF)
 #define MODE (op->facts[2])
 
 static inline uint64_t shifted_right(uint64_t value, uint64_t distance, Integer type) {
@@ -13,12 +13,6 @@ static inline uint64_t shifted_right(uint64_t value, uint64_t distance, Integer 
 
 static inline uint64_t shifted_left(uint64_t value, uint64_t distance) {
     return distance >= 64 ? 0 : value << distance;
-}
-
-static inline uint64_t ones(uint64_t value) {
-    uint64_t count = 0;
-    for (; value; value &= value - 1) count++;
-    return count;
 }
 
 static inline uint64_t reversed(uint64_t value, uint64_t bits) {
@@ -71,7 +65,7 @@ static inline uint64_t permuted(uint64_t bytes, uint64_t selector, uint64_t name
     return result;
 }
 
-LANEWISE(both, 2, , a & b)
+LANEWISE(both, 2, , a& b)
 LANEWISE(either, 2, , a | b)
 LANEWISE(differing, 2, , a ^ b)
 LANEWISE(inverted, 1, , ~a)
@@ -81,7 +75,7 @@ LANEWISE(shift_left, 2, , shifted_left(a, (uint32_t)b))
 TYPED(shift_right, 2, shifted_right(a, (uint32_t)b, type))
 LANEWISE(funnel_left, 3, , joined(a, b) << limited(c, MODE) >> 32)
 LANEWISE(funnel_right, 3, , joined(a, b) >> limited(c, MODE))
-TYPED(count_ones, 1, ones(a & type.mask))
+TYPED(count_ones, 1, ones(a& type.mask))
 TYPED(count_leading_zeros, 1, type.bits - bit_length(a & type.mask))
 TYPED(reverse, 1, reversed(a, type.bits))
 TYPED(find_top_bit, 1, top_bit(a, type, MODE))

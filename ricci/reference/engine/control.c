@@ -44,6 +44,7 @@ HANDLER(jump_indirect) {
 HANDLER(exit_thread) {
     warp->live &= ~mask;
     if (!warp->live) warp->block->live_warps--, warp->block->cluster->live_warps--;
+    if (warp->block->cluster->has_arrivals) ricci_settle_cluster(warp->launch, warp->block->cluster);
     return ricci_settle_collectives(warp) && ricci_settle_barriers(warp);
 }
 

@@ -8,6 +8,7 @@
 #include "machine.h"
 
 typedef enum { F16, BF16, F32, F64, TF32, E4M3, E5M2 } FormatId;
+enum { NOT_A_FLOAT = -1 };
 typedef enum { NEAREST_EVEN, TOWARD_ZERO, DOWNWARD, UPWARD, NEAREST_AWAY } Rounding;
 enum {
     FLUSH = 1, /* .ftz */

@@ -9,7 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16 };
+enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16, WARPGROUP_WARPS = 4 };
 
 typedef uint64_t Lanes[WARP_SIZE];
 typedef struct Warp Warp;
@@ -92,6 +92,8 @@ typedef struct {
 typedef struct Launch Launch;
 typedef struct Cluster Cluster;
 typedef struct Transfer Transfer;
+typedef struct Matrices Matrices;
+typedef struct PendingProduct PendingProduct;
 
 /* Asynchronous copies that have not landed, oldest first. */
 typedef struct {
@@ -100,6 +102,12 @@ typedef struct {
 } Queue;
 
 enum { PLAIN_GROUPS, BULK_GROUPS, GROUP_KINDS };
+
+/* A warp's `wgmma` products that have not been waited for, oldest first. The counts are of groups. */
+typedef struct {
+    PendingProduct *first, **end;
+    uint64_t commits, landed;
+} Products;
 
 /* What a loop has looked at since it last went round. */
 enum { SLEPT = 1, POLLED_MEMORY = 2, POLLED_MBARRIER = 4, POLLED_ATOMICALLY = 8 };
@@ -115,7 +123,7 @@ typedef struct {
     Warp* warps;
     uint8_t* shared;
     uint32_t index[3], rank, live_warps;
-    Barrier barriers[BARRIERS];
+    Barrier barriers[BARRIERS + MAX_THREADS / WARP_SIZE / WARPGROUP_WARPS]; /* then one for each warpgroup */
     Queue incoming; /* copies that an mbarrier of this block counts */
 } Block;
 
@@ -126,6 +134,8 @@ struct Warp {
     uint8_t* local;
     uint32_t number;
     uint32_t live, gathering, at_barrier; /* lanes: not exited; waiting for other lanes; waiting for the block */
+    uint32_t at_cluster, arrived_at_cluster; /* lanes: waiting for the cluster's barrier; counted in its phase */
+    uint32_t owes_cluster_wait;
     uint32_t parked; /* lanes that have looped for so long that the others go first */
     bool arrived, yielded, stuck_on_mbarrier;
     uint32_t polled, polling_loops, starvation;
@@ -133,6 +143,7 @@ struct Warp {
     uint32_t next[WARP_SIZE]; /* each lane's next operation */
     FailedWait failed_wait;
     Queue groups[GROUP_KINDS][WARP_SIZE];
+    Products products;
 };
 
 /* The blocks that start and end together: one, unless the launch has clusters. */
@@ -144,7 +155,7 @@ struct Cluster {
     uint64_t serial;
     uint32_t index[3], live_warps;
     uint32_t stuck_turns; /* in a row, in which nothing happened but waiting for mbarriers */
-    bool has_transfers;
+    bool has_transfers, has_arrivals;
 };
 
 struct Launch {
@@ -159,6 +170,7 @@ struct Launch {
     Table tables[TABLES];
 
     Stop stop;
+    Matrices* matrices; /* room for one product, made on first use */
     uint64_t steps, changes; /* operations run; writes that another thread could see */
     bool polled;
     uint32_t warps_per_block, blocks_per_cluster;
@@ -179,13 +191,16 @@ extern const OpKind* const ricci_op_tables[];
 
 extern const OpKind ricci_control_ops[], ricci_barrier_ops[], ricci_collective_ops[], ricci_special_ops[],
     ricci_memory_ops[], ricci_atomic_ops[], ricci_integer_ops[], ricci_bit_ops[], ricci_float_ops[],
-    ricci_convert_ops[], ricci_matrix_move_ops[], ricci_transfer_ops[], ricci_mbarrier_ops[], ricci_tensor_copy_ops[];
+    ricci_convert_ops[], ricci_matrix_move_ops[], ricci_transfer_ops[], ricci_mbarrier_ops[], ricci_tensor_copy_ops[],
+    ricci_fragment_ops[], ricci_warpgroup_ops[], ricci_cluster_ops[], ricci_map_edit_ops[];
 
 /* Lets go of the lanes whose wait is over. Call it when lanes start to wait, or exit. */
 bool ricci_settle_collectives(Warp* warp);
 /* The handler of every collective operation. Operand 0 names the lanes that take part. */
 bool ricci_gather(Warp* warp, const Op* op, uint32_t mask);
 bool ricci_settle_barriers(Warp* warp);
+void ricci_settle_cluster(Launch* launch, Cluster* cluster);
+void ricci_finish_products(Warp* warp);
 /* Empties a cluster's queues. If `land`, its stores still arrive. */
 void ricci_finish_transfers(Launch* launch, Cluster* cluster, bool land);
 
@@ -197,6 +212,12 @@ static inline int bit_length(uint64_t bits) { return bits ? 1 + bit_length(bits 
 static inline int lowest_bit(uint32_t bits) { return bit_length(bits & (0 - bits)) - 1; }
 #endif
 
+static inline uint64_t ones(uint64_t value) {
+    uint64_t count = 0;
+    for (; value; value &= value - 1) count++;
+    return count;
+}
+
 static inline uint64_t low_bits(uint64_t count) { return count >= 64 ? UINT64_MAX : (UINT64_C(1) << count) - 1; }
 
 static inline uint64_t* slot(const Warp* warp, int64_t index) {
@@ -206,7 +227,9 @@ static inline uint64_t* slot(const Warp* warp, int64_t index) {
 /* The operation at which a lane waits. */
 static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->launch->ops[warp->next[lane] - 1]; }
 
-static inline uint32_t runnable(const Warp* warp) { return warp->live & ~warp->gathering & ~warp->at_barrier; }
+static inline uint32_t runnable(const Warp* warp) {
+    return warp->live & ~warp->gathering & ~warp->at_barrier & ~warp->at_cluster;
+}
 
 static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason) {
     Stop* why = &warp->launch->stop;

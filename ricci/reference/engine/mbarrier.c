@@ -33,28 +33,46 @@ static void store(Launch* launch, uint8_t* host, State state) {
     launch->changes++;
 }
 
-static uint8_t* locate_barrier(Access access, uint32_t lane, uint64_t address, bool must_be_valid) {
+typedef struct {
+    uint8_t* host; /* NULL if the machine has stopped */
+    Block* owner;
+} Found;
+
+static Found locate_barrier(Access access, uint32_t lane, uint64_t address, bool must_be_valid) {
     uint8_t* host = ricci_locate(&access, lane, address);
     const char* complaint = NULL;
     if (host && access.found_in != SHARED) complaint = "an mbarrier must be in shared memory. Move it there.";
     else if (host && must_be_valid && unpacked(word_at(host)).mark != VALID)
         complaint =
-            "this mbarrier is not initialized, or was overwritten. Run mbarrier.init, then synchronize the block.";
-    return complaint ? complain(access.warp, access.op, lane, complaint), NULL : host;
+            access.owner == access.warp->block
+                ? "this mbarrier is not initialized, or was overwritten. Run mbarrier.init, then synchronize the block."
+                : "this mbarrier of another block is not initialized. Run mbarrier.init, then synchronize the cluster.";
+    if (complaint) complain(access.warp, access.op, lane, complaint);
+    return (Found){complaint ? NULL : host, access.owner};
 }
 
-static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
+static Found any_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
     return locate_barrier(access_of(warp, op, 8, true), lane, address_in(op, OPERAND(0)[lane]), must_be_valid);
 }
 
-bool ricci_count_on(Warp* warp, const Op* op, uint32_t lane, uint64_t address, Transfer* transfer) {
-    Access access = {warp, op, SHARED, 8, 8, true};
-    return (transfer->barrier = locate_barrier(access, lane, (uint32_t)address, true)) != NULL;
+static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
+    Found found = any_barrier(warp, op, lane, must_be_valid);
+    if (!found.host || found.owner == warp->block) return found.host;
+    return complain(warp, op, lane, "a thread may only arrive at an mbarrier of another block. Use its own."), NULL;
+}
+
+Transfer* ricci_issue_counted(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target) {
+    Found found = locate_barrier((Access){warp, op, SHARED, 8, 8, true}, lane, (uint32_t)barrier, true);
+    if (found.host && found.owner != target)
+        return complain(warp, op, lane, "the mbarrier is not in the block that is written to. Map both."), NULL;
+    Transfer* transfer = found.host ? ricci_issue(warp, op, &found.owner->incoming) : NULL;
+    if (transfer) transfer->barrier = found.host;
+    return transfer;
 }
 
 /* Lands the copies that this barrier counts, oldest first, until its phase ends. */
-static void land_for(Warp* warp, uint8_t* host) {
-    Queue* queue = &warp->block->incoming;
+static void land_for(Warp* warp, Block* owner, uint8_t* host) {
+    Queue* queue = &owner->incoming;
     uint64_t phase = unpacked(word_at(host)).phase;
     for (Transfer** link = &queue->first; *link && unpacked(word_at(host)).phase == phase;) {
         Transfer done = **link;
@@ -96,9 +114,10 @@ HANDLER(invalidate) {
 HANDLER(arrive) {
     EACH(lane, mask) {
         int64_t count = (uint32_t)OPERAND(2)[lane], bytes = (int32_t)OPERAND(3)[lane];
-        uint8_t* host = operand_barrier(warp, op, lane, true);
+        Found found = any_barrier(warp, op, lane, true);
+        uint8_t* host = found.host;
         if (!host) return false;
-        if (count > unpacked(word_at(host)).pending) land_for(warp, host);
+        if (count > unpacked(word_at(host)).pending) land_for(warp, found.owner, host);
         State state = unpacked(word_at(host));
         OPERAND(1)[lane] = word_at(host);
         state.pending -= count, state.bytes += bytes, state.expected -= op->facts[MODE] & DROPS ? count : 0;
@@ -134,7 +153,7 @@ HANDLER(test_phase) {
         uint64_t phase = op->facts[MODE] ? OPERAND(2)[lane] & 1 : unpacked(OPERAND(2)[lane]).phase;
         uint8_t* host = operand_barrier(warp, op, lane, true);
         if (!host) return false;
-        if (unpacked(word_at(host)).phase == phase) land_for(warp, host);
+        if (unpacked(word_at(host)).phase == phase) land_for(warp, warp->block, host);
         State state = unpacked(word_at(host));
         if ((OPERAND(1)[lane] = state.phase != phase)) continue;
         warp->polled |= POLLED_MBARRIER;

@@ -23,6 +23,17 @@ static uint8_t* refuse(Access* access, uint32_t lane, Space space, uint64_t addr
     return NULL;
 }
 
+static Block* other_block(Access* access, uint32_t lane, uint32_t rank) {
+    Warp* warp = access->warp;
+    const char* complaint = NULL;
+    if (rank >= warp->launch->blocks_per_cluster)
+        complaint =
+            "this address is in a block that the cluster does not have. Check the rank, and configure(cluster=).";
+    else if (!warp->block->cluster->blocks[rank].live_warps)
+        complaint = "this address is in the shared memory of a block that has exited. Synchronize the cluster last.";
+    return complaint ? complain(warp, access->op, lane, complaint), NULL : &warp->block->cluster->blocks[rank];
+}
+
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     Warp* warp = access->warp;
     const Table* tables = warp->launch->tables;
@@ -37,6 +48,11 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     }
     /* A device function's parameters lie in local memory, below the addresses of the kernel's. */
     if (space == PARAMETER && address < warp->launch->local_bytes) space = LOCAL;
+    access->owner = warp->block;
+    if (space == SHARED && is_remote(address)) {
+        if (!(access->owner = other_block(access, lane, rank_in_address(warp, (uint32_t)address)))) return NULL;
+        address &= low_bits(RANK_SHIFT);
+    }
     const Region* region;
     bool writable = space == SHARED || space == LOCAL;
     if (space == GLOBAL) {
@@ -56,7 +72,7 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     if (access->write && !writable) return refuse(access, lane, space, address, READ_ONLY);
     access->found_in = space;
     access->start = region->start + (given - address), access->room = region->end - region->start - nbytes + 1;
-    uintptr_t base = (uintptr_t)(space == SHARED ? warp->block->shared : space == LOCAL ? warp->local : NULL);
+    uintptr_t base = (uintptr_t)(space == SHARED ? access->owner->shared : space == LOCAL ? warp->local : NULL);
     access->host = (uint8_t*)(base + region->host);
     access->lane_stride = space == LOCAL ? warp->launch->local_bytes : 0;
     return access->host + (address - region->start) + lane * access->lane_stride;

@@ -22,9 +22,25 @@ enum {
 };
 
 const OpKind* const ricci_op_tables[] = {
-    ricci_control_ops,     ricci_barrier_ops,  ricci_collective_ops, ricci_special_ops,     ricci_memory_ops,
-    ricci_atomic_ops,      ricci_integer_ops,  ricci_bit_ops,        ricci_float_ops,       ricci_convert_ops,
-    ricci_matrix_move_ops, ricci_transfer_ops, ricci_mbarrier_ops,   ricci_tensor_copy_ops, NULL,
+    ricci_control_ops,
+    ricci_barrier_ops,
+    ricci_collective_ops,
+    ricci_special_ops,
+    ricci_memory_ops,
+    ricci_atomic_ops,
+    ricci_integer_ops,
+    ricci_bit_ops,
+    ricci_float_ops,
+    ricci_convert_ops,
+    ricci_matrix_move_ops,
+    ricci_transfer_ops,
+    ricci_mbarrier_ops,
+    ricci_tensor_copy_ops,
+    ricci_fragment_ops,
+    ricci_warpgroup_ops,
+    ricci_cluster_ops,
+    ricci_map_edit_ops,
+    NULL,
 };
 
 static uint32_t passing_guard(const Warp* warp, const Op* op) {
@@ -130,7 +146,7 @@ static void reset_block(Launch* launch, Block* block) {
     for (uint32_t number = 0; number < launch->warps_per_block; number++) {
         Warp* warp = &block->warps[number];
         warp->live = (uint32_t)low_bits(threads - number * WARP_SIZE);
-        warp->parked = warp->starvation = 0;
+        warp->parked = warp->starvation = warp->arrived_at_cluster = warp->owes_cluster_wait = 0;
         if (launch->local_bytes <= MOST_POISONED_LOCAL) memset(warp->local, POISON, launch->local_bytes * WARP_SIZE);
         for (int lane = 0; lane < WARP_SIZE; lane++) warp->next[lane] = (uint32_t)launch->entry;
     }
@@ -278,5 +294,6 @@ Reason ricci_resume(Launch* launch) {
 void ricci_end(Launch* launch) {
     free_clusters(launch, launch->first);
     free_clusters(launch, launch->spare);
-    launch->first = launch->spare = NULL;
+    free(launch->matrices);
+    launch->first = launch->spare = NULL, launch->matrices = NULL;
 }

@@ -1,17 +1,19 @@
 /* Copies between a tensor and a tile in shared memory, laid out as an H100 does it.
  *
- * Operands: the map, the tile, the mbarrier of a load, the coordinates, then the offsets of an im2col load.
- * Facts: the rank; whether it loads; whether it is im2col. */
+ * Operands: the map, the tile, the mbarrier of a load, the blocks of a multicast, the coordinates, then the offsets
+ * of an im2col load. Facts: the rank; whether it loads, is im2col, multicasts; the operation of a reduction, or -1. */
 #include <string.h>
 
+#include "formats.h"
 #include "tensor_map.h"
 #include "transfers.h"
 
-enum { MAP, TILE, BARRIER, COORDINATES };
-enum { RANK, LOADS, IM2COL };
-enum { CHUNK = 16, TILE_ALIGNMENT = 128, FIRST_TF32 = 11, DATA_TYPES = 13, NAN_FILL = 0x7FF7 };
+enum { MAP, TILE, BARRIER, BLOCKS, COORDINATES };
+enum { RANK, LOADS, IM2COL, MULTICASTS, OPERATION };
+enum { CHUNK = 16, TILE_ALIGNMENT = 128, INT32 = 3, INT64 = 5, FIRST_TF32 = 11, DATA_TYPES = 13, NAN_FILL = 0x7FF7 };
 
 static const uint8_t ELEMENT_BYTES[DATA_TYPES] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+static const int8_t ELEMENT_FORMATS[DATA_TYPES] = {-1, -1, -1, -1, -1, -1, F16, F32, F64, BF16, F32, F32, F32};
 
 typedef struct {
     Warp* warp;
@@ -111,7 +113,7 @@ static const char* objection(const Copy* copy, const int64_t* start) {
     return NULL;
 }
 
-static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane) {
+static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t block) {
     bool loads = op->facts[LOADS];
     Copy copy = {warp, op, lane};
     Access descriptor = {warp, op, GENERIC, 128, 64}, tile = {warp, op, SHARED, 0, TILE_ALIGNMENT, loads};
@@ -126,21 +128,29 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane) {
         offsets[at - COORDINATES - rank + 1] = (uint16_t)OPERAND(at)[lane];
     copy.unit = copy.map.interleave ? 8 << copy.map.interleave : ELEMENT_BYTES[copy.map.data_type];
     if (objection(&copy, start)) return complain(warp, op, lane, objection(&copy, start));
+    uint32_t barrier = (uint32_t)OPERAND(BARRIER)[lane];
     copy.tile = (uint32_t)OPERAND(TILE)[lane], tile.nbytes = CHUNK;
+    if (op->facts[MULTICASTS]) copy.tile = in_block(warp, copy.tile, block), barrier = in_block(warp, barrier, block);
     if (!ricci_locate(&tile, lane, copy.tile)) return false;
     copy.shared = (Access){warp, op, SHARED, CHUNK, CHUNK, loads};
     copy.global = (Access){warp, op, GLOBAL, CHUNK, CHUNK, !loads};
-    if (!(copy.transfer = ricci_issue(warp, op, loads ? &warp->block->incoming : &warp->groups[BULK_GROUPS][lane])))
-        return false;
+    copy.transfer = loads ? ricci_issue_counted(warp, op, lane, barrier, tile.owner)
+                          : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
+    if (!copy.transfer) return false;
     copy.transfer->fill = copy.map.nan_fill ? NAN_FILL : 0;
     copy.transfer->to_tf32 = loads && copy.map.data_type >= FIRST_TF32;
-    if (loads && !ricci_count_on(warp, op, lane, OPERAND(BARRIER)[lane], copy.transfer)) return false;
+    int type = copy.map.data_type;
+    if (op->facts[OPERATION] >= 0)
+        copy.transfer->reduction = (Reduction){op->facts[OPERATION], 8 * ELEMENT_BYTES[type],
+                                               type == INT32 || type == INT64, ELEMENT_FORMATS[type]};
     return copy.map.is_im2col ? move_pixels(&copy, start, offsets) : move_box(&copy, start);
 }
 
 HANDLER(copy_tensor) {
     EACH(lane, mask) {
-        if (!copy_for_lane(warp, op, lane)) return false;
+        EACH_RANK(block, warp, op->facts[MULTICASTS], OPERAND(BLOCKS)[lane]) {
+            if (!copy_for_lane(warp, op, lane, block)) return false;
+        }
     }
     return true;
 }

@@ -36,7 +36,14 @@ static void copy_piece(const Transfer* transfer, const Piece* piece) {
         for (size_t at = 0; at < piece->nbytes; at++) piece->to[at] = (uint8_t)(transfer->fill >> 8 * (at & 1));
         return;
     }
-    memmove(piece->to, piece->from, piece->nbytes);
+    size_t size = transfer->reduction.bits / 8;
+    for (size_t at = 0; size && at < piece->nbytes; at += size) {
+        uint64_t old = 0, value = 0;
+        memcpy(&old, piece->to + at, size), memcpy(&value, piece->from + at, size);
+        value = ricci_reduced(old, value, &transfer->reduction, SHARED);
+        memcpy(piece->to + at, &value, size);
+    }
+    if (!size) memmove(piece->to, piece->from, piece->nbytes);
     for (size_t at = 0; transfer->to_tf32 && at + 4 <= piece->nbytes; at += 4) {
         uint32_t word;
         memcpy(&word, piece->to + at, 4);
@@ -62,6 +69,8 @@ void ricci_finish_transfers(Launch* launch, Cluster* cluster, bool land) {
     for (uint32_t rank = 0; cluster->has_transfers && rank < launch->blocks_per_cluster; rank++) {
         Block* block = &cluster->blocks[rank];
         ricci_land_first(NULL, &block->incoming, UINT64_MAX);
+        for (uint32_t number = 0; number < launch->warps_per_block; number++)
+            ricci_finish_products(&block->warps[number]);
         for (uint32_t thread = 0; thread < launch->warps_per_block * WARP_SIZE; thread++) {
             Warp* warp = &block->warps[thread / WARP_SIZE];
             ricci_land_first(NULL, &warp->groups[PLAIN_GROUPS][thread % WARP_SIZE], UINT64_MAX);
@@ -107,27 +116,44 @@ HANDLER(copy_async) {
     return true;
 }
 
-/* Operands: target, source, bytes, and an mbarrier for a copy into shared memory. Facts: their spaces. */
+/* Operands: target, source, bytes, the mbarrier of a copy into shared memory, the blocks of a multicast.
+ * Facts: the two spaces; whether it multicasts; a `Reduction`. */
 HANDLER(copy_bulk) {
-    bool loads = op->slot_count > 3;
+    bool loads = op->facts[0] == SHARED, multicasts = op->facts[2];
     EACH(lane, mask) {
         uint64_t size = (uint32_t)OPERAND(2)[lane];
         if (size % 16) return complain(warp, op, lane, "a bulk copy's size must be a multiple of 16 bytes. Pad it.");
         if (!size) continue;
-        uint8_t *to = locate_range(warp, op, lane, 0, size, 16), *from = NULL;
-        if (!to || !(from = locate_range(warp, op, lane, 1, size, 16))) return false;
-        Transfer* transfer = ricci_issue(warp, op, loads ? &warp->block->incoming : &warp->groups[BULK_GROUPS][lane]);
-        if (!transfer || !ricci_add_piece(warp, op, transfer, to, from, size)) return false;
-        transfer->nbytes = size;
-        if (loads && !ricci_count_on(warp, op, lane, OPERAND(3)[lane], transfer)) return false;
+        EACH_RANK(rank, warp, multicasts, OPERAND(4)[lane]) {
+            uint64_t target = OPERAND(0)[lane], barrier = OPERAND(3)[lane];
+            if (multicasts) target = in_block(warp, target, rank), barrier = in_block(warp, barrier, rank);
+            Access access = {warp, op, (Space)op->facts[0], size, 16, true};
+            uint8_t *to = ricci_locate(&access, lane, target), *from = NULL;
+            if (!to || !(from = locate_range(warp, op, lane, 1, size, 16))) return false;
+            Transfer* transfer = loads ? ricci_issue_counted(warp, op, lane, barrier, access.owner)
+                                       : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
+            if (!transfer || !ricci_add_piece(warp, op, transfer, to, from, size)) return false;
+            transfer->nbytes = size, transfer->reduction = *(const Reduction*)(op->facts + 3);
+        }
+    }
+    return true;
+}
+
+/* Operands: the target, its mbarrier, the values. Facts: the bytes of a value; a `Reduction`. */
+HANDLER(store_async) {
+    uint64_t size = op->facts[0], count = op->slot_count - 2;
+    EACH(lane, mask) {
+        Access access = {warp, op, SHARED, size * count, size * count, true};
+        uint8_t* to = ricci_locate(&access, lane, (uint32_t)OPERAND(0)[lane]);
+        Transfer* transfer = to ? ricci_issue_counted(warp, op, lane, OPERAND(1)[lane], access.owner) : NULL;
+        if (!transfer || !ricci_add_piece(warp, op, transfer, to, transfer->values, access.nbytes)) return false;
+        for (uint64_t at = 0; at < count; at++) memcpy(transfer->values + at * size, &OPERAND(2 + at)[lane], size);
+        transfer->nbytes = access.nbytes, transfer->reduction = *(const Reduction*)(op->facts + 1);
     }
     return true;
 }
 
 const OpKind ricci_transfer_ops[] = {
-    {"commit_group", commit_group},
-    {"wait_for_groups", wait_for_groups},
-    {"copy_async", copy_async},
-    {"copy_bulk", copy_bulk},
-    {NULL},
+    {"commit_group", commit_group}, {"wait_for_groups", wait_for_groups}, {"copy_async", copy_async},
+    {"copy_bulk", copy_bulk},       {"store_async", store_async},         {NULL},
 };

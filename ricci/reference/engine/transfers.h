@@ -4,6 +4,7 @@
 #define RICCI_TRANSFERS_H
 
 #include "access.h"
+#include "reduction.h"
 
 typedef struct {
     uint8_t* to;
@@ -18,6 +19,8 @@ struct Transfer {
     uint64_t nbytes;
     Queue* then_arrive; /* copies to land first, after which this counts as one arrival */
     uint64_t issued_before;
+    uint8_t values[16]; /* of a store from registers */
+    Reduction reduction; /* with `bits` 0 for a plain copy */
     uint16_t fill;
     bool to_tf32;
     size_t count, capacity;
@@ -31,7 +34,10 @@ bool ricci_add_piece(Warp* warp, const Op* op, Transfer* transfer, uint8_t* to, 
 void ricci_land(Launch* launch, Queue* queue, Transfer** link);
 void ricci_land_first(Launch* launch, Queue* queue, uint64_t count);
 
-/* Has `transfer` counted by the mbarrier at an address. It must be in that block's queue. */
-bool ricci_count_on(Warp* warp, const Op* op, uint32_t lane, uint64_t address, Transfer* transfer);
+/* Issues a transfer into `target`'s shared memory, which the mbarrier at a shared or generic address counts. */
+Transfer* ricci_issue_counted(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target);
+
+/* Loops over the blocks that a multicast mask names, as `rank`. */
+#define EACH_RANK(each, warp, multicasts, ranks) EACH(each, multicasts ? (uint16_t)(ranks) : 1u << (warp)->block->rank)
 
 #endif

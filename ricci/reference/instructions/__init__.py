@@ -2,6 +2,7 @@
 
 from ricci.reference.instructions import (  # noqa: F401
     asynchronous,
+    clusters,
     comparisons,
     control,
     conversions,
@@ -11,5 +12,8 @@ from ricci.reference.instructions import (  # noqa: F401
     matrix_moves,
     memory,
     moves,
+    products,
     synchronization,
+    tensor_maps,
+    warpgroups,
 )

@@ -8,7 +8,7 @@ from ricci.reference.decoder.names import Register
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B16, B32, B64, PRED, U32, Space
-from ricci.reference.instructions.memory import CACHE_HINTS, take_space
+from ricci.reference.instructions.memory import ATOMIC_OPERATIONS, CACHE_HINTS, reduction, take_space, whole_address
 
 _PLAIN_GROUPS, _BULK_GROUPS = range(2)
 _DROPS, _MUST_NOT_COMPLETE = 1, 2
@@ -72,12 +72,13 @@ _ACTIONS = {
 
 @rule("cp")
 def copy(code: Routine, form: Form) -> None:
+    operation = form.need(*ATOMIC_OPERATIONS[:8]) if form.take("reduce") else None
     form.need("async")
-    is_bulk = bool(form.take("bulk"))
+    is_bulk = bool(form.need("bulk") if operation else form.take("bulk"))
     if action := form.take("commit_group", "wait_group", *(() if is_bulk else ("wait_all",))):
         _group(code, form, action, _BULK_GROUPS if is_bulk else _PLAIN_GROUPS)
     elif is_bulk:
-        _copy_in_bulk(code, form)
+        _copy_in_bulk(code, form, operation)
     elif form.take("mbarrier"):
         form.need("arrive")
         form.type("b64")
@@ -99,11 +100,6 @@ def _group(code: Routine, form: Form, action: str, kind: int) -> None:
         code.emit("wait_for_groups", facts=[kind, pending])
 
 
-def _whole_address(code: Routine, operand: Operand, space: Space) -> tuple[Slot, Space]:
-    base, (found, offset, mask) = code.address(operand, space)
-    return code.compute("and", code.plus(base, offset), code.constant(mask)), Space(found)
-
-
 def _copy_for_thread(code: Routine, form: Form) -> None:
     for choices in (("ca", "cg"), _SHARED[:2], ("global",)):
         form.need(*choices)
@@ -118,39 +114,47 @@ def _copy_for_thread(code: Routine, form: Form) -> None:
         read = code.compute("choose", code.constant(0), code.constant(size), code.read(limit, PRED))
     else:
         read = code.read(limit, U32)
-    ends = _whole_address(code, target, Space.SHARED)[0], _whole_address(code, source, Space.GLOBAL)[0]
+    ends = whole_address(code, target, Space.SHARED)[0], whole_address(code, source, Space.GLOBAL)[0]
     code.emit("copy_async", *ends, read, facts=[Space.SHARED, Space.GLOBAL, size])
 
 
-def _copy_in_bulk(code: Routine, form: Form) -> None:
+def _copy_in_bulk(code: Routine, form: Form, operation: str | None) -> None:
     if form.take("prefetch"):
         form.drop("tensor|[1-5]d|L2|L2::cache_hint|global|tile|im2col")
         form.operands(1, 2, 3)
         return
     target, source = (Space.GLOBAL if form.need("global", *_SHARED) == "global" else Space.SHARED for _ in range(2))
     loads, policies = target == Space.SHARED, bool(form.take("L2::cache_hint"))
+    multicasts = loads and bool(form.take("multicast::cluster"))
     form.need("mbarrier::complete_tx::bytes" if loads else "bulk_group")
     if form.take("tensor"):
-        if source == target:
+        if source == target or (loads and operation):
             raise Unsupported(form.name)
-        return _copy_tensor(code, form, loads, policies)
-    to, origin, size, *rest = form.operands(3 + loads + policies)
-    slots = [_whole_address(code, to, target)[0], _whole_address(code, origin, source)[0], code.read(size, U32)]
-    slots += [_whole_address(code, rest[0], Space.SHARED)[0]] if loads else []
-    code.emit("copy_bulk", *slots, facts=[target, source])
+        return _copy_tensor(code, form, loads, multicasts, policies, operation)
+    form.take("noftz")
+    type = form.type("b32 u32 s32 b64 u64 s64 f16 bf16 f32 f64") if operation else B32
+    to, origin, size, *rest = form.operands(3 + loads + multicasts + policies)
+    slots = [whole_address(code, to, target)[0], whole_address(code, origin, source)[0], code.read(size, U32)]
+    slots.append(whole_address(code, rest[0], Space.SHARED)[0] if loads else code.constant(0))
+    slots.append(code.read(rest[1], B16) if multicasts else code.constant(0))
+    code.emit("copy_bulk", *slots, facts=[target, source, multicasts, *reduction(operation, type)])
 
 
-def _copy_tensor(code: Routine, form: Form, loads: bool, policies: int) -> None:
+def _copy_tensor(
+    code: Routine, form: Form, loads: bool, multicasts: bool, policies: int, operation: str | None
+) -> None:
     rank = 1 + form.mode("1d", "2d", "3d", "4d", "5d")
     is_im2col = form.take("tile", "im2col" if loads else "im2col_no_offs") not in (None, "tile")
-    operands = form.operands(2 + loads + (loads and is_im2col) + policies)
+    operands = form.operands(2 + loads + (loads and is_im2col) + multicasts + policies)
     tile, tensor = operands[:2] if loads else operands[1::-1]
     if not isinstance(tensor, Address) or len(tensor.coordinates) != 1 or (is_im2col and rank < 3):
         raise Malformed("expected [map, {coordinates}], of rank 3 or more for im2col.")
-    address, space = _whole_address(code, tensor._replace(coordinates=()), Space.GENERIC)
-    slots = [code.plus(address, space.window), _whole_address(code, tile, Space.SHARED)[0]]
-    slots.append(_whole_address(code, operands[2], Space.SHARED)[0] if loads else code.constant(0))
+    address, space = whole_address(code, tensor._replace(coordinates=()), Space.GENERIC)
+    slots = [code.plus(address, space.window), whole_address(code, tile, Space.SHARED)[0]]
+    slots.append(whole_address(code, operands[2], Space.SHARED)[0] if loads else code.constant(0))
+    slots.append(code.read(operands[3 + is_im2col], B16) if multicasts else code.constant(0))
     slots += code.elements(tensor.coordinates[0], rank, B32, written=False)
     if loads and is_im2col:
         slots += code.elements(operands[3], rank - 2, B16, written=False)
-    code.emit("copy_tensor", *slots, facts=[rank, loads, is_im2col])
+    reduces = ATOMIC_OPERATIONS.index(operation) if operation else -1
+    code.emit("copy_tensor", *slots, facts=[rank, loads, is_im2col, multicasts, reduces])

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from ricci.ptx.syntax import Malformed
-from ricci.reference.decoder.forms import Form, rule
+from ricci.ptx.syntax import Malformed, Operand
+from ricci.reference.decoder.forms import Form, Unsupported, rule
 from ricci.reference.decoder.routine import SINK, Routine
-from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Flag, Space
+from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Flag, Space, Type
 
 _SPACES = {
     "global": Space.GLOBAL,
     "local": Space.LOCAL,
     "const": Space.CONST,
-    **dict.fromkeys(("shared", "shared::cta"), Space.SHARED),
+    **dict.fromkeys(("shared", "shared::cta", "shared::cluster"), Space.SHARED),
     **dict.fromkeys(("param", "param::entry", "param::func"), Space.PARAM),
 }
 _TYPES = f"b8 u8 s8 {BITS} b128 {INTEGERS} f32 f64"
@@ -19,7 +20,7 @@ _ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
 _SCOPES = ("cta", "cluster", "gpu", "sys")
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
 CACHE_HINTS = r"L[12]::(evict_(first|normal|last|unchanged)|no_allocate)|L2::(64|128|256)B"
-_ATOMIC_OPERATIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
+ATOMIC_OPERATIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
 _ATOMIC_TYPES = {
     "add": f"u32 s32 u64 f32 f64 {HALVES}",
     **dict.fromkeys(("min", "max"), f"u32 s32 u64 s64 {HALVES}"),
@@ -51,6 +52,8 @@ def _take_hints(form: Form) -> tuple[bool, int]:
 
 @rule("ld ldu st")
 def load_or_store(code: Routine, form: Form) -> None:
+    if form.opcode == "st" and form.take("async"):
+        return _store_to_cluster(code, form, None)
     space, width, type, loads = take_space(form), take_width(form), form.type(_TYPES), form.opcode != "st"
     ordered, policies = _take_hints(form)
     first, second, *_ = form.operands(2 + policies)
@@ -67,7 +70,9 @@ def load_or_store(code: Routine, form: Form) -> None:
 
 @rule("atom red")
 def atomic(code: Routine, form: Form) -> None:
-    operation = form.need(*_ATOMIC_OPERATIONS)
+    operation = form.need(*ATOMIC_OPERATIONS)
+    if form.opcode == "red" and form.take("async"):
+        return _store_to_cluster(code, form, operation)
     space, width, type = take_space(form), take_width(form), form.type(_ATOMIC_TYPES[operation])
     _, policies = _take_hints(form)
     form.take("noftz")
@@ -82,10 +87,34 @@ def atomic(code: Routine, form: Form) -> None:
     if returns and operands[0] != SINK:
         results = code.elements(operands[0], width, type, written=True)
     slots = [slot for triple in zip(results, values, replacements, strict=True) for slot in triple]
-    facts += [len(values), _ATOMIC_OPERATIONS.index(operation), min(type.bits, 64), type.kind == "s"]
-    code.emit(
-        "atomic", base, *slots, facts=[*facts, -1 if type.format is None else type.format, Flag.PAIR * type.is_pair]
-    )
+    code.emit("atomic", base, *slots, facts=[*facts, len(values), *reduction(operation, type)])
+
+
+def reduction(operation: str | None, type: Type) -> list[int]:
+    """The engine's `Reduction`. With no operation, a value replaces what is there."""
+    if operation is None:
+        return [0] * 5
+    format = -1 if type.format is None else type.format
+    return [ATOMIC_OPERATIONS.index(operation), min(type.bits, 64), type.kind == "s", format, Flag.PAIR * type.is_pair]
+
+
+def whole_address(code: Routine, operand: Operand, space: Space) -> tuple[Slot, Space]:
+    """For an operation that takes an address with its offset added."""
+    base, (found, offset, mask) = code.address(operand, space)
+    return code.compute("and", code.plus(base, offset), code.constant(mask)), Space(found)
+
+
+def _store_to_cluster(code: Routine, form: Form, operation: str | None) -> None:
+    form.need("mbarrier::complete_tx::bytes")
+    form.drop("weak|relaxed|cluster")
+    space, width = take_space(form), take_width(form)
+    type = form.type(_ATOMIC_TYPES[operation] if operation else "b32 u32 s32 f32 b64 u64 s64 f64")
+    if width * type.bits > 128 or space > Space.SHARED or space == Space.GLOBAL:
+        raise Unsupported(form.name)
+    target, data, barrier = form.operands(3)
+    addresses = (whole_address(code, each, space)[0] for each in (target, barrier))
+    values = code.elements(data, width, type, written=False)
+    code.emit("store_async", *addresses, *values, facts=[type.bits // 8, *reduction(operation, type)])
 
 
 @rule("prefetch prefetchu applypriority discard")

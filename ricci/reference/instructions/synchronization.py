@@ -7,6 +7,7 @@ from ricci.reference.decoder.forms import Form, rule
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B32, PRED, U32
+from ricci.reference.instructions import clusters
 
 _ARRIVE, _SYNC, _FIRST_REDUCTION = range(3)
 
@@ -17,6 +18,8 @@ def barrier(code: Routine, form: Form) -> None:
         form.need("sync")
         code.emit("synchronize", code.read(form.operands(1)[0], B32), facts=[0])
         return
+    if form.opcode == "barrier" and form.take("cluster"):
+        return clusters.barrier(code, form)
     form.take("cta")
     form.take("aligned")
     mode, extra = form.mode("arrive", "sync", "red"), []

@@ -1,0 +1,42 @@
+/* The barrier of a cluster, and addresses in the shared memory of its other blocks. */
+#include "access.h"
+
+void ricci_settle_cluster(Launch* launch, Cluster* cluster) {
+    uint32_t count = launch->blocks_per_cluster * launch->warps_per_block;
+    for (uint32_t index = count; index--;)
+        if (cluster->warps[index].live & ~cluster->warps[index].arrived_at_cluster) return;
+    for (uint32_t index = 0; index < count; index++)
+        cluster->warps[index].arrived_at_cluster = cluster->warps[index].at_cluster = 0;
+    cluster->has_arrivals = false, launch->changes++;
+}
+
+HANDLER(arrive) {
+    if (warp->owes_cluster_wait & mask)
+        return complain(warp, op, lowest_bit(warp->owes_cluster_wait & mask),
+                        "this thread arrives at the cluster's barrier twice. Run barrier.cluster.wait in between.");
+    warp->arrived_at_cluster |= mask, warp->owes_cluster_wait |= mask;
+    warp->block->cluster->has_arrivals = true;
+    ricci_settle_cluster(warp->launch, warp->block->cluster);
+    return true;
+}
+
+HANDLER(wait) {
+    if (mask & ~warp->owes_cluster_wait)
+        return complain(
+            warp, op, lowest_bit(mask & ~warp->owes_cluster_wait),
+            "this thread waits at the cluster's barrier without arriving. Run barrier.cluster.arrive first.");
+    warp->at_cluster |= mask & warp->arrived_at_cluster, warp->owes_cluster_wait &= ~mask;
+    return true;
+}
+
+/* Operands: result, a shared or generic address, a rank. A rank that is too large faults only when it is used. */
+LANEWISE(map_address, 2, , (a & ~(uint64_t)UINT32_MAX) | in_block(warp, (uint32_t)a, (uint32_t)b))
+LANEWISE(rank_of_address, 1, , rank_in_address(warp, (uint32_t)a))
+
+const OpKind ricci_cluster_ops[] = {
+    {"cluster.arrive", arrive},
+    {"cluster.wait", wait, true},
+    {"mapa", map_address},
+    {"getctarank", rank_of_address},
+    {NULL},
+};

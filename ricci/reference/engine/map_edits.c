@@ -1,0 +1,52 @@
+/* `tensormap.replace`, with which a kernel makes tensor maps of its own. */
+#include <string.h>
+
+#include "access.h"
+#include "tensor_map.h"
+
+enum { FIELD = FIRST_OTHER_FACT, AXIS };
+enum { ADDRESS, RANK, BOX, EXTENT, STRIDE, ELEMENT_STRIDE, DATA_TYPE, INTERLEAVE, SWIZZLE, FILL };
+
+/* PTX orders three of the data types in another way than the driver. */
+static uint8_t drivers_data_type(uint64_t type) { return type == 8 ? 10 : type == 9 || type == 10 ? type - 1 : type; }
+
+/* Operands: the map's address, the new value. */
+HANDLER(replace_field) {
+    int64_t axis = op->facts[AXIS];
+    EACH(lane, mask) {
+        Access access = {warp, op, (Space)op->facts[SPACE], 128, 64, true};
+        uint8_t* host = ricci_locate(&access, lane, address_in(op, OPERAND(0)[lane]));
+        uint64_t value = OPERAND(1)[lane];
+        EncodedMap map;
+        if (!host) return false;
+        memcpy(&map, host, sizeof(map));
+        map.mark = TENSOR_MAP_MARK;
+        switch (op->facts[FIELD]) {
+            case ADDRESS: map.address = value; break;
+            case RANK: map.rank = value + 1; break;
+            case BOX: map.box[axis] = value; break;
+            case EXTENT: map.last_indices[axis] = value - 1; break;
+            case STRIDE: map.strides[axis] = value; break;
+            case ELEMENT_STRIDE: map.element_strides[axis] = value; break;
+            case DATA_TYPE: map.data_type = drivers_data_type(value); break;
+            case INTERLEAVE: map.interleave = value; break;
+            case SWIZZLE: map.swizzle = value; break;
+            case FILL: map.nan_fill = value; break;
+        }
+        memcpy(host, &map, sizeof(map));
+    }
+    warp->launch->changes++;
+    return true;
+}
+
+/* Operands: the target in global memory, the source in shared memory. */
+HANDLER(publish_map) {
+    Access target = {warp, op, GLOBAL, 128, 64, true}, source = {warp, op, SHARED, 128, 64};
+    int lane = lowest_bit(mask);
+    uint8_t* to = ricci_locate(&target, lane, OPERAND(0)[lane]);
+    const uint8_t* from = to ? ricci_locate(&source, lane, OPERAND(1)[lane]) : NULL;
+    if (from) memcpy(to, from, 128), warp->launch->changes++;
+    return from != NULL;
+}
+
+const OpKind ricci_map_edit_ops[] = {{"tensormap.replace", replace_field}, {"tensormap.copy", publish_map}, {NULL}};

@@ -1,0 +1,115 @@
+"""Where the elements of a matrix lie in a warp's registers, and how an H100 adds their products."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from ricci.ptx.syntax import Operand
+from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.types import B32, B64, Format, Type
+
+Offset = tuple[int, int]  # in rows and in columns
+_INDEX_BITS = 7
+
+
+def _doublings(first: int, limit: int) -> list[int]:
+    return [first << bit for bit in range(_INDEX_BITS + 1) if first << bit < limit]
+
+
+def down(first: int, limit: int) -> list[Offset]:
+    return [(step, 0) for step in _doublings(first, limit)]
+
+
+def across(first: int, limit: int) -> list[Offset]:
+    return [(0, step) for step in _doublings(first, limit)]
+
+
+class Fragment(NamedTuple):
+    """Each bit of a lane's number, and of an element's index in the lane, adds an offset to its place.
+
+    B is transposed, so that its rows run along K as those of A do. Single bits count in bytes.
+    """
+
+    type: Type
+    rows: int
+    columns: int
+    by_lane: list[Offset]
+    by_index: list[Offset]
+    registers: int
+
+    @property
+    def bits(self) -> int:
+        return element_bits(self.type)
+
+    @property
+    def facts(self) -> list[int]:
+        steps = [row * self.columns + column for row, column in (*self.by_lane, *self.by_index)]
+        format = -1 if self.type.format is None else self.type.format
+        return [self.bits, format, self.type.kind == "s", self.registers, *steps, *[0] * (5 + _INDEX_BITS - len(steps))]
+
+    def transposed(self) -> Fragment:
+        by_lane, by_index = ([(column, row) for row, column in each] for each in (self.by_lane, self.by_index))
+        return Fragment(self.type, self.columns, self.rows, by_lane, by_index, self.registers)
+
+    def slots(self, code: Routine, operand: Operand, written: bool) -> list[Slot]:
+        return code.elements(operand, self.registers, B64 if self.bits == 64 else B32, written)
+
+
+def element_bits(type: Type) -> int:
+    return 8 if type.bits == 1 else type.bits
+
+
+def spread(type: Type, rows: int, columns: int, by_lane: list[Offset], by_index: list[Offset]) -> Fragment:
+    """A matrix of which each lane holds an equal part."""
+    return Fragment(type, rows, columns, by_lane, by_index, rows * columns * min(element_bits(type), 32) // 1024)
+
+
+def factor(type: Type, rows: int, k: int, is_tall: bool) -> Fragment:
+    """A or B. The hardware's first factor is tall: its registers go eight rows down before they go along K."""
+    run = max(32 // element_bits(type), 1)
+    outer = (
+        [*down(8, min(rows, 16)), *across(4 * run, k), *down(16, rows)]
+        if is_tall
+        else [*across(4 * run, k), *down(8, rows)]
+    )
+    return spread(type, rows, k, [*across(run, 4 * run), *down(1, 8)], [*across(1, run), *outer])
+
+
+def accumulator(type: Type, m: int, n: int) -> Fragment:
+    by_index = [(0, 1), *down(8, min(m, 16)), *across(8, n), *down(16, m)]
+    return spread(type, m, n, [*across(2, 8), *down(1, 8)], by_index)
+
+
+class Method(enum.IntEnum):
+    ALIGNED_SUM, FUSED_CHAIN, INTEGER_SUM, COUNT_AND, COUNT_XOR = range(5)
+
+
+class Arithmetic(NamedTuple):
+    """The fields of the engine's `Product` that say how it adds."""
+
+    method: Method
+    block: int = 0
+    kept_bits: int = 25
+    result_bits: int = 23
+    format: int = -1
+    widens: bool = False
+    adds_c_last: bool = False
+    rounding: int = 0
+    saturates: bool = False
+    negates: bool = False
+    rows_per_b: int = 0
+
+
+def usual_arithmetic(a: Fragment, c: Fragment, d: Fragment, bit_operation: str | None = None) -> Arithmetic:
+    if a.type.format is None:
+        return Arithmetic({None: Method.INTEGER_SUM, "and": Method.COUNT_AND, "xor": Method.COUNT_XOR}[bit_operation])
+    if a.type.format == Format.F64:
+        return Arithmetic(Method.FUSED_CHAIN, format=Format.F64)
+    format = Format.F16 if c.type.format == d.type.format == Format.F16 else Format.F32
+    return Arithmetic(Method.ALIGNED_SUM, a.columns, format=format)
+
+
+def product_facts(how: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment) -> list[int]:
+    return [d.rows, d.columns, a.columns, *how, *a.facts, *b.facts, *c.facts, *d.facts]
