@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 CORE = pyproject.toml setup.py $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 COMPILED = $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
 
-.PHONY: run test lint bench sanitize sanitize-gpu fuzz dist clean
+.PHONY: run test lint bench soak sanitize sanitize-gpu fuzz dist clean
 
 run: $(VENV)/.built
 	$(BIN)/ricci doctor
@@ -24,6 +24,10 @@ lint: $(VENV)/.developed
 bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
 	$(BIN)/python bench/reference.py
+	$(BIN)/python bench/parsing.py
+
+soak: $(VENV)/.built
+	$(BIN)/python bench/soak.py
 
 sanitize: $(VENV)/.developed
 	$(BIN)/python -m pip install -q Cython setuptools

@@ -1,6 +1,6 @@
 """Whether memory stays flat over ten million launches, and over 10,000 lives of each resource.
 
-Each load first runs for a tenth of its length, to fill pools and caches. Growth is then measured over its whole length.
+Each load first runs for a tenth of its length, or 1,000 turns, to fill pools and caches. Growth is measured after that.
 Nothing else may use the GPU meanwhile. Without one, this runs a shorter soak on the reference device.
 """
 
@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+import types
 from collections.abc import Callable
 from pathlib import Path
 
@@ -62,6 +63,12 @@ class Loads:
         with ricci.empty(1024, "float32") as x:
             self.add_one(self.kernel, x.fill(1))
             x.__dlpack__()
+
+    def foreign_array(self) -> None:
+        """One that names no stream, so that Ricci must hold it until the launch is over."""
+        x = ricci.empty(1024, "float32").fill(1)
+        interface = {**x.__cuda_array_interface__, "stream": None}
+        self.add_one(self.kernel, types.SimpleNamespace(__cuda_array_interface__=interface, owner=x))
 
     def pinned_array(self) -> None:
         with ricci.pinned(1024, "float32") as x:
@@ -121,7 +128,7 @@ def memory_in_use() -> tuple[int, int]:
 
 
 def soak(loads: Loads, turn: Callable[[], None], turns: int, label: str) -> tuple[float, float]:
-    for _ in range(turns // 10):
+    for _ in range(max(turns // 10, 1000)):
         turn()
     loads.check()
     before, start = memory_in_use(), time.perf_counter()
@@ -146,15 +153,14 @@ def main() -> None:
             turns = round(options.launches * share / BURST)
             growths.append(soak(loads, turn, turns, f"{turns * BURST:,} launches, {turn.__name__}"))
         resources = [loads.array, loads.exported_array, loads.stream, loads.event, loads.graph, loads.module]
-        resources += [loads.tensor_map] * (device.compute_capability >= (9, 0)) + [
-            loads.pinned_array,
-            loads.metric_ring,
-        ]
+        resources += [loads.pinned_array, loads.metric_ring] + [loads.foreign_array] * on_gpu
+        resources += [loads.tensor_map] * (device.compute_capability >= (9, 0))
         for turn in resources:
             growths.append(soak(loads, turn, options.lives, f"{options.lives:,} of {turn.__name__.replace('_', ' ')}"))
-    report_target("the largest growth on the host", max(host for host, _ in growths), 1, " MiB")
+    targets = [report_target("the largest growth on the host", max(host for host, _ in growths), 1, " MiB")]
     if on_gpu:
-        report_target("the largest growth on the device", max(device for _, device in growths), 0, " MiB")
+        targets += [report_target("the largest growth on the device", max(each for _, each in growths), 0, " MiB")]
+    raise SystemExit(not all(target["met"] for target in targets))
 
 
 if __name__ == "__main__":
