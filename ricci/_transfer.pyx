@@ -9,7 +9,6 @@ from ricci._driver cimport (
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     CUDA_SUCCESS,
     Api,
-    CUdeviceptr,
     CUpointer_attribute,
     CUresult,
     CUstream,

@@ -1,5 +1,6 @@
 import pytest
 from support import corpus, toolkit
+from support.standin import ROOT
 
 import ricci
 
@@ -16,11 +17,7 @@ def ptx_of(case, device):
 @every_case
 def test_ptx_gives_the_recorded_answer(device, case):
     module = ricci.load(ptx_of(case, device))
-    if device.is_reference and case["name"].startswith("t_matmul"):
-        with pytest.raises(ricci.PtxError, match=r"PTX line \d+: the reference device does not implement (wg)?mma"):
-            corpus.check(case, module)
-    else:
-        corpus.check(case, module)
+    corpus.check(case, module)
 
 
 @pytest.mark.gpu
@@ -36,3 +33,9 @@ def test_a_cubin_gives_the_recorded_answer(case):
 def test_torch_tensors_give_the_recorded_answer(torch, case):
     module = ricci.load(ptx_of(case, ricci.device()))
     corpus.check(case, module, lambda array: torch.from_numpy(array).cuda(), lambda tensor: tensor.cpu().numpy())
+
+
+def test_the_example_gemm_gives_the_recorded_answer_when_compiled_afresh(device):
+    case = corpus.CASES["hopper_gemm"]
+    ptx_of(case, device)
+    corpus.check(case, ricci.compile(ROOT / "examples/hopper_gemm.cu", arch="sm_90a"))

@@ -22,12 +22,14 @@ def test_snippets_print_what_their_comments_say(device, page, monkeypatch, capsy
     assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)
 
 
-EXAMPLES = {"saxpy.py": "[1. 3. 5. 7. 9.]"}
-TESTED_ELSEWHERE = {"train.py"}
+EXAMPLES = {"saxpy.py": "[1. 3. 5. 7. 9.]", "hopper_gemm.py": "matches NumPy"}
+TESTED_ELSEWHERE = {"train.py", "test_without_gpu.py"}
 
 
 @pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - TESTED_ELSEWHERE))
 def test_each_example(device, capsys, name):
+    if "hopper" in name and device.target != "sm_90":
+        pytest.skip("written for Hopper")
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert EXAMPLES[name] in capsys.readouterr().out
 

@@ -45,7 +45,7 @@ def random_case(chooser, rank, swizzle):
     return padded, shape, box, steps, start, chooser.choice([0, 128, 384])
 
 
-every_layout = pytest.mark.parametrize(("rank", "swizzle"), itertools.product(range(1, 6), (0, 32, 64, 128)))
+every_layout = pytest.mark.parametrize(("rank", "swizzle"), [*itertools.product(range(1, 6), (0, 32, 64, 128))])
 
 
 @every_layout

@@ -11,23 +11,28 @@ import tempfile
 from pathlib import Path
 
 import triton
+import triton_products  # noqa: F401
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton_kernels import KERNELS
 
 DIRECTORY = Path(__file__).resolve().parent
+EXAMPLES = DIRECTORY.parents[1] / "examples"
 NVCC_OPTIONS = {
     # nvcc makes no jump tables unless asked.
     "calls": ["-lineinfo", "--jump-table-density=50"],
+    "clusters": ["-arch=sm_90a"],
     "debug": ["-G"],
     "fast_math": ["--use_fast_math", "-lineinfo"],
     "hashing": [],
+    "hopper_gemm": ["-arch=sm_90a"],
     "learning": ["-lineinfo"],
     "math_library": [],
     "quantization": [],
     "science": [],
     "sorting": [],
     "synchronization": ["-lineinfo"],
+    "tensor_cores": [],
 }
 
 
@@ -35,8 +40,9 @@ def from_nvcc(name):
     with tempfile.TemporaryDirectory() as temporary:
         directory = Path(temporary).resolve()
         for source in (f"{name}.cu", "common.cuh"):
-            shutil.copy(DIRECTORY / source, directory)
-        command = ["nvcc", "-ptx", "-arch=sm_90", "--frandom-seed=1", *NVCC_OPTIONS[name], f"{name}.cu"]
+            shutil.copy((DIRECTORY if (DIRECTORY / source).exists() else EXAMPLES) / source, directory)
+        target = [] if any(each.startswith("-arch") for each in NVCC_OPTIONS[name]) else ["-arch=sm_90"]
+        command = ["nvcc", "-ptx", *target, "--frandom-seed=1", *NVCC_OPTIONS[name], f"{name}.cu"]
         subprocess.run(command, cwd=directory, check=True)
         ptx = (directory / f"{name}.ptx").read_text()
     # DWARF spells the directory in bytes. A relative path of the same length keeps the offsets right.
@@ -47,15 +53,19 @@ def from_nvcc(name):
 
 
 def from_triton(name):
-    function, types, warps, aligned, constants = KERNELS[name]
+    function, types, options, aligned, constants = KERNELS[name]
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     attributes = {(function.arg_names.index(each),): [["tt.divisibility", 16]] for each in aligned}
     source = ASTSource(function, signature, constants, attributes)
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
-    assert not compiled.metadata.global_scratch_size, "the cases pass null scratch pointers"
+    compiled = triton.compile(source, target=GPUTarget("cuda", options.pop("target", 90), 32), options=options)
     ptx = re.sub(r"\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", "", compiled.asm["ptx"])
-    # Nothing else in the PTX tells the recorder this size.
-    return f"// Dynamic shared bytes: {compiled.metadata.shared}\n{ptx}"
+    # Nothing else in the PTX tells the recorder these sizes.
+    scratch = compiled.metadata.global_scratch_size
+    return (
+        f"// Dynamic shared bytes: {compiled.metadata.shared}\n"
+        + f"// Scratch bytes: {scratch}\n" * bool(scratch)
+        + ptx
+    )
 
 
 def with_relative_paths(ptx):

@@ -1,71 +1,14 @@
-"""The launches that record.py records. Each function is named after its kernel and gets a seeded generator."""
+"""The cases of scalar kernels. Each function is named after its kernel."""
 
-import dataclasses
 import itertools
 import math
-import re
 import struct
-import zlib
-from pathlib import Path
 
 import numpy as np
+from describing import BF16_ULP, F16_ULP, Argument, Launch, bits, blank, case, normal, triton
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 from numpy import float32 as f32
 from numpy import int32 as i32
-
-LAUNCHES = {}
-# One unit in the last place, for a result that can land on either side of a rounding boundary.
-F16_ULP, BF16_ULP = 2.0**-10, 2.0**-7
-
-
-class Argument:
-    """An array with keys of its own in cases.json."""
-
-    def __init__(self, array, **options):
-        self.array, self.options = array, options
-
-
-@dataclasses.dataclass
-class Launch:
-    ptx: str
-    grid: list
-    block: list
-    args: list
-    # What NumPy expects in the arguments at these positions.
-    meaning: dict
-    tolerance: float = 0
-    shared: int = 0
-    cooperative: bool = False
-    symbols: dict = dataclasses.field(default_factory=dict)
-
-
-def case(function):
-    LAUNCHES[function.__name__] = function
-    return function
-
-
-def build(name):
-    with np.errstate(all="ignore"):
-        return LAUNCHES[name](np.random.default_rng(zlib.crc32(name.encode())))
-
-
-def triton(name, programs, args, meaning, tolerance=0):
-    ptx = Path(__file__).with_name(f"{name}.ptx").read_text()
-    threads, shared = (int(re.search(rf"{key} (\d+)", ptx)[1]) for key in (r"\.reqntid", "Dynamic shared bytes:"))
-    return Launch(f"{name}.ptx", [programs], [threads], [*args, np.uint64(0), np.uint64(0)], meaning, tolerance, shared)
-
-
-def normal(rng, shape, dtype="f4", scale=1, mean=0):
-    return rng.normal(mean, scale, shape).astype(dtype)
-
-
-def bits(rng, shape, dtype="u4"):
-    return rng.integers(0, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-
-
-def blank(shape, dtype="f4"):
-    """An output. It is not zero, so that a missing store of zero shows."""
-    return np.full(shape, 77).astype(dtype)
 
 
 def chunks(array, size):

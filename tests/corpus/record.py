@@ -1,4 +1,4 @@
-"""Records a GPU's answers to the cases in launches.py.
+"""Records a GPU's answers to the cases in the files named *launches.py.
 
 python tests/corpus/record.py OUTPUT_DIR [NAME ...]
 """
@@ -11,8 +11,10 @@ import sys
 import traceback
 from pathlib import Path
 
+import hopper_launches  # noqa: F401
+import launches  # noqa: F401
 import numpy as np
-from launches import LAUNCHES, Argument, build
+from describing import LAUNCHES, Argument, build
 
 import ricci
 
@@ -39,10 +41,12 @@ def describe(name, launch):
             args.append({"bytes": value.hex()})
         else:
             args.append({"scalar": value.item(), "dtype": value.dtype.name})
-    case = {"name": name, "ptx": launch.ptx, "entry": name}
+    case = {"name": name, "ptx": launch.ptx, "entry": launch.entry or name}
     case |= {"grid": [*launch.grid, 1, 1][:3], "block": [*launch.block, 1, 1][:3], "shared": launch.shared}
     if launch.cooperative:
         case["cooperative"] = True
+    if launch.cluster:
+        case["cluster"] = launch.cluster
     if launch.symbols:
         case["symbols"] = list(launch.symbols)
     return case | {"tolerance": launch.tolerance, "args": args}, recorded
@@ -70,7 +74,7 @@ def doubts(launch, case, results):
         if got.dtype.kind in "iu":
             wrong = got != want.astype(got.dtype)
         else:
-            slack = max(1e-4, 4 * argument.get("tolerance", case["tolerance"]))
+            slack = max(1e-4, launch.slack, 4 * argument.get("tolerance", case["tolerance"]))
             wrong = ~np.isclose(got.astype("f8"), want.astype("f8"), slack, slack, equal_nan=True)
         if wrong.any():
             at = wrong.argmax()
@@ -118,7 +122,7 @@ def report(output, name, outcome):
 
 def main(output, names):
     if unknown := set(names) - set(LAUNCHES):
-        sys.exit(f"launches.py has no case called {', '.join(sorted(unknown))}.")
+        sys.exit(f"There is no case called {', '.join(sorted(unknown))}.")
     output.mkdir(parents=True, exist_ok=True)
     (output / "report.jsonl").write_text("")
 

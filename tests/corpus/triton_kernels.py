@@ -7,11 +7,15 @@ from triton.language.extra import libdevice
 KERNELS = {}
 
 
-def kernel(types, warps, aligned="", **constants):
-    """`types` are those of the other parameters, in order; `aligned` names those that are multiples of 16."""
+def kernel(types, warps, aligned="", options=(), **constants):
+    """`types` are those of the other parameters, in order; `aligned` names those that are multiples of 16.
+
+    `options` are Triton's, and may give another `name` for the file, or another `target` than 90.
+    """
 
     def register(function):
-        KERNELS[function.__name__] = triton.jit(function), types.split(), warps, aligned.split(), constants
+        given = {"name": function.__name__, "num_warps": warps, **dict(options)}
+        KERNELS[given.pop("name")] = triton.jit(function), types.split(), given, aligned.split(), constants
         return function
 
     return register

@@ -30,7 +30,11 @@ def launch(case, recorded, module, to_device=ricci.array, to_host=ricci.Array.nu
         else:
             args.append(np.dtype(argument["dtype"]).type(argument["scalar"]))
     options = {"shared": case["shared"], "cooperative": case.get("cooperative", False)}
-    module[case["entry"]].configure(case["grid"], case["block"], **options)(*args)
+    passed = [
+        ricci.TensorMap(value, **argument["map"]) if "map" in argument else value
+        for value, argument in zip(args, case["args"], strict=True)
+    ]
+    module[case["entry"]].configure(case["grid"], case["block"], cluster=case.get("cluster"), **options)(*passed)
     return {position: to_host(args[position]) for position, each in enumerate(case["args"]) if "array" in each}
 
 

@@ -1,0 +1,1 @@
+"""Compares every form of the matrix instructions with an H100, bit for bit."""

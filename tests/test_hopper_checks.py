@@ -1,0 +1,136 @@
+"""Mistakes with clusters and tensor cores that the reference device reports."""
+
+import runpy
+
+import numpy as np
+import pytest
+from support.kernels import from_ptx
+from support.standin import ROOT
+
+import ricci
+
+pytestmark = pytest.mark.usefixtures("reference")
+
+EXAMPLE = runpy.run_path(str(ROOT / "examples/hopper_gemm.py"))
+WAIT = 'asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL(sums)::"memory");'
+
+
+def gemm_with(*edits):
+    """The example's product of ones, with each (old, new) made in its source."""
+    source = EXAMPLE["SOURCE"].read_text()
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
+    a, c = np.ones((256, 512), "float16"), np.zeros((256, 256), "float16")
+    EXAMPLE["gemm"](ricci.compile(source, arch="sm_90a")["hopper_gemm"], a, a, c)
+    return c
+
+
+MISTAKES = {
+    "no wait": ([(WAIT, "")], "result of a wgmma that is still under way"),
+    "no commit": ([("wgmma.commit_group.sync.aligned;", "")], "result of a wgmma that is still under way"),
+    "a stage freed too early": (
+        [
+            (WAIT, ""),
+            ("#pragma unroll\n    for (int i", f"{WAIT}\n    for (int i"),
+            ("stage.a, a, {step * ", "stage.a, a, {step * 2 * "),
+        ],
+        "an operand in shared memory changed while this was under way",
+    ),
+    "one block left out of a multicast": ([("0b11", "0b01")], "an mbarrier can never complete"),
+    "a wrong count of consumers": ([("threadIdx.x], 4)", "threadIdx.x], 5)")], "lacks 1 arrival"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_in_the_example_gemm(name):
+    edits, message = MISTAKES[name]
+    with pytest.raises(ricci.CudaError, match=message) as caught:
+        gemm_with(*edits)
+    assert "PTX line" in str(caught.value)
+    assert (gemm_with() == 512).all()
+
+
+def test_a_product_of_tiles_that_were_not_waited_for_is_wrong():
+    steps = ("(k + DEPTH - 1) / DEPTH", "1")
+    assert (gemm_with(steps) == 64).all()
+    assert np.isnan(gemm_with(steps, ("wait(&shared.full[step % STAGES], step / STAGES % 2);", ""))).all()
+
+
+SHARED = ".shared .align 1024 .b8 s[1024];\n"
+OTHER = "mov.u32 %r1, %cluster_ctarank; xor.b32 %r1, %r1, 1; mov.u32 %r2, s; mapa.shared::cluster.u32 %r3, %r2, %r1;"
+SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
+PRODUCT = "wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16 {%r4, %r5}, %d1, %d1, 0, 1, 1, 0, 0;"
+DESCRIBE = "mov.u64 %d1, s; shr.u64 %d1, %d1, 4;"
+TILE = "wmma.load.c.sync.aligned.row.m16n16k16.f16 {%r4, %r5, %r6, %r7}"
+MISUSES = {
+    "a rank too large": (
+        1,
+        "mapa.shared::cluster.u32 %r3, s, 2; ld.shared::cluster.u32 %r4, [%r3];",
+        "a block that the cluster does not have",
+    ),
+    "an overrun in another block": (
+        1,
+        f"{OTHER} st.shared::cluster.u32 [%r3+1024], 1;",
+        "out-of-bounds write.* 0 bytes past the end of.* s",
+    ),
+    "a wait on another block's mbarrier": (
+        1,
+        f"mbarrier.init.shared.b64 [s], 1; {SYNC} {OTHER} mbarrier.try_wait.parity.shared.b64 %p0, [%r3], 0;",
+        "may only arrive at an mbarrier of another block",
+    ),
+    "a store counted in the wrong block": (
+        1,
+        f"mbarrier.init.shared.b64 [s], 1; {SYNC} {OTHER}"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%r3+8], 1, [s];",
+        "not in the block that is written to",
+    ),
+    "a block that has exited": (1, f"{OTHER} ld.shared::cluster.u32 %r4, [%r3];", "a block that has exited"),
+    "an mbarrier that is not there yet": (
+        1,
+        f"mbarrier.init.shared.b64 [s], 1; {OTHER} mbarrier.arrive.shared::cluster.b64 _, [%r3]; {SYNC}",
+        "mbarrier of another block is not initialized",
+    ),
+    "two arrivals": (1, f"barrier.cluster.arrive; {SYNC}", "arrives at the cluster's barrier twice"),
+    "a wait with no arrival": (1, "barrier.cluster.wait;", "without arriving"),
+    "a cluster barrier against a block's": (
+        64,
+        f"setp.lt.u32 %p0, %r0, 32; @%p0 bar.sync 0; {SYNC}",
+        "deadlock.*32 threads at the cluster's barrier",
+    ),
+    "half a warpgroup": (64, DESCRIBE + PRODUCT, "needs a whole warpgroup"),
+    "a warp that skips a product": (
+        128,
+        f"{DESCRIBE} setp.lt.u32 %p0, %r0, 96; @%p0 {PRODUCT} bar.sync 0;",
+        "deadlock.*96 threads at wgmma.*rest of the warpgroup",
+    ),
+    "a descriptor that overruns": (
+        128,
+        f"{DESCRIBE} or.b64 %d1, %d1, {16 << 32}; {PRODUCT}",
+        "out-of-bounds read.* past the end of.* s",
+    ),
+    "half a warp": (16, f"{TILE}, [s];", "all 32"),
+    "a tile for each lane": (32, f"mad.wide.u32 %d1, %r0, 32, %d0; {TILE}, [%d1];", "different addresses or strides"),
+    "a tile that overruns": (32, f"{TILE}, [%d0], 32;", "out-of-bounds read.*past the end of argument 1"),
+    "an odd stride": (32, f"{TILE}, [%d0], 9;", "misaligned"),
+}
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_misuse_is_reported(name):
+    threads, body, message = MISUSES[name]
+    with pytest.raises(ricci.CudaError, match=message):
+        from_ptx(body, SHARED).configure(2, threads, cluster=2)(np.zeros(512, "uint8"))
+
+
+@pytest.mark.parametrize(
+    "instruction",
+    [
+        "mma.sp.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%r1, %r2}, {%r1, %r2}, {%r1, %r2}, {%r1, %r2}, %r3, 0;",
+        "mma.sync.aligned.m16n8k8.col.col.f16.f16.f16.f16 {%r1, %r2}, {%r1, %r2}, {%r1}, {%r1, %r2};",
+        PRODUCT.replace("n8", "n12"),
+    ],
+)
+def test_other_forms_are_refused_by_name(instruction):
+    with pytest.raises(ricci.PtxError, match=instruction.split()[0]):
+        from_ptx(instruction)[1, 128](None)
