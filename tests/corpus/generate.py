@@ -12,8 +12,10 @@ from pathlib import Path
 
 import triton
 import triton_products  # noqa: F401
+import triton_training  # noqa: F401
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton_kernels import KERNELS
 
 DIRECTORY = Path(__file__).resolve().parent
@@ -21,13 +23,20 @@ EXAMPLES = DIRECTORY.parents[1] / "examples"
 NVCC_OPTIONS = {
     # nvcc makes no jump tables unless asked.
     "calls": ["-lineinfo", "--jump-table-density=50"],
+    "cluster_split_k": ["-arch=sm_90a"],
     "clusters": ["-arch=sm_90a"],
     "debug": ["-G"],
+    "debug_mlp": ["-G"],
     "fast_math": ["--use_fast_math", "-lineinfo"],
+    "fp8_block_scales": ["-arch=sm_90a"],
     "hashing": [],
     "hopper_gemm": ["-arch=sm_90a"],
+    "im2col_convolution": ["-arch=sm_90a"],
+    "int4_gemm": [],
+    "kmeans_f64": [],
     "learning": ["-lineinfo"],
     "math_library": [],
+    "pingpong_attention": ["-arch=sm_90a"],
     "quantization": [],
     "science": [],
     "sorting": [],
@@ -39,7 +48,7 @@ NVCC_OPTIONS = {
 def from_nvcc(name):
     with tempfile.TemporaryDirectory() as temporary:
         directory = Path(temporary).resolve()
-        for source in (f"{name}.cu", "common.cuh"):
+        for source in (f"{name}.cu", "common.cuh", "hopper.cuh"):
             shutil.copy((DIRECTORY if (DIRECTORY / source).exists() else EXAMPLES) / source, directory)
         target = [] if any(each.startswith("-arch") for each in NVCC_OPTIONS[name]) else ["-arch=sm_90"]
         command = ["nvcc", "-ptx", *target, "--frandom-seed=1", *NVCC_OPTIONS[name], f"{name}.cu"]
@@ -56,7 +65,7 @@ def from_triton(name):
     function, types, options, aligned, constants = KERNELS[name]
     signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
     attributes = {(function.arg_names.index(each),): [["tt.divisibility", 16]] for each in aligned}
-    source = ASTSource(function, signature, constants, attributes)
+    source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
     compiled = triton.compile(source, target=GPUTarget("cuda", options.pop("target", 90), 32), options=options)
     ptx = re.sub(r"\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", "", compiled.asm["ptx"])
     # Nothing else in the PTX tells the recorder these sizes.

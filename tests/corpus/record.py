@@ -14,6 +14,7 @@ from pathlib import Path
 import hopper_launches  # noqa: F401
 import launches  # noqa: F401
 import numpy as np
+import pipeline_launches  # noqa: F401
 from describing import LAUNCHES, Argument, build
 
 import ricci

@@ -31,11 +31,15 @@ def launch(case, recorded, module, to_device=ricci.array, to_host=ricci.Array.nu
             args.append(np.dtype(argument["dtype"]).type(argument["scalar"]))
     options = {"shared": case["shared"], "cooperative": case.get("cooperative", False)}
     passed = [
-        ricci.TensorMap(value, **argument["map"]) if "map" in argument else value
+        tensor_map(value, argument["map"]) if "map" in argument else value
         for value, argument in zip(args, case["args"], strict=True)
     ]
     module[case["entry"]].configure(case["grid"], case["block"], cluster=case.get("cluster"), **options)(*passed)
     return {position: to_host(args[position]) for position, each in enumerate(case["args"]) if "array" in each}
+
+
+def tensor_map(array, options):
+    return (ricci.TensorMap if "box" in options else ricci.TensorMap.im2col)(array, **options)
 
 
 def compare(case, recorded, results):
