@@ -134,3 +134,16 @@ def test_misuse_is_reported(name):
 def test_other_forms_are_refused_by_name(instruction):
     with pytest.raises(ricci.PtxError, match=instruction.split()[0]):
         from_ptx(instruction)[1, 128](None)
+
+
+def test_fp8_products_may_be_added_up_before_their_commit():
+    """As Triton does for `max_num_imprecise_acc`."""
+    ones = "mov.u32 %r2, s; mad.lo.u32 %r1, %r0, 4, %r2; st.shared.u32 [%r1], 0x38383838;"
+    product = "wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%f0, %f1, %f2, %f3}, %d1, %d1, 0, 1, 1;"
+    start, add = f"{ones} bar.sync 0; {DESCRIBE} {product}", "add.f32 %f4, %f0, %f1;"
+    commit, end = "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0; st.global.f32 [%d0], %f4;"
+    out = np.zeros(1, "float32")
+    from_ptx(start + add + commit + end, SHARED)[1, 128](out)
+    assert out[0] == 64
+    with pytest.raises(ricci.CudaError, match="still under way"):
+        from_ptx(start + commit + add + end, SHARED)[1, 128](out)
