@@ -147,3 +147,25 @@ def test_fp8_products_may_be_added_up_before_their_commit():
     assert out[0] == 64
     with pytest.raises(ricci.CudaError, match="still under way"):
         from_ptx(start + commit + add + end, SHARED)[1, 128](out)
+
+
+def test_an_arrival_after_copies_takes_the_address_that_libcudacxx_gives():
+    body = """mov.u32 %r1, s; mbarrier.init.shared.b64 [s], 1; cp.async.ca.shared.global [s+8], [%d0], 4;
+        cp.async.mbarrier.arrive.noinc.b64 [%r1]; mbarrier.test_wait.parity.shared.b64 %p0, [s], 0;
+        ld.shared.u32 %r2, [s+8]; @%p0 st.global.u32 [%d0+4], %r2;"""
+    out = np.array([7, 0], "uint32")
+    from_ptx(body, SHARED)[1, 1](out)
+    assert out[1] == 7
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "wgmma.fence.sync; wgmma.commit_group.sync; wgmma.wait_group.sync 0;",
+        "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [s], 4, 0;",
+        "mbarrier.init.shared.b64 [s], 1;"
+        "red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.s64 [s+8], -1, [s];",
+    ],
+)
+def test_rare_spellings_run(body):
+    from_ptx(body, SHARED)[1, 128](None)

@@ -26,7 +26,9 @@ HANDLER(replace_field) {
             case RANK: map.rank = value + 1; break;
             case BOX: map.box[axis] = value; break;
             case EXTENT: map.last_indices[axis] = value - 1; break;
-            case STRIDE: map.strides[axis] = value; break;
+            case STRIDE:
+                if (axis < 4) map.strides[axis] = value; /* PTX allows a fifth, which no axis uses */
+                break;
             case ELEMENT_STRIDE: map.element_strides[axis] = value; break;
             case DATA_TYPE: map.data_type = drivers_data_type(value); break;
             case INTERLEAVE: map.interleave = value; break;

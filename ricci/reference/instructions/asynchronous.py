@@ -83,7 +83,11 @@ def copy(code: Routine, form: Form) -> None:
         form.need("arrive")
         form.type("b64")
         counts_itself, space = not form.take("noinc"), take_space(form)
-        _emit(code, "arrive_after_copies", form.operands(1)[0], space, mode=counts_itself)
+        (address,) = form.operands(1)
+        base = code.find(address.base.name) if isinstance(address, Address) and address.base else None
+        if space == Space.GENERIC and isinstance(base, Register) and base.type.bits == 32:
+            space = Space.SHARED  # cuda::ptx gives a shared address, and names no space
+        _emit(code, "arrive_after_copies", address, space, mode=counts_itself)
     else:
         _copy_for_thread(code, form)
 

@@ -108,7 +108,7 @@ def _store_to_cluster(code: Routine, form: Form, operation: str | None) -> None:
     form.need("mbarrier::complete_tx::bytes")
     form.drop("weak|relaxed|cluster")
     space, width = take_space(form), take_width(form)
-    type = form.type(_ATOMIC_TYPES[operation] if operation else "b32 u32 s32 f32 b64 u64 s64 f64")
+    type = form.type(f"{_ATOMIC_TYPES[operation]} s64" if operation else "b32 u32 s32 f32 b64 u64 s64 f64")
     if width * type.bits > 128 or space > Space.SHARED or space == Space.GLOBAL:
         raise Unsupported(form.name)
     target, data, barrier = form.operands(3)

@@ -10,7 +10,7 @@ from ricci.reference.instructions.memory import take_space, whole_address
 
 # In the engine's order, each with the number of axes that it is given for.
 _FIELDS = {
-    **{"global_address": 0, "rank": 0, "box_dim": 5, "global_dim": 5, "global_stride": 4, "element_stride": 5},
+    **{"global_address": 0, "rank": 0, "box_dim": 5, "global_dim": 5, "global_stride": 5, "element_stride": 5},
     **dict.fromkeys(("elemtype", "interleave_layout", "swizzle_mode", "fill_mode"), 0),
 }
 

@@ -20,7 +20,7 @@ def warpgroup(code: Routine, form: Form) -> None:
     if action == "mma_async":
         return _multiply(code, form)
     form.need("sync")
-    form.need("aligned")
+    form.take("aligned")
     pending, *_ = *form.operands(action == "wait_group"), 0
     if not isinstance(pending, int) or not 0 <= pending < 2**31:
         raise Malformed("the number of groups must be a constant, 0 or more.")
