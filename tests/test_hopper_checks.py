@@ -169,3 +169,35 @@ def test_an_arrival_after_copies_takes_the_address_that_libcudacxx_gives():
 )
 def test_rare_spellings_run(body):
     from_ptx(body, SHARED)[1, 128](None)
+
+
+def store_through_own_map(box, element_stride=1, swizzle=0):
+    fields = [("rank", len(box) - 1), ("swizzle_mode", swizzle)]
+    for axis, extent in enumerate(box):
+        fields += ("box_dim", f"{axis}, {extent}"), ("element_stride", f"{axis}, {element_stride}")
+    body = "add.u64 %d1, %d0, 128; tensormap.replace.tile.global_address.global.b1024.b64 [%d0], %d1;"
+    body += "".join(f"tensormap.replace.tile.{name}.global.b1024.b32 [%d0], {value};" for name, value in fields)
+    body += (
+        f"cp.async.bulk.tensor.{len(box)}d.global.shared::cta.bulk_group [%d0, {{{', '.join('0' * len(box))}}}], [s];"
+    )
+    out = ricci.zeros(256, "uint8")
+    from_ptx(body + "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;", SHARED)[1, 1](out)
+    return out.numpy()[128:]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ([(0, 60000, 60000, 60000, 60000)], "box must be from 1 to 256"),
+        ([(2**16 + 16,)], "box must be from 1 to 256"),
+        ([(3,)], "multiple of 16 bytes"),
+        ([(64,), 1, 1], "no wider than its swizzle"),
+        ([(16,), 0], "element strides must be from 1 to 8"),
+        ([(16,), 257], "element strides must be from 1 to 8"),
+        ([(16,), 1, 4], "swizzle that sm_90 lacks"),
+    ],
+)
+def test_a_map_that_a_kernel_makes_must_keep_the_rules(fields, message):
+    with pytest.raises(ricci.CudaError, match=message):
+        store_through_own_map(*fields)
+    assert store_through_own_map((16,))[0] == 0xFF

@@ -24,12 +24,12 @@ HANDLER(replace_field) {
         switch (op->facts[FIELD]) {
             case ADDRESS: map.address = value; break;
             case RANK: map.rank = value + 1; break;
-            case BOX: map.box[axis] = value; break;
+            case BOX: map.box[axis] = clamped((uint32_t)value, 0, UINT16_MAX); break;
             case EXTENT: map.last_indices[axis] = value - 1; break;
             case STRIDE:
                 if (axis < 4) map.strides[axis] = value; /* PTX allows a fifth, which no axis uses */
                 break;
-            case ELEMENT_STRIDE: map.element_strides[axis] = value; break;
+            case ELEMENT_STRIDE: map.element_strides[axis] = clamped((uint32_t)value, 0, UINT8_MAX); break;
             case DATA_TYPE: map.data_type = drivers_data_type(value); break;
             case INTERLEAVE: map.interleave = value; break;
             case SWIZZLE: map.swizzle = value; break;

@@ -26,10 +26,24 @@ typedef struct {
     int64_t unit; /* the bytes of one step along axis 0: an element, or a slice if interleaved */
 } Copy;
 
-static bool is_sound(const EncodedMap* map) {
-    bool sound = map->mark == TENSOR_MAP_MARK && map->data_type < DATA_TYPES && map->interleave < 3 && map->swizzle < 4;
-    for (int axis = 0; axis < map->rank && axis < 5; axis++) sound &= map->element_strides[axis] != 0;
-    return sound;
+/* A kernel can put anything in a map, so the rules that bound a copy are checked at each use. */
+static const char* flaw(const EncodedMap* map) {
+    if (map->mark != TENSOR_MAP_MARK)
+        return "this is not a tensor map of the reference device. Make it with that current.";
+    if (map->data_type >= DATA_TYPES || map->interleave > 2 || map->swizzle > 3)
+        return "the tensor map has a type, interleave or swizzle that sm_90 lacks. Set it with tensormap.replace.";
+    for (int axis = 0; axis < map->rank && axis < 5; axis++) {
+        if (map->element_strides[axis] < 1 || map->element_strides[axis] > 8)
+            return "the tensor map's element strides must be from 1 to 8. Set element_stride for every axis.";
+        if (!map->is_im2col && (map->box[axis] < 1 || map->box[axis] > 256))
+            return "the tensor map's box must be from 1 to 256 on each axis. Set box_dim for every axis.";
+    }
+    if (map->interleave || map->is_im2col) return NULL;
+    int row_bytes = map->box[0] * ELEMENT_BYTES[map->data_type];
+    if (row_bytes % CHUNK || (map->swizzle && row_bytes > CHUNK << map->swizzle))
+        return "a row of the tensor map's box must be a multiple of 16 bytes, and no wider than its swizzle. "
+               "Change box_dim 0.";
+    return NULL;
 }
 
 /* Moves the next 16 bytes of the tile, of which the first `inside` lie in the tensor. */
@@ -120,8 +134,7 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t bloc
     const uint8_t* encoded = ricci_locate(&descriptor, lane, OPERAND(MAP)[lane]);
     if (!encoded) return false;
     memcpy(&copy.map, encoded, sizeof(copy.map));
-    if (!is_sound(&copy.map))
-        return complain(warp, op, lane, "this is not a tensor map of the reference device. Make it with that current.");
+    if (flaw(&copy.map)) return complain(warp, op, lane, flaw(&copy.map));
     int64_t start[5] = {0}, offsets[5] = {0}, rank = op->facts[RANK];
     for (int axis = 0; axis < rank; axis++) start[axis] = (int32_t)OPERAND(COORDINATES + axis)[lane];
     for (int64_t at = COORDINATES + rank; at < op->slot_count; at++)
