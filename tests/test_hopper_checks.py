@@ -37,6 +37,10 @@ MISTAKES = {
         ],
         "an operand in shared memory changed while this was under way",
     ),
+    "a stage freed one product too early": (
+        [(WAIT, WAIT.replace("aligned 0", "aligned 1")), ("#pragma unroll\n    for (int i", f"{WAIT}\n    for (int i")],
+        "a copy into an operand was under way",
+    ),
     "one block left out of a multicast": ([("0b11", "0b01")], "an mbarrier can never complete"),
     "a wrong count of consumers": ([("threadIdx.x], 4)", "threadIdx.x], 5)")], "lacks 1 arrival"),
 }
@@ -51,10 +55,11 @@ def test_a_mistake_in_the_example_gemm(name):
     assert (gemm_with() == 512).all()
 
 
-def test_a_product_of_tiles_that_were_not_waited_for_is_wrong():
+def test_a_product_of_tiles_that_were_not_waited_for_is_reported():
     steps = ("(k + DEPTH - 1) / DEPTH", "1")
     assert (gemm_with(steps) == 64).all()
-    assert np.isnan(gemm_with(steps, ("wait(&shared.full[step % STAGES], step / STAGES % 2);", ""))).all()
+    with pytest.raises(ricci.CudaError, match="a copy into an operand was under way"):
+        gemm_with(steps, ("wait(&shared.full[step % STAGES], step / STAGES % 2);", ""))
 
 
 SHARED = ".shared .align 1024 .b8 s[1024];\n"

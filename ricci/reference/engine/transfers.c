@@ -17,6 +17,8 @@ Transfer* ricci_issue(Warp* warp, const Op* op, Queue* queue) {
 
 bool ricci_add_piece(Warp* warp, const Op* op, Transfer* transfer, uint8_t* to, const uint8_t* from, size_t nbytes) {
     Piece* last = transfer->count ? &transfer->pieces[transfer->count - 1] : NULL;
+    if (!last || (uintptr_t)to < transfer->lowest) transfer->lowest = (uintptr_t)to;
+    if ((uintptr_t)to + nbytes > transfer->highest) transfer->highest = (uintptr_t)to + nbytes;
     if (last && last->to + last->nbytes == to &&
         (from ? last->from && last->from + last->nbytes == from : !last->from)) {
         last->nbytes += nbytes;
@@ -29,6 +31,14 @@ bool ricci_add_piece(Warp* warp, const Op* op, Transfer* transfer, uint8_t* to, 
     }
     transfer->pieces[transfer->count++] = (Piece){to, from, nbytes};
     return true;
+}
+
+bool ricci_will_write(const Queue* queue, const uint8_t* host) {
+    uintptr_t at = (uintptr_t)host;
+    for (const Transfer* each = queue->first; each; each = each->following)
+        for (size_t index = 0; each->lowest <= at && at < each->highest && index < each->count; index++)
+            if (at - (uintptr_t)each->pieces[index].to < each->pieces[index].nbytes) return true;
+    return false;
 }
 
 static void copy_piece(const Transfer* transfer, const Piece* piece) {

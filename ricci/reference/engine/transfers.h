@@ -23,6 +23,7 @@ struct Transfer {
     Reduction reduction; /* with `bits` 0 for a plain copy */
     uint16_t fill;
     bool to_tf32;
+    uintptr_t lowest, highest; /* bounds of what the pieces write */
     size_t count, capacity;
     Piece* pieces;
 };
@@ -33,6 +34,9 @@ bool ricci_add_piece(Warp* warp, const Op* op, Transfer* transfer, uint8_t* to, 
 /* Lands the transfer that `link` points to, and frees it. */
 void ricci_land(Launch* launch, Queue* queue, Transfer** link);
 void ricci_land_first(Launch* launch, Queue* queue, uint64_t count);
+
+/* Whether a copy that has not landed will write this byte. */
+bool ricci_will_write(const Queue* queue, const uint8_t* host);
 
 /* Issues a transfer into `target`'s shared memory, which the mbarrier at a shared or generic address counts. */
 Transfer* ricci_issue_counted(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target);

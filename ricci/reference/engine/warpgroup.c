@@ -5,8 +5,8 @@
  * memory must stay as they are. */
 #include <stdlib.h>
 
-#include "access.h"
 #include "products.h"
+#include "transfers.h"
 
 enum { ROWS = 16, ROW_BYTES = 32, CHUNK = 16, CORE_ROWS = 8 };
 enum { GROUP_BITS = 20, TAG = 0xD1A };
@@ -66,6 +66,17 @@ static bool read_operands(Warp* warp, const PendingProduct* pending, Matrices* a
            read_operand(warp, pending->op, pending->b_descriptor, false, all ? all->b : NULL, digest);
 }
 
+/* Looks only at an operand's start, since a kernel may let rows that it does not need run into other buffers. */
+static bool is_being_copied_over(Warp* warp, const PendingProduct* pending) {
+    uint64_t descriptors[] = {pending->b_descriptor, pending->a_descriptor};
+    Access access = {warp, pending->op, SHARED, CHUNK, CHUNK};
+    for (int which = 0; which < (((const Facts*)pending->op->facts)->product.a.registers ? 1 : 2); which++) {
+        const uint8_t* start = locate(&access, 0, chunk_address(descriptors[which], false, 0, 0, 1));
+        if (start && ricci_will_write(&warp->block->incoming, start)) return true;
+    }
+    return false;
+}
+
 COLLECTIVE(multiply) {
     const Op* op = waited_at(warp, 0);
     const Product* product = &((const Facts*)op->facts)->product;
@@ -111,6 +122,10 @@ COLLECTIVE(wait) {
                 return complain(member, products->first->op, 0,
                                 "an operand in shared memory changed while this was under way. Wait for the copies "
                                 "into it first, and run wgmma.wait_group before it is written again.");
+            if (is_being_copied_over(member, products->first))
+                return complain(member, products->first->op, 0,
+                                "a copy into an operand was under way at the same time as this. Wait for the copy "
+                                "first, and run wgmma.wait_group before the operand's stage is freed.");
             drop_oldest(products);
         }
     }
