@@ -91,6 +91,12 @@ MISUSES = {
         "not in the block that is written to",
     ),
     "a block that has exited": (1, f"{OTHER} ld.shared::cluster.u32 %r4, [%r3];", "a block that has exited"),
+    "a block that exits under its own copy": (
+        1,
+        f"mbarrier.init.shared.b64 [s], 1; {SYNC} {OTHER} "
+        f"cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%r3+16], [s+32], 16, [%r3]; {SYNC}",
+        "exits while a copy from its shared memory",
+    ),
     "an mbarrier that is not there yet": (
         1,
         f"mbarrier.init.shared.b64 [s], 1; {OTHER} mbarrier.arrive.shared::cluster.b64 _, [%r3]; {SYNC}",

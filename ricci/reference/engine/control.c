@@ -44,6 +44,10 @@ HANDLER(jump_indirect) {
 HANDLER(exit_thread) {
     warp->live &= ~mask;
     if (!warp->live) warp->block->live_warps--, warp->block->cluster->live_warps--;
+    if (!warp->block->live_warps && ricci_is_copied_from(warp->launch, warp->block))
+        return complain(warp, op, lowest_bit(mask),
+                        "the block exits while a copy from its shared memory is under way. "
+                        "Wait for the copy in the block that gets it, then synchronize the cluster.");
     if (warp->block->cluster->has_arrivals) ricci_settle_cluster(warp->launch, warp->block->cluster);
     return ricci_settle_collectives(warp) && ricci_settle_barriers(warp);
 }

@@ -201,6 +201,8 @@ bool ricci_gather(Warp* warp, const Op* op, uint32_t mask);
 bool ricci_settle_barriers(Warp* warp);
 void ricci_settle_cluster(Launch* launch, Cluster* cluster);
 void ricci_finish_products(Warp* warp);
+/* Whether a copy from this block's shared memory has yet to land in another block. */
+bool ricci_is_copied_from(const Launch* launch, const Block* block);
 /* Empties a cluster's queues. If `land`, its stores still arrive. */
 void ricci_finish_transfers(Launch* launch, Cluster* cluster, bool land);
 

@@ -90,6 +90,13 @@ void ricci_finish_transfers(Launch* launch, Cluster* cluster, bool land) {
     cluster->has_transfers = false;
 }
 
+bool ricci_is_copied_from(const Launch* launch, const Block* block) {
+    for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++)
+        for (const Transfer* each = block->cluster->blocks[rank].incoming.first; each; each = each->following)
+            if (each->source == block) return true;
+    return false;
+}
+
 /* Fact: the kind of group. */
 HANDLER(commit_group) {
     EACH(lane, mask) warp->groups[op->facts[0]][lane].commits++;
@@ -144,6 +151,7 @@ HANDLER(copy_bulk) {
                                        : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
             if (!transfer || !ricci_add_piece(warp, op, transfer, to, from, size)) return false;
             transfer->nbytes = size, transfer->reduction = *(const Reduction*)(op->facts + 3);
+            if (loads && op->facts[1] == SHARED && access.owner != warp->block) transfer->source = warp->block;
         }
     }
     return true;

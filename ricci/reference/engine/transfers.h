@@ -17,6 +17,7 @@ struct Transfer {
     uint64_t group; /* the number of commits before it */
     uint8_t* barrier; /* the mbarrier that counts its bytes */
     uint64_t nbytes;
+    const Block* source; /* if it reads shared memory for another block */
     Queue* then_arrive; /* copies to land first, after which this counts as one arrival */
     uint64_t issued_before;
     uint8_t values[16]; /* of a store from registers */
