@@ -120,6 +120,11 @@ MISUSES = {
         f"{DESCRIBE} or.b64 %d1, %d1, {16 << 32}; {PRODUCT}",
         "out-of-bounds read.* past the end of.* s",
     ),
+    "a descriptor for each lane": (
+        128,
+        f"{DESCRIBE} mad.wide.u32 %d1, %r0, 1, %d1; {PRODUCT}",
+        "different descriptors",
+    ),
     "half a warp": (16, f"{TILE}, [s];", "all 32"),
     "a tile for each lane": (32, f"mad.wide.u32 %d1, %r0, 32, %d0; {TILE}, [%d1];", "different addresses or strides"),
     "a tile that overruns": (32, f"{TILE}, [%d0], 32;", "out-of-bounds read.*past the end of argument 1"),

@@ -84,10 +84,14 @@ COLLECTIVE(multiply) {
     Products* products = &warp->products;
     if ((warp->number | (WARPGROUP_WARPS - 1)) >= warp->launch->warps_per_block)
         return complain(warp, op, 0, "this needs a whole warpgroup of 128 threads. Use a block that has one.");
+    const uint64_t *as = OPERAND(A_DESCRIPTOR), *bs = OPERAND(B_DESCRIPTOR);
+    for (uint32_t lane = 1; lane < WARP_SIZE; lane++)
+        if (as[lane] != as[0] || bs[lane] != bs[0])
+            return complain(warp, op, lane, "lanes give different descriptors. Give the whole warpgroup the same.");
     Matrices* all = ricci_matrices(warp, op);
     PendingProduct* pending = all ? malloc(sizeof(PendingProduct)) : NULL;
     if (!pending) return stop(warp, op, 1, NO_MEMORY);
-    *pending = (PendingProduct){NULL, op, products->commits, OPERAND(A_DESCRIPTOR)[0], OPERAND(B_DESCRIPTOR)[0]};
+    *pending = (PendingProduct){NULL, op, products->commits, as[0], bs[0]};
     *(products->first ? products->end : &products->first) = pending, products->end = &pending->following;
     warp->block->cluster->has_transfers = true, warp->launch->changes++;
     if (!read_operands(warp, pending, all, &pending->digest)) return false;
