@@ -37,6 +37,10 @@ MISTAKES = {
         ],
         "an operand in shared memory changed while this was under way",
     ),
+    "a stage freed one product too early": (
+        [(WAIT, WAIT.replace("aligned 0", "aligned 1")), ("#pragma unroll\n    for (int i", f"{WAIT}\n    for (int i")],
+        "a copy into an operand was under way",
+    ),
     "one block left out of a multicast": ([("0b11", "0b01")], "an mbarrier can never complete"),
     "a wrong count of consumers": ([("threadIdx.x], 4)", "threadIdx.x], 5)")], "lacks 1 arrival"),
 }
@@ -51,10 +55,11 @@ def test_a_mistake_in_the_example_gemm(name):
     assert (gemm_with() == 512).all()
 
 
-def test_a_product_of_tiles_that_were_not_waited_for_is_wrong():
+def test_a_product_of_tiles_that_were_not_waited_for_is_reported():
     steps = ("(k + DEPTH - 1) / DEPTH", "1")
     assert (gemm_with(steps) == 64).all()
-    assert np.isnan(gemm_with(steps, ("wait(&shared.full[step % STAGES], step / STAGES % 2);", ""))).all()
+    with pytest.raises(ricci.CudaError, match="a copy into an operand was under way"):
+        gemm_with(steps, ("wait(&shared.full[step % STAGES], step / STAGES % 2);", ""))
 
 
 SHARED = ".shared .align 1024 .b8 s[1024];\n"
@@ -86,6 +91,12 @@ MISUSES = {
         "not in the block that is written to",
     ),
     "a block that has exited": (1, f"{OTHER} ld.shared::cluster.u32 %r4, [%r3];", "a block that has exited"),
+    "a block that exits under its own copy": (
+        1,
+        f"mbarrier.init.shared.b64 [s], 1; {SYNC} {OTHER} "
+        f"cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%r3+16], [s+32], 16, [%r3]; {SYNC}",
+        "exits while a copy from its shared memory",
+    ),
     "an mbarrier that is not there yet": (
         1,
         f"mbarrier.init.shared.b64 [s], 1; {OTHER} mbarrier.arrive.shared::cluster.b64 _, [%r3]; {SYNC}",
@@ -108,6 +119,11 @@ MISUSES = {
         128,
         f"{DESCRIBE} or.b64 %d1, %d1, {16 << 32}; {PRODUCT}",
         "out-of-bounds read.* past the end of.* s",
+    ),
+    "a descriptor for each lane": (
+        128,
+        f"{DESCRIBE} mad.wide.u32 %d1, %r0, 1, %d1; {PRODUCT}",
+        "different descriptors",
     ),
     "half a warp": (16, f"{TILE}, [s];", "all 32"),
     "a tile for each lane": (32, f"mad.wide.u32 %d1, %r0, 32, %d0; {TILE}, [%d1];", "different addresses or strides"),
@@ -134,3 +150,70 @@ def test_misuse_is_reported(name):
 def test_other_forms_are_refused_by_name(instruction):
     with pytest.raises(ricci.PtxError, match=instruction.split()[0]):
         from_ptx(instruction)[1, 128](None)
+
+
+def test_fp8_products_may_be_added_up_before_their_commit():
+    """As Triton does for `max_num_imprecise_acc`."""
+    ones = "mov.u32 %r2, s; mad.lo.u32 %r1, %r0, 4, %r2; st.shared.u32 [%r1], 0x38383838;"
+    product = "wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%f0, %f1, %f2, %f3}, %d1, %d1, 0, 1, 1;"
+    start, add = f"{ones} bar.sync 0; {DESCRIBE} {product}", "add.f32 %f4, %f0, %f1;"
+    commit, end = "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0; st.global.f32 [%d0], %f4;"
+    out = np.zeros(1, "float32")
+    from_ptx(start + add + commit + end, SHARED)[1, 128](out)
+    assert out[0] == 64
+    with pytest.raises(ricci.CudaError, match="still under way"):
+        from_ptx(start + commit + add + end, SHARED)[1, 128](out)
+
+
+def test_an_arrival_after_copies_takes_the_address_that_libcudacxx_gives():
+    body = """mov.u32 %r1, s; mbarrier.init.shared.b64 [s], 1; cp.async.ca.shared.global [s+8], [%d0], 4;
+        cp.async.mbarrier.arrive.noinc.b64 [%r1]; mbarrier.test_wait.parity.shared.b64 %p0, [s], 0;
+        ld.shared.u32 %r2, [s+8]; @%p0 st.global.u32 [%d0+4], %r2;"""
+    out = np.array([7, 0], "uint32")
+    from_ptx(body, SHARED)[1, 1](out)
+    assert out[1] == 7
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "wgmma.fence.sync; wgmma.commit_group.sync; wgmma.wait_group.sync 0;",
+        "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [s], 4, 0;",
+        "mbarrier.init.shared.b64 [s], 1;"
+        "red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.s64 [s+8], -1, [s];",
+    ],
+)
+def test_rare_spellings_run(body):
+    from_ptx(body, SHARED)[1, 128](None)
+
+
+def store_through_own_map(box, element_stride=1, swizzle=0):
+    fields = [("rank", len(box) - 1), ("swizzle_mode", swizzle)]
+    for axis, extent in enumerate(box):
+        fields += ("box_dim", f"{axis}, {extent}"), ("element_stride", f"{axis}, {element_stride}")
+    body = "add.u64 %d1, %d0, 128; tensormap.replace.tile.global_address.global.b1024.b64 [%d0], %d1;"
+    body += "".join(f"tensormap.replace.tile.{name}.global.b1024.b32 [%d0], {value};" for name, value in fields)
+    body += (
+        f"cp.async.bulk.tensor.{len(box)}d.global.shared::cta.bulk_group [%d0, {{{', '.join('0' * len(box))}}}], [s];"
+    )
+    out = ricci.zeros(256, "uint8")
+    from_ptx(body + "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;", SHARED)[1, 1](out)
+    return out.numpy()[128:]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ([(0, 60000, 60000, 60000, 60000)], "box must be from 1 to 256"),
+        ([(2**16 + 16,)], "box must be from 1 to 256"),
+        ([(3,)], "multiple of 16 bytes"),
+        ([(64,), 1, 1], "no wider than its swizzle"),
+        ([(16,), 0], "element strides must be from 1 to 8"),
+        ([(16,), 257], "element strides must be from 1 to 8"),
+        ([(16,), 1, 4], "swizzle that sm_90 lacks"),
+    ],
+)
+def test_a_map_that_a_kernel_makes_must_keep_the_rules(fields, message):
+    with pytest.raises(ricci.CudaError, match=message):
+        store_through_own_map(*fields)
+    assert store_through_own_map((16,))[0] == 0xFF

@@ -17,6 +17,8 @@ Transfer* ricci_issue(Warp* warp, const Op* op, Queue* queue) {
 
 bool ricci_add_piece(Warp* warp, const Op* op, Transfer* transfer, uint8_t* to, const uint8_t* from, size_t nbytes) {
     Piece* last = transfer->count ? &transfer->pieces[transfer->count - 1] : NULL;
+    if (!last || (uintptr_t)to < transfer->lowest) transfer->lowest = (uintptr_t)to;
+    if ((uintptr_t)to + nbytes > transfer->highest) transfer->highest = (uintptr_t)to + nbytes;
     if (last && last->to + last->nbytes == to &&
         (from ? last->from && last->from + last->nbytes == from : !last->from)) {
         last->nbytes += nbytes;
@@ -29,6 +31,14 @@ bool ricci_add_piece(Warp* warp, const Op* op, Transfer* transfer, uint8_t* to, 
     }
     transfer->pieces[transfer->count++] = (Piece){to, from, nbytes};
     return true;
+}
+
+bool ricci_will_write(const Queue* queue, const uint8_t* host) {
+    uintptr_t at = (uintptr_t)host;
+    for (const Transfer* each = queue->first; each; each = each->following)
+        for (size_t index = 0; each->lowest <= at && at < each->highest && index < each->count; index++)
+            if (at - (uintptr_t)each->pieces[index].to < each->pieces[index].nbytes) return true;
+    return false;
 }
 
 static void copy_piece(const Transfer* transfer, const Piece* piece) {
@@ -78,6 +88,13 @@ void ricci_finish_transfers(Launch* launch, Cluster* cluster, bool land) {
         }
     }
     cluster->has_transfers = false;
+}
+
+bool ricci_is_copied_from(const Launch* launch, const Block* block) {
+    for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++)
+        for (const Transfer* each = block->cluster->blocks[rank].incoming.first; each; each = each->following)
+            if (each->source == block) return true;
+    return false;
 }
 
 /* Fact: the kind of group. */
@@ -134,6 +151,7 @@ HANDLER(copy_bulk) {
                                        : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
             if (!transfer || !ricci_add_piece(warp, op, transfer, to, from, size)) return false;
             transfer->nbytes = size, transfer->reduction = *(const Reduction*)(op->facts + 3);
+            if (loads && op->facts[1] == SHARED && access.owner != warp->block) transfer->source = warp->block;
         }
     }
     return true;

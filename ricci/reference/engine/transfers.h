@@ -17,12 +17,14 @@ struct Transfer {
     uint64_t group; /* the number of commits before it */
     uint8_t* barrier; /* the mbarrier that counts its bytes */
     uint64_t nbytes;
+    const Block* source; /* if it reads shared memory for another block */
     Queue* then_arrive; /* copies to land first, after which this counts as one arrival */
     uint64_t issued_before;
     uint8_t values[16]; /* of a store from registers */
     Reduction reduction; /* with `bits` 0 for a plain copy */
     uint16_t fill;
     bool to_tf32;
+    uintptr_t lowest, highest; /* bounds of what the pieces write */
     size_t count, capacity;
     Piece* pieces;
 };
@@ -33,6 +35,9 @@ bool ricci_add_piece(Warp* warp, const Op* op, Transfer* transfer, uint8_t* to, 
 /* Lands the transfer that `link` points to, and frees it. */
 void ricci_land(Launch* launch, Queue* queue, Transfer** link);
 void ricci_land_first(Launch* launch, Queue* queue, uint64_t count);
+
+/* Whether a copy that has not landed will write this byte. */
+bool ricci_will_write(const Queue* queue, const uint8_t* host);
 
 /* Issues a transfer into `target`'s shared memory, which the mbarrier at a shared or generic address counts. */
 Transfer* ricci_issue_counted(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target);
