@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 # The rest repeat one of these with other arguments, or are for bench/launch.py's own targets.
-LEFT_OUT = ("cuGraphLaunch", "graph.launch", "never the same", "kernel[grid", "byref")
+LEFT_OUT = ("cuGraphLaunch", "updating", "graph.launch", "never the same", "kernel[grid", "byref")
 
 
 def is_shown(row: dict[str, str]) -> bool:

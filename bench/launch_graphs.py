@@ -15,6 +15,7 @@ BATCH = 50
 REPLAY, BATCHED, UNREPEATED = "Ricci replay=True", f"Ricci Batch of {BATCH}", "Ricci Batch, never the same sequence"
 FROZEN = {1: "Ricci graph.launch(), 1 kernel", BATCH: f"Ricci graph.launch(), {BATCH} kernels"}
 C_GRAPH = {1: "C cuGraphLaunch, 1 kernel", BATCH: f"C cuGraphLaunch, {BATCH} kernels"}
+C_UPDATE = {1: "C, updating a graph of 1 kernel", BATCH: f"C, updating a graph of {BATCH} kernels"}
 
 # Runs for a number of cycles, and counts its threads.
 SPIN = """.version 7.0\n.target sm_70\n.address_size 64
@@ -29,16 +30,18 @@ class NodeParams(ctypes.Structure):
     _fields_ = (("function", ctypes.c_void_p), ("shape", ctypes.c_uint * 7), ("pointers", ctypes.c_void_p * 4))
 
 
-def c_graph(case: Case, driver: RawDriver, nodes: int) -> ctypes.c_void_p:
+def c_graph(case: Case, driver: RawDriver, nodes: int) -> dict[str, Any]:
     graph, node, executable = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
     packed = (ctypes.c_void_p * 4)(*map(ctypes.addressof, case.values))
     params = NodeParams(case.function, (1, 1, 1, BLOCK, 1, 1, 0), (ctypes.addressof(packed), None, None, None))
     driver.call("cuGraphCreate", 10000, ctypes.byref(graph), 0)
+    handles = (ctypes.c_void_p * nodes)()
     for index in range(nodes):
         before = ctypes.byref(ctypes.c_void_p(node.value)), ctypes.c_size_t(index > 0)
         driver.call("cuGraphAddKernelNode", 12000, ctypes.byref(node), graph, *before, ctypes.byref(params))
+        handles[index] = node.value
     driver.call("cuGraphInstantiateWithFlags", 11040, ctypes.byref(executable), graph, ctypes.c_uint64(0))
-    return executable
+    return {"graph": executable, "nodes": handles, "params": ctypes.pointer(params), "packed": packed}
 
 
 def bursts(case: Case, kind: str, driver: RawDriver, loops: Any) -> dict[tuple[str, str], Callable[[], object]]:
@@ -56,13 +59,17 @@ def bursts(case: Case, kind: str, driver: RawDriver, loops: Any) -> dict[tuple[s
         (UNREPEATED, kind): _unrepeated(case, args),
     }
     launch = ctypes.c_void_p(driver.address("cuGraphLaunch", 10000))
+    update = ctypes.c_void_p(driver.address("cuGraphExecKernelNodeSetParams", 12000))
     for nodes in FROZEN:
         batch, times = ricci.Batch(), BURST // nodes
         for _ in range(nodes):
             batch.add(launcher, *args)
         found[FROZEN[nodes], kind] = burst_of("graph.launch()", [], times, graph=batch.graph())
-        raw = {"loop": loops.graph_loop, "launch": launch, "graph": c_graph(case, driver, nodes)}
+        raw = {"loop": loops.graph_loop, "launch": launch, **c_graph(case, driver, nodes)}
         found[C_GRAPH[nodes], "integers"] = burst_of(f"loop(launch, graph, {times})", [], 1, **raw)
+        raw = {"loop": loops.update_loop, "launch": launch, "update": update, **c_graph(case, driver, nodes)}
+        statement = f"assert not loop(launch, update, graph, nodes, {nodes}, params, packed, {times})"
+        found[C_UPDATE[nodes], "integers"] = burst_of(statement, [], 1, **raw)
     return found
 
 

@@ -10,3 +10,16 @@ int launch_loop(Launch launch, void* function, unsigned block, void** parameters
 void graph_loop(int (*launch)(void*, void*), void* graph, int count) {
     while (count--) launch(graph, 0);
 }
+
+/* The least that new arguments cost through a graph: each node is updated, with its first two arguments swapped. */
+int update_loop(int (*launch)(void*, void*), int (*update)(void*, void*, void*), void* graph, void** nodes, int size,
+                void* params, void** arguments, int count) {
+    int code = 0;
+    while (count-- && !code) {
+        void* first = arguments[0];
+        arguments[0] = arguments[1], arguments[1] = first;
+        for (int node = 0; node < size; node++) code |= update(graph, nodes[node], params);
+        code |= launch(graph, 0);
+    }
+    return code;
+}

@@ -179,7 +179,7 @@ def test_any_raw_tensor_map_reaches_the_driver_whole_or_not_at_all(standin):
     numbers = st.integers(0, 8) | st.sampled_from([16, 32, 256, 257, 4096, 2**32 + 1, 2**32 + 16, 2**40]) | INTEGERS
     accepted = []
 
-    @settings(max_examples=600)
+    @settings(max_examples=1000)
     @given(st.lists(st.tuples(st.integers(0, 10), st.integers(0, 1), numbers | JUNK, st.booleans()), max_size=2))
     def check(changes):
         arguments = [list(each) if isinstance(each, list) else each for each in sound]
