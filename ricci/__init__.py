@@ -25,18 +25,19 @@ from ricci._tensor_map import TensorMap, create_tensor_map
 from ricci._version import __version__ as __version__
 from ricci._views import strided
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
-from ricci.interop.frontend import compile
-from ricci.interop.triton_kernel import from_triton
-from ricci.metrics.ring import MetricRing
-from ricci.runtime.kernel import Kernel
-from ricci.runtime.memory import Array, array, empty, pinned, zeros
-from ricci.runtime.module import Module, load
-from ricci.runtime.structs import pack
 
 if TYPE_CHECKING:
+    from ricci import lang as lang
     from ricci import templates as templates
+    from ricci.interop.frontend import compile
+    from ricci.interop.triton_kernel import from_triton
+    from ricci.metrics.ring import MetricRing
     from ricci.profiler.benchmark import benchmark
     from ricci.profiler.profile import profile
+    from ricci.runtime.kernel import Kernel
+    from ricci.runtime.memory import Array, array, empty, pinned, zeros
+    from ricci.runtime.module import Module, load
+    from ricci.runtime.structs import pack
 
 __all__ = [
     "ArgumentError",
@@ -73,10 +74,27 @@ __all__ = [
     "zeros",
 ]
 
+# These are imported on first use, so that a command starts quickly.
+_HOMES = {
+    **dict.fromkeys(("Array", "array", "empty", "pinned", "zeros"), "runtime.memory"),
+    **dict.fromkeys(("Module", "load"), "runtime.module"),
+    "Kernel": "runtime.kernel",
+    "MetricRing": "metrics.ring",
+    "benchmark": "profiler.benchmark",
+    "compile": "interop.frontend",
+    "from_triton": "interop.triton_kernel",
+    "pack": "runtime.structs",
+    "profile": "profiler.profile",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "templates":
+    if name in ("templates", "lang"):
         return importlib.import_module(f"ricci.{name}")
-    if name in ("benchmark", "profile"):
-        return getattr(importlib.import_module(f"ricci.profiler.{name}"), name)
-    raise AttributeError(f"module 'ricci' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ricci' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(f"ricci.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

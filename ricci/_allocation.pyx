@@ -84,6 +84,8 @@ cdef class Allocation:
 
 cdef int dispose(Block block, Queue last, bint exported) except -1:
     cdef Device device = block.device
+    if device.is_reference and block.source == POOL:
+        return 0  # nothing is ever left running there
     if last is not None and last.durable and give_to_capture(last, block, block.nbytes):
         return 0
     if block.source == POOL and not exported:

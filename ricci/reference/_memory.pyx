@@ -7,7 +7,7 @@ import os
 from bisect import bisect_right
 
 cimport cython
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
 cdef enum:
@@ -54,11 +54,13 @@ cdef uint64_t new_buffer(uint64_t nbytes, uint64_t alignment, bint poisoned) exc
     cdef Buffer buffer = Buffer.__new__(Buffer)
     cdef uint64_t margin = min(max(nbytes, <uint64_t>LEAST_MARGIN), <uint64_t>MOST_MARGIN)
     alignment = max(alignment, <uint64_t>ALIGNMENT)
-    buffer.storage = calloc(nbytes + 2 * margin + alignment, 1)
+    poisoned = poisoned and nbytes <= MOST_POISONED
+    cdef uint64_t room = nbytes + 2 * margin + alignment
+    buffer.storage = malloc(room) if poisoned else calloc(room, 1)
     if buffer.storage == NULL:
         return 0
     buffer.start, buffer.nbytes = (<uint64_t>buffer.storage + margin + alignment - 1) & ~(alignment - 1), nbytes
-    if poisoned and nbytes <= MOST_POISONED:
+    if poisoned:
         memset(<void*>buffer.start, POISON, nbytes)
     index = bisect_right(starts, buffer.start)
     starts.insert(index, buffer.start)

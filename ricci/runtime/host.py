@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from ricci import _transfer, dtypes
@@ -35,9 +36,14 @@ def view_bytes(address: int, nbytes: int, keeper: object) -> NDArray[Any]:
     return np.asarray(_Bytes(address, nbytes, keeper)) if nbytes else np.empty(0, "uint8")
 
 
+@functools.cache
+def _dtype_with_code(code: int) -> np.dtype[Any]:
+    return dtypes.to_numpy(dtypes.BY_CODE[code].name)
+
+
 def dtype_of(found: _transfer.Found, label: str) -> np.dtype[Any]:
     if found.code in dtypes.BY_CODE:
-        return dtypes.to_numpy(dtypes.BY_CODE[found.code].name)
+        return _dtype_with_code(found.code)
     if not hasattr(found.array, "dtype"):
         raise ArgumentError(f"{label}: this {type_name(found.array)} has an unknown element type. Convert it.")
     return dtypes.to_numpy(found.array.dtype)

@@ -204,7 +204,13 @@ def array(data: Any) -> Array:
     found = _transfer.find_array(data, "array")
     if found is None:
         return array(host.from_python(data, None, "array"))
-    return empty(found.shape, host.dtype_of(found, "array")).copy_from(data)
+    dtype = host.dtype_of(found, "array")
+    if found.device is not None or not found.contiguous or found.code not in dtypes.BY_CODE or not found.span[1]:
+        return empty(found.shape, dtype).copy_from(data)
+    # Dense host memory has nothing left to check.
+    result = Array(_allocation.allocate(device(), found.span[1]), 0, found.shape, dtype, found.code)
+    _transfer.upload(result._found("array"), found.address)
+    return result
 
 
 def empty(shape: Any, dtype: Any) -> Array:
