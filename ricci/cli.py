@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,49 @@ def _profile(options: argparse.Namespace) -> int:
     return script.run(command[0], command[1:], options.output, options.serialize)
 
 
+def _check(options: argparse.Namespace) -> int:
+    from ricci.lang import commands
+
+    return commands.check(options.files)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from ricci.lang import commands
+
+    return commands.run(options.file, options.function, options.inputs, options.dim, options.output)
+
+
+def _emit(options: argparse.Namespace) -> int:
+    from ricci.lang import commands
+
+    return commands.emit(options.file, options.function, options.dim, options.after)
+
+
+def _add_language(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    summary = "check programs in the Ricci language; exit 1 if one has errors"
+    check = commands.add_parser("check", help=summary, description=summary)
+    check.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    check.set_defaults(run=_check)
+
+    function = argparse.ArgumentParser(add_help=False)
+    function.add_argument("file", type=Path, metavar="FILE", help="a .ri file")
+    function.add_argument("function", metavar="FUNCTION")
+    function.add_argument("--dim", action="append", default=[], metavar="NAME=SIZE", help="a dimension; repeatable")
+
+    summary = "call a function of a .ri file, and print or save its result"
+    run = commands.add_parser("run", help=summary, description=summary, parents=[function])
+    forms = "NAME=VALUE, the next parameter's VALUE, or an .npz of arguments; a VALUE is a number, a .npy or an .npz"
+    run.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help=forms)
+    run.add_argument("-o", "--output", type=Path, metavar="FILE", help="a .npy or .npz file for the result")
+    run.set_defaults(run=_run)
+
+    summary = "show a function of a .ri file as it is after a pass"
+    emit = commands.add_parser("emit", help=summary, description=summary, parents=[function])
+    passes = ("parse", "check", "specialize", "differentiate", "simplify")
+    emit.add_argument("--after", choices=passes, default=passes[-1], help="the pass; by default, %(default)s")
+    emit.set_defaults(run=_emit)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ricci", description="Fast, checked GPU kernel launches from Python.")
     parser.add_argument("--version", action="version", version=f"ricci {ricci.__version__}")
@@ -59,9 +103,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     profile.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments")
     profile.set_defaults(run=_profile)
 
-    options = parser.parse_args(arguments)
+    _add_language(commands)
+
+    options, extra = parser.parse_known_args(arguments)
+    # argparse loses the inputs that follow an option.
+    if extra and (options.run is not _run or any(each.startswith("-") for each in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    options.inputs = [*getattr(options, "inputs", ()), *extra]
     try:
         return int(options.run(options))
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except ricci.RicciError as error:
         print(f"ricci: {error}", file=sys.stderr)
         return 1

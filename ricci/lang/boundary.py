@@ -1,0 +1,257 @@
+"""Checks Python's values against a function's signature, and turns its results into Python's."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+import ricci
+from ricci._wording import counted, describe, suggestion
+from ricci.errors import ArgumentError
+from ricci.lang import inference, limits, types
+from ricci.lang.checked import Item
+from ricci.lang.checker import hints
+from ricci.lang.diagnostics import TooLarge
+from ricci.lang.dims import Kind, Size, Variable
+from ricci.lang.evaluate import HELD_AS
+from ricci.lang.specialize import number
+from ricci.lang.ssa import Node
+from ricci.lang.types import Bound, List, Literal, Opaque, Shape, Struct, Tensor, Tuple, Type
+
+_NUMPY_NAMES = {"f32": "float32", "bf16": "bfloat16", "i32": "int32", "bool": "bool"}
+_ELEMENTS: dict[Any, str] = {np.dtype(np.int32): "i32", np.dtype(np.bool_): "bool", np.dtype(bfloat16): "bf16"}
+_USUAL = (np.ndarray, ricci.Array)
+_LARGEST = {"i32": limits.EXTENT, "f64": sys.float_info.max, "f32": 2.0**128 - 2.0**104, "bf16": 2.0**128 - 2.0**120}
+_DLPACK_CUDA = 2
+_NOTHING = Tuple(())
+
+# What a value looks like, cheap to make and to hash: ("array", element, shape), ("number", is_float),
+# ("length", n), ("dict", names, looks), ("list", looks) or ("tuple", looks).
+Look = tuple[Any, ...]
+
+
+class Piece(NamedTuple):
+    """An array, a list's length or a type generic's value, somewhere in the arguments."""
+
+    label: str
+    pattern: Type
+    look: Look
+
+
+class Arguments:
+    """Those of one call, taken apart along the signature."""
+
+    def __init__(self, item: Item, values: list[Any], float64: bool) -> None:
+        self.item, self.float = item, np.dtype(np.float64 if float64 else np.float32)
+        self.pieces: list[Piece] = []
+        self.leaves: list[Any] = []
+        self.device: ricci.Device | None = None
+        for parameter, value in zip(item.parameters, values, strict=True):
+            self._read(parameter.name, parameter.type, value)
+
+    def _refusal(self, label: str, text: str) -> ArgumentError:
+        return ArgumentError(f"{self.item.name}: `{label}` {text}")
+
+    def _read(self, label: str, pattern: Type, value: Any) -> None:
+        if isinstance(pattern, Tensor):
+            self.pieces.append(Piece(label, pattern, self._leaf(label, value, pattern)))
+        elif isinstance(pattern, Opaque):
+            self.pieces.append(Piece(label, pattern, self._anything(label, value, limits.TYPE_NESTING)))
+        elif isinstance(pattern, Struct):
+            self._check_fields(label, pattern, value)
+            for name, field in zip(pattern.names, pattern.fields, strict=True):
+                self._read(f"{label}.{name}", field, value[name])
+        elif not isinstance(value, list | tuple):
+            raise self._refusal(label, f"is {pattern}, but got {describe(value)}. Pass a list or a tuple.")
+        elif isinstance(pattern, List) and value:
+            self.pieces.append(Piece(label, List(_NOTHING, pattern.length), ("length", len(value))))
+            for index, item in enumerate(value):
+                self._read(f"{label}[{index}]", pattern.item, item)
+        elif len(value) == len(pattern.parts):
+            for index, part in enumerate(pattern.parts):
+                self._read(f"{label}[{index}]", part, value[index])
+        else:
+            raise self._refusal(label, f"is {pattern}, but got {counted(len(value), 'item')}. Pass as many as it has.")
+
+    def _check_fields(self, label: str, pattern: Struct, value: Any) -> None:
+        fields = ", ".join(pattern.names)
+        if not isinstance(value, Mapping):
+            raise self._refusal(label, f"is a {pattern}, but got {describe(value)}. Pass a dict of {fields}.")
+        if value.keys() != set(pattern.names):
+            missing = [name for name in pattern.names if name not in value]
+            for key in value.keys() - set(pattern.names):
+                hint = suggestion(str(key), missing) or f" Its fields are {fields}."
+                raise self._refusal(label, f"has the key {key!r}, which {pattern.name} does not.{hint}")
+            raise self._refusal(label, f"lacks {', '.join(missing)}. Pass every field of {pattern.name}.")
+
+    def _anything(self, label: str, value: Any, depth: int) -> Look:
+        if not depth:
+            raise self._refusal(label, f"is nested more than {limits.TYPE_NESTING} deep. Make it flatter.")
+        if isinstance(value, Mapping):
+            if not all(isinstance(key, str) for key in value):
+                raise self._refusal(label, "has a key that is not a string. A dict is a struct, so name its fields.")
+            names = tuple(sorted(value))
+            return "dict", names, tuple(self._anything(f"{label}.{name}", value[name], depth - 1) for name in names)
+        if isinstance(value, list | tuple):
+            looks = tuple(self._anything(f"{label}[{index}]", item, depth - 1) for index, item in enumerate(value))
+            return "list" if isinstance(value, list) else "tuple", looks
+        return self._leaf(label, value, None)
+
+    def _leaf(self, label: str, value: Any, pattern: Tensor | None) -> Look:
+        if type(value) not in _USUAL and isinstance(value, numbers.Real) and not isinstance(value, bool | np.float32):
+            self.leaves.append(value)
+            return "number", not isinstance(value, numbers.Integral)
+        array = value if type(value) is np.ndarray else self._on_host(label, value, pattern)
+        element = "f32" if array.dtype == self.float else _ELEMENTS.get(array.dtype)
+        if element is None:
+            wanted = pattern.element if pattern else None
+            wanted = wanted if isinstance(wanted, str) else "i32" if array.dtype.kind in "iu" else "f32"
+            name = self.float.name if wanted == "f32" else _NUMPY_NAMES[wanted]
+            raise self._refusal(label, f"holds {array.dtype}, where {wanted} is needed. Convert it to {name} first.")
+        if not array.size:
+            raise self._refusal(label, f"has the shape {array.shape}, but a dimension is 1 or more. Skip this call.")
+        self.leaves.append(array)
+        return "array", element, array.shape
+
+    def _on_host(self, label: str, value: Any, pattern: Tensor | None) -> Any:
+        if isinstance(value, ricci.Array):
+            self._seen_on(value.device)
+            try:
+                return np.asarray(value) if value.device.is_reference else value.numpy()
+            except ArgumentError as error:
+                raise self._refusal(label, f"cannot be read. {error}") from None
+        if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+            raise self._refusal(label, "is a masked array. Fill it first.")
+        if isinstance(value, np.ndarray | np.generic | bool):
+            return np.asarray(value)
+        if not hasattr(value, "__dlpack_device__") and not hasattr(value, "__cuda_array_interface__"):
+            what = f"is {pattern}, but got" if pattern else "cannot be"
+            raise self._refusal(label, f"{what} {describe(value)}. Pass a NumPy, torch or Ricci array, or a number.")
+        try:
+            with ricci.device("cpu"):
+                copy = ricci.array(value).numpy()
+        except ArgumentError as error:
+            raise self._refusal(label, f"cannot be read. {error}") from None
+        kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (_DLPACK_CUDA, None)
+        if kind == _DLPACK_CUDA:
+            self._seen_on(ricci.device(index))
+        return copy
+
+    def _seen_on(self, device: ricci.Device) -> None:
+        if self.device is None or self.device.is_reference:
+            self.device = device
+
+    def bindings(self, given: dict[Variable, Bound], remedy: str) -> dict[Variable, Bound]:
+        try:
+            pairs = [(piece.pattern, _type_of(piece.look)) for piece in self.pieces]
+            solved = inference.Inference(self.item.generics.values(), given, pairs)
+            for at, (pattern, actual) in enumerate(pairs):
+                if found := solved.difference(pattern, actual):
+                    raise self._mismatch(at, found, solved)
+        except TooLarge as error:
+            raise ArgumentError(f"{self.item.name}: in the arguments, {error.args[0]}. {error.args[1]}") from None
+        require_all(self.item, solved.bindings, remedy)
+        for variable, bound in solved.bindings.items():
+            if not all(inference.meets(element, variable.need) for element in inference.elements_of(bound)):
+                needs = f"{variable.need.name.lower()} for {variable} (see {variable.needed_at})"
+                raise ArgumentError(f"{self.item.name} needs {needs}, but got {bound}. Convert the argument.")
+        return solved.bindings
+
+    def _mismatch(self, at: int, found: inference.Difference, solved: inference.Inference) -> ArgumentError:
+        label, pattern, _ = self.pieces[at]
+        reasons = []
+        for variable in solved.behind(pattern, found):
+            source = solved.sources.get(variable)
+            if source != at and variable.kind is not Kind.TYPE:
+                origin = "dims" if source is None else f"`{self.pieces[source].label}`"
+                reasons.append(f"{variable} is {solved.bindings[variable]}, from {origin}")
+            elif source is not None and source != at:
+                reasons.append(f"it must be like `{self.pieces[source].label}`")
+        because = f" ({'; '.join(reasons)})" if reasons else ""
+        expected, actual = found.expected, found.actual
+        if isinstance(expected, List) and isinstance(actual, List):
+            return self._refusal(
+                label, f"must have {expected.length} items{because}, but has {actual.length}. Pass that many."
+            )
+        hint = "Pass a value of that type."
+        if isinstance(expected, Tensor) and isinstance(actual, Tensor) and not expected.shape.pack:
+            if expected.shape == actual.shape:
+                hint = f"Convert it to {_NUMPY_NAMES.get(str(expected.element))}."
+            elif hints.without_ones(expected.shape) == hints.without_ones(actual.shape):
+                hint = "Reshape it."
+            elif expected.shape.dims == actual.shape.dims[::-1]:
+                hint = "Transpose it."
+        return self._refusal(label + found.path, f"must be {expected}{because}, but is {actual}. {hint}")
+
+    def held(self, inputs: list[Node]) -> list[Any]:
+        """The leaves as the evaluator holds them."""
+        return [
+            leaf.astype(HELD_AS[node.dtype], copy=False) if isinstance(leaf, np.ndarray) else self._scalar(leaf, node)
+            for leaf, node in zip(self.leaves, inputs, strict=True)
+        ]
+
+    def _scalar(self, value: Any, node: Node) -> Any:
+        largest = _LARGEST[node.dtype]
+        if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
+            raise self._refusal(
+                node.details[0], f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
+            )
+        return (
+            np.array(float(value), bfloat16).astype("f4")
+            if node.dtype == "bf16"
+            else np.array(value, HELD_AS[node.dtype])
+        )
+
+
+def _type_of(look: Look) -> Type:
+    kind, first, *rest = look
+    if kind == "array":
+        return Tensor(first, Shape(None, tuple(map(Size.of, rest[0]))))
+    if kind == "number":
+        return Literal(first)
+    if kind == "length":
+        return List(_NOTHING, Size.of(first))
+    parts = tuple(inference.default(_type_of(each)) for each in look[-1])
+    return Struct("", None, (), first, parts) if kind == "dict" else Tuple(parts, kind == "list")
+
+
+def read_dims(item: Item, dims: object) -> dict[Variable, Bound]:
+    if not isinstance(dims, Mapping):
+        raise ArgumentError(f'{item.name}: dims is a dict like {{"H": 4}}, but got {describe(dims)}.')
+    known = [name for name, variable in item.generics.items() if variable.kind is Kind.DIMENSION]
+    for name, size in dims.items():
+        if name not in known:
+            hint = suggestion(str(name), known) or f" It has {', '.join(known) or 'none'}."
+            raise ArgumentError(f"{item.name} has no dimension {name!r}.{hint}")
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 1 <= int(size) <= limits.EXTENT:
+            raise ArgumentError(
+                f"{item.name}: {name} is an integer from 1 to {limits.EXTENT:,}, but got {describe(size)}."
+            )
+    return {item.generics[name]: Size.of(int(size)) for name, size in dims.items()}
+
+
+def require_all(item: Item, bindings: types.Bindings, remedy: str) -> None:
+    for name, variable in item.generics.items():
+        if variable not in bindings:
+            how = remedy.format(name) if variable.kind is Kind.DIMENSION else "Call it from a function that gives it."
+            raise ArgumentError(f"{item.name}: nothing that was given determines {name}. {how}")
+
+
+def assembled(type: Type, leaves: Iterator[Any]) -> Any:
+    if isinstance(type, Tensor):
+        return next(leaves)
+    if isinstance(type, List):
+        return [assembled(type.item, leaves) for _ in range(number(type.length))]
+    parts = [assembled(part, leaves) for part in type.parts]
+    if isinstance(type, Struct):
+        return dict(zip(type.names, parts, strict=True))
+    return parts if isinstance(type, Tuple) and type.is_python_list else tuple(parts)
+
+
+def to_array(value: Any, node: Node) -> ricci.Array:
+    return ricci.array(np.asarray(value, bfloat16 if node.dtype == "bf16" else None))

@@ -1,0 +1,1 @@
+"""Checks each function once, for all sizes, and turns it into typed steps."""

@@ -1,0 +1,94 @@
+"""`ricci check`, `ricci emit` and `ricci run`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import ParamSpec
+
+from ricci._wording import suggestion
+from ricci.errors import ArgumentError
+from ricci.lang import checked, module, syntax
+from ricci.lang.checker import program
+from ricci.lang.diagnostics import ProgramError
+
+P = ParamSpec("P")
+_ADD_DIM = "Add --dim {}=SIZE."
+
+
+def _reporting(command: Callable[P, None]) -> Callable[P, int]:
+    @functools.wraps(command)
+    def run(*args: P.args, **keywords: P.kwargs) -> int:
+        try:
+            command(*args, **keywords)
+        except ProgramError as error:
+            coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            print(error.text(coloured), file=sys.stderr)
+        except ArgumentError as error:
+            print(f"ricci: {error}", file=sys.stderr)
+        else:
+            return 0
+        return 1
+
+    return run
+
+
+@_reporting
+def _check(path: Path) -> None:
+    program.check(module.read(path))
+
+
+def check(paths: Sequence[Path]) -> int:
+    return max([_check(path) for path in paths])
+
+
+def _function(path: Path, name: str) -> checked.Item:
+    items = {key: item for key, item in program.check(module.read(path)).items() if item.definition.keyword == "fn"}
+    if name not in items:
+        own = [key for key in items if items[key] is not program.prelude().get(key)]
+        hint = suggestion(name, items) or f" It has {', '.join(own) or 'none'}."
+        raise ArgumentError(f"{path} has no function {name!r}.{hint}")
+    return items[name]
+
+
+def _dims(options: Sequence[str]) -> dict[str, int]:
+    dims = {}
+    for option in (each for text in options for each in text.split(",")):
+        name, _, size = option.partition("=")
+        if not (size.isascii() and size.isdigit() and len(size) < 20):
+            raise ArgumentError(f"--dim takes a name and a size, like B=128, but got {option!r}.")
+        dims[name] = int(size)
+    return dims
+
+
+@_reporting
+def emit(path: Path, function: str, dims: Sequence[str], after: str) -> None:
+    item = _function(path, function)
+    lines: Iterable[str]
+    if after == "parse":
+        lines = syntax.outline(item.definition)
+    elif after == "check":
+        lines = checked.listing(item)
+    else:
+        from ricci.lang import boundary, calling
+
+        bindings = boundary.read_dims(item, _dims(dims))
+        boundary.require_all(item, bindings, _ADD_DIM)
+        lines = calling.compiled(item, bindings, until=after).listing()
+    print("\n".join(lines))
+
+
+@_reporting
+def run(path: Path, function: str, inputs: Sequence[str], dims: Sequence[str], output: Path | None) -> None:
+    import ricci
+    from ricci.lang import array_files, calling
+
+    item = _function(path, function)
+    array_files.check_output(output, item.type)
+    arguments = array_files.read_arguments(item, inputs)
+    with ricci.device("cpu"):
+        result = calling.Caller(item, float64=False).with_dims((), arguments, _dims(dims), _ADD_DIM)
+    array_files.write(result, output)

@@ -1,0 +1,10 @@
+"""Limits that keep any source from exhausting the stack, the memory or the user. docs/language.md lists them."""
+
+SOURCE_BYTES = 4 << 20
+NESTING = 100  # of expressions, and of calls and loops once they are inlined
+TYPE_NESTING = 32
+TYPE_PARTS = 10_000
+AXES = 16
+EXTENT = 2**31 - 1
+ELEMENTS = 2**40
+OPERATIONS = 200_000  # in one function, inlined, unrolled and differentiated

@@ -1,0 +1,109 @@
+"""A loaded program, and its functions as Python callables."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ricci._wording import describe, printable, suggestion
+from ricci.errors import ArgumentError, NameNotFound, SourceNotFound
+from ricci.lang import source
+from ricci.lang.checked import Item
+from ricci.lang.checker import program
+
+if TYPE_CHECKING:
+    from ricci.lang.calling import Caller
+
+_LOOKS_LIKE_CODE = re.compile(r"[\n{;]")
+
+
+class Function:
+    """A function of a program. It is specialized once for each set of shapes that it is called with.
+
+    Arguments go by position or by name: arrays, numbers, dicts for structs, and lists or tuples. `dims={"H": 4}` gives
+    the dimensions that they do not determine. Results have the same forms, with `ricci.Array` for every tensor.
+    """
+
+    def __init__(self, item: Item, float64: bool) -> None:
+        self.__name__, self._item, self._float64 = item.name, item, float64
+        self._caller: Caller | None = None
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if self._caller is None:
+            from ricci.lang.calling import Caller  # with NumPy, which checking alone does without
+
+            self._caller = Caller(self._item, self._float64)
+        return self._caller.call(args, keywords)
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("A loaded program cannot be pickled. Send its path or its text, and load it there.")
+
+    def __repr__(self) -> str:
+        return f"<ricci.lang.Function {self._item}>"
+
+
+class _NoSuchName(NameNotFound, AttributeError):
+    pass
+
+
+class Module:
+    """The functions and constants of a program, its imports and the prelude, as attributes or by `module[name]`."""
+
+    def __init__(self, name: str, items: Mapping[str, Item], float64: bool) -> None:
+        self.__name = name
+        self.__functions = {
+            key: Function(item, float64) for key, item in items.items() if item.definition.keyword != "struct"
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str) or name not in self.__functions:
+            hint = suggestion(str(name), self) or f" It has {', '.join(list(self)[::-1][:20])}."
+            raise _NoSuchName(f"{self.__name} has no function or constant {name!r}.{hint}")
+        function = self.__functions[name]
+        return function() if function._item.definition.keyword == "const" else function
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_Module__")):
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__functions)
+
+    def __dir__(self) -> list[str]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        return f"<ricci.lang.Module {self.__name}>"
+
+
+def read(path: str | os.PathLike[str]) -> source.File:
+    try:
+        return source.read(Path(path))
+    except source.Unreadable as reason:
+        raise SourceNotFound(
+            f"Cannot read {printable(str(path))[:200]}: {reason}. Pass the path of a .ri file."
+        ) from None
+
+
+def load(path: str | os.PathLike[str], *, float64: bool = False) -> Module:
+    """Checks a `.ri` file, and raises `CompileError` with every mistake in it.
+
+    With `float64`, the program's f32 is float64, which suits a comparison with finite differences.
+    """
+    if not isinstance(path, str | os.PathLike) or isinstance(os.fspath(path), bytes):
+        raise ArgumentError(f"ricci.lang.load takes a path, but got {describe(path)}. For source, use loads.")
+    if isinstance(path, str) and _LOOKS_LIKE_CODE.search(path) and not os.path.isfile(path):
+        return loads(path, float64=float64)
+    file = read(path)
+    return Module(file.name, program.check(file), bool(float64))
+
+
+def loads(text: str, *, float64: bool = False) -> Module:
+    """Like `load`, for source in a string. Its imports are relative to the working directory."""
+    if not isinstance(text, str):
+        raise ArgumentError(f"ricci.lang.loads takes source as a str, but got {describe(text)}. For a file, use load.")
+    return Module("<source>", program.check(source.File("<source>", text, Path())), bool(float64))
