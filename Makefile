@@ -25,6 +25,7 @@ bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
 	$(BIN)/python bench/reference.py
 	$(BIN)/python bench/parsing.py
+	$(BIN)/python bench/language.py
 
 soak: $(VENV)/.built
 	$(BIN)/python bench/soak.py
@@ -38,7 +39,7 @@ sanitize-gpu: $(VENV)/.developed
 
 fuzz: $(VENV)/.developed
 	$(BIN)/python -m pip install -q atheris
-	for target in read_code run_code strip_comments read_signature read_symbol; do \
+	for target in read_code run_code strip_comments read_signature read_symbol run_program; do \
 		$(BIN)/python tests/fuzz/run.py $$target || exit; done
 
 dist:

@@ -1,5 +1,6 @@
 """Fuzzes one target with Atheris: python tests/fuzz/run.py TARGET [-max_total_time=60 and other libFuzzer flags]"""
 
+import functools
 import random
 import sys
 from pathlib import Path
@@ -12,8 +13,11 @@ with atheris.instrument_imports(include=["ricci"]):
     import ricci.reference.driver  # noqa: F401 (Ricci would import it later, uninstrumented)
 
 
-def mutate_tokens(data, most_bytes, seed):
-    return targets.mutated(data.decode("latin-1"), random.Random(seed)).encode("latin-1")[:most_bytes]
+MUTATORS = {targets.run_code: targets.mutated, targets.run_program: targets.mutated_program}
+
+
+def mutate_tokens(mutator, data, most_bytes, seed):
+    return mutator(data.decode("latin-1"), random.Random(seed)).encode("latin-1")[:most_bytes]
 
 
 def main():
@@ -26,7 +30,7 @@ def main():
     for index, seed in enumerate(targets.SEEDS[target]):
         (corpus / f"seed-{index}").write_bytes(seed)
     flags = ["-timeout=10", "-max_total_time=60", f"-artifact_prefix={corpus}-", *sys.argv[2:]]
-    options = {"custom_mutator": mutate_tokens} if target is targets.run_code else {}
+    options = {"custom_mutator": functools.partial(mutate_tokens, MUTATORS[target])} if target in MUTATORS else {}
     atheris.Setup([sys.argv[0], *flags, str(corpus)], target, **options)
     atheris.Fuzz()
 

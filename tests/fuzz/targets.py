@@ -5,7 +5,17 @@ import re
 import signal
 from pathlib import Path
 
+import numpy as np
+
 import ricci
+from ricci.errors import OutOfRange
+from ricci.lang import calling
+from ricci.lang.checker import calls, program
+from ricci.lang.dims import Kind, Size
+from ricci.lang.evaluate import HELD_AS, Plan
+from ricci.lang.source import File
+from ricci.lang.specialize import flattened, tree_of
+from ricci.lang.types import Shape, Tensor, Tuple, substituted
 from ricci.ptx import source, text
 from ricci.runtime import cutile, cutile_symbols, mangling, signature
 
@@ -78,6 +88,40 @@ def run_code(data):
                 signal.signal(signal.SIGVTALRM, before)
 
 
+def run_program(data):
+    """Checks a program in the language, and runs its functions on zeros. What passes the checker must run."""
+    with contextlib.suppress(ricci.CompileError):
+        for item in program.check(File("fuzzed", text.decode(data), TESTS / "nowhere")).maps[0].values():
+            choices = {Kind.DIMENSION: Size.of(2), Kind.ELEMENT: "f32", Kind.SHAPE: Shape(None, (Size.of(3),))}
+            bindings = {each: choices.get(each.kind, Tuple((Tensor("bf16"),))) for each in item.generics.values()}
+            if item.definition.keyword != "fn":
+                continue
+            compiled = calling.compiled(item, bindings)
+            if any(node.size > 10_000 for node in compiled.nodes):
+                continue
+            zeros = [np.zeros(node.shape, HELD_AS[node.dtype]) for node in compiled.nodes if node.primitive == "input"]
+            with contextlib.suppress(OutOfRange):
+                got = [(each.dtype, each.shape) for each in Plan(compiled).run(zeros)]
+                declared = tree_of(
+                    substituted(item.type, bindings), lambda _, element, shape: [HELD_AS[element], shape]
+                )
+                assert got == [tuple(each) for each in flattened(declared)]
+
+
+def mutated_program(code, chooser):
+    """With a word or two replaced, mostly by one of its kind."""
+    words = re.findall(r"\d+\.\d+|\w+|->|\.\.|[<>=!]=|\S|\n", re.sub("//.*", "", code))
+    for at in chooser.choices(range(len(words)), k=chooser.randint(1, 2)) if words else ():
+        alike = [
+            word
+            for word in words
+            if (word.isidentifier(), word.isupper()) == (words[at].isidentifier(), words[at].isupper())
+        ]
+        other = chooser.choice([*words, *calls.NAMES, *_EDGES])
+        words[at] = chooser.choice(["", other, f"{other} {words[at]}", *[chooser.choice(alike)] * 5])
+    return " ".join(words)
+
+
 def mutated(ptx, chooser):
     """With a few tokens swapped for others of their kind, which mostly still parses and so reaches the engine."""
     tokens = _TOKEN.findall(text.without_comments(ptx))
@@ -97,5 +141,10 @@ SEEDS = {
     strip_comments: [b'a // b "c\n"d // e" /* f\n" */ g / "h'],
     read_signature: [b"f32 a, const bf16* x, bytes[24] s, tensormap m, void const* p", b"array<f32, 2, i64> x, i32 n"],
     read_symbol: [b"_ZN3ops4normIfLi256EEEvPKT_PS1_j", b"_Z1kP6float4PK6__halfS1_", b"add_Kt1_A1f32_1t1_p16_I16"],
+    run_program: [
+        *(path.read_bytes() for path in sorted(TESTS.parent.glob("examples/*.ri"))),
+        *(TESTS.parent / "ricci/lang/prelude.ri").read_bytes().split(b"\n\n"),
+        *re.findall(rb"(?s)```rust(.*?)```", (TESTS.parent / "docs/language.md").read_bytes()),
+    ],
     run_code: [path.read_bytes() for path in SMALL_PTX],
 }

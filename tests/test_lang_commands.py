@@ -1,0 +1,131 @@
+"""`ricci check`, `ricci run`, `ricci emit`, and the examples that use the language."""
+
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support.standin import ROOT, run_python
+
+from ricci import cli
+
+PROGRAM = """struct P<D> { w: f32[D], scales: [bf16; 2] }
+fn apply<B, D>(p: P<D>, x: f32[B, D], by: f32 = 1) -> f32[B] { x @ p.w * f32(p.scales[1]) * by }
+fn total<B, D>(p: P<D>, x: f32[B, D]) -> f32 { sum(apply(p, x)) }
+fn step<B, D>(p: P<D>, x: f32[B, D]) -> (P<D>, f32) { (p - grad(total)(p, x), total(p, x)) }
+fn count<N>() -> i32[N] { iota(N) }
+"""
+X, P = (
+    np.arange(6, dtype="f4").reshape(3, 2),
+    {"w": np.ones(2, "f4"), "scales.0": np.float32(1), "scales.1": np.float32(2)},
+)
+
+
+@pytest.fixture
+def ricci_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "good.ri").write_text(PROGRAM)
+    (tmp_path / "bad.ri").write_text("fn f(x: f32) -> i32 { x }")
+    np.save("x.npy", X)
+    np.savez("p.npz", **P)
+    np.savez("all.npz", x=X, **{f"p.{name}": array for name, array in P.items()})
+    return lambda line: (cli.main(line.split()), *capsys.readouterr())
+
+
+def test_check(ricci_command):
+    assert ricci_command("check good.ri good.ri") == (0, "", "")
+    status, out, error = ricci_command("check bad.ri missing.ri . good.ri")
+    assert (status, out) == (1, "") and "\033" not in error
+    assert re.search(r"(?s)--> bad.ri:1:23.*missing.ri: there is no such file.*it is not a file", error)
+
+
+@pytest.mark.parametrize("plain", ["", "1"])
+def test_colour_on_a_terminal(ricci_command, plain):
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "NO_COLOR": plain, "TERM": "xterm", "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-m", "ricci", "check", "bad.ri"], stderr=theirs, env=environment)
+    assert os.read(ours, 4096).startswith(b"error" if plain else b"\033[1;31merror")
+    os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    "inputs", ["p.npz x.npy 0.5", "by=.5 x=x.npy p=p.npz", "all.npz 0.5", "all.npz:p -o y.npy x.npy 0.5"]
+)
+def test_ways_to_give_inputs(ricci_command, inputs):
+    assert ricci_command(f"run good.ri apply {inputs} -o y.npy") == (0, "", "")
+    assert np.load("y.npy").tolist() == [1, 5, 9]
+
+
+def test_a_result_can_be_the_next_input(ricci_command):
+    assert ricci_command("run good.ri step all.npz -o next.npz")[0] == 0
+    with np.load("next.npz") as saved:
+        assert {name: saved[name].tolist() for name in saved} == {
+            "0.w": [-11, -17],
+            "0.scales.0": 1,
+            "0.scales.1": -13,
+            "1": 30,
+        }
+    assert ricci_command("run good.ri total next.npz:0 x.npy") == (0, "result: float32 = 2847.0\n", "")
+    assert ricci_command("run good.ri count --dim N=3") == (0, "result: int32[3] = [0 1 2]\n", "")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run good.ri aply", "Did you mean 'apply'"),
+        ("run bad.ri f 1", "bad.ri:1:23"),
+        ("run good.ri apply p.npz", "needs x too"),
+        ("run good.ri apply p.npz y.npy", "Cannot read y.npy: No such file"),
+        ("run good.ri apply p.npz good.ri", "not a whole file of plain arrays"),
+        ("run good.ri apply all.npz:q", "has no 'q'"),
+        ("run good.ri apply all.npz x=x.npy", "given twice"),
+        ("run good.ri apply all.npz 1 2", "no parameter left"),
+        ("run good.ri apply all.npz bye=1", "Did you mean 'by'"),
+        ("run good.ri apply all.npz --dim B=4", r"B is 4, from dims"),
+        ("run good.ri step all.npz -o next.npy", "Name a .npz file"),
+        ("run good.ri apply all.npz -o nowhere/y.npy", "Cannot write"),
+        ("run good.ri count", "Add --dim N=SIZE"),
+        ("emit good.ri step --dim B=2", "Add --dim D=SIZE"),
+        ("emit good.ri step --dim B", "like B=128"),
+        ("emit good.ri relu", "Call it from a function that gives it"),
+    ],
+)
+def test_refusals(ricci_command, line, words):
+    status, out, error = ricci_command(line)
+    assert (status, out) == (1, "") and words in error
+
+
+def test_emit_shows_each_pass(ricci_command):
+    def after(name):
+        status, out, _ = ricci_command(f"emit good.ri step --dim B=128 --dim D=7 --after {name}")
+        assert status == 0
+        return out
+
+    assert after("parse").startswith("Definition fn step\n  Name B\n")
+    assert re.search(r"%\d+: f32 = call total<B = B, D = D>|total<D = D, B = B>", after("check"))
+    assert re.search(r"f32\[7\] = gradient %\d+ %\d+ +// good.ri:4:60", after("specialize"))
+    assert " = gradient" not in after("differentiate")
+    assert [after(name).count("= matmul") for name in ("specialize", "differentiate", "simplify")] == [2, 3, 2]
+    assert ricci_command("emit good.ri step --dim B=128,D=7")[1] == after("simplify")
+
+
+def example(*arguments):
+    result = run_python(ROOT / "examples" / arguments[0], *arguments[1:], library=None, RICCI_DEVICE="cpu")
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_mlp_learns_the_digits():
+    pytest.importorskip("sklearn")
+    assert float(re.findall(r"test accuracy (.*)%", example("mlp.py"))[-1]) >= 95
+
+
+def test_the_gpt_learns_a_text_and_goes_on_with_it(tmp_path):
+    (tmp_path / "text").write_text("one café, two teas; " * 40, "utf-8")
+    assert example("gpt.py", tmp_path / "text", "--steps", 150, "--sample", 28).endswith(
+        "one café, two teas; " * 3 + "\n"
+    )
+    assert "step 2: loss" in example("gpt.py", "--steps", 2, "--sample", 2)

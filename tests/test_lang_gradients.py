@@ -1,0 +1,185 @@
+"""Gradients against finite differences, and whole programs against PyTorch."""
+
+import random
+import runpy
+
+import numpy as np
+import pytest
+from support.lang import assert_close, each, on_host
+from support.random_programs import RandomProgram
+from support.standin import ROOT
+
+import ricci.lang
+from ricci.lang import differentiate
+
+pytestmark = pytest.mark.usefixtures("reference")
+
+# Of x: f32[3, 4], whose elements are distinct and from 0.5 to 2.
+EXPRESSIONS = [
+    *(f"{name}(x - 1.25)" for name in ("exp", "tanh", "sin", "cos", "abs", "relu", "gelu", "sigmoid", "-")),
+    *(f"{name}(x)" for name in ("log", "sqrt", "softmax", "log_softmax", "normalize", "transpose", "f32")),
+    *(f"x[0] {operator} x[:, 1:2]" for operator in "+-*/%"),
+    *(f"x[1, 1] {operator} x" for operator in "+-*/"),
+    *(f"{name}(x[0], x[1:3])" for name in ("maximum", "minimum", "pow")),
+    *(f"pow(x, {power})" for power in (0, 1, 2, 3, -1.5)),
+    *(f"{name}(x{axis})" for name in ("sum", "mean", "max", "min") for axis in ("", ", 0", ", -1, true")),
+    "where(x > 1, x[0], x * x)",
+    "x[1] + zeros([2, 4])",
+    "reshape(x, [3, 2, 2])",
+    "transpose(reshape(x, [3, 2, 2]), [1, 2, 0])",
+    "x[:, 0:3] * x[:, 1:4] + x[:, 3:]",
+    "stack([x[0], x[2], x[0]], axis = 1)",
+    "concat([x, x[:, 1:2]], axis = 1)",
+    "x @ transpose(x)",
+    "x @ x[0]",
+    "x[:, 0] @ x",
+    "reshape(x, [3, 1, 2, 2]) @ reshape(x, [1, 3, 2, 2])",
+    "gather(x, iota(5) % 2)",
+    "gather(x, reshape(iota(6) % 4, [2, 3]), axis = 1)",
+    "pick(x, 3 - iota(3))",
+    "cross_entropy(x, iota(3))",
+    "layernorm(x, x[0], x[1])",
+    "causal_attention(x, x * x, x[:, 0:2])",
+    "for i in 0..3 with h = x[0] { tanh(h * x[i]) }",
+]
+
+
+def program(expression):
+    return f"""
+    fn value(x: f32[3, 4]) -> f32 {{ sum(sin({expression})) }}
+    fn first(x: f32[3, 4]) -> f32[3, 4] {{ grad(value)(x) }}
+    fn along(x: f32[3, 4], v: f32[3, 4]) -> f32 {{ sum(first(x) * v) }}
+    fn second(x: f32[3, 4], v: f32[3, 4]) -> f32[3, 4] {{ grad(along)(x, v) }}"""
+
+
+def finite_differences(function, x, step=1e-6):
+    steps = step * np.eye(x.size).reshape(x.size, *x.shape)
+    return np.reshape([(function(x + h).numpy() - function(x - h).numpy()) / (2 * step) for h in steps], x.shape)
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_first_and_second_derivatives_match_finite_differences(expression):
+    module, rng = ricci.lang.loads(program(expression), float64=True), np.random.default_rng(0)
+    x, v = rng.uniform(0.5, 2, (2, 3, 4))
+    assert_close(module.first(x), finite_differences(module.value, x), 1e-7)
+    assert_close(module.second(x, v), finite_differences(lambda x: module.along(x, v), x), 1e-6)
+
+
+def test_those_expressions_reach_every_rule(monkeypatch):
+    reached, rule = set(), differentiate._pulled_back
+    monkeypatch.setattr(differentiate, "_pulled_back", lambda *args: reached.add(args[1].function) or rule(*args))
+    for expression in EXPRESSIONS:
+        ricci.lang.loads(program(expression), float64=True).second(np.ones((3, 4)), np.ones((3, 4)))
+    assert reached >= {
+        *differentiate._MAPS,
+        "broadcast",
+        "reshape",
+        "transpose",
+        "reduce",
+        "matmul",
+        "gather",
+        "scatter",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("grad(grad(grad(cube)))(x)", 6),
+        ("grad(times)(x, x)", 3),  # only the first argument varies
+        ("grad(slope_times)(x)", 6),  # an inner gradient does not see the outer one's variable
+        ("grad(stopped)(x)", 3),
+        ("grad(grad(stopped))(x)", 0),
+        ("grad(through_integers)(x)", 3),
+        ("grad(through_bf16)(x)", 6),
+        ("grad(relu)(0)", 0),
+        ("grad(maximum)(x, x)", 0.5),
+        ("grad(max)(stack([x, x, x - 1]))[0]", 0.5),
+        ("grad(pow)(0, 0) + grad(pow)(0, 2)", 0),
+        ("grad(sigmoid)(-200) + grad(sigmoid)(200) + grad(sigmoid)(0)", 0.25),
+        ("sum(grad(first_of)((x, [x, x])))", 1),
+    ],
+)
+def test_fine_points(text, expected):
+    module = ricci.lang.loads(f"""
+    fn cube(x: f32) -> f32 {{ x * x * x }}
+    fn times(x: f32, y: f32) -> f32 {{ x * y }}
+    fn slope_times(x: f32) -> f32 {{ x * grad(times)(x, x) }}
+    fn stopped(x: f32) -> f32 {{ x * stop_grad(x) }}
+    fn through_integers(x: f32) -> f32 {{ x * f32(i32(x)) }}
+    fn through_bf16(x: f32) -> bf16 {{ bf16(x) * bf16(x) }}
+    fn first_of(t: (f32, [f32; 2])) -> f32 {{ t.0 }}
+    fn f(x: f32) -> f32 {{ {text} }}""")
+    assert module.f(3.0).numpy() == expected
+
+
+def in_torch(torch, tree):
+    return each(lambda array: torch.tensor(array, requires_grad=True), tree)
+
+
+def with_gradient(name):
+    """An example's program, with a function for the gradient of its loss."""
+    signature = {
+        "mlp": "<B, D, H, C>(p: Params<D, H, C>, x: f32[B, D], y: i32[B]) -> (f32, Params<D, H, C>)",
+        "gpt": "<B, V, T, L, H, K>(p: Gpt<V, T, L, H, K>, x: i32[B, T], y: i32[B, T]) -> (f32, Gpt<V, T, L, H, K>)",
+    }[name]
+    source = f'import "{ROOT}/examples/{name}.ri"; fn both{signature} {{ value_and_grad(loss)(p, x, y) }}'
+    return ricci.lang.loads(source), runpy.run_path(str(ROOT / f"examples/{name}.py"))["initial"]
+
+
+def assert_same_gradients(got, loss, tensors):
+    def compare(ours, theirs):
+        assert np.abs(ours - theirs.grad.numpy()).max() <= 1e-4 * theirs.grad.abs().max().item()
+
+    loss.backward()
+    assert got[0].numpy() == pytest.approx(loss.item(), 1e-5)
+    each(compare, on_host(got[1]), tensors)
+
+
+def test_the_mlp_matches_pytorch(torch):
+    (module, initial), rng = with_gradient("mlp"), np.random.default_rng(0)
+    p, x, y = initial(rng, 64, 256, 10), rng.random((33, 64), "f4"), rng.integers(0, 10, 33, "i4")
+    t = in_torch(torch, p)
+    logits = torch.relu(torch.tensor(x) @ t["w1"] + t["b1"]) @ t["w2"] + t["b2"]
+    assert_same_gradients(module.both(p, x, y), torch.nn.functional.cross_entropy(logits, torch.tensor(y).long()), t)
+
+
+def gpt_loss(torch, p, x, y):
+    nn = torch.nn.functional
+
+    def norm(n, h):
+        return nn.layer_norm(h, h.shape[-1:], n["gain"], n["bias"])
+
+    h = nn.embedding(torch.tensor(x), p["characters"]) + p["positions"]
+    for layer in p["layers"]:
+        parts = (norm(layer["before_attention"], h) @ layer["qkv"]).chunk(3, -1)
+        heads = nn.scaled_dot_product_attention(
+            *(z.unflatten(-1, (4, -1)).transpose(1, 2) for z in parts), is_causal=True
+        )
+        h = h + heads.transpose(1, 2).flatten(2) @ layer["out"]
+        h = h + nn.gelu(norm(layer["before_mlp"], h) @ layer["up"], approximate="tanh") @ layer["down"]
+    return nn.cross_entropy((norm(p["last"], h) @ p["head"]).flatten(0, 1), torch.tensor(y).flatten().long())
+
+
+def test_the_gpt_and_adam_match_pytorch(torch):
+    (module, initial), rng = with_gradient("gpt"), np.random.default_rng(0)
+    p = each(lambda array: array + rng.normal(0, 0.2, array.shape).astype("f4"), initial(rng, 29, 11, 3, 24))
+    (x, y), t, tensors = rng.integers(0, 29, (2, 5, 11), "i4"), in_torch(torch, p), []
+    assert_same_gradients(module.both(p, x, y, dims={"H": 4}), gpt_loss(torch, t, x, y), t)
+    each(tensors.append, t)
+    optimizer, state = torch.optim.Adam(tensors, 3e-3), module.adam_init(p)
+    for _ in range(20):
+        p, state, ours = module.step(p, state, x, y, 3e-3, dims={"H": 4})
+        optimizer.zero_grad()
+        (theirs := gpt_loss(torch, t, x, y)).backward()
+        optimizer.step()
+        assert ours.numpy() == pytest.approx(theirs.item(), 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_programs_match_pytorch(torch, seed):
+    made = RandomProgram(random.Random(seed), torch)
+    value, gradients = ricci.lang.loads(made.source, float64=True).both([each.detach() for each in made.inputs])
+    assert_close(value, made.loss.item(), 1e-9)
+    wanted = torch.autograd.grad(made.loss, made.inputs, materialize_grads=True)
+    assert_close(gradients, [each.numpy() for each in wanted], 1e-8)
