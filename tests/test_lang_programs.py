@@ -153,6 +153,12 @@ def test_a_temporary_is_not_written_over_while_a_view_of_it_is_needed(reference)
         assert_close(module.f(x), (2 * x + 3 * x.T + 5, np.arange(9).reshape(3, 3), np.arange(9) + 1, [0, 2, 4]))
 
 
+@pytest.mark.filterwarnings("error")
+def test_clamping_a_temporary_gives_no_warning(reference):
+    module = ricci.lang.loads("fn f<..S>(x: f32[..S]) -> f32[..S] { minimum(maximum(2 * x, -1), 1) }")
+    assert_close(module.f(X), np.clip(2 * X, -1, 1))
+
+
 def test_a_type_generic_takes_any_tree_and_adam_keeps_f32_moments(reference):
     module = ricci.lang.loads("")
     p = {"z": [np.ones(2, bfloat16), (np.float32(1),)], "a": 1.0}

@@ -69,6 +69,14 @@ def _is_plain(node: Node) -> bool:
     return node.primitive == "map" and not is_special
 
 
+def _in_place(function: str) -> Kernel:
+    """Takes the array to write over after the operands."""
+    ufunc = _ufunc(function)
+    if function in ("maximum", "minimum"):  # NumPy deprecates a third positional argument for these
+        return lambda a, b, out: ufunc(a, b, out=out)
+    return ufunc
+
+
 def _map(node: Node) -> Kernel:
     if _is_plain(node):
         return _ufunc(node.function)
@@ -196,7 +204,8 @@ class Plan:
             if node not in kept:
                 reads = [place[x] for x in (*node.inputs, spare.get(node)) if x]
                 done_with = [place[x] for x in node.inputs if last_reader[x] is node]
-                self.tasks.append(_Task(place[node], _kernel(node), _reader(reads), done_with))
+                kernel = _in_place(node.function) if node in spare else _kernel(node)
+                self.tasks.append(_Task(place[node], kernel, _reader(reads), done_with))
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The results may be views, also of the inputs."""
