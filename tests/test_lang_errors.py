@@ -269,6 +269,7 @@ OTHER_MISTAKES = [
     ("fn f<T>(x: T) -> f32 { mean(§x) }", "Give it a shape"),
     ("fn f<..S, N>(x: f32[..S, N]) -> f32 { sum(sum(x, axis = §0)) }", "count from the end"),
     ("fn f(x: i32 = §0.5) -> i32 { x }", "expected i32, found f32"),
+    (body("mean(§max(1 - x, 0))"), "write `axis = ...`"),
     ('import §"nowhere.ri";', "there is no such file"),
 ]
 

@@ -22,7 +22,11 @@ EXPRESSIONS = [
     *(f"x[1, 1] {operator} x" for operator in "+-*/"),
     *(f"{name}(x[0], x[1:3])" for name in ("maximum", "minimum", "pow")),
     *(f"pow(x, {power})" for power in (0, 1, 2, 3, -1.5)),
-    *(f"{name}(x{axis})" for name in ("sum", "mean", "max", "min") for axis in ("", ", 0", ", -1, true")),
+    *(
+        f"{name}(x{axis})"
+        for name in ("sum", "mean", "max", "min")
+        for axis in ("", ", axis = 0", ", axis = -1, keepdims = true")
+    ),
     "where(x > 1, x[0], x * x)",
     "x[1] + zeros([2, 4])",
     "reshape(x, [3, 2, 2])",

@@ -83,10 +83,10 @@ def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
         return elementwise.apply(context, name, f"`{name}`", operands, callee.span, expected)
     if name in _BUILT_IN:
         handler, parameters = _BUILT_IN[name]
-        if name in ("max", "min") and len(node.arguments) == 2 and _is_tensor(context, node.arguments[1]):
-            raise Problem(
-                f"`{name}` reduces one tensor", callee.span, f"For the larger or smaller of two, use `{name}imum`."
-            )
+        # `max(x, 0)` reads as a clamp, and as an axis it would often pass the checker.
+        if name in ("max", "min") and len(node.arguments) > 1 and not node.arguments[1].name:
+            hint = f"For the larger or smaller of two, use `{name}imum`. To give an axis, write `axis = ...`."
+            raise Problem(f"`{name}` reduces one tensor", callee.span, hint)
         return handler(context, name, node.span, **_given(node, callee, parameters))
     if name in _GRADIENTS:
         raise Problem(f"`{name}(f)` must be called at once", node.span, f"Write `{name}(f)(x)`.")
@@ -94,13 +94,6 @@ def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
         raise Problem(f"`{name}` is a struct", callee.span, f"Make one with `{name} {{ field: value }}`.")
     hint = _ELSEWHERE.get(name) or nearest(name, [*context.names_of("fn"), *NAMES], "Define it, or `import` its file.")
     raise Problem(f"there is no function `{name}`", callee.span, hint)
-
-
-def _is_tensor(context: Context, argument: syntax.Argument) -> bool:
-    if argument.name or isinstance(argument.value, syntax.ListOf | syntax.TupleOf):
-        return False
-    argument.value = Checked(argument.span, value := context.check(argument.value))
-    return not isinstance(value.type, types.Literal) or value.type.is_float
 
 
 def use(context: Context, item: Item, arguments: list[Value], bindings: types.Bindings, span: Span) -> Value:
