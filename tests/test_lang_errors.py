@@ -279,6 +279,14 @@ def test_other_mistakes(source, words):
     assert words in errors_of(source)
 
 
+@pytest.mark.parametrize(
+    "call",
+    ["sigmoid(1)", "gelu(i)", "softmax(i)", "log_softmax(i)", "layernorm(i, i, i)", "adam(i, i, adam_init(i), s).0"],
+)
+def test_the_prelude_does_not_truncate_to_integers(call):
+    assert "needs floats" in errors_of(body(f"sum(f32(§{call}))"))
+
+
 def test_several_errors_are_reported_once_each():
     text = errors_of("""struct P { a: §f23, b: f32[§M] }
 fn uses(p: P) -> f32 { p.nothing }
