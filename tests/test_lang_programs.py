@@ -170,6 +170,14 @@ def test_a_type_generic_takes_any_tree_and_adam_keeps_f32_moments(reference):
     assert (type(p["z"]), type(p["z"][1])) == (list, tuple)
 
 
+def test_a_cast_of_a_type_generic_may_come_before_it(reference):
+    module = ricci.lang.loads("""fn update<P>(state: Adam<P>, p: P) -> P { adam(p, p, state, 0.25).0 }
+        fn add<P>(wide: f32(P), p: P) -> P { P(wide) + p }
+        fn twice(x: bf16[2]) -> bf16[2] { add(f32(x), x) }""")
+    p = np.ones(2, bfloat16)
+    assert_close((module.update(module.adam_init(p), p), module.twice(p)), ([0.75] * 2, [2] * 2))
+
+
 def test_imports_and_constants(reference, tmp_path, monkeypatch):
     (tmp_path / "lib").mkdir()
     files = {

@@ -55,10 +55,13 @@ class Inference:
         self.bindings = dict(given)
         self.sources: dict[Variable, int] = {}  # the pair that fixed each
         self._equations: list[tuple[Size, Size, int]] = []
+        self._casts: list[tuple[Variable, Bound, int]] = []
         # A literal decides a type only where nothing else does, and a float does so before an integer.
         order = [1 + (not actual.is_float) if isinstance(actual, Literal) else 0 for _, actual in pairs]
         for source in sorted(range(len(pairs)), key=order.__getitem__):
             self._match(pairs[source][0], default(pairs[source][1]), source)
+        for cast in self._casts:  # `f32(P)` hides P's elements, so it decides P only where nothing else does
+            self._bind(*cast)
         while sum(self._solve(*equation) for equation in self._equations):
             pass
 
@@ -73,6 +76,8 @@ class Inference:
         pairs: Iterable[tuple[Bound, Bound]] = ()
         if isinstance(pattern, Size) and isinstance(actual, Size):
             self._equations.append((pattern, actual, source))
+        elif isinstance(pattern, Opaque) and pattern.element:
+            self._casts.append((pattern.variable, actual, source))
         elif isinstance(pattern, Variable | Opaque):
             self._bind(pattern.variable if isinstance(pattern, Opaque) else pattern, actual, source)
         elif isinstance(pattern, Shape) and isinstance(actual, Shape):
