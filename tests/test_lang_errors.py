@@ -270,6 +270,8 @@ OTHER_MISTAKES = [
     ("fn f<..S, N>(x: f32[..S, N]) -> f32 { sum(sum(x, axis = §0)) }", "count from the end"),
     ("fn f(x: i32 = §0.5) -> i32 { x }", "expected i32, found f32"),
     (body("mean(§max(1 - x, 0))"), "write `axis = ...`"),
+    ("fn f<N>(x: f32[N], w: f32[3] = §1) -> f32 { 0 }", "expected f32[3], found i32"),
+    ("fn e<T>(x: T) -> T { exp(x) }\nfn f(x: i32 = §e(1)) -> i32 { x }", "`e` needs floats"),
     ('import §"nowhere.ri";', "there is no such file"),
 ]
 

@@ -178,6 +178,14 @@ def test_a_cast_of_a_type_generic_may_come_before_it(reference):
     assert_close((module.update(module.adam_init(p), p), module.twice(p)), ([0.75] * 2, [2] * 2))
 
 
+def test_defaults(reference):
+    module = ricci.lang.loads("""fn f<E, N>(s: E = 2, x: E[N] = zeros([2]), t: (f32, bf16) = (0, 1)) -> (E[N], bf16) {
+            (x + s, t.1)
+        }
+        fn g() -> (f32[2], bf16) { f() }""")
+    assert_close([module.f(), module.g()], [([2, 2], 1)] * 2)
+
+
 def test_imports_and_constants(reference, tmp_path, monkeypatch):
     (tmp_path / "lib").mkdir()
     files = {

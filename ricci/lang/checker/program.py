@@ -48,6 +48,7 @@ class _Program:
             if item.is_declared and item.definition.keyword == "fn":
                 with self.reporting(item.definition.span):
                     self.define(item)
+        items += [each.default for item in items for each in item.parameters if each.default]
         for item in self.in_order(items, lambda item: ((use.callee, use.span) for use in item.uses)):
             with self.reporting(item.definition.span):
                 self.pass_on_needs(item)
@@ -156,9 +157,9 @@ class _Program:
                 name = member.pattern.name
                 if name in parameters or (name in item.generics and definition.keyword == "fn"):
                     raise Problem(f"`{name}` is declared twice", member.pattern.span, "Choose another name.")
-                parameters[name] = Parameter(
-                    name, checker.type_at(member.type), member.span, self.default(member, item)
-                )
+                type = checker.type_at(member.type)
+                default = self.default(member.value, type, item) if member.value else None
+                parameters[name] = Parameter(name, type, member.span, default)
         item.parameters = list(parameters.values())
         if definition.type:
             item.type = checker.type_at(definition.type)
@@ -169,24 +170,20 @@ class _Program:
             arguments = tuple(map(_as_argument, item.generics.values()))
             item.type = types.Struct(item.name, definition.span, arguments, tuple(parameters), fields, spans)
 
-    def default(self, member: syntax.Binding, owner: Item) -> Item | None:
-        if member.value is None:
-            return None
-        item = Item(syntax.Definition(member.span, "const", f"{owner.name}'s default", [], [], None, member.value))
-        self.define_constant(item)
-        assert member.type
-        type = self.checker(owner).type_at(member.type)
-        if not owner.generics or types.is_scalar(type):
-            given = inference.Inference(owner.generics.values(), {}, [(type, item.type)])
-            if found := given.difference(type, item.type):
-                raise Problem(str(found), member.value.span, "Change the default, or the parameter's type.")
+    def default(self, value: syntax.Node, type: types.Type, owner: Item) -> Item:
+        item = Item(syntax.Definition(value.span, "const", f"{owner.name}'s default", [], [], None, value))
+        is_generic = any(isinstance(each, Variable) for each in inference.elements_of(type))
+        self.define_constant(item, None if is_generic else type)
+        given = inference.Inference(owner.generics.values(), {}, [(type, item.type)])
+        if found := given.difference(type, item.type):
+            raise Problem(str(found), value.span, "Change the default, or the parameter's type.")
         return item
 
-    def define_constant(self, item: Item) -> None:
+    def define_constant(self, item: Item, expected: types.Type | None = None) -> None:
         definition, checker = item.definition, self.checker(item)
         assert definition.body
         type = checker.type_at(definition.type) if definition.type else None
-        value = checker.check(definition.body, type)
+        value = checker.check(definition.body, type or expected)
         if type and definition.type:
             value = checker.conform(value, type, ("the type is declared here", definition.type.span))
         item.type, item.result = value.type, checker.slot_of(value)
