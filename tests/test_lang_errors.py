@@ -272,6 +272,7 @@ OTHER_MISTAKES = [
     (body("mean(§max(1 - x, 0))"), "write `axis = ...`"),
     ("fn f<N>(x: f32[N], w: f32[3] = §1) -> f32 { 0 }", "expected f32[3], found i32"),
     ("fn e<T>(x: T) -> T { exp(x) }\nfn f(x: i32 = §e(1)) -> i32 { x }", "`e` needs floats"),
+    (body("sum(reshape(x, §[3, -1]))"), "f32[N] to [3, -1]: N is not a multiple of 3"),
     ('import §"nowhere.ri";', "there is no such file"),
 ]
 
@@ -394,6 +395,10 @@ def test_limits_that_depend_on_sizes_are_located_too(reference, text, words):
     function = ricci.lang.loads(f"fn f<N>(x: f32) -> f32 {{ {text} }}").f
     assert words in refuses(lambda: function(1.0, dims={"N": 10**9}))
     assert function(1.0, dims={"N": 3}).shape == ()
+
+
+def test_a_shape_is_checked_once():
+    ricci.lang.loads(f"fn f(x: f32) -> f32[1] {{ {'reshape(x, [{ let y = ' * 30}x{'; 1 }])' * 30} }}")
 
 
 def test_long_programs_are_not_deep(reference):

@@ -121,11 +121,16 @@ def _regroups(before: list[Size], after: list[Size]) -> tuple[list[Size], list[S
 def reshape(context: Context, name: str, span: Span, x: Node, shape: Node) -> Value:
     value, type = context.tensor(x, "`reshape`")
     pack, items = notation.pack_and_rest(context, notation.shape_items(shape))
-    rest = next((item for item in items if notation.size_of(context, item, "a dimension") == -ONE), None)
-    dims = [ONE if item is rest else notation.dimension_of(context, item) for item in items]
+    sizes = [notation.size_of(context, item, "a dimension") for item in items]
+    rest = sizes.index(-ONE) if -ONE in sizes else None
+    dims = [ONE if at == rest else notation.as_dimension(size, items[at]) for at, size in enumerate(sizes)]
     Tensor(type.element, Shape(pack, tuple(dims)))  # which checks the limits
-    if rest:
-        dims[items.index(rest)] = product(type.shape.dims).over(product(dims)) or ONE
+    if rest is not None:
+        whole, others = product(type.shape.dims), product(dims)
+        if (quotient := whole.over(others)) is None:
+            message = f"cannot reshape {type} to [{', '.join(map(str, sizes))}]: {whole} is not a multiple of {others}"
+            raise Problem(message, shape.span, "It must be one for all sizes.", [value.note("it")])
+        dims[rest] = quotient
     result = Tensor(type.element, Shape(pack, tuple(dims)))
     message, notes = f"cannot reshape {type} to {result}", [value.note("it")]
     if pack is not type.shape.pack:

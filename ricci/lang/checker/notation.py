@@ -48,7 +48,10 @@ def integer_of(context: Context, node: syntax.Node, what: str) -> int:
 
 
 def dimension_of(context: Context, node: syntax.Node) -> Size:
-    size = size_of(context, node, "a dimension")
+    return as_dimension(size_of(context, node, "a dimension"), node)
+
+
+def as_dimension(size: Size, node: syntax.Node) -> Size:
     if not size.is_dimension:
         hint = "A dimension is a positive integer times generics, like `3*H*K`."
         raise Problem(f"{size} is not a dimension", node.span, hint)
