@@ -1,5 +1,6 @@
 """What the checker refuses, where, and in what words."""
 
+import inspect
 import pickle
 import random
 import re
@@ -348,6 +349,17 @@ def test_each_kind_of_nesting_works_up_to_its_limit(reference, before, after):
     assert deepest >= 32
     assert load(deepest).f(0.5).shape == ()
     assert "nested more than 100 deep" in refuses(load, 20_000)
+
+
+@pytest.mark.parametrize("around", ["sum(x, axis = @)", "transpose(x, @)", "g<N = @>(x)", "S<N = @> { x }", "[x, @]"])
+def test_nesting_leaves_room_for_the_callers_stack(around):
+    before, after = around.split("@")
+    source = f"struct S<N> {{ x: f32[N] }} fn g<N>(x: f32[1]) -> f32[1] {{ {before * 98}0{after * 98} }}"
+
+    def load(frames):
+        return load(frames - 1) if frames else ricci.lang.loads(source)
+
+    assert refuses(load, 200 - len(inspect.stack(0)))
 
 
 def refuses(function, *args):

@@ -41,6 +41,7 @@ class Context(abc.ABC):
         self.locals: ChainMap[str, Value | None] = ChainMap()  # None where the binding had a mistake
         self.steps = item.steps
         self.slots = len(item.parameters)
+        self.depth = 0  # of the expression that is being checked
 
     @abc.abstractmethod
     def check(self, node: syntax.Node, expected: Type | None = None) -> Value:

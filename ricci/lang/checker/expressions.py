@@ -18,8 +18,6 @@ _WORDS = ("true", "false", "inf")
 
 
 class Checker(Context):
-    depth = 0
-
     def check(self, node: Node, expected: Type | None = None) -> Value:
         self.depth += 1
         try:

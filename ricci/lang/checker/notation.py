@@ -30,7 +30,11 @@ def generic_named(context: Context, node: syntax.Node | None) -> Variable | None
 
 
 def size_of(context: Context, node: syntax.Node, what: str) -> Size:
-    value = context.check(node)
+    context.depth += 1  # a size counts twice, as it takes twice the stack to reach one
+    try:
+        value = context.check(node)
+    finally:
+        context.depth -= 1
     if isinstance(value.type, Literal) and value.type.exact:
         return value.type.exact
     if isinstance(value.type, Literal):
