@@ -10,7 +10,7 @@ from fuzz import targets
 from support.lang import errors_of
 
 import ricci.lang
-from ricci.lang import limits
+from ricci.lang import diagnostics, limits
 
 HEADS = "fn f<B, T, H, K>"
 LAYER = "struct L<D> { w: f32[D, 4*D] }\n"
@@ -302,6 +302,14 @@ fn f<B>(x: f32[B, 3], y: f32[B]) -> f32 {
 }
 fn g(x: f32) -> i32 { §x }""")
     assert text.endswith("6 errors.")
+
+
+def test_names_are_suggested_only_for_the_errors_that_are_shown(monkeypatch):
+    searches = []
+    monkeypatch.setattr(diagnostics, "suggestion", lambda wrong, names: searches.append(wrong) or "")
+    lets = "let a = valeu; let b = fucn(s); let c = p.wieght; let d: Typo = s;" * 100
+    assert "400 errors, of which these are the first 50" in refuses(ricci.lang.loads, body(lets + "s"))
+    assert len(searches) == 50
 
 
 def test_parsing_goes_on_after_a_mistake():

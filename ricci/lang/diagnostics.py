@@ -11,7 +11,8 @@ from ricci.lang import limits
 from ricci.lang.source import Span
 
 Note = tuple[str, Span]
-_MOST_SHOWN, _LINE_WIDTH, _MESSAGE_WIDTH = 50, 160, 600
+MOST_SHOWN = 50
+_LINE_WIDTH, _MESSAGE_WIDTH = 160, 600
 _RED, _GREEN, _BLUE, _BOLD = "1;31", "1;32", "1;34", "1"
 
 
@@ -38,9 +39,9 @@ class ProgramError(CompileError):
         self.log = str(self)
 
     def text(self, coloured: bool) -> str:
-        reports = [_render(problem, coloured) for problem in self.problems[:_MOST_SHOWN]]
+        reports = [_render(problem, coloured) for problem in self.problems[:MOST_SHOWN]]
         if len(self.problems) > 1:
-            cut = f", of which these are the first {_MOST_SHOWN}" if len(self.problems) > _MOST_SHOWN else ""
+            cut = f", of which these are the first {MOST_SHOWN}" if len(self.problems) > MOST_SHOWN else ""
             reports.append(f"{counted(len(self.problems), 'error')}{cut}.")
         return "\n\n".join(reports)
 

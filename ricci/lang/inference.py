@@ -96,7 +96,7 @@ class Inference:
         open = [variable for variable in pattern.variables if variable in self.unknown]
         if len(set(open)) != 1:
             return False
-        power = actual.over(pattern.substituted({**self.bindings, open[0]: ONE}))
+        power = actual.over(pattern.substituted(self.bindings).substituted({open[0]: ONE}))
         if power is None:
             return False
         ((variables, factor),) = power.terms

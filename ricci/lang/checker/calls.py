@@ -9,7 +9,7 @@ from ricci.lang import inference, syntax, types
 from ricci.lang.checked import Item, Use
 from ricci.lang.checker import axes, elementwise, hints, indexing, notation
 from ricci.lang.checker.context import Checked, Context, Value, arguments_by_name
-from ricci.lang.diagnostics import Problem, nearest
+from ricci.lang.diagnostics import Problem
 from ricci.lang.dims import Kind, Need, Variable
 from ricci.lang.source import Span
 from ricci.lang.syntax import Node
@@ -92,8 +92,8 @@ def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
         raise Problem(f"`{name}(f)` must be called at once", node.span, f"Write `{name}(f)(x)`.")
     if item and item.definition.keyword == "struct":
         raise Problem(f"`{name}` is a struct", callee.span, f"Make one with `{name} {{ field: value }}`.")
-    hint = _ELSEWHERE.get(name) or nearest(name, [*context.names_of("fn"), *NAMES], "Define it, or `import` its file.")
-    raise Problem(f"there is no function `{name}`", callee.span, hint)
+    hint = context.nearest(name, context.names_of("fn"), NAMES, otherwise="Define it, or `import` its file.")
+    raise Problem(f"there is no function `{name}`", callee.span, _ELSEWHERE.get(name, hint))
 
 
 def use(context: Context, item: Item, arguments: list[Value], bindings: types.Bindings, span: Span) -> Value:
@@ -170,7 +170,8 @@ def _hint(found: inference.Difference, solved: inference.Inference) -> str:
 def _without_generics(type: Type, item: Item, explicit: types.Bindings) -> Type | None:
     """What guides the literals in an argument, if its element types are known before the other arguments."""
     type = types.substituted(type, explicit)
-    return None if any(each in item.generics.values() for each in inference.elements_of(type)) else type
+    variables = (each for each in inference.elements_of(type) if isinstance(each, Variable))
+    return None if any(item.generics.get(each.name) is each for each in variables) else type
 
 
 def _gradient(context: Context, node: syntax.Call, function: Node, name: str) -> Value:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ricci._wording import counted
 from ricci.lang import inference, limits, syntax
 from ricci.lang.checked import Item, Step
 from ricci.lang.checker import hints
-from ricci.lang.diagnostics import AlreadyReported, Note, Problem, nearest
+from ricci.lang.diagnostics import MOST_SHOWN, AlreadyReported, Note, Problem, nearest
 from ricci.lang.dims import Need, Variable
 from ricci.lang.source import Span
 from ricci.lang.types import Literal, Tensor, Type
@@ -68,8 +69,12 @@ class Context(abc.ABC):
             raise AlreadyReported
         return item
 
-    def names_of(self, keyword: str) -> list[str]:
-        return [name for name, item in self.scope.items() if item.definition.keyword == keyword]
+    def names_of(self, keyword: str) -> Iterator[str]:
+        return (name for name, item in self.scope.items() if item.definition.keyword == keyword)
+
+    def nearest(self, wrong: str, *choices: Iterable[str], otherwise: str) -> str:
+        """Gives up after as many mistakes as are shown, since each search reads every name."""
+        return nearest(wrong, itertools.chain(*choices), otherwise) if len(self.problems) < MOST_SHOWN else otherwise
 
     def settled(self, value: Value, expected: Type | None = None) -> Value:
         """Gives a literal the expected type if it can have it, and otherwise f32 or i32."""
@@ -122,7 +127,7 @@ def arguments_by_name(
 ) -> dict[str, syntax.Node]:
     """Matches arguments to `names`, by position and then by name."""
     found: dict[str, syntax.Node] = {}
-    known = set(names)
+    known, spared = set(names), set(optional)
     for position, argument in enumerate(given):
         if argument.name is None and position and given[position - 1].name:
             raise Problem("an argument without a name follows a named one", argument.span, "Name it too.")
@@ -134,6 +139,6 @@ def arguments_by_name(
         if name in found:
             raise Problem(f"`{name}` is given twice", argument.span, "Remove one.")
         found[name] = argument.value
-    if missing := [f"`{name}`" for name in names if name not in found and name not in optional]:
+    if missing := [f"`{name}`" for name in names if name not in found and name not in spared]:
         raise Problem(f"{user} needs {', '.join(missing)} too" if given else f"{user} needs {missing[0]}", span, usage)
     return found

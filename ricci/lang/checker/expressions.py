@@ -9,7 +9,7 @@ from ricci.lang import limits, syntax, types
 from ricci.lang.checked import Loop
 from ricci.lang.checker import axes, calls, elementwise, indexing, notation
 from ricci.lang.checker.context import Checked, Context, Value
-from ricci.lang.diagnostics import AlreadyReported, Problem, TooLarge, nearest, too_deep
+from ricci.lang.diagnostics import AlreadyReported, Problem, TooLarge, too_deep
 from ricci.lang.dims import ONE, ZERO, Kind, Size, Variable
 from ricci.lang.syntax import Node
 from ricci.lang.types import List, Literal, Tensor, Tuple, Type
@@ -96,11 +96,11 @@ class Checker(Context):
             is_type = name in types.ELEMENTS or (item and item.definition.keyword == "struct")
             hint = "For zeros of that type, write `zeros(...)`." if is_type else f"Call it, as in `{name}(x)`."
             raise Problem(f"`{name}` is a {'type' if is_type else 'function'}, not a value", node.span, hint)
-        known = [*self.locals, *self.item.generics, *self.names_of("const"), *_WORDS]
+        known = self.locals, self.item.generics, self.names_of("const"), _WORDS
         otherwise = (
             f"Declare it as a generic, as in `{self.item.name}<{name}>`." if name.isupper() else "Bind it with `let`."
         )
-        raise Problem(f"there is no `{name}` here", node.span, nearest(name, known, otherwise))
+        raise Problem(f"there is no `{name}` here", node.span, self.nearest(name, *known, otherwise=otherwise))
 
     def _chain(self, node: syntax.Chain) -> Value:
         left = self.check(node.first)

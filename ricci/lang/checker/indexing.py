@@ -6,7 +6,7 @@ from ricci._wording import counted
 from ricci.lang import syntax
 from ricci.lang.checker import axes, hints, notation
 from ricci.lang.checker.context import Context, Value
-from ricci.lang.diagnostics import Problem, nearest
+from ricci.lang.diagnostics import Problem
 from ricci.lang.dims import ONE, ZERO, Size
 from ricci.lang.source import Span
 from ricci.lang.syntax import Node
@@ -29,7 +29,7 @@ def field(context: Context, node: syntax.Field) -> Value:
     names = type.names if isinstance(type, Struct) else tuple(map(str, range(count)))
     if name in names:
         return part(context, whole, names.index(name), node.span)
-    hint = nearest(name, names, f"It has {', '.join(names)}.") if names else _METHODS.get(name)
+    hint = context.nearest(name, names, otherwise=f"It has {', '.join(names[:200])}.") if names else _METHODS.get(name)
     hint = hint or f"Only structs and tuples have fields. A function is called as `{name}(x)`."
     raise Problem(f"{type} has no field `{name}`", node.field.span, hint, [whole.note("it")])
 

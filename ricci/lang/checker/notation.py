@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ricci.lang import syntax, types
 from ricci.lang.checked import Item
 from ricci.lang.checker.context import Context, arguments_by_name
-from ricci.lang.diagnostics import Problem, nearest
+from ricci.lang.diagnostics import Problem
 from ricci.lang.dims import Kind, Size, Variable
 from ricci.lang.types import ELEMENTS, Bound, Element, Literal, Shape, Type
 
@@ -122,8 +122,8 @@ def struct_named(context: Context, name: syntax.Name) -> Item:
     item = context.find(name)
     if item and item.definition.keyword == "struct":
         return item
-    choices = [*context.names_of("struct"), *ELEMENTS, *context.item.generics]
-    hint = nearest(name.name, choices, "Define it with `struct`, or declare it as a generic.")
+    choices = context.names_of("struct"), ELEMENTS, context.item.generics
+    hint = context.nearest(name.name, *choices, otherwise="Define it with `struct`, or declare it as a generic.")
     raise Problem(f"there is no type `{name.name}`", name.span, hint)
 
 
