@@ -148,6 +148,14 @@ def test_the_mlp_matches_pytorch(torch):
     assert_same_gradients(module.both(p, x, y), torch.nn.functional.cross_entropy(logits, torch.tensor(y).long()), t)
 
 
+def test_many_slices_that_overlap():
+    module = ricci.lang.loads("""fn f(x: f32[6]) -> f32 {
+            for i in 0..3 with s = 0 { for j in 0..500 with s = s { s + sum(x[i:i + 2]) + x[1] } }
+        }
+        fn g(x: f32[6]) -> f32[6] { grad(f)(x) }""")
+    assert_close(module.g(np.zeros(6, "f4")), [500, 2500, 1000, 500, 0, 0])
+
+
 def gpt_loss(torch, p, x, y):
     nn = torch.nn.functional
 

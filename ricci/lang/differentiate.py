@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import heapq
 import itertools
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from ricci.lang.ssa import Builder, Node, Program, Shape, with_extent
 
 # Takes `Builder.map`, the gradient `g` of the result `y`, and the operands. What it gives is then summed to shape.
 Rule = Callable[..., Node]
+Piece = tuple[int, Node]  # where a slice starts, and its gradient
 
 
 def _share(m: Rule, g: Node, wins: str, a: Node, b: Node) -> Node:
@@ -86,36 +88,44 @@ def _pulled_back(builder: Builder, node: Node, position: int, g: Node) -> Node:
     return builder.map("negative", part) if (node.function, position) in _NEGATED else part
 
 
+def _rows(pieces: list[Piece], axis: int) -> list[list[Piece]]:
+    """Deals them into the fewest rows in which none overlap."""
+    rows: list[list[Piece]] = []
+    ends: list[tuple[int, int]] = []  # a heap of where each row ends, with its number
+    for start, piece in sorted(pieces, key=lambda each: each[0]):
+        number = heapq.heappop(ends)[1] if ends and ends[0][0] <= start else len(rows)
+        if number == len(rows):
+            rows.append([])
+        rows[number].append((start, piece))
+        heapq.heappush(ends, (start + piece.shape[axis], number))
+    return rows
+
+
 class _Sweep:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.gradients: dict[Node, Node] = {}
         # The gradients of slices, by axis and start. Padding them together spares an array of zeros for each.
-        self.pieces: dict[Node, dict[int, list[tuple[int, Node]]]] = collections.defaultdict(dict)
+        self.pieces: dict[Node, dict[int, list[Piece]]] = collections.defaultdict(dict)
 
     def add(self, node: Node, part: Node) -> None:
         self.gradients[node] = self.builder.map("add", self.gradients[node], part) if node in self.gradients else part
 
     def total(self, node: Node) -> Node | None:
         for axis, pieces in self.pieces.pop(node, {}).items():
-            while pieces:
-                pieces = self.lay_side_by_side(node, axis, sorted(pieces, key=lambda piece: piece[0]))
+            for row in _rows(pieces, axis):
+                self.add(node, self.padded(row, node, axis))
         return self.gradients.get(node)
 
-    def lay_side_by_side(self, node: Node, axis: int, pieces: list[tuple[int, Node]]) -> list[tuple[int, Node]]:
-        """Returns those that overlap the others."""
-        row, left, end = [], [], 0
-        for start, piece in [*pieces, (node.shape[axis], None)]:
-            if piece and start < end:
-                left.append((start, piece))
-                continue
+    def padded(self, row: list[Piece], node: Node, axis: int) -> Node:
+        parts, end = [], 0
+        for start, piece in [*row, (node.shape[axis], None)]:
             if start > end:
-                row.append(self.builder.constant(0, node.dtype, with_extent(node.shape, axis, start - end)))
+                parts.append(self.builder.constant(0, node.dtype, with_extent(node.shape, axis, start - end)))
             if piece:
-                row.append(piece)
+                parts.append(piece)
                 end = start + piece.shape[axis]
-        self.add(node, self.builder.concat(row, axis))
-        return left
+        return self.builder.concat(parts, axis)
 
     def run(self, nodes: list[Node], loss: Node, variables: set[Node]) -> None:
         builder, active = self.builder, set(variables)
