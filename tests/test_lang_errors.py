@@ -417,6 +417,12 @@ def test_limits_that_depend_on_sizes_are_located_too(reference, text, words):
     assert function(1.0, dims={"N": 3}).shape == ()
 
 
+def test_a_result_with_too_many_parts_is_refused(reference):
+    lets = "let x = for i in 0..1000 { x };" * 3
+    module = ricci.lang.loads(f"fn f(x: f32) -> [[[f32; 1000]; 1000]; 1000] {{ {lets} x }}")
+    assert "over 200,000 operations" in refuses(module.f, 1.0)
+
+
 def test_a_shape_is_checked_once():
     ricci.lang.loads(f"fn f(x: f32) -> f32[1] {{ {'reshape(x, [{ let y = ' * 30}x{'; 1 }])' * 30} }}")
 

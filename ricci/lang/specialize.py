@@ -56,6 +56,8 @@ def specialize(item: Item, bindings: Bindings, float64: bool) -> Program:
             arguments.append(tree_of(types.substituted(type, bindings), inliner.input, name))
         inliner.builder.span = item.definition.span
         result = inliner.run(item.steps, dict(enumerate(arguments)), item.result, dict(bindings))
+        if count_parts(types.substituted(item.type, bindings)) > limits.OPERATIONS:  # shared parts cost nothing so far
+            raise too_many_operations()
         return Program(inliner.builder.nodes, list(flattened(result))).pruned()
     except TooLarge as error:
         raise error.at(inliner.builder.span) from None
