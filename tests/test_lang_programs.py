@@ -1,6 +1,7 @@
 """What programs compute, and how Python calls them."""
 
 import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -157,6 +158,16 @@ def test_a_temporary_is_not_written_over_while_a_view_of_it_is_needed(reference)
 def test_clamping_a_temporary_gives_no_warning(reference):
     module = ricci.lang.loads("fn f<..S>(x: f32[..S]) -> f32[..S] { minimum(maximum(2 * x, -1), 1) }")
     assert_close(module.f(X), np.clip(2 * X, -1, 1))
+
+
+def test_temporaries_that_need_no_input_are_freed_too(reference):
+    module = ricci.lang.loads("fn f() -> i32 { max(for i in 0..1000 with h = iota(16000) { h + 1 }) }")
+    tracemalloc.start()
+    try:
+        assert module.f().numpy() == 16999
+        assert tracemalloc.get_traced_memory()[1] < 20e6  # all of them take 64e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_type_generic_takes_any_tree_and_adam_keeps_f32_moments(reference):

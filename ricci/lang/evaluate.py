@@ -193,12 +193,15 @@ class Plan:
         fixed: dict[Node, Any] = {}
         for node in nodes:
             if node.primitive != "input" and node.size <= _MOST_FIXED and all(x in fixed for x in node.inputs):
-                with np.errstate(all="ignore"):
-                    fixed[node] = _kernel(node)(*(fixed[x] for x in node.inputs))
+                fixed[node] = None
         kept = {*fixed, *(node for node in nodes if node.primitive == "input")}
         last_reader = {x: node for node in nodes for x in node.inputs} | dict.fromkeys(program.outputs)
         needed = {*program.outputs, *(x for node in nodes if node not in fixed for x in node.inputs)}
-        self.start = [fixed.get(node) if node in needed else None for node in nodes]
+        with np.errstate(all="ignore"):
+            for node in fixed:
+                fixed[node] = _kernel(node)(*(fixed[x] for x in node.inputs))
+                fixed |= {x: None for x in node.inputs if last_reader[x] is node and x not in needed}
+        self.start = [fixed.get(node) for node in nodes]
         spare, self.tasks = _spare_operands(program, kept), []
         for node in nodes:
             if node not in kept:
