@@ -284,6 +284,21 @@ def test_wrong_arguments(mlp, changes, message):
         mlp.step(**arguments | changes)
 
 
+@pytest.mark.filterwarnings("error")
+def test_narrow_numpy_scalars_are_numbers(reference):
+    module = ricci.lang.loads("fn f(x: f32, i: i32) -> f32 { x + f32(i) }")
+    assert_close(module.f(np.float16(2), np.uint8(3)), 5)
+
+
+def test_a_bf16_result_that_does_not_fit_in_memory(reference, monkeypatch):
+    def refuse(value):
+        raise MemoryError
+
+    monkeypatch.setattr(ricci, "array", refuse)
+    with pytest.raises(ricci.RicciError, match=r"no memory for bf16\[4\]"):
+        ricci.lang.loads("fn f() -> bf16[4] { zeros(bf16[4]) }").f()
+
+
 def test_other_wrong_calls(mlp):
     module = ricci.lang.loads("fn f<L>(a: [f32; L], b: [i32; L], t: (f32, f32)) -> f32 { a[0] }")
     closed, endless = ricci.zeros(1, "float32"), []

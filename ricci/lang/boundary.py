@@ -18,7 +18,7 @@ from ricci.lang.checked import Item
 from ricci.lang.checker import hints
 from ricci.lang.diagnostics import TooLarge
 from ricci.lang.dims import Kind, Size, Variable
-from ricci.lang.evaluate import HELD_AS
+from ricci.lang.evaluate import HELD_AS, no_memory
 from ricci.lang.specialize import number
 from ricci.lang.ssa import Node
 from ricci.lang.types import Bound, List, Literal, Opaque, Shape, Struct, Tensor, Tuple, Type
@@ -104,7 +104,7 @@ class Arguments:
 
     def _leaf(self, label: str, value: Any, pattern: Tensor | None) -> Look:
         if type(value) not in _USUAL and isinstance(value, numbers.Real) and not isinstance(value, bool | np.float32):
-            self.leaves.append(value)
+            self.leaves.append(value.item() if isinstance(value, np.generic) else value)
             return "number", not isinstance(value, numbers.Integral)
         array = value if type(value) is np.ndarray else self._on_host(label, value, pattern)
         element = "f32" if array.dtype == self.float else _ELEMENTS.get(array.dtype)
@@ -254,4 +254,7 @@ def assembled(type: Type, leaves: Iterator[Any]) -> Any:
 
 
 def to_array(value: Any, node: Node) -> ricci.Array:
-    return ricci.array(np.asarray(value, bfloat16 if node.dtype == "bf16" else None))
+    try:
+        return ricci.array(np.asarray(value, bfloat16 if node.dtype == "bf16" else None))
+    except MemoryError:
+        raise no_memory(node) from None

@@ -220,10 +220,13 @@ class Plan:
                     for index in done_with:
                         values[index] = None
         except MemoryError:
-            node = self.nodes[result]
-            message = f"There is no memory for {node.dtype}{list(node.shape)}. Use smaller sizes."
-            raise RicciError(f"{message}\n{excerpt(node.span)}") from None
+            raise no_memory(self.nodes[result]) from None
         return [values[index] for index in self.outputs]
+
+
+def no_memory(node: Node) -> RicciError:
+    message = f"There is no memory for {node.dtype}{list(node.shape)}. Use smaller sizes."
+    return RicciError(f"{message}\n{excerpt(node.span)}")
 
 
 def _reader(places: list[int]) -> Callable[[list[Any]], Any]:
