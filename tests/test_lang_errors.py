@@ -274,6 +274,12 @@ OTHER_MISTAKES = [
     ("fn f<N>(x: f32[N], w: f32[3] = §1) -> f32 { 0 }", "expected f32[3], found i32"),
     ("fn e<T>(x: T) -> T { exp(x) }\nfn f(x: i32 = §e(1)) -> i32 { x }", "`e` needs floats"),
     (body("sum(reshape(x, §[3, -1]))"), "f32[N] to [3, -1]: N is not a multiple of 3"),
+    (body("sum(softmax(x, §axis = 0))"), "softmax<E, ..S, N>("),
+    (body("for t in §range(N) with a = s { a }"), "Write `0..n`"),
+    (body("§[1.0, 2.0]", "f32[2]"), "with `stack`"),
+    (body("§0", "f32[N]"), "add it to `zeros([N])`"),
+    (body("for t in 0..2 with q = P §{ weight: x } { q }"), "struct in parentheses"),
+    (body("sum(transpose(x[None], other = §0))"), "both axes"),
     ('import §"nowhere.ri";', "there is no such file"),
 ]
 

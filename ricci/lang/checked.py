@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ricci.lang import syntax
-from ricci.lang.dims import Size, Variable
+from ricci.lang.dims import Kind, Size, Variable
 from ricci.lang.source import Span
 from ricci.lang.types import Bindings, Tuple, Type
 
@@ -67,7 +67,8 @@ class Item:
         return self.definition.name
 
     def __str__(self) -> str:
-        generics = f"<{', '.join(self.generics)}>" if self.generics else ""
+        names = [".." * (variable.kind is Kind.SHAPE) + name for name, variable in self.generics.items()]
+        generics = f"<{', '.join(names)}>" if names else ""
         parameters = ", ".join(f"{each.name}: {each.type}" for each in self.parameters)
         return f"{self.name}{generics}({parameters}) -> {self.type}"
 

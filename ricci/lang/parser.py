@@ -334,6 +334,9 @@ class _Parser:
         over = self.range()
         carried = self.binding() if self.take("with") else None
         self.before_body = outer
+        if (self.peek().kind, self.peek(1).kind) == ("{", "name") and self.peek(2).kind in (":", ","):
+            hint = "Put the struct in parentheses, as in `with s = (State { h, c })`."
+            raise Problem("this `{` starts the loop's body, not a struct", self.peek().span, hint)
         body = self.block()
         self.depth -= 1
         return syntax.For(self.since(keyword.span), pattern, over, carried, body)

@@ -151,6 +151,8 @@ def transpose(
     value, type = context.tensor(x, "`transpose`")
     pack, dims = type.shape
     order = list(range(-len(dims), 0))
+    if other and not axes:
+        raise Problem("`transpose` needs both axes to swap", other.span, "Write `transpose(x, 1, 2)`.")
     if axes and not other:
         order = _axes_of(context, _listed(axes), value, type.shape)
     elif len(dims) >= 2:

@@ -47,6 +47,9 @@ _ELSEWHERE = {
     "dot": "Write `a @ b`.",
     "arange": "Write `iota(n)`.",
     "ones": "Write `zeros(...) + 1`.",
+    "range": "Write `0..n`.",
+    "len": "Name the length in the signature, as in `[Layer; L]`, and use that name.",
+    **dict.fromkeys(("zip", "enumerate"), "Write `for i in 0..n`, and index each list with `i`."),
 }
 
 

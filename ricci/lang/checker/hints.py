@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+from ricci._wording import counted
 from ricci.lang.dims import ONE, Size, product
-from ricci.lang.types import SCALAR, Shape, Tensor, Type
+from ricci.lang.types import SCALAR, List, Shape, Tensor, Type
 
 
 def without_ones(shape: Shape) -> list[Size]:
@@ -28,6 +29,8 @@ def for_shapes(expected: Shape, actual: Shape) -> str:
         return f"`..{expected.pack or actual.pack}` stands for any leading axes, so both sides must start with it."
     if expected == SCALAR:
         return "Reduce it to a scalar with `sum` or `mean`."
+    if actual == SCALAR:
+        return f"To fill a tensor with a scalar, add it to `zeros({expected})`."
     if without_ones(expected) == without_ones(actual):
         return "They differ only in axes of size 1. Check `keepdims`, or use `x[.., 0]` or `x[.., None]`."
     if Counter(expected.dims) == Counter(actual.dims):
@@ -35,11 +38,14 @@ def for_shapes(expected: Shape, actual: Shape) -> str:
     if product(expected.dims) == product(actual.dims) and len(expected.dims) != len(actual.dims):
         return "The elements are as many, so a `reshape` may be missing."
     if len(expected.dims) != len(actual.dims):
-        return f"One has {len(expected.dims)} axes, and the other {len(actual.dims)}. Look for a missing or extra axis."
+        axes = counted(len(expected.dims), "axis", "axes")
+        return f"One has {axes}, and the other {len(actual.dims)}. Look for a missing or extra axis."
     return next(for_sizes(*pair) for pair in zip(expected.dims, actual.dims, strict=True) if pair[0] != pair[1])
 
 
 def for_types(expected: Type, actual: Type) -> str:
+    if isinstance(expected, Tensor) and isinstance(actual, List):
+        return "Make a tensor of a list with `stack`."
     if not isinstance(expected, Tensor) or not isinstance(actual, Tensor):
         return "Change the value, or the declared type."
     if expected.shape != actual.shape:
