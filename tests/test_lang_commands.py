@@ -98,6 +98,15 @@ def test_refusals(ricci_command, line, words):
     assert (status, out) == (1, "") and words in error
 
 
+def test_damaged_files(ricci_command, tmp_path):
+    array, archive = (tmp_path / "x.npy").read_bytes(), bytearray((tmp_path / "p.npz").read_bytes())
+    archive[archive.index(b"PK\1\2") + 10] = 9  # Deflate64, which Windows writes and zipfile does not read
+    for data in (array.replace(b"(3, 2)", b"(3, 2("), archive):
+        (tmp_path / "damaged").write_bytes(data)
+        status, _, error = ricci_command("run good.ri apply damaged")
+        assert status == 1 and "Cannot read damaged" in error
+
+
 def test_emit_shows_each_pass(ricci_command):
     def after(name):
         status, out, _ = ricci_command(f"emit good.ri step --dim B=128 --dim D=7 --after {name}")

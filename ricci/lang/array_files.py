@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,7 @@ def _read(text: str) -> Any:
                 return loaded
             chosen = [key for key in loaded if not part or f"{key}.".startswith(f"{part}.")]
             arrays = {key[len(part) :].removeprefix("."): loaded[key] for key in chosen}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # a damaged file fails in NumPy, zipfile, a decompressor or Python's own parser
         reason = getattr(error, "strerror", None) or "it is not a whole file of plain arrays"
         raise ArgumentError(f"Cannot read {path}: {reason}. Give a number, or a .npy or .npz file.") from None
     if not arrays and part:
