@@ -134,7 +134,8 @@ SHAPE_BUGS = {
         "f32[A, N, N]|f32[B, N, N]|can differ",
     ),
     "swapped arguments": (
-        "fn g<B>(x: f32[B, 8], w: f32[8, 4]) -> f32[B, 4] { x @ w }\nfn f<B>(x: f32[B, 8], w: f32[8, 4]) -> f32[B, 4] { g(§w, x) }",
+        "fn g<B>(x: f32[B, 8], w: f32[8, 4]) -> f32[B, 4] { x @ w }\n"
+        "fn f<B>(x: f32[B, 8], w: f32[8, 4]) -> f32[B, 4] { g(§w, x) }",
         "f32[8, 8]|f32[8, 4]|is not",
     ),
     "a layer of another width": (
