@@ -1,6 +1,7 @@
 """Runs NVIDIA's compilers, which need no GPU."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -20,9 +21,10 @@ def find(tool):
 def _run(tool, name, source, options):
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, name).write_text(source)
-        result = subprocess.run(
-            [find(tool), *options, name, "-o", "out"], cwd=directory, capture_output=True, text=True
-        )
+        # NVIDIA's compilers crash with a sanitizer preloaded.
+        environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
+        command = [find(tool), *options, name, "-o", "out"]
+        result = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         return Path(directory, "out").read_bytes()
 
