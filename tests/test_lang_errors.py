@@ -210,6 +210,7 @@ OTHER_MISTAKES = [
     (body("§sofmax(x)"), "Did you mean `softmax`"),
     (body("let total = s; §totl"), "Did you mean `total`"),
     (body("sum(p.§wieght)"), "Did you mean `weight`"),
+    (body("sum(softmax(x, §axis = -1))"), "Leave `axis` out"),
     (body("sum(x, §axes = 0)"), "Did you mean `axis`"),
     (body("sum(x, keepdims = §True)"), "expected `true` or `false`"),
     ("struct Params {}\nfn f(p: §Parms) -> f32 { 0 }", "Did you mean `Params`"),

@@ -116,6 +116,8 @@ def _arguments(
     parameters, is_struct = item.parameters, item.definition.keyword == "struct"
     names = [each.name for each in parameters]
     usage = f"Its fields are {', '.join(names)}." if is_struct else f"It is `{item}`."
+    if "axis" not in names and any(each.name == "axis" for each in given):
+        usage = f"Leave `axis` out, and `transpose` to suit the signature. {usage}"
     nodes = arguments_by_name(
         given, f"`{item.name}`", names, [each.name for each in parameters if each.default], span, usage
     )
