@@ -269,7 +269,8 @@ cdef inline int read_tensor(DLTensor* tensor, View* view, Origin origin, object 
     for axis in range(tensor.ndim):
         view.shape[axis] = tensor.shape[axis]
         if tensor.strides != NULL:
-            view.strides[axis] = <uint64_t>tensor.strides[axis] * <uint64_t>view.itemsize
+            # Clamped, or a huge stride could wrap round to a dense one.
+            view.strides[axis] = <int64_t>max(min(<double>tensor.strides[axis] * view.itemsize, 2.0 ** 62), -2.0 ** 62)
     measure(view, tensor.strides != NULL, value, label)
     if tensor.device_type == DL_CUDA or tensor.device_type == DL_CUDA_MANAGED:
         device = gpu(tensor.device_id)

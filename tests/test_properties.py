@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from fuzz import targets
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import toolkit
 from support.echo import Echo, address
@@ -126,7 +126,7 @@ def test_any_cuda_array_interface(standin, backing):
         try:
             (got,) = kernel(InterfaceArray(backing, **fields))
         except ricci.ArgumentError:
-            assert fields != sound
+            assert repr(fields) != repr(sound)
             return
         accepted.append(fields)
         shape, (start, is_read_only) = list(fields["shape"]), fields["data"]
@@ -154,6 +154,7 @@ def test_any_dlpack_tensor(any_device, echo):
         st.sampled_from([0, 0, 0, 4, 2]),
         st.sampled_from([None] * 6 + [-1, 65, 2**31 - 1]),
     )
+    @example([(2, 2**62 + 1)], True, (2, 32, 1, 0), (home, 0), 0, None)
     def check(axes, has_strides, dtype, where, offset, ndim):
         shape, strides = [each[0] for each in axes], [each[1] for each in axes] if has_strides else None
         array = ExchangeArray(backing, shape, strides)
@@ -191,7 +192,7 @@ def test_any_raw_tensor_map_reaches_the_driver_whole_or_not_at_all(standin):
         try:
             ricci.create_tensor_map(*arguments)
         except ricci.ArgumentError:
-            assert arguments != sound and not standin.log("encode")
+            assert repr(arguments) != repr(sound) and not standin.log("encode")
             return
         accepted.append(arguments)
         (call,) = standin.log("encode")

@@ -7,9 +7,9 @@ export PYTHON=${PYTHON:-python}
 export RICCI_TEST_LIGHT=1
 
 # Left out: profilers, which cannot attach beside the sanitizer; tests that need kernels to overlap, which it prevents;
-# tests that work in child processes; and one that would take an hour.
+# tests that work in child processes; one that would take an hour; and one that cycles through all memory.
 export CHOSEN="not (profil or measuring or pdl_lets or stay_independent"
-CHOSEN+=" or test_training or test_commands or standin or exit_with or a_million)"
+CHOSEN+=" or test_training or test_commands or standin or exit_with or a_million or graph_kept)"
 
 check() {
     # Tests provoke driver errors on purpose, and fault in child processes, so neither counts.
