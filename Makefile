@@ -17,7 +17,7 @@ test: $(VENV)/.developed
 lint: $(VENV)/.developed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint ricci
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint ricci  # it runs pycodestyle by name
 	$(BIN)/mypy
 	$(BIN)/stubtest --concise --ignore-disjoint-bases --allowlist tests/tools/not_in_stubs.txt $(COMPILED)
 
