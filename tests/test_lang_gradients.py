@@ -100,6 +100,8 @@ def test_those_expressions_reach_every_rule(monkeypatch):
         ("grad(maximum)(x, x)", 0.5),
         ("grad(max)(stack([x, x, x - 1]))[0]", 0.5),
         ("grad(pow)(0, 0) + grad(pow)(0, 2)", 0),
+        ("grad(slope_of_power)(0)", 0.5),
+        ("grad(grad(grad(grad(square))))(1e-30) + grad(grad(grad(square)))(0)", 0),
         ("grad(sigmoid)(-200) + grad(sigmoid)(200) + grad(sigmoid)(0)", 0.25),
         ("sum(grad(first_of)((x, [x, x])))", 1),
     ],
@@ -107,6 +109,8 @@ def test_those_expressions_reach_every_rule(monkeypatch):
 def test_fine_points(text, expected):
     module = ricci.lang.loads(f"""
     fn cube(x: f32) -> f32 {{ x * x * x }}
+    fn square(x: f32) -> f32 {{ pow(x, 2) }}
+    fn slope_of_power(b: f32) -> f32 {{ grad(pow)(2, b) }}
     fn times(x: f32, y: f32) -> f32 {{ x * y }}
     fn slope_times(x: f32) -> f32 {{ x * grad(times)(x, x) }}
     fn stopped(x: f32) -> f32 {{ x * stop_grad(x) }}

@@ -20,8 +20,20 @@ def _share(m: Rule, g: Node, wins: str, a: Node, b: Node) -> Node:
     return m("where", m(wins, a, b), g, m("where", m("equal", a, b), m("multiply", g, 0.5), 0))
 
 
+def _is_constant(node: Node) -> bool:
+    unvisited, seen = [node], {node}
+    while unvisited:
+        if (each := unvisited.pop()).primitive in ("input", "variable"):
+            return False
+        unvisited += set(each.inputs) - seen
+        seen.update(each.inputs)
+    return True
+
+
 def _power_by_base(m: Rule, g: Node, y: Node, a: Node, b: Node) -> Node:
-    lowered = m("where", m("equal", b, 0), 1, m("subtract", b, 1))  # so that 0 to the power 0 gives no NaN
+    # Where `b` is 0 the power below is replaced, lest it overflow and give NaN. But a later gradient for `b` needs it.
+    is_idle = m("equal", b, 0) if _is_constant(b) else m("and", m("equal", b, 0), m("equal", a, 0))
+    lowered = m("where", is_idle, 1, m("subtract", b, 1))
     return m("multiply", g, m("multiply", b, m("pow", a, lowered)))
 
 
