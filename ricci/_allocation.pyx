@@ -17,7 +17,7 @@ from ricci._driver cimport (
     abandoned,
 )
 from ricci._lifetime cimport release_finished
-from ricci._queue cimport private_queue, same_queue
+from ricci._queue cimport is_barred, private_queue, same_queue
 from ricci._stream cimport current_queue
 
 from ricci import _remedies
@@ -139,7 +139,7 @@ def allocate(Device device not None, size_t nbytes):
             free_if_many(device)
         allocation.block.queue = private_queue(device)
         # On a captured stream the memory would belong to the graph, and exist only while that runs.
-        allocation.last = allocation.block.queue if queue.capturing() else queue
+        allocation.last = allocation.block.queue if queue.capturing() or is_barred(queue) else queue
         code = take(allocation.block, allocation.last)
         if code == CUDA_ERROR_OUT_OF_MEMORY and not may_be_capturing(device):
             device.wait()

@@ -7,8 +7,7 @@ import sys
 
 from ricci._capture cimport give_to_capture
 from ricci._device cimport Active
-from ricci._driver cimport CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, CUstreamCaptureStatus
-from ricci._queue cimport ambient_queue, borrowed_queue, canonical
+from ricci._queue cimport ambient_queue, borrowed_queue, canonical, default_queue, is_barred
 from ricci._stream cimport current_queue
 
 cdef enum:
@@ -18,14 +17,8 @@ cdef enum:
 
 cdef bint may_be_capturing(Device device) except -1:
     """Whether a capture that this thread can see is under way. The driver has no way to ask about all."""
-    cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
     with Active(device):
-        # This fails while any stream that synchronizes with the default one is being captured.
-        code = device.api.cuStreamIsCapturing(NULL, &status)
-        if code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
-            return True
-        device.check(code, "Querying the default stream")
-        return captured_queue(device) is not None or is_torch_capturing(device)
+        return is_barred(default_queue(device)) or captured_queue(device) is not None or is_torch_capturing(device)
 
 
 cdef bint is_torch_capturing(Device device) except -1:

@@ -50,6 +50,7 @@ cdef inline bint same_queue(Queue first, Queue second) noexcept:
     )
 
 
+cdef bint is_barred(Queue queue) except -1
 cdef Marker new_marker(Device device, bint timing)
 cdef Queue new_queue(Device device, int priority)
 cdef Queue borrowed_queue(Device device, CUstream handle, bint durable)

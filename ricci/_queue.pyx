@@ -15,6 +15,7 @@ from ricci._driver cimport (
     CU_STREAM_CAPTURE_STATUS_NONE,
     CU_STREAM_NON_BLOCKING,
     CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
     CUDA_SUCCESS,
     CUresult,
     CUstreamCaptureStatus,
@@ -96,6 +97,10 @@ cdef class Queue:
 
     cdef int wait_for(self, Queue other) except -1:
         """Orders this queue's later work after the other's earlier work."""
+        if is_barred(other):
+            # Whatever is queued on a blocking stream comes after the default stream's work so far.
+            other = owned_queue(other.device, 0, 0)
+            other.mark()
         cdef bint captured = self.capturing()
         cdef bint other_captured = other.durable and other.capturing()
         if captured and not other_captured:
@@ -126,6 +131,18 @@ cdef class Queue:
         return status != CU_STREAM_CAPTURE_STATUS_NONE
 
 
+cdef bint is_barred(Queue queue) except -1:
+    """Whether it is the default stream while a blocking one is being captured. Any use would ruin that capture."""
+    cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
+    if queue.handle != NULL or queue.device.is_reference:
+        return False
+    with Active(queue.device):
+        code = queue.device.api.cuStreamIsCapturing(NULL, &status)
+    if code != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+        queue.device.check(code, "Querying the default stream")
+    return code != CUDA_SUCCESS
+
+
 cdef Queue borrowed_queue(Device device, CUstream handle, bint durable):
     cdef Queue queue = Queue.__new__(Queue)
     queue.device = device
@@ -135,10 +152,14 @@ cdef Queue borrowed_queue(Device device, CUstream handle, bint durable):
 
 
 cdef Queue new_queue(Device device, int priority):
+    return owned_queue(device, CU_STREAM_NON_BLOCKING, priority)
+
+
+cdef Queue owned_queue(Device device, unsigned flags, int priority):
     cdef CUstream handle = NULL
     cdef Queue queue = borrowed_queue(device, NULL, True)
     with Active(device):
-        code = device.api.cuStreamCreateWithPriority(&handle, CU_STREAM_NON_BLOCKING, priority)
+        code = device.api.cuStreamCreateWithPriority(&handle, flags, priority)
         device.check(code, "Creating a stream")
         queue.handle = handle
         queue.owned = True

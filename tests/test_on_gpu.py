@@ -195,6 +195,20 @@ def test_cupy_arrays_launch_on_their_stream(module):
     assert cupy.asarray(own).data.ptr == own.ptr
 
 
+def test_a_capture_on_a_blocking_stream_comes_after_the_default_streams_work(module):
+    cupy = pytest.importorskip("cupy")
+    x, blocking, other = ricci.zeros(32, "float32"), cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
+    for _ in range(5):
+        module["slow_add"][1, 32](x, 1.0)
+    blocking.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+    for array in (x, ricci.empty(32, "float32")):
+        module["slow_add"].configure(1, 32, stream=blocking)(array, 10.0)
+    graph = blocking.end_capture()
+    graph.launch(other)
+    ricci.synchronize()
+    assert (x.numpy() == 15).all()
+
+
 def test_a_kernel_writes_pinned_memory(module):
     x = ricci.pinned(32, "float32")
     module["slow_add"][1, 32](x, 1.0)

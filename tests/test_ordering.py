@@ -218,3 +218,28 @@ def test_a_stream_that_a_framework_borrows_outlives_the_arrays_last_used_on_it(s
 def test_the_stream_of_a_pinned_interface_array_is_used(standin, kernel):
     kernel(InterfaceArray(ricci.pinned(4, "float32"), stream=0x7770))
     assert standin.order() == [("launch", 0x7770)]
+
+
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_the_default_stream_is_waited_for_through_another_while_a_blocking_one_is_captured(
+    kernel, standin, is_captured
+):
+    array, stream = floats(), ricci.Stream()
+    standin.log()
+    standin.set(capturing=stream.handle if is_captured else 0x77, capture_blocks=1)
+    kernel(array, stream=stream)
+    log = standin.log("blocking stream", "record", "sync", "wait", "launch")
+    go_between = log[0]["stream"]
+    assert [(entry["call"], entry.get("for", entry["stream"])) for entry in log[:2] + log[-2:]] == [
+        ("blocking stream", go_between),
+        ("record", go_between),
+        ("sync" if is_captured else "wait", go_between),
+        ("launch", stream.handle),
+    ]
+
+
+def test_allocating_avoids_the_default_stream_while_a_blocking_one_is_captured(kernel, standin):
+    stream = ricci.Stream()
+    standin.set(capturing=stream.handle, capture_blocks=1)
+    kernel(ricci.empty(4, "float32"), stream=stream)
+    assert [entry["stream"] not in (0, stream.handle) for entry in standin.log("allocate")] == [True]

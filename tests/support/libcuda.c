@@ -14,13 +14,14 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NOT_FOUND = 500, NOT_READY = 600, CAPTURE_UNSUPPORTED = 900 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NOT_FOUND = 500, NOT_READY = 600, CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
 
 /* Tests read and write these. */
 int standin_param_count, standin_param_sizes[8192];
 int standin_max_threads = 1024, standin_static_shared, standin_required_cluster;
 int standin_busy, standin_live, standin_contexts, standin_started;
 uintptr_t standin_capturing;
+int standin_capture_blocks;  /* the captured stream synchronizes with the default one */
 char standin_failing[64];
 int standin_failure;
 int standin_countdown;       /* the call that brings it to 0 fails with standin_failure */
@@ -82,6 +83,7 @@ static int gate(const char* name, int needs_context) {
 }
 #define REFUSE(code) for (int refusal = code; refusal;) return refusal
 #define ENTER(needs_context) REFUSE(gate(__func__, needs_context))
+#define USE(stream) REFUSE(!stream && standin_capturing && standin_capture_blocks ? CAPTURE_IMPLICIT : OK)
 #define MAY_FAIL REFUSE(injected(__func__))
 /* Like close(), a call that destroys a handle has done so even when it reports an error. */
 #define DESTROYED (COUNT(-1), injected(__func__))
@@ -184,6 +186,7 @@ static int cuMemGetInfo(size_t* free, size_t* total) { ENTER(1); return *free = 
 static int cuMemAlloc(char** address, size_t size) { ENTER(1); return allocate(address, size, context - 1); }
 static int cuMemAllocAsync(char** address, size_t size, uintptr_t stream) {
     ENTER(1);
+    USE(stream);
     note("{\"call\": \"allocate\", \"stream\": %lu}", stream);
     return allocate(address, size, context - 1);
 }
@@ -237,13 +240,16 @@ struct event { uintptr_t stream; double ms; };
 static int cuStreamCreateWithPriority(uintptr_t* stream, unsigned flags, int priority) {
     static uintptr_t next = 0x1000;
     ENTER(1);
-    return *stream = __atomic_add_fetch(&next, 16, __ATOMIC_SEQ_CST), COUNT(1), OK;
+    *stream = __atomic_add_fetch(&next, 16, __ATOMIC_SEQ_CST);
+    if (!flags) note("{\"call\": \"blocking stream\", \"stream\": %lu}", *stream);
+    return COUNT(1), OK;
 }
 static int cuStreamDestroy(uintptr_t stream) {
     return note("{\"call\": \"destroy stream\", \"stream\": %lu}", stream), DESTROYED;
 }
 static int cuStreamSynchronize(uintptr_t stream) {
     ENTER(1);
+    USE(stream);
     if (stream && stream == standin_capturing) return CAPTURE_UNSUPPORTED;
     return note("{\"call\": \"sync\", \"stream\": %lu}", stream), OK;
 }
@@ -252,7 +258,11 @@ static int cuStreamWaitEvent(uintptr_t stream, struct event* event, unsigned fla
     ENTER(1);
     return note("{\"call\": \"wait\", \"stream\": %lu, \"for\": %lu}", stream, event->stream), OK;
 }
-static int cuStreamIsCapturing(uintptr_t stream, int* status) { ENTER(0); return *status = stream && stream == standin_capturing, OK; }
+static int cuStreamIsCapturing(uintptr_t stream, int* status) {
+    ENTER(0);
+    USE(stream);
+    return *status = stream && stream == standin_capturing, OK;
+}
 int cuThreadExchangeStreamCaptureMode(int* mode) {
     MAY_FAIL;
     int previous = capture_mode;
@@ -263,6 +273,7 @@ static int cuEventDestroy(struct event* event) { return free(event), DESTROYED; 
 static int cuEventRecord(struct event* event, uintptr_t stream) {
     struct timespec now;
     ENTER(1);
+    USE(stream);
     clock_gettime(CLOCK_MONOTONIC, &now);
     *event = (struct event){stream, now.tv_sec * 1e3 + now.tv_nsec / 1e6};
     return note("{\"call\": \"record\", \"stream\": %lu}", stream), OK;

@@ -58,7 +58,7 @@ class StandIn:
             kind.in_dll(self.library, f"standin_{name}").value = value
 
     def reset(self):
-        self.set(capturing=0, countdown=0, sticky=0, **DEFAULTS)
+        self.set(capturing=0, capture_blocks=0, countdown=0, sticky=0, **DEFAULTS)
         self.destroy_captured_graph()
         self.fail("", 0)
         self.context = 0
