@@ -17,6 +17,7 @@ from ricci._driver cimport (
     set_capture_mode,
 )
 
+from ricci import _remedies
 from ricci._attributes import DEVICE_ATTRIBUTES
 from ricci._values import as_integer
 from ricci._wording import callers_level, counted, describe, suggestion
@@ -153,7 +154,8 @@ cdef class Device:
             # Never released: frameworks share it, and their memory would go with it.
             with nogil:
                 code = self.api.cuDevicePrimaryCtxRetain(&context, self.handle)
-            self.check(code, f"Creating a context on {self}")
+            if code != CUDA_SUCCESS:
+                raise self.driver.error(code, f"Creating a context on {self}", _remedies.for_context(code))
             self.context = context
         self.check(self.api.cuCtxSetCurrent(self.context), f"Selecting {self}")
         # A thread with no context means GPU 0, so leaving that one current changes nothing.

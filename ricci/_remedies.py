@@ -35,6 +35,11 @@ _BY_CODE = {
         "that nvidia-smi lists it, and that a container was started with --gpus."
     ),
     201: "This thread's CUDA context has been destroyed, as by cudaDeviceReset. Restart the process.",
+    221: (
+        "The driver's PTX compiler, libnvidia-ptxjitcompiler, is missing. "
+        "Reinstall the driver, or mount that library in the container too."
+    ),
+    223: "Compiling PTX is switched off. Unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT, or load a cubin.",
     400: "A raw handle is stale, or belongs to another device or context. Pass a live one of this device.",
     701: "The block needs more registers or shared memory than the GPU has. Use a smaller block.",
     709: "The GPU's context has been destroyed, as by cudaDeviceReset. Restart the process.",
@@ -71,6 +76,13 @@ def remedy(code: int, forked: bool) -> str:
 def after_waiting(code: int) -> str | None:
     """Advice for a failed wait for one kernel, which is then known to be the cause."""
     return _AFTER_OWN_FAULT if code in STICKY else None
+
+
+def for_context(code: int) -> str | None:
+    """Advice for a context that cannot be made, where the driver calls prohibited mode an unknown error."""
+    if code != 999:
+        return None
+    return "The GPU may be in prohibited compute mode. See nvidia-smi, or pick another with CUDA_VISIBLE_DEVICES."
 
 
 def for_host_memory() -> str:

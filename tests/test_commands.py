@@ -88,6 +88,7 @@ def test_no_driver_is_not_a_failure(standin):
         ({"STANDIN_INIT_ERROR": 999}, "nvidia_uvm"),
         ({"STANDIN_INIT_ERROR": 3}, "spawn"),
         ({"STANDIN_CONTEXT_ERROR": 46}, "compute mode"),
+        ({"STANDIN_CONTEXT_ERROR": 999}, "prohibited compute mode"),
         ({"STANDIN_WRONG_SUMS": 1, "STANDIN_GPUS": 1}, "1 of 16,777,216 sums are wrong"),
         ({"library": "/missing/libcuda.so.1"}, "RICCI_LIBCUDA names"),
         ({"library": "libm.so.6"}, "not an NVIDIA driver"),

@@ -293,3 +293,10 @@ def test_kernels_pickle(echo):
 def test_classes_say_how_to_get_one(kind):
     with pytest.raises(ricci.ArgumentError, match="cannot be made directly"):
         getattr(ricci, kind)(None)
+
+
+@pytest.mark.parametrize(("code", "remedy"), [(221, "libnvidia-ptxjitcompiler"), (223, "CUDA_DISABLE_PTX_JIT")])
+def test_a_driver_that_cannot_compile_ptx_says_why(standin, code, remedy):
+    standin.fail("cuLibraryGetKernel", code)
+    with pytest.raises(ricci.CudaError, match=remedy):
+        ricci.load(STORE)
