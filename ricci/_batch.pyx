@@ -13,7 +13,7 @@ from ricci._launch cimport Launcher, Recent, check_count, expanded, is_usual, pr
 from ricci._library cimport Function
 from ricci._operands cimport Operands, drop_operands, operands_device, start_operands
 from ricci._packing cimport POINTER, WORD, Layout, Slot, pack_arguments
-from ricci._recording cimport Recording, Use
+from ricci._recording cimport USE_HASH_BITS, Recording, Use
 from ricci._stream cimport chosen_queue, read_stream
 from ricci._tensor_map cimport TensorMap
 from ricci._views cimport Readers, all_readers
@@ -26,6 +26,26 @@ cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
     bint PyObject_TypeCheck(PyObject* value, PyTypeObject* kind)
     bint PyLong_Check(PyObject* value)
+
+
+cdef extern from *:
+    """
+    /* Cython would gather the arguments in a tuple, which costs a quarter of a whole call. */
+    static PyMethodDef ricci_add = {
+        "add", NULL, METH_FASTCALL,
+        "add($self, launcher, /, *args)\\n--\\n\\n"
+        "Checks and queues `launcher(*args)`. Its arrays are kept alive until they are submitted."
+    };
+    static int ricci_install_add(PyTypeObject* type, void* function) {
+        ricci_add.ml_meth = (PyCFunction)function;
+        PyObject* method = PyDescr_NewMethod(type, &ricci_add);
+        int result = method ? PyDict_SetItemString(type->tp_dict, "add", method) : -1;
+        Py_XDECREF(method);
+        PyType_Modified(type);
+        return result;
+    }
+    """
+    int install_add "ricci_install_add"(PyTypeObject* kind, void* function) except -1
 
 
 cdef Readers* readers = all_readers()
@@ -43,27 +63,6 @@ cdef class Batch:
 
     cdef Recording recording  # None while empty
     cdef bint adding
-
-    def add(self, *args):  # naming the launcher would cost a second tuple
-        """add(launcher, *args)
-
-        Checks and queues `launcher(*args)`. Its arrays are kept alive until they are submitted.
-        """
-        launcher = args[0] if args else None
-        if type(launcher) is not Launcher:
-            raise ArgumentError(
-                f"Batch.add takes a launcher and then its arguments; got {describe(launcher)}. "
-                "Write batch.add(kernel[grid, block], x, y), or batch.add(*template.bind(x, y))."
-            )
-        if (<Launcher>launcher).kernel is not None and (<Launcher>launcher).kernel.convention is not None:
-            args = (launcher, *expanded(<Launcher>launcher, PySequence_Fast_ITEMS(args) + 1, len(args) - 1))
-        require_idle(self)
-        self.adding = True
-        try:
-            if not add_express(self, <Launcher>launcher, args):
-                add_any(self, <Launcher>launcher, args[1:])
-        finally:
-            self.adding = False
 
     def submit(self, stream=None):
         """Runs the queue on `stream`, by default the one that a launch of its arrays would use, and empties it."""
@@ -117,6 +116,29 @@ cdef class Batch:
         return f"<ricci.Batch of {counted(len(self), 'launch', 'launches')}{where}>"
 
 
+cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
+    if not count or <void*>args[0].ob_type != <void*>Launcher:
+        raise ArgumentError(
+            f"Batch.add takes a launcher and then its arguments; got {describe(<object>args[0] if count else None)}. "
+            "Write batch.add(kernel[grid, block], x, y), or batch.add(*template.bind(x, y))."
+        )
+    cdef Launcher launcher = <Launcher>args[0]
+    args, count = args + 1, count - 1
+    if launcher.kernel is not None and launcher.kernel.convention is not None:
+        values = expanded(launcher, args, count)
+        args, count = PySequence_Fast_ITEMS(values), len(values)
+    require_idle(batch)
+    batch.adding = True
+    try:
+        if not add_express(batch, launcher, args, count):
+            add_any(batch, launcher, tuple([<object>args[index] for index in range(count)]))
+    finally:
+        batch.adding = False
+
+
+install_add(<PyTypeObject*>Batch, <void*>add)
+
+
 cdef inline int require_idle(Batch batch) except -1:
     if batch.adding:
         raise ArgumentError("Another thread is adding to this Batch. Give each thread its own.")
@@ -136,11 +158,11 @@ cdef object one_stream(Recording recording, object stream):
     return stream
 
 
-cdef inline bint add_express(Batch batch, Launcher launcher, tuple args) except -1:
-    """Queues the usual launch, and declines any other untouched. `args` starts with the launcher."""
+cdef inline bint add_express(Batch batch, Launcher launcher, PyObject** values, Py_ssize_t count) except -1:
+    """Queues the usual launch, and declines any other untouched."""
     cdef Express express
+    cdef Use use
     cdef size_t start
-    cdef PyObject** values = PySequence_Fast_ITEMS(args) + 1
     cdef Recording recording = batch.recording
     cdef Py_ssize_t index, owned = 0
     cdef Slot* slot
@@ -149,7 +171,7 @@ cdef inline bint add_express(Batch batch, Launcher launcher, tuple args) except 
     if launcher.kernel is None:
         return False
     cdef Recent recent = launcher.kernel.recent
-    if not is_usual(launcher, &recent, len(args) - 1):
+    if not is_usual(launcher, &recent, count):
         return False
     if recording is not None and <PyObject*>recording.sequence.device != recent.device:
         return False
@@ -162,7 +184,6 @@ cdef inline bint add_express(Batch batch, Launcher launcher, tuple args) except 
             recording = Recording(function.device)
         if express.exchange != NULL and recording.exchange not in (NULL, express.exchange):
             return False
-        recording.owners.append(args)
         start = recording.sequence.used
         recording.sequence.append(
             function, launcher.kernel.layout, launcher.kernel.name, &launcher.shape, express.pointers)
@@ -177,16 +198,36 @@ cdef inline bint add_express(Batch batch, Launcher launcher, tuple args) except 
             allocation = NULL
             if owned < express.owned and PyObject_TypeCheck(array, <PyTypeObject*>ArrayBase):
                 allocation, owned = express.allocations[owned], owned + 1
-                recording.owners.append(<object>allocation)
             if express.words[index]:
-                recording.new_use()[0] = Use(
-                    slot, start + slot.offset, values[index], array, allocation, express.words[index])
+                use = Use(slot, start + slot.offset, values[index], array, allocation, express.words[index], False)
+                note_use(recording, use)
         if express.exchange != NULL:
             recording.exchange = express.exchange
         batch.recording = recording
     finally:
         express_release(&express)
     return True
+
+
+cdef inline int note_use(Recording recording, Use use) except -1:
+    """Neighbouring launches tend to share arrays, which are then kept and checked again only once."""
+    cdef size_t digest = (<size_t>use.value >> 4) * 0x9E3779B97F4A7C15ULL
+    cdef unsigned* latest = &recording.latest_uses[digest >> (64 - USE_HASH_BITS)]
+    cdef Use* earlier = &recording.uses[latest[0]] if latest[0] < recording.count else NULL
+    use.is_repeat = (
+        earlier != NULL and earlier.value == use.value and earlier.address == use.address
+        and earlier.allocation == use.allocation
+    )
+    if not use.is_repeat:
+        latest[0] = recording.count
+        recording.owners.append(<object>use.value)
+        if use.allocation != NULL:
+            recording.owners.append(<object>use.allocation)
+    if recording.count == recording.capacity:
+        recording.make_room()
+    recording.uses[recording.count] = use
+    recording.count += 1
+    return 0
 
 
 cdef int add_any(Batch batch, Launcher launcher, tuple args) except -1:

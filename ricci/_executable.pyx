@@ -6,7 +6,7 @@ graph wait for each other even across streams, so the cache keeps one for each s
 
 cimport cython
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memset
 
 from ricci._device cimport Active
 from ricci._driver cimport (
@@ -132,6 +132,16 @@ cdef CUresult add_node(Executable self, Api* api, Py_ssize_t index) noexcept nog
     return code
 
 
+cdef inline bint copy_words(char* target, char* source, size_t nbytes) noexcept nogil:
+    """Returns whether any differed. Parameters are too few for the C library's calls to pay."""
+    cdef uint64_t difference = 0
+    cdef size_t index
+    for index in range(nbytes >> 3):
+        difference |= (<uint64_t*>target)[index] ^ (<uint64_t*>source)[index]
+        (<uint64_t*>target)[index] = (<uint64_t*>source)[index]
+    return difference != 0
+
+
 cdef inline bint update(Executable self, Api* api, Sequence wanted) noexcept nogil:
     """Tells the driver about the nodes that differ."""
     cdef CUDA_KERNEL_NODE_PARAMS params
@@ -141,12 +151,11 @@ cdef inline bint update(Executable self, Api* api, Sequence wanted) noexcept nog
     for index in range(wanted.count):
         held, node = &self.current.nodes[index], &wanted.nodes[index]
         if not (
-            memcmp(self.current.arena + held.offset, wanted.arena + node.offset, node.nbytes)
+            copy_words(self.current.arena + held.offset, wanted.arena + node.offset, node.nbytes)
             or memcmp(&held.shape, &node.shape, sizeof(Shape))
         ):
             continue
         held.shape = node.shape
-        memcpy(self.current.arena + held.offset, wanted.arena + node.offset, node.nbytes)
         describe(held, self.current.arena, self.pointers, &params)
         if api.cuGraphExecKernelNodeSetParams(self.handle, self.nodes[index], &params) != CUDA_SUCCESS:
             return False

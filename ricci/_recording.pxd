@@ -18,6 +18,11 @@ cdef struct Use:
     PyObject* array
     PyObject* allocation  # of an `Array`, which may since have been closed; NULL for another library's
     uint64_t address
+    bint is_repeat  # an earlier use has the same array at the same address
+
+
+cdef enum:
+    USE_HASH_BITS = 6
 
 
 @cython.final
@@ -25,6 +30,7 @@ cdef class Recording:
     cdef Sequence sequence
     cdef Use* uses
     cdef Py_ssize_t count, capacity
+    cdef unsigned[1 << USE_HASH_BITS] latest_uses  # guesses at where a value was first used, by a hash of its id
     cdef list owners
     cdef object stream  # the one that its launchers were configured with
     cdef bint is_usual  # all its arrays are `Array`s, or tensors on a GPU with the one table `exchange`
@@ -32,6 +38,7 @@ cdef class Recording:
     cdef dict forms  # once frozen: the shape, strides, dtype and span of each array, by its id
     cdef Py_ssize_t distinct  # the uses before this one name every array
 
+    cdef int make_room(self) except -1
     cdef Use* new_use(self) except NULL
     cdef int note_value(self, Slot* slot, size_t offset, object value) except -1
     cdef int note_array(self, Slot* slot, size_t offset, object value) except -1

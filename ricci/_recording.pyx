@@ -54,13 +54,16 @@ cdef class Recording:
     def __dealloc__(self):
         free(self.uses)
 
+    cdef int make_room(self) except -1:
+        cdef void* larger = realloc(self.uses, (4 * self.capacity + 16) * sizeof(Use))
+        if larger == NULL:
+            raise MemoryError
+        self.uses, self.capacity = <Use*>larger, 4 * self.capacity + 16
+        return 0
+
     cdef Use* new_use(self) except NULL:
-        cdef void* larger
         if self.count == self.capacity:
-            larger = realloc(self.uses, (4 * self.capacity + 16) * sizeof(Use))
-            if larger == NULL:
-                raise MemoryError
-            self.uses, self.capacity = <Use*>larger, 4 * self.capacity + 16
+            self.make_room()
         self.count += 1
         return &self.uses[self.count - 1]
 
@@ -98,7 +101,7 @@ cdef class Recording:
         else:
             self.exchange = reader.exchange
         cdef PyObject* allocation = <PyObject*>keeper if reader.form == FORM_ARRAY else NULL
-        self.new_use()[0] = Use(slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address)
+        self.new_use()[0] = Use(slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address, False)
         return 0
 
     cdef Recording copy(self):
@@ -229,6 +232,8 @@ cdef inline bint find_usual_stream(Recording self, CUstream* stream) except -1:
     stream[0] = canonical(<size_t>handle)
     for index in range(self.count if self.forms is None else self.distinct):
         use = &self.uses[index]
+        if use.is_repeat and self.forms is None:
+            continue
         if use.allocation != NULL:
             if not is_on(use.allocation, device, stream[0]):
                 return False

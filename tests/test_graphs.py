@@ -213,6 +213,18 @@ def test_a_tensor_that_moves_before_submission_is_refused(standin, kernel):
     assert (len(batch), calls(standin)) == (1, [])
 
 
+def test_each_use_of_a_shared_tensor_is_checked_at_submission(standin, kernel):
+    tensors, batch = [ExchangeArray(floats()) for _ in range(200)], ricci.Batch()
+    kernel[1, 1](tensors[0], 0)
+    for tensor in tensors * 2:
+        batch.add(kernel[1, 1], tensor, 1)
+    tensors[150].tensor.data += 4
+    batch.add(kernel[1, 1], tensors[150], 1)
+    tensors[150].tensor.data -= 4  # right for its first two uses, and wrong for the last
+    with pytest.raises(ricci.ArgumentError, match="has moved in memory"):
+        batch.submit()
+
+
 def test_a_graph_keeps_its_arrays_and_module_until_it_is_closed(standin):
     before, array, batch = standin.settle(), ExchangeArray(floats()), ricci.Batch()
     with ricci.load(echo_ptx(["u64"])) as module:
