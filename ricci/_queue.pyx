@@ -17,6 +17,7 @@ from ricci._driver cimport (
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
     CUDA_SUCCESS,
+    CUdeviceptr,
     CUresult,
     CUstreamCaptureStatus,
     abandoned,
@@ -98,9 +99,7 @@ cdef class Queue:
     cdef int wait_for(self, Queue other) except -1:
         """Orders this queue's later work after the other's earlier work."""
         if is_barred(other):
-            # Whatever is queued on a blocking stream comes after the default stream's work so far.
-            other = owned_queue(other.device, 0, 0)
-            other.mark()
+            other = behind_default(other.device)
         cdef bint captured = self.capturing()
         cdef bint other_captured = other.durable and other.capturing()
         if captured and not other_captured:
@@ -141,6 +140,21 @@ cdef bint is_barred(Queue queue) except -1:
     if code != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
         queue.device.check(code, "Querying the default stream")
     return code != CUDA_SUCCESS
+
+
+cdef Queue behind_default(Device device):
+    """A stream that comes after the default one's work so far, made without touching that one."""
+    cdef CUdeviceptr byte = 0
+    cdef Queue queue = owned_queue(device, 0, 0)
+    # Work on a blocking stream waits for the default one, but an event alone does not.
+    with Active(device):
+        with nogil:
+            code = device.api.cuMemAllocAsync(&byte, 1, queue.handle)
+            if code == CUDA_SUCCESS:
+                code = device.api.cuMemsetD8Async(byte, 0, 1, queue.handle)
+                device.api.cuMemFreeAsync(byte, queue.handle)
+        device.check(code, "Waiting for the default stream during a capture")
+    return queue
 
 
 cdef Queue borrowed_queue(Device device, CUstream handle, bint durable):
