@@ -24,9 +24,16 @@ cdef class Block:
     cdef uint64_t address
     cdef void* host  # NULL unless the CPU can read it in place
     cdef size_t nbytes
-    cdef Queue queue  # where a pool block is returned
+    cdef Queue queue  # where a pool block is returned, or where the owner of a borrowed one reuses it
     cdef bint is_last_try
     cdef object keeper
+
+
+@cython.final
+@cython.no_gc
+cdef class Spares:
+    cdef list allocations  # None once they are no longer wanted
+    cdef object __weakref__
 
 
 @cython.final
@@ -35,6 +42,8 @@ cdef class Allocation:
     cdef Block block
     cdef Queue last
     cdef bint exported
+    cdef Spares spares  # where its block goes when it is dropped, if anywhere
+    cdef object check  # raises if the work that filled it went wrong
 
     cdef int move_to(self, Queue queue) except -1
 

@@ -1,6 +1,9 @@
 """Memory that Ricci owns, and the part of `Array` that the compiled core reads."""
 
+import weakref
+
 cimport cython
+from cpython.object cimport PyObject
 from libc.string cimport memset
 
 from ricci._capture cimport give_to_capture
@@ -15,6 +18,7 @@ from ricci._driver cimport (
     CUdeviceptr,
     CUresult,
     abandoned,
+    is_known_uncaptured,
 )
 from ricci._lifetime cimport release_finished
 from ricci._queue cimport is_barred, private_queue, same_queue
@@ -22,6 +26,16 @@ from ricci._stream cimport current_queue
 
 from ricci import _remedies
 from ricci.errors import ArgumentError, RicciError
+
+
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(PyObject* value)
+
+
+cdef enum:
+    MOST_SPARES = 2  # of one form: a loop holds one result while it makes the next
+
+cdef object all_spares = weakref.WeakValueDictionary()
 
 
 @cython.final
@@ -62,14 +76,38 @@ cdef Block last_try(Block block):
 
 @cython.final
 @cython.no_gc
+cdef class Spares:
+    """Dropped allocations of one size, kept for reuse."""
+
+    def __cinit__(self):
+        self.allocations = []
+        all_spares[id(self)] = self
+
+
+cdef int free_spares() except -1:
+    cdef Spares spares
+    for reference in all_spares.valuerefs():
+        spares = reference()
+        if spares is not None and spares.allocations:
+            spares.allocations = []
+    return 0
+
+
+@cython.final
+@cython.no_gc
 cdef class Allocation:
     """A block in use: it knows the last stream that used it, and outlives the work queued there."""
 
     def __dealloc__(self):
-        if self.block is None or self.block.address == 0 or self.block.source == BORROWED or abandoned():
+        if self.block is None or self.block.address == 0 or abandoned():
             return
+        cdef bint is_shared = self.exported or Py_REFCNT(<PyObject*>self.block) > 1  # as with a captured graph
         try:
-            dispose(self.block, self.last, self.exported)
+            if self.block.source == BORROWED:
+                if self.block.queue is not None and (self.exported or not same_queue(self.last, self.block.queue)):
+                    retire_or_give(self.block.device, self.block, self.block.nbytes)
+            elif self.spares is None or is_shared or not keep_spare(self.spares, self.block, self.last):
+                dispose(self.block, self.last, self.exported)
         except RicciError:
             self.block.device.retired.append(self.block)  # the next call that can raise reports a broken device
 
@@ -80,6 +118,20 @@ cdef class Allocation:
             queue.wait_for(last)
         self.last = queue
         return 0
+
+
+cdef bint keep_spare(Spares spares, Block block, Queue last) except -1:
+    if spares.allocations is None or last is None or not last.durable:
+        return False
+    if not is_known_uncaptured(block.device.api, last.handle):
+        return False
+    cdef Allocation spare = Allocation.__new__(Allocation)
+    cdef list kept = spares.allocations
+    spare.block, spare.last = block, last
+    kept.append(spare)
+    if len(kept) > MOST_SPARES:
+        del kept[0]
+    return True
 
 
 cdef int dispose(Block block, Queue last, bint exported) except -1:
@@ -142,6 +194,7 @@ def allocate(Device device not None, size_t nbytes):
         allocation.last = allocation.block.queue if queue.capturing() or is_barred(queue) else queue
         code = take(allocation.block, allocation.last)
         if code == CUDA_ERROR_OUT_OF_MEMORY and not may_be_capturing(device):
+            free_spares()
             device.wait()
             allocation.block.queue.drain()
             code = take(allocation.block, allocation.last)
@@ -231,6 +284,11 @@ cdef class ArrayBase:
     @property
     def _on_host(self):
         return self._is_pinned or self.device.is_reference
+
+    def _verify(self):
+        check = self.open_allocation().check
+        if check is not None:
+            check()
 
     def _window(self, size_t offset, tuple shape):
         allocation = self.open_allocation()

@@ -81,6 +81,18 @@ cdef class Batch:
                 self.recording = recording  # nothing was launched
             raise
 
+    def _submit_branches(self, tuple waits):
+        """Submits launches of which each waits only for those at the positions given for it.
+
+        The graph is found by the identity of `waits`.
+        """
+        cdef Recording recording = self.recording
+        if recording is None or len(waits) != recording.sequence.count:
+            raise ArgumentError("Each launch of the batch needs its list of those that it waits for.")
+        recording.sequence.waits = waits
+        recording.sequence.digest ^= <size_t><PyObject*>waits << 8
+        self.submit()
+
     def graph(self):
         """Freezes the queue, scalars included, into a `Graph`, and empties it."""
         require_idle(self)

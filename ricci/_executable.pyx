@@ -37,11 +37,11 @@ cdef uint64_t clock = 0
 @cython.final
 @cython.no_gc
 cdef class Executable:
-    """A `CUgraphExec` that is a chain of kernel nodes."""
+    """A `CUgraphExec` of kernel nodes, which form a chain unless their sequence has `waits`."""
 
     def __cinit__(self, Sequence sequence not None):
         self.current = sequence.copy()
-        self.nodes = <CUgraphNode*>calloc(sequence.count + 1, sizeof(CUgraphNode))
+        self.nodes = <CUgraphNode*>calloc(2 * sequence.count + 1, sizeof(CUgraphNode))  # then one node's predecessors
         self.pointers = <void**>calloc(sequence.most_parameters + 1, sizeof(void*))
         if self.nodes == NULL or self.pointers == NULL:
             raise MemoryError
@@ -68,12 +68,14 @@ cdef class Executable:
         cdef Api* api = self.current.device.api
         cdef CUresult code
         cdef Py_ssize_t index
-        with nogil:
-            code = api.cuGraphCreate(&self.graph, 0)
-            for index in range(self.current.count):
-                if code == CUDA_SUCCESS:
-                    code = add_node(self, api, index)
+        code = api.cuGraphCreate(&self.graph, 0)
+        for index in range(self.current.count):
             if code == CUDA_SUCCESS:
+                count = list_predecessors(self, index)
+                with nogil:
+                    code = add_node(self, api, index, count)
+        if code == CUDA_SUCCESS:
+            with nogil:
                 code = api.cuGraphInstantiateWithFlags(&self.handle, self.graph, 0)
         if code != CUDA_SUCCESS:
             self.handle = NULL
@@ -115,15 +117,25 @@ cdef inline void describe(Node* node, char* arena, void** pointers, CUDA_KERNEL_
     params.blockDimX, params.blockDimY, params.blockDimZ = node.shape.block[0], node.shape.block[1], node.shape.block[2]
 
 
-cdef CUresult add_node(Executable self, Api* api, Py_ssize_t index) noexcept nogil:
+cdef size_t list_predecessors(Executable self, Py_ssize_t index) noexcept:
+    cdef size_t count = 0
+    cdef Py_ssize_t earlier
+    for earlier in {index - 1} if self.current.waits is None else set(self.current.waits[index]):
+        if 0 <= earlier < index:
+            self.nodes[self.current.count + count] = self.nodes[earlier]
+            count += 1
+    return count
+
+
+cdef CUresult add_node(Executable self, Api* api, Py_ssize_t index, size_t predecessors) noexcept nogil:
     cdef CUDA_KERNEL_NODE_PARAMS params
     cdef CUlaunchConfig config
     cdef CUlaunchAttribute[MOST_ATTRIBUTES] attributes
     cdef Shape shape = self.current.nodes[index].shape
     cdef unsigned which
     describe(&self.current.nodes[index], self.current.arena, self.pointers, &params)
-    cdef CUresult code = api.cuGraphAddKernelNode(
-        &self.nodes[index], self.graph, &self.nodes[index - 1] if index else NULL, 1 if index else 0, &params)
+    cdef CUgraphNode* before = &self.nodes[self.current.count] if predecessors else NULL
+    cdef CUresult code = api.cuGraphAddKernelNode(&self.nodes[index], self.graph, before, predecessors, &params)
     shape.pdl = False  # it only permits an early start, and a plain edge is always correct
     fill_config(&shape, NULL, &config, attributes)
     for which in range(config.numAttrs):

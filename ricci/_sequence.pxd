@@ -28,6 +28,7 @@ cdef class Sequence:
     cdef size_t used, room
     cdef uint64_t digest  # of all that a graph cannot change later
     cdef list owners
+    cdef tuple waits  # for each launch, the earlier ones that it must follow; None if that is all of them
 
     cdef int append(self, Function function, Layout layout, str name, Shape* shape, void** pointers) except -1
     cdef Sequence copy(self)

@@ -49,7 +49,7 @@ cdef class Sequence:
         memcpy(other.nodes, self.nodes, self.count * sizeof(Node))
         memcpy(other.arena, self.arena, self.used)
         other.count, other.used, other.owners = self.count, self.used, self.owners
-        other.most_parameters, other.digest = self.most_parameters, self.digest
+        other.most_parameters, other.digest, other.waits = self.most_parameters, self.digest, self.waits
         return other
 
     cdef bint same_kernels(self, Sequence other) noexcept:
@@ -57,7 +57,7 @@ cdef class Sequence:
         cdef Py_ssize_t index
         cdef Node* ours
         cdef Node* theirs
-        if self.count != other.count or self.device is not other.device:
+        if self.count != other.count or self.device is not other.device or self.waits is not other.waits:
             return False
         for index in range(self.count):
             ours, theirs = &self.nodes[index], &other.nodes[index]

@@ -52,7 +52,7 @@ def _run(options: argparse.Namespace) -> int:
 def _emit(options: argparse.Namespace) -> int:
     from ricci.lang import commands
 
-    return commands.emit(options.file, options.function, options.dim, options.after)
+    return commands.emit(options.file, options.function, options.dim, options.after, options.target, options.tf32)
 
 
 def _add_language(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -73,10 +73,13 @@ def _add_language(commands: argparse._SubParsersAction[argparse.ArgumentParser])
     run.add_argument("-o", "--output", type=Path, metavar="FILE", help="a .npy or .npz file for the result")
     run.set_defaults(run=_run)
 
-    summary = "show a function of a .ri file as it is after a pass"
+    summary = "show a function of a .ri file as PTX, or as it is after a pass"
     emit = commands.add_parser("emit", help=summary, description=summary, parents=[function])
     passes = ("parse", "check", "specialize", "differentiate", "simplify")
-    emit.add_argument("--after", choices=passes, default=passes[-1], help="the pass; by default, %(default)s")
+    form = emit.add_mutually_exclusive_group()
+    form.add_argument("--after", choices=passes, help=f"the pass; by default, {passes[-1]}")
+    form.add_argument("--target", help="print one PTX module for this target, such as sm_80 or sm_90a")
+    emit.add_argument("--no-tf32", dest="tf32", action="store_false", help="multiply f32 matrices exactly")
     emit.set_defaults(run=_emit)
 
 

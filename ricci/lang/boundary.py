@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
 
 import ricci
+from ricci._transfer import find_array
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
 from ricci.lang import inference, limits, types
@@ -18,17 +21,19 @@ from ricci.lang.checked import Item
 from ricci.lang.checker import hints
 from ricci.lang.diagnostics import TooLarge
 from ricci.lang.dims import Kind, Size, Variable
-from ricci.lang.evaluate import HELD_AS, no_memory
+from ricci.lang.evaluate import no_memory
 from ricci.lang.specialize import number
 from ricci.lang.ssa import Node
 from ricci.lang.types import Bound, List, Literal, Opaque, Shape, Struct, Tensor, Tuple, Type
+from ricci.runtime import host
 
 _NUMPY_NAMES = {"f32": "float32", "bf16": "bfloat16", "i32": "int32", "bool": "bool"}
 _ELEMENTS: dict[Any, str] = {np.dtype(np.int32): "i32", np.dtype(np.bool_): "bool", np.dtype(bfloat16): "bf16"}
 _USUAL = (np.ndarray, ricci.Array)
 _LARGEST = {"i32": limits.EXTENT, "f64": sys.float_info.max, "f32": 2.0**128 - 2.0**104, "bf16": 2.0**128 - 2.0**120}
-_DLPACK_CUDA = 2
+_ANY_ARRAY = "an argument"
 _NOTHING = Tuple(())
+_SCALARS = [Tensor(element) for element in _NUMPY_NAMES]
 
 # What a value looks like, cheap to make and to hash: ("array", element, shape), ("number", is_float),
 # ("length", n), ("dict", names, looks), ("list", looks) or ("tuple", looks).
@@ -43,16 +48,40 @@ class Piece(NamedTuple):
     look: Look
 
 
+class Leaf(NamedTuple):
+    """An array or a scalar among the arguments."""
+
+    value: Any
+    label: str = ""
+    parameter: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: Any = None
+    device: ricci.Device | None = None  # None for host memory
+    address: int = 0
+    is_dense: bool = True
+    is_number: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.itemsize)
+
+
 class Arguments:
     """Those of one call, taken apart along the signature."""
 
-    def __init__(self, item: Item, values: list[Any], float64: bool) -> None:
+    def __init__(self, item: Item, values: Sequence[Any], float64: bool) -> None:
         self.item, self.float = item, np.dtype(np.float64 if float64 else np.float32)
         self.pieces: list[Piece] = []
-        self.leaves: list[Any] = []
+        self.leaves: list[Leaf] = []
         self.device: ricci.Device | None = None
         for parameter, value in zip(item.parameters, values, strict=True):
+            self.parameter = parameter.name
             self._read(parameter.name, parameter.type, value)
+
+    @property
+    def forms(self) -> tuple[Look, ...]:
+        """Whatever the generics may depend on. So `1` and `0.5` are alike, where an f32 is declared."""
+        return tuple(piece.look for piece in self.pieces if piece.pattern not in _SCALARS)
 
     def _refusal(self, label: str, text: str) -> ArgumentError:
         return ArgumentError(f"{self.item.name}: `{label}` {text}")
@@ -104,49 +133,39 @@ class Arguments:
 
     def _leaf(self, label: str, value: Any, pattern: Tensor | None) -> Look:
         if type(value) not in _USUAL and isinstance(value, numbers.Real) and not isinstance(value, bool | np.float32):
-            self.leaves.append(value.item() if isinstance(value, np.generic) else value)
+            self.leaves.append(Leaf(value, label, self.parameter, is_number=True))
             return "number", not isinstance(value, numbers.Integral)
-        array = value if type(value) is np.ndarray else self._on_host(label, value, pattern)
-        element = "f32" if array.dtype == self.float else _ELEMENTS.get(array.dtype)
+        leaf = self._array(label, value, pattern)._replace(label=label, parameter=self.parameter)
+        element = "f32" if leaf.dtype == self.float else _ELEMENTS.get(leaf.dtype)
         if element is None:
             wanted = pattern.element if pattern else None
-            wanted = wanted if isinstance(wanted, str) else "i32" if array.dtype.kind in "iu" else "f32"
+            wanted = wanted if isinstance(wanted, str) else "i32" if leaf.dtype.kind in "iu" else "f32"
             name = self.float.name if wanted == "f32" else _NUMPY_NAMES[wanted]
-            raise self._refusal(label, f"holds {array.dtype}, where {wanted} is needed. Convert it to {name} first.")
-        if not array.size:
-            raise self._refusal(label, f"has the shape {array.shape}, but a dimension is 1 or more. Skip this call.")
-        self.leaves.append(array)
-        return "array", element, array.shape
+            raise self._refusal(label, f"holds {leaf.dtype}, where {wanted} is needed. Convert it to {name} first.")
+        if 0 in leaf.shape:
+            raise self._refusal(label, f"has the shape {leaf.shape}, but a dimension is 1 or more. Skip this call.")
+        self.leaves.append(leaf)
+        return "array", element, leaf.shape
 
-    def _on_host(self, label: str, value: Any, pattern: Tensor | None) -> Any:
-        if isinstance(value, ricci.Array):
-            self._seen_on(value.device)
-            try:
-                return np.asarray(value) if value.device.is_reference else value.numpy()
-            except ArgumentError as error:
-                raise self._refusal(label, f"cannot be read. {error}") from None
+    def _array(self, label: str, value: Any, pattern: Tensor | None) -> Leaf:
         if isinstance(value, np.ndarray) and hasattr(value, "mask"):
             raise self._refusal(label, "is a masked array. Fill it first.")
         if isinstance(value, np.ndarray | np.generic | bool):
-            return np.asarray(value)
-        if not hasattr(value, "__dlpack_device__") and not hasattr(value, "__cuda_array_interface__"):
+            array = np.asarray(value)
+            return Leaf(value, shape=array.shape, dtype=array.dtype, is_number=not isinstance(value, np.ndarray))
+        is_foreign = hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
+        if not isinstance(value, ricci.Array) and not is_foreign:
             what = f"is {pattern}, but got" if pattern else "cannot be"
             raise self._refusal(label, f"{what} {describe(value)}. Pass a NumPy, torch or Ricci array, or a number.")
         try:
-            with ricci.device("cpu"):
-                copy = ricci.array(value).numpy()
+            leaf = leaf_of(value)
         except ArgumentError as error:
-            raise self._refusal(label, f"cannot be read. {error}") from None
-        kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (_DLPACK_CUDA, None)
-        if kind == _DLPACK_CUDA:
-            self._seen_on(ricci.device(index))
-        return copy
-
-    def _seen_on(self, device: ricci.Device) -> None:
+            raise self._refusal(label, f"cannot be read. {str(error).removeprefix(f'{_ANY_ARRAY}: ')}") from None
         if self.device is None or self.device.is_reference:
-            self.device = device
+            self.device = value.device if isinstance(value, ricci.Array) else leaf.device or self.device
+        return leaf
 
-    def bindings(self, given: dict[Variable, Bound], remedy: str) -> dict[Variable, Bound]:
+    def bindings(self, given: types.Bindings, remedy: str) -> dict[Variable, Bound]:
         try:
             pairs = [(piece.pattern, _type_of(piece.look)) for piece in self.pieces]
             solved = inference.Inference(self.item.generics.values(), given, pairs)
@@ -188,24 +207,64 @@ class Arguments:
                 hint = "Transpose it."
         return self._refusal(label + found.path, f"must be {expected}{because}, but is {actual}. {hint}")
 
-    def held(self, inputs: list[Node]) -> list[Any]:
-        """The leaves as the evaluator holds them."""
-        return [
-            leaf.astype(HELD_AS[node.dtype], copy=False) if isinstance(leaf, np.ndarray) else self._scalar(leaf, node)
-            for leaf, node in zip(self.leaves, inputs, strict=True)
-        ]
 
-    def _scalar(self, value: Any, node: Node) -> Any:
-        largest = _LARGEST[node.dtype]
-        if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
-            raise self._refusal(
-                node.details[0], f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
-            )
-        return (
-            np.array(float(value), bfloat16).astype("f4")
-            if node.dtype == "bf16"
-            else np.array(value, HELD_AS[node.dtype])
-        )
+def leaf_of(array: Any) -> Leaf:
+    found = find_array(array, _ANY_ARRAY)
+    if found is None:
+        raise ArgumentError(f"{describe(array)} has only part of an array's interface. Pass a plain, dense array.")
+    device = None if isinstance(array, ricci.Array) and array._is_pinned else found.device
+    dtype = host.dtype_of(found, _ANY_ARRAY)
+    return Leaf(array, "", "", found.shape, dtype, device, found.address, found.contiguous)
+
+
+def signature_order(item: Item, values: Sequence[Any]) -> list[int]:
+    """For each leaf in the order of the signature, its position in the order of the values' own dicts."""
+    positions = itertools.count()
+
+    def ordered(pattern: Type | None, value: Any) -> list[int]:
+        if isinstance(value, Mapping):
+            fields = dict(zip(pattern.names, pattern.fields, strict=True)) if isinstance(pattern, Struct) else {}
+            parts = {name: ordered(fields.get(name), part) for name, part in value.items()}
+            return [position for name in fields or sorted(parts) for position in parts[name]]
+        if not isinstance(value, list | tuple):
+            return [next(positions)]
+        patterns = pattern.parts if isinstance(pattern, List | Tuple) else (None,)
+        return [position for each, part in zip(itertools.cycle(patterns), value) for position in ordered(each, part)]
+
+    return [
+        at for parameter, value in zip(item.parameters, values, strict=True) for at in ordered(parameter.type, value)
+    ]
+
+
+def scalar(function: str, node: Node, value: Any) -> float:
+    """A number, as the input `node` holds it."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if node.dtype == "bool":
+        return int(value)
+    largest = _LARGEST[node.dtype]
+    if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
+        message = f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
+        raise ArgumentError(f"{function}: `{node.details[0]}` {message}")
+    return int(value) if node.dtype == "i32" else float(bfloat16(float(value)) if node.dtype == "bf16" else value)
+
+
+def on_host(array: Any) -> Any:
+    if isinstance(array, ricci.Array):
+        return np.asarray(array) if array.device.is_reference else array.numpy()
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    with ricci.device("cpu"):
+        return ricci.array(array).numpy()
+
+
+def as_host_values(result: Any) -> Any:
+    """With NumPy's arrays and scalars for Ricci's."""
+    if isinstance(result, dict):
+        return {name: as_host_values(part) for name, part in result.items()}
+    if isinstance(result, list | tuple):
+        return type(result)(map(as_host_values, result))
+    return result.numpy()[()] if isinstance(result, ricci.Array) else result
 
 
 def _type_of(look: Look) -> Type:

@@ -1,26 +1,31 @@
-"""Runs the passes for a call from Python, and keeps what they made."""
+"""Takes a call from Python to a back end, and remembers the way for the next call like it."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import ricci
-from ricci._wording import counted, suggestion
+from ricci._trees import find_overlap, put_together, take_apart
+from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
-from ricci.lang import boundary, types
+from ricci.lang import boundary, runners, types
 from ricci.lang.checked import Item
 from ricci.lang.diagnostics import Problem, ProgramError, TooLarge
-from ricci.lang.differentiate import differentiate
-from ricci.lang.evaluate import Plan
+from ricci.lang.differentiate import SecondGradient, differentiate
+from ricci.lang.options import Options
+from ricci.lang.runners import Runner
 from ricci.lang.simplify import simplify
 from ricci.lang.specialize import literal_value, specialize
-from ricci.lang.ssa import Node, Program
+from ricci.lang.ssa import Program
 
 MOST_SPECIALIZATIONS = 256  # of one function
+_MOST_WITH_SPARES = 4  # of those, the latest keep memory for their next call
 
 
 @contextlib.contextmanager
@@ -33,59 +38,154 @@ def _located(item: Item) -> Iterator[None]:
         raise ProgramError([error.at(item.definition.span)]) from None
 
 
-def compiled(item: Item, bindings: types.Bindings, float64: bool = False, until: str = "simplify") -> Program:
+def compiled(
+    item: Item, bindings: types.Bindings, float64: bool = False, attention: bool = False, until: str = "simplify"
+) -> Program:
     with _located(item):
         program = specialize(item, bindings, float64)
+        if attention:
+            from ricci.lang.gpu.softmax_products import with_attention
+
+            with contextlib.suppress(SecondGradient, Problem, TooLarge):  # the plain form has all gradients
+                return simplify(differentiate(with_attention(program)))
         if until != "specialize":
             program = differentiate(program)
         return simplify(program) if until == "simplify" else program
 
 
-class _Specialization(NamedTuple):
-    plan: Plan
-    inputs: list[Node]
-    outputs: list[Node]
-    result: types.Type
+class _Route:
+    """All that is the same for calls whose arguments have the same forms."""
+
+    def __init__(
+        self, name: str, runner: Runner, leaves: list[boundary.Leaf], donated: Sequence[int], skeleton: Any
+    ) -> None:
+        self.name, self.runner, self.skeleton, self.donated = name, runner, skeleton, donated
+        self.key: object = None  # of the runner
+        self.labels = [leaf.label for leaf in leaves]
+        self.order: list[int] | None = None  # of the leaves in the signature, if they come in another
+        converters = [(position, runner.converter(position, leaf)) for position, leaf in enumerate(leaves)]
+        self.converters = [(position, convert) for position, convert in converters if convert]
+        self.from_host = {position for position, leaf in enumerate(leaves) if leaf.device is None}
+        self.sizes = [leaf.nbytes if leaf.is_dense and leaf.device else 0 for leaf in leaves]
+        self.is_donated = [position in donated for position in range(len(leaves))] if donated else []
+        self.to_close = [position for position in donated if isinstance(leaves[position].value, ricci.Array)]
+
+    def call(self, given: list[Any], addresses: list[int]) -> Any:
+        if self.order:
+            given, addresses = [given[at] for at in self.order], [addresses[at] for at in self.order]
+        if self.donated and (pair := find_overlap(addresses, self.sizes, self.is_donated)):
+            first, second = (self.labels[position] for position in pair)
+            raise ArgumentError(
+                f"{self.name}: `{first}` is donated, but shares its memory with `{second}`. Pass a copy of one of them."
+            )
+        arguments = given.copy()
+        for position, convert in self.converters:
+            arguments[position] = value = convert(given[position])
+            if type(value) is ricci.Array:
+                addresses[position] = value.ptr
+        results = self.runner.run(arguments, addresses, self.from_host)
+        for position in self.to_close:
+            given[position].close()
+        return put_together(self.skeleton, results)
 
 
 class Caller:
-    def __init__(self, item: Item, float64: bool) -> None:
-        self.item, self.float64 = item, float64
+    def __init__(self, item: Item, options: Options) -> None:
+        self.item, self.options = item, options
         self.names = [each.name for each in item.parameters]
-        self.defaults = {each.name: Caller(each.default, float64) for each in item.parameters if each.default}
-        self.cache: OrderedDict[object, _Specialization] = OrderedDict()
-        self.lock = threading.Lock()
+        self.defaults = {each.name: each.default for each in item.parameters if each.default}
+        self.default_values: dict[str, Any] = {}
+        self.routes: dict[object, _Route] = {}
+        self.cache: OrderedDict[object, Runner] = OrderedDict()
+        self.recent: list[Runner | None] = [None]
+        self.lock = threading.RLock()
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        dims = None if "dims" in self.names else keywords.pop("dims", None)
-        return self.with_dims(args, keywords, dims, 'Pass dims={{"{}": SIZE}}.')
+        dims = donate = None
+        if keywords:
+            dims = None if "dims" in self.names else keywords.pop("dims", None)
+            donate = None if "donate" in self.names else keywords.pop("donate", None)
+        return self.with_dims(args, keywords, dims, 'Pass dims={{"{}": SIZE}}.', donate)
 
-    def with_dims(self, args: tuple[Any, ...], keywords: dict[str, Any], dims: object, remedy: str) -> Any:
+    def with_dims(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], dims: object, remedy: str, donate: object = None
+    ) -> Any:
         item = self.item
         if isinstance(item.type, types.Literal):
             with _located(item):
                 return literal_value(item)
         given = {} if dims is None else boundary.read_dims(item, dims)
-        arguments = boundary.Arguments(item, self.in_order(args, keywords), self.float64)
-        key = tuple(piece.look for piece in arguments.pieces), tuple(given.items())
-        with self.lock:
+        donors = () if donate is None else self.read_donate(donate)
+        if keywords or len(args) != len(self.names):
+            args = self.in_order(args, keywords)
+        if (parts := take_apart(args)) is None:
+            arguments = boundary.Arguments(item, args, self.options.float64)
+            route = self.route(arguments, given, remedy, donors)
+            leaves, addresses = [leaf.value for leaf in arguments.leaves], [leaf.address for leaf in arguments.leaves]
+        else:
+            forms, leaves, addresses = parts
+            key = forms, tuple(given.items()), donors
+            if (known := self.routes.get(key)) is None:
+                known = self.route(boundary.Arguments(item, args, self.options.float64), given, remedy, donors)
+                order = boundary.signature_order(item, args)
+                known.order = None if order == sorted(order) else order
+                self.routes[key] = known
+            route = known
+        if route.runner is not self.recent[-1]:
+            self.use(route.runner, route.key)
+        return route.call(leaves, addresses)
+
+    def route(
+        self, arguments: boundary.Arguments, given: types.Bindings, remedy: str, donors: tuple[str, ...]
+    ) -> _Route:
+        item, leaves, bindings = self.item, arguments.leaves, arguments.bindings(given, remedy)
+        device = arguments.device or ricci.device()
+        numbers = tuple(position for position, leaf in enumerate(leaves) if leaf.is_number)
+        donated = tuple(position for position, leaf in enumerate(leaves) if leaf.parameter in donors)
+        key = arguments.forms, tuple(given.items()), device, numbers, donated
+        with self.lock, _located(item):
             if key not in self.cache:
-                self.cache[key] = self.specialized(arguments.bindings(given, remedy))
-                if len(self.cache) > MOST_SPECIALIZATIONS:
-                    self.cache.popitem(last=False)
+                compile = functools.partial(compiled, item, bindings, self.options.float64)
+                self.cache[key] = runners.make(item.name, compile, device, self.options, numbers, donated)
             self.cache.move_to_end(key)
-            plan, inputs, outputs, result = self.cache[key]
-        values = plan.run(arguments.held(inputs))
-        with arguments.device or ricci.device():
-            return boundary.assembled(result, map(boundary.to_array, values, outputs))
+            runner = self.cache[key]
+            if len(self.cache) > MOST_SPECIALIZATIONS or len(self.routes) > 4 * MOST_SPECIALIZATIONS:
+                self.routes = {}  # each is soon found again
+            if len(self.cache) > MOST_SPECIALIZATIONS:
+                self.cache.popitem(last=False)
+            skeleton = boundary.assembled(types.substituted(item.type, bindings), itertools.count())
+        route = _Route(item.name, runner, leaves, donated, skeleton)
+        route.key = key
+        return route
 
-    def specialized(self, bindings: types.Bindings) -> _Specialization:
-        program = compiled(self.item, bindings, self.float64)
-        inputs = [node for node in program.nodes if node.primitive == "input"]
-        with _located(self.item):
-            return _Specialization(Plan(program), inputs, program.outputs, types.substituted(self.item.type, bindings))
+    def use(self, runner: Runner, key: object) -> None:
+        with self.lock:
+            if key in self.cache:
+                self.cache.move_to_end(key)
+            self.recent = [*(each for each in self.recent if each is not runner), runner]
+            if len(self.recent) > _MOST_WITH_SPARES and (oldest := self.recent.pop(0)):
+                oldest.rest()
 
-    def in_order(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+    def read_donate(self, donate: object) -> tuple[str, ...]:
+        names = (donate,) if isinstance(donate, str) else donate
+        if not isinstance(names, tuple | list | set | frozenset):
+            raise ArgumentError(
+                f'{self.item.name}: donate names parameters, as in ("p", "state"), not {describe(donate)}.'
+            )
+        for name in names:
+            if not isinstance(name, str) or name not in self.names:
+                hint = suggestion(str(name), self.names) or f" Name some of {', '.join(self.names) or 'none'}."
+                raise ArgumentError(f"{self.item.name} has no parameter {describe(name)} to donate.{hint}")
+        return tuple(names)
+
+    def default(self, name: str) -> Any:
+        if name not in self.default_values:
+            with ricci.device("cpu"):
+                value = Caller(self.defaults[name], self.options._replace(backend="numpy")).call((), {})
+            self.default_values[name] = boundary.as_host_values(value)
+        return self.default_values[name]
+
+    def in_order(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         name = self.item.name
         if len(args) > len(self.names):
             raise ArgumentError(
@@ -104,4 +204,4 @@ class Caller:
         rest = self.names[len(args) :]
         if missing := [each for each in rest if each not in keywords and each not in self.defaults]:
             raise ArgumentError(f"{name} needs {', '.join(missing)} too. It is {self.item}.")
-        return [*args, *(keywords[each] if each in keywords else self.defaults[each].call((), {}) for each in rest)]
+        return (*args, *(keywords[each] if each in keywords else self.default(each) for each in rest))

@@ -14,6 +14,8 @@ from ricci.errors import ArgumentError
 from ricci.lang import checked, module, syntax
 from ricci.lang.checker import program
 from ricci.lang.diagnostics import ProgramError
+from ricci.lang.options import Options
+from ricci.lang.ssa import Program
 
 P = ParamSpec("P")
 _ADD_DIM = "Add --dim {}=SIZE."
@@ -65,7 +67,9 @@ def _dims(options: Sequence[str]) -> dict[str, int]:
 
 
 @_reporting
-def emit(path: Path, function: str, dims: Sequence[str], after: str) -> None:
+def emit(path: Path, function: str, dims: Sequence[str], after: str | None, target: str | None, tf32: bool) -> None:
+    if target is None and not tf32:
+        raise ArgumentError("--no-tf32 changes only PTX. Add --target, as in --target sm_90a.")
     item = _function(path, function)
     lines: Iterable[str]
     if after == "parse":
@@ -77,8 +81,20 @@ def emit(path: Path, function: str, dims: Sequence[str], after: str) -> None:
 
         bindings = boundary.read_dims(item, _dims(dims))
         boundary.require_all(item, bindings, _ADD_DIM)
-        lines = calling.compiled(item, bindings, until=after).listing()
+        if target is None:
+            lines = calling.compiled(item, bindings, until=after or "simplify").listing()
+        else:
+            lines = [_ptx(item, calling.compiled(item, bindings, attention=tf32), target, tf32).rstrip()]
     print("\n".join(lines))
+
+
+def _ptx(item: checked.Item, compiled: Program, target: str, tf32: bool) -> str:
+    from ricci.lang.gpu import compiler, machine
+
+    try:
+        return compiler.module_text(item.name, compiled, machine.of_target(target, tf32))
+    except machine.Unsupported as reason:
+        raise ArgumentError(f"{item.name} cannot be compiled to PTX, since {reason}. Use smaller sizes.") from None
 
 
 @_reporting
@@ -90,5 +106,5 @@ def run(path: Path, function: str, inputs: Sequence[str], dims: Sequence[str], o
     array_files.check_output(output, item.type)
     arguments = array_files.read_arguments(item, inputs)
     with ricci.device("cpu"):
-        result = calling.Caller(item, float64=False).with_dims((), arguments, _dims(dims), _ADD_DIM)
+        result = calling.Caller(item, Options()).with_dims((), arguments, _dims(dims), _ADD_DIM)
     array_files.write(result, output)

@@ -15,6 +15,10 @@ Rule = Callable[..., Node]
 Piece = tuple[int, Node]  # where a slice starts, and its gradient
 
 
+class SecondGradient(Exception):
+    """The gradient of `attention` has none of its own."""
+
+
 def _share(m: Rule, g: Node, wins: str, a: Node, b: Node) -> Node:
     """A tie gives each side half."""
     return m("where", m(wins, a, b), g, m("where", m("equal", a, b), m("multiply", g, 0.5), 0))
@@ -68,6 +72,18 @@ def _summed_to(builder: Builder, x: Node, shape: Shape) -> Node:
     return builder.reshape(builder.reduce("sum", x, axes), shape)
 
 
+def _through_attention(builder: Builder, node: Node, position: int, g: Node) -> Node:
+    """The three inputs ask for some of the same nodes, which the next pass shares."""
+    q, k, v = node.inputs
+    products = builder.map("multiply", builder.cast(g, "f32"), builder.cast(node, "f32"))
+    means = builder.reduce("sum", products, [len(node.shape) - 1])
+    inputs = [q, k, v, g, builder.add("log_totals", [node], "f32", means.shape), means]
+    if position == 0:
+        return builder.add("query_gradient", inputs, q.dtype, q.shape, *node.details)
+    keys = builder.add("key_gradient", inputs, k.dtype, k.shape, *node.details)
+    return keys if position == 1 else builder.add("value_gradient", [keys], v.dtype, v.shape)
+
+
 def _pulled_back(builder: Builder, node: Node, position: int, g: Node) -> Node:
     """What the gradient `g` of a node adds to that of one of its inputs."""
     x, details = node.inputs[position], node.details
@@ -94,6 +110,10 @@ def _pulled_back(builder: Builder, node: Node, position: int, g: Node) -> Node:
             return builder.scatter(g, node.inputs[1], details[0], x.shape)
         case "scatter":
             return builder.gather(g, node.inputs[1], details[0])
+        case "attention":
+            return _through_attention(builder, node, position, g)
+        case "log_totals" | "query_gradient" | "key_gradient" | "value_gradient":
+            raise SecondGradient
     rule = _MAPS[node.function][position]
     assert rule
     part = _summed_to(builder, rule(builder.map, g, node, *node.inputs), x.shape)

@@ -88,6 +88,12 @@ def _map(node: Node) -> Kernel:
     return functools.partial(_masked, zeros[1]) if any(zeros) else np.where
 
 
+def out_of_range(node: Node, index: int, place: list[int], more: str = "") -> OutOfRange:
+    count = (node.inputs[0] if node.primitive == "gather" else node).shape[node.details[0]]
+    which = f"The index {index}" + (f", at {place} of the indices," if place else "")
+    return OutOfRange(f"{which} is outside an axis of {count}. Use 0 to {count - 1}.\n{excerpt(node.span)}{more}")
+
+
 def _row_finder(node: Node, table: tuple[int, ...]) -> Kernel:
     """From indices to the rows that they name, once the table's batch axes and its indexed axis are merged."""
     batch, count = node.details[0], table[node.details[0]]
@@ -96,8 +102,7 @@ def _row_finder(node: Node, table: tuple[int, ...]) -> Kernel:
     def rows(indices: Any) -> Any:
         if np.maximum.reduce(indices.view(np.uint32), None) >= count:
             place = [int(each) for each in np.argwhere((indices < 0) | (indices >= count))[0]]
-            which = f"The index {indices[tuple(place)]}" + (f", at {place} of the indices," if place else "")
-            raise OutOfRange(f"{which} is outside an axis of {count}. Use 0 to {count - 1}.\n{excerpt(node.span)}")
+            raise out_of_range(node, indices[tuple(place)], place)
         return (indices.reshape(len(firsts), -1) + firsts).ravel()
 
     return rows

@@ -13,6 +13,7 @@ from ricci.errors import ArgumentError, NameNotFound, SourceNotFound
 from ricci.lang import source
 from ricci.lang.checked import Item
 from ricci.lang.checker import program
+from ricci.lang.options import Options, read_options
 
 if TYPE_CHECKING:
     from ricci.lang.calling import Caller
@@ -25,17 +26,18 @@ class Function:
 
     Arguments go by position or by name: arrays, numbers, dicts for structs, and lists or tuples. `dims={"H": 4}` gives
     the dimensions that they do not determine. Results have the same forms, with `ricci.Array` for every tensor.
+    `donate=("p", "state")` gives up the arrays of those parameters, so that results can take their memory.
     """
 
-    def __init__(self, item: Item, float64: bool) -> None:
-        self.__name__, self._item, self._float64 = item.name, item, float64
+    def __init__(self, item: Item, options: Options) -> None:
+        self.__name__, self._item, self._options = item.name, item, options
         self._caller: Caller | None = None
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if self._caller is None:
             from ricci.lang.calling import Caller  # with NumPy, which checking alone does without
 
-            self._caller = Caller(self._item, self._float64)
+            self._caller = Caller(self._item, self._options)
         return self._caller.call(args, keywords)
 
     def __reduce__(self) -> Any:
@@ -52,10 +54,13 @@ class _NoSuchName(NameNotFound, AttributeError):
 class Module:
     """The functions and constants of a program, its imports and the prelude, as attributes or by `module[name]`."""
 
-    def __init__(self, name: str, items: Mapping[str, Item], float64: bool) -> None:
+    def __init__(self, name: str, items: Mapping[str, Item], options: Options) -> None:
         self.__name = name
+        ways = {"fn": options, "const": options._replace(backend="numpy")}
         self.__functions = {
-            key: Function(item, float64) for key, item in items.items() if item.definition.keyword != "struct"
+            key: Function(item, ways[item.definition.keyword])
+            for key, item in items.items()
+            if item.definition.keyword in ways
         }
 
     def __getitem__(self, name: str) -> Any:
@@ -89,21 +94,31 @@ def read(path: str | os.PathLike[str]) -> source.File:
         ) from None
 
 
-def load(path: str | os.PathLike[str], *, float64: bool = False) -> Module:
+def load(
+    path: str | os.PathLike[str], *, float64: bool = False, tf32: bool = True, backend: str | None = None
+) -> Module:
     """Checks a `.ri` file, and raises `CompileError` with every mistake in it.
 
-    With `float64`, the program's f32 is float64, which suits a comparison with finite differences.
+    Parameters
+    ----------
+    float64 : bool
+        Makes the program's f32 float64, which suits a comparison with finite differences. It then runs with NumPy.
+    tf32 : bool
+        Whether `@` on a GPU may round its f32 operands to 11 bits, for the tensor cores.
+    backend : "ptx" or "numpy", optional
+        By default, PTX on a GPU and NumPy on the reference device.
     """
     if not isinstance(path, str | os.PathLike) or isinstance(os.fspath(path), bytes):
         raise ArgumentError(f"ricci.lang.load takes a path, but got {describe(path)}. For source, use loads.")
     if isinstance(path, str) and _LOOKS_LIKE_CODE.search(path) and not os.path.isfile(path):
-        return loads(path, float64=float64)
-    file = read(path)
-    return Module(file.name, program.check(file), bool(float64))
+        return loads(path, float64=float64, tf32=tf32, backend=backend)
+    options, file = read_options(float64, tf32, backend), read(path)
+    return Module(file.name, program.check(file), options)
 
 
-def loads(text: str, *, float64: bool = False) -> Module:
+def loads(text: str, *, float64: bool = False, tf32: bool = True, backend: str | None = None) -> Module:
     """Like `load`, for source in a string. Its imports are relative to the working directory."""
     if not isinstance(text, str):
         raise ArgumentError(f"ricci.lang.loads takes source as a str, but got {describe(text)}. For a file, use load.")
-    return Module("<source>", program.check(source.File("<source>", text, Path())), bool(float64))
+    options = read_options(float64, tf32, backend)
+    return Module("<source>", program.check(source.File("<source>", text, Path())), options)

@@ -12,7 +12,8 @@
 | gather | the number of batch axes | `[B.., N, R..]` at the indices `[B.., I..]` gives `[B.., I.., R..]`. |
 | scatter | the same | Adds the rows that gather would give into zeros. |
 
-Until the gradient pass has run, there are also `variable`, `gradient` and `stop_grad`.
+Until the gradient pass has run, there are also `variable`, `gradient` and `stop_grad`. A program for a GPU may
+have `attention` and its gradients too, which gpu/operations.py describes.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""The reference driver's entry points for graphs, which Ricci makes only as chains of kernel nodes.
+"""The reference driver's entry points for graphs, which Ricci makes only of kernel nodes.
 
-A graph is a list of nodes, and so is an executable.
+A graph is a list of nodes, which run in the order they were added, and so is an executable.
 """
 
 from ricci._driver cimport (

@@ -42,7 +42,9 @@ class Array(_allocation.ArrayBase):
         """A copy on the host, made after the work queued on this array."""
         if self._is_pinned:
             return self._host_view().copy()
-        return host.fetch(self._found("numpy"), self.dtype)
+        values = host.fetch(self._found("numpy"), self.dtype)
+        self._verify()
+        return values
 
     def copy_from(self, source: Any) -> Array:
         """Copies in an array of the same shape and dtype, from anywhere, or nested lists. Returns self."""

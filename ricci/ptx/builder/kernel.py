@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ricci.errors import ArgumentError
@@ -174,17 +174,19 @@ class Builder:
 
     def text(self) -> str:
         """The whole module."""
+        return module_of([self], self.target)
+
+    def _entry(self) -> str:
         if self._unplaced:
             missing = ", ".join(sorted(label.text for label in self._unplaced))
             raise ArgumentError(f"{self.name} has labels that are nowhere: {missing}. Call place() for each.")
         registers = [f".{type} {_prefix(TYPES[type])}<{count}>" for type, count in self._unnamed.items()]
         for type, names in self._named.items():
             registers += [f".{type} {', '.join(names[first : first + 8])}" for first in range(0, len(names), 8)]
-        header = f".version {isa.dotted(self.version)}\n.target {self.target}\n.address_size 64\n"
         parameters = ",".join(f"\n    {each}" for each in self._parameters)
         entry = [f".visible .entry {self.name}({parameters})", *self._directives, "{"]
         declarations = [f"    .reg {each};" for each in registers]
-        return "\n".join([header, *self._variables, *entry, *declarations, "", *self._lines, "    ret;", "}\n"])
+        return "\n".join([*entry, *declarations, "", *self._lines, "    ret;", "}\n"])
 
     def _admit(self, opcode: str) -> None:
         needed = requirement(opcode).target
@@ -223,6 +225,14 @@ class Builder:
             yield
         finally:
             self._depth -= 1
+
+
+def module_of(kernels: Sequence[Builder], target: str) -> str:
+    """One module, in which variables that are declared alike are the same."""
+    version = max((each.version for each in kernels), default=isa.minimum_version(target) or (0, 0))
+    header = f".version {isa.dotted(version)}\n.target {target}\n.address_size 64\n"
+    variables = dict.fromkeys(variable for each in kernels for variable in each._variables)
+    return "\n".join([header, *variables, *(each._entry() for each in kernels)])
 
 
 def _prefix(type: Type) -> str:

@@ -1,0 +1,119 @@
+"""Runs the back end's passes, and keeps their result on disk."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Collection, Hashable, Mapping
+from pathlib import Path
+
+from ricci._version import __version__
+from ricci._wording import counted, printable
+from ricci.interop import cache
+from ricci.lang.gpu.flatten import flatten
+from ricci.lang.gpu.fusion import Fusion
+from ricci.lang.gpu.inlining import kept_values
+from ricci.lang.gpu.kernels import assembly
+from ricci.lang.gpu.machine import Machine
+from ricci.lang.gpu.plan import Kernel, Launch, Map, Operand, Plan
+from ricci.lang.gpu.schedule import schedule
+from ricci.lang.gpu.storage import Buffer, Storage
+from ricci.lang.ssa import Program
+from ricci.ptx import builder
+
+# A graph with branches costs the host more to launch, so they must take this many kernels off the longest chain.
+_WORTH_BRANCHING = 4
+
+
+def _operand(buffer: Buffer) -> Operand:
+    return "argument" if buffer.kind == "number" else buffer.kind, buffer.position
+
+
+def _plan(
+    program: Program,
+    machine: Machine,
+    numbers: Collection[int],
+    heirs: Mapping[int, int],
+    announce: Callable[[Kernel, builder.Builder], object],
+) -> Plan:
+    flow = flatten(program, machine, numbers)
+    storage = Storage(flow, Fusion(kept_values(flow), machine), heirs)
+    parts = {group: assembly.part_of(group, storage) for group in storage.fusion.groups}
+    order = schedule(storage, lambda group: len(parts[group].parameters))
+    scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
+    has_branches = len(order.packs) - order.longest_chain >= _WORTH_BRANCHING
+    inputs = sum(node.primitive == "input" for node in program.nodes)
+    plan = Plan([], [], [], scratch, order.arena_bytes, [1] * inputs, has_branches)
+
+    known: dict[Hashable, tuple[int, list[int]]] = {}
+    for pack, waits in zip(order.packs, order.waits, strict=True):
+        lead, key = pack[0], tuple(parts[group].pattern for group in pack)
+        if key not in known:
+            name = f"{lead.kind}_{len(known)}"
+            written = assembly.write(name, [parts[group] for group in pack], storage)
+            known[key] = len(known), written.alignments
+            plan.kernels.append(Kernel(name, written.code.text(), *written[1:-1]))
+            announce(plan.kernels[-1], written.code)
+        operands = [_operand(buffer) for group in pack for buffer in parts[group].parameters]
+        for (kind, position), alignment in zip(operands, known[key][1], strict=True):
+            if kind == "argument":
+                plan.alignments[position] = max(plan.alignments[position], alignment)
+        for buffer, offset, *layout in assembly.body_of(lead, storage).maps:
+            operands.append(("map", len(plan.maps)))
+            plan.maps.append(Map(_operand(buffer), offset, *map(list, layout)))
+        plan.launches.append(Launch(known[key][0], operands, waits, str((lead.anchor or lead.members[-1]).span)))
+    return plan
+
+
+@functools.cache
+def _own_digest() -> str:
+    """Of the code that writes plans, which in a checkout may change while the version does not."""
+    sources = sorted([*Path(__file__).parent.rglob("*.py"), *Path(builder.__file__).parent.glob("*.py")])
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+def cached_plan(
+    program: Program,
+    machine: Machine,
+    numbers: Collection[int],
+    heirs: Mapping[int, int],
+    announce: Callable[[Kernel], object],
+) -> Plan:
+    """Calls `announce` with each kernel as soon as it exists.
+
+    `numbers` are the inputs that are passed by value, and `heirs` has the input that each result overwrites, if any.
+    """
+    facts = "\n".join(program.listing()), sorted(numbers), sorted(heirs.items()), tuple(machine)
+    key = cache.key_of("language", __version__, _own_digest(), *facts)
+    if stored := cache.read(key):
+        plan = Plan.from_bytes(stored)
+        for kernel in plan.kernels:
+            announce(kernel)
+        return plan
+    plan = _plan(program, machine, numbers, heirs, lambda kernel, _: announce(kernel))
+    cache.write(key, plan.to_bytes())
+    return plan
+
+
+def module_text(title: str, program: Program, machine: Machine) -> str:
+    """One module with every kernel, under a list of the launches. Scalar arguments are passed by value."""
+    inputs, codes = [node for node in program.nodes if node.primitive == "input"], list[builder.Builder]()
+    numbers = [position for position, node in enumerate(inputs) if not node.shape]
+    plan = _plan(program, machine, numbers, {}, lambda _, code: codes.append(code))
+
+    def spelled(operand: Operand) -> str:
+        kind, position = operand
+        if kind == "scratch":
+            return f"arena+{plan.scratch[position][0]}"
+        return str(inputs[position].details[0]) if kind == "argument" else f"{kind} {position}"
+
+    summary = f"{counted(len(plan.launches), 'launch', 'launches')} of {counted(len(plan.kernels), 'kernel')}"
+    lines = [f"{title}: {summary}, with an arena of {plan.arena_bytes:,} bytes."]
+    for number, launch in enumerate(plan.launches):
+        kernel = plan.kernels[launch.kernel]
+        shape = f"{kernel.blocks}, {kernel.threads}" + f", shared={kernel.shared_bytes}" * bool(kernel.shared_bytes)
+        after = f", after {', '.join(map(str, launch.waits))}" * bool(launch.waits)
+        lines += ["", f"{number}: {launch.line}{after}"]
+        lines.append(f"    {kernel.name}[{shape}](arena, {', '.join(map(spelled, launch.operands))})")
+    heading = "".join(f"// {printable(line)}".rstrip() + "\n" for line in lines)
+    return heading.encode("ascii", "backslashreplace").decode() + "\n" + builder.module_of(codes, machine.target)

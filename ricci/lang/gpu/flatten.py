@@ -1,0 +1,199 @@
+"""Turns a program into flat operations, and splits those that are too long for one pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from ricci.lang.gpu import tiling
+from ricci.lang.gpu.indices import strides_of, views
+from ricci.lang.gpu.machine import Machine, Unsupported
+from ricci.lang.gpu.operations import COMPANIONS, Attention, Flow, Lookup, Op, Product, Ref
+from ricci.lang.ssa import Node, Program
+
+MOST_ELEMENTS = 2**31 - 2**20  # positions have 32 bits, and the last block's go past the end
+LONGEST_ROW = 32768  # that a block holds in its registers
+_PIECE_OF_ROW = 4096
+_LONGEST_SERIAL = 32
+_MOST_VIEWS = 4  # in a row, and concats inside each other
+
+
+def identity(reduction: str, dtype: str) -> float:
+    if reduction == "sum":
+        return 0
+    if dtype == "i32":
+        return -(2**31) if reduction == "max" else 2**31 - 1
+    return -math.inf if reduction == "max" else math.inf
+
+
+def _piece(count: int, longest: int) -> int:
+    """A length for the pieces of `count` elements: one that needs no padding, if there is a long one."""
+    return next((length for length in range(longest, longest // 2 - 1, -1) if count % length == 0), longest)
+
+
+class _Flattener:
+    def __init__(self, program: Program, machine: Machine, numbers: Collection[int]) -> None:
+        self.machine, self.numbers = machine, numbers
+        self.ops: list[Op] = []
+        self.refs: dict[Node, Ref] = {}
+        self.checked: dict[tuple[Node, int], Ref] = {}
+        self.nesting: dict[Op, int] = {}
+        self.claimed: set[Op] = set()
+        for self.place, self.node in enumerate(program.nodes):
+            self.refs[self.node] = self.flat(self.node, *map(self.refs.__getitem__, self.node.inputs))
+
+    def add(self, kind: str, inputs: Sequence[Ref], dtype: str, size: int, *details: Any) -> Ref:
+        op = Op(kind, tuple(inputs), details, dtype, size, self.node.span, len(self.ops))
+        if op.domain > MOST_ELEMENTS or size > MOST_ELEMENTS:
+            raise Unsupported(f"a tensor at {op.span} has more than {MOST_ELEMENTS:,} elements")
+        self.ops.append(op)
+        return Ref(op)
+
+    def copy(self, ref: Ref, size: int) -> Ref:
+        return self.add("map", [ref], ref.op.dtype, size, "copy")
+
+    def constant(self, value: float, dtype: str, size: int) -> Ref:
+        return self.viewed(self.add("constant", [], dtype, 1, value), [(size, 0)])
+
+    def viewed(self, ref: Ref, axes: Iterable[tuple[int, int]], offset: int = 0) -> Ref:
+        return Ref(ref.op, views(axes, offset) + (ref.views if ref.op.size > 1 else ()))
+
+    def stretched(self, x: Node, shape: Sequence[int]) -> Ref:
+        own = x.shape or (1,) * len(shape)
+        strides = [stride * (extent > 1) for extent, stride in zip(own, strides_of(own), strict=True)]
+        return self.viewed(self.refs[x], zip(shape, strides, strict=True))
+
+    def claim(self, ref: Ref, size: int) -> Op:
+        """An operation that gives exactly these elements, and that nothing else has chosen a place for."""
+        op = ref.op
+        is_free = op.inputs and op not in self.claimed and self.nesting.get(op, 0) < _MOST_VIEWS
+        if not is_free or ref.views or op.size != size:
+            op = self.copy(ref, size).op
+        self.claimed.add(op)
+        return op
+
+    def flat(self, node: Node, *inputs: Ref) -> Ref:
+        dtype, size, details = node.dtype, node.size, node.details
+        match node.primitive:
+            case "input":
+                return self.add("number" if self.place in self.numbers else "argument", [], dtype, size, self.place)
+            case "constant" | "iota":
+                return self.add(node.primitive, [], dtype, size, *details)
+            case "reshape":
+                return inputs[0]
+            case "broadcast" | "transpose" | "slice":
+                ref = self.view(node, node.inputs[0])
+                return ref if len(ref.views) < _MOST_VIEWS else self.copy(ref, size)
+            case "map":
+                return self.map(node, [self.stretched(x, node.shape) for x in node.inputs])
+            case "concat":
+                return self.concat(node)
+            case "reduce":
+                return self.reduce(inputs[0], node.inputs[0].shape, details[1], details[0], dtype)
+            case "matmul":
+                return self.matmul(node, *inputs)
+            case "gather" | "scatter":
+                return self.lookup(node, inputs[0])
+            case kind if kind in COMPANIONS:
+                return self.add(kind, inputs, dtype, size)
+        q, k, v = (x.shape for x in node.inputs[:3])
+        sizes = Attention(math.prod(q[:-2]), q[-2], k[-2], k[-1], v[-1], *details)
+        return self.add(node.primitive, inputs, dtype, size, sizes)
+
+    def view(self, node: Node, x: Node) -> Ref:
+        if node.primitive == "broadcast":
+            return self.stretched(x, node.shape)
+        strides, offset = strides_of(x.shape), 0
+        if node.primitive == "transpose":
+            strides = [strides[axis] for axis in node.details[0]]
+        else:
+            offset = strides[node.details[0]] * node.details[1]
+        return self.viewed(self.refs[x], zip(node.shape, strides, strict=True), offset)
+
+    def map(self, node: Node, inputs: list[Ref]) -> Ref:
+        last = inputs[-1].op
+        if node.function == "divide" and node.is_float and last.kind == "constant":
+            fraction, exponent = math.frexp(last.details[0])
+            if abs(fraction) == 0.5 and abs(exponent) < 100:  # whose reciprocal is exact
+                reciprocal = self.constant(1 / last.details[0], node.dtype, node.size)
+                return self.add("map", [inputs[0], reciprocal], node.dtype, node.size, "multiply")
+        return self.add("map", inputs, node.dtype, node.size, node.function)
+
+    def concat(self, node: Node) -> Ref:
+        axis, strides, start = node.details[0], strides_of(node.shape), 0
+        parts = [self.claim(self.refs[x], x.size) for x in node.inputs]
+        whole = self.add("concat", list(map(Ref, parts)), node.dtype, node.size)
+        for part, x in zip(parts, node.inputs, strict=True):
+            part.home = Ref(whole.op, views(zip(x.shape, strides, strict=True), start * strides[axis]))
+            start += x.shape[axis]
+        self.nesting[whole.op] = 1 + max(self.nesting.get(part, 0) for part in parts)
+        return whole
+
+    def reduce(self, ref: Ref, shape: Sequence[int], reduced: Sequence[int], reduction: str, dtype: str) -> Ref:
+        axes = list(enumerate(zip(shape, strides_of(shape), strict=True)))
+        gone, kept = ([each for axis, each in axes if (axis in reduced) == wanted] for wanted in (True, False))
+        count, size = (math.prod(extent for extent, _ in each) for each in (gone, kept))
+        is_row = any(extent > 1 and stride == 1 for extent, stride in gone)
+        ref = self.viewed(ref, kept + gone if is_row else gone + kept)
+        kind, longest = ("row", LONGEST_ROW) if is_row else ("serial", _LONGEST_SERIAL)
+        wide = "f32" if dtype == "bf16" else dtype
+        while count > longest:
+            length = _piece(count, _PIECE_OF_ROW if is_row else longest)
+            pieces = -(-count // length)
+            if count % length:
+                across = 1 if is_row else size
+                padding = count * across, pieces * length * across, identity(reduction, dtype)
+                ref = self.add("pad", [ref], ref.op.dtype, size * pieces * length, *padding)
+            ref, count = self.add(kind, [ref], wide, size * pieces, reduction, length), pieces
+        return self.add(kind, [ref], dtype, size, reduction, count)
+
+    def matmul(self, node: Node, a: Ref, b: Ref) -> Ref:
+        *leading, rows, depth = node.inputs[0].shape
+        batch, columns = math.prod(leading), node.shape[-1]
+        if min(rows, columns) == 1 or depth == 1:
+            return self.without_tensor_cores(node, a, b, Product(batch, rows, columns, depth))
+        product = tiling.with_splits(Product(batch, rows, columns, depth), node.dtype, self.machine)
+        if product.splits == 1:
+            return self.add("matmul", [a, b], node.dtype, node.size, product)
+        slabs = self.add("matmul", [a, b], "f32", node.size * product.splits, product)
+        return self.reduce(slabs, (product.splits, node.size), [0], "sum", node.dtype)
+
+    def without_tensor_cores(self, node: Node, a: Ref, b: Ref, product: Product) -> Ref:
+        """For a product with a vector, which takes as long as its memory does, and so may as well be exact."""
+        batch, rows, columns, depth, *_ = product
+        shape, size = (batch, rows, depth, columns), node.size * depth
+        a = self.viewed(a, zip(shape, (rows * depth, depth, 1, 0), strict=True))
+        b = self.viewed(b, zip(shape, (depth * columns, 0, columns, 1), strict=True))
+        if depth == 1:
+            return self.add("map", [a, b], node.dtype, size, "multiply")
+        return self.reduce(self.add("map", [a, b], "f32", size, "multiply"), shape, [2], "sum", node.dtype)
+
+    def lookup(self, node: Node, source: Ref) -> Ref:
+        batch, indices = node.details[0], node.inputs[1]
+        table = node.inputs[0].shape if node.primitive == "gather" else node.shape
+        lookup = Lookup(math.prod(indices.shape[batch:]), table[batch], math.prod(table[batch + 1 :]))
+        if (indices, lookup.rows) not in self.checked:
+            checked = self.add("checked", [self.refs[indices]], "i32", indices.size, lookup.rows, self.place)
+            self.checked[indices, lookup.rows] = checked
+        checked, size = self.checked[indices, lookup.rows], node.size
+        if node.primitive == "gather":
+            return self.add("gather", [source, checked], node.dtype, size, lookup)
+        if lookup.indices == 1:  # no two rows can meet, so this is a choice for each element
+            shape = indices.size, lookup.rows, lookup.width
+            places = self.viewed(self.add("iota", [], "i32", lookup.rows), zip(shape, (0, 1, 0), strict=True))
+            wanted = self.viewed(checked, zip(shape, (1, 0, 0), strict=True))
+            rows = self.viewed(source, zip(shape, (lookup.width, 0, 1), strict=True))
+            is_chosen = self.add("map", [places, wanted], "bool", size, "equal")
+            return self.add("map", [is_chosen, rows, self.constant(0, node.dtype, size)], node.dtype, size, "where")
+        zeros = self.claim(self.constant(0, "f32", size), size)
+        zeros.home = sums = self.add("scatter", [source, checked, Ref(zeros)], "f32", size, lookup)
+        return sums if node.dtype == "f32" else self.add("map", [sums], node.dtype, size, "cast")
+
+
+def flatten(program: Program, machine: Machine, numbers: Collection[int]) -> Flow:
+    """`numbers` are the positions of the inputs that are passed by value."""
+    flattener, results = _Flattener(program, machine, numbers), []
+    for flattener.node in program.outputs:
+        results.append(flattener.claim(flattener.refs[flattener.node], flattener.node.size))
+    return Flow(flattener.ops, results)

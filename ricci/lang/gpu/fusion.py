@@ -1,0 +1,152 @@
+"""Gathers the kept values into groups, each of which one kernel can work out without going through memory."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+
+from ricci.lang.gpu import tiling
+from ricci.lang.gpu.inlining import Read
+from ricci.lang.gpu.machine import Machine
+from ricci.lang.gpu.operations import ATTENTIONS, COMPANIONS, Op
+
+_ANCHORS = ("matmul", "scatter", *ATTENTIONS)
+_MOST_COST = 600
+_MOST_ARRAYS = 56
+_MOST_SIBLINGS = 4  # that are tried for each source
+
+
+@dataclass(eq=False, repr=False)
+class Group:
+    """Its threads go through `size` positions. With `columns` those are rows, and a member may have one value a row."""
+
+    members: list[Op]
+    size: int
+    columns: int = 0
+    anchor: Op | None = None  # a member that dictates the kind of kernel
+    cost: int = 0
+    sources: set[Op] = field(default_factory=set)
+    before: set[Group] = field(default_factory=set)
+    after: set[Group] = field(default_factory=set)
+    # With one bit for each group that there has been.
+    bits: int = 0
+    ancestors: int = 0
+
+    @property
+    def kind(self) -> str:
+        return self.anchor.kind if self.anchor else "rows" if self.columns else "map"
+
+    def follow(self, other: Group) -> None:
+        self.before.add(other)
+        other.after.add(self)
+        _inherit(self, other.ancestors | other.bits)
+
+
+def _inherit(first: Group, ancestors: int) -> None:
+    unvisited = [first]
+    while unvisited:
+        group = unvisited.pop()
+        if ancestors & ~group.ancestors:
+            group.ancestors |= ancestors
+            unvisited += group.after
+
+
+class Fusion:
+    def __init__(self, kept: dict[Op, Read], machine: Machine) -> None:
+        self.kept, self.machine = kept, machine
+        self.group_of: dict[Op, Group] = {}
+        self.readers: dict[Op, list[Op]] = collections.defaultdict(list)
+        for op in kept:
+            if op.kind in COMPANIONS:
+                self.group_of[op] = self.group_of[op.inputs[0].op]
+                self.group_of[op].members.append(op)
+            elif op.kind not in ("argument", "concat"):
+                self.start(op)
+                self.fuse(op)
+
+    @property
+    def groups(self) -> list[Group]:
+        return list(dict.fromkeys(self.group_of.values()))
+
+    def writers(self, op: Op) -> list[Group]:
+        if op.kind == "concat":
+            return [group for ref in op.inputs for group in self.writers(ref.op)]
+        return [] if op.kind == "argument" else [self.group_of[op]]
+
+    def start(self, op: Op) -> Group:
+        """A group of its own."""
+        read = self.kept[op]
+        columns, anchor = op.details[1] if op.kind == "row" else 0, op if op.kind in _ANCHORS else None
+        group = Group([op], op.domain, columns, anchor, read.cost, set(read.sources), bits=1 << len(self.group_of))
+        self.group_of[op] = group
+        for source in read.sources:
+            self.readers[source].append(op)
+            for writer in self.writers(source):
+                group.follow(writer)
+        return group
+
+    def fuse(self, op: Op) -> None:
+        if op.kind in _ANCHORS:
+            return
+        sources = self.kept[op].sources
+        # The largest spare the most memory traffic, and the latest delay nothing.
+        ranked = sorted(sources, key=lambda source: (source.size, source.position), reverse=True)
+        for source in ranked:
+            if source in self.group_of and sources[source]:
+                self.merge(self.group_of[source], self.group_of[op])
+        for source in ranked:
+            for sibling in self.readers[source][-_MOST_SIBLINGS:] if source.size >= op.domain else ():
+                if sibling.domain == op.domain and not self.group_of[sibling].anchor:
+                    self.merge(self.group_of[sibling], self.group_of[op])
+
+    def merge(self, first: Group, second: Group) -> None:
+        if first is second or not (self.fits(first, second) and self.can_precede(first, second)):
+            return
+        if not self.can_precede(second, first):
+            return
+        first.members = sorted(first.members + second.members, key=lambda op: op.position)
+        first.size, first.columns = max(first.size, second.size), first.columns or second.columns
+        first.anchor, first.cost = first.anchor or second.anchor, first.cost + second.cost
+        first.sources = (first.sources | second.sources) - set(first.members)
+        self.group_of |= dict.fromkeys(second.members, first)
+        for group in second.before:
+            group.after = group.after - {second} | {first}
+        for group in second.after:
+            group.before = group.before - {second} | {first}
+        first.before = (first.before | second.before) - {first, second}
+        first.after = (first.after | second.after) - {first, second}
+        first.bits |= second.bits
+        first.ancestors = (first.ancestors | second.ancestors) & ~first.bits
+        for group in first.after:
+            _inherit(group, first.ancestors | first.bits)
+
+    def fits(self, first: Group, second: Group) -> bool:
+        """Whether one kernel's threads can go through both."""
+        arrays = len(first.sources | second.sources) + len(first.members) + len(second.members)
+        if (first.anchor and second.anchor) or first.cost + second.cost > _MOST_COST or arrays > _MOST_ARRAYS:
+            return False
+        size, columns = max(first.size, second.size), first.columns or second.columns
+        for group in (first, second):
+            if group.columns not in (0, columns):
+                return False
+            if group.size != size and (group.columns or group.anchor or group.size * columns != size):
+                return False
+        anchor = first.anchor or second.anchor
+        if anchor is None or anchor.kind != "matmul":
+            return anchor is None
+        product, dtype = anchor.details[0], anchor.inputs[0].op.dtype
+        return not columns or (columns == product.columns and tiling.can_hold_rows(product, dtype, self.machine))
+
+    def can_precede(self, first: Group, second: Group) -> bool:
+        """Whether all that `second` needs of `first` is in the thread, or the row, that needs it."""
+        if not second.ancestors & first.bits:
+            return True
+        if any(group.ancestors & first.bits for group in second.before - {first}):
+            return False
+        local = {1, first.columns or second.columns} - {0}
+        return all(
+            stretch in local and source.kind != "concat"
+            for op in second.members
+            for source, stretch in self.kept[op].sources.items()
+            if first in self.writers(source)
+        )

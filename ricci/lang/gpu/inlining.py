@@ -1,0 +1,86 @@
+"""Decides which values exist once, and which are worked out again wherever they are read."""
+
+from __future__ import annotations
+
+import collections
+from typing import NamedTuple
+
+from ricci.lang.gpu.indices import Index, View, through, variable
+from ricci.lang.gpu.operations import ATTENTIONS, Flow, Op
+
+_INLINED = ("number", "constant", "iota", "map", "checked", "gather", "pad")
+# Roughly in instructions.
+_COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14, "sin": 20, "cos": 20, "pow": 35}
+_COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4}
+_LOAD = 2
+_MOST_COST, _MOST_PARTS, _MOST_VIEWS = 150, 48, 6
+_MOST_IF_SHARED, _MOST_IF_REPEATED = 60, 12
+
+# An operation, with the views and lookups on the way to it. Each way to it is another computation.
+_Part = tuple[Op, tuple[View | Op, ...]]
+
+
+class Read(NamedTuple):
+    """What one operation needs from memory, once everything else is inlined."""
+
+    # For each source, `n` if position `i` of the domain reads only its `i // n`, and otherwise 0.
+    sources: dict[Op, int]
+    cost: int
+
+
+def kept_values(flow: Flow) -> dict[Op, Read]:
+    """In order, and with the arguments."""
+    readers: dict[Op, set[tuple[Op, tuple[View, ...]]]] = collections.defaultdict(set)
+    required, repeated = set(flow.results), set[Op]()
+    for op in flow.ops:
+        for ref in op.inputs:
+            readers[ref.op].add((op, ref.views))
+            if op.kind in ATTENTIONS or any(view.repeats for view in ref.views):
+                repeated.add(ref.op)
+        if op.kind == "matmul":
+            required.update(ref.op for ref in op.inputs)
+        elif op.kind == "gather" and op.size > op.inputs[0].op.size:
+            repeated.add(op.inputs[0].op)
+
+    kept: dict[Op, Read] = {}
+    parts: dict[Op, set[_Part]] = {}
+    for op in flow.ops:
+        own: set[_Part] = set()
+        for ref in op.inputs:
+            way = ((op,) if op.kind in ("gather", "pad") else ()) + (ref.views if ref.op.size > 1 else ())
+            own.update((part, way + rest) for part, rest in parts[ref.op])
+        cost = _COSTS.get(op.function, 1) + sum(_LOAD if x in kept else _COSTS.get(x.function, 1) for x, _ in own)
+        if (
+            op.kind not in _INLINED
+            or op in required
+            or op.home
+            or cost > (_MOST_IF_REPEATED if op in repeated else _MOST_COST)
+            or len(own) > _MOST_PARTS
+            or any(len(way) > _MOST_VIEWS for _, way in own)
+            or (len(readers[op]) > 1 and (cost > _MOST_IF_SHARED or _streams(op, own, kept) > 1))
+        ):
+            kept[op], own = Read(_sources(op, kept), cost), set()
+        parts[op] = own | {(op, ())}
+    return kept
+
+
+def _streams(op: Op, parts: set[_Part], kept: dict[Op, Read]) -> int:
+    """How many arrays of its own size it takes to work it out again. Keeping it takes one."""
+    return sum(x.size >= op.size and (x in kept or x.kind == "gather") for x, _ in parts) + 2 * (op.kind == "gather")
+
+
+def _sources(op: Op, kept: dict[Op, Read]) -> dict[Op, int]:
+    sources: dict[Op, int] = {}
+    position, seen = variable(op.domain), set[tuple[Op, Index]]()
+    unvisited = op.operands_at(position)
+    while unvisited:
+        ref, index = unvisited.pop()
+        x, index = ref.op, through(ref.views, index)
+        if x in kept:
+            stretch = op.domain // x.size
+            is_plain = stretch * x.size == op.domain and index == position // stretch
+            sources[x] = stretch if is_plain and sources.get(x, stretch) == stretch else 0
+        elif (x, index) not in seen:
+            seen.add((x, index))
+            unvisited += x.operands_at(index)
+    return sources

@@ -1,0 +1,1 @@
+"""Writes the PTX for each kind of group."""

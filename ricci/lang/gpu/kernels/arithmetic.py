@@ -1,0 +1,186 @@
+"""Each elementwise function, on registers. bf16 is held as f32.
+
+Sums and products name their rounding, so that they are never contracted. A value that two kernels work out must have
+the same bits in both, or `x == max(x)` could fail.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from ricci.ptx.builder import Builder, Register
+
+HELD_AS = {"f32": "f32", "bf16": "f32", "i32": "s32", "bool": "pred"}
+LOG2_E = 1 / math.log(2)
+Value = Register | float
+
+_TESTS = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
+_ONE_INSTRUCTION = {
+    "f32": {
+        **{"add": "add.rn", "subtract": "sub.rn", "multiply": "mul.rn", "negative": "neg", "abs": "abs"},
+        **{"maximum": "max.NaN", "minimum": "min.NaN", "sqrt": "sqrt.approx"},
+    },
+    "s32": {
+        **{"add": "add", "subtract": "sub", "multiply": "mul.lo", "negative": "neg", "abs": "abs"},
+        **{"maximum": "max", "minimum": "min"},
+    },
+    "pred": {"and": "and", "or": "or", "not": "not", "not_equal": "xor"},
+}
+_REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
+# Whose result is one of the operands, or has only another sign.
+EXACT = ("copy", "where", "negative", "abs", "maximum", "minimum")
+
+
+def apply(code: Builder, function: str, operands: Sequence[Register], dtype: str, result: str) -> Register:
+    """`dtype` is that of the last operand. The result is not yet rounded to bf16."""
+    held = HELD_AS[dtype]
+    if function == "copy":
+        return operands[0]
+    if function == "cast":
+        return _cast(code, operands[0], held, HELD_AS[result])
+    if function == "where":
+        return _where(code, operands[0], operands[1], operands[2], held)
+    if opcode := _ONE_INSTRUCTION[held].get(function):
+        return code.compute(f"{opcode}.{held}", *operands)
+    if held == "pred":
+        return code.compute("not.pred", code.compute("xor.pred", *operands))
+    if test := _TESTS.get(function):
+        return code.compute(f"setp.{test}{'u' * ((test, held) == ('ne', 'f32'))}.{held}", *operands)
+    if held == "s32":
+        quotient = code.compute(f"{function[:3]}.s32", *operands)
+        return code.compute("selp.s32", quotient, 0, code.compute("setp.ne.s32", operands[1], 0))
+    return _FLOATS[function](code, *operands)
+
+
+def combine(code: Builder, reduction: str, a: Register, b: Register, dtype: str) -> Register:
+    return apply(code, _REDUCTIONS[reduction], (a, b), dtype, dtype)
+
+
+def to_bf16(code: Builder, high: Value, low: Value = 0.0) -> Register:
+    """Two in one register. Without `low`, that is also `high` as an f32."""
+    pair = code.register("b32")
+    code.emit("cvt.rn.bf16x2.f32", pair, high, low)
+    return pair
+
+
+def to_tf32(code: Builder, x: Register, generation: int) -> Register:
+    """The tensor cores would cut the last bits off, which makes every product a little too small."""
+    rounded = code.register("b32")
+    code.emit(f"cvt.{'rn' if generation >= 90 else 'rna'}.tf32.f32", rounded, x)
+    return rounded
+
+
+def _where(code: Builder, condition: Register, a: Register, b: Register, held: str) -> Register:
+    if held != "pred":
+        return code.compute(f"selp.{held}", a, b, condition)
+    otherwise = code.compute("and.pred", code.compute("not.pred", condition), b)
+    return code.compute("or.pred", code.compute("and.pred", condition, a), otherwise)
+
+
+def _cast(code: Builder, x: Register, source: str, target: str) -> Register:
+    if source == target:
+        return x
+    if source == "pred":
+        return code.compute(f"selp.{target}", 1, 0, x)
+    if target == "pred":
+        return code.compute("setp.neu.f32" if source == "f32" else "setp.ne.s32", x, 0)
+    return code.compute("cvt.rn.f32.s32" if target == "f32" else "cvt.rzi.s32.f32", x)
+
+
+def _times(code: Builder, a: Value, b: Value) -> Register:
+    return code.compute("mul.rn.f32", a, b)
+
+
+def _odd_series(code: Builder, x: Register, coefficients: Sequence[float]) -> Register:
+    """x + c[0] x^3 + c[1] x^5 + ..."""
+    square, total = _times(code, x, x), code.constant("f32", coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = code.compute("fma.rn.f32", total, square, coefficient)
+    return code.compute("fma.rn.f32", _times(code, total, square), x, x)
+
+
+def _is_within(code: Builder, x: Register, bound: float) -> Register:
+    return code.compute("setp.lt.f32", code.compute("abs.f32", x), bound)
+
+
+def _divide(code: Builder, a: Register, b: Register) -> Register:
+    """One correction makes exact quotients exact. `div.rn` would branch, for a zero too."""
+    rough = code.compute("div.full.f32", a, b)
+    residue = code.compute("fma.rn.f32", code.compute("neg.f32", rough), b, a)
+    better = code.compute("fma.rn.f32", residue, code.compute("rcp.approx.ftz.f32", b), rough)
+    return code.compute("selp.f32", better, rough, _is_within(code, better, math.inf))
+
+
+def _remainder(code: Builder, a: Register, b: Register) -> Register:
+    wide_a, wide_b = (code.compute("cvt.f64.f32", x) for x in (a, b))
+    left = wide_a
+    # Each turn takes off up to 29 bits of the quotient, which times the 24 of `b` are exact.
+    with code.loop("remainder") as end:
+        quotient = code.compute("div.rz.f64", left, wide_b)
+        leading = code.compute("and.b64", quotient, -(1 << 24))
+        whole = code.compute("cvt.rzi.f64.f64", leading)
+        code.emit("bra", end, when=code.compute("setp.eq.f64", whole, 0.0))
+        code.emit("fma.rn.f64", left, code.compute("neg.f64", whole), wide_b, left)
+        code.emit("bra", end, when=code.compute("setp.nan.f64", left, left))
+    return code.compute("copysign.f32", a, code.compute("cvt.rn.f32.f64", left))
+
+
+def _exp(code: Builder, x: Register) -> Register:
+    return code.compute("ex2.approx.f32", _times(code, x, LOG2_E))
+
+
+def _log2(code: Builder, x: Register, unit: float = 1.0) -> Register:
+    """Times `unit`. Near 1 the instruction's error is absolute, so a series takes over."""
+    excess = code.compute("sub.rn.f32", x, 1.0)
+    ratio = _times(code, excess, code.compute("rcp.approx.ftz.f32", code.compute("add.rn.f32", x, 1.0)))
+    near = _times(code, _odd_series(code, ratio, (1 / 3, 1 / 5, 1 / 7, 1 / 9)), 2 * LOG2_E * unit)
+    far = code.compute("lg2.approx.f32", x)
+    return code.compute("selp.f32", near, far if unit == 1 else _times(code, far, unit), _is_within(code, excess, 0.35))
+
+
+def _tanh(code: Builder, x: Register) -> Register:
+    power = code.compute("ex2.approx.ftz.f32", _times(code, x, 2 * LOG2_E))
+    far = code.compute(
+        "fma.rn.f32", code.compute("rcp.approx.ftz.f32", code.compute("add.rn.f32", power, 1.0)), -2.0, 1.0
+    )
+    near = _odd_series(code, x, (-1 / 3, 2 / 15, -17 / 315, 62 / 2835))
+    return code.compute("selp.f32", near, far, _is_within(code, x, 0.3))
+
+
+def _wave(code: Builder, x: Register, phase: float) -> Register:
+    """The sine of x + phase π. Double precision takes off the whole turns."""
+    halves = code.compute("fma.rn.f64", code.compute("cvt.f64.f32", x), 1 / math.pi, phase)
+    nearest = code.compute("cvt.rni.f64.f64", halves)
+    angle = code.compute(
+        "cvt.rn.f32.f64", code.compute("mul.rn.f64", code.compute("sub.rn.f64", halves, nearest), math.pi)
+    )
+    sine = _odd_series(code, angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7)])
+    sign = code.compute("shl.b32", code.compute("cvt.u32.u64", code.compute("cvt.rzi.s64.f64", nearest)), 31)
+    return code.compute("xor.b32", sine, sign)
+
+
+def _pow(code: Builder, a: Register, b: Register) -> Register:
+    size = code.compute("abs.f32", a)
+    exponent = code.compute("selp.f32", 0.0, _times(code, b, _log2(code, size)), code.compute("setp.eq.f32", size, 1.0))
+    power = code.compute("ex2.approx.f32", exponent)
+    half = _times(code, b, 0.5)
+    is_whole, is_even = (code.compute("setp.eq.f32", code.compute("cvt.rzi.f32.f32", x), x) for x in (b, half))
+    is_odd = code.compute("and.pred", is_whole, code.compute("not.pred", is_even))
+    signed = code.compute("selp.f32", code.compute("copysign.f32", a, power), power, is_odd)
+    is_negative = code.compute("setp.lt.and.f32", a, 0.0, code.compute("setp.gt.f32", a, -math.inf))
+    is_complex = code.compute("and.pred", is_negative, code.compute("not.pred", is_whole))
+    result = code.compute("selp.f32", math.nan, signed, is_complex)
+    return code.compute("selp.f32", 1.0, result, code.compute("setp.eq.f32", b, 0.0))
+
+
+_FLOATS: dict[str, Callable[..., Register]] = {
+    "divide": _divide,
+    "remainder": _remainder,
+    "exp": _exp,
+    "log": lambda code, x: _log2(code, x, math.log(2)),
+    "tanh": _tanh,
+    "sin": lambda code, x: _wave(code, x, 0.0),
+    "cos": lambda code, x: _wave(code, x, 0.5),
+    "pow": _pow,
+}

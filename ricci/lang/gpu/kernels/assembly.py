@@ -1,0 +1,139 @@
+"""Makes one kernel of the groups in a pack. Groups that differ only in their buffers share their code."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from ricci.lang.gpu.fusion import Group
+from ricci.lang.gpu.kernels import attention, hopper, matmul, sweeps
+from ricci.lang.gpu.kernels.body import Body
+from ricci.lang.gpu.kernels.scope import WIDEST_ACCESS, Scope
+from ricci.lang.gpu.operations import Op
+from ricci.lang.gpu.storage import Buffer, Storage
+from ricci.ptx.builder import Address, Builder, Register, Symbol
+
+_MAP_BYTES = 128
+_ATTENTIONS = {"attention": attention.Forward, "query_gradient": attention.QueryGradient}
+_ATTENTIONS |= {"key_gradient": attention.KeyGradient}
+
+
+class Part(NamedTuple):
+    group: Group
+    pattern: Hashable  # all that its code depends on
+    parameters: dict[Buffer, tuple[str, str]]  # each with its type in PTX, and in a signature
+
+
+class Written(NamedTuple):
+    code: Builder
+    signature: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    alignments: list[int]  # for each parameter of each part
+
+
+def part_of(group: Group, storage: Storage) -> Part:
+    numbers: dict[Op, int] = {}
+    buffers: dict[Buffer, int] = {}
+    parameters: dict[Buffer, tuple[str, str]] = {}
+    pattern: list[Hashable] = []
+    written = storage.written(group)
+
+    def note(buffer: Buffer, dtype: str) -> int:
+        if buffer.kind == "number":
+            parameters[buffer] = ("f32", "f32") if dtype in ("f32", "bf16") else ("s32", "i32")
+        else:
+            parameters[buffer] = "u64", "void*" if buffer in written or buffer.kind == "faults" else "const void*"
+        return buffers.setdefault(buffer, len(buffers))
+
+    def visit(op: Op) -> int:
+        if op not in numbers:
+            facts: Hashable = None
+            if op in storage.fusion.kept and op not in group.members:
+                facts = "loaded"
+            elif op.kind != "number":
+                facts = op.kind, repr(op.details), tuple((visit(ref.op), ref.views) for ref in op.inputs)
+            if op.kind == "checked" and facts != "loaded":
+                note(storage.faults, "i32")
+            place = storage.places.get(op)
+            numbers[op] = len(pattern)
+            pattern.append((facts, op.dtype, op.size, place and (note(place.buffer, op.dtype), place.views)))
+        return numbers[op]
+
+    members = tuple(map(visit, group.members))
+    return Part(group, (members, tuple(pattern)), parameters)
+
+
+def body_of(group: Group, storage: Storage) -> Body:
+    if group.kind == "matmul":
+        return hopper.body_for(group, storage) or matmul.Matmul(group, storage)
+    if group.kind in _ATTENTIONS:
+        return _ATTENTIONS[group.kind](group)
+    if group.kind == "rows":
+        return sweeps.Rows(group)
+    return (sweeps.Scatter if group.anchor else sweeps.Elements)(group, storage.fusion.machine)
+
+
+def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
+    """The first parameter is the arena, which is there to be ordered and kept alive. Tensor maps come last."""
+    firsts: dict[Hashable, tuple[Part, Body]] = {}
+    for part in parts:
+        if part.pattern not in firsts:
+            firsts[part.pattern] = part, body_of(part.group, storage)
+    lead = firsts[parts[0].pattern][1]
+    code = Builder(name, storage.fusion.machine.target, lead.threads, lead.resident_blocks)
+    memory = code.shared("shared", None, 1024)
+    code.parameter("arena", "u64")
+    symbols = [[code.parameter(_name(*each), each[1][0]) for each in part.parameters.items()] for part in parts]
+    lead.map_parameters = tuple(code.struct_parameter("tiles", _MAP_BYTES, 64) for _ in lead.maps)
+    block, thread = code.special("ctaid.x", "block"), code.special("tid.x", "thread")
+
+    # Each part has a run of the blocks.
+    registers = {
+        pattern: [code.register(each[1][0], _name(*each)) for each in part.parameters.items()]
+        for pattern, (part, _) in firsts.items()
+    }
+    labels = {pattern: code.label(part.group.kind) for pattern, (part, _) in firsts.items()} if parts[1:] else {}
+    for part, own in zip(parts, symbols, strict=True):
+        blocks = firsts[part.pattern][1].blocks
+        with contextlib.nullcontext() if part is parts[-1] else code.if_(code.compute("setp.lt.u32", block, blocks)):
+            _load_parameters(code, registers[part.pattern], own)
+            if labels:
+                code.emit("bra", labels[part.pattern])
+        if part is not parts[-1]:
+            code.emit("sub.u32", block, block, blocks)
+
+    scopes = {}
+    for pattern, (part, body) in firsts.items():
+        if labels:
+            code.place(labels[pattern])
+        parameters = dict(zip(part.parameters, registers[pattern], strict=True))
+        scopes[pattern] = scope = Scope(code, storage, part.group, parameters, memory)
+        scope.alignments |= {tiles.buffer: WIDEST_ACCESS for tiles in body.maps}
+        body.write(scope, scope.variable(block, body.blocks), scope.variable(thread, body.threads))
+        if len(scopes) < len(firsts):
+            code.emit("ret")
+    types = [
+        "void*",
+        *(type for part in parts for _, type in part.parameters.values()),
+        *["tensormap"] * len(lead.maps),
+    ]
+    return Written(
+        code,
+        ", ".join(types),
+        sum(firsts[part.pattern][1].blocks for part in parts),
+        lead.threads,
+        max(scope.shared_bytes for scope in scopes.values()),
+        [scopes[part.pattern].alignments.get(each, 1) for part in parts for each in scopes[part.pattern].parameters],
+    )
+
+
+def _name(buffer: Buffer, types: tuple[str, str]) -> str:
+    return buffer.kind if buffer.kind in ("number", "faults") else "source" if "const" in types[1] else "target"
+
+
+def _load_parameters(code: Builder, registers: Sequence[Register], symbols: Sequence[Symbol]) -> None:
+    for register, symbol in zip(registers, symbols, strict=True):
+        code.emit(f"ld.param.{register.type.name}", register, Address(symbol))

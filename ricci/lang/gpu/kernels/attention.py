@@ -1,0 +1,280 @@
+"""Attention and its gradients, without ever storing the scores.
+
+A block owns 64 queries, or 64 keys, and each of its warps 16 of those. It goes through tiles of the other side, and
+loads the next tile into registers while it multiplies this one. Scores are in units of log 2.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ricci.lang.gpu.fusion import Group
+from ricci.lang.gpu.indices import ZERO, Index, lanes
+from ricci.lang.gpu.kernels import arithmetic, fragments, members
+from ricci.lang.gpu.kernels.body import Body
+from ricci.lang.gpu.kernels.fragments import LEFT, RIGHT, SharedTile
+from ricci.lang.gpu.kernels.members import WARP
+from ricci.lang.gpu.kernels.scope import Scope, spread, vector
+from ricci.lang.gpu.operations import Attention, Op, Ref
+from ricci.lang.gpu.tiling import ceiling
+from ricci.ptx.builder import Register
+
+_OWN = 64
+_TILE_ELEMENTS = 2048
+
+Band = list[list[Register]]  # as in `fragments.zeros`
+
+
+class _Matrix(NamedTuple):
+    """Some rows of an operand, and their place in shared memory."""
+
+    ref: Ref
+    length: int
+    width: int
+    rows: int
+    padded: int
+    tile: SharedTile
+
+
+class _Sweep(Body):
+    threads = _OWN // 16 * WARP
+    owns_keys = False
+
+    def __init__(self, group: Group) -> None:
+        assert group.anchor
+        self.op = group.anchor
+        self.sizes: Attention = self.op.details[0]
+        self.own, self.other = self.sizes[1:3][:: -1 if self.owns_keys else 1]
+        self.blocks = self.sizes.batch * ceiling(self.own, _OWN)
+        widest = max(self.sizes.key_width, self.sizes.value_width)
+        self.step = min(_TILE_ELEMENTS >> max(widest - 1, 31).bit_length(), ceiling(self.other, 16) * 16)
+
+    def start(self, scope: Scope, block: Index, thread: Index) -> None:
+        self.scope, self.code, self.thread, self.lane = scope, scope.code, thread, thread % WARP
+        self.batch, part = block % self.sizes.batch, block // self.sizes.batch
+        if self.sizes.is_causal and not self.owns_keys:  # the longest go first
+            count = ceiling(self.own, _OWN)
+            part = scope.variable(self.code.compute("sub.u32", count - 1, scope.number(part)), count)
+        self.first = part * _OWN
+        self.lines = [self.first + thread // WARP * 16 + self.lane // 4 + 8 * half for half in range(2)]
+        scope.mention(self.op)
+
+    def matrix(self, position: int, is_own: bool) -> _Matrix:
+        """Of the inputs q, k, v and the result's gradient, or of the two that have one value for each query."""
+        width = (self.sizes.key_width, self.sizes.value_width, 1)[position // 2]
+        length, rows = (self.own, _OWN) if is_own else (self.other, self.step)
+        padded = ceiling(width, 8) * 8 if position < 4 else 1
+        pitch = padded + 4 * (position < 4)
+        tile = SharedTile(ZERO + self.scope.reserve(rows * pitch * 4), pitch, 4, True)
+        return _Matrix(self.op.inputs[position], length, width, rows, padded, tile)
+
+    def chunks(self, matrix: _Matrix) -> Iterator[tuple[Index, Index, Register | None]]:
+        """The row and the columns of each run that this thread moves, and whether it has one."""
+        width = math.gcd(matrix.width, 4)
+        across = matrix.padded // width
+        for start in range(0, matrix.rows * across, self.threads):
+            chunk = self.thread + start
+            yield (
+                chunk // across,
+                chunk % across * width + lanes(width),
+                self.scope.is_below(chunk, matrix.rows * across),
+            )
+
+    def load(self, matrix: _Matrix, first: Index) -> list[Register]:
+        """Rows past the end repeat the last."""
+        values: list[Register] = []
+        for row, column, _ in self.chunks(matrix):
+            line = self.batch * matrix.length + (first + row).clamped(matrix.length)
+            values += spread(
+                self.scope.read(matrix.ref, line * matrix.width + column.clamped(matrix.width)), column.width
+            )
+        return values
+
+    def keep(self, matrix: _Matrix, values: Sequence[Register]) -> None:
+        scope, remaining = self.scope, iter(values)
+        for row, column, has_work in self.chunks(matrix):
+            part = [next(remaining) for _ in range(column.width)]
+            if is_inside := scope.is_below(column.at(0), matrix.width):
+                part = [self.code.compute("selp.f32", x, 0.0, is_inside) for x in part]
+            if matrix.padded > 1 and matrix.ref.op.dtype == "f32":
+                part = [self.rounded(x) for x in part]
+            address = matrix.tile.address(scope, row, column.at(0))
+            self.code.emit(f"st.shared{vector(len(part))}.b32", address, part, when=has_work)
+
+    def rounded(self, x: Register) -> Register:
+        return arithmetic.to_tf32(self.code, x, self.scope.machine.generation)
+
+    @contextlib.contextmanager
+    def each_tile(self, own: Sequence[_Matrix], others: Sequence[_Matrix]) -> Iterator[Index]:
+        """Yields the first row of each, once it is in shared memory. A causal mask spares those that it hides."""
+        scope, code, count = self.scope, self.code, ceiling(self.other, self.step)
+        start: Index = ZERO
+        stop: Register | int = count
+        if self.sizes.is_causal and self.owns_keys:
+            start = self.first // self.step
+        elif self.sizes.is_causal:
+            stop = code.compute("min.u32", scope.number((self.first + (_OWN - 1)) // self.step + 1), count)
+        loaded = [self.load(matrix, self.first) for matrix in own]
+        coming = [[code.compute("mov.b32", x) for x in self.load(matrix, start * self.step)] for matrix in others]
+        for matrix, values in zip(own, loaded, strict=True):
+            self.keep(matrix, values)
+        with scope.branch(), code.for_("u32", scope.number(start), stop) as counter:
+            turn = scope.variable(counter, count)
+            code.emit("bar.sync", 0)
+            for matrix, values in zip(others, coming, strict=True):
+                self.keep(matrix, values)
+            code.emit("bar.sync", 0)
+            if count > 1:
+                with scope.when(code.compute("setp.lt.u32", scope.number(turn + 1), stop)):
+                    following = scope.variable(scope.register(turn + 1), count) * self.step
+                    for matrix, values in zip(others, coming, strict=True):
+                        for register, value in zip(values, self.load(matrix, following), strict=True):
+                            code.emit("mov.b32", register, value)
+            yield turn * self.step
+
+    def scores(self, own: _Matrix, other: _Matrix) -> Band:
+        """The products of the warp's rows with each of the other's."""
+        band = fragments.zeros(self.code, self.step)
+        for depth in (ZERO + start for start in range(0, own.padded, 8)):
+            left = own.tile.fragment(self.scope, self.lane, self.thread // WARP * 16, depth, LEFT)
+            for line in range(0, self.step, 16):
+                right = other.tile.fragment(self.scope, self.lane, ZERO + line, depth, RIGHT)
+                fragments.multiply(self.code, band[line // 8], left, right[:2], 4)
+                fragments.multiply(self.code, band[line // 8 + 1], left, right[2:], 4)
+        return band
+
+    def masked_scores(self, own: _Matrix, other: _Matrix, first: Index) -> Band:
+        scope, code, band = self.scope, self.code, self.scores(own, other)
+        start = scope.number(first + self.lane % 4 * 2)
+        # Each is compared with a column's distance from `start`, which is a constant.
+        end = code.compute("sub.s32", self.other, start)
+        diagonals = [code.compute("sub.s32", scope.number(line), start) for line in self.lines]
+        for at, patch in enumerate(band):
+            for n, score in enumerate(patch):
+                column, is_seen = 8 * at + n % 2, None
+                if self.sizes.is_causal:
+                    is_seen = code.compute(f"setp.{'le' if self.owns_keys else 'ge'}.s32", diagonals[n // 2], column)
+                if self.other % self.step:
+                    is_seen = scope.both(is_seen, code.compute("setp.gt.s32", end, column))
+                patch[n] = code.compute("mul.f32", score, self.sizes.scale * arithmetic.LOG2_E)
+                if is_seen:
+                    patch[n] = code.compute("selp.f32", patch[n], -math.inf, is_seen)
+        return band
+
+    def powers(self, band: Band, shifts: Band) -> Band:
+        code = self.code
+        return [
+            [code.compute("ex2.approx.ftz.f32", code.compute("sub.f32", *pair)) for pair in zip(*patches, strict=True)]
+            for patches in zip(band, shifts, strict=True)
+        ]
+
+    def by_row(self, values: Sequence[Register]) -> Band:
+        return [[values[n // 2] for n in range(4)]] * (self.step // 8)
+
+    def accumulate(self, sums: Band, weights: Band, other: _Matrix) -> None:
+        """The depth may be in any order, so the weights go in as they are, and the other's rows are taken to suit."""
+        for at, patch in enumerate(weights):
+            left = [self.rounded(patch[n]) for n in (0, 2, 1, 3)]
+            for column, total in enumerate(sums):
+                row, depth = self.lane % 4 * 2 + 8 * at, self.lane // 4 + 8 * column
+                right = [
+                    self.code.compute("ld.shared.b32", other.tile.address(self.scope, row + n, depth)) for n in (0, 1)
+                ]
+                fragments.multiply(self.code, total, left, right, 4)
+
+    def slopes(self, weights: Band, products: Band, means: Band) -> Band:
+        """The gradient of the scores, from that of the weights and its mean under them."""
+        return [
+            [
+                self.code.compute("mul.f32", w, self.code.compute("sub.f32", x, mean))
+                for w, x, mean in zip(*each, strict=True)
+            ]
+            for each in zip(weights, products, means, strict=True)
+        ]
+
+    def store(self, op: Op | None, sums: Band, factors: Sequence[Register | float], columns: int) -> None:
+        scope, width = self.scope, math.gcd(columns, 2)
+        if op is None or op not in scope.storage.places:
+            return
+        for half, line in enumerate(self.lines):
+            row = members.spot(scope, line, self.own, 1, self.batch * self.own)
+            for at, patch in enumerate(sums):
+                values = [self.code.compute("mul.f32", x, factors[half]) for x in patch[2 * half :][:2]]
+                for n in range(0, 2, width):
+                    chunk = (self.lane % 4 * 2 + 8 * at + n) // width
+                    part = members.spot(scope, chunk, columns // width, width, row.index * columns, row.is_inside)
+                    scope.store(op, part.index, values[n:][:width], part.is_inside)
+
+    @property
+    def companion(self) -> Op | None:
+        return next(iter(self.scope.group.members[1:]), None)
+
+
+class Forward(_Sweep):
+    def write(self, scope: Scope, block: Index, thread: Index) -> None:
+        self.start(scope, block, thread)
+        code, q, k, v = self.code, self.matrix(0, True), self.matrix(1, False), self.matrix(2, False)
+        sums = fragments.zeros(code, v.padded)
+        tops, totals = ([code.constant("f32", value) for _ in range(2)] for value in (-3e38, 0))
+        with self.each_tile([q], [k, v]) as first:
+            band = self.masked_scores(q, k, first)
+            for half, (top, total) in enumerate(zip(tops, totals, strict=True)):
+                higher = top
+                for score in (x for patch in band for x in patch[2 * half :][:2]):
+                    higher = code.compute("max.f32", higher, score)
+                higher = members.shuffled(code, "max", higher, "f32", 4)
+                factor = code.compute("ex2.approx.ftz.f32", code.compute("sub.f32", top, higher))
+                code.emit("mov.f32", top, higher)
+                for x in (total, *(x for patch in sums for x in patch[2 * half :][:2])):
+                    code.emit("mul.f32", x, x, factor)
+            weights = self.powers(band, self.by_row(tops))
+            for patch in weights:
+                for n, weight in enumerate(patch):
+                    code.emit("add.f32", totals[n // 2], totals[n // 2], weight)
+            self.accumulate(sums, weights, v)
+        totals = [members.shuffled(code, "sum", total, "f32", 4) for total in totals]
+        self.store(self.op, sums, [code.compute("rcp.approx.f32", total) for total in totals], v.width)
+        for line, top, total in zip(self.lines, tops, totals, strict=True):
+            if self.companion and self.companion in scope.storage.places:
+                row = members.spot(scope, line, self.own, 1, self.batch * self.own, scope.is_below(self.lane % 4, 1))
+                logarithm = code.compute("add.f32", top, code.compute("lg2.approx.f32", total))
+                scope.store(self.companion, row.index, [logarithm], row.is_inside)
+
+
+class QueryGradient(_Sweep):
+    def write(self, scope: Scope, block: Index, thread: Index) -> None:
+        self.start(scope, block, thread)
+        q, k, v, g = (self.matrix(position, position in (0, 3)) for position in range(4))
+        rows = [self.batch * self.own + line.clamped(self.own) for line in self.lines]
+        totals, means = (self.by_row([scope.read(ref, row)[0] for row in rows]) for ref in self.op.inputs[4:])
+        sums = fragments.zeros(self.code, k.padded)
+        with self.each_tile([q, g], [k, v]) as first:
+            weights = self.powers(self.masked_scores(q, k, first), totals)
+            self.accumulate(sums, self.slopes(weights, self.scores(g, v), means), k)
+        self.store(self.op, sums, [self.sizes.scale] * 2, k.width)
+
+
+class KeyGradient(_Sweep):
+    """With the values' gradient. Everything is transposed, so that the keys are the rows."""
+
+    owns_keys = True
+
+    def write(self, scope: Scope, block: Index, thread: Index) -> None:
+        self.start(scope, block, thread)
+        q, k, v, g, totals, means = (self.matrix(position, position in (1, 2)) for position in range(6))
+        keys, values = fragments.zeros(self.code, k.padded), fragments.zeros(self.code, v.padded)
+        with self.each_tile([k, v], [q, g, totals, means]) as first:
+            weights = self.powers(self.masked_scores(k, q, first), self.by_column(totals))
+            self.accumulate(values, weights, g)
+            self.accumulate(keys, self.slopes(weights, self.scores(v, g), self.by_column(means)), q)
+        self.store(self.op, keys, [self.sizes.scale] * 2, k.width)
+        self.store(self.companion, values, [1.0] * 2, v.width)
+
+    def by_column(self, matrix: _Matrix) -> Band:
+        pairs = [[self.code.register("f32") for _ in range(2)] for _ in range(0, self.step, 8)]
+        for at, pair in enumerate(pairs):
+            self.code.emit("ld.shared.v2.f32", pair, matrix.tile.address(self.scope, self.lane % 4 * 2 + 8 * at, ZERO))
+        return [pair * 2 for pair in pairs]

@@ -1,0 +1,112 @@
+"""Works out a group's members at the positions that one thread holds, and stores those that are needed elsewhere."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ricci.lang.gpu.flatten import identity
+from ricci.lang.gpu.fusion import Group
+from ricci.lang.gpu.indices import Index, lanes
+from ricci.lang.gpu.kernels import arithmetic
+from ricci.lang.gpu.kernels.arithmetic import HELD_AS
+from ricci.lang.gpu.kernels.scope import Scope, Values, spread
+from ricci.lang.gpu.operations import Op
+from ricci.ptx.builder import Builder, Register
+
+WARP = 32
+
+
+@dataclass(slots=True)
+class Spot:
+    """A position of the domain, or a row. One outside the domain has the index of one inside, and stores nothing."""
+
+    index: Index
+    is_inside: Register | None
+    values: dict[Op, Values] = field(default_factory=dict)
+
+
+class Row(NamedTuple):
+    whole: Spot
+    parts: list[Spot]
+
+
+class Team(NamedTuple):
+    """The neighbouring threads that share a row."""
+
+    thread: Index  # in the block
+    size: int
+
+
+def vector_width(group: Group, extent: int) -> int:
+    """The elements that a thread takes side by side, along an axis of that extent."""
+    is_narrow = any(op.dtype == "bf16" and op.size >= group.size for op in (*group.members, *group.sources))
+    return math.gcd(extent, 8 if is_narrow else 4)
+
+
+def spot(scope: Scope, chunk: Index, chunks: int, width: int, start: Index, is_inside: Register | None = None) -> Spot:
+    """The one of so many runs of `width` elements that lie from `start`."""
+    index = start + chunk.clamped(chunks) * width + lanes(width)
+    return Spot(index, scope.both(is_inside, scope.is_below(chunk, chunks)))
+
+
+def shuffled(code: Builder, reduction: str, value: Register, dtype: str, threads: int) -> Register:
+    """The reduction over so many neighbours in a warp, which all get the same bits."""
+    for step in range(threads.bit_length() - 1):
+        other = code.compute("shfl.sync.bfly.b32", value, 1 << step, WARP - 1, 0xFFFFFFFF)
+        value = arithmetic.combine(code, reduction, value, other, dtype)
+    return value
+
+
+def run(scope: Scope, rows: Sequence[Row], team: Team) -> None:
+    """All loads come before any store, so that they overlap, and so that a result may overwrite its argument."""
+    group = scope.group
+    for op in group.members:
+        for row in rows if op is not group.anchor else ():
+            if op.kind == "row":
+                row.whole.values[op] = _reduce(scope, op, row, team)
+            else:
+                for each in row.parts if op.size == group.size else [row.whole]:
+                    _enter(scope, row, each)
+                    each.values[op] = scope.compute(op, each.index)
+    for op in (op for op in group.members if op in scope.storage.places):
+        for whole, parts in rows:
+            if op.size == group.size:
+                for part in parts:
+                    scope.store(op, part.index, part.values[op], part.is_inside)
+            else:
+                is_first = scope.both(whole.is_inside, scope.is_below(team.thread % team.size, 1))
+                scope.store(op, whole.index, whole.values[op], is_first)
+    scope.members, scope.is_inside = {}, None
+
+
+def _enter(scope: Scope, row: Row, at: Spot) -> None:
+    scope.members, scope.is_inside = row.whole.values | at.values, at.is_inside
+
+
+def _reduce(scope: Scope, op: Op, row: Row, team: Team) -> Values:
+    code, reduction, held = scope.code, op.function, HELD_AS[op.dtype]
+
+    def combine(a: Register, b: Register) -> Register:
+        return arithmetic.combine(code, reduction, a, b, op.dtype)
+
+    totals = []
+    for part in row.parts:
+        _enter(scope, row, part)
+        values = spread(scope.read(op.inputs[0], part.index), part.index.width)
+        scope.mention(op)
+        totals.append(functools.reduce(combine, values))
+        if part.is_inside != row.whole.is_inside and part.is_inside:
+            totals[-1] = code.compute(f"selp.{held}", totals[-1], identity(reduction, op.dtype), part.is_inside)
+    total = shuffled(code, reduction, functools.reduce(combine, totals), op.dtype, min(team.size, WARP))
+    if team.size > WARP:
+        warps, warp, lane = team.size // WARP, team.thread // WARP, team.thread % WARP
+        start = scope.reserve(4 * WARP)
+        code.emit(f"st.shared.{held}", scope.in_shared(warp * 4 + start), total, when=scope.is_below(lane, 1))
+        code.emit("bar.sync", 0)
+        total = code.compute(f"ld.shared.{held}", scope.in_shared((warp // warps * warps + lane % warps) * 4 + start))
+        total = shuffled(code, reduction, total, op.dtype, warps)
+    return scope.rounded([total], op.dtype)

@@ -1,0 +1,115 @@
+"""Puts indices in registers, and works each part out once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ricci.lang.gpu.indices import ZERO, Atom, Index, variable
+from ricci.ptx.builder import Address, Builder, Register, Symbol
+
+_MOST_OFFSET = 1 << 23  # that fits in an instruction
+
+
+class Positions:
+    def __init__(self, code: Builder) -> None:
+        self.code = code
+        self.known: dict[Any, Any] = {}  # what is in registers at this point of the code
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """For code that may be skipped, so that nothing later relies on it."""
+        outside = dict(self.known)
+        yield
+        self.known = outside
+
+    @contextlib.contextmanager
+    def when(self, condition: Register | None) -> Iterator[None]:
+        with self.branch(), contextlib.nullcontext() if condition is None else self.code.if_(condition):
+            yield
+
+    @contextlib.contextmanager
+    def repeat(self, count: int) -> Iterator[Index]:
+        """Yields the turn."""
+        if count == 1:
+            yield ZERO
+            return
+        counter = self.code.constant("u32", 0, "turn")
+        with self.branch(), self.code.loop() as end:
+            yield self.variable(counter, count)
+            self.code.emit("add.u32", counter, counter, 1)
+            self.code.emit("bra", end, when=self.code.compute("setp.ge.u32", counter, count))
+
+    def variable(self, register: Register, extent: int) -> Index:
+        """An index for a register that is known to be below `extent`."""
+        index = variable(extent)
+        self.known[index.terms] = register
+        return index
+
+    def number(self, index: Index) -> Register | int:
+        if not index.terms:
+            return index.constant
+        if index not in self.known:
+            total = self._sum(index.terms)
+            self.known[index] = self.code.compute("add.u32", total, index.constant) if index.constant else total
+        number: Register = self.known[index]
+        return number
+
+    def register(self, index: Index) -> Register:
+        number = self.number(index)
+        return self.code.constant("u32", number) if isinstance(number, int) else number
+
+    def is_below(self, index: Index, limit: int) -> Register | None:
+        """None if it always is."""
+        if index.most < limit:
+            return None
+        if (key := (index, "<", limit)) not in self.known:
+            self.known[key] = self.code.compute("setp.lt.u32", self.number(index), limit)
+        test: Register = self.known[key]
+        return test
+
+    def both(self, first: Register | None, second: Register | None) -> Register | None:
+        return self.code.compute("and.pred", first, second) if first and second else first or second
+
+    def address(self, base: Register, index: Index, itemsize: int) -> Address:
+        """In global memory."""
+        offset = index.constant * itemsize % _MOST_OFFSET
+        rest = Index(index.terms, index.constant - offset // itemsize)
+        if (key := (base, rest, itemsize)) not in self.known:
+            is_zero = rest == ZERO
+            self.known[key] = (
+                base if is_zero else self.code.compute("mad.wide.u32", self.register(rest), itemsize, base)
+            )
+        return Address(self.known[key], offset)
+
+    def shared(self, base: Symbol, offset: Index) -> Address:
+        if base not in self.known:
+            self.known[base] = self.code.compute("mov.u32", base)
+        if (key := (base, offset.terms)) not in self.known:
+            self.known[key] = self.code.compute("add.u32", self.known[base], self.number(Index(offset.terms)))
+        return Address(self.known[key], offset.constant)
+
+    def _sum(self, terms: tuple[tuple[Atom, int], ...]) -> Register:
+        if terms not in self.known:
+            atom, factor = terms[-1]
+            if len(terms) > 1:
+                total = self.code.compute("mad.lo.u32", self._sum(((atom, 1),)), factor, self._sum(terms[:-1]))
+            elif factor > 1:
+                total = self.code.compute("mul.lo.u32", self._sum(((atom, 1),)), factor)
+            else:
+                total = self._derived(atom)
+            self.known[terms] = total
+        result: Register = self.known[terms]
+        return result
+
+    def _derived(self, atom: Atom) -> Register:
+        assert atom.operand is not None
+        operand, number = self.number(atom.operand), atom.number
+        if atom.kind == "minimum":
+            return self.code.compute("min.u32", operand, number)
+        if number & number - 1:
+            return self.code.compute("div.u32" if atom.kind == "quotient" else "rem.u32", operand, number)
+        if atom.kind == "quotient":
+            return self.code.compute("shr.u32", operand, number.bit_length() - 1)
+        return self.code.compute("and.b32", operand, number - 1)

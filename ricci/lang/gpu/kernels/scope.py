@@ -1,0 +1,237 @@
+"""Works out any value at any position: by loading it if it is kept, and otherwise from its operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ricci._wording import printable
+from ricci.lang.gpu.flatten import identity
+from ricci.lang.gpu.fusion import Group
+from ricci.lang.gpu.indices import Index, through
+from ricci.lang.gpu.kernels import arithmetic
+from ricci.lang.gpu.kernels.arithmetic import HELD_AS
+from ricci.lang.gpu.kernels.positions import Positions
+from ricci.lang.gpu.operations import ITEM_BYTES, Lookup, Op, Ref
+from ricci.lang.gpu.storage import Buffer, Storage
+from ricci.ptx.builder import Address, Builder, Register, Symbol
+
+# One register for each lane of a position, or a single one if they are all the same.
+Values = Sequence[Register]
+WIDEST_ACCESS = 16
+_UNROLLED = 8
+_COMMENT_WIDTH = 100
+
+
+def vector(count: int) -> str:
+    return f".v{count}" if count > 1 else ""
+
+
+def spread(values: Values, width: int) -> Values:
+    return values if len(values) == width else [values[0]] * width
+
+
+class Scope(Positions):
+    """The state of one group's code."""
+
+    def __init__(
+        self, code: Builder, storage: Storage, group: Group, parameters: Mapping[Buffer, Register], memory: Symbol
+    ) -> None:
+        super().__init__(code)
+        self.storage, self.group, self.parameters, self.memory = storage, group, parameters, memory
+        self.machine = storage.fusion.machine
+        self.overwritten = set(storage.written(group))
+        self.alignments: dict[Buffer, int] = {}  # that its accesses rely on
+        self.shared_bytes = 0
+        # For the position at hand: the members so far, and whether it is a real one or only fills a block.
+        self.members: Mapping[Op, Values] = {}
+        self.is_inside: Register | None = None
+        self._lane: int | None = None  # the only one that is being worked out
+        self._unrounded: dict[Register, Register] = {}
+        self._line: object = None
+
+    def reserve(self, nbytes: int) -> int:
+        """The offset of more shared memory."""
+        self.shared_bytes += -(-nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
+        return self.shared_bytes - -(-nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
+
+    def in_shared(self, offset: Index) -> Address:
+        return self.shared(self.memory, offset)
+
+    def mention(self, op: Op) -> None:
+        """Points at its source line."""
+        if (line := (op.span.file, op.span.line)) != self._line:
+            text = printable(op.span.line_text.strip()[:_COMMENT_WIDTH])
+            self.code.comment(f"{printable(op.span.file.name)}:{op.span.line}: {text}")
+        self._line = line
+
+    def constant(self, value: float, dtype: str) -> Register:
+        if (key := (repr(value), dtype)) not in self.known:
+            if dtype == "bool":
+                self.known[key] = self.code.compute("setp.ne.u32", int(value), 0)
+            elif dtype == "i32":
+                self.known[key] = self.code.constant("s32", int(value))
+            else:
+                self.known[key] = self.code.constant("f32", _nearest(value, dtype))
+        register: Register = self.known[key]
+        return register
+
+    def read(self, ref: Ref, index: Index) -> Values:
+        op = ref.op
+        if op in self.members:  # fusion has seen to it that the position is this one
+            values = self.members[op]
+            return values if self._lane is None or len(values) == 1 else [values[self._lane]]
+        index = through(ref.views, index)
+        if (op, index) not in self.known:
+            values = self.load(op, index) if op in self.storage.fusion.kept else self.compute(op, index)
+            self.known[op, index] = values
+        result: Values = self.known[op, index]
+        return result
+
+    def compute(self, op: Op, index: Index) -> Values:
+        match op.kind:
+            case "number":
+                value = self.parameters[self.storage.places[op].buffer]
+                return [self.code.compute("setp.ne.s32", value, 0) if op.dtype == "bool" else value]
+            case "constant":
+                return [self.constant(op.details[0], op.dtype)]
+            case "iota":
+                return [self.register(index.at(lane)) for lane in range(index.width)]
+            case "map":
+                return self._map(op, index)
+            case "serial":
+                return self._serial(op, index)
+            case "pad":
+                return self._pad(op, index)
+            case "checked":
+                return self._checked(op, index)
+        return self._gather(op, index)
+
+    def rounded(self, values: Values, dtype: str) -> Values:
+        if dtype != "bf16":
+            return values
+        results = [arithmetic.to_bf16(self.code, value) for value in values]
+        self._unrounded.update(zip(results, values, strict=True))
+        return results
+
+    def locate(self, op: Op, index: Index) -> tuple[Buffer, Index]:
+        buffer, views = self.storage.places[op]
+        return buffer, through(views, index)
+
+    def access(self, buffer: Buffer, index: Index, dtype: str, count: int) -> Address:
+        """The address of `count` elements, which one instruction moves."""
+        self.alignments[buffer] = max(self.alignments.get(buffer, 1), count * ITEM_BYTES[dtype])
+        return self.address(self.parameters[buffer], index, ITEM_BYTES[dtype])
+
+    def load(self, op: Op, index: Index) -> Values:
+        code, (buffer, index) = self.code, self.locate(op, index)
+        opcode = "ld.global" if buffer in self.overwritten else "ld.global.nc"
+        count, values = _run(index, op.dtype), list[Register]()
+        for lane in range(0, index.width, count):
+            address = self.access(buffer, index.at(lane), op.dtype, count)
+            if op.dtype == "bool":
+                values.append(code.compute("setp.ne.u32", code.compute(f"{opcode}.u8", address), 0))
+            elif op.dtype != "bf16":
+                values += [code.register(HELD_AS[op.dtype]) for _ in range(count)]
+                code.emit(f"{opcode}{vector(count)}.{HELD_AS[op.dtype]}", values[-count:], address)
+            else:
+                pairs = [code.register("b32") for _ in range(0, count, 2)]
+                code.emit(f"{opcode}{vector(len(pairs))}.{'b32' if count > 1 else 'u16'}", pairs, address)
+                for pair in pairs:
+                    values.append(code.compute("shl.b32", pair, 16))
+                    values += [code.compute("and.b32", pair, 0xFFFF0000)] if count > 1 else []
+        return values
+
+    def store(self, op: Op, index: Index, values: Values, when: Register | None) -> None:
+        code, (buffer, index) = self.code, self.locate(op, index)
+        count, values = _run(index, op.dtype), spread(values, index.width)
+        for lane in range(0, index.width, count):
+            address = self.access(buffer, index.at(lane), op.dtype, count)
+            part, type = list(values[lane : lane + count]), HELD_AS[op.dtype]
+            if op.dtype == "bool":
+                part, type = [code.compute("selp.u32", 1, 0, part[0])], "u8"
+            elif op.dtype == "bf16":
+                part = [self._unrounded.get(value, value) for value in part]
+                pairs = zip(part[1::2] or part, part[::2], strict=True)
+                part, type = [arithmetic.to_bf16(code, *pair) for pair in pairs], "b32" if count > 1 else "u16"
+            code.emit(f"st.global{vector(len(part))}.{type}", address, part, when=when)
+
+    def _map(self, op: Op, index: Index) -> Values:
+        operands = [self.read(ref, index) for ref in op.inputs]
+        width, dtype = max(map(len, operands)), op.inputs[-1].op.dtype
+        self.mention(op)
+        columns = zip(*(spread(values, width) for values in operands), strict=True)
+        values = [arithmetic.apply(self.code, op.function, column, dtype, op.dtype) for column in columns]
+        return values if op.function in arithmetic.EXACT else self.rounded(values, op.dtype)
+
+    def _serial(self, op: Op, index: Index) -> Values:
+        reduction, count = op.details
+        turns, held = count // _UNROLLED, HELD_AS[op.dtype]
+
+        def combined(totals: Values | None, first: Index, slabs: int) -> Values:
+            parts = [spread(self.read(op.inputs[0], (first + n) * op.size + index), index.width) for n in range(slabs)]
+            self.mention(op)
+            totals = totals or parts.pop(0)
+            for part in parts:
+                pairs = zip(totals, part, strict=True)
+                totals = [arithmetic.combine(self.code, reduction, *pair, op.dtype) for pair in pairs]
+            return totals
+
+        if turns < 2:
+            return self.rounded(combined(None, Index(), count), op.dtype)
+        totals = [self.code.constant(held, identity(reduction, op.dtype)) for _ in range(index.width)]
+        with self.repeat(turns) as turn:
+            for total, value in zip(totals, combined(totals, turn * _UNROLLED, _UNROLLED), strict=True):
+                self.code.emit(f"mov.{held}", total, value)
+        return self.rounded(combined(totals, Index((), turns * _UNROLLED), count % _UNROLLED), op.dtype)
+
+    def _pad(self, op: Op, index: Index) -> Values:
+        length, padded, filling = op.details
+        values = spread(self.read(*op.operands_at(index)[0]), index.width)
+        tests = [self.is_below((index % padded).at(lane), length) for lane in range(index.width)]
+        other, opcode = self.constant(filling, op.dtype), f"selp.{HELD_AS[op.dtype]}"
+        return [self.code.compute(opcode, x, other, test) if test else x for x, test in zip(values, tests, strict=True)]
+
+    def _checked(self, op: Op, index: Index) -> Values:
+        code, (limit, node), values = self.code, op.details, self.read(op.inputs[0], index)
+        self.mention(op)
+        for lane, value in enumerate(values):
+            is_wrong = self.both(code.compute("setp.ge.u32", value, limit), self.is_inside)
+            record = [node + 1, value, self.number(index.at(lane)), 0]
+            code.emit("st.global.v4.u32", Address(self.parameters[self.storage.faults]), record, when=is_wrong)
+        return values
+
+    def _gather(self, op: Op, index: Index) -> Values:
+        lookup: Lookup = op.details[0]
+        which, start = lookup.parts(index)
+        rows = self.read(op.inputs[1], which)
+        self.mention(op)
+        if len(rows) == 1:
+            return self._row(op, start, rows[0])
+        values: list[Register] = []
+        for self._lane, row in enumerate(rows):
+            values += self._row(op, start.at(len(values)), row)
+        self._lane = None
+        return values
+
+    def _row(self, op: Op, start: Index, row: Register) -> Values:
+        """A wrong index reads the last row, and gives NaN, 0 or false."""
+        code, lookup = self.code, op.details[0]
+        safe = self.variable(code.compute("min.u32", row, lookup.rows - 1), lookup.rows)
+        values = self.read(op.inputs[0], start + safe * lookup.width)
+        is_right = code.compute("setp.lt.u32", row, lookup.rows)
+        wrong = self.constant(math.nan if HELD_AS[op.dtype] == "f32" else 0, op.dtype)
+        return [arithmetic.apply(code, "where", (is_right, value, wrong), op.dtype, op.dtype) for value in values]
+
+
+def _run(index: Index, dtype: str) -> int:
+    return 1 if dtype == "bool" else math.gcd(index.run, WIDEST_ACCESS // ITEM_BYTES[dtype])
+
+
+def _nearest(value: float, dtype: str) -> float:
+    import numpy as np
+    from ml_dtypes import bfloat16
+
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+        return float(single.astype(bfloat16) if dtype == "bf16" else single)

@@ -1,0 +1,110 @@
+"""The form that fusion and the kernels read: flat values, with views on the edges between them.
+
+| Kind | Details | Does |
+|---|---|---|
+| argument, number | a position | An array, or a scalar that is passed by value |
+| constant, iota, map | as in `ssa` | `copy` is one more function. |
+| checked | the limit; the node's position | Reports an index that is out of range. |
+| gather, scatter | `Lookup` | A scatter adds into its last input, which is zeros. |
+| pad | a row's length; the new one; the filling | |
+| row | the reduction; a count | Reduces each run of `count` elements, with threads that work together. |
+| serial | the same | Reduces `count` slabs, in a loop of each thread. |
+| matmul | `Product` | Gives one slab for each split. |
+| concat | | Nothing, for its inputs are written straight into it. |
+| attention, log_totals | `Attention` | The result and, from the same kernel, each softmax's denominator |
+| query_gradient, key_gradient, value_gradient | the same | The last two come from one kernel. |
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ricci.lang.gpu.indices import Index, View, variable
+from ricci.lang.source import Span
+
+ITEM_BYTES = {"f32": 4, "bf16": 2, "i32": 4, "bool": 1}
+COMPANIONS = ("log_totals", "value_gradient")  # written by the kernel of their one input
+ATTENTIONS = ("attention", "query_gradient", "key_gradient")
+
+
+class Product(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    splits: int = 1
+    share: int = 0  # of the depth, for each split
+
+
+class Attention(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    key_width: int
+    value_width: int
+    scale: float
+    is_causal: bool
+
+
+class Lookup(NamedTuple):
+    indices: int  # for each table
+    rows: int
+    width: int
+
+    def parts(self, position: Index) -> tuple[Index, Index]:
+        """For an element of the rows: the position of its index, and its own in the tables if that index were 0."""
+        which = position // self.width
+        return which, which // self.indices * (self.rows * self.width) + position % self.width
+
+
+class Ref(NamedTuple):
+    """An operation, as another reads it. The views lead from the reader's positions to its own."""
+
+    op: Op
+    views: tuple[View, ...] = ()
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Op:
+    kind: str
+    inputs: tuple[Ref, ...]
+    details: tuple[Any, ...]
+    dtype: str
+    size: int
+    span: Span
+    position: int = 0
+    home: Ref | None = None  # the concat or scatter that it is written into
+
+    @property
+    def function(self) -> str:
+        return str(self.details[0]) if self.kind in ("map", "row", "serial") else self.kind
+
+    @property
+    def domain(self) -> int:
+        """How many positions its threads go through."""
+        if self.kind == "row":
+            return int(self.size * self.details[1])
+        if self.kind == "scatter":
+            return int(self.size // self.details[0].rows * self.details[0].indices)
+        return self.size
+
+    def operands_at(self, position: Index) -> list[tuple[Ref, Index]]:
+        """What it reads for one position of its domain. A new variable stands for whatever may be read."""
+        if self.kind in ("map", "checked", "row"):
+            return [(ref, position) for ref in self.inputs]
+        if self.kind == "serial":
+            return [(self.inputs[0], variable(self.details[1]) * self.size + position)]
+        if self.kind == "pad":
+            length, padded, _ = self.details
+            return [(self.inputs[0], position // padded * length + (position % padded).clamped(length))]
+        if self.kind == "gather":
+            lookup: Lookup = self.details[0]
+            which, start = lookup.parts(position)
+            return [(self.inputs[0], start + variable(lookup.rows) * lookup.width), (self.inputs[1], which)]
+        return [(ref, variable(1 << 31)) for ref in self.inputs]
+
+
+class Flow(NamedTuple):
+    ops: list[Op]  # the program's inputs first, and each after those that it reads
+    results: list[Op]  # all different, and none an input

@@ -1,0 +1,146 @@
+"""Puts groups in order, packs small independent ones into one launch, and lays out the arena."""
+
+from __future__ import annotations
+
+import collections
+import heapq
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ricci.lang.gpu.fusion import Group
+from ricci.lang.gpu.storage import Buffer, Storage
+
+_MOST_PARAMETERS = 120  # more would leave a launch's quick path
+_ALIGNMENT = 256
+# For this many launches after its last use, a small buffer is not reused if that would make one wait for another.
+_PATIENCE = 16
+_SMALL_BYTES = 16 << 20
+_FAMILIES = {"map": "map", "scatter": "map", "query_gradient": "gradient", "key_gradient": "gradient"}
+
+Pack = list[Group]
+
+
+class Schedule(NamedTuple):
+    packs: list[Pack]
+    waits: list[list[int]]  # for each pack, the earlier ones that it must follow
+    offsets: list[int]  # of the scratch buffers
+    arena_bytes: int
+
+    @property
+    def longest_chain(self) -> int:
+        lengths: list[int] = []
+        for waits in self.waits:
+            lengths.append(1 + max((lengths[each] for each in waits), default=0))
+        return max(lengths, default=0)
+
+
+def schedule(storage: Storage, parameters: Callable[[Group], int]) -> Schedule:
+    groups = [pack[0] for pack in _in_order([[group] for group in storage.fusion.groups])]
+    packs = _in_order(_packed(groups, parameters))
+    return _Arena(storage, packs).schedule
+
+
+def _predecessors(packs: Sequence[Pack]) -> list[set[int]]:
+    place = {group: index for index, pack in enumerate(packs) for group in pack}
+    return [{place[earlier] for group in pack for earlier in group.before} for pack in packs]
+
+
+def _in_order(packs: Sequence[Pack]) -> list[Pack]:
+    """As near to the program's own order as they allow, which tends to keep few values alive."""
+    missing, followers = _predecessors(packs), collections.defaultdict(list)
+    for index, earlier in enumerate(missing):
+        for each in earlier:
+            followers[each].append(index)
+    ranks = [(max(group.members[-1].position for group in pack), index) for index, pack in enumerate(packs)]
+    ready, order = sorted(rank for rank in ranks if not missing[rank[1]]), []
+    while ready:
+        _, index = heapq.heappop(ready)
+        order.append(packs[index])
+        for follower in followers[index]:
+            missing[follower].remove(index)
+            if not missing[follower]:
+                heapq.heappush(ready, ranks[follower])
+    assert len(order) == len(packs)
+    return order
+
+
+def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list[Pack]:
+    """Groups that are equally far from the end cannot need each other."""
+    depths, heights = dict[Group, int](), dict[Group, int]()
+    for group in groups:
+        depths[group] = 1 + max(map(depths.__getitem__, group.before), default=0)
+    for group in reversed(groups):
+        heights[group] = 1 + max(map(heights.__getitem__, group.after), default=0)
+    packs: list[Pack] = []
+    unfilled: dict[object, Pack] = {}
+    for group in sorted(groups, key=depths.__getitem__):
+        # Only what nothing waits for may be held up by deeper groups.
+        key = _FAMILIES.get(group.kind, group), heights[group], depths[group] if group.after else None
+        if key not in unfilled or sum(map(parameters, [*unfilled[key], group])) > _MOST_PARAMETERS:
+            packs.append([])
+            unfilled[key] = packs[-1]
+        unfilled[key].append(group)
+    return packs
+
+
+class _Arena:
+    """Gives each buffer the lowest gap that is free when it is first written."""
+
+    def __init__(self, storage: Storage, packs: list[Pack]) -> None:
+        self.writers: dict[Buffer, list[int]] = collections.defaultdict(list)
+        self.users: dict[Buffer, int] = collections.defaultdict(int)  # with one bit for each pack
+        for index, pack in enumerate(packs):
+            for group in pack:
+                for buffer in storage.written(group):
+                    self.writers[buffer].append(index)
+                for buffer in storage.written(group) + storage.read(group):
+                    self.users[buffer] |= 1 << index
+        self.waits = _predecessors(packs)
+        self.spans: dict[Buffer, range] = {}
+        self.present: list[Buffer] = []  # those that nothing has covered yet
+        self.ancestors: list[int] = []
+        for index, pack in enumerate(packs):
+            for buffer in (each for group in pack for each in storage.written(group)):
+                if buffer.kind == "scratch" and buffer not in self.spans:
+                    self.place(buffer, index)
+            self.ancestors.append(self.finished_before(index))
+        offsets = [self.spans[buffer].start for buffer in storage.scratch]
+        size = max((span.stop for span in self.spans.values()), default=0)
+        self.schedule = Schedule(packs, list(map(self.fewest, self.waits)), offsets, size)
+
+    def finished_before(self, index: int) -> int:
+        finished = 0
+        for earlier in self.waits[index]:
+            finished |= self.ancestors[earlier] | 1 << earlier
+        return finished
+
+    def fewest(self, waits: set[int]) -> list[int]:
+        implied = 0
+        for earlier in waits:
+            implied |= self.ancestors[earlier]
+        return sorted(earlier for earlier in waits if not implied >> earlier & 1)
+
+    def place(self, buffer: Buffer, index: int) -> None:
+        finished, start = self.finished_before(index), 0
+        size = -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+        busy = [self.spans[other] for other in self.present if self.is_busy(other, index, finished)]
+        for span in sorted(busy, key=lambda span: span.start):
+            if span.start >= start + size:
+                break
+            start = max(start, span.stop)
+        self.spans[buffer] = taken = range(start, start + size)
+        for other in list(self.present):
+            span = self.spans[other]
+            if span.start < taken.stop and taken.start < span.stop:
+                users = {each for each in range(index) if self.users[other] >> each & 1}
+                for writer in self.writers[buffer]:
+                    self.waits[writer] |= users
+                if taken.start <= span.start and span.stop <= taken.stop:
+                    self.present.remove(other)
+        self.present.append(buffer)
+
+    def is_busy(self, buffer: Buffer, index: int, finished: int) -> bool:
+        users = self.users[buffer]
+        if users >> index:
+            return True
+        return buffer.nbytes < _SMALL_BYTES and bool((users & ~finished) >> max(index - _PATIENCE, 0))

@@ -1,0 +1,135 @@
+"""Finds `softmax(q @ transpose(k)) @ v` before gradients are taken, and makes it the primitive `attention`.
+
+It goes by what is computed, not by a function's name. Constant factors, casts and a causal mask may lie in between.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ricci.lang.ssa import Builder, Node, Program
+
+WIDEST_HEAD = 128
+# Whether each comparison of a query's position with a key's is true in the future, or just outside it.
+_ABOUT_FUTURE = {("less", 0): True, ("greater", 1): True, ("greater_equal", 0): False, ("less_equal", 1): False}
+
+
+class _Scores(NamedTuple):
+    product: Node
+    scale: float
+    is_causal: bool
+
+
+def _number(node: Node) -> float | None:
+    while node.primitive in ("broadcast", "reshape") or (node.function == "cast" and node.is_float):
+        node = node.inputs[0]
+    return float(node.details[0]) if node.primitive == "constant" else None
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    """Takes off casts between floats, and constant factors."""
+    scale = 1.0
+    while node.primitive == "map" and any(x.shape == node.shape and _number(x) is None for x in node.inputs):
+        numbers = [_number(x) for x in node.inputs]
+        match node.function, *numbers:
+            case ("cast", _) if node.inputs[0].is_float:
+                node = node.inputs[0]
+            case ("multiply", None, float(factor)) | ("multiply", float(factor), None) if 1e-9 < factor < 1e9:
+                node, scale = node.inputs[numbers.index(None)], scale * factor
+            case ("divide", None, float(divisor)) if 1e-9 < divisor < 1e9:
+                node, scale = node.inputs[0], scale / divisor
+            case _:
+                break
+    return node, scale
+
+
+def _plain(node: Node) -> Node:
+    inner, scale = _unscaled(node)
+    return inner if scale == 1 else node
+
+
+def _over_last_axis(node: Node, reduction: str) -> Node | None:
+    is_that = node.primitive == "reduce" and node.details == (reduction, (len(node.shape) - 1,))
+    return node.inputs[0] if is_that else None
+
+
+def _softmax_input(node: Node) -> Node | None:
+    node = _plain(node)
+    if node.function != "divide":
+        return None
+    powers, total = node.inputs
+    if powers.function != "exp" or _over_last_axis(total, "sum") is not powers:
+        return None
+    if powers.inputs[0].function != "subtract":
+        return None
+    scores, shift = powers.inputs[0].inputs
+    top = _over_last_axis(_plain(shift.inputs[0] if shift.primitive == "stop_grad" else shift), "max")
+    return scores if top and _unscaled(top) == _unscaled(scores) else None
+
+
+def _without_leading_ones(node: Node) -> Node:
+    while node.primitive == "reshape" and node.shape[-2:] == node.inputs[0].shape[-2:] and node.size > 1:
+        node = node.inputs[0]
+    return node
+
+
+def _counted_axis(node: Node) -> int | None:
+    """0 for an iota down the rows, and 1 for one along the columns."""
+    source = node
+    while source.primitive == "reshape":
+        source = source.inputs[0]
+    if source.primitive != "iota":
+        return None
+    return {(node.size, 1): 0, (1, node.size): 1}.get(node.shape[-2:])  # type: ignore[arg-type]
+
+
+def _causally_masked(node: Node, shape: tuple[int, ...]) -> Node | None:
+    """What it is outside the future, if it is -inf there."""
+    if node.function != "where":
+        return None
+    test = _without_leading_ones(node.inputs[0])
+    axes = [_counted_axis(x) for x in test.inputs]
+    if axes not in ([0, 1], [1, 0]) or test.shape[-2:] != shape[-2:]:
+        return None
+    is_future = _ABOUT_FUTURE.get((test.function, axes.index(0)))
+    if is_future is None:
+        return None
+    future, past = node.inputs[1:] if is_future else node.inputs[:0:-1]
+    return past if _number(future) == -math.inf else None
+
+
+def _scores(node: Node) -> _Scores | None:
+    shape = node.shape
+    node, scale = _unscaled(node)
+    past = _causally_masked(node, shape)
+    for scores, mask in (node.inputs, node.inputs[::-1]) if node.function == "add" else ():
+        zeros = _causally_masked(_without_leading_ones(_plain(mask)), shape)
+        if zeros and _number(zeros) == 0:
+            past = scores
+    node, factor = _unscaled(past or node)
+    return _Scores(node, scale * factor, bool(past)) if (node.primitive, node.shape) == ("matmul", shape) else None
+
+
+def _attention(builder: Builder, node: Node) -> Node | None:
+    weights, v = node.inputs
+    source = _softmax_input(weights)
+    if not source or not (scores := _scores(source)):
+        return None
+    (q, factor), turned = _unscaled(scores.product.inputs[0]), scores.product.inputs[1]
+    if max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD:
+        return None
+    inputs = [q, builder.flipped(turned), v]
+    return builder.add("attention", inputs, node.dtype, node.shape, scores.scale * factor, scores.is_causal)
+
+
+def with_attention(program: Program) -> Program:
+    if not program.nodes:
+        return program
+    builder, new = Builder(program.nodes[0].span), dict[Node, Node]()
+    for node in program.nodes:
+        builder.span = node.span
+        new[node] = builder.copy(node, [new[x] for x in node.inputs])
+        if node.primitive == "matmul":
+            new[node] = _attention(builder, new[node]) or new[node]
+    return Program(builder.nodes, [new[x] for x in program.outputs]).pruned()

@@ -1,0 +1,94 @@
+"""Gives each value that leaves its kernel a buffer, and lets results take over donated arguments."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ricci.lang.gpu.fusion import Fusion, Group
+from ricci.lang.gpu.indices import View
+from ricci.lang.gpu.inlining import Read
+from ricci.lang.gpu.operations import ITEM_BYTES, Flow, Op, Ref
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    kind: str  # argument, number, result, scratch or faults
+    position: int  # among those of its kind; a number counts as an argument
+    nbytes: int
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    views: tuple[View, ...] = ()
+
+
+class Storage:
+    """`heirs` gives the position of the argument that a result must end up in, by the result's own."""
+
+    def __init__(self, flow: Flow, fusion: Fusion, heirs: Mapping[int, int]) -> None:
+        self.fusion = fusion
+        self.faults = Buffer("faults", 0, 0)
+        self.scratch: list[Buffer] = []
+        self.places = {
+            op: Place(Buffer(op.kind, op.details[0], _nbytes(op)))
+            for op in flow.ops
+            if op.kind in ("argument", "number")
+        }
+        inputs = list(self.places)
+        self.users: dict[Op, list[Group]] = collections.defaultdict(list)
+        for group in fusion.groups:
+            for source in group.sources:
+                self.users[source].append(group)
+        for position, op in enumerate(flow.results):
+            if position in heirs:
+                self.bequeath(inputs[heirs[position]], op, len(flow.ops) + position)
+            else:
+                self.places[op] = Place(Buffer("result", position, _nbytes(op)))
+        for op in fusion.kept:
+            if op.home or self.users[op]:
+                self.place(op)
+
+    def place(self, op: Op) -> Place:
+        if op not in self.places:
+            if op.home:
+                buffer, views = self.place(op.home.op)
+                self.places[op] = Place(buffer, op.home.views + views)
+            else:
+                self.scratch.append(Buffer("scratch", len(self.scratch), _nbytes(op)))
+                self.places[op] = Place(self.scratch[-1])
+        return self.places[op]
+
+    def bequeath(self, donor: Op, result: Op, position: int) -> None:
+        if not self.can_overwrite(donor, result):
+            self.place(result)
+            copy = Op("map", (Ref(result),), ("copy",), result.dtype, result.size, result.span, position)
+            self.fusion.kept[copy] = Read({result: 1}, 1)
+            self.fusion.start(copy)
+            result = copy
+        self.places[result], writer = self.places[donor], self.fusion.group_of[result]
+        for reader in self.users[donor]:
+            if reader is not writer:
+                writer.follow(reader)
+
+    def can_overwrite(self, donor: Op, result: Op) -> bool:
+        """Whether its own kernel reads each element only in the thread that writes it, and all others can go first."""
+        if result.kind in ("concat", "scatter"):
+            return False
+        writer = self.fusion.group_of[result]
+        stretches = {self.fusion.kept[op].sources.get(donor) for op in writer.members} - {None}
+        if stretches and (stretches != {1} or result.size != writer.size):
+            return False
+        return not any(reader.ancestors & writer.bits for reader in self.users[donor])
+
+    def written(self, group: Group) -> list[Buffer]:
+        return [self.places[op].buffer for op in group.members if op in self.places]
+
+    def read(self, group: Group) -> list[Buffer]:
+        return [self.places[op].buffer for op in sorted(group.sources, key=lambda op: op.position)]
+
+
+def _nbytes(op: Op) -> int:
+    return op.size * ITEM_BYTES[op.dtype]

@@ -1,0 +1,108 @@
+"""Chooses how a matrix product is cut up, from an estimate of the cycles that each way takes."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from ricci.lang.gpu.machine import Machine
+from ricci.lang.gpu.operations import ITEM_BYTES, Product
+
+WARPS = 8
+_SPLITS = (2, 4, 8, 16, 32, 64, 128)
+_MOST_STAGES = 4
+# Round figures for an H100, in cycles, and in bytes or multiplications for each cycle.
+_KERNEL = 4000  # one more in a chain
+_FIRST_LOAD = 1500
+_STEP = 60
+_INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 40, 2500, 128
+_MULTIPLICATIONS = {"exact": 80, "f32": 700, "bf16": 1400}
+
+
+class Tile(NamedTuple):
+    """What one block makes. Its warps are laid along the rows, the columns and the depth."""
+
+    rows: int
+    columns: int
+    down: int
+    across: int
+
+    @property
+    def deep(self) -> int:
+        return WARPS // (self.down * self.across)
+
+    def step(self, dtype: str) -> int:
+        """The depth that it loads at a time."""
+        return max(128, 64 * self.deep) // ITEM_BYTES[dtype]
+
+    def stage_bytes(self, dtype: str) -> int:
+        """At most, with padding."""
+        return (self.rows + self.columns + 16) * (self.step(dtype) * ITEM_BYTES[dtype] + 16)
+
+    def stages(self, dtype: str, machine: Machine) -> int:
+        """Two blocks on an SM hide each other's waits, so they leave room for that if three stages can."""
+        most = machine.shared_bytes // self.stage_bytes(dtype)
+        return min(_MOST_STAGES, most // 2 if most >= 6 else most)
+
+
+_TILES = [
+    *(Tile(128, 128, 2, 4), Tile(128, 64, 4, 2), Tile(64, 128, 2, 4), Tile(64, 64, 2, 2), Tile(128, 16, 4, 1)),
+    *(Tile(32, 256, 1, 8), Tile(32, 128, 1, 4), Tile(32, 64, 1, 2), Tile(64, 32, 2, 1), Tile(32, 32, 1, 1)),
+    *(Tile(16, 256, 1, 8), Tile(16, 128, 1, 4), Tile(16, 64, 1, 2), Tile(16, 32, 1, 1), Tile(16, 16, 1, 1)),
+]
+
+
+def ceiling(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def blocks_of(product: Product, rows: int, columns: int) -> int:
+    return product.batch * product.splits * ceiling(product.rows, rows) * ceiling(product.columns, columns)
+
+
+def _cycles(product: Product, tile: Tile, dtype: str, machine: Machine) -> float:
+    blocks, steps = blocks_of(product, tile.rows, tile.columns), ceiling(product.share, tile.step(dtype))
+    depth, area = steps * tile.step(dtype), tile.rows * tile.columns
+    line = depth * ITEM_BYTES[dtype]
+    loaded = (min(tile.rows, product.rows) + min(tile.columns, product.columns)) * line
+    shared = (tile.rows * (tile.across + 1) + tile.columns * (tile.down + 1)) * line
+    rate = _MULTIPLICATIONS["exact" if dtype == "f32" and not machine.tf32 else dtype]
+    block = max(loaded / _INTO_SM, shared / _OUT_OF_SHARED, area * depth / rate) + steps * _STEP
+    block += area * (tile.deep * 8 / _OUT_OF_SHARED + 4 / _INTO_SM)
+    waves = ceiling(blocks, machine.sm_count)
+    cycles = max(waves * block, blocks * loaded / _OUT_OF_L2) + ceiling(waves, 2) * _FIRST_LOAD
+    return cycles + (_KERNEL + blocks * area * 8 / _OUT_OF_L2 if product.splits > 1 else 0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _best(product: Product, dtype: str, machine: Machine, whole_rows: bool) -> tuple[float, Tile]:
+    tiles = [tile for tile in _TILES if tile.columns >= product.columns * whole_rows]
+    fitting = [tile for tile in tiles if tile.stages(dtype, machine) >= 2]
+    return min(((_cycles(product, tile, dtype, machine), tile) for tile in fitting), default=(float("inf"), _TILES[0]))
+
+
+def best_tile(product: Product, dtype: str, machine: Machine, whole_rows: bool) -> Tile:
+    return _best(product, dtype, machine, whole_rows)[1]
+
+
+def can_hold_rows(product: Product, dtype: str, machine: Machine) -> bool:
+    """Whether tiles of whole rows cost less than the kernel that they would spare."""
+    if suits_hopper(product, dtype, machine):
+        return False
+    return _best(product, dtype, machine, True)[0] <= _best(product, dtype, machine, False)[0] + _KERNEL
+
+
+def suits_hopper(product: Product, dtype: str, machine: Machine) -> bool:
+    is_large = min(product.rows, product.columns, product.depth) >= 128
+    fills = 2 * blocks_of(product, 128, 128) >= machine.sm_count
+    return machine.target == "sm_90a" and dtype == "bf16" and is_large and fills and product.splits == 1
+
+
+def with_splits(product: Product, dtype: str, machine: Machine) -> Product:
+    """Splits the depth between blocks, if the result alone has too few tiles to fill the GPU."""
+    choices = [product._replace(share=product.depth)]
+    for splits in () if suits_hopper(product, dtype, machine) else _SPLITS:
+        share = ceiling(product.depth, splits * 128) * 128
+        if share < product.depth and blocks_of(product, 128, 128) < machine.sm_count:
+            choices.append(product._replace(splits=ceiling(product.depth, share), share=share))
+    return min(choices, key=lambda choice: _best(choice, dtype, machine, False)[0])

@@ -1,0 +1,134 @@
+"""The language's matrix products and attention in PTX, against its NumPy back end."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from support.lang_ptx import compare, compiling_for, kinds_of, normal, plan_of
+
+import ricci.lang
+from ricci.lang.gpu import tiling
+
+WAYS = {"tf32": ("f32", True, 1e-3), "exact": ("f32", False, 3e-6), "bf16": ("bf16", True, 1e-2)}
+
+
+def product(rows, columns, depth, way, turned="", batch=(), after="a @ b"):
+    dtype, tf32, tolerance = WAYS[way]
+    shapes = {"a": [rows, depth], "b": [depth, columns]}
+    given = {name: [*batch, *shape[:: -1 if name in turned else 1]] for name, shape in shapes.items()}
+    body = "".join(f"let {name} = transpose({name}); " for name in turned) + after
+    parameters = f"a: {dtype}{given['a']}, b: {dtype}{given['b']}, c: {dtype}[{columns}]"
+    source = f"fn f({parameters}) -> {dtype}{[*batch, rows, columns]} {{ {body} }}"
+    arrays = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate((*given.values(), [columns]))]
+    return compare(source, *arrays, tolerance=tolerance, tf32=tf32)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1), (1, 7, 40), (5, 1, 33), (3, 5, 1), (2, 3, 2), (17, 33, 65), (66, 10, 130), (48, 72, 264)],
+    ids=str,
+)
+def test_any_shape_and_layout(device, sizes, turned, way):
+    product(*sizes, way, turned)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("tile", tiling._TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_each_tile_one_past_its_size(device, tile, way):
+    with mock.patch.object(tiling, "_best", lambda product, *_: (product.splits, tile)):
+        product(tile.rows + 1, tile.columns + 1, tile.step("bf16") + 1, way, "b")
+        product(tile.rows + 8, tile.columns + 8, 5 * tile.step(WAYS[way][0]), way, "a", after="a @ b + c")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_tf32_is_rounded_and_not_cut(device, target):
+    rng = np.random.default_rng(0)
+    a, b = (rng.uniform(1, 2, shape).astype("f4") for shape in ((16, 512), (512, 16)))
+    with compiling_for(target=target):
+        got = ricci.lang.loads("fn f(a: f32[16, 512], b: f32[512, 16]) -> f32[16, 16] { a @ b }", backend="ptx").f(a, b)
+    assert 0 < abs(np.mean(got.numpy() / (a.astype("f8") @ b) - 1)) < 5e-5  # cutting gives 7e-4
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_batches_and_their_broadcasts(device, way):
+    product(19, 24, 40, way, "b", batch=(2, 3))
+    dtype, tf32, tolerance = WAYS[way]
+    source = """fn f<E>(a: E[9, 3, 4, 8], b: E[1, 24, 12]) -> E[4, 9, 12] {
+        reshape(transpose(a, [2, 0, 1, 3]), [4, 9, 24]) @ b
+    }"""
+    arrays = normal(9, 3, 4, 8, dtype=dtype), normal(1, 24, 12, dtype=dtype)
+    assert kinds_of(compare(source, *arrays, tolerance=tolerance, tf32=tf32)) == ["matmul"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_long_depth_is_split_between_blocks(device, way):
+    function = product(24, 20, 9001, way, "a", after="tanh(0.01 * (a @ b)) + c")
+    assert kinds_of(function)[:2] == ["matmul", "map"] and plan_of(function).kernels[0].blocks >= 16
+
+
+@pytest.mark.parametrize("after", ["gelu(a @ b + c)", "layernorm(a @ b, c, c)", "softmax(0.1 * (a @ b))"])
+@pytest.mark.parametrize("columns", [10, 128, 200])
+def test_what_follows_a_product_joins_its_kernel(device, after, columns):
+    assert kinds_of(product(50, columns, 32, "tf32", after=after)) == ["matmul"]
+
+
+@pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
+@pytest.mark.parametrize(
+    ("sizes", "batch"), [((264, 504, 328), ()), ((136, 128, 128), (3,)), ((128, 131, 136), ())], ids=str
+)
+def test_large_bf16_products_use_wgmma_on_hopper(device, sizes, batch, turned):
+    if device.target != "sm_90":
+        pytest.skip("needs Hopper")
+    with compiling_for(sm_count=2):
+        function = product(*sizes, "bf16", turned, batch, "relu(a @ b + c)")
+    is_aligned = sizes[1] % 8 == 0 or "b" in turned
+    assert ("wgmma" in plan_of(function).kernels[0].ptx) == is_aligned and len(kinds_of(function)) == 1
+
+
+ATTENTIONS = {
+    "causal_attention(q, k, v)": "attention",
+    "softmax(q @ transpose(k) / sqrt(K)) @ v": "attention",
+    "softmax(where(iota(S)[None, :] <= iota(T)[:, None], 0.3 * (q @ transpose(k)), -inf)) @ v": "attention",
+    "softmax(where(iota(S)[None, :] >= iota(T)[:, None] % S, 0.3 * (q @ transpose(k)), -inf)) @ v": "matmul",
+}
+
+
+def attention(body, queries, keys, width, value_width, dtype="f32", **options):
+    types = "E[H, T, K], E[H, S, K], E[H, S, V]"
+    source = f"""
+    fn attend<E, H, T, S, K, V>(x: ({types})) -> E[H, T, V] {{ let (q, k, v) = x; {body} }}
+    fn loss<E, H, T, S, K, V>(x: ({types})) -> f32 {{ sum(sin(f32(attend(x)))) }}
+    fn f<E, H, T, S, K, V>(x: ({types})) -> (E[H, T, V], ({types})) {{ (attend(x), grad(loss)(x)) }}"""
+    source = (
+        source.replace("S, K", "T, K").replace("S, V", "T, V").replace("T, T,", "T,") if "causal" in body else source
+    )
+    shapes = (queries, width), (keys, width), (keys, value_width)
+    arrays = tuple(normal(2, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))
+    return kinds_of(compare(source, arrays, tolerance=5e-3 if dtype == "f32" else 6e-2, **options))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(
+    "sizes", [(2, 1, 1), (7, 3, 5), (65, 32, 32), (128, 32, 16), (131, 40, 64), (33, 128, 128)], ids=str
+)
+def test_causal_attention_and_its_gradients(device, sizes, dtype):
+    kinds = attention("causal_attention(q, k, v)", sizes[0], *sizes, dtype)
+    assert "attention" in kinds and "matmul" not in kinds
+
+
+@pytest.mark.parametrize("body", list(ATTENTIONS)[1:])
+@pytest.mark.parametrize("lengths", [(2, 9), (70, 150), (150, 20)], ids=str)
+def test_attention_is_known_by_what_it_computes(device, body, lengths):
+    assert ("attention" in attention(body, *lengths, 8, 12)) == (ATTENTIONS[body] == "attention")
+
+
+def test_attention_is_plain_where_it_must_be(device):
+    assert "attention" not in attention("causal_attention(q, k, v)", 9, 9, 8, 8, tf32=False)
+    assert "attention" not in attention("causal_attention(q, k, v)", 9, 9, 136, 8)
+    source = """
+    fn loss(x: f32[9, 8]) -> f32 { sum(sin(causal_attention(x, x, x))) }
+    fn steepness(x: f32[9, 8]) -> f32 { let g = grad(loss)(x); sum(g * g) }
+    fn f(x: f32[9, 8]) -> f32[9, 8] { grad(steepness)(x) }"""
+    assert "attention" not in kinds_of(compare(source, normal(9, 8), tolerance=1e-2))
