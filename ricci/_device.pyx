@@ -121,7 +121,9 @@ cdef class Device:
         """(free, total) bytes."""
         cdef size_t free = 0, total = 0
         with Active(self):
-            self.check(self.api.cuMemGetInfo(&free, &total), "Reading the free memory")
+            with nogil:
+                code = self.api.cuMemGetInfo(&free, &total)
+            self.check(code, "Reading the free memory")
         return free, total
 
     def synchronize(self):

@@ -55,20 +55,23 @@ cdef class Executable:
     cdef void destroy(self) noexcept:
         """Launches under way still finish."""
         cdef Api* api = self.current.device.api
-        if self.graph != NULL and not abandoned():
-            mode = set_capture_mode(api, CU_STREAM_CAPTURE_MODE_RELAXED)
-            if self.handle != NULL:
-                api.cuGraphExecDestroy(self.handle)
-            api.cuGraphDestroy(self.graph)
-            set_capture_mode(api, mode)
+        handle, graph = self.handle, self.graph
         self.handle, self.graph = NULL, NULL
+        if graph != NULL and not abandoned():
+            with nogil:
+                mode = set_capture_mode(api, CU_STREAM_CAPTURE_MODE_RELAXED)
+                if handle != NULL:
+                    api.cuGraphExecDestroy(handle)
+                api.cuGraphDestroy(graph)
+                set_capture_mode(api, mode)
 
     cdef CUresult build(self) noexcept:
         """The device must be `Active`."""
         cdef Api* api = self.current.device.api
         cdef CUresult code
         cdef Py_ssize_t index
-        code = api.cuGraphCreate(&self.graph, 0)
+        with nogil:
+            code = api.cuGraphCreate(&self.graph, 0)
         for index in range(self.current.count):
             if code == CUDA_SUCCESS:
                 count = list_predecessors(self, index)

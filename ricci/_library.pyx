@@ -203,7 +203,9 @@ cdef class Function:
 
     cdef int read(self, CUfunction_attribute attribute) except -1:
         cdef int value = 0
-        self.device.check(self.device.api.cuFuncGetAttribute(&value, attribute, self.handle), "Querying a kernel")
+        with nogil:
+            code = self.device.api.cuFuncGetAttribute(&value, attribute, self.handle)
+        self.device.check(code, "Querying a kernel")
         return max(value, 0)
 
     cdef int allow_shared(self, unsigned nbytes, str name) except -1:
@@ -221,7 +223,9 @@ cdef class Function:
         if nbytes > <unsigned>usual:
             # Always the maximum, so that two users of one function cannot lower each other's limit.
             with Active(device):
-                code = device.api.cuFuncSetAttribute(self.handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+                with nogil:
+                    code = device.api.cuFuncSetAttribute(
+                        self.handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
             device.check(code, f"Raising the shared memory limit of {name}")
         self.shared_allowed = most if nbytes > <unsigned>usual else usual
         return 0
@@ -229,6 +233,8 @@ cdef class Function:
     cdef int resident_blocks(self, unsigned threads, unsigned shared) except -1:
         cdef int blocks = 0
         with Active(self.device):
-            code = self.device.api.cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, self.handle, threads, shared)
+            with nogil:
+                code = self.device.api.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                    &blocks, self.handle, threads, shared)
         self.device.check(code, "Computing occupancy")
         return blocks

@@ -36,7 +36,8 @@ cdef class Marker:
 
     def __dealloc__(self):
         if self.handle != NULL and not abandoned():
-            self.device.api.cuEventDestroy(self.handle)
+            with nogil:
+                self.device.api.cuEventDestroy(self.handle)
 
     cdef int record(self, Queue queue) except -1:
         cdef CUresult code
@@ -57,7 +58,8 @@ cdef Marker new_marker(Device device, bint timing):
     cdef CUevent handle = NULL
     cdef Marker marker = Marker.__new__(Marker)
     with Active(device):
-        code = device.api.cuEventCreate(&handle, 0 if timing else CU_EVENT_DISABLE_TIMING)
+        with nogil:
+            code = device.api.cuEventCreate(&handle, 0 if timing else CU_EVENT_DISABLE_TIMING)
         device.check(code, "Creating an event")
         marker.device = device
         marker.handle = handle
@@ -77,7 +79,8 @@ cdef class Queue:
         if self.owned:
             own_queues.pop((self.device.slot, <size_t>self.handle), None)
         if self.owned and not abandoned():
-            self.device.api.cuStreamDestroy(self.handle)
+            with nogil:
+                self.device.api.cuStreamDestroy(self.handle)
 
     cdef int mark(self) except -1:
         if self.marker is None:
@@ -173,7 +176,8 @@ cdef Queue owned_queue(Device device, unsigned flags, int priority):
     cdef CUstream handle = NULL
     cdef Queue queue = borrowed_queue(device, NULL, True)
     with Active(device):
-        code = device.api.cuStreamCreateWithPriority(&handle, flags, priority)
+        with nogil:
+            code = device.api.cuStreamCreateWithPriority(&handle, flags, priority)
         device.check(code, "Creating a stream")
         queue.handle = handle
         queue.owned = True

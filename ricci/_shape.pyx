@@ -178,8 +178,12 @@ cdef int check_cluster(Shape* shape, Function function, str name) except -1:
     with Active(device):
         if volume(cluster) > PORTABLE_CLUSTER:
             opt_in = CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            device.check(device.api.cuFuncSetAttribute(function.handle, opt_in, 1), doing)
-        device.check(device.api.cuOccupancyMaxPotentialClusterSize(&most, function.handle, &config), doing)
+            with nogil:
+                code = device.api.cuFuncSetAttribute(function.handle, opt_in, 1)
+            device.check(code, doing)
+        with nogil:
+            code = device.api.cuOccupancyMaxPotentialClusterSize(&most, function.handle, &config)
+        device.check(code, doing)
     if volume(cluster) > <unsigned>most:
         raise ArgumentError(
             f"{name}: the cluster {as_tuple(cluster)} has {volume(cluster):,} blocks, but {device} runs at "
