@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from support import toolkit
 from support.standin import ROOT, run_python
 
 from ricci import cli
@@ -90,6 +91,10 @@ def test_a_result_can_be_the_next_input(ricci_command):
         ("run good.ri count", "Add --dim N=SIZE"),
         ("emit good.ri step --dim B=2", "Add --dim D=SIZE"),
         ("emit good.ri step --dim B", "like B=128"),
+        ("emit good.ri step --dim B=2,D=2 --target sm_75", "Use sm_80 or newer"),
+        ("emit good.ri step --dim B=2,D=2 --target hopper", "Use sm_80 or newer"),
+        ("emit good.ri step --dim B=2,D=2 --no-tf32", "Add --target"),
+        ("emit good.ri step --dim B=99999,D=99999 --target sm_80", "more than 2,146,435,072 elements"),
         ("emit good.ri relu", "Call it from a function that gives it"),
     ],
 )
@@ -119,6 +124,32 @@ def test_emit_shows_each_pass(ricci_command):
     assert " = gradient" not in after("differentiate")
     assert [after(name).count("= matmul") for name in ("specialize", "differentiate", "simplify")] == [2, 3, 2]
     assert ricci_command("emit good.ri step --dim B=128,D=7")[1] == after("simplify")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    ("line", "instructions"),
+    [
+        ("mlp.ri adam_step --dim B=128,D=784,H=256,C=10", "mma.sync cp.async"),
+        ("mlp.ri step --dim B=33,D=65,H=17,C=3 --no-tf32", "fma.rn"),
+        ("gpt.ri step --dim B=16,V=256,T=128,L=2,H=4,K=32", "ldmatrix red.global"),
+    ],
+)
+def test_emit_prints_one_module_that_assembles(line, instructions, target, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples")
+    assert cli.main(f"emit {line} --target {target}".split()) == 0
+    ptx, name = capsys.readouterr().out, line.split()[0]
+    assert ptx.count(".target") == 1 and all(each in ptx for each in instructions.split())
+    assert ("tf32" in ptx) != ("--no-tf32" in line) and toolkit.ptxas(ptx, target)
+    quoted, source = re.findall(rf"// {name}:(\d+): (.*)", ptx), (ROOT / "examples" / name).read_text().split("\n")
+    assert len(quoted) > 10 and all(source[int(number) - 1].strip().startswith(text) for number, text in quoted)
+
+
+def test_emit_needs_no_driver(tmp_path):
+    (tmp_path / "é.ri").write_text("fn f<N>(a: bf16[N, N]) -> bf16[N, N] { a @ a }  // é", "utf-8")
+    line = "-m", "ricci", "emit", tmp_path / "é.ri", "f", "--dim", "N=4096", "--target", "sm_90a"
+    result = run_python(*line, library="/nowhere/libcuda.so")
+    assert "wgmma" in result.stdout and toolkit.ptxas(result.stdout, "sm_90a"), result.stderr
 
 
 def example(*arguments):

@@ -6,6 +6,7 @@ import runpy
 import numpy as np
 import pytest
 from support.lang import assert_close, each, on_host
+from support.models import gpt_loss
 from support.random_programs import RandomProgram
 from support.standin import ROOT
 
@@ -158,23 +159,6 @@ def test_many_slices_that_overlap():
         }
         fn g(x: f32[6]) -> f32[6] { grad(f)(x) }""")
     assert_close(module.g(np.zeros(6, "f4")), [500, 2500, 1000, 500, 0, 0])
-
-
-def gpt_loss(torch, p, x, y):
-    nn = torch.nn.functional
-
-    def norm(n, h):
-        return nn.layer_norm(h, h.shape[-1:], n["gain"], n["bias"])
-
-    h = nn.embedding(torch.tensor(x), p["characters"]) + p["positions"]
-    for layer in p["layers"]:
-        parts = (norm(layer["before_attention"], h) @ layer["qkv"]).chunk(3, -1)
-        heads = nn.scaled_dot_product_attention(
-            *(z.unflatten(-1, (4, -1)).transpose(1, 2) for z in parts), is_causal=True
-        )
-        h = h + heads.transpose(1, 2).flatten(2) @ layer["out"]
-        h = h + nn.gelu(norm(layer["before_mlp"], h) @ layer["up"], approximate="tanh") @ layer["down"]
-    return nn.cross_entropy((norm(p["last"], h) @ p["head"]).flatten(0, 1), torch.tensor(y).flatten().long())
 
 
 def test_the_gpt_and_adam_match_pytorch(torch):

@@ -212,7 +212,7 @@ def test_random_programs_with_awkward_sizes(device, torch, seed):
     program = RandomProgram(random.Random(seed), torch, sizes=(1, 2, 3, 7, 13, 17, 33, 65))
     inputs = tuple(x.detach().float().numpy() for x in program.inputs)
     with compiling_for(sm_count=132 if seed % 2 else 2):
-        function = compare(
+        compare(
             program.source,
             inputs,
             name="both",
@@ -220,5 +220,18 @@ def test_random_programs_with_awkward_sizes(device, torch, seed):
             tolerance=2e-4,
             tf32=False,
         )
-    if seed < 4:
-        toolkit.ptxas(plan_of(function).kernels[-1].ptx, "sm_90a")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_every_kind_of_instruction_assembles(reference, target):
+    source = """fn f<E>(x: E[40, 24], y: E[24, 7], i: i32[40], b: bool)
+        -> (E[40, 7], E[24], i32[40], E[40, 24], bool[40]) {
+        let waves = sin(x) + cos(x) % pow(x, x) + log(sqrt(abs(x))) / tanh(exp(x));
+        let picked = i32(pick(x, i)) / i % -abs(i);
+        (waves @ y, min(gather(x, i), axis = 0), picked, causal_attention(x, x, x), where(b, i > 2, !bool(i)))
+    }"""
+    for dtype in ("f32", "bf16"):
+        function = ricci.lang.loads(source, backend="ptx").f
+        with compiling_for(target=target):
+            function(normal(40, 24, dtype=dtype), normal(24, 7, dtype=dtype), indices(24, 40), True)
+        assert all(toolkit.ptxas(kernel.ptx, target) for kernel in plan_of(function).kernels)

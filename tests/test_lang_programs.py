@@ -52,7 +52,7 @@ def test_a_model_trains_and_leaves_its_inputs_alone(device, tmp_path):
     (tmp_path / "mlp.ri").write_text(MLP)
     mlp, before = ricci.lang.load(str(tmp_path / "mlp.ri")), each(np.copy, PARAMS)
     first, loss = mlp.step(PARAMS, IMAGES, LABELS, 0.01)
-    assert_close(loss, first_loss())
+    assert_close(loss, first_loss(), 1e-5 if device.is_reference else 1e-3)  # TF32
     kept, params = on_host(first), first
     for _ in range(80):
         params, loss = mlp.step(params, ricci.array(IMAGES), LABELS, lr=0.01)

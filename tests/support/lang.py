@@ -16,6 +16,12 @@ def each(function, tree, *others):
     return function(tree, *others)
 
 
+def leaves(tree):
+    found = []
+    each(found.append, tree)
+    return found
+
+
 def on_host(tree):
     return each(ricci.Array.numpy, tree)
 
