@@ -21,6 +21,7 @@ cdef class Device:
     cdef tuple versions
 
     cdef object default_queue, framework_queue, private_queue
+    cdef public object _check_after_wait  # called with the device, to raise what its kernels have reported
     cdef list holds
     cdef list retired
     cdef size_t retired_bytes

@@ -1,9 +1,11 @@
+from collections.abc import Callable
 from typing import Literal, SupportsIndex, final
 
 from ricci._driver import Driver
 
 @final
 class Device:
+    _check_after_wait: Callable[[Device], None] | None
     @property
     def index(self) -> int: ...
     @property

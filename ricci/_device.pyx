@@ -129,6 +129,8 @@ cdef class Device:
     def synchronize(self):
         """Waits for all work on this device, whoever queued it."""
         self.wait()
+        if self._check_after_wait is not None:
+            self._check_after_wait(self)
 
     def __enter__(self):
         blocks.push(self)

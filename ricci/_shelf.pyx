@@ -7,6 +7,7 @@ cimport cython
 
 from ricci._allocation cimport Allocation, ArrayBase, Spares, borrow
 from ricci._device cimport Device
+from ricci._disposal cimport may_be_capturing
 from ricci._queue cimport Queue, same_queue
 from ricci._stream cimport current_queue
 
@@ -19,55 +20,54 @@ from ricci._transfer import find_array
 cdef class Shelf:
     """Makes arrays of fixed forms, from the memory of earlier ones that nobody can reach any more.
 
-    A form is a shape, a dtype, its code and the bytes. `check` is called whenever `numpy()` has read one of the arrays.
+    A form is a shape, a dtype, its code and the bytes.
     """
 
     cdef Device device
-    cdef object kind, check
+    cdef object kind
     cdef list forms, spares
-    cdef readonly bint was_captured  # some stream was being captured when arrays were taken
 
-    def __cinit__(self, Device device not None, type kind not None, list forms not None, check):
-        self.device, self.kind, self.forms, self.check = device, kind, forms, check
+    def __cinit__(self, Device device not None, type kind not None, list forms not None):
+        self.device, self.kind, self.forms = device, kind, forms
         self.spares = [Spares() for _ in forms]
 
     def __dealloc__(self):
         for spares in self.spares or ():
             (<Spares>spares).allocations = None
 
-    def take(self):
-        """One array of each form, ready on the current stream."""
+    def take(self, check):
+        """One array of each form, ready on the current stream. `check` is called when `numpy()` has read one."""
         cdef Queue queue = current_queue(None, self.device)
         cdef Allocation allocation
         cdef Spares spares
         cdef list arrays = []
         # A captured graph needs memory of its own, for as long as it lasts.
-        cdef bint is_captured = queue.handle != NULL and queue.capturing()
-        self.was_captured |= is_captured
+        cdef bint is_recorded = queue.handle != NULL and queue.capturing()
         for index in range(len(self.forms)):
             shape, dtype, code, nbytes = <tuple>self.forms[index]
             spares = self.spares[index]
-            allocation = None if is_captured else spare_on(spares.allocations, queue)
+            allocation = None if is_recorded else spare_on(spares.allocations, queue)
             if allocation is None:
                 allocation = allocate(self.device, nbytes)
-            allocation.spares, allocation.check = None if is_captured else spares, self.check
+            allocation.spares, allocation.check = None if is_recorded else spares, check
             arrays.append(self.kind(allocation, 0, shape, dtype, code))
         return arrays
 
-    def inherit(self, donor, dtype):
-        """A new array in the memory of `donor`, which is closed if it is Ricci's."""
-        cdef Allocation allocation
+    def inherit(self, donor, dtype, ArrayBase companion not None):
+        """A new array in the memory of `donor`, which is closed if it is Ricci's. Work on both has just been queued."""
+        cdef Allocation allocation, beside = companion.open_allocation()
         if isinstance(donor, ArrayBase):
             array = <ArrayBase>donor
             allocation = array.open_allocation()
             heir = self.kind(allocation, array.address - allocation.block.address, array.shape, array.dtype, array.code)
             array.allocation = None
         else:
-            found = find_array(donor, "donate")
-            allocation = borrow(self.device, found.address, found.span[1], donor)
-            allocation.last = allocation.block.queue = current_queue(None, self.device)
+            # A torch tensor can be given other memory, and then frees this.
+            found = find_array(donor.detach() if hasattr(donor, "detach") else donor, "donate")
+            allocation = borrow(self.device, found.address, found.span[1], found)
+            allocation.last = allocation.block.queue = beside.last
             heir = self.kind(allocation, 0, found.shape, dtype, found.code)
-        allocation.check = self.check
+        allocation.check = beside.check
         return heir
 
     def clear(self):
@@ -85,8 +85,16 @@ cdef inline Allocation spare_on(list spares, Queue queue):
     return None
 
 
-def wait_for_stream(Device device not None):
-    """Waits for the current stream, unless it is being captured."""
-    cdef Queue queue = current_queue(None, device)
-    if not queue.capturing():
-        queue.drain()
+def is_captured(ArrayBase array not None):
+    """Whether the work that has just been queued on it is only being recorded."""
+    cdef Queue last = array.open_allocation().last
+    return last.handle != NULL and last.capturing()
+
+
+def wait_for(ArrayBase array not None):
+    array.open_allocation().last.drain()
+
+
+def wait_unless_capturing(Device device not None):
+    if not may_be_capturing(device):
+        device.wait()

@@ -59,6 +59,10 @@ cdef class Found:
         return self.view.contiguous
 
     @property
+    def readonly(self):
+        return self.view.readonly
+
+    @property
     def strides(self):
         """In bytes; None if contiguous."""
         return None if self.view.contiguous else tuple([self.view.strides[axis] for axis in range(self.view.ndim)])

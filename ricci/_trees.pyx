@@ -2,11 +2,24 @@
 
 from collections.abc import Mapping
 
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ricci._allocation cimport ArrayBase
 from ricci._device cimport current
-from ricci._views cimport FORM_ARRAY, FORM_OTHER, FORM_STRIDED, Reader, View, find_reader, read_array
+from ricci._views cimport (
+    FORM_ARRAY,
+    FORM_STRIDED,
+    Reader,
+    Readers,
+    View,
+    all_readers,
+    find_reader,
+    known_reader,
+    read_array,
+)
 
 from ricci.dtypes import OPAQUE
 from ricci.errors import ArgumentError
@@ -16,6 +29,7 @@ cdef enum:
     ALIGNMENT = 16
 
 cdef unsigned opaque = OPAQUE
+cdef Readers* readers = all_readers()
 
 
 def take_apart(tuple values):
@@ -23,58 +37,88 @@ def take_apart(tuple values):
 
     Two nests have the same key only if they differ in nothing but their numbers and the contents of their arrays.
     """
-    cdef list key = [], leaves = [], addresses = []
-    cdef bint has_device = False
+    cdef Walk walk = Walk.__new__(Walk)
     try:
-        if not visit(values, key, leaves, addresses, &has_device, MOST_DEPTH):
+        if not walk.visit(values, MOST_DEPTH):
             return None
     except ArgumentError:
         return None
-    if not has_device:
-        key.append(current())
-    return tuple(key), leaves, addresses
+    if not walk.has_device:
+        walk.objects.append(current())
+    return ((<char*>walk.words)[:8 * walk.count], tuple(walk.objects)), walk.leaves, walk.addresses
 
 
-cdef bint visit(object value, list key, list leaves, list addresses, bint* has_device, int depth) except -1:
-    cdef Reader reader
-    cdef View view
-    kind = type(value)
-    key.append(kind)
-    parts = None
-    if kind is float or kind is int:
-        reader.form = FORM_OTHER
-    elif isinstance(value, (list, tuple)):
-        parts = tuple(value)
-        key.append(len(parts))
-    else:
-        if kind is not dict:
-            find_reader(value, &reader)
-        if kind is dict or (reader.form == FORM_OTHER and isinstance(value, Mapping)):
+@cython.final
+cdef class Walk:
+    # The key, in two parts. Words are far quicker to compare.
+    cdef uint64_t* words
+    cdef list objects
+    cdef Py_ssize_t count, capacity
+    cdef list leaves, addresses
+    cdef bint has_device
+
+    def __cinit__(self):
+        self.objects, self.leaves, self.addresses = [], [], []
+
+    def __dealloc__(self):
+        PyMem_Free(self.words)
+
+    cdef inline int note(self, uint64_t word) except -1:
+        cdef void* larger
+        if self.count == self.capacity:
+            larger = PyMem_Realloc(self.words, 8 * (4 * self.capacity + 256))
+            if larger == NULL:
+                raise MemoryError
+            self.words, self.capacity = <uint64_t*>larger, 4 * self.capacity + 256
+        self.words[self.count] = word
+        self.count += 1
+        return 0
+
+    cdef bint visit(self, object value, int depth) except -1:
+        cdef Reader* known = known_reader(readers, <PyObject*>value) if type(value) is not float else NULL
+        cdef tuple parts
+        self.objects.append(type(value))
+        if type(value) is float or (known != NULL and known.form < FORM_STRIDED):
+            return self.visit_leaf(value)
+        if isinstance(value, (list, tuple)):
+            parts = tuple(value)
+        elif isinstance(value, dict) or isinstance(value, Mapping):
             parts = tuple(value.values())
-            key.append(tuple(value))
-    if parts is not None:
-        for part in <tuple>parts:
-            if not depth or not visit(part, key, leaves, addresses, has_device, depth - 1):
+            self.objects.extend(value)
+        else:
+            return self.visit_leaf(value)
+        self.note(len(parts))
+        for part in parts:
+            if not depth or not self.visit(part, depth - 1):
                 return False
         return True
-    leaves.append(value)
-    if reader.form >= FORM_STRIDED:
-        addresses.append(0)
-        return True
-    read_array(value, &reader, &view, None, "")
-    if reader.form == FORM_ARRAY:
-        key.append((<ArrayBase>value).shape)
-        if (<ArrayBase>value).pinned:
-            key.append(None)
-    else:
-        key.append(tuple([view.shape[axis] for axis in range(view.ndim)]))
-    if view.device != NULL:
-        key.append(<object>view.device)
-        has_device[0] = True
-    cdef uint64_t misalignment = view.address % ALIGNMENT if view.device != NULL else 0
-    key.append(<uint64_t>view.dtype << 8 | misalignment << 1 | (view.contiguous != 0))
-    addresses.append(view.address)
-    return view.dtype != opaque
+
+    cdef bint visit_leaf(self, object value) except -1:
+        cdef Reader reader
+        cdef View view
+        cdef int axis
+        self.leaves.append(value)
+        reader.form = FORM_STRIDED
+        if type(value) is not float:
+            find_reader(value, &reader)
+        if reader.form >= FORM_STRIDED:
+            self.addresses.append(0)
+            return not self.note(0)
+        read_array(value, &reader, &view, None, "")
+        cdef bint is_pinned = False
+        if reader.form == FORM_ARRAY:
+            is_pinned, view.ndim = (<ArrayBase>value).pinned, len((<ArrayBase>value).shape)
+            for axis in range(view.ndim):
+                view.shape[axis] = (<ArrayBase>value).shape[axis]
+        cdef uint64_t misalignment = view.address % ALIGNMENT if view.device != NULL else 0
+        cdef uint64_t flags = 4 * is_pinned + 2 * (view.readonly != 0) + (view.contiguous != 0)
+        self.note(<uint64_t>view.dtype << 32 | view.ndim << 8 | misalignment << 3 | flags)
+        self.note(<size_t>view.device)  # devices are never freed
+        for axis in range(view.ndim):
+            self.note(view.shape[axis])
+        self.has_device |= view.device != NULL
+        self.addresses.append(view.address)
+        return view.dtype != opaque
 
 
 def put_together(skeleton, list leaves not None):

@@ -3,6 +3,7 @@
 import gc
 import random
 import runpy
+import textwrap
 import warnings
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.effort import turns
+from support.foreign import InterfaceArray
 from support.lang import each, leaves, on_host
 from support.lang_ptx import assert_near, compiling_for, indices, normal, plan_of
 from support.models import gpt_loss, mlp_loss
-from support.standin import ROOT
+from support.standin import ROOT, run_python
 
 import ricci.lang
 from ricci.lang.gpu import compiler, flatten
@@ -31,6 +33,8 @@ fn twice<N>(x: f32[N]) -> (f32[N], f32[N]) { let y = x + 1; (y, x * mean(y)) }
 fn look<N, M>(table: f32[N], at: i32[2, M]) -> f32[2, M] {
     gather(table, at)
 }
+fn bump<N, M>(table: f32[N], at: i32[2, M]) -> f32[N] { table + total(table, at) }
+fn next<N, M>(table: f32[N], at: i32[2, M]) -> f32[2, M] { gather(table, at + 1) }
 fn total<N, M>(table: f32[N], at: i32[2, M]) -> f32 { sum(gather(table, at)) }
 fn counts<N, M>(table: f32[N], at: i32[2, M]) -> f32[N] { grad(total)(table, at) }
 """
@@ -87,9 +91,13 @@ def test_misaligned_arrays(module):
     assert plan_of(module.scale).alignments[0] == 16
 
 
-def test_dicts_in_any_order(module):
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_dicts_of_any_kind_and_order(module):
     a, b, x = (ricci.array(normal(4, seed=seed)) for seed in range(3))
-    for p in ({"a": a, "b": b}, {"b": b, "a": a}, OrderedDict(b=b, a=a), {"b": b, "a": a}):
+    for p in ({"a": a, "b": b}, {"b": b, "a": a}, OrderedDict(b=b, a=a), Attributes(a=a, b=b), {"b": b, "a": a}):
         assert (module.mix(p, x)[0]["a"].numpy() == a.numpy() + x.numpy()).all()
 
 
@@ -145,7 +153,7 @@ def test_a_donation_that_is_refused_loses_nothing(module):
         with pytest.raises(ricci.ArgumentError, match=message):
             module.mix(*arguments, donate=donate)
     assert (room.numpy() == normal(12)).all() and module.mix(p, x, donate="p")[0]["b"].ptr == room.ptr + 16
-    with pytest.raises(ricci.ArgumentError, match="`p.a` cannot be read.*closed"):
+    with pytest.raises(ricci.ArgumentError, match="`p.a` is closed. If it was donated"):
         module.mix(p, x)
 
 
@@ -169,14 +177,43 @@ def test_an_index_out_of_range_is_reported_once(module, name, wrong):
     assert (module[name](table, ricci.array(good)).numpy() == want).all()
 
 
+def test_wrong_indices_from_the_host_lose_no_donation(module):
+    table, bad = ricci.array(normal(5)), np.array([[0], [5]], "i4")
+    with pytest.raises(IndexError, match=r"index 5, at \[1, 0\]"):
+        module.bump(table, bad, donate="table")
+    assert (table.numpy() == normal(5)).all()
+    with pytest.raises(IndexError, match="donated to that call are lost"):
+        module.bump(table, ricci.array(bad), donate="table")
+
+
+def test_each_thread_hears_of_its_own_wrong_indices(module, device):
+    table, rounds = ricci.array(normal(5)), turns(300, 150)
+
+    def work(index):
+        raised = 0
+        for _ in range(rounds):
+            try:
+                module.next(table, np.full((2, 1), index, "i4"))
+            except IndexError:
+                raised += 1
+        return raised
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, (3, 4))) == [0, rounds]
+
+
 @pytest.mark.gpu
 def test_an_index_from_the_gpu_is_reported_later(torch):
-    look, table = ricci.lang.loads(SOURCE).look, torch.ones(5, device="cuda")
+    module, table = ricci.lang.loads(SOURCE), torch.ones(5, device="cuda")
+    look = module.look
     good, bad = (torch.tensor([[0], [last]], dtype=torch.int32, device="cuda") for last in (4, 5))
     look(table, good)
     assert torch.from_dlpack(look(table, bad)).isnan().tolist() == [[False], [True]]
     with pytest.raises(IndexError, match="earlier call of look"):
         look(table, good)
+    for later in (lambda _: ricci.synchronize(), lambda y: module.scale(y[0], 2, donate="x").numpy()):
+        with pytest.raises(IndexError, match="earlier call of look"):
+            later(look(table, bad))
     assert look(table, good).numpy().sum() == 2
 
 
@@ -273,7 +310,34 @@ def test_one_graph_has_the_branches_and_only_changed_nodes_are_updated(standin):
     assert (calls.count("instantiate"), calls.count("update")) == (1, 6)
 
 
-def test_what_cannot_be_compiled_runs_on_the_cpu_with_a_warning(standin, monkeypatch):
+def test_a_result_in_another_librarys_memory_is_ordered_after_that_librarys_stream(standin):
+    with ricci.device(0):
+        scale, backing = ricci.lang.loads(SOURCE).scale, ricci.zeros(4, "float32")
+        result = scale(InterfaceArray(backing, stream=0x7770), 2, donate="x")
+        assert [each["stream"] for each in standin.log("launch")] == [0x7770]
+        result.numpy()
+        assert [each["call"] for each in standin.log()][:1] == ["wait"]
+        with pytest.raises(ricci.ArgumentError, match="`x` is read-only. Leave `x` out of donate"):
+            scale(InterfaceArray(backing, data=(backing.ptr, True)), 2, donate="x")
+
+
+def test_pinned_memory_has_been_read_when_a_call_returns(standin):
+    with ricci.device(0):
+        ricci.lang.loads(SOURCE).scale(ricci.pinned(4, "float32"), 2)
+    calls = [each["call"] for each in standin.log()]
+    assert "sync" in calls[calls.index("copy") : calls.index("launch")]
+
+
+def test_a_first_call_after_the_main_thread_has_ended():
+    script = """
+        import atexit, ricci.lang
+        atexit.register(lambda: print(ricci.lang.loads("", backend="ptx").relu(2.0).numpy()))
+        import concurrent.futures.thread
+    """
+    assert run_python("-c", textwrap.dedent(script), library=None, RICCI_DEVICE="cpu").stdout == "2.0\n"
+
+
+def test_what_cannot_be_compiled_runs_on_the_cpu_with_a_warning(standin, monkeypatch, empty_cache):
     monkeypatch.setattr(flatten, "MOST_ELEMENTS", 3)
     with ricci.device(0):
         with pytest.warns(UserWarning, match="more than 3 elements. It runs on the CPU"):
@@ -307,6 +371,11 @@ def test_torch_tensors_go_in_and_out_in_place_on_the_current_stream(torch):
             tensor = torch.from_dlpack(result)
             assert tensor.data_ptr() == result.ptr and (result.ptr == x.data_ptr()) == bool(turn % 2)
             assert tensor.sum().item() == 2000 * turn
+    weights = torch.ones(1000, device="cuda")
+    result, weights.data = module.scale(weights, 3.0, donate="x"), torch.zeros(1, device="cuda")
+    assert torch.zeros(1000, device="cuda").data_ptr() != result.ptr and (result.numpy() == 3).all()
+    deep = torch.randn([2] * 9, device="cuda").permute(*range(8, -1, -1))
+    assert torch.equal(torch.from_dlpack(module.relu(deep)), deep.relu())
     m = torch.randn(9, 9, device="cuda")
     for view in (m.T, m.flip(0), m[:1].expand(9, 9)):
         assert torch.equal(torch.from_dlpack(module.turn(view)), view.T + 1)

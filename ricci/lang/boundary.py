@@ -59,6 +59,7 @@ class Leaf(NamedTuple):
     device: ricci.Device | None = None  # None for host memory
     address: int = 0
     is_dense: bool = True
+    is_readonly: bool = False
     is_number: bool = False
 
     @property
@@ -157,6 +158,8 @@ class Arguments:
         if not isinstance(value, ricci.Array) and not is_foreign:
             what = f"is {pattern}, but got" if pattern else "cannot be"
             raise self._refusal(label, f"{what} {describe(value)}. Pass a NumPy, torch or Ricci array, or a number.")
+        if isinstance(value, ricci.Array) and value._closed:
+            raise self._refusal(label, "is closed. If it was donated, pass the result that took its place.")
         try:
             leaf = leaf_of(value)
         except ArgumentError as error:
@@ -214,7 +217,7 @@ def leaf_of(array: Any) -> Leaf:
         raise ArgumentError(f"{describe(array)} has only part of an array's interface. Pass a plain, dense array.")
     device = None if isinstance(array, ricci.Array) and array._is_pinned else found.device
     dtype = host.dtype_of(found, _ANY_ARRAY)
-    return Leaf(array, "", "", found.shape, dtype, device, found.address, found.contiguous)
+    return Leaf(array, "", "", found.shape, dtype, device, found.address, found.contiguous, found.readonly)
 
 
 def signature_order(item: Item, values: Sequence[Any]) -> list[int]:
@@ -251,7 +254,7 @@ def scalar(function: str, node: Node, value: Any) -> float:
 
 def on_host(array: Any) -> Any:
     if isinstance(array, ricci.Array):
-        return np.asarray(array) if array.device.is_reference else array.numpy()
+        return np.asarray(array) if array._on_host else array.numpy()
     if isinstance(array, np.ndarray):
         return np.asarray(array)
     with ricci.device("cpu"):
@@ -295,10 +298,11 @@ def read_dims(item: Item, dims: object) -> dict[Variable, Bound]:
 
 
 def require_all(item: Item, bindings: types.Bindings, remedy: str) -> None:
-    for name, variable in item.generics.items():
-        if variable not in bindings:
-            how = remedy.format(name) if variable.kind is Kind.DIMENSION else "Call it from a function that gives it."
-            raise ArgumentError(f"{item.name}: nothing that was given determines {name}. {how}")
+    if missing := [name for name, variable in item.generics.items() if variable not in bindings]:
+        is_size = item.generics[missing[0]].kind is Kind.DIMENSION
+        how = remedy.format(missing[0]) if is_size else "Call it from a function that gives it."
+        others = f" Nor does anything determine {', '.join(missing[1:])}." * bool(missing[1:])
+        raise ArgumentError(f"{item.name}: nothing that was given determines {missing[0]}. {how}{others}")
 
 
 def assembled(type: Type, leaves: Iterator[Any]) -> Any:

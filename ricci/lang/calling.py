@@ -142,6 +142,11 @@ class Caller:
         device = arguments.device or ricci.device()
         numbers = tuple(position for position, leaf in enumerate(leaves) if leaf.is_number)
         donated = tuple(position for position, leaf in enumerate(leaves) if leaf.parameter in donors)
+        for leaf in (leaves[position] for position in donated):
+            if leaf.is_readonly and leaf.device:
+                raise ArgumentError(
+                    f"{item.name}: `{leaf.label}` is read-only. Leave `{leaf.parameter}` out of donate."
+                )
         key = arguments.forms, tuple(given.items()), device, numbers, donated
         with self.lock, _located(item):
             if key not in self.cache:
@@ -175,7 +180,7 @@ class Caller:
         for name in names:
             if not isinstance(name, str) or name not in self.names:
                 hint = suggestion(str(name), self.names) or f" Name some of {', '.join(self.names) or 'none'}."
-                raise ArgumentError(f"{self.item.name} has no parameter {describe(name)} to donate.{hint}")
+                raise ArgumentError(f"{self.item.name} has no parameter {name!r:.60} to donate.{hint}")
         return tuple(names)
 
     def default(self, name: str) -> Any:
@@ -198,6 +203,8 @@ class Caller:
                 hint = (
                     f' Pass dims={{"{keyword}": ...}}.'
                     if keyword in self.item.generics
+                    else " That is an option of `load`."
+                    if keyword in Options._fields
                     else suggestion(keyword, self.names)
                 )
                 raise ArgumentError(f"{name} has no parameter `{keyword}`.{hint or f' It is {self.item}.'}")

@@ -88,8 +88,18 @@ def _map(node: Node) -> Kernel:
     return functools.partial(_masked, zeros[1]) if any(zeros) else np.where
 
 
+def _rows_of_table(lookup: Node) -> int:
+    return int((lookup.inputs[0] if lookup.primitive == "gather" else lookup).shape[lookup.details[0]])
+
+
+def check_indices(lookup: Node, indices: Any) -> None:
+    if np.maximum.reduce(indices.view(np.uint32), None) >= (count := _rows_of_table(lookup)):
+        place = [int(each) for each in np.argwhere((indices < 0) | (indices >= count))[0]]
+        raise out_of_range(lookup, indices[tuple(place)], place)
+
+
 def out_of_range(node: Node, index: int, place: list[int], more: str = "") -> OutOfRange:
-    count = (node.inputs[0] if node.primitive == "gather" else node).shape[node.details[0]]
+    count = _rows_of_table(node)
     which = f"The index {index}" + (f", at {place} of the indices," if place else "")
     return OutOfRange(f"{which} is outside an axis of {count}. Use 0 to {count - 1}.\n{excerpt(node.span)}{more}")
 
@@ -100,9 +110,7 @@ def _row_finder(node: Node, table: tuple[int, ...]) -> Kernel:
     firsts = np.arange(0, math.prod(table[: batch + 1]), count)[:, None]
 
     def rows(indices: Any) -> Any:
-        if np.maximum.reduce(indices.view(np.uint32), None) >= count:
-            place = [int(each) for each in np.argwhere((indices < 0) | (indices >= count))[0]]
-            raise out_of_range(node, indices[tuple(place)], place)
+        check_indices(node, indices)
         return (indices.reshape(len(firsts), -1) + firsts).ravel()
 
     return rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import warnings
@@ -14,7 +15,7 @@ import ricci
 from ricci._wording import callers_level
 from ricci.lang import boundary
 from ricci.lang.boundary import Leaf
-from ricci.lang.evaluate import HELD_AS, Plan
+from ricci.lang.evaluate import HELD_AS, Plan, check_indices
 from ricci.lang.options import Options
 from ricci.lang.ssa import Node, Program
 
@@ -67,40 +68,50 @@ class PtxRunner:
         self.name, self.program, self.device = name, program, device
         heirs = _heirs(program, [position for position in donated if position not in numbers])
         self.executable = executable.Executable(name, program, device, machine.of_device(device, tf32), numbers, heirs)
-        self.indexing = _behind_indices(program)
+        self.lookups, self.indexing = _uses_as_indices(program)
         self.always_waits = device.is_reference or os.environ.get("RICCI_SYNC", "0") not in ("", "0")
         self.is_first = True
 
     def converter(self, position: int, leaf: Leaf) -> Converter | None:
+        node = self.program.nodes[position]
         if leaf.is_number:
-            return functools.partial(boundary.scalar, self.name, self.program.nodes[position])
-        if leaf.device is not self.device:
-            return self.copy
-        if not leaf.is_dense:
-            return self.dense_copy
-        return self.copy if leaf.address % self.executable.plan.alignments[position] else None
+            convert = functools.partial(boundary.scalar, self.name, node)
+            return (lambda x: self.checked(node, convert(x))) if node in self.lookups else convert
+        if leaf.device is None:
+            return lambda x: self.copy(node, self.checked(node, boundary.on_host(x)))
+        if leaf.device is self.device and not leaf.is_dense:
+            return functools.partial(self.dense_copy, node)
+        is_ready = leaf.device is self.device and leaf.address % self.executable.plan.alignments[position] == 0
+        return None if is_ready else functools.partial(self.copy, node)
 
-    def copy(self, array: Any) -> ricci.Array:
-        with self.device:
-            return ricci.array(array)
+    def checked(self, node: Node, values: Any) -> Any:
+        """Indices that are still on the host can be refused before anything is launched or given up."""
+        for lookup in self.lookups.get(node, ()):
+            check_indices(lookup, np.asarray(values, np.int32).reshape(lookup.inputs[1].shape))
+        return values
 
-    def dense_copy(self, array: Any) -> ricci.Array:
+    def copy(self, node: Node, array: Any) -> ricci.Array:
+        try:
+            with self.device:
+                return ricci.array(array)
+        except ricci.ArgumentError as error:
+            raise ricci.ArgumentError(f"{self.name}: `{node.details[0]}` needs a copy. {error}") from None
+
+    def dense_copy(self, node: Node, array: Any) -> ricci.Array:
         from ricci import templates
 
         leaf = boundary.leaf_of(array)
-        with self.device:
+        # What the template cannot take goes through the host.
+        with self.device, contextlib.suppress(ricci.ArgumentError):
             result = ricci.empty(leaf.shape, leaf.dtype)
             templates.strided_copy(leaf.dtype)(array, result)
-        return result
+            return result
+        return self.copy(node, array)
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[ricci.Array]:
-        results = self.executable.run(arguments, addresses)
-        if faults := self.executable.faults:
-            # A wrong index raises at once wherever the wait for it costs little.
-            waits, self.is_first = self.is_first or self.always_waits, False
-            if waits or (from_host and not self.indexing.isdisjoint(from_host)):
-                faults.wait()
-        return results
+        is_prompt = self.is_first or self.always_waits or not self.indexing.isdisjoint(from_host)
+        self.is_first = False
+        return self.executable.run(arguments, addresses, is_prompt)
 
     def rest(self) -> None:
         self.executable.shelf.clear()
@@ -114,15 +125,20 @@ def _heirs(program: Program, donated: Sequence[int]) -> dict[int, int]:
     return {at: left.pop() for at, node in enumerate(program.outputs) if (left := spare.get((node.dtype, node.shape)))}
 
 
-def _behind_indices(program: Program) -> set[int]:
-    """The positions of the integer inputs that some index is worked out from."""
+def _uses_as_indices(program: Program) -> tuple[dict[Node, list[Node]], set[int]]:
+    """The lookups that take an input as it is, and the positions of the inputs that other indices come from."""
+    lookups: dict[Node, list[Node]] = {}
     needed: set[Node] = set()
     for node in reversed(program.nodes):
         if node in needed:
             needed.update(x for x in node.inputs if not x.is_float)
         if node.primitive in ("gather", "scatter"):
-            needed.add(node.inputs[1])
-    return {position for position, node in enumerate(program.nodes) if node.primitive == "input" and node in needed}
+            source = node.inputs[1].inputs[0] if node.inputs[1].primitive == "reshape" else node.inputs[1]
+            if source.primitive == "input":
+                lookups.setdefault(source, []).insert(0, node)
+            else:
+                needed.add(source)
+    return lookups, {at for at, node in enumerate(program.nodes) if node.primitive == "input" and node in needed}
 
 
 def make(

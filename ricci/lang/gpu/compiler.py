@@ -22,7 +22,7 @@ from ricci.lang.ssa import Program
 from ricci.ptx import builder
 
 # A graph with branches costs the host more to launch, so they must take this many kernels off the longest chain.
-_WORTH_BRANCHING = 4
+_WORTH_BRANCHING = 8
 
 
 def _operand(buffer: Buffer) -> Operand:
@@ -105,7 +105,13 @@ def module_text(title: str, program: Program, machine: Machine) -> str:
         kind, position = operand
         if kind == "scratch":
             return f"arena+{plan.scratch[position][0]}"
-        return str(inputs[position].details[0]) if kind == "argument" else f"{kind} {position}"
+        return (
+            str(inputs[position].details[0])
+            if kind == "argument"
+            else f"{kind} {position}"
+            if kind in ("result", "map")
+            else kind
+        )
 
     summary = f"{counted(len(plan.launches), 'launch', 'launches')} of {counted(len(plan.kernels), 'kernel')}"
     lines = [f"{title}: {summary}, with an arena of {plan.arena_bytes:,} bytes."]

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ricci
 from ricci import dtypes
-from ricci._shelf import Shelf
-from ricci.lang.gpu import compiler
-from ricci.lang.gpu.faults import Faults
+from ricci._shelf import Shelf, is_captured, wait_for
+from ricci.lang.gpu import compiler, faults
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Kernel, Operand
 from ricci.lang.ssa import Node, Program
 
 _MOST_LOADERS = 16
 _BFLOAT16, _SWIZZLE_128, _PROMOTE_128 = 9, 3, 2  # in the driver's enums for tensor maps
-# Another library's captured graph may launch their kernels at any time.
-_captured: set[Executable] = set()
+# Another library's captured graph may launch kernels of these, and write to these records, at any time.
+_captured: set[object] = set()
 
 
 def _load(kernel: Kernel, device: ricci.Device) -> ricci.Launcher:
     with device:
         loaded = ricci.load(kernel.ptx).kernel(kernel.name, kernel.signature)
         return loaded.configure(kernel.blocks, kernel.threads, shared=kernel.shared_bytes)
+
+
+def _start_loading(pool: ThreadPoolExecutor, kernel: Kernel, device: ricci.Device) -> Callable[[], ricci.Launcher]:
+    try:
+        return pool.submit(_load, kernel, device).result
+    except RuntimeError:  # no thread can start once the main one has ended
+        return functools.partial(_load, kernel, device)
 
 
 def _form(shape: tuple[int, ...], element: str, size: int) -> tuple[Any, ...]:
@@ -46,27 +53,27 @@ class Executable:
     ) -> None:
         self.device, self.heirs = device, heirs
         # The driver compiles each kernel on a thread of its own, while the next is being written.
-        loading: list[Future[ricci.Launcher]] = []
+        loading: list[Callable[[], ricci.Launcher]] = []
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_LOADERS)) as pool:
             self.plan = plan = compiler.cached_plan(
-                program, machine, numbers, heirs, lambda kernel: loading.append(pool.submit(_load, kernel, device))
+                program, machine, numbers, heirs, lambda kernel: loading.append(_start_loading(pool, kernel, device))
             )
-        launchers = [each.result() for each in loading]
+        launchers = [finish() for finish in loading]
         reports = any(kind == "faults" for launch in plan.launches for kind, _ in launch.operands)
-        with device:
-            self.faults = Faults(name, program) if reports else None
+        self.sites = faults.Sites(name, program, bool(heirs)) if reports else None
         self.waits = tuple(tuple(launch.waits) for launch in plan.launches) if plan.has_branches else None
 
         fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in heirs}
         forms = [_form(node.shape, node.dtype, node.size) for node in fresh.values()]
         forms.append(_form((plan.arena_bytes or 1,), "uint8", plan.arena_bytes or 1))
-        self.shelf = Shelf(device, ricci.Array, forms, self.faults.check if self.faults else None)
+        self.shelf = Shelf(device, ricci.Array, forms)
         self.heir_dtypes = {at: dtypes.to_numpy(program.outputs[at].dtype) for at in sorted(heirs)}
 
         # A call lays out all that launches take in one list, in this order.
-        self.fixed = [*launchers, self.faults.record.ptr if self.faults else None]
+        self.fixed = [*launchers, self.sites and self.sites.serial]
         order: list[Operand] = [
             *(("kernel", at) for at in range(len(launchers))),
+            ("serial", 0),
             ("faults", 0),
             *(("argument", at) for at in range(len(plan.alignments))),
             *(("result", at) for at in fresh),
@@ -88,30 +95,34 @@ class Executable:
             self.scratch = start, (addresses := [start + offset for offset, _ in self.plan.scratch])
         return addresses
 
-    def run(self, arguments: list[Any], addresses: Sequence[int]) -> list[ricci.Array]:
-        """Each argument is a number, or an array on the device that is dense and aligned."""
-        if self.faults:
-            self.faults.check()
-        results = self.shelf.take()
-        values = [*self.fixed, *arguments, *results, *self.buffers(results.pop())]
+    def run(self, arguments: list[Any], addresses: Sequence[int], is_prompt: bool) -> list[ricci.Array]:
+        """Each argument is a number, or an array on the device that is dense and aligned.
+
+        With `is_prompt`, it waits to see whether an index was wrong.
+        """
+        record = faults.record_for(self.device, self.sites)
+        results = self.shelf.take(record.check if record else None)
+        arena = results.pop()
+        values = [*self.fixed, record and record.address, *arguments, *results, arena, *self.buffers(arena)]
         if self.plan.maps:
             values += self.tensor_maps(values, addresses)
         batch = ricci.Batch()
         add = batch.add
         for pick in self.pickers:
             add(*pick(values))
-        self.submit(batch)
-        if self.shelf.was_captured:
-            _captured.add(self)
-        for at, dtype in self.heir_dtypes.items():
-            results.insert(at, self.shelf.inherit(arguments[self.heirs[at]], dtype))
-        return results
-
-    def submit(self, batch: ricci.Batch) -> None:
         if self.waits:
             batch._submit_branches(self.waits)
         else:
             batch.submit()
+        # Another library's arrays may have chosen the stream, and the arena knows which.
+        for at, dtype in self.heir_dtypes.items():
+            results.insert(at, self.shelf.inherit(arguments[self.heirs[at]], dtype, arena))
+        if is_captured(arena):
+            _captured.update((self, record))
+        elif is_prompt and record and self.sites:
+            wait_for(arena)
+            record.check(is_prompt=True)
+        return results
 
     def tensor_maps(self, values: list[Any], addresses: Sequence[int]) -> list[ricci.TensorMap]:
         maps = []

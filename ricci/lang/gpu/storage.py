@@ -15,7 +15,7 @@ from ricci.lang.gpu.operations import ITEM_BYTES, Flow, Op, Ref
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    kind: str  # argument, number, result, scratch or faults
+    kind: str  # argument, number, result or scratch; or faults and serial, for reports
     position: int  # among those of its kind; a number counts as an argument
     nbytes: int
 
@@ -30,7 +30,7 @@ class Storage:
 
     def __init__(self, flow: Flow, fusion: Fusion, heirs: Mapping[int, int]) -> None:
         self.fusion = fusion
-        self.faults = Buffer("faults", 0, 0)
+        self.faults, self.serial = Buffer("faults", 0, 0), Buffer("serial", 0, 0)
         self.scratch: list[Buffer] = []
         self.places = {
             op: Place(Buffer(op.kind, op.details[0], _nbytes(op)))

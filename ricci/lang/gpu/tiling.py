@@ -10,12 +10,12 @@ from ricci.lang.gpu.operations import ITEM_BYTES, Product
 
 WARPS = 8
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
-_MOST_STAGES = 4
+_MOST_STAGES = 6
 # Round figures for an H100, in cycles, and in bytes or multiplications for each cycle.
 _KERNEL = 4000  # one more in a chain
-_FIRST_LOAD = 1500
+_FIRST_LOAD = 500
 _STEP = 60
-_INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 40, 2500, 128
+_INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 64, 4000, 128
 _MULTIPLICATIONS = {"exact": 80, "f32": 700, "bf16": 1400}
 
 
@@ -37,12 +37,15 @@ class Tile(NamedTuple):
 
     def stage_bytes(self, dtype: str) -> int:
         """At most, with padding."""
-        return (self.rows + self.columns + 16) * (self.step(dtype) * ITEM_BYTES[dtype] + 16)
+        line = self.step(dtype) * ITEM_BYTES[dtype]
+        return sum(lines * line + max(lines * 16, line * 8) for lines in self[:2])
 
-    def stages(self, dtype: str, machine: Machine) -> int:
-        """Two blocks on an SM hide each other's waits, so they leave room for that if three stages can."""
-        most = machine.shared_bytes // self.stage_bytes(dtype)
-        return min(_MOST_STAGES, most // 2 if most >= 6 else most)
+    def stages(self, dtype: str, machine: Machine, blocks: int) -> int:
+        """Two blocks on an SM hide each other's waits, so they leave room for that wherever they can."""
+        most, shared = (
+            room // self.stage_bytes(dtype) for room in (machine.shared_bytes, machine.shared_bytes // 2 - 1024)
+        )
+        return min(_MOST_STAGES, shared if shared >= (2 if blocks > machine.sm_count else 4) else most)
 
 
 _TILES = [
@@ -77,7 +80,7 @@ def _cycles(product: Product, tile: Tile, dtype: str, machine: Machine) -> float
 @functools.lru_cache(maxsize=1024)
 def _best(product: Product, dtype: str, machine: Machine, whole_rows: bool) -> tuple[float, Tile]:
     tiles = [tile for tile in _TILES if tile.columns >= product.columns * whole_rows]
-    fitting = [tile for tile in tiles if tile.stages(dtype, machine) >= 2]
+    fitting = [tile for tile in tiles if tile.stages(dtype, machine, 1) >= 2]
     return min(((_cycles(product, tile, dtype, machine), tile) for tile in fitting), default=(float("inf"), _TILES[0]))
 
 

@@ -42,7 +42,7 @@ def part_of(group: Group, storage: Storage) -> Part:
     written = storage.written(group)
 
     def note(buffer: Buffer, dtype: str) -> int:
-        if buffer.kind == "number":
+        if buffer.kind in ("number", "serial"):
             parameters[buffer] = ("f32", "f32") if dtype in ("f32", "bf16") else ("s32", "i32")
         else:
             parameters[buffer] = "u64", "void*" if buffer in written or buffer.kind == "faults" else "const void*"
@@ -57,6 +57,7 @@ def part_of(group: Group, storage: Storage) -> Part:
                 facts = op.kind, repr(op.details), tuple((visit(ref.op), ref.views) for ref in op.inputs)
             if op.kind == "checked" and facts != "loaded":
                 note(storage.faults, "i32")
+                note(storage.serial, "i32")
             place = storage.places.get(op)
             numbers[op] = len(pattern)
             pattern.append((facts, op.dtype, op.size, place and (note(place.buffer, op.dtype), place.views)))
@@ -131,7 +132,9 @@ def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
 
 
 def _name(buffer: Buffer, types: tuple[str, str]) -> str:
-    return buffer.kind if buffer.kind in ("number", "faults") else "source" if "const" in types[1] else "target"
+    return (
+        buffer.kind if buffer.kind in ("number", "faults", "serial") else "source" if "const" in types[1] else "target"
+    )
 
 
 def _load_parameters(code: Builder, registers: Sequence[Register], symbols: Sequence[Symbol]) -> None:

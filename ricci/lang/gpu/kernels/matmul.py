@@ -73,7 +73,7 @@ class Matmul(Body):
         self.blocks = tiling.blocks_of(self.product, self.tile.rows, self.tile.columns)
         self.itemsize, self.step = ITEM_BYTES[self.dtype], self.tile.step(self.dtype)
         self.steps = ceiling(self.product.share, self.step)
-        self.stages = min(self.tile.stages(self.dtype, machine), self.steps + 1)
+        self.stages = min(self.tile.stages(self.dtype, machine, self.blocks), self.steps + 1)
         self.operands = [Operand(storage, self.op, side) for side in range(2)]
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:

@@ -197,7 +197,7 @@ class Scope(Positions):
         self.mention(op)
         for lane, value in enumerate(values):
             is_wrong = self.both(code.compute("setp.ge.u32", value, limit), self.is_inside)
-            record = [node + 1, value, self.number(index.at(lane)), 0]
+            record = [self.parameters[self.storage.serial], node, value, self.number(index.at(lane))]
             code.emit("st.global.v4.u32", Address(self.parameters[self.storage.faults]), record, when=is_wrong)
         return values
 
