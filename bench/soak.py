@@ -21,6 +21,7 @@ import numpy as np
 from common import ROOT, has_driver, report_target
 
 import ricci
+import ricci.lang
 
 MIB = 1 << 20
 SAXPY, SIGNATURE = ROOT / "examples/saxpy.ptx", "f32 a, const f32* x, f32* y, i32 n"
@@ -34,6 +35,8 @@ class Loads:
         self.kernel = ricci.load(SAXPY).kernel("saxpy", SIGNATURE)
         self.x, self.y = ricci.array(np.ones(32, "float32")), ricci.zeros(32, "float32")
         self.replayed = self.kernel.configure(1, 32, replay=True)
+        source = "fn f(y: f32[32], x: f32[32]) -> f32[32] { y + gather(x, iota(32)) }"
+        self.increment = ricci.lang.loads(source, backend="ptx").f
         self.code, self.added = quickest_to_load(), 0
 
     def add_one(self, kernel: ricci.Kernel, x: object) -> None:
@@ -103,6 +106,10 @@ class Loads:
         if [record.values[0] for record in ring.drain()] != [1]:
             raise SystemExit("Wrong result: a ring's record.")
 
+    def compiled_call(self) -> None:
+        self.y = self.increment(self.y, self.x, donate=("y",) * (self.added % 2))
+        self.added += 1
+
     def check(self) -> None:
         if (self.y.numpy() != self.added).any():
             raise SystemExit("Wrong result: the sum of the launches.")
@@ -153,7 +160,7 @@ def main() -> None:
             turns = round(options.launches * share / BURST)
             growths.append(soak(loads, turn, turns, f"{turns * BURST:,} launches, {turn.__name__}"))
         resources = [loads.array, loads.exported_array, loads.stream, loads.event, loads.graph, loads.module]
-        resources += [loads.pinned_array, loads.metric_ring] + [loads.foreign_array] * on_gpu
+        resources += [loads.pinned_array, loads.metric_ring, loads.compiled_call] + [loads.foreign_array] * on_gpu
         resources += [loads.tensor_map] * (device.compute_capability >= (9, 0))
         for turn in resources:
             growths.append(soak(loads, turn, options.lives, f"{options.lives:,} of {turn.__name__.replace('_', ' ')}"))

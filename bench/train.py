@@ -38,7 +38,7 @@ CONTENDERS: dict[str, Callable[[Model], Trainer]] = {
     JAX: peers.in_jax,
 }
 STEP_TARGETS = {"mlp": 0.7, "gpt": 1.0}
-LOSS_TOLERANCE = 0.02  # of the first loss
+LOSS_TOLERANCE = 0.01
 
 
 def as_number(loss: Any) -> float:
@@ -60,8 +60,6 @@ def steady(model: Model, rounds: int) -> Iterator[dict[str, Any]]:
         gap, micros = float(np.abs(losses[name] - losses[EAGER]).max()), seconds / STEPS * 1e6
         course = f"loss {losses[name][0]:.4f} to {losses[name][-1]:.4f}, at most {gap:.1e} from eager's"
         print(f"{model.name}, batch {len(model.x):>4}  {name:<30}{micros:>9,.1f} us   {course}")
-        if not gap < LOSS_TOLERANCE * losses[EAGER][0]:
-            raise SystemExit(f"{name} does not follow PyTorch's losses.")
         yield {"model": model.name, "batch": len(model.x), "contender": name, "step_us": micros, "loss_gap": gap}
 
 
@@ -85,7 +83,10 @@ def measure(scales: list[int], rounds: int) -> dict[str, Any]:
     print(ricci.device().name)
     firsts = {name: {each: first_step(name, each) for each in (OURS, JAX)} for name in STEP_TARGETS}
     rows = [row for scale in scales for name in STEP_TARGETS for row in steady(models.model(name, scale), rounds)]
-    targets = []
+    gaps = [row["loss_gap"] for row in rows]
+    targets = [
+        report_target("the losses' largest distance from eager PyTorch's", float(np.max(gaps)), LOSS_TOLERANCE, "")
+    ]
     for name, limit in STEP_TARGETS.items():
         usual = {
             row["contender"]: row["step_us"]
@@ -117,6 +118,8 @@ def main() -> None:
         report = measure(options.scales, options.rounds)
     if options.json:
         print(json.dumps(report, indent=1))
+    if not report["targets"][0]["met"]:
+        raise SystemExit("A contender does not follow PyTorch's losses, so its time means nothing.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from common import ROOT
 import ricci
 import ricci.lang
 
-RATE, HEADS = 1e-3, 4
+RATE, HEADS = 1e-4, 4  # a higher rate makes losses spike on one batch, and then no two libraries agree
 BATCHES = {"mlp": 128, "gpt": 16}
 
 

@@ -59,7 +59,12 @@ def in_torch(model: Model, captures: bool = False, compiles: bool = False) -> Tr
         leaf.detach().copy_(values)
         for moment in optimizer.state[leaf].values():
             moment.zero_()
-    return Trainer(lambda: graph.replay() or loss, torch.cuda.synchronize)
+
+    def replay(_: object = step) -> Any:  # which holds the tensors that the graph uses
+        graph.replay()
+        return loss
+
+    return Trainer(replay, torch.cuda.synchronize)
 
 
 def _jax_loss(name: str, p: Any, x: Any, y: Any) -> Any:

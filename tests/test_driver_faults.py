@@ -173,3 +173,20 @@ def test_after_a_kernel_has_faulted_every_call_says_so(standin, code):
 def test_out_of_host_memory_gives_both_sizes(standin):
     with pytest.raises(ricci.CudaError, match=r"Pinning 8,589,934,592 bytes.* [\d,]+ bytes are free. Ask for less"):
         ricci.pinned(2**33, "uint8")
+
+
+def test_the_gil_is_free_while_the_driver_makes_loads_destroys_or_waits(standin):
+    """A tool such as compute-sanitizer takes the GIL under a lock that these calls need too."""
+    slow = re.compile(
+        r"cu(Stream|Event|Graph|GraphExec)(Create|Destroy)|cuMem(Alloc|Free|cpy|set|HostAlloc)|cuFunc.etAttr"
+    )
+    slower = re.compile(r"Launch|Synchronize|Load|Unload|Instantiate|Occupancy|MemGetInfo")
+    standin.set(watches_gil=1)
+    try:
+        with ricci.device(0), standin.keeping():
+            for scenario in SCENARIOS.values():
+                scenario()
+            held = {each["name"] for each in standin.log("with the GIL")}
+    finally:
+        standin.set(watches_gil=0)
+    assert "cuCtxGetCurrent" in held and not {name for name in held if slow.match(name) or slower.search(name)}

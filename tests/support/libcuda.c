@@ -69,8 +69,12 @@ const char* standin_take_log(void) {
     return taken ? taken : "";
 }
 
+int standin_watches_gil; /* logs each call that is made while it is held */
+extern int PyGILState_Check(void) __attribute__((weak));
+
 static int injected(const char* name) {
 #ifndef DO_NOTHING
+    if (standin_watches_gil && PyGILState_Check()) note("{\"call\": \"with the GIL\", \"name\": \"%s\"}", name);
     if (standin_countdown && !--standin_countdown) return standin_victim = name, standin_failure;
 #endif
     return OK;
