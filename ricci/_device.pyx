@@ -347,4 +347,4 @@ def device(which=None):
 
 def synchronize():
     """Waits for all work on the current device."""
-    current().wait()
+    current().synchronize()

@@ -79,6 +79,7 @@ def test_comparisons_and_casts_are_exact(device, dtype):
 def test_exact_quotients_are_exact(device):
     a, b = pairs(range(1, 60), "f32")
     assert (both("x / y", "f32", "f32", a * b, b)[0] == a).all()
+    assert np.signbit(both("-x * 0 / y", "f32", "f32", a, b)[0]).all()
     np.testing.assert_array_equal(*both("x / y", "i32", "i32", *pairs(INTEGERS, "i32")))
 
 
@@ -235,3 +236,19 @@ def test_every_kind_of_instruction_assembles(reference, target):
         with compiling_for(target=target):
             function(normal(40, 24, dtype=dtype), normal(24, 7, dtype=dtype), indices(24, 40), True)
         assert all(toolkit.ptxas(kernel.ptx, target) for kernel in plan_of(function).kernels)
+
+
+@pytest.mark.parametrize("scalar", [2.0, np.array(2, "f4")], ids=["number", "array"])
+def test_a_stretched_scalar_can_be_reduced_and_multiplied(device, scalar):
+    source = """
+    fn loss(p: (f32[5, 6], f32[6]), x: f32[4, 5], s: f32) -> f32 { sum(x @ p.0 + p.1) * s }
+    fn f(p: (f32[5, 6], f32[6]), x: f32[4, 5], s: f32) -> (f32[5, 6], f32[6]) { grad(loss)(p, x, s) }"""
+    compare(source, (normal(5, 6), normal(6)), normal(4, 5), scalar, tolerance=1e-3)
+
+
+def test_hundreds_of_parts_with_hundreds_of_readers(device):
+    source = """fn f(x: f32[300, 3]) -> f32[300, 3] {
+        let doubled = stack(for i in 0..300 { x[i] * 2 });
+        stack(for i in 0..300 { doubled[299 - i] + i })
+    }"""
+    assert sum(len(launch.waits) for launch in plan_of(compare(source, normal(300, 3))).launches) < 40

@@ -1,5 +1,6 @@
 """The language's matrix products and attention in PTX, against its NumPy back end."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 from support.lang_ptx import compare, compiling_for, kinds_of, normal, plan_of
 
 import ricci.lang
-from ricci.lang.gpu import tiling
+from ricci.lang.gpu import machine, tiling
+from ricci.lang.gpu.operations import Product
 
 WAYS = {"tf32": ("f32", True, 1e-3), "exact": ("f32", False, 3e-6), "bf16": ("bf16", True, 1e-2)}
 
@@ -66,6 +68,14 @@ def test_batches_and_their_broadcasts(device, way):
 def test_a_long_depth_is_split_between_blocks(device, way):
     function = product(24, 20, 9001, way, "a", after="tanh(0.01 * (a @ b)) + c")
     assert kinds_of(function)[:2] == ["matmul", "map"] and plan_of(function).kernels[0].blocks >= 16
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_no_step_runs_from_one_split_into_the_next(dtype):
+    hopper = machine.of_target("sm_90a", True)
+    for rows, depth in itertools.product((2, 16, 64, 256), range(1000, 60_000, 1111)):
+        split = tiling.with_splits(Product(1, rows, 16, depth), dtype, hopper)
+        assert split.splits == 1 or split.share % tiling.best_tile(split, dtype, hopper, False).step(dtype) == 0
 
 
 @pytest.mark.parametrize("after", ["gelu(a @ b + c)", "layernorm(a @ b, c, c)", "softmax(0.1 * (a @ b))"])

@@ -21,8 +21,10 @@ from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.lang.ssa import Program
 from ricci.ptx import builder
 
-# A graph with branches costs the host more to launch, so they must take this many kernels off the longest chain.
+# A graph with branches costs the host about 3 us more to launch. They must take this many kernels off the longest
+# chain, or just one if so much memory is in play that the GPU is slower than the host.
 _WORTH_BRANCHING = 8
+_BUSY_BYTES = 2 << 20
 
 
 def _operand(buffer: Buffer) -> Operand:
@@ -41,7 +43,9 @@ def _plan(
     parts = {group: assembly.part_of(group, storage) for group in storage.fusion.groups}
     order = schedule(storage, lambda group: len(parts[group].parameters))
     scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
-    has_branches = len(order.packs) - order.longest_chain >= _WORTH_BRANCHING
+    has_branches = len(order.packs) - order.longest_chain >= (
+        1 if order.arena_bytes >= _BUSY_BYTES else _WORTH_BRANCHING
+    )
     inputs = sum(node.primitive == "input" for node in program.nodes)
     plan = Plan([], [], [], scratch, order.arena_bytes, [1] * inputs, has_branches)
 

@@ -16,6 +16,7 @@ MOST_ELEMENTS = 2**31 - 2**20  # positions have 32 bits, and the last block's go
 LONGEST_ROW = 32768  # that a block holds in its registers
 _PIECE_OF_ROW = 4096
 _LONGEST_SERIAL = 32
+_MOST_PARTS = 256  # of a concat that is read in place, since each reader waits for each part
 _MOST_VIEWS = 4  # in a row, and concats inside each other
 
 
@@ -45,10 +46,13 @@ class _Flattener:
 
     def add(self, kind: str, inputs: Sequence[Ref], dtype: str, size: int, *details: Any) -> Ref:
         op = Op(kind, tuple(inputs), details, dtype, size, self.node.span, len(self.ops))
-        if op.domain > MOST_ELEMENTS or size > MOST_ELEMENTS:
-            raise Unsupported(f"a tensor at {op.span} has more than {MOST_ELEMENTS:,} elements")
+        self.require_fit(max(size, op.domain))
         self.ops.append(op)
         return Ref(op)
+
+    def require_fit(self, size: int) -> None:
+        if size > MOST_ELEMENTS:
+            raise Unsupported(f"a tensor at {self.node.span} has more than {MOST_ELEMENTS:,} elements")
 
     def copy(self, ref: Ref, size: int) -> Ref:
         return self.add("map", [ref], ref.op.dtype, size, "copy")
@@ -57,7 +61,9 @@ class _Flattener:
         return self.viewed(self.add("constant", [], dtype, 1, value), [(size, 0)])
 
     def viewed(self, ref: Ref, axes: Iterable[tuple[int, int]], offset: int = 0) -> Ref:
-        return Ref(ref.op, views(axes, offset) + (ref.views if ref.op.size > 1 else ()))
+        if ref.op.size == 1:  # whatever the views, there is only that one
+            return Ref(ref.op, views([(math.prod(extent for extent, _ in axes), 0)]))
+        return Ref(ref.op, views(axes, offset) + ref.views)
 
     def stretched(self, x: Node, shape: Sequence[int]) -> Ref:
         own = x.shape or (1,) * len(shape)
@@ -75,6 +81,7 @@ class _Flattener:
 
     def flat(self, node: Node, *inputs: Ref) -> Ref:
         dtype, size, details = node.dtype, node.size, node.details
+        self.require_fit(size)
         match node.primitive:
             case "input":
                 return self.add("number" if self.place in self.numbers else "argument", [], dtype, size, self.place)
@@ -128,6 +135,9 @@ class _Flattener:
             part.home = Ref(whole.op, views(zip(x.shape, strides, strict=True), start * strides[axis]))
             start += x.shape[axis]
         self.nesting[whole.op] = 1 + max(self.nesting.get(part, 0) for part in parts)
+        if len(parts) > _MOST_PARTS:
+            whole = self.copy(whole, node.size)
+            whole.op.is_kept = True
         return whole
 
     def reduce(self, ref: Ref, shape: Sequence[int], reduced: Sequence[int], reduction: str, dtype: str) -> Ref:
@@ -153,6 +163,8 @@ class _Flattener:
         batch, columns = math.prod(leading), node.shape[-1]
         if min(rows, columns) == 1 or depth == 1:
             return self.without_tensor_cores(node, a, b, Product(batch, rows, columns, depth))
+        # Operands are copied from memory.
+        a, b = (Ref(self.copy(Ref(x.op), 1).op, x.views) if x.op.kind == "number" else x for x in (a, b))
         product = tiling.with_splits(Product(batch, rows, columns, depth), node.dtype, self.machine)
         if product.splits == 1:
             return self.add("matmul", [a, b], node.dtype, node.size, product)

@@ -54,6 +54,7 @@ def kept_values(flow: Flow) -> dict[Op, Read]:
             op.kind not in _INLINED
             or op in required
             or op.home
+            or op.is_kept
             or cost > (_MOST_IF_REPEATED if op in repeated else _MOST_COST)
             or len(own) > _MOST_PARTS
             or any(len(way) > _MOST_VIEWS for _, way in own)

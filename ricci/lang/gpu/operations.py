@@ -74,6 +74,7 @@ class Op:
     size: int
     span: Span
     position: int = 0
+    is_kept: bool = False  # however cheap it is to work out again
     home: Ref | None = None  # the concat or scatter that it is written into
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import heapq
 from collections.abc import Callable, Sequence
@@ -88,16 +89,16 @@ class _Arena:
 
     def __init__(self, storage: Storage, packs: list[Pack]) -> None:
         self.writers: dict[Buffer, list[int]] = collections.defaultdict(list)
-        self.users: dict[Buffer, int] = collections.defaultdict(int)  # with one bit for each pack
+        self.users: dict[Buffer, list[int]] = collections.defaultdict(list)
         for index, pack in enumerate(packs):
             for group in pack:
                 for buffer in storage.written(group):
                     self.writers[buffer].append(index)
                 for buffer in storage.written(group) + storage.read(group):
-                    self.users[buffer] |= 1 << index
+                    self.users[buffer].append(index)
         self.waits = _predecessors(packs)
         self.spans: dict[Buffer, range] = {}
-        self.present: list[Buffer] = []  # those that nothing has covered yet
+        self.present: list[Buffer] = []  # those that nothing has covered yet, by their start
         self.ancestors: list[int] = []
         for index, pack in enumerate(packs):
             for buffer in (each for group in pack for each in storage.written(group)):
@@ -123,24 +124,27 @@ class _Arena:
     def place(self, buffer: Buffer, index: int) -> None:
         finished, start = self.finished_before(index), 0
         size = -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
-        busy = [self.spans[other] for other in self.present if self.is_busy(other, index, finished)]
-        for span in sorted(busy, key=lambda span: span.start):
-            if span.start >= start + size:
+        passed = []
+        for other in self.present:
+            if self.spans[other].start >= start + size:
                 break
-            start = max(start, span.stop)
+            if self.is_busy(other, index, finished):
+                start = max(start, self.spans[other].stop)
+            else:
+                passed.append(other)
         self.spans[buffer] = taken = range(start, start + size)
-        for other in list(self.present):
+        for other in passed:
             span = self.spans[other]
-            if span.start < taken.stop and taken.start < span.stop:
-                users = {each for each in range(index) if self.users[other] >> each & 1}
+            if taken.start < span.stop:
                 for writer in self.writers[buffer]:
-                    self.waits[writer] |= users
+                    self.waits[writer].update(self.users[other])
                 if taken.start <= span.start and span.stop <= taken.stop:
                     self.present.remove(other)
-        self.present.append(buffer)
+        bisect.insort(self.present, buffer, key=lambda each: self.spans[each].start)
 
     def is_busy(self, buffer: Buffer, index: int, finished: int) -> bool:
         users = self.users[buffer]
-        if users >> index:
+        if users[-1] >= index:
             return True
-        return buffer.nbytes < _SMALL_BYTES and bool((users & ~finished) >> max(index - _PATIENCE, 0))
+        recent = (user for user in users if user >= index - _PATIENCE)
+        return buffer.nbytes < _SMALL_BYTES and not all(finished >> user & 1 for user in recent)

@@ -104,8 +104,9 @@ def suits_hopper(product: Product, dtype: str, machine: Machine) -> bool:
 def with_splits(product: Product, dtype: str, machine: Machine) -> Product:
     """Splits the depth between blocks, if the result alone has too few tiles to fill the GPU."""
     choices = [product._replace(share=product.depth)]
+    step = max(tile.step(dtype) for tile in _TILES)  # or a split's last step would run into the next split
     for splits in () if suits_hopper(product, dtype, machine) else _SPLITS:
-        share = ceiling(product.depth, splits * 128) * 128
+        share = ceiling(product.depth, splits * step) * step
         if share < product.depth and blocks_of(product, 128, 128) < machine.sm_count:
             choices.append(product._replace(splits=ceiling(product.depth, share), share=share))
     return min(choices, key=lambda choice: _best(choice, dtype, machine, False)[0])

@@ -109,7 +109,8 @@ def _divide(code: Builder, a: Register, b: Register) -> Register:
     rough = code.compute("div.full.f32", a, b)
     residue = code.compute("fma.rn.f32", code.compute("neg.f32", rough), b, a)
     better = code.compute("fma.rn.f32", residue, code.compute("rcp.approx.ftz.f32", b), rough)
-    return code.compute("selp.f32", better, rough, _is_within(code, better, math.inf))
+    signed = code.compute("copysign.f32", rough, better)  # for -0
+    return code.compute("selp.f32", signed, rough, _is_within(code, better, math.inf))
 
 
 def _remainder(code: Builder, a: Register, b: Register) -> Register:
