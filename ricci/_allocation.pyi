@@ -6,9 +6,6 @@ from typing_extensions import Self
 from ricci._device import Device
 
 @final
-class Spares: ...
-
-@final
 class Allocation: ...
 
 class ArrayBase:

@@ -21,14 +21,14 @@ from ricci._views cimport (
     read_array,
 )
 
-from ricci.dtypes import OPAQUE
+from ricci import dtypes
 from ricci.errors import ArgumentError
 
 cdef enum:
     MOST_DEPTH = 40
     ALIGNMENT = 16
 
-cdef unsigned opaque = OPAQUE
+cdef unsigned opaque = dtypes.OPAQUE
 cdef Readers* readers = all_readers()
 
 

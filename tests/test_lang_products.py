@@ -57,10 +57,10 @@ def test_tf32_is_rounded_and_not_cut(device, target):
 def test_batches_and_their_broadcasts(device, way):
     product(19, 24, 40, way, "b", batch=(2, 3))
     dtype, tf32, tolerance = WAYS[way]
-    source = """fn f<E>(a: E[9, 3, 4, 8], b: E[1, 24, 12]) -> E[4, 9, 12] {
+    source = """fn f<E>(a: E[9, 3, 4, 8], b: E[2, 1, 24, 12]) -> E[2, 4, 9, 12] {
         reshape(transpose(a, [2, 0, 1, 3]), [4, 9, 24]) @ b
     }"""
-    arrays = normal(9, 3, 4, 8, dtype=dtype), normal(1, 24, 12, dtype=dtype)
+    arrays = normal(9, 3, 4, 8, dtype=dtype), normal(2, 1, 24, 12, dtype=dtype)
     assert kinds_of(compare(source, *arrays, tolerance=tolerance, tf32=tf32)) == ["matmul"]
 
 
@@ -142,3 +142,19 @@ def test_attention_is_plain_where_it_must_be(device):
     fn steepness(x: f32[9, 8]) -> f32 { let g = grad(loss)(x); sum(g * g) }
     fn f(x: f32[9, 8]) -> f32[9, 8] { grad(steepness)(x) }"""
     assert "attention" not in kinds_of(compare(source, normal(9, 8), tolerance=1e-2))
+
+
+@pytest.mark.parametrize("shapes", [((40, 1, 9), (1, 9, 7)), ((7, 9), (5, 8, 9, 1)), ((9,), (40, 9, 1))], ids=str)
+def test_vectors_that_share_a_matrix_make_one_product(device, shapes):
+    a, b = (normal(*shape) for shape in shapes)
+    source = f"fn f(a: f32{list(a.shape)}, b: f32{list(b.shape)}) -> f32{list((a @ b).shape)} {{ a @ b }}"
+    function = compare(source, a, b, tf32=False)
+    np.testing.assert_allclose(function(a, b).numpy(), a @ b, 0, 1e-5)
+    assert kinds_of(function) == ["matmul" if a.ndim > 1 else "rows"]
+
+
+def test_an_infinite_value_in_the_last_row_stays_infinite(device):
+    v = normal(5, 8, seed=2)
+    v[4, 0] = np.inf
+    source = "fn f(q: f32[5, 8], k: f32[5, 8], v: f32[5, 8]) -> f32[5, 8] { softmax(q @ transpose(k)) @ v }"
+    assert kinds_of(compare(source, normal(5, 8), normal(5, 8, seed=1), v, tolerance=3e-3)) == ["attention"]

@@ -228,11 +228,11 @@ def test_the_default_stream_is_waited_for_through_another_while_a_blocking_one_i
     standin.log()
     standin.set(capturing=stream.handle if is_captured else 0x77, capture_blocks=1)
     kernel(array, stream=stream)
-    log = standin.log("blocking stream", "record", "sync", "wait", "launch")
+    log = standin.log("blocking stream", "fill", "sync", "wait", "launch")
     go_between = log[0]["stream"]
-    assert [(entry["call"], entry.get("for", entry["stream"])) for entry in log[:2] + log[-2:]] == [
+    assert [(entry["call"], entry.get("for", entry["stream"])) for entry in log] == [
         ("blocking stream", go_between),
-        ("record", go_between),
+        ("fill", go_between),
         ("sync" if is_captured else "wait", go_between),
         ("launch", stream.handle),
     ]

@@ -1,11 +1,9 @@
-"""Checks Python's values against a function's signature, and turns its results into Python's."""
+"""Checks Python's values against a function's signature, and gives its results the signature's form."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import numbers
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +11,6 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import ricci
-from ricci._transfer import find_array
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
 from ricci.lang import inference, limits, types
@@ -21,17 +18,13 @@ from ricci.lang.checked import Item
 from ricci.lang.checker import hints
 from ricci.lang.diagnostics import TooLarge
 from ricci.lang.dims import Kind, Size, Variable
-from ricci.lang.evaluate import no_memory
+from ricci.lang.leaves import ANY_ARRAY, Leaf, leaf_of
 from ricci.lang.specialize import number
-from ricci.lang.ssa import Node
 from ricci.lang.types import Bound, List, Literal, Opaque, Shape, Struct, Tensor, Tuple, Type
-from ricci.runtime import host
 
 _NUMPY_NAMES = {"f32": "float32", "bf16": "bfloat16", "i32": "int32", "bool": "bool"}
 _ELEMENTS: dict[Any, str] = {np.dtype(np.int32): "i32", np.dtype(np.bool_): "bool", np.dtype(bfloat16): "bf16"}
 _USUAL = (np.ndarray, ricci.Array)
-_LARGEST = {"i32": limits.EXTENT, "f64": sys.float_info.max, "f32": 2.0**128 - 2.0**104, "bf16": 2.0**128 - 2.0**120}
-_ANY_ARRAY = "an argument"
 _NOTHING = Tuple(())
 _SCALARS = [Tensor(element) for element in _NUMPY_NAMES]
 
@@ -46,25 +39,6 @@ class Piece(NamedTuple):
     label: str
     pattern: Type
     look: Look
-
-
-class Leaf(NamedTuple):
-    """An array or a scalar among the arguments."""
-
-    value: Any
-    label: str = ""
-    parameter: str = ""
-    shape: tuple[int, ...] = ()
-    dtype: Any = None
-    device: ricci.Device | None = None  # None for host memory
-    address: int = 0
-    is_dense: bool = True
-    is_readonly: bool = False
-    is_number: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return int(math.prod(self.shape) * self.dtype.itemsize)
 
 
 class Arguments:
@@ -163,7 +137,7 @@ class Arguments:
         try:
             leaf = leaf_of(value)
         except ArgumentError as error:
-            raise self._refusal(label, f"cannot be read. {str(error).removeprefix(f'{_ANY_ARRAY}: ')}") from None
+            raise self._refusal(label, f"cannot be read. {str(error).removeprefix(f'{ANY_ARRAY}: ')}") from None
         if self.device is None or self.device.is_reference:
             self.device = value.device if isinstance(value, ricci.Array) else leaf.device or self.device
         return leaf
@@ -211,15 +185,6 @@ class Arguments:
         return self._refusal(label + found.path, f"must be {expected}{because}, but is {actual}. {hint}")
 
 
-def leaf_of(array: Any) -> Leaf:
-    found = find_array(array, _ANY_ARRAY)
-    if found is None:
-        raise ArgumentError(f"{describe(array)} has only part of an array's interface. Pass a plain, dense array.")
-    device = None if isinstance(array, ricci.Array) and array._is_pinned else found.device
-    dtype = host.dtype_of(found, _ANY_ARRAY)
-    return Leaf(array, "", "", found.shape, dtype, device, found.address, found.contiguous, found.readonly)
-
-
 def signature_order(item: Item, values: Sequence[Any]) -> list[int]:
     """For each leaf in the order of the signature, its position in the order of the values' own dicts."""
     positions = itertools.count()
@@ -237,37 +202,6 @@ def signature_order(item: Item, values: Sequence[Any]) -> list[int]:
     return [
         at for parameter, value in zip(item.parameters, values, strict=True) for at in ordered(parameter.type, value)
     ]
-
-
-def scalar(function: str, node: Node, value: Any) -> float:
-    """A number, as the input `node` holds it."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if node.dtype == "bool":
-        return int(value)
-    largest = _LARGEST[node.dtype]
-    if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
-        message = f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
-        raise ArgumentError(f"{function}: `{node.details[0]}` {message}")
-    return int(value) if node.dtype == "i32" else float(bfloat16(float(value)) if node.dtype == "bf16" else value)
-
-
-def on_host(array: Any) -> Any:
-    if isinstance(array, ricci.Array):
-        return np.asarray(array) if array._on_host else array.numpy()
-    if isinstance(array, np.ndarray):
-        return np.asarray(array)
-    with ricci.device("cpu"):
-        return ricci.array(array).numpy()
-
-
-def as_host_values(result: Any) -> Any:
-    """With NumPy's arrays and scalars for Ricci's."""
-    if isinstance(result, dict):
-        return {name: as_host_values(part) for name, part in result.items()}
-    if isinstance(result, list | tuple):
-        return type(result)(map(as_host_values, result))
-    return result.numpy()[()] if isinstance(result, ricci.Array) else result
 
 
 def _type_of(look: Look) -> Type:
@@ -314,10 +248,3 @@ def assembled(type: Type, leaves: Iterator[Any]) -> Any:
     if isinstance(type, Struct):
         return dict(zip(type.names, parts, strict=True))
     return parts if isinstance(type, Tuple) and type.is_python_list else tuple(parts)
-
-
-def to_array(value: Any, node: Node) -> ricci.Array:
-    try:
-        return ricci.array(np.asarray(value, bfloat16 if node.dtype == "bf16" else None))
-    except MemoryError:
-        raise no_memory(node) from None

@@ -18,6 +18,7 @@ from ricci.lang import boundary, runners, types
 from ricci.lang.checked import Item
 from ricci.lang.diagnostics import Problem, ProgramError, TooLarge
 from ricci.lang.differentiate import SecondGradient, differentiate
+from ricci.lang.leaves import Leaf, as_host_values
 from ricci.lang.options import Options
 from ricci.lang.runners import Runner
 from ricci.lang.simplify import simplify
@@ -57,10 +58,10 @@ class _Route:
     """All that is the same for calls whose arguments have the same forms."""
 
     def __init__(
-        self, name: str, runner: Runner, leaves: list[boundary.Leaf], donated: Sequence[int], skeleton: Any
+        self, name: str, key: object, runner: Runner, leaves: list[Leaf], donated: Sequence[int], skeleton: Any
     ) -> None:
         self.name, self.runner, self.skeleton, self.donated = name, runner, skeleton, donated
-        self.key: object = None  # of the runner
+        self.key = key  # of the runner
         self.labels = [leaf.label for leaf in leaves]
         self.order: list[int] | None = None  # of the leaves in the signature, if they come in another
         converters = [(position, runner.converter(position, leaf)) for position, leaf in enumerate(leaves)]
@@ -159,9 +160,7 @@ class Caller:
             if len(self.cache) > MOST_SPECIALIZATIONS:
                 self.cache.popitem(last=False)
             skeleton = boundary.assembled(types.substituted(item.type, bindings), itertools.count())
-        route = _Route(item.name, runner, leaves, donated, skeleton)
-        route.key = key
-        return route
+        return _Route(item.name, key, runner, leaves, donated, skeleton)
 
     def use(self, runner: Runner, key: object) -> None:
         with self.lock:
@@ -187,7 +186,7 @@ class Caller:
         if name not in self.default_values:
             with ricci.device("cpu"):
                 value = Caller(self.defaults[name], self.options._replace(backend="numpy")).call((), {})
-            self.default_values[name] = boundary.as_host_values(value)
+            self.default_values[name] = as_host_values(value)
         return self.default_values[name]
 
     def in_order(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:

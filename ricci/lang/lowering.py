@@ -42,9 +42,13 @@ def total(builder: Builder, parts: Sequence[Node], dtype: str) -> Node:
 
 def _matmul(builder: Builder, shape: Shape, a: Node, b: Node, details: Details) -> Node:
     b = builder.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
-    if len(b.shape) == 2:  # one large product is faster, and so is the gradient of `b`
-        return builder.matmul(builder.reshape(a, (a.size // a.shape[-1], a.shape[-1])), b)
-    a = builder.with_rank(a, 2)
+    a, depth = builder.with_rank(a, 2), a.shape[-1]
+    # With one matrix for the whole batch, one large product is faster, and so is that matrix's gradient.
+    if len(b.shape) == 2 or math.prod(b.shape[:-2]) == 1 < math.prod(a.shape[:-2]):
+        return builder.matmul(builder.reshape(a, (a.size // depth, depth)), builder.reshape(b, b.shape[-2:]))
+    if math.prod(a.shape[:-2]) == b.shape[-1] == 1 < math.prod(b.shape[:-2]):
+        turned = builder.flipped(builder.reshape(a, a.shape[-2:]))
+        return builder.matmul(builder.reshape(b, (b.size // depth, depth)), turned)
     batch = joined([a.shape[:-2], b.shape[:-2]])
     return builder.matmul(*(builder.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
 

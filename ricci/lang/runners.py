@@ -13,9 +13,9 @@ import numpy as np
 
 import ricci
 from ricci._wording import callers_level
-from ricci.lang import boundary
-from ricci.lang.boundary import Leaf
+from ricci.lang import leaves
 from ricci.lang.evaluate import HELD_AS, Plan, check_indices
+from ricci.lang.leaves import Leaf
 from ricci.lang.options import Options
 from ricci.lang.ssa import Node, Program
 
@@ -41,13 +41,13 @@ class NumPyRunner:
     def converter(self, position: int, leaf: Leaf) -> Converter:
         node = self.program.nodes[position]
         if leaf.is_number:
-            return lambda value: np.array(boundary.scalar(self.name, node, value), HELD_AS[node.dtype])
-        return lambda value: boundary.on_host(value).astype(HELD_AS[node.dtype], copy=False)
+            return lambda value: np.array(leaves.scalar(self.name, node, value), HELD_AS[node.dtype])
+        return lambda value: leaves.on_host(value).astype(HELD_AS[node.dtype], copy=False)
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[ricci.Array]:
         values = self.plan.run(arguments)
         with self.device:
-            return list(map(boundary.to_array, values, self.program.outputs))
+            return list(map(leaves.to_array, values, self.program.outputs))
 
     def rest(self) -> None:
         pass
@@ -75,10 +75,10 @@ class PtxRunner:
     def converter(self, position: int, leaf: Leaf) -> Converter | None:
         node = self.program.nodes[position]
         if leaf.is_number:
-            convert = functools.partial(boundary.scalar, self.name, node)
+            convert = functools.partial(leaves.scalar, self.name, node)
             return (lambda x: self.checked(node, convert(x))) if node in self.lookups else convert
         if leaf.device is None:
-            return lambda x: self.copy(node, self.checked(node, boundary.on_host(x)))
+            return lambda x: self.copy(node, self.checked(node, leaves.on_host(x)))
         if leaf.device is self.device and not leaf.is_dense:
             return functools.partial(self.dense_copy, node)
         is_ready = leaf.device is self.device and leaf.address % self.executable.plan.alignments[position] == 0
@@ -100,7 +100,7 @@ class PtxRunner:
     def dense_copy(self, node: Node, array: Any) -> ricci.Array:
         from ricci import templates
 
-        leaf = boundary.leaf_of(array)
+        leaf = leaves.leaf_of(array)
         # What the template cannot take goes through the host.
         with self.device, contextlib.suppress(ricci.ArgumentError):
             result = ricci.empty(leaf.shape, leaf.dtype)

@@ -56,7 +56,8 @@ def _plan(
             name = f"{lead.kind}_{len(known)}"
             written = assembly.write(name, [parts[group] for group in pack], storage)
             known[key] = len(known), written.alignments
-            plan.kernels.append(Kernel(name, written.code.text(), *written[1:-1]))
+            shape = written.blocks, written.threads, written.shared_bytes
+            plan.kernels.append(Kernel(name, written.code.text(), written.signature, *shape))
             announce(plan.kernels[-1], written.code)
         operands = [_operand(buffer) for group in pack for buffer in parts[group].parameters]
         for (kind, position), alignment in zip(operands, known[key][1], strict=True):

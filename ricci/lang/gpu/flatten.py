@@ -41,8 +41,13 @@ class _Flattener:
         self.checked: dict[tuple[Node, int], Ref] = {}
         self.nesting: dict[Op, int] = {}
         self.claimed: set[Op] = set()
-        for self.place, self.node in enumerate(program.nodes):
-            self.refs[self.node] = self.flat(self.node, *map(self.refs.__getitem__, self.node.inputs))
+        for place, node in enumerate(program.nodes):
+            self.place, self.node = place, node
+            self.refs[node] = self.flat(node, *map(self.refs.__getitem__, node.inputs))
+
+    def result(self, node: Node) -> Op:
+        self.node = node
+        return self.claim(self.refs[node], node.size)
 
     def add(self, kind: str, inputs: Sequence[Ref], dtype: str, size: int, *details: Any) -> Ref:
         op = Op(kind, tuple(inputs), details, dtype, size, self.node.span, len(self.ops))
@@ -205,7 +210,6 @@ class _Flattener:
 
 def flatten(program: Program, machine: Machine, numbers: Collection[int]) -> Flow:
     """`numbers` are the positions of the inputs that are passed by value."""
-    flattener, results = _Flattener(program, machine, numbers), []
-    for flattener.node in program.outputs:
-        results.append(flattener.claim(flattener.refs[flattener.node], flattener.node.size))
+    flattener = _Flattener(program, machine, numbers)
+    results = list(map(flattener.result, program.outputs))
     return Flow(flattener.ops, results)

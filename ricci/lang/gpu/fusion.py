@@ -11,7 +11,7 @@ from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.operations import ATTENTIONS, COMPANIONS, Op
 
 _ANCHORS = ("matmul", "scatter", *ATTENTIONS)
-_MOST_COST = 600
+_MOST_COST = 600  # of one group, which keeps its kernel quick to compile
 _MOST_ARRAYS = 56
 _MOST_SIBLINGS = 4  # that are tried for each source
 

@@ -13,7 +13,9 @@ _INLINED = ("number", "constant", "iota", "map", "checked", "gather", "pad")
 _COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14, "sin": 20, "cos": 20, "pow": 35}
 _COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4}
 _LOAD = 2
+# Of one inlined expression: its cost, its operations, and the views on the way to any of them.
 _MOST_COST, _MOST_PARTS, _MOST_VIEWS = 150, 48, 6
+# Its cost, if it has several readers, or if a broadcast would have each element worked out many times.
 _MOST_IF_SHARED, _MOST_IF_REPEATED = 60, 12
 
 # An operation, with the views and lookups on the way to it. Each way to it is another computation.

@@ -10,9 +10,9 @@ from ricci.lang.gpu.operations import ITEM_BYTES, Product
 
 WARPS = 8
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
-_MOST_STAGES = 6
-# Round figures for an H100, in cycles, and in bytes or multiplications for each cycle.
-_KERNEL = 4000  # one more in a chain
+_MOST_STAGES = 4
+# Fitted to the GPT of bench/train.py on an H100: in cycles, and in bytes or multiplications for each cycle.
+_KERNEL = 1500  # one more in a graph
 _FIRST_LOAD = 500
 _STEP = 60
 _INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 64, 4000, 128
@@ -90,9 +90,10 @@ def best_tile(product: Product, dtype: str, machine: Machine, whole_rows: bool) 
 
 def can_hold_rows(product: Product, dtype: str, machine: Machine) -> bool:
     """Whether tiles of whole rows cost less than the kernel that they would spare."""
-    if suits_hopper(product, dtype, machine):
-        return False
-    return _best(product, dtype, machine, True)[0] <= _best(product, dtype, machine, False)[0] + _KERNEL
+    cycles, tile = _best(product, dtype, machine, True)
+    if suits_hopper(product, dtype, machine) or blocks_of(product, tile.rows, tile.columns) > machine.sm_count:
+        return False  # many rows go faster through a kernel with more threads on each SM
+    return cycles <= _best(product, dtype, machine, False)[0] + _KERNEL
 
 
 def suits_hopper(product: Product, dtype: str, machine: Machine) -> bool:

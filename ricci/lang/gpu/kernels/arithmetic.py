@@ -43,13 +43,13 @@ def apply(code: Builder, function: str, operands: Sequence[Register], dtype: str
         return _where(code, operands[0], operands[1], operands[2], held)
     if opcode := _ONE_INSTRUCTION[held].get(function):
         return code.compute(f"{opcode}.{held}", *operands)
-    if held == "pred":
+    if (function, held) == ("equal", "pred"):
         return code.compute("not.pred", code.compute("xor.pred", *operands))
     if test := _TESTS.get(function):
         return code.compute(f"setp.{test}{'u' * ((test, held) == ('ne', 'f32'))}.{held}", *operands)
     if held == "s32":
-        quotient = code.compute(f"{function[:3]}.s32", *operands)
-        return code.compute("selp.s32", quotient, 0, code.compute("setp.ne.s32", operands[1], 0))
+        answer = code.compute({"divide": "div.s32", "remainder": "rem.s32"}[function], *operands)
+        return code.compute("selp.s32", answer, 0, code.compute("setp.ne.s32", operands[1], 0))
     return _FLOATS[function](code, *operands)
 
 

@@ -47,7 +47,8 @@ class _Sweep(Body):
         assert group.anchor
         self.op = group.anchor
         self.sizes: Attention = self.op.details[0]
-        self.own, self.other = self.sizes[1:3][:: -1 if self.owns_keys else 1]
+        queries, keys = self.sizes.queries, self.sizes.keys
+        self.own, self.other = (keys, queries) if self.owns_keys else (queries, keys)
         self.blocks = self.sizes.batch * ceiling(self.own, _OWN)
         widest = max(self.sizes.key_width, self.sizes.value_width)
         self.step = min(_TILE_ELEMENTS >> max(widest - 1, 31).bit_length(), ceiling(self.other, 16) * 16)
@@ -64,7 +65,8 @@ class _Sweep(Body):
 
     def matrix(self, position: int, is_own: bool) -> _Matrix:
         """Of the inputs q, k, v and the result's gradient, or of the two that have one value for each query."""
-        width = (self.sizes.key_width, self.sizes.value_width, 1)[position // 2]
+        keys, values = self.sizes.key_width, self.sizes.value_width
+        width = (keys, keys, values, values, 1, 1)[position]
         length, rows = (self.own, _OWN) if is_own else (self.other, self.step)
         padded = ceiling(width, 8) * 8 if position < 4 else 1
         pitch = padded + 4 * (position < 4)
@@ -84,7 +86,6 @@ class _Sweep(Body):
             )
 
     def load(self, matrix: _Matrix, first: Index) -> list[Register]:
-        """Rows past the end repeat the last."""
         values: list[Register] = []
         for row, column, _ in self.chunks(matrix):
             line = self.batch * matrix.length + (first + row).clamped(matrix.length)
@@ -93,11 +94,15 @@ class _Sweep(Body):
             )
         return values
 
-    def keep(self, matrix: _Matrix, values: Sequence[Register]) -> None:
+    def keep(self, matrix: _Matrix, first: Index, values: Sequence[Register]) -> None:
+        """Puts what `load` gave in shared memory, with zeros past the ends."""
         scope, remaining = self.scope, iter(values)
         for row, column, has_work in self.chunks(matrix):
             part = [next(remaining) for _ in range(column.width)]
-            if is_inside := scope.is_below(column.at(0), matrix.width):
+            is_inside = scope.both(
+                scope.is_below(column.at(0), matrix.width), scope.is_below(first + row, matrix.length)
+            )
+            if is_inside:
                 part = [self.code.compute("selp.f32", x, 0.0, is_inside) for x in part]
             if matrix.padded > 1 and matrix.ref.op.dtype == "f32":
                 part = [self.rounded(x) for x in part]
@@ -120,12 +125,12 @@ class _Sweep(Body):
         loaded = [self.load(matrix, self.first) for matrix in own]
         coming = [[code.compute("mov.b32", x) for x in self.load(matrix, start * self.step)] for matrix in others]
         for matrix, values in zip(own, loaded, strict=True):
-            self.keep(matrix, values)
+            self.keep(matrix, self.first, values)
         with scope.branch(), code.for_("u32", scope.number(start), stop) as counter:
             turn = scope.variable(counter, count)
             code.emit("bar.sync", 0)
             for matrix, values in zip(others, coming, strict=True):
-                self.keep(matrix, values)
+                self.keep(matrix, turn * self.step, values)
             code.emit("bar.sync", 0)
             if count > 1:
                 with scope.when(code.compute("setp.lt.u32", scope.number(turn + 1), stop)):

@@ -73,6 +73,7 @@ class Matmul(Body):
         self.blocks = tiling.blocks_of(self.product, self.tile.rows, self.tile.columns)
         self.itemsize, self.step = ITEM_BYTES[self.dtype], self.tile.step(self.dtype)
         self.steps = ceiling(self.product.share, self.step)
+        assert self.product.splits == 1 or self.product.share % self.step == 0
         self.stages = min(self.tile.stages(self.dtype, machine, self.blocks), self.steps + 1)
         self.operands = [Operand(storage, self.op, side) for side in range(2)]
 
@@ -87,6 +88,7 @@ class Matmul(Body):
         self.layer = warp // (tile.down * tile.across)
         self.layouts = [operand.widest() for operand in self.operands]
 
+        scope.reserve(self.stage(ZERO + min(self.stages, self.steps))[0].start.constant)  # to where the ring ends
         scope.mention(self.op)
         sums = [fragments.zeros(code, self.extents[1]) for _ in range(0, self.extents[0], 16)]
         ahead = self.stages - 1
@@ -111,7 +113,6 @@ class Matmul(Body):
             pitch = self.step + WIDEST_ACCESS // self.itemsize if is_along_depth else lines + _PADDING
             shapes.append((pitch, is_along_depth, pitch * (lines if is_along_depth else self.step) * self.itemsize))
         nbytes = shapes[0][2] + shapes[1][2]
-        self.scope.shared_bytes = nbytes * min(self.stages, self.steps)
         starts = slot * nbytes, slot * nbytes + shapes[0][2]
         return [
             SharedTile(start, shape[0], self.itemsize, shape[1]) for start, shape in zip(starts, shapes, strict=True)

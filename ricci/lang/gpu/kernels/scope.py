@@ -52,8 +52,9 @@ class Scope(Positions):
 
     def reserve(self, nbytes: int) -> int:
         """The offset of more shared memory."""
-        self.shared_bytes += -(-nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
-        return self.shared_bytes - -(-nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
+        start = self.shared_bytes
+        self.shared_bytes += nbytes + -nbytes % WIDEST_ACCESS
+        return start
 
     def in_shared(self, offset: Index) -> Address:
         return self.shared(self.memory, offset)
@@ -209,8 +210,9 @@ class Scope(Positions):
         if len(rows) == 1:
             return self._row(op, start, rows[0])
         values: list[Register] = []
-        for self._lane, row in enumerate(rows):
-            values += self._row(op, start.at(len(values)), row)
+        for lane, row in enumerate(rows):
+            self._lane = lane
+            values += self._row(op, start.at(lane), row)
         self._lane = None
         return values
 
