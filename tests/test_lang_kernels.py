@@ -95,7 +95,8 @@ def test_functions_are_close_at_every_size(device, expression):
 @pytest.mark.parametrize("expression", ["sin(x)", "cos(x)"])
 def test_waves_are_close_far_from_zero(device, expression):
     x = np.concatenate([normal(500) * scale for scale in (1e-3, 1, 1e3, 1e6)] + [[np.inf, np.nan]], dtype="f4")
-    np.testing.assert_allclose(*both(expression, "f32", "f32", x), 1e-6, 1e-7)
+    np.testing.assert_allclose(*both(expression, "f32", "f32", x), 1e-6, 1e-9)
+    assert np.array_equal(*both(expression, "f32", "f32", np.array([0, 1e-20], "f4")))
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "i32"])

@@ -7,15 +7,15 @@ export PYTHON=${PYTHON:-python}
 export RICCI_TEST_LIGHT=1
 
 # Left out: profilers, which cannot attach beside the sanitizer; tests that need kernels to overlap, which it prevents;
-# tests that work in child processes; one that would take an hour; and one that needs a captured graph to release
-# its memory, which under the sanitizer it never does.
+# tests that work in child processes; and one that would take an hour.
 export CHOSEN="not (profil or measuring or pdl_lets or stay_independent"
-CHOSEN+=" or test_training or test_commands or standin or exit_with or a_million or graph_kept)"
+CHOSEN+=" or test_training or test_commands or standin or exit_with or a_million)"
 
 check() {
     # Tests provoke driver errors on purpose, and fault in child processes, so neither counts.
+    # A host backtrace keeps Python's frames alive, and with them arrays and graphs that tests expect to be freed.
     report=$(compute-sanitizer --error-exitcode 9 --report-api-errors no --target-processes application-only \
-        "$PYTHON" -m pytest -q --tb=short -p no:cacheprovider -m gpu -k "$CHOSEN" "tests/test_$1.py" 2>&1)
+        --show-backtrace device "$PYTHON" -m pytest -q --tb=short -p no:cacheprovider -m gpu -k "$CHOSEN" "tests/test_$1.py" 2>&1)
     local result=$?
     [ $result = 0 ] && report=$(tail -n 2 <<<"$report" | tr '\n' ' ')
     echo "$1: $report"

@@ -92,12 +92,17 @@ def _times(code: Builder, a: Value, b: Value) -> Register:
     return code.compute("mul.rn.f32", a, b)
 
 
+def _polynomial(code: Builder, x: Register, coefficients: Sequence[float]) -> Register:
+    total = code.constant("f32", coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = code.compute("fma.rn.f32", total, x, coefficient)
+    return total
+
+
 def _odd_series(code: Builder, x: Register, coefficients: Sequence[float]) -> Register:
     """x + c[0] x^3 + c[1] x^5 + ..."""
-    square, total = _times(code, x, x), code.constant("f32", coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = code.compute("fma.rn.f32", total, square, coefficient)
-    return code.compute("fma.rn.f32", _times(code, total, square), x, x)
+    square = _times(code, x, x)
+    return code.compute("fma.rn.f32", _times(code, _polynomial(code, square, coefficients), square), x, x)
 
 
 def _is_within(code: Builder, x: Register, bound: float) -> Register:
@@ -149,16 +154,17 @@ def _tanh(code: Builder, x: Register) -> Register:
     return code.compute("selp.f32", near, far, _is_within(code, x, 0.3))
 
 
-def _wave(code: Builder, x: Register, phase: float) -> Register:
-    """The sine of x + phase π. Double precision takes off the whole turns."""
-    halves = code.compute("fma.rn.f64", code.compute("cvt.f64.f32", x), 1 / math.pi, phase)
-    nearest = code.compute("cvt.rni.f64.f64", halves)
-    angle = code.compute(
-        "cvt.rn.f32.f64", code.compute("mul.rn.f64", code.compute("sub.rn.f64", halves, nearest), math.pi)
-    )
-    sine = _odd_series(code, angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7)])
-    sign = code.compute("shl.b32", code.compute("cvt.u32.u64", code.compute("cvt.rzi.s64.f64", nearest)), 31)
-    return code.compute("xor.b32", sine, sign)
+def _wave(code: Builder, x: Register, phase: int) -> Register:
+    """The sine of `x` plus so many quarter turns. Double precision takes off the whole ones."""
+    quarters = code.compute("mul.rn.f64", code.compute("cvt.f64.f32", x), 2 / math.pi)
+    nearest = code.compute("cvt.rni.f64.f64", quarters)
+    rest = code.compute("mul.rn.f64", code.compute("sub.rn.f64", quarters, nearest), math.pi / 2)
+    angle = code.compute("cvt.rn.f32.f64", rest)
+    sine = _odd_series(code, angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)])
+    cosine = _polynomial(code, _times(code, angle, angle), [(-1) ** n / math.factorial(2 * n) for n in range(6)])
+    count = code.compute("add.u32", code.compute("cvt.u32.u64", code.compute("cvt.rzi.s64.f64", nearest)), phase)
+    chosen = code.compute("selp.f32", cosine, sine, code.compute("setp.ne.u32", code.compute("and.b32", count, 1), 0))
+    return code.compute("xor.b32", chosen, code.compute("shl.b32", code.compute("and.b32", count, 2), 30))
 
 
 def _pow(code: Builder, a: Register, b: Register) -> Register:
@@ -181,7 +187,7 @@ _FLOATS: dict[str, Callable[..., Register]] = {
     "exp": _exp,
     "log": lambda code, x: _log2(code, x, math.log(2)),
     "tanh": _tanh,
-    "sin": lambda code, x: _wave(code, x, 0.0),
-    "cos": lambda code, x: _wave(code, x, 0.5),
+    "sin": lambda code, x: _wave(code, x, 0),
+    "cos": lambda code, x: _wave(code, x, 1),
     "pow": _pow,
 }
