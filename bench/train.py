@@ -36,9 +36,10 @@ CONTENDERS: dict[str, Callable[[Model], Trainer]] = {
     "PyTorch in a CUDA graph": functools.partial(peers.in_torch, captures=True),
     "torch.compile in a CUDA graph": functools.partial(peers.in_torch, captures=True, compiles=True),
     JAX: peers.in_jax,
+    "JAX, attention written out": functools.partial(peers.in_jax, spells_attention=True),
 }
 STEP_TARGETS = {"mlp": 0.7, "gpt": 1.0}
-LOSS_TOLERANCE = 0.01
+LOSS_TOLERANCE = 0.02  # relative; on the GPT the peers drift up to 0.01 from each other
 
 
 def as_number(loss: Any) -> float:
@@ -53,12 +54,14 @@ def burst(trainer: Trainer) -> None:
 
 
 def steady(model: Model, rounds: int) -> Iterator[dict[str, Any]]:
-    trainers = {name: make(model) for name, make in CONTENDERS.items()}
+    trainers = {
+        name: make(model) for name, make in CONTENDERS.items() if model.name == "gpt" or "attention" not in name
+    }
     losses = {name: np.array([as_number(each.step()) for _ in range(STEPS)]) for name, each in trainers.items()}
     times = interleave({name: functools.partial(burst, each) for name, each in trainers.items()}, lambda: None, rounds)
     for name, (seconds, _) in times.items():
-        gap, micros = float(np.abs(losses[name] - losses[EAGER]).max()), seconds / STEPS * 1e6
-        course = f"loss {losses[name][0]:.4f} to {losses[name][-1]:.4f}, at most {gap:.1e} from eager's"
+        gap, micros = float(np.abs(losses[name] / losses[EAGER] - 1).max()), seconds / STEPS * 1e6
+        course = f"loss {losses[name][0]:.4f} to {losses[name][-1]:.4f}, within {gap:.2%} of eager's"
         print(f"{model.name}, batch {len(model.x):>4}  {name:<30}{micros:>9,.1f} us   {course}")
         yield {"model": model.name, "batch": len(model.x), "contender": name, "step_us": micros, "loss_gap": gap}
 
@@ -85,7 +88,9 @@ def measure(scales: list[int], rounds: int) -> dict[str, Any]:
     rows = [row for scale in scales for name in STEP_TARGETS for row in steady(models.model(name, scale), rounds)]
     gaps = [row["loss_gap"] for row in rows]
     targets = [
-        report_target("the losses' largest distance from eager PyTorch's", float(np.max(gaps)), LOSS_TOLERANCE, "")
+        report_target(
+            "the losses' largest relative distance from eager PyTorch's", float(np.max(gaps)), LOSS_TOLERANCE, ""
+        )
     ]
     for name, limit in STEP_TARGETS.items():
         usual = {

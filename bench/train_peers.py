@@ -67,12 +67,20 @@ def in_torch(model: Model, captures: bool = False, compiles: bool = False) -> Tr
     return Trainer(replay, torch.cuda.synchronize)
 
 
-def _jax_loss(name: str, p: Any, x: Any, y: Any) -> Any:
+def _jax_loss(name: str, spells_attention: bool, p: Any, x: Any, y: Any) -> Any:
     import jax
     import optax
 
     def norm(n: Any, h: Any) -> Any:
         return jax.nn.standardize(h, epsilon=1e-5) * n["gain"] + n["bias"]
+
+    def attention(q: Any, k: Any, v: Any) -> Any:
+        if not spells_attention:
+            return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
+        scores = q @ k.swapaxes(2, 3) * q.shape[-1] ** -0.5
+        masked = jax.numpy.where(jax.numpy.tri(q.shape[2], dtype=bool), scores, -jax.numpy.inf)
+        return (jax.nn.softmax(masked) @ v).swapaxes(1, 2)
 
     if name == "mlp":
         logits = jax.nn.relu(x @ p["w1"] + p["b1"]) @ p["w2"] + p["b2"]
@@ -80,14 +88,14 @@ def _jax_loss(name: str, p: Any, x: Any, y: Any) -> Any:
         h = p["characters"][x] + p["positions"]
         for layer in p["layers"]:
             parts = (norm(layer["before_attention"], h) @ layer["qkv"]).reshape(*x.shape, 3, HEADS, -1)
-            heads = jax.nn.dot_product_attention(*(parts[:, :, n] for n in range(3)), is_causal=True)
+            heads = attention(*(parts[:, :, n] for n in range(3)))
             h = h + heads.reshape(h.shape) @ layer["out"]
             h = h + jax.nn.gelu(norm(layer["before_mlp"], h) @ layer["up"]) @ layer["down"]
         logits = norm(p["last"], h) @ p["head"]
     return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
 
-def in_jax(model: Model) -> Trainer:
+def in_jax(model: Model, spells_attention: bool = False) -> Trainer:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
     import optax
@@ -98,7 +106,7 @@ def in_jax(model: Model) -> Trainer:
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(p: Any, state: Any, x: Any, y: Any) -> Any:
-        loss, gradient = jax.value_and_grad(functools.partial(_jax_loss, model.name))(p, x, y)
+        loss, gradient = jax.value_and_grad(functools.partial(_jax_loss, model.name, spells_attention))(p, x, y)
         changes, state = optimizer.update(gradient, state)
         return optax.apply_updates(p, changes), state, loss
 

@@ -152,20 +152,21 @@ def test_emit_needs_no_driver(tmp_path):
     assert "wgmma" in result.stdout and toolkit.ptxas(result.stdout, "sm_90a"), result.stderr
 
 
-def example(*arguments):
-    result = run_python(ROOT / "examples" / arguments[0], *arguments[1:], library=None, RICCI_DEVICE="cpu")
+def example(device, *arguments):
+    where = "cpu" if device.is_reference else "cuda"
+    result = run_python(ROOT / "examples" / arguments[0], *arguments[1:], library=None, RICCI_DEVICE=where)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-def test_the_mlp_learns_the_digits():
+def test_the_mlp_learns_the_digits(device):
     pytest.importorskip("sklearn")
-    assert float(re.findall(r"test accuracy (.*)%", example("mlp.py"))[-1]) >= 95
+    assert float(re.findall(r"test accuracy (.*)%", example(device, "mlp.py"))[-1]) >= 95
 
 
-def test_the_gpt_learns_a_text_and_goes_on_with_it(tmp_path):
+def test_the_gpt_learns_a_text_and_goes_on_with_it(device, tmp_path):
     (tmp_path / "text").write_text("one café, two teas; " * 40, "utf-8")
-    assert example("gpt.py", tmp_path / "text", "--steps", 150, "--sample", 28).endswith(
+    assert example(device, "gpt.py", tmp_path / "text", "--steps", 150, "--sample", 28).endswith(
         "one café, two teas; " * 3 + "\n"
     )
-    assert "step 2: loss" in example("gpt.py", "--steps", 2, "--sample", 2)
+    assert "step 2: loss" in example(device, "gpt.py", "--steps", 2, "--sample", 2)

@@ -15,7 +15,8 @@ check() {
     # Tests provoke driver errors on purpose, and fault in child processes, so neither counts.
     # A host backtrace keeps Python's frames alive, and with them arrays and graphs that tests expect to be freed.
     report=$(compute-sanitizer --error-exitcode 9 --report-api-errors no --target-processes application-only \
-        --show-backtrace device "$PYTHON" -m pytest -q --tb=short -p no:cacheprovider -m gpu -k "$CHOSEN" "tests/test_$1.py" 2>&1)
+        --show-backtrace device \
+        "$PYTHON" -m pytest -q --tb=short -p no:cacheprovider -m gpu -k "$CHOSEN" "tests/test_$1.py" 2>&1)
     local result=$?
     [ $result = 0 ] && report=$(tail -n 2 <<<"$report" | tr '\n' ' ')
     echo "$1: $report"
