@@ -46,10 +46,10 @@ def launches(report: dict[str, Any]) -> Figure:
 
 
 def training_steps(report: dict[str, Any]) -> Figure:
-    """Eager PyTorch is left out, since beside it the others could not be told apart."""
+    """Variants are left out, and so is eager PyTorch, beside which the others could not be told apart."""
     cases: dict[str, dict[str, float]] = {}
     for row in report["steps"]:
-        if "eager" not in row["contender"] and "donate" not in row["contender"]:
+        if not any(word in row["contender"] for word in ("eager", "donate", "written out")):
             cases.setdefault(f"{row['model'].upper()}, batch {row['batch']:,}", {})[row["contender"]] = row["step_us"]
     figure = Figure(figsize=(8, 0.8 * len(cases) + 0.5), layout="constrained")
     figure.suptitle(f"One Adam step, in µs ({report['device']})", fontsize=10)
