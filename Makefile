@@ -46,7 +46,8 @@ dist:
 	PYTHON=$(PYTHON) tests/tools/check_packages.sh
 
 clean:
-	rm -rf $(VENV) build dist ricci.egg-info ricci/*.so ricci/reference/*.so
+	rm -rf $(VENV) build dist ricci.egg-info
+	find ricci -name "*.so" -delete
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -27,7 +27,7 @@ MORE_FLAGS = {
     # The engine's results must not depend on whether the compiler fuses a multiply with an add.
     "_engine": ["-O3", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"],
     # The C library clears and copies a map several times faster than the compiler's `rep` instructions.
-    "_tensor_map": ["-fno-builtin-memset", "-fno-builtin-memcpy"],
+    "tensor_map": ["-fno-builtin-memset", "-fno-builtin-memcpy"],
 }
 ENGINE = Path("ricci/reference/engine")
 

@@ -16,14 +16,14 @@ if importlib.util.find_spec("ricci._driver") is None:
         "leave this directory, which hides the installed copy."
     )
 
-from ricci._batch import Batch
-from ricci._device import Device, device, devices, synchronize
-from ricci._graph import Graph
-from ricci._launch import Launcher
-from ricci._stream import Event, Stream
-from ricci._tensor_map import TensorMap, create_tensor_map
+from ricci._core.device.device import Device, device, devices, synchronize
+from ricci._core.device.stream import Event, Stream
+from ricci._core.launch.batch import Batch
+from ricci._core.launch.graph import Graph
+from ricci._core.launch.launcher import Launcher
+from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
+from ricci._core.memory.views import strided
 from ricci._version import __version__ as __version__
-from ricci._views import strided
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
 
 if TYPE_CHECKING:

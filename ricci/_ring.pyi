@@ -1,10 +1,10 @@
 from enum import IntEnum
 from typing import Any, SupportsIndex, TypeVar
 
-from ricci._allocation import ArrayBase
-from ricci._batch import Batch
-from ricci._device import Device
-from ricci._launch import KernelBase
+from ricci._core.device.device import Device
+from ricci._core.launch.batch import Batch
+from ricci._core.launch.launcher import KernelBase
+from ricci._core.memory.allocation import ArrayBase
 
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
 

@@ -9,14 +9,14 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ricci._allocation cimport MAX_DIMS, ArrayBase
-from ricci._device cimport Device
-from ricci._disposal cimport may_be_capturing
-from ricci._integers cimport int_value, is_int
-from ricci._views cimport FORM_ARRAY, FORM_OTHER, FORM_STRIDED, Reader, Strided, View, find_reader, read_array
+from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
+from ricci._core.device.device cimport Device
+from ricci._core.device.disposal cimport may_be_capturing
+from ricci._core.launch.integers cimport int_value, is_int
+from ricci._core.memory.views cimport FORM_ARRAY, FORM_OTHER, FORM_STRIDED, Reader, Strided, View, find_reader, read_array
 
 from ricci import dtypes
-from ricci._batch import Batch
+from ricci._core.launch.batch import Batch
 from ricci._values import as_integer
 from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError

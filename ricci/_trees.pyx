@@ -7,9 +7,9 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from ricci._allocation cimport ArrayBase
-from ricci._device cimport current
-from ricci._views cimport (
+from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.device.device cimport current
+from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_STRIDED,
     Reader,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ricci
 from ricci import _libcuda
-from ricci._device import cuda_driver
+from ricci._core.device.device import cuda_driver
 from ricci._wording import printable
 from ricci.ptx import source
 from ricci.ptx.image import Entry, Image

@@ -203,7 +203,7 @@ def test_many_array_types_do_not_confuse_the_reader(gpu_echo):
 
 
 def test_torch_tensors_are_read_alike_on_first_sight_and_afterwards(torch):
-    from ricci._transfer import find_array
+    from ricci._core.memory.transfer import find_array
 
     for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.complex64, torch.float8_e5m2):
         base = torch.zeros(4, 6, 8).to(dtype)

@@ -7,7 +7,7 @@ import platform
 
 import ricci
 from ricci import _libcuda
-from ricci._device import cuda_driver, device_setting
+from ricci._core.device.device import cuda_driver, device_setting
 from ricci.doctor import exercises, frameworks
 from ricci.doctor.findings import Check, DeviceFacts, DriverFacts, Findings
 from ricci.ptx.isa import dotted

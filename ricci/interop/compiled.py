@@ -6,8 +6,8 @@ import re
 import threading
 from typing import Any
 
-from ricci._allocation import Allocation
-from ricci._device import Device, device
+from ricci._core.device.device import Device, device
+from ricci._core.memory.allocation import Allocation
 from ricci._wording import suggestion
 from ricci.errors import ArgumentError, CompileError, NameNotFound, PtxError
 from ricci.interop import nvrtc, request

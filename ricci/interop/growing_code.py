@@ -7,9 +7,9 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ricci import dtypes
-from ricci._allocation import Allocation
-from ricci._device import Device
-from ricci._library import Library
+from ricci._core.device.device import Device
+from ricci._core.launch.library import Library
+from ricci._core.memory.allocation import Allocation
 from ricci.errors import ArgumentError
 from ricci.interop.program import Build
 from ricci.runtime.code import Code

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ricci._device import Device
+from ricci._core.device.device import Device
 from ricci.errors import ArgumentError, CompileError
 from ricci.interop import cache, includes, nvrtc, standard_headers, variables
 from ricci.interop.request import TEXT_NAME, Request

@@ -7,9 +7,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ricci import _refusals, dtypes
-from ricci._tensor_map import map_from_start
-from ricci._transfer import Found, find_array
+from ricci import dtypes
+from ricci._core.launch import refusals
+from ricci._core.launch.tensor_map import map_from_start
+from ricci._core.memory.transfer import Found, find_array
 from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.runtime import params, signature
@@ -46,7 +47,7 @@ class Descriptor:
         if found is None:
             raise self._error(f"expected a TensorDescriptor of an array, or an array; got {describe(value)}. Pass one.")
         if found.code != self.element.code:
-            raise _refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
+            raise refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
         shape, strides = self._read(value) if is_descriptor else (list(found.shape), self._strides_of(found))
         self._check(shape, strides)
         nan_fill = is_descriptor and getattr(value, "padding", None) == "nan"

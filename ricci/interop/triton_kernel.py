@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ricci._convention import Convention
-from ricci._device import Device
-from ricci._library import Function
+from ricci._core.device.device import Device
+from ricci._core.launch.convention import Convention
+from ricci._core.launch.library import Function
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.interop import triton_arguments

@@ -10,7 +10,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import ricci
-from ricci._transfer import find_array
+from ricci._core.memory.transfer import find_array
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.lang import limits

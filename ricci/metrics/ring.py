@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ricci._device import Device, device
+from ricci._core.device.device import Device, device
 from ricci._ring import Format, RingBase, is_capturing
 from ricci._values import flag
 from ricci._wording import describe

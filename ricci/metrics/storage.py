@@ -11,7 +11,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ricci._device import Device
+from ricci._core.device.device import Device
 from ricci._ring import Format
 from ricci.metrics.kernel import State
 from ricci.profiler import own_kernels

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ricci._device import device
-from ricci._stream import Event
+from ricci._core.device.device import device
+from ricci._core.device.stream import Event
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.profiler import own_kernels

@@ -7,7 +7,7 @@ import ctypes
 import sys
 
 from ricci import _activity
-from ricci._device import Device, devices
+from ricci._core.device.device import Device, devices
 from ricci.errors import RicciError
 from ricci.profiler import libcupti, own_kernels
 

@@ -9,7 +9,7 @@ import threading
 from typing import NoReturn
 
 from ricci import _activity
-from ricci._device import device
+from ricci._core.device.device import device
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError, NameNotFound, RicciError
 from ricci.profiler import summary, trace

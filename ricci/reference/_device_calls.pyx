@@ -28,7 +28,7 @@ from ricci._driver cimport (
 )
 from ricci.reference._memory cimport bytes_in_use, capacity, drop_buffer, is_allocated, new_buffer
 
-from ricci._attributes import DEVICE_ATTRIBUTES
+from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci.reference import hardware
 
 cdef dict attributes = {DEVICE_ATTRIBUTES[name]: value for name, value in hardware.ATTRIBUTES.items()}

@@ -6,11 +6,11 @@ import threading
 import weakref
 from typing import Any
 
-from ricci._allocation import Allocation
-from ricci._device import Device, device, devices
+from ricci._core.device.device import Device, device, devices
+from ricci._core.launch.launcher import KernelBase
+from ricci._core.launch.library import Function, Library
+from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
-from ricci._launch import KernelBase
-from ricci._library import Function, Library
 from ricci.errors import ArgumentError, CudaError, PtxError
 from ricci.ptx import fit, isa
 from ricci.ptx.image import Entry, Image, Parameter

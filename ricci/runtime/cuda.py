@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import ricci
-from ricci import _transfer
-from ricci._device import Device, cuda_driver, device_setting
+from ricci._core.device.device import Device, cuda_driver, device_setting
+from ricci._core.memory import transfer
 from ricci._libcuda import missing_driver
 from ricci._wording import counted, describe
 from ricci.errors import ArgumentError, CudaError, DriverNotFound, PtxError
@@ -105,12 +105,12 @@ class Context:
     def to_device(self, ptr: Any, host_address: Any, nbytes: int) -> None:
         if size := _integer(nbytes, "nbytes"):
             with self.device:
-                _transfer.upload(self._span(ptr, size, "to_device"), _host(host_address, size))
+                transfer.upload(self._span(ptr, size, "to_device"), _host(host_address, size))
 
     def to_host(self, host_address: Any, ptr: Any, nbytes: int) -> None:
         if size := _integer(nbytes, "nbytes"):
             with self.device:
-                _transfer.download(_host(host_address, size), self._span(ptr, size, "to_host"))
+                transfer.download(_host(host_address, size), self._span(ptr, size, "to_host"))
 
     def launch(self, fn: ricci.Kernel, grid: Any, block: Any, args: Iterable[Any], shared_bytes: int = 0) -> None:
         """`args` are ctypes values, each of its parameter's size."""
@@ -140,7 +140,7 @@ class Context:
             end.record().synchronize()
             return start.elapsed_ms(end) / count
 
-    def _span(self, ptr: Any, nbytes: int, caller: str) -> _transfer.Found:
+    def _span(self, ptr: Any, nbytes: int, caller: str) -> transfer.Found:
         address = _address(ptr, "ptr")
         memory: object = None
         for (device, start), owned in list(_allocations.items()):
@@ -154,7 +154,7 @@ class Context:
         if memory is None and not self.device.is_reference:  # another library's, if the driver knows it
             interface = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, False)}
             memory = SimpleNamespace(__cuda_array_interface__=interface)
-        found = _transfer.find_array(memory, caller)
+        found = transfer.find_array(memory, caller)
         if found is None or found.device is None:
             raise ArgumentError(f"{caller}: {address:#x} is not live device memory. Pass an address from alloc.")
         return found

@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ricci import _refusals, dtypes
-from ricci._convention import Convention
-from ricci._transfer import find_array
+from ricci import dtypes
+from ricci._core.launch import refusals
+from ricci._core.launch.convention import Convention
+from ricci._core.memory.transfer import find_array
 from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.ptx.image import Entry
@@ -60,7 +61,7 @@ class _Array:
         if found is None:
             raise self._error(f"expected an array, got {describe(value)}. An address has no shape: pass the array.")
         if found.code != self.element.code:
-            raise _refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
+            raise refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
         shape, given = found.shape, found.strides
         if len(shape) != self.rank:
             raise self._error(f"expected {counted(self.rank, 'axis', 'axes')}, got the shape {shape}. Reshape it.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from ricci import _transfer, dtypes
+from ricci import dtypes
+from ricci._core.memory import transfer
 from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError
 from ricci.runtime import params, structs
@@ -41,7 +42,7 @@ def _dtype_with_code(code: int) -> np.dtype[Any]:
     return dtypes.to_numpy(dtypes.BY_CODE[code].name)
 
 
-def dtype_of(found: _transfer.Found, label: str) -> np.dtype[Any]:
+def dtype_of(found: transfer.Found, label: str) -> np.dtype[Any]:
     if found.code in dtypes.BY_CODE:
         return _dtype_with_code(found.code)
     if not hasattr(found.array, "dtype"):
@@ -49,7 +50,7 @@ def dtype_of(found: _transfer.Found, label: str) -> np.dtype[Any]:
     return dtypes.to_numpy(found.array.dtype)
 
 
-def fetch(found: _transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
+def fetch(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The array's elements in C order: a copy of device memory, or perhaps a view of host memory."""
     import numpy as np
 
@@ -58,7 +59,7 @@ def fetch(found: _transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
         memory = view_bytes(found.address + low, high - low, found)
     else:
         memory = np.empty(high - low, "uint8")
-        _transfer.download(memory.ctypes.data, found)
+        transfer.download(memory.ctypes.data, found)
     return np.asarray(np.ndarray(found.shape, dtype, memory, -low, found.strides), order="C")
 
 

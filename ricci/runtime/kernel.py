@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ricci import _executable
-from ricci._convention import Convention
-from ricci._device import Device, device
-from ricci._launch import KernelBase
-from ricci._library import Function
-from ricci._packing import Layout
+from ricci._core.device.device import Device, device
+from ricci._core.launch import executable
+from ricci._core.launch.convention import Convention
+from ricci._core.launch.launcher import KernelBase
+from ricci._core.launch.library import Function
+from ricci._core.launch.packing import Layout
 from ricci._values import as_integer
 from ricci._wording import describe
 from ricci.errors import ArgumentError, PtxError
@@ -98,7 +98,7 @@ class Kernel(KernelBase):
         entry = Entry(borrowed.name or f"function {handle:#x}", tuple(map(Parameter, sizes)))
         kernel = cls._make(borrowed, entry, signature)
         # Once the kernel is gone, its owner may reuse the handle for other code.
-        weakref.finalize(kernel, _executable.forget, borrowed).atexit = False
+        weakref.finalize(kernel, executable.forget, borrowed).atexit = False
         return kernel
 
     @property

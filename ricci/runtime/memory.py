@@ -6,8 +6,10 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any
 
-from ricci import _allocation, _export, _transfer, dtypes
-from ricci._device import device
+from ricci import dtypes
+from ricci._core.device.device import device
+from ricci._core.memory import export, transfer
+from ricci._core.memory.allocation import ArrayBase, allocate, allocate_pinned
 from ricci._values import as_integer, flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError, ExportError, OutOfRange
@@ -22,7 +24,7 @@ _MAX_BYTES = 2**53
 _DLPACK_CPU = (1, 0)
 
 
-class Array(_allocation.ArrayBase):
+class Array(ArrayBase):
     """A C-contiguous array in device or pinned memory.
 
     It remembers the last stream that used it, and work on another stream waits for that one.
@@ -48,7 +50,7 @@ class Array(_allocation.ArrayBase):
 
     def copy_from(self, source: Any) -> Array:
         """Copies in an array of the same shape and dtype, from anywhere, or nested lists. Returns self."""
-        found = _transfer.find_array(source, "copy_from")
+        found = transfer.find_array(source, "copy_from")
         if found is None:
             return self.copy_from(host.from_python(source, self.dtype, "copy_from"))
         dtype = host.dtype_of(found, "copy_from")
@@ -59,12 +61,12 @@ class Array(_allocation.ArrayBase):
             )
         target = self._found("copy_from")
         if self._can_copy_directly(found):
-            _transfer.copy_on_device(target, found)
+            transfer.copy_on_device(target, found)
         elif self._is_pinned:
             self._host_view()[...] = _on_host(found, dtype)
         else:
             elements = _on_host(found, dtype)
-            _transfer.upload(target, elements.ctypes.data)
+            transfer.upload(target, elements.ctypes.data)
         return self
 
     def fill(self, value: Any) -> Array:
@@ -75,7 +77,7 @@ class Array(_allocation.ArrayBase):
 
             self._host_view()[...] = np.frombuffer(element, self.dtype)[0]
         else:
-            _transfer.fill(self._found("fill"), element)
+            transfer.fill(self._found("fill"), element)
         return self
 
     def reshape(self, *shape: Any) -> Array:
@@ -135,11 +137,11 @@ class Array(_allocation.ArrayBase):
             "descr": self.dtype.descr,
             "strides": None,
             "data": (self.ptr if self.nbytes else 0, False),
-            "stream": _export.for_current_stream(self),
+            "stream": export.for_current_stream(self),
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _export.device_of(self)
+        return export.device_of(self)
 
     def __dlpack__(
         self,
@@ -166,21 +168,21 @@ class Array(_allocation.ArrayBase):
             with self.device:
                 exported = (pinned if self._is_pinned else empty)(self.shape, self.dtype).copy_from(self)
         if self._on_host:
-            _export.for_host(exported)
+            export.for_host(exported)
         elif stream != -1:
-            _export.for_stream(exported, stream or 0)
-        return _export.capsule(exported, major >= 1, bool(copy))
+            export.for_stream(exported, stream or 0)
+        return export.capsule(exported, major >= 1, bool(copy))
 
-    def _found(self, label: str) -> _transfer.Found:
-        found = _transfer.find_array(self, label)
+    def _found(self, label: str) -> transfer.Found:
+        found = transfer.find_array(self, label)
         assert found is not None
         return found
 
     def _host_view(self) -> NDArray[Any]:
-        address, keeper = _export.for_host(self)
+        address, keeper = export.for_host(self)
         return host.view_bytes(address, self.nbytes, keeper).view(self.dtype).reshape(self.shape)
 
-    def _can_copy_directly(self, source: _transfer.Found) -> bool:
+    def _can_copy_directly(self, source: transfer.Found) -> bool:
         if source.device is None or not source.contiguous or abs(source.address - self.ptr) < self.nbytes:
             return False
         if self._is_pinned != _is_pinned(source):
@@ -203,28 +205,28 @@ class Array(_allocation.ArrayBase):
 
 def array(data: Any) -> Array:
     """A copy on the current device of any array, on any device, or of nested lists."""
-    found = _transfer.find_array(data, "array")
+    found = transfer.find_array(data, "array")
     if found is None:
         return array(host.from_python(data, None, "array"))
     dtype = host.dtype_of(found, "array")
     if found.device is not None or not found.contiguous or found.code not in dtypes.BY_CODE or not found.span[1]:
         return empty(found.shape, dtype).copy_from(data)
     # Dense host memory has nothing left to check.
-    result = Array(_allocation.allocate(device(), found.span[1]), 0, found.shape, dtype, found.code)
-    _transfer.upload(result._found("array"), found.address)
+    result = Array(allocate(device(), found.span[1]), 0, found.shape, dtype, found.code)
+    transfer.upload(result._found("array"), found.address)
     return result
 
 
 def empty(shape: Any, dtype: Any) -> Array:
     """An uninitialized array on the current device."""
     extents, element, nbytes = _plan(shape, dtype)
-    return Array(_allocation.allocate(device(), nbytes), 0, extents, element, dtypes.code_of(element))
+    return Array(allocate(device(), nbytes), 0, extents, element, dtypes.code_of(element))
 
 
 def zeros(shape: Any, dtype: Any) -> Array:
     """An array of zeros on the current device."""
     result = empty(shape, dtype)
-    _transfer.fill(result._found("zeros"), bytes(4 if result.nbytes % 4 == 0 else 1))
+    transfer.fill(result._found("zeros"), bytes(4 if result.nbytes % 4 == 0 else 1))
     return result
 
 
@@ -234,7 +236,7 @@ def pinned(shape: Any, dtype: Any, write_combined: bool = False) -> Array:
     Write-combined memory is faster for a GPU to read, and very slow for the CPU to read.
     """
     extents, element, nbytes = _plan(shape, dtype)
-    allocation = _allocation.allocate_pinned(device(), nbytes, flag(write_combined, "write_combined"))
+    allocation = allocate_pinned(device(), nbytes, flag(write_combined, "write_combined"))
     return Array(allocation, 0, extents, element, dtypes.code_of(element))
 
 
@@ -247,11 +249,11 @@ def _pair(value: object, what: str) -> tuple[int, ...]:
     return numbers
 
 
-def _is_pinned(found: _transfer.Found) -> bool:
+def _is_pinned(found: transfer.Found) -> bool:
     return isinstance(found.array, Array) and found.array._is_pinned
 
 
-def _on_host(found: _transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _on_host(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
     return found.array._host_view() if _is_pinned(found) else host.fetch(found, dtype)
 
 

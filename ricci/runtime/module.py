@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ricci import dtypes
-from ricci._allocation import Allocation
-from ricci._device import Device, device
+from ricci._core.device.device import Device, device
+from ricci._core.memory.allocation import Allocation
 from ricci._wording import counted, describe, printable, suggestion
 from ricci.errors import ArgumentError, NameNotFound
 from ricci.ptx import source as sources

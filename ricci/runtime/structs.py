@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from ricci import _refusals
-from ricci._packing import Layout, Struct
+from ricci._core.launch import refusals
+from ricci._core.launch.packing import Layout, Struct
 from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.runtime import signature as signatures
@@ -31,7 +31,7 @@ def pack(signature: str, *values: Any) -> Struct:
     """
     plan = _plan(signature) if isinstance(signature, str) else _plan.__wrapped__(signature)
     if len(values) != len(plan.fields):
-        raise _refusals.wrong_count("This struct", plan.names, len(values))
+        raise refusals.wrong_count("This struct", plan.names, len(values))
     flat: list[Any] = []
     for position, (field, value) in enumerate(zip(plan.fields, values, strict=True)):
         if field.length is None:

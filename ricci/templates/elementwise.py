@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ricci
 from ricci import dtypes
-from ricci._transfer import Found
+from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
 from ricci.ptx.builder import Address, Builder, Register
 from ricci.templates import elements, tuning

@@ -8,7 +8,7 @@ import math
 import numbers
 from typing import Any
 
-from ricci._transfer import Found
+from ricci._core.memory.transfer import Found
 from ricci._wording import counted, describe
 from ricci.dtypes import BY_NAME, Element
 from ricci.errors import ArgumentError

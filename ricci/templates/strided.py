@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ricci
-from ricci._transfer import Found
+from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register, Symbol

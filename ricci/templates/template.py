@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import ricci
-from ricci import _refusals, _transfer
-from ricci._transfer import Found
+from ricci._core.launch import refusals
+from ricci._core.memory import transfer
+from ricci._core.memory.transfer import Found
 from ricci._wording import describe
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
@@ -58,7 +59,7 @@ class Template(ABC):
 
     def _check_count(self, args: Sequence[object]) -> None:
         if len(args) != len(self._arguments):
-            raise _refusals.wrong_count(self._name, self._arguments, len(args))
+            raise refusals.wrong_count(self._name, self._arguments, len(args))
 
     def _length(self, n: Any) -> int:
         if not isinstance(n, int | numbers.Integral) or n < 0:
@@ -67,11 +68,11 @@ class Template(ABC):
 
     def _find(self, name: str, value: object, element: Element) -> Found:
         label = f"{self._name}, argument {name}"
-        found = _transfer.find_array(value, label)
+        found = transfer.find_array(value, label)
         if found is None:
             raise ArgumentError(f"{label}: expected an array, got {describe(value)}. Make one with ricci.array().")
         if found.code != element.code:
-            raise _refusals.wrong_dtype(label, element.code, found.code, found.array)
+            raise refusals.wrong_dtype(label, element.code, found.code, found.array)
         if not (found.contiguous or self._takes_strides):
             raise ArgumentError(f"{label}: this view is not C-contiguous. Copy it first, as with strided_copy.")
         return found

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import ricci
-from ricci._transfer import Found
+from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import SINK, Address, Builder, Register

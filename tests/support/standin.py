@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import ricci
-from ricci import _executable
+from ricci._core.launch import executable
 
 ROOT = Path(__file__).parents[2]
 DEFAULTS = {"max_threads": 1024, "static_shared": 0, "required_cluster": 0, "busy": 0, "param_count": 0}
@@ -133,7 +133,7 @@ class StandIn:
                 array.numpy()
             stream.close()
         del array
-        _executable.clear_cache()
+        executable.clear_cache()
         gc.collect(1)
         for gpu in ricci.devices() * 2:
             gpu.synchronize()

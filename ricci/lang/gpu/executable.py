@@ -11,7 +11,7 @@ from typing import Any
 
 import ricci
 from ricci import dtypes
-from ricci._shelf import Shelf, is_captured, wait_for
+from ricci._core.memory.shelf import Shelf, is_captured, wait_for
 from ricci.lang.gpu import compiler, faults
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Kernel, Operand

@@ -13,7 +13,7 @@ import weakref
 import numpy as np
 
 import ricci
-from ricci._shelf import wait_unless_capturing
+from ricci._core.memory.shelf import wait_unless_capturing
 from ricci.errors import OutOfRange
 from ricci.lang.evaluate import out_of_range
 from ricci.lang.ssa import Program

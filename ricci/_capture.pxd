@@ -1,4 +1,0 @@
-from ricci._queue cimport Queue
-
-
-cdef bint give_to_capture(Queue queue, object resource, size_t nbytes) except -1

@@ -1,0 +1,350 @@
+"""Devices, their primary contexts, and which one is current."""
+
+import warnings
+from threading import RLock
+
+cimport cython
+from libc.stdlib cimport getenv
+
+from ricci._core.device.blocks cimport ambient, new_blocks
+from ricci._driver cimport (
+    CU_STREAM_CAPTURE_MODE_RELAXED,
+    CUDA_ERROR_NO_DEVICE,
+    CUDA_SUCCESS,
+    CUdevice_attribute,
+    CUkernel,
+    CUlibrary,
+    set_capture_mode,
+)
+
+from ricci import _remedies
+from ricci._core.device.attributes import DEVICE_ATTRIBUTES
+from ricci._values import as_integer
+from ricci._wording import callers_level, counted, describe, suggestion
+from ricci.errors import ArgumentError, CudaError
+from ricci.ptx import isa
+
+cdef Blocks blocks = new_blocks(&ambient().device_blocks)
+cdef object discovery = RLock()
+cdef Driver cuda = None
+cdef bint looked = False
+cdef list gpus = None
+cdef Device reference_device = None
+cdef bint warned = False
+cdef Py_ssize_t next_slot = 0
+cdef object FROM_DISCOVERY = object()
+
+
+@cython.final
+cdef class Device:
+    """A GPU, or the reference device. Get one from `ricci.device()`; `with device:` makes it current."""
+
+    def __cinit__(self, token=None, Driver driver=None, int index=0, bint is_reference=False):
+        global next_slot
+        cdef char[256] name
+        if token is not FROM_DISCOVERY:
+            raise ArgumentError("A Device cannot be made directly. Use ricci.device(index).")
+        self.holds = []
+        self.retired = []
+        self.kept_by_graphs = {}
+        self.driver = driver
+        self.api = &driver.api
+        self.index = index
+        self.is_reference = is_reference
+        self.slot = next_slot
+        next_slot += 1
+        doing = f"Querying GPU {index}"
+        self.check(self.api.cuDeviceGet(&self.handle, index), doing)
+        self.check(self.api.cuDeviceGetName(name, sizeof(name), self.handle), doing)
+        self.check(self.api.cuDeviceTotalMem(&self.total_memory, self.handle), doing)
+        self.name = name.decode("utf-8", "replace")
+        self.compute_capability = (
+            self.attribute("compute_capability_major"),
+            self.attribute("compute_capability_minor"),
+        )
+        self.sm_count = self.attribute("multiprocessor_count")
+        self.has_pool = self.attribute("memory_pools_supported")
+        self.has_tensor_maps = self.compute_capability >= (9, 0)
+
+    @property
+    def target(self):
+        """The PTX target, such as `sm_90`."""
+        return isa.target_name(self.compute_capability)
+
+    @property
+    def _driver(self):
+        return self.driver
+
+    @property
+    def _has_context(self):
+        """Whether anything in this process has started to use the GPU."""
+        cdef unsigned flags = 0
+        cdef int active = 0
+        self.check(self.api.cuDevicePrimaryCtxGetState(self.handle, &flags, &active), f"Looking at {self}")
+        return active != 0
+
+    def attribute(self, name):
+        """A `CUdevice_attribute`, by a name such as `warp_size`. Case and the C prefix do not matter."""
+        cdef int value = 0
+        key = name.lower().removeprefix("cu_device_attribute_") if isinstance(name, str) else ""
+        if key not in DEVICE_ATTRIBUTES:
+            hint = suggestion(key, DEVICE_ATTRIBUTES) or " Use a CUdevice_attribute name, such as 'warp_size'."
+            raise ArgumentError(f"{describe(name)} names no device attribute.{hint}")
+        self.check(
+            self.api.cuDeviceGetAttribute(&value, <CUdevice_attribute>DEVICE_ATTRIBUTES[key], self.handle),
+            f"Reading the attribute {key}",
+        )
+        return value
+
+    def ptx_versions(self):
+        """The PTX ISA versions that the driver's JIT accepts for `target`, as (major, minor), oldest first."""
+        if self.versions is None:
+            self.versions = tuple(isa.probe_versions(self.target, self._compiles))
+        return list(self.versions)
+
+    def _compiles(self, const char* ptx):
+        cdef CUlibrary library = NULL
+        cdef CUkernel kernel
+        cdef CUresult code
+        with nogil:
+            mode = set_capture_mode(self.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+            code = self.api.cuLibraryLoadData(&library, ptx, NULL, NULL, 0, NULL, NULL, 0)
+            if code == CUDA_SUCCESS:
+                code = self.api.cuLibraryGetKernel(&kernel, library, "probe")
+                self.api.cuLibraryUnload(library)
+            set_capture_mode(self.api, mode)
+        if <int>code not in isa.REFUSALS:
+            self.check(code, "Probing the PTX compiler")
+        return code == CUDA_SUCCESS
+
+    def memory_info(self):
+        """(free, total) bytes."""
+        cdef size_t free = 0, total = 0
+        with Active(self):
+            with nogil:
+                code = self.api.cuMemGetInfo(&free, &total)
+            self.check(code, "Reading the free memory")
+        return free, total
+
+    def synchronize(self):
+        """Waits for all work on this device, whoever queued it."""
+        self.wait()
+        if self._check_after_wait is not None:
+            self._check_after_wait(self)
+
+    def __enter__(self):
+        blocks.push(self)
+        return self
+
+    def __exit__(self, *error):
+        blocks.pop(self)
+
+    def __reduce__(self):
+        return device, ("cpu" if self.is_reference else self.index,)
+
+    def __str__(self):
+        return "the reference device" if self.is_reference else f"GPU {self.index} ({self.name})"
+
+    def __repr__(self):
+        return f"<ricci.Device {'cpu' if self.is_reference else self.index}: {self.name}, {self.target}>"
+
+    cdef int check(self, CUresult code, str doing) except -1:
+        return self.driver.check(code, doing)
+
+    cdef int switch(self, CUcontext* saved) except -1:
+        cdef CUcontext context = NULL
+        cdef CUresult code
+        if self.context == NULL:
+            # Never released: frameworks share it, and their memory would go with it.
+            with nogil:
+                code = self.api.cuDevicePrimaryCtxRetain(&context, self.handle)
+            if code != CUDA_SUCCESS:
+                raise self.driver.error(code, f"Creating a context on {self}", _remedies.for_context(code))
+            self.context = context
+        self.check(self.api.cuCtxSetCurrent(self.context), f"Selecting {self}")
+        # A thread with no context means GPU 0, so leaving that one current changes nothing.
+        if saved[0] == NULL and self.index == 0:
+            saved[0] = self.context
+        return 0
+
+    cdef int retire_keepsakes(self) except -1:
+        """Those of captured graphs that no longer exist."""
+        for capture, kept in list(self.kept_by_graphs.items()):
+            if kept.is_over and self.kept_by_graphs.pop(capture, None) is not None:
+                self.retired.append(kept)
+                self.retired_bytes += kept.nbytes
+        return 0
+
+    cdef int wait(self) except -1:
+        """Waits for the device, then lets go of everything that was kept for its queued work."""
+        cdef CUresult code
+        if self.kept_by_graphs:
+            self.retire_keepsakes()
+        cdef size_t weight = self.retired_bytes
+        # Other threads may add to these while the GIL is released.
+        holds, retired = self.holds, self.retired
+        self.holds, self.retired, self.retired_bytes = [], [], 0
+        try:
+            with Active(self):
+                with nogil:
+                    code = self.api.cuCtxSynchronize()
+                self.check(code, f"Waiting for {self}")
+        except BaseException:
+            self.holds[:0] = holds
+            self.retired += retired
+            self.retired_bytes += weight
+            raise
+        return 0
+
+
+@cython.final
+cdef class Active:
+    """A `with` block for driver calls: the device is current, and they do not invalidate a capture."""
+
+    def __cinit__(self, Device device not None):
+        self.device = device
+
+    def __enter__(self):
+        enter(self.device, &self.saved)
+        self.mode = set_capture_mode(self.device.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+
+    def __exit__(self, kind, error, traceback):
+        set_capture_mode(self.device.api, self.mode)
+        leave(self.device, self.saved)
+
+
+cpdef Driver cuda_driver():
+    """NVIDIA's driver, opened on first use but not started; None where none is installed."""
+    global cuda, looked
+    if not looked:
+        from ricci import _libcuda
+
+        with discovery:
+            opened = None if looked else _libcuda.open_library()
+            if opened is not None:
+                cuda = Driver(opened.get_proc_address, opened.path)
+            looked = True
+    return cuda
+
+
+cdef list find_gpus():
+    global gpus
+    with discovery:
+        if gpus is None:
+            driver = cuda_driver()
+            if driver is None:
+                from ricci import _libcuda
+
+                raise _libcuda.missing_driver()
+            gpus = [Device(FROM_DISCOVERY, driver, index) for index in range(driver.start())]
+    return gpus
+
+
+cdef Blocks device_blocks():
+    return blocks
+
+
+cdef Device gpu(Py_ssize_t index):
+    cdef list found = gpus if gpus is not None else find_gpus()
+    if not 0 <= index < len(found):
+        raise no_such_gpu(index)
+    return <Device>found[index]
+
+
+cdef object no_such_gpu(object index):
+    return ArgumentError(
+        f"There is no GPU {index}: this process sees {counted(len(gpus), 'GPU')}, numbered from 0. "
+        "Check CUDA_VISIBLE_DEVICES."
+    )
+
+
+cdef Device current():
+    cdef CUcontext context = NULL
+    cdef CUdevice handle = 0
+    cdef Device each
+    cdef list stack
+    if blocks.open[0]:
+        stack = blocks.entered()
+        if stack:
+            return <Device>stack[-1]
+    setting = device_setting()
+    if setting == "cpu":
+        return reference()
+    if gpus is None:
+        if not setting and cuda_driver() is None:
+            return fall_back()
+        find_gpus()
+    if len(gpus) > 1:
+        cuda.check(cuda.api.cuCtxGetCurrent(&context), "Finding this thread's context")
+    if context != NULL:
+        cuda.check(cuda.api.cuCtxGetDevice(&handle), "Finding this thread's device")
+        for each in gpus:
+            if each.handle == handle:
+                return each
+    return <Device>gpus[0]
+
+
+cpdef str device_setting():
+    cdef const char* value = getenv("RICCI_DEVICE")
+    setting = value.decode("utf-8", "replace").strip().lower() if value != NULL else ""
+    ambient().cpu_is_forced = setting == "cpu"
+    if setting not in ("", "cpu", "cuda"):
+        raise ArgumentError(f"RICCI_DEVICE is {setting!r}. Set it to cpu or cuda, or unset it.")
+    return setting
+
+
+cdef Device reference():
+    global reference_device
+    if reference_device is None:
+        from ricci.reference import driver
+
+        with discovery:
+            if reference_device is None:
+                reference_device = Device(FROM_DISCOVERY, driver.open_driver(), 0, True)
+    return reference_device
+
+
+cdef Device fall_back():
+    global warned
+    if not warned:
+        warned = True
+        warnings.warn(
+            "No NVIDIA driver is installed, so Ricci runs kernels on its reference device, the CPU, which is slow. "
+            "Set RICCI_DEVICE=cpu to accept that, or RICCI_DEVICE=cuda to make it an error.",
+            RuntimeWarning,
+            stacklevel=callers_level(),
+        )
+    return reference()
+
+
+def devices():
+    """The GPUs that this process can see; `[]` without a driver."""
+    if cuda_driver() is None:
+        return []
+    try:
+        return list(find_gpus())
+    except CudaError as error:
+        if error.code == CUDA_ERROR_NO_DEVICE:
+            return []
+        raise
+
+
+def device(which=None):
+    """The current device; the GPU with index `which`; or for "cpu", the reference device."""
+    if which is None:
+        return current()
+    if isinstance(which, Device):
+        return which
+    if isinstance(which, str) and which == "cpu":
+        return reference()
+    index = as_integer(which)
+    if index is None or not -2**31 <= index < 2**31:
+        raise ArgumentError(f"ricci.device takes None, a GPU's index or 'cpu'; got {describe(which)}.")
+    if not 0 <= index < len(find_gpus()):
+        raise no_such_gpu(index)
+    return gpu(index)
+
+
+def synchronize():
+    """Waits for all work on the current device."""
+    current().synchronize()

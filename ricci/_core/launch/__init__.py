@@ -1,0 +1,1 @@
+"""Code, and the ways of launching it."""

@@ -1,0 +1,292 @@
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic
+"""`Batch`: launches that are queued in C, and submitted as one graph."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject, PyTypeObject
+
+from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.device.device cimport Device
+from ricci._core.launch.express cimport Express, express_pack, express_release
+from ricci._core.launch.graph cimport new_graph
+from ricci._core.launch.launcher cimport Launcher, Recent, check_count, expanded, is_usual, prepare
+from ricci._core.launch.library cimport Function
+from ricci._core.memory.operands cimport Operands, drop_operands, operands_device, start_operands
+from ricci._core.launch.packing cimport POINTER, WORD, Layout, Slot, pack_arguments
+from ricci._core.launch.recording cimport USE_HASH_BITS, Recording, Use
+from ricci._core.device.stream cimport chosen_queue, read_stream
+from ricci._core.launch.tensor_map cimport TensorMap
+from ricci._core.memory.views cimport Readers, all_readers
+
+from ricci._wording import counted, describe
+from ricci.errors import ArgumentError
+
+
+cdef extern from "Python.h":
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+    bint PyObject_TypeCheck(PyObject* value, PyTypeObject* kind)
+    bint PyLong_Check(PyObject* value)
+
+
+cdef extern from *:
+    """
+    /* Cython would gather the arguments in a tuple, which costs a quarter of a whole call. */
+    static PyMethodDef ricci_add = {
+        "add", NULL, METH_FASTCALL,
+        "add($self, launcher, /, *args)\\n--\\n\\n"
+        "Checks and queues `launcher(*args)`. Its arrays are kept alive until they are submitted."
+    };
+    static int ricci_install_add(PyTypeObject* type, void* function) {
+        ricci_add.ml_meth = (PyCFunction)function;
+        PyObject* method = PyDescr_NewMethod(type, &ricci_add);
+        int result = method ? PyDict_SetItemString(type->tp_dict, "add", method) : -1;
+        Py_XDECREF(method);
+        PyType_Modified(type);
+        return result;
+    }
+    """
+    int install_add "ricci_install_add"(PyTypeObject* kind, void* function) except -1
+
+
+cdef Readers* readers = all_readers()
+
+
+@cython.final
+cdef class Batch:
+    """Batch()
+
+    Launches that run together, in order, for a fraction of the host time of launching each.
+
+    `with Batch() as batch:` submits at the end, or discards the queue after an exception. A batch belongs to one
+    thread at a time.
+    """
+
+    cdef Recording recording  # None while empty
+    cdef bint adding
+
+    def submit(self, stream=None):
+        """Runs the queue on `stream`, by default the one that a launch of its arrays would use, and empties it."""
+        require_idle(self)
+        cdef Recording recording = self.recording
+        chosen = read_stream(stream) if stream is not None else None
+        if recording is None:
+            return
+        if recording.stream is not None:
+            chosen = one_stream(recording, chosen)
+        self.recording = None
+        try:
+            recording.run(chosen, None, True)
+        except ArgumentError:
+            if self.recording is None:
+                self.recording = recording  # nothing was launched
+            raise
+
+    def _submit_branches(self, tuple waits):
+        """Submits launches of which each waits only for those at the positions given for it.
+
+        The graph is found by the identity of `waits`.
+        """
+        cdef Recording recording = self.recording
+        if recording is None or len(waits) != recording.sequence.count:
+            raise ArgumentError("Each launch of the batch needs its list of those that it waits for.")
+        recording.sequence.waits = waits
+        recording.sequence.digest ^= <size_t><PyObject*>waits << 8
+        self.submit()
+
+    def graph(self):
+        """Freezes the queue, scalars included, into a `Graph`, and empties it."""
+        require_idle(self)
+        graph = new_graph(self.recording)
+        self.recording = None
+        return graph
+
+    def close(self):
+        """Discards the queue."""
+        require_idle(self)
+        self.recording = None
+
+    def __len__(self):
+        return 0 if self.recording is None else self.recording.sequence.count
+
+    def __bool__(self):
+        return True  # so that `batch or ...` does not take an empty one for none
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        if kind is None:
+            self.submit()
+        else:
+            self.close()
+
+    def __reduce__(self):
+        raise ArgumentError("A Batch belongs to its process and cannot be pickled. Make a new one there.")
+
+    def __repr__(self):
+        where = "" if self.recording is None else f" on {self.recording.sequence.device}"
+        return f"<ricci.Batch of {counted(len(self), 'launch', 'launches')}{where}>"
+
+
+cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
+    if not count or <void*>args[0].ob_type != <void*>Launcher:
+        raise ArgumentError(
+            f"Batch.add takes a launcher and then its arguments; got {describe(<object>args[0] if count else None)}. "
+            "Write batch.add(kernel[grid, block], x, y), or batch.add(*template.bind(x, y))."
+        )
+    cdef Launcher launcher = <Launcher>args[0]
+    args, count = args + 1, count - 1
+    if launcher.kernel is not None and launcher.kernel.convention is not None:
+        values = expanded(launcher, args, count)
+        args, count = PySequence_Fast_ITEMS(values), len(values)
+    require_idle(batch)
+    batch.adding = True
+    try:
+        if not add_express(batch, launcher, args, count):
+            add_any(batch, launcher, tuple([<object>args[index] for index in range(count)]))
+    finally:
+        batch.adding = False
+
+
+install_add(<PyTypeObject*>Batch, <void*>add)
+
+
+cdef inline int require_idle(Batch batch) except -1:
+    if batch.adding:
+        raise ArgumentError("Another thread is adding to this Batch. Give each thread its own.")
+    return 0
+
+
+cdef object one_stream(Recording recording, object stream):
+    """The stream of the recording's launchers, which `stream` must not contradict."""
+    device = recording.sequence.device
+    if stream is None or recording.stream is None:
+        return recording.stream if stream is None else stream
+    if chosen_queue(stream, device).handle != chosen_queue(recording.stream, device).handle:
+        raise ArgumentError(
+            "A batch runs on one stream, but a launcher in it was configured with another. "
+            "Leave stream= out of configure(), and pass it to submit()."
+        )
+    return stream
+
+
+cdef inline bint add_express(Batch batch, Launcher launcher, PyObject** values, Py_ssize_t count) except -1:
+    """Queues the usual launch, and declines any other untouched."""
+    cdef Express express
+    cdef Use use
+    cdef size_t start
+    cdef Recording recording = batch.recording
+    cdef Py_ssize_t index, owned = 0
+    cdef Slot* slot
+    cdef PyObject* array
+    cdef PyObject* allocation
+    if launcher.kernel is None:
+        return False
+    cdef Recent recent = launcher.kernel.recent
+    if not is_usual(launcher, &recent, count):
+        return False
+    if recording is not None and <PyObject*>recording.sequence.device != recent.device:
+        return False
+    cdef Function function = <Function>recent.function
+    express.readers = readers
+    try:
+        if not express_pack(&express, recent.slots, values, recent.count, recent.device) or not express.has_arrays:
+            return False
+        if recording is None:
+            recording = Recording(function.device)
+        if express.exchange != NULL and recording.exchange not in (NULL, express.exchange):
+            return False
+        start = recording.sequence.used
+        recording.sequence.append(
+            function, launcher.kernel.layout, launcher.kernel.name, &launcher.shape, express.pointers)
+        for index in range(recent.count):
+            slot, array = &recent.slots[index], values[index]
+            if <void*>array.ob_type == <void*>TensorMap:
+                array = <PyObject*>(<TensorMap>array).array
+            elif slot.kind != POINTER and slot.kind != WORD:
+                continue
+            if array == <PyObject*>None or PyLong_Check(array):
+                continue
+            allocation = NULL
+            if owned < express.owned and PyObject_TypeCheck(array, <PyTypeObject*>ArrayBase):
+                allocation, owned = express.allocations[owned], owned + 1
+            if express.words[index]:
+                use = Use(slot, start + slot.offset, values[index], array, allocation, express.words[index], False)
+                note_use(recording, use)
+        if express.exchange != NULL:
+            recording.exchange = express.exchange
+        batch.recording = recording
+    finally:
+        express_release(&express)
+    return True
+
+
+cdef inline int note_use(Recording recording, Use use) except -1:
+    """Neighbouring launches tend to share arrays, which are then kept and checked again only once."""
+    cdef size_t digest = (<size_t>use.value >> 4) * 0x9E3779B97F4A7C15ULL
+    cdef unsigned* latest = &recording.latest_uses[digest >> (64 - USE_HASH_BITS)]
+    cdef Use* earlier = &recording.uses[latest[0]] if latest[0] < recording.count else NULL
+    use.is_repeat = (
+        earlier != NULL and earlier.value == use.value and earlier.address == use.address
+        and earlier.allocation == use.allocation
+    )
+    if not use.is_repeat:
+        latest[0] = recording.count
+        recording.owners.append(<object>use.value)
+        if use.allocation != NULL:
+            recording.owners.append(<object>use.allocation)
+    if recording.count == recording.capacity:
+        recording.make_room()
+    recording.uses[recording.count] = use
+    recording.count += 1
+    return 0
+
+
+cdef int add_any(Batch batch, Launcher launcher, tuple args) except -1:
+    cdef Operands operands
+    cdef Device device
+    cdef Recording recording
+    check_count(launcher, len(args))
+    cdef Layout layout = launcher.kernel.layout
+    cdef void** pointers = <void**>PyMem_Malloc(layout.count * sizeof(void*) + layout.nbytes + 1)
+    if pointers == NULL:
+        raise MemoryError
+    start_operands(&operands, launcher.stream)
+    try:
+        pack_arguments(layout, PySequence_Fast_ITEMS(args), <char*>(pointers + layout.count), pointers, &operands)
+        if launcher.shape.grid[0] and launcher.shape.grid[1] and launcher.shape.grid[2]:
+            device = operands_device(&operands)
+            recording = Recording(device) if batch.recording is None else batch.recording
+            if device is not recording.sequence.device:
+                raise ArgumentError(
+                    f"{launcher.kernel.name} would run on {device}, but this batch is on {recording.sequence.device}. "
+                    "Use one batch for each device, and add a launch without arrays inside `with device:`."
+                )
+            append(recording, launcher, args, pointers)
+            batch.recording = recording
+    finally:
+        drop_operands(&operands)
+        PyMem_Free(pointers)
+    return 0
+
+
+cdef int append(Recording recording, Launcher launcher, tuple args, void** pointers) except -1:
+    """On an error, the recording is as it was."""
+    cdef Layout layout = launcher.kernel.layout
+    cdef Function function = prepare(launcher, recording.sequence.device)
+    cdef Py_ssize_t index, uses = recording.count
+    stream = one_stream(recording, launcher.stream)
+    if launcher.stream is not None:
+        chosen_queue(stream, recording.sequence.device)
+    cdef size_t start = recording.sequence.used, digest = recording.sequence.digest
+    recording.sequence.append(function, layout, launcher.kernel.name, &launcher.shape, pointers)
+    try:
+        for index in range(layout.count):
+            recording.note_value(&layout.slots[index], start + layout.slots[index].offset, args[index])
+        recording.owners.append(args)
+    except BaseException:
+        recording.count, recording.sequence.used, recording.sequence.digest = uses, start, digest
+        recording.sequence.count -= 1
+        raise
+    recording.stream = stream
+    return 0

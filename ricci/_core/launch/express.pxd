@@ -1,0 +1,189 @@
+# The usual launch, as one run of straight-line C: Python numbers, Arrays, exchange-table tensors and
+# their tensor maps, all on one stream of the thread's own device.
+#
+# It only accepts. Whatever is unusual or wrong is declined untouched, and the general path then handles
+# it or explains the refusal. The driver evicts most of the caches, so code size matters here as much as
+# instruction count.
+
+from cpython.exc cimport PyErr_Clear
+from cpython.object cimport PyObject
+from libc.math cimport isfinite
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from ricci._core.memory.allocation cimport MAX_DIMS, Allocation, ArrayBase
+from ricci._core.device.device cimport Device
+from ricci._core.memory.dlpack cimport DL_COMPLEX, DL_CUDA, DLTensor, Exchange
+from ricci._driver cimport CUstream
+from ricci._core.launch.integers cimport int_value, is_int
+from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot
+from ricci._core.device.queue cimport Queue, canonical
+from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
+from ricci._core.memory.views cimport FORM_ARRAY, FORM_EXCHANGE, LOW_ADDRESS_BITS, Reader, Readers, known_reader
+
+
+cdef extern from "Python.h":
+    bint is_float "PyFloat_CheckExact"(PyObject* value)
+    double float_value "PyFloat_AS_DOUBLE"(PyObject* value)
+    void retain "Py_INCREF"(PyObject* value)
+    void release "Py_DECREF"(PyObject* value)
+    PyObject* Py_None
+    PyObject* Py_True
+    PyObject* Py_False
+
+
+cdef enum:
+    EXPRESS_PARAMETERS = 128
+
+
+cdef struct Express:
+    Py_ssize_t owned  # how many allocations there are
+    bint has_arrays  # that select the device
+    Readers* readers
+    Exchange* exchange
+    uint64_t[EXPRESS_PARAMETERS] words
+    void* pointers[EXPRESS_PARAMETERS]
+    PyObject* allocations[EXPRESS_PARAMETERS]
+
+
+cdef inline bint express_pack(
+    Express* express, Slot* slots, PyObject** values, Py_ssize_t count, PyObject* device
+) noexcept:
+    cdef Py_ssize_t index
+    express.owned, express.has_arrays, express.exchange = 0, False, NULL
+    for index in range(count):
+        express.pointers[index] = &express.words[index]
+        if not express_value(express, &slots[index], values[index], &express.words[index], device):
+            if slots[index].size != MAP_BYTES or not express_map(express, values[index], index, device):
+                return False
+    return True
+
+
+cdef inline bint express_map(Express* express, PyObject* value, Py_ssize_t index, PyObject* device) noexcept:
+    cdef Slot any_array
+    if <void*>value.ob_type != <void*>TensorMap or <PyObject*>(<TensorMap>value).device != device:
+        return False
+    memset(&any_array, 0, sizeof(any_array))
+    any_array.kind, any_array.may_be_strided = POINTER, True
+    express.pointers[index] = (<TensorMap>value).data
+    return (
+        express_value(express, &any_array, <PyObject*>(<TensorMap>value).array, &express.words[index], device)
+        and express.words[index] == (<TensorMap>value).array_address
+    )
+
+
+cdef inline void express_release(Express* express) noexcept:
+    cdef Py_ssize_t index
+    for index in range(express.owned):
+        release(express.allocations[index])
+
+
+cdef inline bint express_value(
+    Express* express, Slot* slot, PyObject* value, uint64_t* word, PyObject* device
+) noexcept:
+    cdef int overflow
+    cdef int64_t number
+    cdef double real
+    cdef float single
+    cdef Reader* reader
+    if is_int(value) or ((value == Py_True or value == Py_False) and slot.kind != POINTER):
+        number = int_value(value, &overflow)
+        word[0] = number
+        return (
+            slot.kind <= POINTER
+            and not overflow
+            and number >= slot.lowest
+            and (number < 0 or <uint64_t>number <= slot.highest)
+            and not number & slot.misalignment
+        )
+    if slot.kind == FLOAT:
+        if not is_float(value):
+            return False
+        real = float_value(value)
+        if slot.size == 8:
+            memcpy(word, &real, 8)
+            return True
+        single = <float>real
+        memcpy(word, &single, 4)
+        return slot.size == 4 and isfinite(single)
+    if slot.kind != POINTER and slot.kind != WORD:
+        return False
+    if value == Py_None:
+        word[0] = 0
+        return True
+    reader = known_reader(express.readers, value)
+    if reader == NULL:
+        return False
+    if reader.form == FORM_EXCHANGE:
+        express.has_arrays = True
+        return express_tensor(express, slot, value, reader.exchange, word, device)
+    if reader.form != FORM_ARRAY:
+        return False
+    word[0] = (<ArrayBase>value).address
+    express.has_arrays |= not (<ArrayBase>value).pinned
+    express.allocations[express.owned] = <PyObject*>(<ArrayBase>value).allocation
+    retain(express.allocations[express.owned])  # another thread may close the Array during the launch
+    express.owned += 1
+    return (
+        <PyObject*>(<ArrayBase>value).allocation != Py_None
+        and <PyObject*>(<ArrayBase>value).device == device
+        and (slot.dtype == (<ArrayBase>value).code or not slot.dtype)
+        and not word[0] & slot.misalignment
+    )
+
+
+cdef inline bint express_tensor(
+    Express* express, Slot* slot, PyObject* value, Exchange* exchange, uint64_t* word, PyObject* device
+) noexcept:
+    cdef DLTensor tensor
+    cdef uint64_t size = 1, factors = 0
+    cdef int axis
+    if express.exchange != exchange and express.exchange != NULL:
+        return False
+    if exchange.view(value, &tensor) != 0:
+        PyErr_Clear()
+        return False
+    express.exchange = exchange
+    if <unsigned>tensor.ndim > MAX_DIMS or (tensor.shape == NULL and tensor.ndim):
+        return False
+    for axis in range(tensor.ndim - 1, -1, -1):
+        if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
+            # A lazily negated view is strided, and starts half way into a complex number.
+            if not slot.may_be_strided or (<uint64_t>tensor.data + tensor.byte_offset) & (tensor.dtype >> 11 & 0x1F):
+                return False
+        factors |= size | <uint64_t>tensor.shape[axis]
+        size *= tensor.shape[axis]
+    word[0] = <uint64_t>tensor.data + tensor.byte_offset
+    return (
+        tensor.device_type == DL_CUDA
+        and tensor.device_id == (<Device>device).index
+        and (slot.dtype == tensor.dtype or not slot.dtype)
+        and not word[0] & slot.misalignment
+        and not (factors >> 32 | size >> 48)  # no extent was negative, and no product wrapped
+        # The rest are the signs that check_torch_view looks into.
+        and <uint64_t>tensor.data >> LOW_ADDRESS_BITS
+        and tensor.dtype & 0xFF != DL_COMPLEX
+        and (size != 1 or not word[0] & (tensor.dtype >> 11 & 0x1F))
+    )
+
+
+cdef inline bint express_stream(Express* express, Exchange* ambient, PyObject* device, CUstream* stream) noexcept:
+    """Finds the stream, and whether every Array is on it already."""
+    cdef Exchange* exchange = express.exchange if express.exchange != NULL else ambient
+    cdef void* handle = NULL
+    cdef PyObject* last
+    cdef Py_ssize_t index
+    if exchange != NULL and exchange.current_stream(DL_CUDA, (<Device>device).index, &handle) != 0:
+        PyErr_Clear()
+        return False
+    stream[0] = canonical(<size_t>handle)
+    for index in range(express.owned):
+        last = <PyObject*>(<Allocation>express.allocations[index]).last
+        if (
+            last == Py_None
+            or (<Queue>last).handle != stream[0]
+            or <PyObject*>(<Queue>last).device != device
+            or not (<Queue>last).durable
+        ):
+            return False
+    return True

@@ -1,0 +1,68 @@
+cimport cython
+from cpython.object cimport PyObject
+
+from ricci._core.launch.convention cimport Convention
+from ricci._core.device.device cimport Device
+from ricci._driver cimport Api, CUcontext, CUfunction
+from ricci._core.launch.executable cimport Executable
+from ricci._core.launch.library cimport Function
+from ricci._core.launch.packing cimport Layout, Slot
+from ricci._core.launch.shape cimport BlockRule, Shape, has_attributes, volume
+
+
+# The function that a kernel last launched, if the express path may use it, with copies of all that path reads.
+cdef struct Recent:
+    PyObject* function  # `KernelBase.functions` owns it
+    PyObject* device
+    CUfunction handle
+    CUcontext context
+    Api* api
+    Slot* slots
+    Py_ssize_t count
+
+
+cdef class KernelBase:
+    cdef Recent recent
+    cdef readonly str name
+    cdef readonly tuple params
+    cdef Layout layout
+    cdef Convention convention  # None if the arguments are the parameters
+    cdef BlockRule rule
+    cdef list functions  # by device slot
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Launcher:
+    cdef void* vectorcall
+    cdef readonly KernelBase kernel
+    cdef object stream
+    cdef Shape shape
+    cdef bint replays
+    cdef PyObject* checked_on  # the device that the shape last passed on; devices are never freed
+    cdef Executable replayer  # the graph that it last went through
+
+
+cdef inline bint is_usual(Launcher launcher, Recent* recent, Py_ssize_t count) noexcept:
+    """Whether the kernel's recent function takes this many arguments, and this shape without further checks."""
+    cdef Shape* shape = &launcher.shape
+    if recent.function == NULL or count != recent.count or launcher.stream is not None:
+        return False
+    return shape.grid[0] and shape.grid[1] and shape.grid[2] and (
+        launcher.checked_on == recent.device or not (
+            shape.shared > (<Function>recent.function).shared_allowed
+            or volume(shape.block) > <unsigned>(<Function>recent.function).max_threads
+            or (<Function>recent.function).clustered
+            or has_attributes(shape)
+        )
+    )
+
+
+cdef inline list expanded(Launcher launcher, PyObject** args, Py_ssize_t count):
+    """The values of the parameters, for a kernel with a convention."""
+    return launcher.kernel.convention.expand(args, count, &launcher.shape, launcher.stream)
+
+
+cdef int check_count(Launcher launcher, Py_ssize_t count) except -1
+cdef Function prepare(Launcher launcher, Device device)

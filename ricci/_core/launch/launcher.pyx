@@ -1,0 +1,416 @@
+"""The path from a Python call to `cuLaunchKernel`."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject
+from libc.limits cimport INT_MAX, LLONG_MAX
+from libc.stdint cimport uint64_t
+
+from ricci._core.device.blocks cimport Ambient, ambient
+from ricci._core.device.capture cimport give_to_capture
+from ricci._core.launch.convention cimport Convention
+from ricci._core.device.device cimport Device, current, enter, leave
+from ricci._core.memory.dlpack cimport Exchange
+from ricci._driver cimport CUDA_SUCCESS, CUcontext, CUresult, CUstream, is_known_uncaptured
+from ricci._core.launch.executable cimport forget_functions, replayer
+from ricci._core.launch.express cimport (
+    EXPRESS_PARAMETERS,
+    Express,
+    express_pack,
+    express_release,
+    express_stream,
+)
+from ricci._core.launch.integers cimport int_value, is_int
+from ricci._core.launch.library cimport Function
+from ricci._core.memory.operands cimport (
+    Operands,
+    drop_operands,
+    lend_operands,
+    operands_device,
+    order_after,
+    order_before,
+    start_operands,
+)
+from ricci._core.launch.packing cimport Layout, pack_arguments
+from ricci._core.device.queue cimport PER_THREAD_STREAM, Queue, ambient_exchange
+from ricci._core.launch.sequence cimport call_driver, gather_parameters
+from ricci._core.launch.shape cimport (
+    BlockRule,
+    Shape,
+    check_on_device,
+    read_block,
+    read_cluster,
+    read_count,
+    read_flag,
+    read_grid,
+    volume,
+)
+from ricci._core.device.stream cimport read_stream
+from ricci._core.memory.views cimport Readers, all_readers
+
+from ricci._core.launch import refusals
+from ricci import _remedies
+from ricci.errors import ArgumentError
+
+
+cdef extern from *:
+    """
+    /* Cython gives instances no vectorcall, which would spare each launch a tuple. */
+    static void ricci_enable_vectorcall(PyObject* instance, void* field) {
+        PyTypeObject* type = Py_TYPE(instance);
+        type->tp_vectorcall_offset = (char*)field - (char*)instance;
+        type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+        PyType_Modified(type);
+    }
+    """
+    void enable_vectorcall "ricci_enable_vectorcall"(object instance, void* field)
+    Py_ssize_t PyVectorcall_NARGS(size_t flagged_count)
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+
+
+cdef enum:
+    STACK_WORDS = 512
+    STACK_PARAMETERS = 128
+    LAUNCHES_PER_SIGNAL_CHECK = 16
+
+cdef Ambient* around = ambient()
+cdef Readers* readers = all_readers()
+
+
+cdef class KernelBase:
+    """The launching half of `Kernel`. A subclass supplies `_load(device)`, which returns a `Function`."""
+
+    def __cinit__(
+        self, name=None, params=None, layout=None, required_block=None, max_threads=None, convention=None, *rest
+    ):
+        if not isinstance(layout, Layout):
+            raise ArgumentError("A Kernel cannot be made directly. Use ricci.load(source)[name].")
+        self.name, self.params, self.layout = name, params, layout
+        self.convention = <Convention?>convention if convention is not None else None
+        self.functions = []
+        for axis, extent in enumerate(required_block or ()):
+            self.rule.required[axis] = min(extent, 1024)
+        self.rule.max_threads = min(max_threads or 0, 1024)
+
+    def __getitem__(self, shape):
+        """`kernel[grid, block]`, or `kernel[grid]` if the kernel fixes its block."""
+        if type(shape) is not tuple:
+            return new_launcher(self, shape, None)
+        cdef tuple entries = <tuple>shape
+        if len(entries) == 2 and self.convention is None:
+            return new_launcher(self, entries[0], entries[1])
+        if len(entries) == 1:
+            return new_launcher(self, entries[0], None)
+        if self.convention is not None:
+            raise ArgumentError(
+                f"{self.name} fixes its own block, so [...] takes only a grid; got {len(entries)} entries. "
+                "Write kernel[grid], or kernel[(x, y),] for a grid of two axes."
+            )
+        raise ArgumentError(
+            f"{self.name}[...] takes a grid and a block; got {len(entries)} entries. Write a grid of three axes "
+            "as a tuple, and use configure() for shared memory and streams."
+        )
+
+    def over(self, n, block=None):
+        """A launcher with enough blocks for `n` threads. A block has 256, unless the kernel says otherwise."""
+        if self.convention is not None:
+            raise ArgumentError(
+                f"{self.name} works on tiles, so a count of threads does not give its grid. "
+                "Write kernel[(n + tile - 1) // tile]."
+            )
+        if block is None and not self.rule.required[0]:
+            block = min(self.rule.max_threads or 256, 256)
+        cdef Launcher launcher = new_launcher(self, 0, block)
+        cdef long long threads = volume(launcher.shape.block)
+        launcher.shape.grid[0] = (read_count(n, INT_MAX * threads, "n", self.name) + threads - 1) // threads
+        return launcher
+
+    def configure(
+        self, grid, block=None, *, shared=0, stream=None, cluster=None, cooperative=False, pdl=False, replay=False
+    ):
+        """A launcher with every option.
+
+        Parameters
+        ----------
+        grid, block : int or 1 to 3 ints
+            The grid counts blocks, also with clusters.
+        shared : int
+            Bytes of dynamic shared memory. More than 48 KiB is opted into for you.
+        stream : Stream, a torch or CuPy stream, or a handle
+            By default the stream is looked up at each launch.
+        cluster : int or 1 to 3 ints
+            Blocks in each cluster.
+        cooperative : bool
+            Makes all blocks resident together, for grid-wide barriers.
+        pdl : bool
+            Lets the kernel start before the previous one ends (programmatic dependent launch).
+        replay : bool
+            Launches through a cached graph, which costs the host less and the GPU a little more.
+        """
+        cdef Launcher launcher = new_launcher(self, grid, block)
+        if self.convention is not None and cluster is not None:
+            raise ArgumentError(f"{self.name} has its clusters compiled in. Leave cluster= out.")
+        # A convention has set what its kernel needs, and options only add to that.
+        launcher.shape.shared = max(launcher.shape.shared, read_count(shared, INT_MAX, "shared", self.name))
+        read_cluster(cluster, &launcher.shape, self.name)
+        launcher.shape.cooperative |= read_flag(cooperative, "cooperative", self.name)
+        launcher.shape.pdl |= read_flag(pdl, "pdl", self.name)
+        launcher.replays = read_flag(replay, "replay", self.name) and not launcher.shape.pdl  # no node carries pdl
+        launcher.stream = read_stream(stream)
+        return launcher
+
+    def occupancy(self, block, shared=0):
+        """How many blocks of this size one SM of the current device holds at a time."""
+        cdef Launcher launcher = self.configure(1, block, shared=shared)
+        cdef Function function = function_on(self, current())
+        function.allow_shared(launcher.shape.shared, self.name)
+        return function.resident_blocks(volume(launcher.shape.block), launcher.shape.shared)
+
+    def _function(self):
+        return function_on(self, current())
+
+    def _unload(self):
+        self.recent.function = NULL
+        functions, self.functions = self.functions, []
+        forget_functions(functions)
+
+
+cdef inline Function function_on(KernelBase kernel, Device device):
+    if device.slot < len(kernel.functions) and kernel.functions[device.slot] is not None:
+        return <Function>kernel.functions[device.slot]
+    cdef Function function = kernel._load(device)
+    kernel.functions += [None] * (device.slot + 1 - len(kernel.functions))
+    kernel.recent.function = NULL
+    kernel.functions[device.slot] = function
+    return function
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Launcher:
+    """A kernel with its launch shape. Calling it checks the arguments, packs them and launches."""
+
+    def __init__(self, *args, **kwargs):
+        raise ArgumentError("A Launcher cannot be made directly. Use kernel[grid, block].")
+
+    def __call__(self, *args, **keywords):
+        launch_arguments(self, args, len(keywords), 1)
+
+    def repeat(self, count, *args):
+        """Packs the arguments once and launches `count` times. Ctrl-C interrupts it."""
+        times = read_count(count, LLONG_MAX - 1, "the count", "repeat")
+        launch_arguments(self, args, False, times)
+
+    @property
+    def grid(self):
+        return tuple(self.shape.grid)
+
+    @property
+    def block(self):
+        return tuple(self.shape.block)
+
+    def __reduce__(self):
+        raise ArgumentError("A Launcher cannot be pickled. Send the kernel, and configure it there.")
+
+    def __repr__(self):
+        options = f", shared={self.shape.shared}" if self.shape.shared else ""
+        options += f", cluster={tuple(self.shape.cluster)}" if self.shape.cluster[0] else ""
+        options += ", cooperative" * self.shape.cooperative + ", pdl" * self.shape.pdl + ", replay" * self.replays
+        return f"<ricci.Launcher {getattr(self.kernel, 'name', None)}: grid={self.grid}, block={self.block}{options}>"
+
+
+cdef inline Launcher new_launcher(KernelBase kernel, object grid, object block):
+    cdef Launcher launcher = Launcher.__new__(Launcher)
+    launcher.vectorcall = <void*>call_launcher
+    launcher.kernel = kernel
+    if not read_plain_shape(<PyObject*>grid, <PyObject*>block, &kernel.rule, &launcher.shape):
+        read_grid(grid, &launcher.shape, kernel.name)
+        read_block(block, &kernel.rule, &launcher.shape, kernel.name)
+        if kernel.convention is not None:  # whose block is required, so that its shape is never plain
+            kernel.convention.fit(&launcher.shape)
+            launcher.vectorcall = <void*>call_by_convention
+    return launcher
+
+
+cdef inline bint read_plain_shape(PyObject* grid, PyObject* block, BlockRule* rule, Shape* shape) noexcept:
+    """Accepts two valid ints at once."""
+    cdef int overflow
+    if not is_int(grid) or not is_int(block) or rule.required[0]:
+        return False
+    cdef long long blocks = int_value(grid, &overflow), threads = int_value(block, &overflow)
+    shape.grid[0], shape.grid[1], shape.grid[2] = blocks, 1, 1
+    shape.block[0], shape.block[1], shape.block[2] = threads, 1, 1
+    return 0 <= blocks <= INT_MAX and 1 <= threads <= (rule.max_threads or 1024)
+
+
+cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count)
+    if keywords != NULL or not launch_express(launcher, args, count):
+        launch(launcher, args, count, keywords != NULL and len(<tuple>keywords), 1)
+
+
+cdef object call_by_convention(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
+    if keywords != NULL and len(<tuple>keywords):
+        return call_launcher(launcher, args, flagged_count, keywords)  # which refuses them
+    cdef list values = expanded(launcher, args, PyVectorcall_NARGS(flagged_count))
+    return call_launcher(launcher, PySequence_Fast_ITEMS(values), len(values), NULL)
+
+
+cdef int launch_arguments(Launcher launcher, object args, bint has_keywords, long long times) except -1:
+    if launcher.kernel is not None and launcher.kernel.convention is not None and not has_keywords:
+        args = expanded(launcher, PySequence_Fast_ITEMS(args), len(args))
+    return launch(launcher, PySequence_Fast_ITEMS(args), len(args), has_keywords, times)
+
+
+cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:
+    """Launches in the usual case, and returns False, with nothing done, in any other."""
+    cdef Express express
+    cdef Exchange* exchange = <Exchange*>around.torch_exchange
+    cdef CUcontext context = NULL
+    cdef CUstream stream
+    cdef CUresult code
+    cdef Shape* shape = &launcher.shape
+    cdef Recent recent = launcher.kernel.recent
+    if not is_usual(launcher, &recent, count) or around.stream_blocks or (<Device>recent.device).holds:
+        return False
+    cdef Function function = <Function>recent.function  # another thread may close its module
+    recent.api.cuCtxGetCurrent(&context)
+    if context != recent.context or (exchange == NULL and not ambient_exchange(&exchange)):
+        return False
+    express.readers = readers
+    if not (
+        express_pack(&express, recent.slots, args, count, recent.device)
+        and (express.has_arrays or not (around.device_blocks or around.cpu_is_forced))
+        and express_stream(&express, exchange, recent.device, &stream)
+    ):
+        express_release(&express)
+        return False
+    if launcher.replays:
+        try:
+            return replay(launcher, function, stream, express.pointers, 1)
+        finally:
+            express_release(&express)
+    with nogil:
+        code = call_driver(recent.api, recent.handle, shape, stream, express.pointers, 1)
+    express_release(&express)
+    if code != CUDA_SUCCESS:
+        raise function.device.driver.error(code, f"Launching {launcher.kernel.name}")
+    return True
+
+
+cdef bint replay(Launcher launcher, Function function, CUstream stream, void** pointers, long long times) except -1:
+    """Launches through the stream's graph of one node. Returns False, with nothing done, if that cannot be."""
+    cdef KernelBase kernel = launcher.kernel
+    cdef Executable graph = launcher.replayer
+    if <size_t>stream == PER_THREAD_STREAM or not is_known_uncaptured(function.device.api, stream):
+        return False
+    if graph is None or graph.handle == NULL or graph.stream != stream or graph.current.nodes.handle != function.handle:
+        graph = launcher.replayer = replayer(function, kernel.layout, kernel.name, &launcher.shape, stream, pointers)
+    if graph is None or graph.busy or graph.handle == NULL:
+        return False
+    graph.wanted.nodes.shape = launcher.shape
+    gather_parameters(kernel.layout, pointers, graph.wanted.arena)
+    return graph.launch(graph.wanted, stream, times, kernel.name)
+
+
+cdef int check_count(Launcher launcher, Py_ssize_t count) except -1:
+    if launcher.kernel is None:
+        raise ArgumentError("This Launcher has no kernel. Use kernel[grid, block].")
+    if count != launcher.kernel.layout.count:
+        raise refusals.wrong_count(launcher.kernel.name, launcher.kernel.params, count)
+    return 0
+
+
+cdef Function prepare(Launcher launcher, Device device):
+    """The kernel's function on `device`, with the shape checked against it."""
+    cdef Function function = function_on(launcher.kernel, device)
+    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not around.waits_for_each:
+        remember(launcher.kernel, function)
+    if launcher.checked_on != <PyObject*>device:
+        check_on_device(&launcher.shape, function, launcher.kernel.name)
+        launcher.checked_on = <PyObject*>device
+    return function
+
+
+cdef inline void remember(KernelBase kernel, Function function) noexcept:
+    cdef Device device = function.device
+    if device.slot < len(kernel.functions) and kernel.functions[device.slot] is function:
+        kernel.recent = Recent(
+            <PyObject*>function, <PyObject*>device, function.handle, device.context, device.api,
+            kernel.layout.slots, kernel.layout.count,
+        )
+
+
+cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_keywords, long long times) except -1:
+    cdef uint64_t[STACK_WORDS] stack_buffer
+    cdef void* stack_pointers[STACK_PARAMETERS]
+    cdef char* buffer = <char*>stack_buffer
+    cdef void** pointers = stack_pointers
+    cdef Operands operands
+    cdef KernelBase kernel = launcher.kernel
+    cdef Shape* shape = &launcher.shape
+    if has_keywords and kernel is not None:
+        raise ArgumentError(f"{kernel.name} takes its arguments by position. Launch options go to configure().")
+    check_count(launcher, count)
+    if count > STACK_PARAMETERS or kernel.layout.nbytes > 8 * STACK_WORDS:
+        pointers = <void**>PyMem_Malloc(count * sizeof(void*) + kernel.layout.nbytes)
+        if pointers == NULL:
+            raise MemoryError
+        buffer = <char*>(pointers + count)
+    start_operands(&operands, launcher.stream)
+    try:
+        pack_arguments(kernel.layout, args, buffer, pointers, &operands)
+        if times and shape.grid[0] and shape.grid[1] and shape.grid[2]:
+            submit(launcher, pointers, &operands, times)
+    finally:
+        drop_operands(&operands)
+        if pointers != stack_pointers:
+            PyMem_Free(pointers)
+    return 0
+
+
+cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, long long times) except -1:
+    cdef CUcontext saved
+    cdef CUresult code
+    cdef long long burst
+    cdef Queue queue
+    cdef Device device = operands_device(operands)
+    cdef Function function = prepare(launcher, device)
+    enter(device, &saved)
+    try:
+        queue = order_before(operands, device)
+        try:
+            if launcher.stream is not None and not is_known_uncaptured(device.api, queue.handle):
+                give_to_capture(queue, function, 0)  # the module's finalizer looks only at current streams
+            if device.is_reference:
+                lend_operands(operands, device)
+            while True:
+                burst = min(times, <long long>LAUNCHES_PER_SIGNAL_CHECK)
+                if not (launcher.replays and replay(launcher, function, queue.handle, pointers, burst)):
+                    with nogil:
+                        code = call_driver(device.api, function.handle, &launcher.shape, queue.handle, pointers, burst)
+                    if code != CUDA_SUCCESS:
+                        raise device.driver.error(code, f"Launching {launcher.kernel.name}")
+                times -= burst
+                if not times:
+                    break
+                PyErr_CheckSignals()
+        finally:
+            if device.is_reference:
+                lend_operands(NULL, device)
+            if operands.count:
+                order_after(operands, queue)
+        if around.waits_for_each and not queue.capturing():
+            with nogil:
+                code = device.api.cuStreamSynchronize(queue.handle)
+            if code != CUDA_SUCCESS:
+                raise device.driver.error(code, f"Running {launcher.kernel.name}", _remedies.after_waiting(code))
+    finally:
+        leave(device, saved)
+    return 0
+
+
+cdef Launcher specimen = Launcher.__new__(Launcher)
+enable_vectorcall(specimen, &specimen.vectorcall)

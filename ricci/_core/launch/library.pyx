@@ -1,0 +1,240 @@
+"""Code in the driver: a `Library` serves every device, and a `Function` is one kernel on one device."""
+
+cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+
+from ricci._core.memory.allocation cimport borrow
+from ricci._core.device.device cimport Active
+from ricci._core.device.disposal cimport retire_or_give
+from ricci._driver cimport (
+    CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
+    CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+    CU_FUNC_ATTRIBUTE_NUM_REGS,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+    CU_JIT_ERROR_LOG_BUFFER,
+    CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+    CU_STREAM_CAPTURE_MODE_RELAXED,
+    CUDA_ERROR_INVALID_VALUE,
+    CUDA_ERROR_NOT_FOUND,
+    CUDA_SUCCESS,
+    CUdeviceptr,
+    CUresult,
+    abandoned,
+    set_capture_mode,
+)
+
+from ricci.errors import ArgumentError, RicciError
+
+
+@cython.final
+@cython.no_gc
+cdef class Loaded:
+    """A `CUlibrary` that is unloaded when this object is dropped."""
+
+    def __dealloc__(self):
+        if self.handle != NULL and not abandoned():
+            with nogil:
+                mode = set_capture_mode(&self.driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+                self.driver.api.cuLibraryUnload(self.handle)
+                set_capture_mode(&self.driver.api, mode)
+
+
+@cython.final
+@cython.no_gc
+cdef class Library:
+    """Code in use. It stays loaded until the devices that ran it have been waited for."""
+
+    def __cinit__(self, Driver driver not None, bytes image not None):
+        self.devices = set()
+        self.loaded = Loaded.__new__(Loaded)
+        self.loaded.driver = driver
+        self.loaded.image = image
+
+    def __dealloc__(self):
+        if self.loaded is None or abandoned():
+            return
+        for device in self.devices:
+            try:
+                retire_or_give(device, self.loaded, len(self.loaded.image))
+            except RicciError:
+                (<Device>device).retired.append(self.loaded)  # the next call that can raise reports a broken device
+
+    def load(self, str any_kernel):
+        """Loads and compiles the code, without a context."""
+        cdef Loaded loaded = self.loaded
+        cdef const char* image = loaded.image
+        cdef CUlibrary handle = NULL
+        cdef CUresult code
+        loaded.options[0], loaded.values[0] = CU_JIT_ERROR_LOG_BUFFER, loaded.log
+        loaded.options[1], loaded.values[1] = CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, <void*>(LOG_BYTES - 1)
+        with nogil:
+            mode = set_capture_mode(&loaded.driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+            code = loaded.driver.api.cuLibraryLoadData(&handle, image, loaded.options, loaded.values, 2, NULL, NULL, 0)
+            set_capture_mode(&loaded.driver.api, mode)
+        loaded.driver.check(code, "Loading code")
+        loaded.handle = handle
+        self.find(any_kernel)  # the first lookup is what compiles
+
+    @property
+    def log(self):
+        return self.loaded.log.decode("utf-8", "replace")
+
+    cdef CUkernel find(self, str name) except? NULL:
+        cdef CUkernel kernel = NULL
+        cdef CUresult code
+        encoded = name.encode("ascii", "replace")
+        cdef const char* c_name = encoded
+        with nogil:
+            mode = set_capture_mode(&self.loaded.driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+            code = self.loaded.driver.api.cuLibraryGetKernel(&kernel, self.loaded.handle, c_name)
+            set_capture_mode(&self.loaded.driver.api, mode)
+        if code == CUDA_ERROR_NOT_FOUND:
+            return NULL
+        self.loaded.driver.check(code, "Compiling code")
+        return kernel
+
+    def function(self, Device device not None, str name):
+        cdef CUfunction handle = NULL
+        cdef CUresult code
+        cdef CUkernel kernel = self.find(name)
+        if kernel == NULL:
+            raise ArgumentError(f"The code for {device} has no kernel {name}. Compile it for {device.target}.")
+        self.devices.add(device)
+        with Active(device):
+            with nogil:
+                code = device.api.cuKernelGetFunction(&handle, kernel)
+        device.check(code, f"Loading {name} on {device}")
+        return Function(device, <size_t>handle, self)
+
+    def variable(self, Device device not None, str name):
+        """(allocation, bytes) of a `.global` or `.const` variable, or None."""
+        cdef CUdeviceptr address = 0
+        cdef size_t nbytes = 0
+        cdef CUresult code
+        encoded = name.encode("ascii", "replace")
+        cdef const char* c_name = encoded
+        self.devices.add(device)
+        with Active(device):
+            with nogil:
+                code = device.api.cuLibraryGetGlobal(&address, &nbytes, self.loaded.handle, c_name)
+        if code == CUDA_ERROR_NOT_FOUND:
+            return None
+        device.check(code, f"Finding {name}")
+        return borrow(device, address, nbytes, self), nbytes
+
+    def parameter_sizes(self):
+        """Each kernel's parameter sizes by name, from the driver; None before CUDA 12.4."""
+        cdef Driver driver = self.loaded.driver
+        cdef unsigned count = 0
+        cdef const char* name = NULL
+        if "cuKernelGetParamInfo" in driver.missing:
+            return None
+        doing = "Listing kernels"
+        driver.check(driver.api.cuLibraryGetKernelCount(&count, self.loaded.handle), doing)
+        cdef CUkernel* kernels = <CUkernel*>PyMem_Calloc(count + 1, sizeof(CUkernel))
+        if kernels == NULL:
+            raise MemoryError
+        mode = set_capture_mode(&driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            if count:
+                driver.check(driver.api.cuLibraryEnumerateKernels(kernels, count, self.loaded.handle), doing)
+            found = {}
+            for index in range(count):
+                driver.check(driver.api.cuKernelGetName(&name, kernels[index]), doing)
+                found[name.decode("ascii", "replace")] = sizes_of(driver, kernels[index], NULL)
+            return found
+        finally:
+            set_capture_mode(&driver.api, mode)
+            PyMem_Free(kernels)
+
+
+cdef list sizes_of(Driver driver, CUkernel kernel, CUfunction function):
+    cdef size_t offset = 0, size = 0
+    cdef list sizes = []
+    while True:
+        if kernel != NULL:
+            code = driver.api.cuKernelGetParamInfo(kernel, len(sizes), &offset, &size)
+        else:
+            code = driver.api.cuFuncGetParamInfo(function, len(sizes), &offset, &size)
+        if code == CUDA_ERROR_INVALID_VALUE:
+            return sizes
+        driver.check(code, "Reading a kernel's parameters")
+        sizes.append(size)
+
+
+@cython.final
+cdef class Function:
+    """A `CUfunction` with the limits that launches are checked against."""
+
+    def __cinit__(self, Device device not None, size_t handle, keeper):
+        self.device = device
+        self.handle = <CUfunction>handle
+        self.keeper = keeper
+        with Active(device):
+            self.max_threads = self.read(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+            self.registers = self.read(CU_FUNC_ATTRIBUTE_NUM_REGS)
+            self.static_shared = self.read(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+            self.local_bytes = self.read(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)
+            if device.attribute("cluster_launch"):
+                self.cluster[0] = self.read(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH)
+                self.cluster[1] = max(self.read(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT), 1)
+                self.cluster[2] = max(self.read(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH), 1)
+                self.clustered = self.cluster[0] or self.read(CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET)
+
+    @property
+    def name(self):
+        """None before CUDA 12.3."""
+        cdef const char* name = NULL
+        if self.device.api.cuFuncGetName(&name, self.handle) != CUDA_SUCCESS or name == NULL:
+            return None
+        return name.decode("ascii", "replace")
+
+    def parameter_sizes(self):
+        """None before CUDA 12.4."""
+        if "cuFuncGetParamInfo" in self.device.driver.missing:
+            return None
+        with Active(self.device):
+            return sizes_of(self.device.driver, NULL, self.handle)
+
+    cdef int read(self, CUfunction_attribute attribute) except -1:
+        cdef int value = 0
+        with nogil:
+            code = self.device.api.cuFuncGetAttribute(&value, attribute, self.handle)
+        self.device.check(code, "Querying a kernel")
+        return max(value, 0)
+
+    cdef int allow_shared(self, unsigned nbytes, str name) except -1:
+        """Opts into `nbytes` of dynamic shared memory."""
+        if nbytes <= self.shared_allowed:
+            return 0
+        cdef Device device = self.device
+        cdef int usual = max(device.attribute("max_shared_memory_per_block") - self.static_shared, 0)
+        cdef int most = max(device.attribute("max_shared_memory_per_block_optin") - self.static_shared, usual)
+        if nbytes > <unsigned>most:
+            raise ArgumentError(
+                f"{name}: shared={nbytes:,} is too much. Beside its {self.static_shared:,} static bytes, "
+                f"{device} leaves a block {most:,}. Ask for that or less."
+            )
+        if nbytes > <unsigned>usual:
+            # Always the maximum, so that two users of one function cannot lower each other's limit.
+            with Active(device):
+                with nogil:
+                    code = device.api.cuFuncSetAttribute(
+                        self.handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+            device.check(code, f"Raising the shared memory limit of {name}")
+        self.shared_allowed = most if nbytes > <unsigned>usual else usual
+        return 0
+
+    cdef int resident_blocks(self, unsigned threads, unsigned shared) except -1:
+        cdef int blocks = 0
+        with Active(self.device):
+            with nogil:
+                code = self.device.api.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                    &blocks, self.handle, threads, shared)
+        self.device.check(code, "Computing occupancy")
+        return blocks

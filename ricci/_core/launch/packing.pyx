@@ -1,0 +1,281 @@
+"""Checks Python values against parameter types, and writes their bytes."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_FULL_RO, PyBuffer_Release, PyBuffer_ToContiguous, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING
+from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from libc.math cimport isinf
+from libc.stdint cimport UINT64_MAX
+from libc.string cimport memcpy
+
+from ricci._core.memory.operands cimport add_operand, drop_operands, require_device, start_operands
+from ricci._core.launch.scalars cimport store_float
+from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
+from ricci._core.memory.views cimport (
+    FORM_BYTES,
+    FORM_NUMPY_SCALAR,
+    FORM_OTHER,
+    FORM_STRIDED,
+    Reader,
+    Strided,
+    View,
+    find_reader,
+    read_array,
+)
+
+from ricci._core.launch import refusals
+
+KINDS = {"integer": INTEGER, "word": WORD, "pointer": POINTER, "float": FLOAT, "sized": SIZED, "bytes": BYTES}
+
+
+@cython.final
+cdef class Layout:
+    """Parameter types as a C array, made once. `labels` start the error messages."""
+
+    def __cinit__(self, params, labels, offsets, Py_ssize_t nbytes):
+        cdef Slot* slot
+        self.labels = tuple(labels)
+        self.nbytes = nbytes
+        self.slots = <Slot*>PyMem_Calloc(len(self.labels) + 1, sizeof(Slot))
+        if self.slots == NULL:
+            raise MemoryError
+        for param, label, offset in zip(params, self.labels, offsets):
+            slot = &self.slots[self.count]
+            slot.kind = KINDS[param._kind]
+            slot.size = param.size
+            slot.offset = offset
+            slot.label, slot.layout = <PyObject*>label, <PyObject*>self
+            slot.lowest, slot.highest = param._range
+            slot.misalignment = param._alignment - 1
+            slot.exponent_bits = 8 if param.dtype == "bfloat16" else 5
+            slot.dtype = param._code
+            slot.written = param._written
+            slot.may_be_strided = param._strided
+            self.count += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.slots)
+
+
+@cython.final
+cdef class Struct:
+    """A C struct from `ricci.pack`. Its scalars are fixed; its arrays are read again at each launch."""
+
+    def __cinit__(self, Layout layout not None, tuple values not None, int alignment, str signature):
+        cdef Operands operands
+        cdef Slot* slot
+        cdef Struct inner
+        cdef Py_ssize_t index
+        cdef bytearray data = bytearray(layout.nbytes)
+        self.arrays = []
+        self.alignment = alignment
+        self.signature = signature
+        start_operands(&operands, None)
+        try:
+            for index in range(layout.count):
+                slot, value = &layout.slots[index], values[index]
+                pack_value(slot, value, <char*>data + slot.offset, &operands)
+                if type(value) is Struct:
+                    inner = <Struct>value
+                    if slot.offset % inner.alignment:
+                        raise refusals.misplaced_struct(<str>slot.label, slot.offset, inner.alignment)
+                    self.alignment = max(self.alignment, inner.alignment)
+                    self.arrays += [(home, at, slot.offset + offset, array) for home, at, offset, array in inner.arrays]
+                elif type(value) is TensorMap or (slot.kind == POINTER and is_array(value)):
+                    self.arrays.append((layout, index, slot.offset, value))
+        finally:
+            drop_operands(&operands)
+        self.data = bytes(data) + bytes(-len(data) % self.alignment)
+
+    def __bytes__(self):
+        return self.data
+
+    def __repr__(self):
+        return f"<ricci.pack({self.signature!r}), {len(self.data)} bytes>"
+
+
+cdef bint is_array(object value) except -1:
+    cdef Reader reader
+    find_reader(value, &reader)
+    return reader.form < FORM_OTHER
+
+
+cdef int pack_arguments(
+    Layout layout, PyObject** values, char* buffer, void** pointers, Operands* operands
+) except -1:
+    cdef Py_ssize_t index
+    cdef Slot* slot
+    for index in range(layout.count):
+        slot = &layout.slots[index]
+        pointers[index] = buffer + slot.offset
+        pack_value(slot, <object>values[index], buffer + slot.offset, operands)
+    return 0
+
+
+cdef inline int pack_value(Slot* slot, object value, char* target, Operands* operands) except -1:
+    if PyLong_CheckExact(value) and slot.kind <= POINTER:
+        return pack_integer(slot, value, target)
+    if PyFloat_CheckExact(value) and slot.kind == FLOAT:
+        return pack_double(slot, PyFloat_AS_DOUBLE(value), value, target)
+    return pack_object(slot, value, target, operands)
+
+
+cdef int pack_object(Slot* slot, object value, char* target, Operands* operands) except -1:
+    cdef Reader reader
+    cdef bint takes_arrays = slot.kind == POINTER or slot.kind == WORD or (slot.kind == SIZED and slot.size == 8)
+    if value is None and takes_arrays:
+        store_bits(0, 8, target)
+        return 0
+    if type(value) is Struct and slot.kind >= SIZED:
+        return pack_struct(slot, <Struct>value, target, operands)
+    if type(value) is TensorMap:
+        return pack_tensor_map(slot, <TensorMap>value, target, operands)
+    find_reader(value, &reader)
+    if reader.form < FORM_OTHER:
+        if takes_arrays:
+            return pack_array(slot, value, &reader, target, operands)
+    elif slot.kind >= SIZED:
+        if reader.form == FORM_NUMPY_SCALAR and not value.dtype.hasobject:
+            return pack_bytes(slot, value.tobytes(), value, target)
+        if reader.form == FORM_BYTES:
+            return pack_bytes(slot, value, value, target)
+    elif slot.kind == FLOAT:
+        if isinstance(value, (int, float)) or (reader.form == FORM_NUMPY_SCALAR and is_real(value)):
+            return pack_real(slot, value, target)
+    elif isinstance(value, bool) or (reader.form == FORM_NUMPY_SCALAR and value.dtype.kind == "b"):
+        if slot.kind != POINTER:
+            return pack_integer(slot, 1 if value else 0, target)
+    elif PyIndex_Check(value):
+        return pack_integer(slot, PyNumber_Index(value), target)
+    raise refusals.wrong_type(<str>slot.label, kind_name(slot), slot.size, value, reader.form < FORM_OTHER)
+
+
+cdef str kind_name(Slot* slot):
+    return list(KINDS)[slot.kind]
+
+
+cdef inline void store_bits(uint64_t bits, int size, char* target) noexcept:
+    if size == 8:
+        memcpy(target, &bits, 8)
+    elif size == 4:
+        memcpy(target, &bits, 4)
+    else:
+        memcpy(target, &bits, size)
+
+
+cdef inline int pack_integer(Slot* slot, object value, char* target) except -1:
+    cdef int overflow = 0
+    cdef int64_t small = PyLong_AsLongLongAndOverflow(value, &overflow)
+    cdef uint64_t bits = small
+    if overflow > 0 and slot.highest == UINT64_MAX and value.bit_length() == 64:
+        bits = value
+    elif overflow or small < slot.lowest or (small > 0 and bits > slot.highest):
+        raise refusals.out_of_range(<str>slot.label, value, slot.lowest, slot.highest)
+    if bits & slot.misalignment and slot.kind == INTEGER:
+        raise refusals.not_divisible(<str>slot.label, value, slot.misalignment + 1)
+    if bits & slot.misalignment and slot.kind == POINTER:
+        raise refusals.misaligned(<str>slot.label, bits, slot.misalignment + 1)
+    store_bits(bits, slot.size, target)
+    return 0
+
+
+cdef inline int pack_double(Slot* slot, double number, object value, char* target) except -1:
+    if not store_float(number, slot.size, slot.exponent_bits, target):
+        raise refusals.overflows(<str>slot.label, value)
+    return 0
+
+
+cdef bint is_real(object scalar) except -1:
+    # The scalars of ml_dtypes have no kind of their own.
+    return scalar.dtype.kind in "biuf" or scalar.dtype.name.startswith(("bfloat", "float"))
+
+
+cdef double wide_integer(Slot* slot, object value) except? -1:
+    """An integer of over 53 bits as a double, in such a way that narrowing it rounds only once."""
+    excess = value.bit_length() - 53
+    magnitude = abs(value)
+    if slot.size < 8 and magnitude & ((1 << excess) - 1):
+        magnitude = (magnitude >> excess | 1) << excess
+    try:
+        return float(magnitude if value > 0 else -magnitude)
+    except OverflowError:
+        raise refusals.overflows(<str>slot.label, value) from None
+
+
+cdef int pack_real(Slot* slot, object value, char* target) except -1:
+    cdef double number
+    if PyIndex_Check(value):
+        value = PyNumber_Index(value)
+        if value.bit_length() > 53:
+            return pack_double(slot, wide_integer(slot, value), value, target)
+    number = float(value)
+    if isinf(number) and value != number:  # a long double
+        raise refusals.overflows(<str>slot.label, value)
+    return pack_double(slot, number, value, target)
+
+
+cdef int pack_bytes(Slot* slot, object source, object value, char* target) except -1:
+    cdef Py_buffer buffer
+    PyObject_GetBuffer(source, &buffer, PyBUF_FULL_RO)
+    try:
+        if buffer.len != slot.size:
+            raise refusals.wrong_size(<str>slot.label, slot.size, value, buffer.len)
+        if isinstance(source, memoryview):
+            PyBuffer_ToContiguous(target, &buffer, buffer.len, b"C")
+        else:
+            memcpy(target, buffer.buf, buffer.len)
+    finally:
+        PyBuffer_Release(&buffer)
+    return 0
+
+
+cdef int pack_struct(Slot* slot, Struct value, char* target, Operands* operands) except -1:
+    cdef tuple field
+    if len(value.data) != slot.size:
+        raise refusals.wrong_size(<str>slot.label, slot.size, value, len(value.data))
+    memcpy(target, PyBytes_AS_STRING(value.data), slot.size)
+    for field in value.arrays:
+        pack_object(
+            &(<Layout>field[0]).slots[<Py_ssize_t>field[1]], field[3], target + <Py_ssize_t>field[2], operands)
+    return 0
+
+
+cdef int pack_tensor_map(Slot* slot, TensorMap value, char* target, Operands* operands) except -1:
+    cdef Reader reader
+    cdef View view
+    if slot.kind < SIZED or slot.size != MAP_BYTES:
+        raise refusals.misplaced_map(<str>slot.label)
+    memcpy(target, value.data, MAP_BYTES)
+    if value.device.is_reference:  # whose encoding is its own
+        require_device(operands, <PyObject*>value.device, <str>slot.label)
+    if value.array is None:
+        return 0
+    find_reader(value.array, &reader)
+    keeper = read_array(value.array, &reader, &view, <object>operands.stream, <str>slot.label)
+    if view.address != value.array_address or view.empty:
+        raise refusals.stale_map(<str>slot.label)
+    return add_operand(operands, &view, keeper, NULL, <str>slot.label)
+
+
+cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* target, Operands* operands) except -1:
+    cdef View view
+    cdef bint may_be_strided = reader.form == FORM_STRIDED
+    if may_be_strided:
+        array = (<Strided>array).array
+        find_reader(array, reader)
+    keeper = read_array(array, reader, &view, <object>operands.stream, <str>slot.label)
+    if slot.dtype and view.dtype != slot.dtype:
+        raise refusals.wrong_dtype(<str>slot.label, slot.dtype, view.dtype, array)
+    if not (view.contiguous or may_be_strided or slot.may_be_strided):
+        shape = [view.shape[axis] for axis in range(view.ndim)]
+        strides = [view.strides[axis] for axis in range(view.ndim)]
+        raise refusals.not_contiguous(<str>slot.label, array, shape, strides)
+    if view.address & slot.misalignment and not view.empty:
+        raise refusals.misaligned(<str>slot.label, view.address, slot.misalignment + 1)
+    if view.readonly and slot.written and not view.empty:
+        raise refusals.read_only(<str>slot.label, array)
+    store_bits(view.address, 8, target)
+    return add_operand(operands, &view, keeper, target, <str>slot.label)

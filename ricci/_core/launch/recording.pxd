@@ -1,0 +1,50 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from ricci._core.device.device cimport Device
+from ricci._core.memory.dlpack cimport Exchange
+from ricci._core.launch.executable cimport Executable
+from ricci._core.memory.operands cimport Operands
+from ricci._core.launch.packing cimport Slot
+from ricci._core.launch.sequence cimport Sequence
+
+
+# One place where an array went into a recording's parameters. `Recording.owners` keeps the objects alive.
+cdef struct Use:
+    Slot* slot
+    size_t offset  # in the arena
+    PyObject* value  # as it was passed: an array, a `Strided` or a `TensorMap`
+    PyObject* array
+    PyObject* allocation  # of an `Array`, which may since have been closed; NULL for another library's
+    uint64_t address
+    bint is_repeat  # an earlier use has the same array at the same address
+
+
+cdef enum:
+    USE_HASH_BITS = 6
+
+
+@cython.final
+cdef class Recording:
+    cdef Sequence sequence
+    cdef Use* uses
+    cdef Py_ssize_t count, capacity
+    cdef unsigned[1 << USE_HASH_BITS] latest_uses  # guesses at where a value was first used, by a hash of its id
+    cdef list owners
+    cdef object stream  # the one that its launchers were configured with
+    cdef bint is_usual  # all its arrays are `Array`s, or tensors on a GPU with the one table `exchange`
+    cdef Exchange* exchange
+    cdef dict forms  # once frozen: the shape, strides, dtype and span of each array, by its id
+    cdef Py_ssize_t distinct  # the uses before this one name every array
+
+    cdef int make_room(self) except -1
+    cdef Use* new_use(self) except NULL
+    cdef int note_value(self, Slot* slot, size_t offset, object value) except -1
+    cdef int note_array(self, Slot* slot, size_t offset, object value) except -1
+    cdef Recording copy(self)
+    cdef int carry_over(self, Recording other, Use* use) except -1
+    cdef int freeze(self) except -1
+    cdef int read_arrays(self, Operands* operands, list spans) except -1
+    cdef int run(self, object stream, Executable frozen, bint is_stale) except -1
+    cdef int order_and_run(self, object stream, Executable frozen, bint is_stale) except -1

@@ -1,0 +1,1 @@
+"""Arrays: Ricci's own, other libraries', and the ordering of work on them."""

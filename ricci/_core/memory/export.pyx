@@ -1,0 +1,111 @@
+"""Hands an `Array` to other libraries without a copy."""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+
+from ricci._core.memory.allocation cimport Allocation, ArrayBase
+from ricci._core.memory.dlpack cimport (
+    DL_COPIED,
+    DL_CPU,
+    DL_CUDA,
+    DLManagedTensor,
+    DLManagedTensorVersioned,
+    DLTensor,
+)
+from ricci._driver cimport abandoned
+from ricci._core.device.queue cimport LEGACY_STREAM, Queue, borrowed_queue, canonical, same_queue
+from ricci._core.device.stream cimport current_queue
+
+
+cdef extern from "Python.h":
+    int Py_IsInitialized() nogil
+
+
+cdef struct Export:  # followed by the shape and the strides
+    DLManagedTensorVersioned versioned
+    DLManagedTensor legacy
+
+
+cdef Allocation share(ArrayBase array):
+    cdef Allocation allocation = array.open_allocation()
+    allocation.exported = True
+    return allocation
+
+
+def for_host(ArrayBase array not None):
+    """(address, keeper) for the CPU to use in place, once Ricci's work on the array is over."""
+    allocation = share(array)
+    if allocation.last is not None and not (allocation.last.durable and allocation.last.capturing()):
+        allocation.last.drain()
+    return array.host_address(), allocation
+
+
+def for_current_stream(ArrayBase array not None):
+    """Makes the array ready on the current stream, and returns that stream's handle."""
+    cdef Queue queue = current_queue(None, array.device)
+    array.promised = share(array)
+    array.promised.move_to(queue)
+    return <size_t>queue.handle or LEGACY_STREAM
+
+
+def for_stream(ArrayBase array not None, size_t handle):
+    """Makes the array ready on a consumer's stream."""
+    cdef Queue queue = borrowed_queue(array.device, canonical(handle), False)
+    cdef Queue last = share(array).last
+    if last is not None and not same_queue(last, queue):
+        queue.wait_for(last)
+
+
+def device_of(ArrayBase array not None):
+    # Pinned memory counts as the CPU's, because PyTorch takes no other host type.
+    if array._on_host:
+        return DL_CPU, 0
+    return DL_CUDA, array.device.index
+
+
+def capsule(ArrayBase array not None, bint versioned, bint copied):
+    cdef int ndim = len(array.shape), axis
+    cdef DLTensor tensor
+    cdef int64_t stride = 1
+    allocation = share(array)
+    tensor.device_type, tensor.device_id = device_of(array)
+    tensor.data = <void*>array.host_address()
+    tensor.ndim, tensor.dtype, tensor.byte_offset = ndim, array.code, 0
+    cdef Export* export = <Export*>calloc(1, sizeof(Export) + 2 * ndim * sizeof(int64_t))
+    if export == NULL:
+        raise MemoryError
+    tensor.shape = <int64_t*>(export + 1)
+    tensor.strides = tensor.shape + ndim
+    for axis in reversed(range(ndim)):
+        tensor.shape[axis], tensor.strides[axis] = array.shape[axis], stride
+        stride *= max(tensor.shape[axis], 1)
+    export.versioned.major, export.versioned.minor = 1, 1
+    export.versioned.flags = DL_COPIED if copied else 0
+    export.versioned.tensor = export.legacy.tensor = tensor
+    export.versioned.manager, export.legacy.manager = <void*>allocation, export
+    export.versioned.deleter, export.legacy.deleter = delete_versioned, delete_legacy
+    Py_INCREF(allocation)
+    if versioned:
+        return PyCapsule_New(&export.versioned, "dltensor_versioned", drop_unused)
+    return PyCapsule_New(&export.legacy, "dltensor", drop_unused)
+
+
+cdef void delete_versioned(DLManagedTensorVersioned* managed) noexcept nogil:
+    # A consumer's own thread may call this while the interpreter shuts down.
+    if Py_IsInitialized() and not abandoned():
+        with gil:
+            Py_DECREF(<object>managed.manager)
+    free(managed)
+
+
+cdef void delete_legacy(DLManagedTensor* managed) noexcept nogil:
+    delete_versioned(<DLManagedTensorVersioned*>managed.manager)
+
+
+cdef void drop_unused(object capsule) noexcept:
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        delete_versioned(<DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned"))
+    elif PyCapsule_IsValid(capsule, "dltensor"):
+        delete_legacy(<DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor"))

@@ -1,0 +1,157 @@
+"""A quicker stand-in for PyTorch's DLPack exchange table.
+
+PyTorch's own table copies the C++ tensor, and that one reference count costs more than all the reading.
+This one reads plain tensors through the getters of PyTorch's stable C interface instead. It learns each
+dtype and device type from the real table, checks that the two agree, and hands over anything else.
+"""
+
+import sys
+
+from cpython.exc cimport PyErr_Clear
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport int32_t, int64_t, uint32_t
+
+from ricci._core.memory.dlpack cimport DLTensor
+
+# `tensor` is the address of an at::Tensor, which is one pointer. Zero means success.
+ctypedef int32_t (*Getter)(void* tensor, void* answer) noexcept
+
+cdef enum:
+    LAYOUT, DEVICE_TYPE, DEVICE_INDEX, DTYPE, DIM, SIZES, STRIDES, DATA_PTR, STORAGE_OFFSET, GETTERS
+
+cdef enum:
+    STRIDED = 0
+    DEVICE_TYPES = 2  # PyTorch's numbers for the CPU and CUDA
+    SCALAR_TYPES = 64
+    OFFSET_BITS = 44  # no view starts further into its storage
+
+
+cdef struct Lesson:
+    int32_t device_type  # 0 until learnt
+    uint32_t dtype
+
+
+cdef Exchange own
+cdef Exchange* real = NULL
+cdef bint usable = False
+cdef Getter[GETTERS] getters
+cdef Lesson[DEVICE_TYPES][SCALAR_TYPES] lessons
+cdef void* plain_types[2]
+cdef size_t tensor_offset = 0
+
+
+cdef Exchange* quickest(Exchange* table) except NULL:
+    """The stand-in if `table` is PyTorch's, and otherwise `table`."""
+    global real, own, usable
+    if real == NULL:
+        torch = sys.modules.get("torch")
+        capsule = getattr(getattr(torch, "Tensor", None), "__dlpack_c_exchange_api__", None)
+        if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+            return table
+        if PyCapsule_GetPointer(capsule, "dlpack_exchange_api") != <void*>table:
+            return table
+        own = table[0]
+        own.view = view
+        plain_types[0], plain_types[1] = <void*>torch.Tensor, <void*>torch.nn.Parameter
+        usable = find_getters()
+        real = table
+    return &own if usable and table == real else table
+
+
+cdef uint64_t address_of(Exchange* table, PyObject* value) noexcept:
+    """Where an array that `table` has read before is now; 0 if it can no longer be read."""
+    cdef DLTensor tensor
+    if table == &own and tensor_offset and is_plain(value):
+        return 0 if getters[DATA_PTR](<char*>value + tensor_offset, &tensor.data) else <uint64_t>tensor.data
+    if table.view(value, &tensor) != 0:
+        PyErr_Clear()
+        return 0
+    return <uint64_t>tensor.data + tensor.byte_offset
+
+
+cdef inline bint is_plain(PyObject* value) noexcept:
+    return <void*>value.ob_type == plain_types[0] or <void*>value.ob_type == plain_types[1]
+
+
+cdef bint find_getters() except -1:
+    import ctypes
+    import os
+
+    names = ("layout", "device_type", "device_index", "dtype", "dim", "sizes", "strides", "data_ptr", "storage_offset")
+    try:
+        library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
+        for index, name in enumerate(names):
+            getters[index] = <Getter><size_t>ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return False
+    return True
+
+
+cdef int view(PyObject* value, DLTensor* tensor) noexcept:
+    cdef int64_t offset = 0
+    if read(value, tensor) != 0:
+        return -1
+    # A view of freed storage has its offset added to a null pointer.
+    cdef uint64_t address = <uint64_t>tensor.data + tensor.byte_offset
+    if not address >> OFFSET_BITS and tensor_offset:
+        getters[STORAGE_OFFSET](<char*>value + tensor_offset, &offset)
+        if address == <uint64_t>offset * ((tensor.dtype >> 8 & 0xFF) * (tensor.dtype >> 16) >> 3):
+            tensor.data = NULL
+    return 0
+
+
+cdef inline int read(PyObject* value, DLTensor* tensor) noexcept:
+    cdef int32_t layout = -1, device_type = -1, dtype = -1
+    cdef int64_t ndim = 0
+    cdef void* handle = <char*>value + tensor_offset
+    if not tensor_offset:
+        if real.view(value, tensor) != 0:
+            return -1
+        locate_tensor(<object>value)
+        return 0
+    if not is_plain(value):
+        return real.view(value, tensor)
+    if (
+        getters[LAYOUT](handle, &layout) or layout != STRIDED
+        or getters[DEVICE_TYPE](handle, &device_type) or not 0 <= device_type < DEVICE_TYPES
+        or getters[DTYPE](handle, &dtype) or not 0 <= dtype < SCALAR_TYPES
+        or getters[DATA_PTR](handle, &tensor.data)
+        or getters[SIZES](handle, &tensor.shape)
+        or getters[STRIDES](handle, &tensor.strides)
+        or getters[DIM](handle, &ndim)
+        or getters[DEVICE_INDEX](handle, &tensor.device_id)
+    ):
+        return real.view(value, tensor)
+    cdef Lesson* lesson = &lessons[device_type][dtype]
+    tensor.ndim, tensor.byte_offset, tensor.device_id = ndim, 0, max(tensor.device_id, 0)
+    tensor.device_type, tensor.dtype = lesson.device_type, lesson.dtype
+    return 0 if lesson.device_type else learn(value, tensor, lesson)
+
+
+cdef int learn(PyObject* value, DLTensor* tensor, Lesson* lesson) noexcept:
+    cdef DLTensor ours = tensor[0]
+    if real.view(value, tensor) != 0:
+        return -1
+    if (
+        ours.data == <void*>(<char*>tensor.data + tensor.byte_offset)
+        and ours.ndim == tensor.ndim
+        and ours.shape == tensor.shape
+        and ours.strides == tensor.strides
+        and ours.device_id == tensor.device_id
+    ):
+        lesson.device_type, lesson.dtype = tensor.device_type, tensor.dtype
+    return 0
+
+
+cdef void locate_tensor(object value) noexcept:
+    """Finds the C++ tensor in the Python object, by the address that it reports."""
+    global tensor_offset, usable
+    cdef Py_ssize_t word
+    try:
+        for word in range(2, min(type(value).__basicsize__ // 8, 4)):
+            if (<size_t*><void*>value)[word] == value._cdata:
+                tensor_offset = word * 8
+                return
+    except Exception:
+        pass
+    own.view, usable = real.view, False

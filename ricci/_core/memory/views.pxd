@@ -1,0 +1,78 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from ricci._core.memory.allocation cimport MAX_DIMS
+from ricci._core.memory.dlpack cimport Exchange
+from ricci._driver cimport CUstream
+
+
+cdef enum Form:  # what a Python type is to Ricci; the array forms come first
+    FORM_ARRAY
+    FORM_EXCHANGE
+    FORM_OLD_TORCH
+    FORM_CUDA_INTERFACE
+    FORM_HOST_INTERFACE
+    FORM_DLPACK
+    FORM_STRIDED
+    FORM_OTHER
+    FORM_NUMPY_SCALAR
+    FORM_BYTES
+
+
+cdef enum:
+    KNOWN_TYPES = 64
+    # PyTorch adds a view's offset to the null pointer of freed storage. Real GPU addresses are higher.
+    LOW_ADDRESS_BITS = 33
+
+
+cdef struct Reader:
+    void* kind
+    Form form
+    Exchange* exchange
+
+
+cdef struct Readers:
+    Reader[KNOWN_TYPES] entries
+
+
+cdef inline Reader* known_reader(Readers* readers, PyObject* value) noexcept:
+    cdef int index
+    for index in range(KNOWN_TYPES):
+        if readers.entries[index].kind == <void*>value.ob_type:
+            return &readers.entries[index]
+    return NULL
+
+
+cdef enum Origin:  # how work on an array is ordered; bits, so that a launch can note all it has seen
+    OWN = 1  # an Array, which remembers its last stream
+    FRAMEWORK = 2  # on the current stream of `exchange`, or of PyTorch if that is NULL
+    ANNOUNCED = 4  # on `stream`
+    READY = 8  # ready on `stream`, but its owner reuses the memory without regard to any stream
+    UNORDERED = 16  # ready now, and reused likewise
+    HOST = 32
+
+
+cdef struct View:
+    uint64_t address
+    int64_t low, high  # the bytes it spans, from `address`
+    uint32_t dtype
+    int64_t itemsize
+    bint contiguous, empty, readonly
+    Origin origin
+    PyObject* device  # NULL for host memory
+    CUstream stream
+    Exchange* exchange
+    int ndim  # shape and strides are not filled in for an Array
+    int64_t[MAX_DIMS] shape
+    int64_t[MAX_DIMS] strides  # in bytes
+
+
+@cython.final
+cdef class Strided:
+    cdef readonly object array
+
+
+cdef Readers* all_readers() noexcept
+cdef int find_reader(object value, Reader* reader) except -1
+cdef object read_array(object value, Reader* reader, View* view, object stream, str label)

@@ -1,0 +1,347 @@
+"""Reads anyone's array into a `View`, with a reader chosen once per Python type."""
+
+import sys
+
+cimport cython
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport INT64_MAX
+
+from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.device.device cimport Device, gpu
+from ricci._core.memory.dlpack cimport (
+    DL_COMPLEX,
+    DL_COPIED,
+    DL_CPU,
+    DL_CUDA,
+    DL_CUDA_HOST,
+    DL_CUDA_MANAGED,
+    DL_FLOAT,
+    DL_READ_ONLY,
+    DLManagedTensor,
+    DLManagedTensorVersioned,
+    DLTensor,
+    raise_pending,
+)
+from ricci._driver cimport (
+    CU_MEMORYTYPE_HOST,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CUpointer_attribute,
+)
+from ricci._core.device.queue cimport LEGACY_STREAM, canonical, exchange_table
+from ricci._core.device.stream cimport current_queue
+
+from ricci._core.memory import interfaces
+from ricci._wording import describe, type_name
+from ricci.errors import ArgumentError, RicciError
+
+cdef Readers readers
+cdef list kept_types = [None] * KNOWN_TYPES  # so that no address in `readers` is reused
+cdef int next_entry = 0
+
+
+cdef Readers* all_readers() noexcept:
+    return &readers
+
+
+@cython.final
+cdef class Strided:
+    """An array that may be passed without being contiguous."""
+
+    def __repr__(self):
+        return f"ricci.strided(<{type_name(self.array)}>)"
+
+
+def strided(array):
+    """Allows a view that is not C-contiguous. The kernel gets the address of its first element."""
+    cdef Reader reader
+    find_reader(array, &reader)
+    if reader.form == FORM_STRIDED:
+        return array
+    if reader.form >= FORM_OTHER:
+        raise ArgumentError(f"ricci.strided takes an array; got {describe(array)}.")
+    cdef Strided wrapper = Strided.__new__(Strided)
+    wrapper.array = array
+    return wrapper
+
+
+cdef int find_reader(object value, Reader* reader) except -1:
+    global next_entry
+    cdef int index
+    cdef Reader* known = known_reader(&readers, <PyObject*>value)
+    if known != NULL:
+        reader[0] = known[0]
+    else:
+        choose_reader(type(value), reader)
+        index = next_entry
+        next_entry = (next_entry + 1) % KNOWN_TYPES
+        readers.entries[index] = reader[0]
+        kept_types[index] = type(value)
+    if reader.form == FORM_OTHER and not isinstance(value, (int, float)):
+        reader.form = protocol_of(value)  # set on the instance, perhaps
+    return 0
+
+
+cdef int choose_reader(object kind, Reader* reader) except -1:
+    reader.kind = <void*>kind
+    reader.exchange = exchange_table(kind)
+    if issubclass(kind, ArrayBase):
+        reader.form = FORM_ARRAY
+    elif kind is Strided:
+        reader.form = FORM_STRIDED
+    elif reader.exchange != NULL:
+        reader.form = FORM_EXCHANGE
+    elif derives_from(kind, "torch", "Tensor"):
+        reader.form = FORM_OLD_TORCH
+    elif derives_from(kind, "numpy", "generic"):
+        reader.form = FORM_NUMPY_SCALAR
+    elif issubclass(kind, (bytes, bytearray, memoryview)) or interfaces.is_ctypes_value(kind):
+        reader.form = FORM_BYTES
+    else:
+        reader.form = protocol_of(kind)
+    return 0
+
+
+cdef bint derives_from(object kind, str module, str name) except -1:
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+cdef Form protocol_of(object thing) except *:
+    if hasattr(thing, "__cuda_array_interface__"):
+        return FORM_CUDA_INTERFACE
+    if hasattr(thing, "__array_interface__"):
+        return FORM_HOST_INTERFACE
+    return FORM_DLPACK if hasattr(thing, "__dlpack__") else FORM_OTHER
+
+
+cdef object read_array(object value, Reader* reader, View* view, object stream, str label):
+    """Fills `view`, and returns the object that keeps the memory alive.
+
+    `stream` is the user's choice, which a DLPack producer is told about.
+    """
+    cdef DLTensor tensor
+    view.exchange = reader.exchange
+    view.readonly = False
+    view.stream = NULL
+    if reader.form == FORM_ARRAY:
+        return read_own(<ArrayBase>value, view, label)
+    if reader.form == FORM_EXCHANGE and reader.exchange.view(<PyObject*>value, &tensor) == 0:
+        read_tensor(&tensor, view, FRAMEWORK, value, label)
+        check_torch_view(value, view, label)
+        return value
+    try:
+        if reader.form == FORM_EXCHANGE:
+            raise_pending()
+            raise BufferError("its DLPack table failed")
+        return read_slowly(value, reader.form, view, stream, label)
+    except (RicciError, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise ArgumentError(
+            f"{label}: cannot read this {type_name(value)}: {reason}. Pass a plain, dense array."
+        ) from error
+
+
+cdef object read_own(ArrayBase array, View* view, str label):
+    if array.allocation is None:
+        raise ArgumentError(f"{label}: this Array is closed. Pass a live one.")
+    view.address = array.address
+    view.low, view.high = 0, array.nbytes
+    view.dtype = array.code
+    view.itemsize = array.itemsize
+    view.contiguous = True
+    view.empty = array.nbytes == 0
+    view.origin = OWN
+    view.device = <PyObject*>array.device
+    return array.allocation
+
+
+cdef object read_slowly(object value, Form form, View* view, object stream, str label):
+    if form == FORM_OLD_TORCH:
+        keeper = read_capsule(sys.modules["torch"].utils.dlpack.to_dlpack(value.detach()), view, value, label)
+        if view.origin != HOST:
+            view.origin = FRAMEWORK
+        check_torch_view(value, view, label)
+        return keeper
+    if form == FORM_HOST_INTERFACE:
+        read_interface(interfaces.read(value, value.__array_interface__), view, value, label)
+        return value
+    if form == FORM_CUDA_INTERFACE:
+        try:
+            interface = value.__cuda_array_interface__
+        except Exception:
+            # Libraries withhold it for dtypes that it cannot spell, and for arrays on the CPU.
+            if not hasattr(value, "__dlpack__"):
+                raise
+        else:
+            described = interfaces.read(value, interface)
+            read_interface(described, view, value, label)
+            locate(view, described.stream, value, label)
+            return value
+    return read_dlpack(value, view, stream, label)
+
+
+cdef int read_interface(object described, View* view, object value, str label) except -1:
+    view.address = described.address
+    view.readonly = described.readonly
+    view.dtype = described.code
+    view.itemsize = described.itemsize
+    view.origin = HOST
+    view.device = NULL
+    view.ndim = len(described.shape)
+    if view.ndim > MAX_DIMS:
+        raise ValueError(f"it has {view.ndim} dimensions")
+    for axis in range(view.ndim):
+        view.shape[axis] = described.shape[axis]
+        if described.strides is not None:
+            view.strides[axis] = described.strides[axis]
+    return measure(view, described.strides is not None, value, label)
+
+
+cdef int locate(View* view, object stream, object value, str label) except -1:
+    """Asks the driver where the memory is, which the CUDA array interface does not say."""
+    cdef CUpointer_attribute[2] attributes = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    cdef int memory_type = 0, index = 0
+    cdef void* answers[2]
+    answers[0], answers[1] = &memory_type, &index
+    if view.empty:
+        return 0
+    cdef Device first = gpu(0)
+    first.check(first.api.cuPointerGetAttributes(2, attributes, answers, view.address), "Locating an array")
+    if memory_type == 0:
+        raise ArgumentError(
+            f"{label}: the address {view.address:#x} of this {type_name(value)} is not GPU memory. "
+            "Pass a live device array."
+        )
+    if memory_type != CU_MEMORYTYPE_HOST:
+        device = gpu(index)
+        view.device = <PyObject*>device
+        view.origin = UNORDERED
+    if stream is not None:
+        view.origin, view.stream = ANNOUNCED, canonical(stream)
+    return 0
+
+
+cdef object read_dlpack(object value, View* view, object stream, str label):
+    cdef CUstream ready_on = NULL
+    options = {}
+    device_type, index = value.__dlpack_device__()
+    if device_type in (DL_CUDA, DL_CUDA_MANAGED):
+        ready_on = current_queue(stream, gpu(index)).handle
+        options["stream"] = <size_t>ready_on or LEGACY_STREAM
+    try:
+        capsule = value.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:
+        capsule = value.__dlpack__(**options)
+    view.stream = ready_on
+    keeper = read_capsule(capsule, view, value, label)
+    view.readonly |= type_name(value).startswith("jax")  # immutable, though its capsules do not say so
+    return keeper
+
+
+cdef object read_capsule(object capsule, View* view, object value, str label):
+    """The capsule is left unconsumed, so dropping it releases the tensor."""
+    cdef DLManagedTensorVersioned* versioned
+    cdef DLTensor* tensor
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if versioned.major != 1:
+            raise BufferError(f"it speaks DLPack {versioned.major}, not 1")
+        view.readonly = versioned.flags & (DL_READ_ONLY | DL_COPIED) != 0  # writes to a copy would be lost
+        tensor = &versioned.tensor
+    elif PyCapsule_IsValid(capsule, "dltensor"):
+        tensor = &(<DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor")).tensor
+    else:
+        raise BufferError("__dlpack__ did not return an unused DLPack capsule")
+    read_tensor(tensor, view, READY, value, label)
+    return capsule
+
+
+cdef inline int read_tensor(DLTensor* tensor, View* view, Origin origin, object value, str label) except -1:
+    cdef int axis
+    if not 0 <= tensor.ndim <= MAX_DIMS or (tensor.ndim and tensor.shape == NULL):
+        raise ArgumentError(f"{label}: this {type_name(value)} has no usable shape. Pass a plain, dense array.")
+    view.address = <uint64_t>tensor.data + tensor.byte_offset if tensor.data != NULL else 0
+    view.dtype = tensor.dtype
+    view.itemsize = ((tensor.dtype >> 8 & 0xFF) * (tensor.dtype >> 16) + 7) >> 3
+    view.ndim = tensor.ndim
+    for axis in range(tensor.ndim):
+        view.shape[axis] = tensor.shape[axis]
+        if tensor.strides != NULL:
+            # Clamped, or a huge stride could wrap round to a dense one.
+            view.strides[axis] = <int64_t>max(min(<double>tensor.strides[axis] * view.itemsize, 2.0 ** 62), -2.0 ** 62)
+    measure(view, tensor.strides != NULL, value, label)
+    if tensor.device_type == DL_CUDA or tensor.device_type == DL_CUDA_MANAGED:
+        device = gpu(tensor.device_id)
+        view.device = <PyObject*>device
+        view.origin = origin
+    elif tensor.device_type == DL_CPU or tensor.device_type == DL_CUDA_HOST:
+        view.device = NULL
+        view.origin = HOST
+    else:
+        raise ArgumentError(
+            f"{label}: this {type_name(value)} is on neither a CUDA device nor the CPU "
+            f"(DLPack device type {tensor.device_type}). Move it to the GPU."
+        )
+    return 0
+
+
+cdef inline int measure(View* view, bint has_strides, object value, str label) except -1:
+    """Works out the span and contiguity, and refuses an array with no memory behind it."""
+    cdef int axis
+    cdef int64_t extent
+    cdef uint64_t dense = view.itemsize
+    cdef double low = 0, high = view.itemsize, reach  # doubles cannot overflow, and are exact for real arrays
+    view.contiguous, view.empty = True, False
+    for axis in range(view.ndim - 1, -1, -1):
+        extent = view.shape[axis]
+        if not has_strides:
+            view.strides[axis] = dense
+        if extent > 1:
+            view.contiguous &= <uint64_t>view.strides[axis] == dense
+            reach = <double>view.strides[axis] * (extent - 1)
+            if reach < 0:
+                low += reach
+            else:
+                high += reach
+            dense *= extent
+        elif extent == 0:
+            view.empty = True
+        elif extent < 0:
+            high = INT64_MAX
+    if view.empty:
+        view.contiguous, view.low, view.high = True, 0, 0
+    elif high - low >= 1ULL << 53:
+        raise ArgumentError(f"{label}: this {type_name(value)} has an impossible shape. Pass a real array.")
+    elif view.address == 0:
+        raise no_memory(value, label)
+    else:
+        view.low, view.high = <int64_t>low, <int64_t>high
+    return 0
+
+
+cdef object no_memory(object value, str label):
+    return ArgumentError(
+        f"{label}: this {type_name(value)} has elements but a null pointer, like a DTensor, a FakeTensor "
+        "or freed storage. Pass a tensor that holds data, such as .to_local()."
+    )
+
+
+cdef inline int check_torch_view(object tensor, View* view, str label) except -1:
+    """Refuses states that DLPack hides. Each costs a Python call, so cheap signs are tested first."""
+    cdef int kind = view.dtype & 0xFF
+    if view.empty:
+        return 0
+    if kind == DL_COMPLEX and hasattr(tensor, "is_conj") and tensor.is_conj():
+        raise ArgumentError(f"{label}: this complex view is lazily conjugated. Pass .resolve_conj().")
+    # The imaginary part of a conjugated view is lazily negated. It starts half way into a complex number.
+    if kind == DL_COMPLEX or (
+        kind == DL_FLOAT and view.address & view.itemsize and (not view.contiguous or view.high == view.itemsize)
+    ):
+        if hasattr(tensor, "is_neg") and tensor.is_neg():
+            raise ArgumentError(f"{label}: this view is lazily negated. Pass .resolve_neg().")
+    if (view.exchange == NULL or not view.address >> LOW_ADDRESS_BITS) and hasattr(tensor, "untyped_storage"):
+        if tensor.untyped_storage().nbytes() == 0:
+            raise no_memory(tensor, label)
+    return 0
