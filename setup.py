@@ -16,7 +16,7 @@ def cuda_include_directory():
             return str(directory)
     sys.exit(
         "Ricci needs cuda.h to build. Run `pip install nvidia-cuda-runtime`, "
-        "or point CUDA_HOME at a CUDA toolkit (12.4 or newer)."
+        "or point CUDA_HOME at a CUDA toolkit (12.5 or newer)."
     )
 
 

@@ -13,6 +13,7 @@ cdef extern from "cuda.h" nogil:
     cdef struct CUgraph_st
     cdef struct CUgraphExec_st
     cdef struct CUgraphNode_st
+    cdef struct CUgreenCtx_st
     cdef struct CUkern_st
     cdef struct CUlib_st
     cdef struct CUstream_st
@@ -23,6 +24,7 @@ cdef extern from "cuda.h" nogil:
     ctypedef CUgraph_st* CUgraph
     ctypedef CUgraphExec_st* CUgraphExec
     ctypedef CUgraphNode_st* CUgraphNode
+    ctypedef CUgreenCtx_st* CUgreenCtx
     ctypedef CUkern_st* CUkernel
     ctypedef CUlib_st* CUlibrary
     ctypedef CUstream_st* CUstream
@@ -38,6 +40,7 @@ cdef extern from "cuda.h" nogil:
         CUDA_ERROR_NOT_FOUND
         CUDA_ERROR_NOT_READY
         CUDA_ERROR_NOT_SUPPORTED
+        CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
         CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
         CUDA_ERROR_UNKNOWN
 
@@ -155,6 +158,8 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuCtxSetCurrent(CUcontext context) nogil
         CUresult cuCtxGetDevice(CUdevice* device) nogil
         CUresult cuCtxSynchronize() nogil
+        CUresult cuCtxRecordEvent(CUcontext context, CUevent event) nogil
+        CUresult cuCtxWaitEvent(CUcontext context, CUevent event) nogil
 
         CUresult cuMemGetInfo(size_t* free, size_t* total) nogil
         CUresult cuMemAlloc(CUdeviceptr* address, size_t nbytes) nogil
@@ -177,6 +182,9 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuStreamDestroy(CUstream stream) nogil
         CUresult cuStreamSynchronize(CUstream stream) nogil
         CUresult cuStreamQuery(CUstream stream) nogil
+        CUresult cuStreamGetId(CUstream stream, unsigned long long* number) nogil
+        CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) nogil
+        CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* context) nogil
         CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) nogil
         CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) nogil
         CUresult cuStreamGetCaptureInfo(
@@ -278,7 +286,7 @@ cdef inline CUstreamCaptureMode set_capture_mode(Api* api, CUstreamCaptureMode m
 
 
 cdef inline bint is_known_uncaptured(Api* api, CUstream stream) noexcept nogil:
-    """For a choice between a graph and plain launches, which are right in either case."""
+    """For a fast path, which leaves any other answer to the general one."""
     cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
     return stream == NULL or (
         api.cuStreamIsCapturing(stream, &status) == CUDA_SUCCESS and status == CU_STREAM_CAPTURE_STATUS_NONE

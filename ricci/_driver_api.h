@@ -26,6 +26,8 @@
     X(cuCtxSetCurrent, 4000)                             \
     X(cuCtxGetDevice, 2000)                              \
     X(cuCtxSynchronize, 2000)                            \
+    X(cuCtxRecordEvent, 12050)                           \
+    X(cuCtxWaitEvent, 12050)                             \
     X(cuMemGetInfo, 3020)                                \
     X(cuMemAlloc, 3020)                                  \
     X(cuMemFree, 3020)                                   \
@@ -45,6 +47,9 @@
     X(cuStreamDestroy, 4000)                             \
     X(cuStreamSynchronize, 2000)                         \
     X(cuStreamQuery, 2000)                               \
+    X(cuStreamGetId, 12000)                              \
+    X(cuStreamGetCtx, 9020)                              \
+    X(cuStreamGetGreenCtx, 12040)                        \
     X(cuStreamWaitEvent, 3020)                           \
     X(cuStreamIsCapturing, 10000)                        \
     X(cuStreamGetCaptureInfo, 11030)                     \

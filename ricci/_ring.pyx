@@ -11,7 +11,6 @@ from libc.string cimport memcpy, memset
 
 from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
 from ricci._core.device.device cimport Device
-from ricci._core.device.disposal cimport may_be_capturing
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.memory.views cimport FORM_ARRAY, FORM_OTHER, FORM_STRIDED, Reader, Strided, View, find_reader, read_array
 
@@ -183,11 +182,6 @@ cdef class RingBase:
             records.append(tuple.__new__(record_type, (kind.name, step, ndarray(kind.shape, kind.dtype, values))))
             at += kind.footprint
         return records
-
-
-def is_capturing(Device device not None):
-    """Whether waiting for the device could ruin a capture."""
-    return may_be_capturing(device)
 
 
 cdef inline int launch(RingBase ring, Kind kind, object array, object step, object batch) except -1:

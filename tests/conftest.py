@@ -4,6 +4,7 @@ A process has one driver, so on a GPU machine test_standin_rerun.py runs the sta
 """
 
 import ctypes
+import importlib
 import os
 
 import pytest
@@ -27,6 +28,7 @@ def has_real_driver():
 
 ON_STANDIN = os.environ.get("RICCI_TEST_STANDIN") == "1" or not has_real_driver()
 os.environ.pop("RICCI_DEVICE", None)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 if ON_STANDIN:
     os.environ["RICCI_LIBCUDA"] = str(standin_support.build())
 GPUS = [] if ON_STANDIN else [each.index for each in ricci.devices()]
@@ -37,6 +39,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         chosen = getattr(getattr(item, "callspec", None), "params", {})
         if any(isinstance(chosen.get(fixture), int) for fixture in ("device", "any_device")):
+            item.add_marker("gpu")
+        if GPUS and "world" in item.fixturenames:
             item.add_marker("gpu")
         if item.get_closest_marker("gpu") and not GPUS:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
@@ -86,6 +90,29 @@ def echo(any_device):
     on_standin = ON_STANDIN and not any_device.is_reference
     driver = standin_support.StandIn(os.environ["RICCI_LIBCUDA"]) if on_standin else None
     return lambda types, signature=None, **options: Echo(driver, types, signature, **options)
+
+
+@pytest.fixture(scope="session")
+def _world():
+    if os.environ.get("RICCI_TEST_SIMULATOR") == "1":
+        return importlib.import_module("support.simulated_world").World()
+    if not GPUS:
+        pytest.skip("runs on a GPU, and in the simulator's own process")
+    for name in ("torch", "cupy", "jax"):
+        pytest.importorskip(name)
+    return importlib.import_module("support.gpu_world").World()
+
+
+@pytest.fixture
+def world(_world):
+    """PyTorch, CuPy and JAX with work that is really pending: on a GPU, or their stand-ins on the simulator."""
+    if _world.is_simulated:
+        _world.sim.progress = 0
+    yield _world
+    _world.make_current("torch", _world.torch_stream())
+    _world.make_current("cupy", _world.cupy_stream("default"))
+    ricci.synchronize()
+    _world.verify()
 
 
 @pytest.fixture

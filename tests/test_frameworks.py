@@ -51,12 +51,8 @@ def test_the_documented_operator_compiles_as_one_graph(torch, where, recipe):
     assert x.grad.tolist() == [0, 24, 96, 216]
 
 
-def test_only_an_operator_tells_autograd_of_a_write(torch, where, recipe):
+def test_the_documented_mutating_operator_tells_autograd_of_its_write(torch, where, recipe):
     weight, saved = torch.ones(1, device=where, requires_grad=True), torch.full((1,), 2.0, device=where)
-    product = weight * saved
-    recipe["cubes"][torch.float32].over(1)(saved, saved, 1)
-    product.backward()
-    assert weight.grad.item() == 8  # wrong, as the manual warns
     product = weight * saved
     recipe["cube_"](saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -117,8 +113,7 @@ def test_cupy_takes_an_array_without_a_copy():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_jax_arrays_are_inputs_and_an_array_goes_to_jax_without_a_copy(device, dtype, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def test_jax_arrays_are_inputs_and_an_array_goes_to_jax_without_a_copy(device, dtype):
     jax = pytest.importorskip("jax")
     home = jax.devices("cpu")[0] if device.is_reference else jax.devices()[device.index]
     x, out = jax.device_put(np.arange(8).astype(jax.numpy.dtype(dtype)), home) * 2, ricci.empty(8, dtype)

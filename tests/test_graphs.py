@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support.echo import address, echo_ptx
+from support.echo import address, echo_ptx, writer_ptx
 from support.foreign import DLPackArray, ExchangeArray, InterfaceArray
 from support.standin import run_script
 
@@ -15,7 +15,7 @@ import ricci
 
 @pytest.fixture
 def kernel(standin):
-    made = ricci.load(echo_ptx(["u64", "u32"])).kernel("echo", "f32* x, i32 n")
+    made = ricci.load(writer_ptx(["u64", "u32"])).kernel("echo", "f32* x, i32 n")
     made[1, 1](None, 0)  # so that later calls try the express path
     standin.expect([8, 4])
     standin.log()
@@ -340,3 +340,52 @@ def test_an_empty_tensor_has_not_moved(standin, kernel):
     batch.add(kernel[1, 1], ExchangeArray(floats(), (0,)), 3)
     batch.graph().launch(ricci.Stream())
     assert numbers(standin) == [3]
+
+
+CHANGES = {
+    "dtype": lambda torch, x: setattr(x, "data", x.data.view(torch.int32)),
+    "layout": lambda torch, x: x.t_(),
+    "size": lambda torch, x: x.resize_(2, 4),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_tensor_that_changes_at_the_same_address_is_refused(torch, device, change, is_frozen):
+    fill, batch = ricci.templates.fill().over(16), ricci.Batch()
+    x = torch.zeros(4, 4, device="cpu" if device.is_reference else "cuda")
+    whole = x.view(16)
+    fill(0.0, x, 16)
+    batch.add(fill, 1.0, x, 16)
+    run = batch.graph().launch if is_frozen else batch.submit
+    change(torch, x)
+    with pytest.raises(ricci.ArgumentError, match="has been given another dtype, size or layout"):
+        run()
+    assert not whole.any()
+    x.data = whole.view(2, 8)  # as good as the first shape
+    run()
+    assert whole.all()
+
+
+@pytest.mark.parametrize(("shape", "strides"), [((2, 4), (4, 1)), ((4, 4), (1, 4))])
+def test_the_fast_path_of_a_graph_also_sees_such_changes(standin, kernel, shape, strides):
+    tensor, batch = ExchangeArray(floats(16), (4, 4), (4, 1)), ricci.Batch()
+    kernel[1, 1](tensor, 0)
+    batch.add(kernel[1, 1], tensor, 1)
+    graph = batch.graph()
+    graph.launch()
+    tensor.shape[:], tensor.strides[:] = shape, strides
+    with pytest.raises(ricci.ArgumentError, match="another dtype, size or layout since. Make the graph again"):
+        graph.launch()
+
+
+@pytest.mark.parametrize("way", ["batch", "replay"])
+def test_a_cached_graph_does_not_keep_a_dropped_module(standin, way):
+    before, launcher = standin.settle(), ricci.load(echo_ptx([]))["echo"].configure(1, 1, replay=way == "replay")
+    for _ in range(3):
+        with ricci.Batch() as batch:
+            batch.add(launcher) if way == "batch" else launcher()
+    assert standin.log("instantiate")
+    del launcher
+    ricci.synchronize()
+    assert standin.live == before

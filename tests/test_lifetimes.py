@@ -12,18 +12,27 @@ def calls(standin, *kinds):
     return [entry["call"] for entry in standin.log(*kinds)]
 
 
-def test_an_array_is_freed_on_its_last_stream_even_after_that_was_closed(standin):
+def test_an_array_is_freed_on_its_last_stream(standin):
     array, stream = ricci.zeros(4, "float32"), ricci.Stream()
-    handle = stream.handle
     with stream:
         array.fill(1)
-    stream.close()
-    assert not standin.log("free", "destroy stream")
+    standin.log()
     array.close()
-    assert [(each["call"], each["stream"]) for each in standin.log()] == [
-        ("free", handle),
-        ("destroy stream", handle),
-    ]
+    assert [(each["call"], each["stream"]) for each in standin.log()] == [("free", stream.handle)]
+
+
+def test_an_array_outlives_the_work_on_a_stream_that_was_closed(standin):
+    array, stream = ricci.zeros(4, "float32"), ricci.Stream()
+    with stream:
+        array.fill(1)
+    address = array.ptr
+    standin.set(busy=1)
+    stream.close()
+    array.close()
+    for busy in (1, 0):
+        standin.set(busy=busy)
+        ricci.empty(1, "int8")
+        assert (address in [each["address"] for each in standin.log("free")]) != busy
 
 
 def test_views_keep_the_memory(standin):
@@ -45,12 +54,43 @@ def test_exported_memory_is_freed_only_after_a_wait_for_the_device(standin):
     assert calls(standin) == ["sync device", "free"]
 
 
-def test_dropped_exports_do_not_pile_up(standin):
-    ricci.empty(64 << 20, "uint8").__dlpack__()
-    assert calls(standin, "sync device", "free") == ["sync device", "free"]
-    for _ in range(256):
-        ricci.pinned(1, "uint8")
-    assert len(standin.log("free")) == 256
+def drop_exports(count, nbytes):
+    arrays = [ricci.empty(nbytes, "uint8").__dlpack__() for _ in range(count)]
+    return arrays.clear
+
+
+def drop_pinned(count, nbytes):
+    return [ricci.pinned(nbytes, "uint8") for _ in range(count)].clear
+
+
+def drop_modules(count, nbytes):
+    """Their code is small. It is their variables that count."""
+    kernels = [ricci.load(echo_ptx([]) + f".global .b8 table[{nbytes}];")["echo"] for _ in range(count)]
+    assert all(kernel.attributes for kernel in kernels)
+    return kernels.clear
+
+
+@pytest.mark.parametrize(
+    ("prepare", "count", "nbytes"), [(drop_exports, 1, 64 << 20), (drop_pinned, 256, 2), (drop_modules, 2, 32 << 20)]
+)
+def test_what_needs_a_wait_is_freed_by_a_later_allocation_that_finds_the_gpu_idle(standin, prepare, count, nbytes):
+    drop = prepare(count, nbytes)
+    standin.log()
+    drop()
+    standin.set(busy=1)
+    kept = [ricci.empty(2, "uint8")]
+    assert calls(standin, "sync device", "free", "unload") == []
+    standin.set(busy=0)
+    kept.append(ricci.empty(2, "uint8"))
+    assert len(standin.log("free", "unload")) == count
+
+
+def test_a_busy_gpu_is_waited_for_once_a_gibibyte_has_gathered(standin):
+    standin.set(busy=1)
+    drop_modules(2, 512 << 20)()
+    assert not standin.log("unload")
+    ricci.empty(2, "uint8")
+    assert calls(standin, "sync device", "unload") == ["sync device", "unload", "unload"]
 
 
 def test_finalizers_leave_a_capture_alone(standin):

@@ -1,12 +1,14 @@
 """Which stream a launch uses, and which waits are queued around it."""
 
+import asyncio
+import contextlib
 import sys
 import threading
 import types
 import weakref
 
 import pytest
-from support.echo import echo_ptx
+from support.echo import echo_ptx, writer_ptx
 from support.foreign import DLPackArray, ExchangeArray, InterfaceArray
 from support.standin import run_script
 
@@ -15,7 +17,7 @@ import ricci
 
 @pytest.fixture
 def kernel(standin):
-    kernels = [ricci.load(echo_ptx(["u64"] * count))["echo"] for count in range(3)]
+    kernels = [ricci.load(writer_ptx(["u64"] * count))["echo"] for count in range(3)]
     for count, each in enumerate(kernels):
         each[1, 1](*[0] * count)  # so that later calls try the express path
     standin.log()
@@ -44,7 +46,7 @@ def test_the_stream_rule(standin, kernel):
 
 
 def test_a_launcher_reads_the_stream_each_time(standin):
-    launcher = ricci.load(echo_ptx([]))["echo"][1, 1]
+    launcher = ricci.load(writer_ptx([]))["echo"][1, 1]
     with ricci.Stream() as stream:
         launcher()
     launcher()
@@ -62,16 +64,16 @@ def test_with_blocks_belong_to_their_thread(standin, kernel):
 def test_torchs_stream_is_used_once_it_has_started_cuda():
     script = f"""
 import ctypes, json, os, sys, types, ricci
-launch = ricci.load({echo_ptx([])!r})["echo"][1, 1]
+launch = ricci.load({writer_ptx([])!r})["echo"][1, 1]
 cuda = sys.modules["torch.cuda"] = types.ModuleType("torch.cuda")
 sys.modules["torch"] = types.SimpleNamespace(Tensor=type("Tensor", (), {{}}))
-cuda._initialized, cuda.current_stream = False, lambda index: types.SimpleNamespace(cuda_stream=99)
+cuda._initialized, cuda.current_stream = False, lambda index: types.SimpleNamespace(cuda_stream=99, stream_id=3)
 launch()
 cuda._initialized = True
 launch()
 take = ctypes.CDLL(os.environ["RICCI_LIBCUDA"]).standin_take_log
 take.restype = ctypes.c_char_p
-print([json.loads(line)["stream"] for line in take().splitlines()])
+print([json.loads(line)["stream"] for line in take().splitlines() if b"launch" in line])
 """
     assert run_script(script) == "[0, 99]\n"
 
@@ -83,7 +85,7 @@ def test_any_kind_of_stream_can_be_passed(standin, kernel):
 
 
 def test_one_stream_costs_no_extra_calls(standin):
-    launcher = ricci.load(echo_ptx(["u64"] * 3))["echo"][1, 1]
+    launcher = ricci.load(writer_ptx(["u64"] * 3))["echo"][1, 1]
     own = floats()
     args = own, ExchangeArray(floats()), InterfaceArray(floats(), stream=1)
     references = sys.getrefcount(args[1])
@@ -170,7 +172,7 @@ def test_exports_wait_for_the_last_stream(standin):
     array.__dlpack__(stream=60)
     assert standin.order() == [("wait", 60, stream.handle)]
     assert array.__cuda_array_interface__["stream"] == 1
-    assert standin.order() == [("wait", 0, stream.handle)]
+    assert standin.order() == [("wait", 0, 60)]  # where the first consumer may have written it
 
 
 def test_copies_follow_the_same_rule(standin):
@@ -187,7 +189,7 @@ def test_copies_follow_the_same_rule(standin):
 
 def test_a_closed_stream_is_refused(standin):
     stream = ricci.Stream()
-    launcher = ricci.load(echo_ptx([]))["echo"].configure(1, 1, stream=stream)
+    launcher = ricci.load(writer_ptx([]))["echo"].configure(1, 1, stream=stream)
     stream.close()
     stream.close()
     for use in (launcher, stream.synchronize, stream.__enter__, stream.record):
@@ -204,15 +206,79 @@ def test_arrays_of_one_variable_are_ordered_with_each_other(standin):
     assert standin.order() == [("wait", 0, stream.handle)]
 
 
-def test_a_stream_that_a_framework_borrows_outlives_the_arrays_last_used_on_it(standin, kernel):
+def test_a_closed_stream_is_still_waited_for(standin, kernel):
     stream, array = ricci.Stream(), floats()
-    ExchangeArray.current_stream = stream.handle
+    handle = ExchangeArray.current_stream = stream.handle
     kernel(ExchangeArray(floats()), array)
+    standin.log()
     stream.close()
-    assert not standin.log("destroy stream")
-    ExchangeArray.current_stream = 60
-    kernel(ExchangeArray(floats()), array)
-    assert len(standin.log("destroy stream")) == 1
+    ExchangeArray.current_stream = 0
+    kernel(array)
+    assert [(each["call"], each.get("for", each["stream"])) for each in standin.log()] == [
+        ("record", handle),
+        ("destroy stream", handle),
+        ("wait", handle),
+        ("launch", 0),
+    ]
+
+
+def test_streams_that_only_read_an_array_do_not_wait_for_each_other(standin):
+    module, array, streams = ricci.load(writer_ptx(["u64"])), floats(), [ricci.Stream() for _ in range(2)]
+    first, second = (each.handle for each in streams)
+    for stream in streams * 2:
+        module.kernel("echo", "const f32* x").configure(1, 1, stream=stream)(array)
+    assert [each for each in standin.order() if each[0] == "wait"] == [("wait", first, 0), ("wait", second, 0)]
+    module["echo"][1, 1](array)
+    assert sorted(standin.order()) == [("launch", 0), ("wait", 0, first), ("wait", 0, second)]
+
+
+def test_a_raw_stream_of_another_gpu_selects_it_or_is_refused(standin, kernel):
+    with ricci.device(1):
+        owner = ricci.Stream()
+    handle = owner.handle + 16 * 1000  # one that Ricci has never seen
+    for stream in (owner.handle, handle):
+        kernel(stream=stream)
+        assert [(each["device"], each["stream"]) for each in standin.log("launch")] == [(1, stream)]
+        with pytest.raises(ricci.ArgumentError, match="stream is on GPU 1 .* arrays are on GPU 0"):
+            kernel(floats(), stream=stream)
+    kernel(InterfaceArray(floats(), stream=handle))
+    assert standin.order() == [("wait", 0, handle), ("launch", 0), ("wait", handle, 0)]
+
+
+def test_a_with_block_belongs_to_its_task(standin, kernel):
+    async def launch(stream):
+        with stream or contextlib.nullcontext():
+            await asyncio.sleep(0)
+            kernel()
+
+    async def together():
+        await asyncio.gather(*map(launch, streams))
+
+    streams = [ricci.Stream(), ricci.Stream(), None]
+    asyncio.run(together())
+    assert standin.order() == [("launch", each.handle if each else 0) for each in streams]
+
+
+@pytest.mark.parametrize("kind", ["stream", "device"])
+def test_a_block_that_is_left_in_another_thread_ends_there_and_no_other_does(standin, kernel, kind):
+    item = ricci.Stream() if kind == "stream" else ricci.device(1)
+
+    def suspended():
+        with item:
+            yield
+
+    def finish():
+        with item:
+            next(generator, None)
+            kernel()
+
+    next(generator := suspended())
+    thread = threading.Thread(target=finish)
+    thread.start()
+    thread.join()
+    kernel()
+    inside = (0, item.handle) if kind == "stream" else (1, 0)
+    assert [(each["device"], each["stream"]) for each in standin.log("launch")] == [inside, (0, 0)]
 
 
 def test_the_stream_of_a_pinned_interface_array_is_used(standin, kernel):
@@ -221,21 +287,15 @@ def test_the_stream_of_a_pinned_interface_array_is_used(standin, kernel):
 
 
 @pytest.mark.parametrize("is_captured", [True, False])
-def test_the_default_stream_is_waited_for_through_another_while_a_blocking_one_is_captured(
-    kernel, standin, is_captured
-):
+def test_the_default_stream_is_left_alone_while_a_blocking_one_is_captured(kernel, standin, is_captured):
     array, stream = floats(), ricci.Stream()
     standin.log()
     standin.set(capturing=stream.handle if is_captured else 0x77, capture_blocks=1)
     kernel(array, stream=stream)
-    log = standin.log("blocking stream", "fill", "sync", "wait", "launch")
-    go_between = log[0]["stream"]
-    assert [(entry["call"], entry.get("for", entry["stream"])) for entry in log] == [
-        ("blocking stream", go_between),
-        ("fill", go_between),
-        ("sync" if is_captured else "wait", go_between),
-        ("launch", stream.handle),
-    ]
+    assert [each["call"] for each in standin.log()] == ["sync device", "launch"]
+    with pytest.raises(ricci.ArgumentError, match="CUDA forbids the default stream"):
+        array.fill(1)
+    standin.set(capturing=0)
 
 
 def test_allocating_avoids_the_default_stream_while_a_blocking_one_is_captured(kernel, standin):

@@ -124,7 +124,7 @@ class CompiledModule(Module):
         self._code.grow(self._program.build([*earlier, expression]) if earlier else alone, expression)
         return self._code
 
-    def _variable(self, on: Device, name: str) -> tuple[Allocation, int] | None:
+    def _variable(self, on: Device, name: str) -> Allocation | None:
         match = _parse(name)
         if match is None or not (match[3] or "::" in match[1]):
             return super()._variable(on, name)

@@ -3,112 +3,93 @@
 from __future__ import annotations
 
 import gc
-import sys
-from typing import TYPE_CHECKING, Any
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
-from ricci import dtypes
 from ricci._core.device.device import Device
+from ricci._core.device.disposal import wait_sparing_captures
 from ricci._core.launch.library import Library
 from ricci._core.memory.allocation import Allocation
 from ricci.errors import ArgumentError
 from ricci.interop.program import Build
 from ricci.runtime.code import Code
-from ricci.runtime.memory import Array
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _REMEDY = "Look up every template right after ricci.compile, before using the module."
+_PATIENCE_SECONDS = 30
 
 
 class GrowingCode(Code):
     def __init__(self, build: Build, name: str) -> None:
         self.build = build
-        self._used_on: set[Device] = set()
+        self._lent: weakref.WeakKeyDictionary[Allocation, str] = weakref.WeakKeyDictionary()  # held by Arrays
         self._ever_lent: set[str] = set()
-        self._replaced: list[Library] = []
         super().__init__(build.image, name)
-        self._used_on.clear()  # loading alone gives no device any variables
 
-    def library(self, on: Device) -> Library:
+    def variable(self, on: Device, name: str) -> Allocation | None:
         with self._lock:
-            library = super().library(on)
-            self._used_on.add(on)
-            return library
+            if found := super().variable(on, name):
+                self._lent[found] = name
+                self._ever_lent.add(name)
+            return found
 
     def grow(self, build: Build, reason: str) -> None:
         """Moves the kernels and the variables' contents to `build`. On an error, nothing has changed."""
         with self._lock:
             self.require_open()
-            refusal = f"Cannot add {reason} to {self.name} now, because that moves the module's variables"
-            larger = Code(build.image, self.name)
-            self._unload_kernels()  # new launches now wait for the lock
-            for on in self._used_on:
-                on.synchronize()
-            if held := self._still_lent():
-                raise ArgumentError(
-                    f"{refusal}, and an Array from module.symbol still points to {held}. "
-                    "Look the template up first, or drop that Array and its views."
-                )
-            self._ever_lent.update(name for _, name in self._variables)
-            for on in self._used_on:
-                self._carry(on, larger, refusal)
-            if self._used_on:
-                # A captured graph may still launch the old code.
-                self._replaced += self._libraries.values()
+            larger, old = Code(build.image, self.name), list(self._libraries.values())
+            try:
+                # Launches, batches and graphs now ask `function` for their code, and so wait for the lock.
+                for library in old:
+                    library.set_successor(self.function)
+                self._move(old, larger, f"Cannot add {reason} to {self.name} now, because that moves its variables")
+            except BaseException:
+                for library in old:
+                    library.set_successor(None)
+                raise
             self.build, self.image, self.entries = build, build.image, larger.entries
-            self._libraries = larger._libraries
-            self._variables.clear()
-            self._unload_kernels()  # one may have been loading in another thread
+            self.analysis, self._libraries = larger.analysis, larger._libraries
+            for kernel in list(self.kernels):
+                kernel._unload()
 
-    def close(self) -> None:
-        with self._lock:
-            super().close()
-            self._replaced.clear()
-
-    def _unload_kernels(self) -> None:
-        for kernel in list(self.kernels):
-            kernel._unload()
-
-    def _still_lent(self) -> str | None:
-        """A variable that an Array, a view or an export still refers to. Each of those holds the allocation."""
-
-        def first_held() -> str | None:
-            unshared = (object(), 0)
-            alone = sys.getrefcount(unshared[0])
-            lent_out = self._variables.items()
-            return next((name for (_, name), lent in lent_out if sys.getrefcount(lent[0]) > alone), None)
-
-        if first_held():
+    def _move(self, old: list[Library], larger: Code, refusal: str) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while any(library.is_being_launched for library in old):
+            if time.monotonic() > deadline:  # as from a signal handler that interrupted the launch
+                raise ArgumentError(f"{refusal}, and a launch that uses them has not returned. {_REMEDY}")
+            time.sleep(1e-4)
+        devices = [device for library in old for device in library.devices]
+        if self._lent or any(library.is_captured for library in old):
             gc.collect()
-        return first_held()
+        for device in devices:
+            wait_sparing_captures(device)  # which also lets go of graphs that have been destroyed
+        if any(library.is_captured for library in old):
+            raise ArgumentError(f"{refusal}, and a captured graph uses them. {_REMEDY} Or destroy that graph.")
+        for name in self._lent.values():
+            raise ArgumentError(
+                f"{refusal}, and an Array from module.symbol still points to {name}. "
+                "Look the template up first, or drop that Array and its views."
+            )
+        for device in devices:
+            self._carry(self.library(device), larger._library_in_use(device), device, refusal)
 
-    def _carry(self, on: Device, larger: Code, refusal: str) -> None:
+    def _carry(self, source: Library, target: Library, on: Device, refusal: str) -> None:
         names = [name for name, variable in self.build.variables.items() if variable.used or name in self._ever_lent]
-        library = self.library(on)
-        old = {name: _as_bytes(found) for name in names if (found := library.variable(on, name))}
-        with on:
-            for name, source in old.items():
-                contents = source.numpy()
-                if self.build.variables[name].starts_as_address or _points_into(contents, list(old.values())):
-                    raise ArgumentError(f"{refusal}, and {name} holds an address inside the module. {_REMEDY}")
-                target = larger.variable(on, name)
-                if target is None or target[1] != source.nbytes:
-                    raise ArgumentError(f"{refusal}, and {name} is different in the new code. {_REMEDY}")
-                _as_bytes(target).copy_from(contents)
-            on.synchronize()
+        old = {name: found for name in names if (found := source.read_variable(on, name))}
+        for name, (_, contents) in old.items():
+            if self.build.variables[name].starts_as_address or _points_into(contents, old.values()):
+                raise ArgumentError(f"{refusal}, and {name} holds an address inside the module. {_REMEDY}")
+            if not target.write_variable(on, name, contents):
+                raise ArgumentError(f"{refusal}, and {name} is different in the new code. {_REMEDY}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_open()
         return GrowingCode, (self.build, self.name)
 
 
-def _as_bytes(variable: tuple[Allocation, int]) -> Array:
-    allocation, nbytes = variable
-    byte = dtypes.to_numpy("uint8")
-    return Array(allocation, 0, (nbytes,), byte, dtypes.code_of(byte))
+def _points_into(contents: bytearray, variables: Iterable[tuple[int, bytearray]]) -> bool:
+    import numpy as np
 
-
-def _points_into(contents: NDArray[Any], variables: list[Array]) -> bool:
-    words = contents[: contents.size // 8 * 8].view("uint64")
-    return any(((words >= each.ptr) & (words < each.ptr + each.nbytes)).any() for each in variables)
+    words = np.frombuffer(contents, "uint64", len(contents) // 8)
+    return any(((words >= start) & (words < start + len(each))).any() for start, each in variables)

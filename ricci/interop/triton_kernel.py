@@ -13,9 +13,11 @@ from ricci.errors import ArgumentError
 from ricci.interop import triton_arguments
 from ricci.interop.triton_arguments import Argument, Specialization
 from ricci.ptx import source as sources
+from ricci.ptx.effects import Analysis
 from ricci.runtime import params
 from ricci.runtime.code import Code
 from ricci.runtime.kernel import Kernel
+from ricci.runtime.signature import narrow_writes
 
 # Without TMA, a descriptor has one flag in Triton 3.5 and 3.6, none before and two after. The binary tells which.
 _DESCRIPTOR_FLAGS = (1, 2, 0)
@@ -48,7 +50,9 @@ class TritonKernel(Kernel):
             # Triton's PTX may be newer than the driver, and the reference device runs nothing else.
             image, _ = sources.read(self._description.ptx if on.is_reference else self._description.cubin)
             with on:
-                self._codes.setdefault(on.is_reference, Code(image, f"<Triton kernel {self.name}>"))
+                code = Code(image, f"<Triton kernel {self.name}>")
+            code.orders_variables = False  # Triton's only ones are the texts of its assertions and prints
+            self._codes.setdefault(on.is_reference, code)
         return self._codes[on.is_reference].function(on, self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,7 +107,8 @@ def _describe(compiled: Any) -> _Description:
 
 def _make_kernel(description: _Description) -> Kernel:
     name = description.name
-    entry = (sources.read(description.ptx)[0].entries or {}).get(name)
+    image, _ = sources.read(description.ptx)
+    entry = (image.entries or {}).get(name)
     if entry is None:
         raise ArgumentError(f"from_triton: the PTX has no kernel {name!r}. Compile it again.")
     arguments = _matching_arguments(description, [parameter.size for parameter in entry.parameters])
@@ -122,7 +127,9 @@ def _make_kernel(description: _Description) -> Kernel:
         pdl=description.pdl,
     )
     entry = replace(entry, required_block=(description.threads, 1, 1))
-    kernel = TritonKernel._assemble(entry, shown, [slot[0] for slot in slots], [slot[1] for slot in slots], convention)
+    # Few Triton kernels say tl.const, so the PTX must show which pointers are inputs.
+    flat = narrow_writes([slot[0] for slot in slots], Analysis(image), name, trusts_pointers=False)
+    kernel = TritonKernel._assemble(entry, shown, flat, [slot[1] for slot in slots], convention)
     kernel._description, kernel._codes = description, {}
     return kernel
 

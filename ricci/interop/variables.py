@@ -2,21 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from typing import NamedTuple
 
-from ricci.ptx.parser import NAME
+from ricci.ptx import variables
 from ricci.ptx.text import without_comments
-
-_DECLARATION = re.compile(
-    rf"^\s*(?:\.(?:visible|weak|common)\s+)?\.(?:global|const)(?:\s+\.align\s+\d+|\s+\.\w+(?:\([^)]*\))?)+\s+({NAME})"
-    r"([^;]*);",
-    re.MULTILINE,
-)
-_WORD = re.compile(rf"(?<![\w$.]){NAME}")
-# String literals, the math library's tables, initializers and virtual tables: none of them ever changes.
-_COMPILERS_OWN = re.compile(r"\$|__unnamed_\d|__cudart_|__const_\$|__constant_\d|_ZT[VTC]")
 
 
 class Variable(NamedTuple):
@@ -26,6 +16,6 @@ class Variable(NamedTuple):
 
 def declared_in(ptx: str) -> dict[str, Variable]:
     code = without_comments(ptx)
-    declared = {name: rest for name, rest in _DECLARATION.findall(code) if not _COMPILERS_OWN.match(name)}
-    mentions = Counter(_WORD.findall(code) if declared else ())
-    return {name: Variable(mentions[name] > 1, bool(_WORD.search(rest))) for name, rest in declared.items()}
+    declared = list(variables.declared(code))
+    mentions = Counter(variables.WORD.findall(code) if declared else ())
+    return {each.name: Variable(mentions[each.name] > 1, each.starts_as_address) for each in declared}

@@ -14,12 +14,13 @@ import ricci
 from ricci._trees import find_overlap, put_together, take_apart
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
-from ricci.lang import boundary, runners, types
+from ricci.lang import boundary, donation, runners, types
 from ricci.lang.checked import Item
 from ricci.lang.diagnostics import Problem, ProgramError, TooLarge
 from ricci.lang.differentiate import SecondGradient, differentiate
 from ricci.lang.leaves import Leaf, as_host_values
 from ricci.lang.options import Options
+from ricci.lang.pairing import donated_outputs
 from ricci.lang.runners import Runner
 from ricci.lang.simplify import simplify
 from ricci.lang.specialize import literal_value, specialize
@@ -67,9 +68,15 @@ class _Route:
         converters = [(position, runner.converter(position, leaf)) for position, leaf in enumerate(leaves)]
         self.converters = [(position, convert) for position, convert in converters if convert]
         self.from_host = {position for position, leaf in enumerate(leaves) if leaf.device is None}
-        self.sizes = [leaf.nbytes if leaf.is_dense and leaf.device else 0 for leaf in leaves]
+        self.sizes = [leaf.nbytes if leaf.is_dense and donation.is_written(leaf) else 0 for leaf in leaves]
         self.is_donated = [position in donated for position in range(len(leaves))] if donated else []
         self.to_close = [position for position in donated if isinstance(leaves[position].value, ricci.Array)]
+        # A converter hands the back end a copy, so the result must be copied to the donated array afterwards.
+        self.write_backs = [
+            (output, position, leaves[position]._replace(value=None))
+            for output, position in runner.donated_outputs.items()
+            if converters[position][1] and donation.is_written(leaves[position])
+        ]
 
     def call(self, given: list[Any], addresses: list[int]) -> Any:
         if self.order:
@@ -79,12 +86,16 @@ class _Route:
             raise ArgumentError(
                 f"{self.name}: `{first}` is donated, but shares its memory with `{second}`. Pass a copy of one of them."
             )
+        for _, position, leaf in self.write_backs:
+            donation.require_writable(self.name, leaf, given[position])
         arguments = given.copy()
         for position, convert in self.converters:
             arguments[position] = value = convert(given[position])
             if type(value) is ricci.Array:
                 addresses[position] = value.ptr
         results = self.runner.run(arguments, addresses, self.from_host)
+        for output, position, _ in self.write_backs:
+            donation.write_back(results[output], given[position])
         for position in self.to_close:
             given[position].close()
         return put_together(self.skeleton, results)
@@ -144,22 +155,25 @@ class Caller:
         numbers = tuple(position for position, leaf in enumerate(leaves) if leaf.is_number)
         donated = tuple(position for position, leaf in enumerate(leaves) if leaf.parameter in donors)
         for leaf in (leaves[position] for position in donated):
-            if leaf.is_readonly and leaf.device:
-                raise ArgumentError(
-                    f"{item.name}: `{leaf.label}` is read-only. Leave `{leaf.parameter}` out of donate."
-                )
+            if leaf.is_readonly:
+                donation.require_writable(item.name, leaf, leaf.value)
         key = arguments.forms, tuple(given.items()), device, numbers, donated
         with self.lock, _located(item):
+            skeleton = boundary.assembled(types.substituted(item.type, bindings), itertools.count())
             if key not in self.cache:
+                inputs = itertools.count()
+                nests = [boundary.assembled(types.substituted(each.type, bindings), inputs) for each in item.parameters]
+                pair = functools.partial(
+                    donated_outputs, arguments=nests, results=skeleton, numbers=set(numbers), donated=donated
+                )
                 compile = functools.partial(compiled, item, bindings, self.options.float64)
-                self.cache[key] = runners.make(item.name, compile, device, self.options, numbers, donated)
+                self.cache[key] = runners.make(item.name, compile, device, self.options, numbers, pair)
             self.cache.move_to_end(key)
             runner = self.cache[key]
             if len(self.cache) > MOST_SPECIALIZATIONS or len(self.routes) > 4 * MOST_SPECIALIZATIONS:
                 self.routes = {}  # each is soon found again
             if len(self.cache) > MOST_SPECIALIZATIONS:
                 self.cache.popitem(last=False)
-            skeleton = boundary.assembled(types.substituted(item.type, bindings), itertools.count())
         return _Route(item.name, key, runner, leaves, donated, skeleton)
 
     def use(self, runner: Runner, key: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import ricci
-from ricci._core.memory.transfer import find_array
+from ricci._core.memory.transfer import find_array, has_started_gpus, ready_on_host
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.lang import limits
@@ -67,6 +67,8 @@ def on_host(array: Any) -> Any:
     if isinstance(array, ricci.Array):
         return np.asarray(array) if array._on_host else array.numpy()
     if isinstance(array, np.ndarray):
+        if has_started_gpus() and (found := find_array(array, ANY_ARRAY)):
+            ready_on_host(found, False)  # it may be a view of memory that a kernel is writing
         return np.asarray(array)
     with ricci.device("cpu"):
         return ricci.array(array).numpy()

@@ -20,10 +20,12 @@ from ricci.lang.options import Options
 from ricci.lang.ssa import Node, Program
 
 Converter = Callable[[Any], Any]
+Pairing = Callable[[Program], dict[int, int]]
 
 
 class Runner(Protocol):
     program: Program
+    donated_outputs: dict[int, int]  # the donated input that each result must end up in, by their positions
 
     def converter(self, position: int, leaf: Leaf) -> Converter | None:
         """For that input, and for anything like `leaf`. None if it can be taken as it is."""
@@ -35,8 +37,9 @@ class Runner(Protocol):
 
 
 class NumPyRunner:
-    def __init__(self, name: str, program: Program, device: ricci.Device) -> None:
+    def __init__(self, name: str, program: Program, device: ricci.Device, pair: Pairing) -> None:
         self.name, self.program, self.device, self.plan = name, program, device, Plan(program)
+        self.donated_outputs = pair(program)
 
     def converter(self, position: int, leaf: Leaf) -> Converter:
         node = self.program.nodes[position]
@@ -61,13 +64,13 @@ class PtxRunner:
         device: ricci.Device,
         tf32: bool,
         numbers: Sequence[int],
-        donated: Sequence[int],
+        pair: Pairing,
     ) -> None:
         from ricci.lang.gpu import executable, machine
 
         self.name, self.program, self.device = name, program, device
-        heirs = _heirs(program, [position for position in donated if position not in numbers])
-        self.executable = executable.Executable(name, program, device, machine.of_device(device, tf32), numbers, heirs)
+        self.donated_outputs, target = pair(program), machine.of_device(device, tf32)
+        self.executable = executable.Executable(name, program, device, target, numbers, self.donated_outputs)
         self.lookups, self.indexing = _uses_as_indices(program)
         self.always_waits = device.is_reference or os.environ.get("RICCI_SYNC", "0") not in ("", "0")
         self.is_first = True
@@ -114,15 +117,7 @@ class PtxRunner:
         return self.executable.run(arguments, addresses, is_prompt)
 
     def rest(self) -> None:
-        self.executable.shelf.clear()
-
-
-def _heirs(program: Program, donated: Sequence[int]) -> dict[int, int]:
-    """The first result of a shape and dtype takes the first such donated input, and so on."""
-    spare: dict[object, list[int]] = {}
-    for position in reversed(donated):
-        spare.setdefault((program.nodes[position].dtype, program.nodes[position].shape), []).append(position)
-    return {at: left.pop() for at, node in enumerate(program.outputs) if (left := spare.get((node.dtype, node.shape)))}
+        self.executable.pool.clear()
 
 
 def _uses_as_indices(program: Program) -> tuple[dict[Node, list[Node]], set[int]]:
@@ -147,17 +142,17 @@ def make(
     device: ricci.Device,
     options: Options,
     numbers: Sequence[int],
-    donated: Sequence[int],
+    pair: Pairing,
 ) -> Runner:
     """`compile` is told whether it may use the primitive `attention`."""
     if options.backend == "ptx" or not (options.backend or options.float64 or device.is_reference):
         from ricci.lang.gpu.machine import Unsupported
 
         try:
-            return PtxRunner(name, compile(options.tf32), device, options.tf32, numbers, donated)
+            return PtxRunner(name, compile(options.tf32), device, options.tf32, numbers, pair)
         except Unsupported as reason:
             message = f"{name} cannot be compiled for {device}, since {reason}."
             if options.backend:
                 raise ricci.ArgumentError(f'{message} Load it with backend="numpy".') from None
             warnings.warn(f'{message} It runs on the CPU; backend="numpy" asks for that.', stacklevel=callers_level())
-    return NumPyRunner(name, compile(False), device)
+    return NumPyRunner(name, compile(False), device, pair)

@@ -35,7 +35,7 @@ class State(NamedTuple):
 
 @functools.cache
 def record_kernel() -> Kernel:
-    """Never unloaded, since another library's graph may hold it. It takes one block of any size."""
+    """It takes one block of any size."""
     signature = "u64* state, u64 key, i64 step, const void* array, u64 nbytes"
     return load(record_ptx()).kernel("record_metric", signature)
 

@@ -9,7 +9,8 @@ import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ricci._core.device.device import Device, device
-from ricci._ring import Format, RingBase, is_capturing
+from ricci._core.device.disposal import may_be_capturing
+from ricci._ring import Format, RingBase
 from ricci._values import flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError
@@ -126,5 +127,5 @@ class MetricRing(RingBase):
 
 
 def _require_no_capture(on: Device, what: str) -> None:
-    if is_capturing(on):
+    if may_be_capturing(on):
         raise ArgumentError(f"{what} waits for {on}, which would ruin the graph being captured. Call it outside.")

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ricci._core.device.device import device
-from ricci._core.device.stream import Event
+from ricci._core.device.stream import Event, follow_device, hold_back_device
+from ricci._core.launch.launcher import Launcher
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.profiler import own_kernels
@@ -17,6 +18,7 @@ from ricci.profiler import own_kernels
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 1000
 _BUDGET_NS = 100_000_000
 _SHORTEST_DELAY_NS, _LONGEST_DELAY_NS = 30_000, 10_000_000
+_JITTER_US = 0.5  # of the time that joining the streams takes
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Timing:
 
 
 def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: int = 3) -> Timing:
-    """Times the work that `fn()` queues on the current stream.
+    """Times the work that `fn()` queues, on any stream of the current device.
 
     It is called `warmup` times untimed, then `rounds` times: by default for 0.1 s, but 5 to 1,000 times.
     """
@@ -45,33 +47,53 @@ def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: in
     if rounds is not None:
         _check_count("rounds", rounds, 1)
     on_cpu = device().is_reference
-    times: list[float] = []
-    with contextlib.nullcontext() if on_cpu else own_kernels.module() as module, Event() as start, Event() as end:
-        delay = None if module is None else module[own_kernels.DELAY][1, 1]
-
-        def run(delay_ns: int) -> int:
-            # The GPU is kept busy while Python queues the work, or the events would time Python.
-            if delay is not None:
-                delay(delay_ns)
-            began = time.perf_counter_ns()
-            start.record()
-            fn()
-            end.record()
-            queuing = time.perf_counter_ns() - began
-            times.append(start.elapsed_ms(end) * 1000)
-            return min(2 * queuing + _SHORTEST_DELAY_NS, _LONGEST_DELAY_NS)
-
-        delay_ns = _LONGEST_DELAY_NS // 10
+    with contextlib.nullcontext() if on_cpu else own_kernels.module() as module:
+        stopwatch = _Stopwatch(None if module is None else module[own_kernels.DELAY][1, 1])
         for _ in range(warmup):
-            delay_ns = run(delay_ns)
-        times.clear()
+            stopwatch.time(fn)
+        times: list[float] = []
         deadline = time.perf_counter_ns() + _BUDGET_NS
         while len(times) < (rounds or _FEWEST_ROUNDS) or (
             rounds is None and len(times) < _MOST_ROUNDS and time.perf_counter_ns() < deadline
         ):
-            delay_ns = run(delay_ns)
+            times.append(stopwatch.time(fn))
     q1, median, q3 = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
     return Timing(median, q1, q3, len(times), on_cpu)
+
+
+class _Stopwatch:
+    """Events around one call. On a GPU, every stream starts after the first and ends before the last."""
+
+    def __init__(self, delay: Launcher | None) -> None:
+        self.delay, self.delay_ns = delay, _LONGEST_DELAY_NS // 10
+        self.start, self.own_end, self.end = Event(), Event(), Event()
+        self.joining_us = 0.0
+        if delay is not None:
+            self.joining_us = statistics.median(self._round(lambda: None)[1] for _ in range(_FEWEST_ROUNDS))
+            self.delay_ns = _LONGEST_DELAY_NS // 10
+
+    def time(self, fn: Callable[[], object]) -> float:
+        own_us, further_us = self._round(fn)
+        further_us -= self.joining_us
+        return own_us + further_us if further_us > _JITTER_US else own_us
+
+    def _round(self, fn: Callable[[], object]) -> tuple[float, float]:
+        """The time on the current stream, and from then until all other streams had finished too."""
+        if self.delay is not None:
+            # The GPU is kept busy while Python queues the work, or the events would time Python.
+            self.delay(self.delay_ns)
+        began = time.perf_counter_ns()
+        self.start.record()
+        if self.delay is None:
+            fn()
+            return self.start.elapsed_ms(self.own_end.record()) * 1000, 0.0
+        hold_back_device(self.start)
+        fn()
+        self.own_end.record()
+        follow_device()
+        self.end.record()
+        self.delay_ns = min(2 * (time.perf_counter_ns() - began) + _SHORTEST_DELAY_NS, _LONGEST_DELAY_NS)
+        return self.start.elapsed_ms(self.own_end) * 1000, self.own_end.elapsed_ms(self.end) * 1000
 
 
 def _check_count(name: str, value: object, least: int) -> None:

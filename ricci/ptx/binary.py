@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ricci.errors import PtxError
-from ricci.ptx import parser, text
+from ricci.ptx import parser, text, variables
 from ricci.ptx.image import Dims, Entry, Image, Parameter
 
 ELF_MAGIC = b"\x7fELF"
@@ -21,6 +21,7 @@ _MACHINE_CUDA = 190
 _SYMBOL_TABLE, _RELOCATIONS, _NO_BITS, _SHORT_RELOCATIONS = 2, 4, 8, 9
 _WITHOUT_CONTENTS = (0, _NO_BITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015)  # global, local, shared
 _SYMBOL_IS_KERNEL = 0x10
+_VARIABLE_SECTIONS = {".nv.global": False, ".nv.global.init": False, ".nv.constant3": True}  # whether it is constant
 _MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 0x45
 _MEMBER_PTX, _MEMBER_CUBIN = 1, 2
 _MOST_REREADINGS = 8
@@ -85,7 +86,15 @@ class _Reader:
         return part
 
 
-def read_cubin(data: bytes) -> Image:
+class _Elf(NamedTuple):
+    reader: _Reader
+    sections: list[_Section]
+    contents: list[bytes]
+    names: list[str]
+    architecture: int
+
+
+def _read_elf(data: bytes) -> _Elf:
     header = _unpack("<4xB3xB9xH12xQQI2xHHHHH", data, 0, "the ELF header")
     bits, abi, machine, segments_at, sections_at, flags, segment_size, segment_count = header[:8]
     section_size, section_count, names_index = header[8:]
@@ -111,12 +120,37 @@ def read_cubin(data: bytes) -> Image:
     contents = [reader.contents(each) for each in sections]
     if names_index >= len(sections) or any(each.link >= len(sections) for each in sections):
         raise _damaged("a section refers to one that is not there")
-    names = (reader.name(contents[names_index], each.name) for each in sections)
+    names = [reader.name(contents[names_index], each.name) for each in sections]
+    return _Elf(reader, sections, contents, names, (flags >> 8 if abi >= 8 else flags) & 0xFF)
+
+
+def read_cubin(data: bytes) -> Image:
+    reader, sections, contents, names, architecture = _read_elf(data)
     named = dict(zip(names, contents, strict=True))
     kernels = dict.fromkeys(_kernels(reader, sections, contents))
     entries = {name: _entry(name, named.get(f".nv.info.{name}", b"")) for name in kernels}
-    architecture = (flags >> 8 if abi >= 8 else flags) & 0xFF
     return Image("cubin", data, entries, cubin_targets=(f"sm_{architecture}",))
+
+
+def variables_in(image: Image) -> list[variables.Variable] | None:
+    """Those of a cubin or a fatbin; None if they cannot be seen, because all its members are compressed."""
+    members = open_fatbin(image.data)[1] if image.format == "fatbin" else [image]
+    found = {each.name: each for member in members for each in _variables(member)}
+    return list(found.values()) if members else None
+
+
+def _variables(member: Image) -> Iterator[variables.Variable]:
+    if member.format == "PTX":
+        yield from variables.declared(text.without_comments(member.data.decode("ascii")))
+        return
+    reader, sections, contents, names, _ = _read_elf(member.data)
+    for section, body in zip(sections, contents, strict=True):
+        for offset in range(0, len(body) if section.type == _SYMBOL_TABLE else 0, 24):
+            name_at, home, size = _unpack("<I2xH8xQ", body, offset, "the symbol table")
+            if size and home < len(names) and names[home] in _VARIABLE_SECTIONS:
+                name = reader.name(contents[section.link], name_at)
+                if not variables.COMPILERS_OWN.match(name):
+                    yield variables.Variable(name, _VARIABLE_SECTIONS[names[home]], size)
 
 
 def _kernels(reader: _Reader, sections: list[_Section], contents: list[bytes]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -13,6 +14,7 @@ from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
 from ricci.errors import ArgumentError, CudaError, PtxError
 from ricci.ptx import fit, isa
+from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry, Image, Parameter
 
 
@@ -25,10 +27,14 @@ class Code:
         self.closed = False
         self.kernels: weakref.WeakSet[KernelBase] = weakref.WeakSet()
         self._libraries: dict[Driver, Library] = {}
-        self._variables: dict[tuple[Device, str], tuple[Allocation, int]] = {}
+        self.orders_variables = True  # False for kernels that are written to share them across streams
         self._lock = threading.RLock()
         library = self.library(self._first_suitable_device())
         self.entries = image.entries if image.entries is not None else self._ask_for_entries(library)
+
+    @functools.cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.image)
 
     def library(self, on: Device) -> Library:
         # Loading twice would give the module two copies of its variables.
@@ -42,16 +48,19 @@ class Code:
 
     def function(self, on: Device, name: str) -> Function:
         with self._lock:
-            return self.library(on).function(on, name)
+            reads = writes = False
+            if self.orders_variables and self.analysis.has_variables:
+                _, reads, writes = self.analysis.of(name)
+            return self._library_in_use(on).function(on, name, reads, writes)
 
-    def variable(self, on: Device, name: str) -> tuple[Allocation, int] | None:
-        """One allocation for each variable, so that all its Arrays are ordered with each other."""
+    def variable(self, on: Device, name: str) -> Allocation | None:
         with self._lock:
-            if (on, name) not in self._variables and (found := self.library(on).variable(on, name)):
-                self._variables[on, name] = found
-            # A new tuple, so that the caller's reference to the allocation is counted.
-            allocation, nbytes = self._variables.get((on, name), (None, 0))
-            return None if allocation is None else (allocation, nbytes)
+            return self._library_in_use(on).variable(on, name)
+
+    def _library_in_use(self, on: Device) -> Library:
+        library = self.library(on)
+        library.variable_bytes = self.analysis.variable_bytes
+        return library
 
     def require_open(self) -> None:
         if self.closed:
@@ -63,7 +72,6 @@ class Code:
             for kernel in list(self.kernels):
                 kernel._unload()
             self._libraries.clear()
-            self._variables.clear()
 
     def _misfit(self, on: Device) -> PtxError | None:
         # The reference device has reasons of its own, and gives them.

@@ -50,17 +50,29 @@ def dtype_of(found: transfer.Found, label: str) -> np.dtype[Any]:
     return dtypes.to_numpy(found.array.dtype)
 
 
+def view(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array in host memory, in place."""
+    low, high = found.span
+    return _laid_out(found, dtype, view_bytes(found.address + low, high - low, found))
+
+
 def fetch(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The array's elements in C order: a copy of device memory, or perhaps a view of host memory."""
     import numpy as np
 
-    low, high = found.span
     if found.device is None:
-        memory = view_bytes(found.address + low, high - low, found)
-    else:
-        memory = np.empty(high - low, "uint8")
-        transfer.download(memory.ctypes.data, found)
-    return np.asarray(np.ndarray(found.shape, dtype, memory, -low, found.strides), order="C")
+        transfer.ready_on_host(found, False)
+        return np.asarray(view(found, dtype), order="C")
+    low, high = found.span
+    memory = np.empty(high - low, "uint8")
+    transfer.download(memory.ctypes.data, found)
+    return np.asarray(_laid_out(found, dtype, memory), order="C")
+
+
+def _laid_out(found: transfer.Found, dtype: np.dtype[Any], memory: NDArray[Any]) -> NDArray[Any]:
+    import numpy as np
+
+    return np.ndarray(found.shape, dtype, memory, -found.span[0], found.strides)
 
 
 def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[Any]:

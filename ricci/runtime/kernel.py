@@ -52,7 +52,9 @@ class Kernel(KernelBase):
 
     @classmethod
     def _make(cls, source: Code | Function, entry: Entry, signature: str | None) -> Kernel:
-        params = signatures.resolve(entry, signature)
+        params: Sequence[Param] = signatures.resolve(entry, signature)
+        if isinstance(source, Code):
+            params = signatures.narrow_writes(params, source.analysis, entry.name, signature is not None)
         demangled = mangling.demangle(entry.name)
         labels = signatures.labels(demangled.name if demangled else entry.name, "argument", params)
         kernel = cls._assemble(entry, params, params, labels, None)

@@ -27,7 +27,7 @@ _DLPACK_CPU = (1, 0)
 class Array(ArrayBase):
     """A C-contiguous array in device or pinned memory.
 
-    It remembers the last stream that used it, and work on another stream waits for that one.
+    It remembers the streams that last used it, and work on another stream waits for those.
 
     Attributes
     ----------
@@ -43,7 +43,7 @@ class Array(ArrayBase):
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, made after the work queued on this array."""
         if self._is_pinned:
-            return self._host_view().copy()
+            return self._host_view(writes=False).copy()
         values = host.fetch(self._found("numpy"), self.dtype)
         self._verify()
         return values
@@ -168,7 +168,7 @@ class Array(ArrayBase):
             with self.device:
                 exported = (pinned if self._is_pinned else empty)(self.shape, self.dtype).copy_from(self)
         if self._on_host:
-            export.for_host(exported)
+            exported._wait_on_host(writes=True)
         elif stream != -1:
             export.for_stream(exported, stream or 0)
         return export.capsule(exported, major >= 1, bool(copy))
@@ -178,14 +178,19 @@ class Array(ArrayBase):
         assert found is not None
         return found
 
-    def _host_view(self) -> NDArray[Any]:
-        address, keeper = export.for_host(self)
+    def _wait_on_host(self, writes: bool) -> None:
+        if self._is_pinned:  # the reference device's other memory has no work pending
+            transfer.ready_on_host(self._found("pinned memory"), writes)
+
+    def _host_view(self, writes: bool = True) -> NDArray[Any]:
+        self._wait_on_host(writes)
+        address, keeper = export.host_memory(self)
         return host.view_bytes(address, self.nbytes, keeper).view(self.dtype).reshape(self.shape)
 
     def _can_copy_directly(self, source: transfer.Found) -> bool:
         if source.device is None or not source.contiguous or abs(source.address - self.ptr) < self.nbytes:
             return False
-        if self._is_pinned != _is_pinned(source):
+        if self._is_pinned != source.is_pinned:
             return source.device._driver is self.device._driver
         return source.device is self.device and not self._is_pinned
 
@@ -212,6 +217,7 @@ def array(data: Any) -> Array:
     if found.device is not None or not found.contiguous or found.code not in dtypes.BY_CODE or not found.span[1]:
         return empty(found.shape, dtype).copy_from(data)
     # Dense host memory has nothing left to check.
+    transfer.ready_on_host(found, False)
     result = Array(allocate(device(), found.span[1]), 0, found.shape, dtype, found.code)
     transfer.upload(result._found("array"), found.address)
     return result
@@ -249,12 +255,8 @@ def _pair(value: object, what: str) -> tuple[int, ...]:
     return numbers
 
 
-def _is_pinned(found: transfer.Found) -> bool:
-    return isinstance(found.array, Array) and found.array._is_pinned
-
-
 def _on_host(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return found.array._host_view() if _is_pinned(found) else host.fetch(found, dtype)
+    return found.array._host_view(writes=False) if found.is_pinned else host.fetch(found, dtype)
 
 
 def _extent(value: Any) -> int:

@@ -68,12 +68,12 @@ class Module:
                 f"{self._code.name} has no .global or .const variable called {name!r}. "
                 "Use the name that the PTX has; C++ mangles those in a namespace."
             )
-        allocation, nbytes = found
+        nbytes = found.nbytes
         if nbytes % element.itemsize:
             raise ArgumentError(
                 f"{name} has {counted(nbytes, 'byte')}, which is no whole number of {element}. Pass its own dtype."
             )
-        return Array(allocation, 0, (nbytes // element.itemsize,), element, dtypes.code_of(element))
+        return Array(found, 0, (nbytes // element.itemsize,), element, dtypes.code_of(element))
 
     def close(self) -> None:
         """Unloads the code once queued work is done with it. Its kernels can no longer be launched."""
@@ -86,7 +86,7 @@ class Module:
     def _find(self, name: str) -> tuple[Code, Entry]:
         return self._code, self._entry(name)
 
-    def _variable(self, on: Device, name: str) -> tuple[Allocation, int] | None:
+    def _variable(self, on: Device, name: str) -> Allocation | None:
         return self._code.variable(on, name)
 
     def _entry(self, name: object) -> Entry:
@@ -123,6 +123,12 @@ class Module:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __copy__(self) -> Module:
+        return self  # a copy that loaded the code again would lose the variables' values
+
+    def __deepcopy__(self, memo: object) -> Module:
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Module, (self._code,)

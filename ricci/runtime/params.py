@@ -36,7 +36,8 @@ class Param:
     _kind: Kind = "sized"
     _range: tuple[int, int] = (0, 2**64 - 1)
     _alignment: int = 1  # of what it points to; for an integer, a power of two that must divide it
-    _written: bool = False
+    _written: bool = False  # declared so, which read-only memory is refused for
+    _may_write: bool = True  # False if `const` or the code shows that the kernel only reads through it
     _strided: bool = False  # takes a view without ricci.strided
 
     @property
@@ -72,6 +73,7 @@ def pointer(element: dtypes.Element | None, const: bool, alignment: int = 1) -> 
         _kind="pointer",
         _alignment=max(alignment, element.size if element else 1),
         _written=not const,
+        _may_write=not const,
     )
 
 

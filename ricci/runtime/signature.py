@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ricci import dtypes
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
+from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry
 from ricci.runtime import mangling, params
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
@@ -106,6 +107,8 @@ def _field(entry: str, position: int) -> Field:
         param = None if base == "void" else params.scalar(dtypes.BY_SHORT[base])
         if param is None:
             raise refuse(f"{base} can only be pointed to. Write {base}*.")
+    if param._kind == "bytes" and (match["const"] or match["late_const"]):
+        param = replace(param, type=f"const {param.type}", _may_write=False)
     if len(extents) > 1:
         raise refuse("a field has one length. Multiply the two.")
     return Field(replace(param, name=match["name"]), extents[0] if extents else None)
@@ -136,6 +139,25 @@ def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
                 f"{old}{sizes}. Correct the signature."
             )
     return tuple(map(_refine, known, declared))
+
+
+def narrow_writes(known: Sequence[Param], analysis: Analysis, kernel: str, trusts_pointers: bool) -> list[Param]:
+    """Marks the parameters that the code shows to be only read.
+
+    With `trusts_pointers`, a pointer that is not `const` stays writable, because the user said so.
+    """
+
+    def is_open(param: Param) -> bool:
+        takes_arrays = param.size >= 8 and param._kind not in ("integer", "float")
+        return takes_arrays and param._may_write and not (trusts_pointers and param._kind == "pointer")
+
+    written = analysis.of(kernel).written if any(map(is_open, known)) else None
+    if written is None:
+        return list(known)
+    return [
+        replace(param, _may_write=False) if is_open(param) and position not in written else param
+        for position, param in enumerate(known)
+    ]
 
 
 def _refine(old: Param, new: Param) -> Param:

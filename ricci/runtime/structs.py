@@ -58,7 +58,7 @@ def scalar_bytes(param: Param, value: object, label: str) -> bytes:
 
 def _alignment(param: Param) -> int:
     if param._kind == "bytes":
-        return _TENSOR_MAP_ALIGNMENT if param.type == "tensormap" else 1
+        return _TENSOR_MAP_ALIGNMENT if param.type.endswith("tensormap") else 1
     return param.size
 
 

@@ -48,7 +48,7 @@ class StridedCopy(Template):
         self._element = element
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * tuning.STRIDED_UNROLL
         arrays = [f"const {element.short}* x", f"{element.short}* out"]
-        signature = [*arrays, "u64 n", f"bytes[{_TABLE_BYTES}] axes", "u32 rank", "bool has_runs"]
+        signature = [*arrays, "u64 n", f"const bytes[{_TABLE_BYTES}] axes", "u32 rank", "bool has_runs"]
         super().__init__(_write(element), signature, ["x", "out"])
 
     def _bind(self, *args: Any) -> Bound:

@@ -40,7 +40,9 @@ class Template(ABC):
     @functools.cached_property
     def kernel(self) -> ricci.Kernel:
         """The kernel with its declared types, loaded on first use."""
-        return ricci.load(self.ptx).kernel(self._name, self._signature)
+        module = ricci.load(self.ptx)
+        module._code.orders_variables = False  # a reduction's scratch has a slot for each launch
+        return module.kernel(self._name, self._signature)
 
     def __call__(self, *args: Any, **options: Any) -> None:
         launcher, *values = self.bind(*args, **options)

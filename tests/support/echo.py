@@ -41,6 +41,13 @@ def echo_ptx(types, name="echo", directives=""):
     )
 
 
+def writer_ptx(types):
+    """Like `echo_ptx`, but it writes through each 64-bit parameter, and has no variable to order its launches."""
+    stores = [f"ld.param.u64 %a, [p{at}]; st.global.u8 [%a], 0;" for at, each in enumerate(types) if each == "u64"]
+    declarations = ", ".join(f".param .{each} p{at}" for at, each in enumerate(types))
+    return f"{HEADER}.visible .entry echo({declarations}) {{ .reg .u64 %a; {' '.join(stores)} ret; }}\n"
+
+
 class Echo:
     def __init__(self, standin, types, signature=None, name="echo", directives=""):
         self.standin = standin

@@ -145,6 +145,8 @@ static int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) 
 int cuCtxGetCurrent(uintptr_t* result) { MAY_FAIL; return *result = context, OK; }
 int cuCtxSetCurrent(uintptr_t chosen) { ENTER(0); return context = chosen, OK; }
 static int cuCtxGetDevice(int* device) { ENTER(1); return *device = context - 1, OK; }
+static int cuCtxRecordEvent(uintptr_t in, void* event) { ENTER(1); return standin_capturing ? CAPTURE_UNSUPPORTED : OK; }
+static int cuCtxWaitEvent(uintptr_t in, void* event) { ENTER(1); return standin_capturing ? CAPTURE_UNSUPPORTED : OK; }
 static int cuCtxSynchronize(void) { ENTER(1); return standin_capturing ? CAPTURE_UNSUPPORTED : (note("{\"call\": \"sync device\"}"), OK); }
 
 /* Memory */
@@ -195,7 +197,16 @@ static int cuMemAllocAsync(char** address, size_t size, uintptr_t stream) {
     return allocate(address, size, context - 1);
 }
 static int cuMemHostAlloc(char** address, size_t size, unsigned flags) { ENTER(1); return allocate(address, size, -1); }
-static int cuMemFree(char* address) { ENTER(1); return release(address, -1); }
+/* Like the real one, it waits for the device. One byte is freed only for that, and is gone even after an error. */
+static int cuMemFree(char* address) {
+    if (find(address, 1).size == 1 && setting("STANDIN_POOLS", 1)) {
+        standin_forget(address), free(address), COUNT(-1);
+        ENTER(1);
+        return note("{\"call\": \"sync device\"}"), OK;
+    }
+    ENTER(1);
+    return release(address, -1);
+}
 static int cuMemFreeHost(char* address) { ENTER(1); return release(address, -1); }
 static int cuMemFreeAsync(char* address, long stream) { ENTER(1); return release(address, stream); }
 static int cuMemHostGetDevicePointer(char** address, char* host, unsigned flags) {
@@ -241,11 +252,13 @@ static int cuMemsetD32Async(char* at, unsigned value, size_t n, uintptr_t s) { E
 
 struct event { uintptr_t stream; double ms; };
 
+/* A created stream's handle ends in its context. Tests make up smaller ones, which belong to whichever is current. */
+enum { FIRST_STREAM = 0x100000 };
+
 static int cuStreamCreateWithPriority(uintptr_t* stream, unsigned flags, int priority) {
-    static uintptr_t next = 0x1000;
+    static uintptr_t next = FIRST_STREAM;
     ENTER(1);
-    *stream = __atomic_add_fetch(&next, 16, __ATOMIC_SEQ_CST);
-    if (!flags) note("{\"call\": \"blocking stream\", \"stream\": %lu}", *stream);
+    *stream = __atomic_add_fetch(&next, 16, __ATOMIC_SEQ_CST) + context;
     return COUNT(1), OK;
 }
 static int cuStreamDestroy(uintptr_t stream) {
@@ -258,6 +271,13 @@ static int cuStreamSynchronize(uintptr_t stream) {
     return note("{\"call\": \"sync\", \"stream\": %lu}", stream), OK;
 }
 static int cuStreamQuery(uintptr_t stream) { ENTER(1); return standin_busy ? NOT_READY : OK; }
+static int cuStreamGetId(uintptr_t stream, uint64_t* id) {
+    ENTER(1);
+    if (stream && stream == standin_capturing) return CAPTURE_UNSUPPORTED;
+    return *id = stream == 2 ? (uintptr_t)&context : stream, OK;
+}
+static int cuStreamGetCtx(uintptr_t stream, uintptr_t* result) { ENTER(1); return *result = stream > FIRST_STREAM ? stream % 16 : context, OK; }
+static int cuStreamGetGreenCtx(uintptr_t stream, void** green) { ENTER(1); return *green = NULL, OK; }
 static int cuStreamWaitEvent(uintptr_t stream, struct event* event, unsigned flags) {
     ENTER(1);
     return note("{\"call\": \"wait\", \"stream\": %lu, \"for\": %lu}", stream, event->stream), OK;
@@ -334,7 +354,8 @@ static int cuLibraryGetKernel(struct kernel** result, struct library* library, c
 }
 static int cuLibraryGetGlobal(char** address, size_t* size, struct library* library, const char* name) {
     ENTER(1);
-    return strstr(library->image, name) ? (*address = library->variable, *size = sizeof library->variable, OK) : NOT_FOUND;
+    int is_binary = library->image[0] == 0x7f || library->image[1] == (char)0xed;
+    return is_binary || strstr(library->image, name) ? (*address = library->variable, *size = sizeof library->variable, OK) : NOT_FOUND;
 }
 /* Whatever is in a compressed fatbin, it lists as one kernel. */
 static int cuLibraryGetKernelCount(unsigned* count, struct library* library) { ENTER(0); return *count = 1, OK; }
@@ -549,7 +570,7 @@ int cuTensorMapEncodeIm2col(uint64_t* map, int type, int rank, uint64_t address,
 
 #ifndef ANCIENT
 #define ROW(name, version) {#name, version, (void*)name}
-static const struct { const char* name; int version; void* function; } rows[] = {
+static struct { const char* name; int version; void* function; } rows[] = {
     ROW(cuInit, 2000), ROW(cuDriverGetVersion, 2020), ROW(cuGetErrorName, 6000), ROW(cuGetErrorString, 6000),
     ROW(cuDeviceGetCount, 2000), ROW(cuDeviceGet, 2000), ROW(cuDeviceGetName, 2000), ROW(cuDeviceTotalMem, 3020),
     ROW(cuDeviceGetAttribute, 2000), ROW(cuDevicePrimaryCtxRetain, 7000), ROW(cuCtxGetCurrent, 4000),
@@ -573,8 +594,16 @@ static const struct { const char* name; int version; void* function; } rows[] = 
     ROW(cuTensorMapEncodeIm2col, 12000), ROW(cuTensorMapReplaceAddress, 12000), ROW(cuLibraryGetKernelCount, 12040),
     ROW(cuLibraryEnumerateKernels, 12040), ROW(cuKernelGetName, 12030), ROW(cuKernelGetParamInfo, 12040),
     ROW(cuDevicePrimaryCtxGetState, 7000), ROW(cuStreamGetCaptureInfo, 11030), ROW(cuUserObjectCreate, 11030),
-    ROW(cuUserObjectRelease, 11030), ROW(cuGraphRetainUserObject, 11030),
+    ROW(cuUserObjectRelease, 11030), ROW(cuGraphRetainUserObject, 11030), ROW(cuStreamGetId, 12000),
+    ROW(cuStreamGetCtx, 9020), ROW(cuStreamGetGreenCtx, 12040), ROW(cuCtxRecordEvent, 12050), ROW(cuCtxWaitEvent, 12050),
 };
+
+/* Gives an entry point another implementation, before Ricci has started. Returns the one before. */
+void* standin_replace(const char* name, void* function) {
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)
+        if (!strcmp(rows[i].name, name)) return __atomic_exchange_n(&rows[i].function, function, __ATOMIC_SEQ_CST);
+    return NULL;
+}
 
 /* Only the exact version is served, since another could have another prototype. */
 int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {

@@ -7,6 +7,7 @@ import struct
 import numpy as np
 
 import ricci
+from ricci._core.device.stream import follow_device, hold_back_device
 from support.echo import echo_ptx
 from support.foreign import DLPackArray, ExchangeArray, InterfaceArray
 from support.standin import StandIn
@@ -155,6 +156,25 @@ def captures():
             standin.set(capturing=0)
             standin.destroy_captured_graph()
     holds(out, RAMP + 1)
+
+
+@scenario
+def benchmarking():
+    _, x, _ = operands()
+    with ricci.Event() as start:
+        hold_back_device(start.record())
+        x.fill(1)
+        follow_device()
+    holds(x, np.ones(8))
+
+
+@scenario
+def streams_of_other_gpus():
+    with ricci.device(1 - ricci.device().index):
+        other = ricci.Stream()
+    kernel, x, out = operands()
+    kernel[1, 8](InterfaceArray(x, stream=other.handle), x, out, 8)
+    holds(out, 2 * RAMP)
 
 
 @scenario

@@ -127,10 +127,14 @@ class StandIn:
         for gpu in ricci.devices():
             with gpu, ricci.Stream() as stream:
                 # Each device makes a few handles once, and keeps them.
-                array = ricci.zeros(1, "int8")
-            array.numpy()
+                self.set(capturing=stream.handle)
+                array = ricci.empty(1, "int8")  # on the device's private stream
+                self.set(capturing=0)
+                self.destroy_captured_graph()
+            with gpu:
+                array.fill(0)
             with stream:
-                array.numpy()
+                array.fill(0)
             stream.close()
         del array
         executable.clear_cache()

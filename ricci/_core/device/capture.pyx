@@ -1,13 +1,15 @@
-"""Lets a graph that another library is capturing keep Ricci's memory and code for as long as it exists."""
+"""What Ricci keeps for a graph that another library captures, for exactly as long as that graph exists."""
 
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdlib cimport calloc, free
 
-from ricci._core.device.device cimport Active, Device
+from ricci._core.device.timeline cimport new_timeline
 from ricci._driver cimport (
     CU_STREAM_CAPTURE_STATUS_ACTIVE,
     CU_STREAM_CAPTURE_STATUS_NONE,
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
+    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_SUCCESS,
     CUgraph,
     CUstreamCaptureStatus,
@@ -28,56 +30,88 @@ cdef extern from *:
 
 
 @cython.final
-cdef class Keepsakes:
-    """What one captured graph keeps."""
+cdef class CaptureResources:
+    """One captured graph's resources, and the order of its work.
 
-    cdef dict resources  # by identity
-    cdef int* flag  # raised when the graph, its copies and their launches are all gone
-    cdef readonly size_t nbytes
+    Recorded work has not run, so it goes on timelines and in records of its own, apart from the work that has.
+    """
 
-    @property
-    def is_over(self):
-        return is_raised(self.flag)
+    def __cinit__(self):
+        self.resources, self.usages, self.streams, self.origins, self.notes = {}, {}, {}, {}, {}
 
     def __dealloc__(self):
-        if self.flag != NULL and is_raised(self.flag):  # otherwise the driver may yet write to it
-            free(self.flag)
+        if self.is_destroyed != NULL and is_raised(self.is_destroyed):  # otherwise the driver may yet write to it
+            free(self.is_destroyed)
+
+    cdef int keep(self, object resource) except -1:
+        self.resources[id(resource)] = resource
+        return 0
+
+    cdef Usage usage_of(self, Usage usage):
+        """The record inside this capture. None stands for all the arrays of other libraries."""
+        cdef Usage inner = self.usages.get(usage)
+        if inner is None:
+            inner = self.usages[usage] = Usage.__new__(Usage)
+            if usage is not None:
+                usage.graphs += 1
+        return inner
+
+    cdef StreamHandle stream_of(self, StreamHandle stream):
+        """The same stream, with its timeline inside this capture."""
+        cdef StreamHandle inner = self.streams.get(<size_t>stream.handle)
+        if inner is None:
+            inner = StreamHandle.__new__(StreamHandle)
+            inner.device, inner.handle, inner.green_context = stream.device, stream.handle, stream.green_context
+            inner.is_lasting, inner.timeline = True, new_timeline(stream.device)
+            inner.timeline.stream, inner.timeline.is_captured = <PyObject*>inner, True
+            inner = self.streams.setdefault(<size_t>stream.handle, inner)
+        return inner
 
 
-cdef bint give_to_capture(Queue queue, object resource, size_t nbytes) except -1:
-    """Returns False, and keeps nothing, if the queue is not being captured."""
-    cdef Device device = queue.device
+cdef CaptureResources capture_of(StreamHandle stream):
+    """None if the stream is not being captured."""
+    cdef Device device = stream.device
     cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
-    cdef cuuint64_t capture = 0
+    cdef cuuint64_t number = 0
     cdef CUgraph graph = NULL
-    if not queue.capturing():
-        return False
-    with Active(device):
-        code = device.api.cuStreamGetCaptureInfo(queue.handle, &status, &capture, &graph, NULL, NULL)
-        device.check(code, "Querying a capture")
-        if status != CU_STREAM_CAPTURE_STATUS_ACTIVE:
-            return False
-        kept = <Keepsakes>device.kept_by_graphs.get(capture)
-        if kept is None:
-            device.retire_keepsakes()
-            kept = <Keepsakes>device.kept_by_graphs.setdefault(capture, tied_to(graph, device))
-    if id(resource) not in kept.resources:
-        kept.resources[id(resource)] = resource
-        kept.nbytes += nbytes
-    return True
+    if not stream.is_capturing():
+        return None
+    with stream.active():
+        code = device.api.cuStreamGetCaptureInfo(stream.handle, &status, &number, &graph, NULL, NULL)
+    device.check(code, "Querying a capture")
+    if status == CU_STREAM_CAPTURE_STATUS_NONE:
+        return None
+    if status != CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        device.check(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "Recording into a graph")
+    if number not in device.captures:
+        with stream.active():
+            device.captures.setdefault(number, tied_to(graph, device))
+    return device.captures[number]
 
 
-cdef Keepsakes tied_to(CUgraph graph, Device device):
+cdef CaptureResources tied_to(CUgraph graph, Device device):
     cdef CUuserObject tie = NULL
-    cdef Keepsakes kept = Keepsakes()
-    kept.resources, kept.flag = {}, <int*>calloc(1, sizeof(int))
-    if kept.flag == NULL:
+    cdef CaptureResources capture = CaptureResources()
+    capture.is_destroyed = <int*>calloc(1, sizeof(int))
+    if capture.is_destroyed == NULL:
         raise MemoryError
-    code = device.api.cuUserObjectCreate(&tie, kept.flag, raise_flag, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    code = device.api.cuUserObjectCreate(&tie, capture.is_destroyed, raise_flag, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
     if code == CUDA_SUCCESS:
         code = device.api.cuGraphRetainUserObject(graph, tie, 1, 0)
         device.api.cuUserObjectRelease(tie, 1)
     else:
-        raise_flag(kept.flag)
+        raise_flag(capture.is_destroyed)
     device.check(code, "Tying memory to a captured graph")
-    return kept
+    return capture
+
+
+cdef int release_destroyed_graphs(Device device) except -1:
+    cdef CaptureResources capture
+    if not device.captures:
+        return 0
+    for number, capture in list(device.captures.items()):
+        if is_raised(capture.is_destroyed) and device.captures.pop(number, None) is not None:
+            for usage in capture.usages:
+                if usage is not None:
+                    (<Usage>usage).graphs -= 1
+    return 0

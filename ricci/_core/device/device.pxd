@@ -1,6 +1,7 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
-from ricci._core.device.blocks cimport Blocks
+from ricci._core.device.context_stack cimport ContextStack
 from ricci._driver cimport Api, CUcontext, CUdevice, CUresult, CUstreamCaptureMode, Driver
 
 
@@ -20,23 +21,25 @@ cdef class Device:
     cdef readonly bint is_reference
     cdef tuple versions
 
-    cdef object default_queue, framework_queue, private_queue
+    cdef uint64_t finished  # all of Ricci's work on the device up to this tick is known to be over
+    cdef object default_stream, private_stream
+    cdef dict lasting_streams  # the address of each lasting `StreamHandle`, by its `CUstream`
+    cdef list spare_streams  # the priority and handle of each of Ricci's streams that may not be destroyed
+    cdef list holding  # the timelines that have holds
+    cdef list deferred  # what is freed after the next wait for the whole device
+    cdef size_t deferred_bytes
+    cdef dict captures  # `CaptureResources`, by the id of their capture
     cdef public object _check_after_wait  # called with the device, to raise what its kernels have reported
-    cdef list holds
-    cdef list retired
-    cdef size_t retired_bytes
-    cdef dict kept_by_graphs  # `Keepsakes`, by the id of their capture
 
     cdef int check(self, CUresult code, str doing) except -1
     cdef int switch(self, CUcontext* saved) except -1
-    cdef int retire_keepsakes(self) except -1
-    cdef int wait(self) except -1
+    cdef int wait(self, bint spares_captures) except -1
 
 
 @cython.final
 cdef class Active:
     cdef Device device
-    cdef CUcontext saved
+    cdef CUcontext green_context, saved
     cdef CUstreamCaptureMode mode
 
 
@@ -56,7 +59,12 @@ cdef inline int leave(Device device, CUcontext saved) except -1:
     return 0
 
 
-cdef Blocks device_blocks()
+ctypedef int (*Synchronizer)(Device device, bint spares_captures) except -1
+
+cdef void set_synchronizer(Synchronizer function) noexcept
+cdef ContextStack device_blocks()
+cdef list started_gpus()
+cdef Device gpu_of_context()
 cdef Device gpu(Py_ssize_t index)
 cdef Device current()
 cpdef str device_setting()

@@ -4,14 +4,18 @@ import warnings
 from threading import RLock
 
 cimport cython
+from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport getenv
 
-from ricci._core.device.blocks cimport ambient, new_blocks
+from ricci._core.device.context_stack cimport new_context_stack
+from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
     CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_ERROR_NO_DEVICE,
+    CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
     CUdevice_attribute,
+    CUdeviceptr,
     CUkernel,
     CUlibrary,
     set_capture_mode,
@@ -24,7 +28,8 @@ from ricci._wording import callers_level, counted, describe, suggestion
 from ricci.errors import ArgumentError, CudaError
 from ricci.ptx import isa
 
-cdef Blocks blocks = new_blocks(&ambient().device_blocks)
+cdef ContextStack blocks = new_context_stack("ricci.device", &launch_flags().device_blocks)
+cdef Synchronizer synchronizer = NULL
 cdef object discovery = RLock()
 cdef Driver cuda = None
 cdef bint looked = False
@@ -44,9 +49,9 @@ cdef class Device:
         cdef char[256] name
         if token is not FROM_DISCOVERY:
             raise ArgumentError("A Device cannot be made directly. Use ricci.device(index).")
-        self.holds = []
-        self.retired = []
-        self.kept_by_graphs = {}
+        self.finished = UINT64_MAX if is_reference else 0  # where work is over when its call returns
+        self.lasting_streams, self.captures = {}, {}
+        self.spare_streams, self.holding, self.deferred = [], [], []
         self.driver = driver
         self.api = &driver.api
         self.index = index
@@ -128,7 +133,7 @@ cdef class Device:
 
     def synchronize(self):
         """Waits for all work on this device, whoever queued it."""
-        self.wait()
+        synchronizer(self, False)
         if self._check_after_wait is not None:
             self._check_after_wait(self)
 
@@ -167,33 +172,25 @@ cdef class Device:
             saved[0] = self.context
         return 0
 
-    cdef int retire_keepsakes(self) except -1:
-        """Those of captured graphs that no longer exist."""
-        for capture, kept in list(self.kept_by_graphs.items()):
-            if kept.is_over and self.kept_by_graphs.pop(capture, None) is not None:
-                self.retired.append(kept)
-                self.retired_bytes += kept.nbytes
-        return 0
+    cdef int wait(self, bint spares_captures) except -1:
+        """Blocks until all work on the device is over.
 
-    cdef int wait(self) except -1:
-        """Waits for the device, then lets go of everything that was kept for its queued work."""
-        cdef CUresult code
-        if self.kept_by_graphs:
-            self.retire_keepsakes()
-        cdef size_t weight = self.retired_bytes
-        # Other threads may add to these while the GIL is released.
-        holds, retired = self.holds, self.retired
-        self.holds, self.retired, self.retired_bytes = [], [], 0
-        try:
-            with Active(self):
-                with nogil:
+        `cuCtxSynchronize` invalidates any capture under way, in any thread. `cuMemFree` waits for the same work, since
+        a kernel may be using the memory, and leaves captures alone.
+        """
+        cdef CUresult code = CUDA_ERROR_OUT_OF_MEMORY
+        cdef CUdeviceptr byte = 0
+        cdef uint64_t tick = launch_flags().clock
+        with Active(self):
+            with nogil:
+                if spares_captures and not self.is_reference:
+                    code = self.api.cuMemAlloc(&byte, 1)
+                if code == CUDA_SUCCESS:
+                    code = self.api.cuMemFree(byte)
+                elif code == CUDA_ERROR_OUT_OF_MEMORY:
                     code = self.api.cuCtxSynchronize()
-                self.check(code, f"Waiting for {self}")
-        except BaseException:
-            self.holds[:0] = holds
-            self.retired += retired
-            self.retired_bytes += weight
-            raise
+            self.check(code, f"Waiting for {self}")
+        self.finished = max(self.finished, tick)
         return 0
 
 
@@ -206,11 +203,19 @@ cdef class Active:
 
     def __enter__(self):
         enter(self.device, &self.saved)
+        if self.green_context != NULL:
+            code = self.device.api.cuCtxSetCurrent(self.green_context)
+            if code != CUDA_SUCCESS:
+                leave(self.device, self.saved)
+                self.device.check(code, "Selecting a green context")
         self.mode = set_capture_mode(self.device.api, CU_STREAM_CAPTURE_MODE_RELAXED)
 
     def __exit__(self, kind, error, traceback):
         set_capture_mode(self.device.api, self.mode)
-        leave(self.device, self.saved)
+        if self.green_context != NULL:
+            self.device.check(self.device.api.cuCtxSetCurrent(self.saved), "Restoring this thread's context")
+        else:
+            leave(self.device, self.saved)
 
 
 cpdef Driver cuda_driver():
@@ -240,8 +245,19 @@ cdef list find_gpus():
     return gpus
 
 
-cdef Blocks device_blocks():
+cdef void set_synchronizer(Synchronizer function) noexcept:
+    """`Device.synchronize` also frees resources, which is the job of a module that imports this one."""
+    global synchronizer
+    synchronizer = function
+
+
+cdef ContextStack device_blocks():
     return blocks
+
+
+cdef list started_gpus():
+    """Empty until something has needed the driver."""
+    return gpus if gpus is not None else []
 
 
 cdef Device gpu(Py_ssize_t index):
@@ -258,22 +274,11 @@ cdef object no_such_gpu(object index):
     )
 
 
-cdef Device current():
+cdef Device gpu_of_context():
+    """The GPU of this thread's context, or GPU 0 if it has none. The driver must have been started."""
     cdef CUcontext context = NULL
     cdef CUdevice handle = 0
     cdef Device each
-    cdef list stack
-    if blocks.open[0]:
-        stack = blocks.entered()
-        if stack:
-            return <Device>stack[-1]
-    setting = device_setting()
-    if setting == "cpu":
-        return reference()
-    if gpus is None:
-        if not setting and cuda_driver() is None:
-            return fall_back()
-        find_gpus()
     if len(gpus) > 1:
         cuda.check(cuda.api.cuCtxGetCurrent(&context), "Finding this thread's context")
     if context != NULL:
@@ -284,10 +289,26 @@ cdef Device current():
     return <Device>gpus[0]
 
 
+cdef Device current():
+    cdef list stack
+    if blocks.count[0]:
+        stack = blocks.entered()
+        if stack:
+            return <Device>stack[-1]
+    setting = device_setting()
+    if setting == "cpu":
+        return reference()
+    if gpus is None:
+        if not setting and cuda_driver() is None:
+            return fall_back()
+        find_gpus()
+    return gpu_of_context()
+
+
 cpdef str device_setting():
     cdef const char* value = getenv("RICCI_DEVICE")
     setting = value.decode("utf-8", "replace").strip().lower() if value != NULL else ""
-    ambient().cpu_is_forced = setting == "cpu"
+    launch_flags().cpu_is_forced = setting == "cpu"
     if setting not in ("", "cpu", "cuda"):
         raise ArgumentError(f"RICCI_DEVICE is {setting!r}. Set it to cpu or cuda, or unset it.")
     return setting

@@ -1,67 +1,93 @@
-"""Frees what work on unknown streams may still use, once the whole device has been waited for.
+"""Frees what can be freed only after a wait for the whole device.
 
-Waiting is dear and would ruin a capture, so resources are gathered and freed together.
+That is exported memory, which streams unknown to Ricci may be using, and pinned memory and code, for which the driver
+itself waits. Finalizers only gather them. They are freed when a wait happens anyway, would be short, or is overdue.
 """
 
-import sys
-
-from ricci._core.device.capture cimport give_to_capture
-from ricci._core.device.device cimport Active
-from ricci._core.device.queue cimport ambient_queue, borrowed_queue, canonical, default_queue, is_barred
-from ricci._core.device.stream cimport current_queue
+from ricci._core.device.capture cimport release_destroyed_graphs
+from ricci._core.device.device cimport set_synchronizer
+from ricci._core.device.frameworks cimport Framework, all_frameworks
+from ricci._core.device.handles cimport default_stream
+from ricci._core.device.holds cimport release_finished
+from ricci._core.device.stream cimport captured_stream, visible_streams
+from ricci._core.device.timeline cimport StreamHandle, Timeline, borrowed_timelines
 
 cdef enum:
-    MOST_RESOURCES = 256
-    MOST_BYTES = 64 << 20
+    # From here on they are freed if the GPU looks idle,
+    MANY_RESOURCES = 256
+    MANY_BYTES = 64 << 20
+    # and from here on in any case.
+    MOST_RESOURCES = 16384
+    MOST_BYTES = 1 << 30
 
 
-cdef bint may_be_capturing(Device device) except -1:
-    """Whether a capture that this thread can see is under way. The driver has no way to ask about all."""
-    with Active(device):
-        return is_barred(default_queue(device)) or captured_queue(device) is not None or is_torch_capturing(device)
-
-
-cdef bint is_torch_capturing(Device device) except -1:
-    """In any thread, on the stream that `torch.cuda.graph` takes unless it is given one."""
-    graph = None if device.is_reference else getattr(sys.modules.get("torch.cuda"), "graph", None)
-    stream = getattr(graph, "default_capture_stream", None)
-    if stream is None or stream.device_index != device.index:
-        return False
-    return borrowed_queue(device, canonical(stream.cuda_stream), True).capturing()
-
-
-cdef Queue captured_queue(Device device):
-    """The current stream, Ricci's or a framework's, that is being captured; None if none is."""
-    cdef Queue queue
-    queues = [current_queue(None, device), ambient_queue(device)]
-    cupy = None if device.is_reference else sys.modules.get("cupy.cuda")
-    if cupy is not None:
-        queues.append(borrowed_queue(device, canonical(cupy.get_current_stream(device.index).ptr), True))
-    for queue in queues:
-        if queue.capturing():
-            return queue
-    return None
-
-
-cdef int retire(Device device, object resource, size_t nbytes) except -1:
+cdef int defer(Device device, object resource, size_t nbytes) except -1:
     """Keeps `resource`, which frees itself when dropped, until the device is next waited for."""
-    device.retired.append(resource)
-    device.retired_bytes += nbytes
-    return free_if_many(device)
-
-
-cdef int retire_or_give(Device device, object resource, size_t nbytes) except -1:
-    """For what launches may have used unseen: any capture under way may have it."""
-    queue = captured_queue(device)
-    if queue is None or not give_to_capture(queue, resource, nbytes):
-        retire(device, resource, nbytes)
+    if not device.is_reference:
+        device.deferred.append(resource)
+        device.deferred_bytes += nbytes
     return 0
 
 
-cdef int free_if_many(Device device) except -1:
-    if device.kept_by_graphs:
-        device.retire_keepsakes()
-    if len(device.retired) >= MOST_RESOURCES or device.retired_bytes >= MOST_BYTES:
-        if not may_be_capturing(device):
-            device.wait()
+cdef int wait_and_free(Device device, bint spares_captures) except -1:
+    # What the first wait lets go of may itself be deferred, like an exported array behind a held tensor.
+    for _ in range(2):
+        release_destroyed_graphs(device)
+        # Other threads may defer more during the wait, which does not cover that.
+        resources, nbytes = device.deferred, device.deferred_bytes
+        device.deferred, device.deferred_bytes = [], 0
+        try:
+            device.wait(spares_captures)
+        except BaseException:
+            device.deferred += resources
+            device.deferred_bytes += nbytes
+            raise
+        del resources
+        release_finished(device)
+        if not device.deferred:
+            break
     return 0
+
+
+set_synchronizer(wait_and_free)
+
+
+cdef bint looks_idle(Device device) except -1:
+    cdef StreamHandle stream
+    cdef Timeline timeline
+    for stream in visible_streams(device):
+        if not (stream.runs_now() and stream.is_idle()):
+            return False
+    for timeline in borrowed_timelines(device):
+        if not timeline.poll(timeline.marked):
+            return False
+    return True
+
+
+cdef int free_if_due(Device device) except -1:
+    """For calls that take memory or load code. Never call it from a finalizer."""
+    release_destroyed_graphs(device)
+    release_finished(device)
+    if len(device.deferred) >= MOST_RESOURCES or device.deferred_bytes >= MOST_BYTES or (
+        (len(device.deferred) >= MANY_RESOURCES or device.deferred_bytes >= MANY_BYTES) and looks_idle(device)
+    ):
+        wait_and_free(device, True)
+    return 0
+
+
+def wait_sparing_captures(Device device not None):
+    """Waits for all work on the device, and disturbs no capture."""
+    wait_and_free(device, True)
+
+
+def may_be_capturing(Device device not None):
+    """Whether a capture is known to be under way. The driver has no way to ask about all streams."""
+    cdef Framework framework
+    if device.is_reference:
+        return False
+    if default_stream(device).is_blocked_by_capture() or captured_stream(device) is not None:
+        return True
+    for framework in all_frameworks():
+        if framework.captures_elsewhere(device):
+            return True
+    return False

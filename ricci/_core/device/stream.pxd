@@ -1,42 +1,44 @@
 cimport cython
 
-from ricci._core.device.blocks cimport Blocks
 from ricci._core.device.device cimport Device
+from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.timeline cimport EventHandle, StreamHandle
 from ricci._driver cimport CUstream
-from ricci._core.device.queue cimport Marker, Queue
 
 
 @cython.final
 cdef class Stream:
-    cdef Queue queue
+    cdef StreamHandle stream
     cdef readonly Device device
     cdef readonly int priority
     cdef object __weakref__
 
-    cdef Queue open_queue(self)
+    cdef StreamHandle opened(self)
 
 
 @cython.final
 cdef class ForeignStream:
     cdef CUstream handle
     cdef int device_index  # -1 if unknown
-    cdef bint durable
+    cdef Framework framework  # None for a bare handle
     cdef object owner
-    cdef Queue queue
 
 
 @cython.final
 cdef class Event:
-    cdef Marker marker
+    cdef EventHandle event
     cdef bint closed
     cdef readonly bint timing
     cdef object __weakref__
 
-    cdef Marker recorded(self)
+    cdef EventHandle recorded(self)
 
 
 cdef object read_stream(object stream)
-cdef Device stream_device(object stream)
 cdef Device device_for(object stream)
-cdef Queue chosen_queue(object stream, Device device)
-cdef Queue current_queue(object stream, Device device)
+cdef bint is_in_stream_block() except -1
+cdef StreamHandle chosen_stream(object stream, Device device)
+cdef StreamHandle fallback_stream(Device device)
+cdef StreamHandle current_stream(object stream, Device device)
+cdef StreamHandle captured_stream(Device device)
+cdef list visible_streams(Device device)

@@ -1,20 +1,21 @@
 """`Stream` and `Event`, and the rule that picks a stream."""
 
-import sys
-
 cimport cython
 
-from ricci._core.device.blocks cimport ambient, new_blocks
+from ricci._core.device.context_stack cimport ContextStack, new_context_stack
 from ricci._core.device.device cimport Active, current, device_blocks, gpu
-from ricci._driver cimport CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUresult
-from ricci._core.device.lifetime cimport release_finished
-from ricci._core.device.queue cimport ambient_queue, borrowed_queue, canonical, new_marker, new_queue, same_queue
+from ricci._core.device.flags cimport launch_flags
+from ricci._core.device.frameworks cimport all_frameworks
+from ricci._core.device.handles cimport borrowed_stream, default_stream, new_stream
+from ricci._core.device.holds cimport release_finished
+from ricci._core.device.timeline cimport PER_THREAD_STREAM, canonical, new_event, same_stream
 
 from ricci._values import as_integer, flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 
-cdef Blocks blocks = new_blocks(&ambient().stream_blocks)
+cdef ContextStack blocks = new_context_stack("ricci.stream", &launch_flags().stream_blocks)
+cdef list frameworks = all_frameworks()
 
 
 @cython.final
@@ -22,7 +23,7 @@ cdef class Stream:
     """Stream(priority=0)
 
     A stream on the current device. It does not synchronize with the default stream. A lower `priority`
-    runs sooner. `with stream:` makes it current for this thread, and does not close it.
+    runs sooner. `with stream:` makes it current for this thread or task, and does not close it.
     """
 
     def __cinit__(self, priority=0):
@@ -31,51 +32,45 @@ cdef class Stream:
             raise ArgumentError(f"A stream's priority is a small integer, such as -1; got {describe(priority)}.")
         self.priority = number
         self.device = current()
-        self.queue = new_queue(self.device, self.priority)
+        self.stream = new_stream(self.device, self.priority)
 
-    cdef Queue open_queue(self):
-        if self.queue is None:
+    cdef StreamHandle opened(self):
+        if self.stream is None:
             raise ArgumentError("This Stream is closed. Make a new one.")
-        return self.queue
+        return self.stream
 
     @property
     def handle(self):
         """The `CUstream`."""
-        return <size_t>self.open_queue().handle
+        return <size_t>self.opened().handle
 
     @property
     def done(self):
         """Whether all queued work has finished."""
-        queue = self.open_queue()
-        with Active(self.device):
-            code = self.device.api.cuStreamQuery(queue.handle)
-        if code != CUDA_ERROR_NOT_READY:
-            self.device.check(code, "Querying a stream")
-        return code == CUDA_SUCCESS
+        return self.opened().is_idle()
 
     def synchronize(self):
         """Waits until all queued work has finished."""
-        self.open_queue().drain()
+        self.opened().synchronize()
         release_finished(self.device)
 
     def wait(self, event_or_stream):
         """Makes later work on this stream wait for an event, or for another stream's work so far."""
-        cdef Marker marker
-        cdef Queue other
-        queue = self.open_queue()
+        cdef EventHandle event
+        cdef StreamHandle own = self.opened(), other
         if isinstance(event_or_stream, Event):
-            marker = (<Event>event_or_stream).recorded()
+            event = (<Event>event_or_stream).recorded()
         elif event_or_stream is None:
             raise ArgumentError("Stream.wait takes an Event or a stream; got None. The default stream is 0.")
         else:
             stream = read_stream(event_or_stream)
-            other = chosen_queue(stream, stream_device(stream) or self.device)
-            if same_queue(other, queue):
+            other = open_stream(stream, stream_device(stream) or self.device)
+            if same_stream(other, own):
                 return
-            other.mark()
-            marker = other.marker
-        if marker is not None:
-            queue.wait_marker(marker)
+            event = new_event(other.device, False)  # not the timeline's own, since this one may be captured
+            event.record(other)
+        if event is not None:
+            own.wait_event(event)
 
     def record(self):
         """A new `Event`, recorded on this stream."""
@@ -83,13 +78,13 @@ cdef class Stream:
 
     def close(self):
         """Gives the stream up. Work that is already queued still runs."""
-        self.queue = None
+        self.stream = None
 
     def __cuda_stream__(self):
         return 0, self.handle
 
     def __enter__(self):
-        self.open_queue()
+        self.opened()
         blocks.push(self)
         return self
 
@@ -100,7 +95,7 @@ cdef class Stream:
         raise ArgumentError("A Stream belongs to its process and cannot be pickled. Make a new one there.")
 
     def __repr__(self):
-        state = "closed" if self.queue is None else hex(self.handle)
+        state = "closed" if self.stream is None else hex(self.handle)
         return f"<ricci.Stream {state} on {self.device}>"
 
 
@@ -114,39 +109,35 @@ cdef class Event:
     def __cinit__(self, timing=True):
         self.timing = flag(timing, "An Event's timing")
 
-    cdef Marker recorded(self):
+    cdef EventHandle recorded(self):
         """The driver's event; None before the first `record`."""
         if self.closed:
             raise ArgumentError("This Event is closed. Make a new one.")
-        return self.marker
+        return self.event
 
     def record(self, stream=None):
         """Marks the work queued so far on `stream`, by default the current one. Returns the event."""
-        marker = self.recorded()
+        event = self.recorded()
         chosen = read_stream(stream)
-        queue = current_queue(chosen, device_for(chosen))
-        if marker is None or marker.device is not queue.device:
-            marker = new_marker(queue.device, self.timing)
-        marker.record(queue)
-        self.marker = marker
+        target = current_stream(chosen, device_for(chosen))
+        if event is None or event.device is not target.device:
+            event = new_event(target.device, self.timing)
+        event.record(target)
+        self.event = event
         return self
 
     @property
     def done(self):
         """Whether the marked work has finished. True if nothing was recorded."""
-        marker = self.recorded()
-        return marker is None or marker.passed()
+        event = self.recorded()
+        return event is None or event.passed()
 
     def synchronize(self):
         """Waits until the marked work has finished."""
-        cdef CUresult code
-        marker = self.recorded()
-        if marker is not None:
-            with Active(marker.device):
-                with nogil:
-                    code = marker.device.api.cuEventSynchronize(marker.handle)
-            marker.device.check(code, "Waiting for an event")
-            release_finished(marker.device)
+        event = self.recorded()
+        if event is not None:
+            event.synchronize()
+            release_finished(event.device)
 
     def elapsed_ms(self, end):
         """Milliseconds from this event to `end`. Waits for both."""
@@ -169,7 +160,7 @@ cdef class Event:
 
     def close(self):
         self.closed = True
-        self.marker = None
+        self.event = None
 
     def __enter__(self):
         return self
@@ -181,9 +172,9 @@ cdef class Event:
         raise ArgumentError("An Event belongs to its process and cannot be pickled. Make a new one there.")
 
     def __repr__(self):
-        if self.marker is None:
+        if self.event is None:
             return f"<ricci.Event {'closed' if self.closed else 'not recorded'}>"
-        return f"<ricci.Event recorded on {self.marker.device}>"
+        return f"<ricci.Event recorded on {self.event.device}>"
 
 
 @cython.final
@@ -193,37 +184,31 @@ cdef class ForeignStream:
 
 cdef object read_stream(object stream):
     """A user's `stream` argument as None, a `Stream` or a `ForeignStream`."""
+    cdef Framework framework
     if stream is None or isinstance(stream, Stream):
         return stream
-    cdef ForeignStream foreign = ForeignStream.__new__(ForeignStream)
-    foreign.device_index = -1
-    package = str(type(stream).__module__).partition(".")[0]
-    handle = None
-    # A wrapper does not keep someone else's stream alive.
-    durable = type(stream).__name__ != "ExternalStream"
     if isinstance(stream, type):
         raise ArgumentError(f"Expected a stream, but got the class {stream.__name__}. Call it: {stream.__name__}().")
-    if package == "torch" and hasattr(stream, "cuda_stream"):
-        handle, foreign.device_index, foreign.durable = stream.cuda_stream, stream.device_index, durable
-    elif package == "torch" and hasattr(stream, "stream_id"):
-        if stream.device.type != "cuda":
-            raise ArgumentError(f"This torch.Stream is on {stream.device}. Pass a stream of a CUDA device.")
-        ids = dict(stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
-        return read_stream(sys.modules["torch"].cuda.Stream(**ids))
-    elif package == "cupy" and hasattr(stream, "ptr") and hasattr(stream, "device_id"):
-        handle, foreign.device_index, foreign.durable = stream.ptr, stream.device_id, durable
-    elif callable(getattr(stream, "__cuda_stream__", None)):
-        answer = stream.__cuda_stream__()
-        if isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0:
-            handle = answer[1]
+    cdef ForeignStream foreign = ForeignStream.__new__(ForeignStream)
+    foreign.device_index, foreign.owner = -1, stream
+    handle = None
+    for framework in frameworks:
+        known = framework.read_stream(stream)
+        if known is not None:
+            (handle, foreign.device_index), foreign.framework = known, framework
+            break
     else:
-        handle = as_integer(stream)
+        if callable(getattr(stream, "__cuda_stream__", None)):
+            answer = stream.__cuda_stream__()
+            if isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0:
+                handle = answer[1]
+        else:
+            handle = as_integer(stream)
     if not isinstance(handle, int) or not 0 <= handle < 2**64:
         raise ArgumentError(
             f"Expected a ricci.Stream, a torch or CuPy stream, or a stream handle; got {describe(stream)}."
         )
     foreign.handle = canonical(handle)
-    foreign.owner = stream
     return foreign
 
 
@@ -236,37 +221,128 @@ cdef Device stream_device(object stream):
     return None
 
 
+cdef StreamHandle open_stream(object stream, Device device):
+    """`device` says whose default stream is meant. Any other stream may turn out to be on another GPU."""
+    if isinstance(stream, Stream):
+        return (<Stream>stream).opened()
+    cdef ForeignStream foreign = stream
+    if foreign.framework is None or device.is_reference:
+        return borrowed_stream(device, foreign.handle)
+    return foreign.framework.open_stream(foreign.owner, device, <size_t>foreign.handle)
+
+
 cdef Device device_for(object stream):
     """The device for work that has no array to say: that of `stream`, or of the innermost `with stream:`."""
-    home = stream_device(stream)
-    if home is None and stream is None and blocks.open[0] and blocks.entered() and not device_blocks().entered():
-        home = (<Stream>blocks.entered()[-1]).device
-    return home if home is not None else current()
+    device = stream_device(stream)
+    if device is not None:
+        return device
+    if stream is None:
+        entered = blocks.entered() if blocks.count[0] else None
+        return (<Stream>entered[-1]).device if entered and not device_blocks().entered() else current()
+    if <size_t>(<ForeignStream>stream).handle > PER_THREAD_STREAM:
+        return open_stream(stream, current()).device
+    return current()
 
 
-cdef Queue chosen_queue(object stream, Device device):
+cdef bint is_in_stream_block() except -1:
+    return len(blocks.entered()) != 0
+
+
+cdef StreamHandle chosen_stream(object stream, Device device):
     """The user's choice: `stream`, or else the device's innermost `with stream:`, or else None."""
-    cdef ForeignStream foreign
+    cdef StreamHandle chosen = None
     cdef Stream entered
     if stream is None:
-        if blocks.open[0]:
+        if blocks.count[0]:
             for entered in reversed(blocks.entered()):
                 if entered.device is device:
-                    return entered.open_queue()
+                    return entered.opened()
         return None
     home = stream_device(stream)
-    if home is not None and home is not device:
+    if home is None or home is device:
+        chosen = open_stream(stream, device)
+        home = chosen.device
+    if home is not device:
         raise ArgumentError(f"The stream is on {home}, but the arrays are on {device}. Use a stream of theirs.")
-    if isinstance(stream, Stream):
-        return (<Stream>stream).open_queue()
-    foreign = <ForeignStream>stream
-    if foreign.queue is None or foreign.queue.device is not device:
-        foreign.queue = borrowed_queue(device, foreign.handle, foreign.durable)
-        foreign.queue.keeper = foreign.owner
-    return foreign.queue
+    return chosen
 
 
-cdef Queue current_queue(object stream, Device device):
+cdef StreamHandle fallback_stream(Device device):
+    """PyTorch's current stream if PyTorch has started CUDA, or else the default stream."""
+    cdef Framework framework
+    if device.is_reference:
+        return default_stream(device)
+    for framework in frameworks:
+        if framework.gives_default and framework.is_started():
+            return framework.current_stream(device)
+    return borrowed_stream(device, NULL)
+
+
+cdef StreamHandle current_stream(object stream, Device device):
     """The stream for work that involves no framework's arrays."""
-    cdef Queue queue = chosen_queue(stream, device)
-    return queue if queue is not None else ambient_queue(device)
+    cdef StreamHandle chosen = chosen_stream(stream, device)
+    return chosen if chosen is not None else fallback_stream(device)
+
+
+cdef StreamHandle captured_stream(Device device):
+    """A current stream of this thread, Ricci's or a framework's, that is being captured; None if none is."""
+    cdef Framework framework
+    cdef StreamHandle stream
+    cdef Stream entered
+    if device.is_reference:
+        return None
+    if blocks.count[0]:
+        for entered in reversed(blocks.entered()):
+            stream = entered.stream
+            if entered.device is device and stream is not None and stream.is_capturing():
+                return stream
+    for framework in frameworks:
+        if framework.can_wait and framework.is_started():
+            stream = framework.current_stream(device)
+            if stream.is_capturing():
+                return stream
+    return None
+
+
+cdef list visible_streams(Device device):
+    """Every stream of the device that Ricci can name now."""
+    cdef Framework framework
+    cdef list streams = [borrowed_stream(device, NULL)]
+    for framework in frameworks:
+        if framework.can_wait and framework.is_started():
+            streams.append(framework.current_stream(device))
+    for address in device.lasting_streams.values():
+        streams.append(<object><void*><size_t>address)
+    return streams
+
+
+def hold_back_device(Event event not None):
+    """Makes later work on every stream wait for a recorded event. Before CUDA 12.5, only the visible streams do."""
+    cdef StreamHandle stream
+    cdef EventHandle start = event.recorded()
+    cdef Device device = start.device
+    if "cuCtxWaitEvent" in device.driver.missing:
+        for stream in visible_streams(device):
+            stream.wait_event(start)
+        return
+    with Active(device):
+        with nogil:
+            code = device.api.cuCtxWaitEvent(device.context, start.handle)
+    device.check(code, "Making a context wait")
+
+
+def follow_device():
+    """Makes the current stream wait for the work on every stream. Before CUDA 12.5, only for the visible streams."""
+    cdef StreamHandle stream, waiter = current_stream(None, device_for(None))
+    cdef Device device = waiter.device
+    if "cuCtxRecordEvent" in device.driver.missing:
+        for stream in visible_streams(device):
+            if not same_stream(stream, waiter):
+                waiter.wait_stream(stream)
+        return
+    event = new_event(device, False)
+    with Active(device):
+        with nogil:
+            code = device.api.cuCtxRecordEvent(device.context, event.handle)
+    device.check(code, "Recording a context's work")
+    waiter.wait_event(event)

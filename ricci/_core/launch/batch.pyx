@@ -5,17 +5,16 @@ cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
 
-from ricci._core.memory.allocation cimport ArrayBase
 from ricci._core.device.device cimport Device
-from ricci._core.launch.express cimport Express, express_pack, express_release
+from ricci._core.device.frameworks cimport Framework
+from ricci._core.launch.express cimport Express, Taken, express_pack, express_release
 from ricci._core.launch.graph cimport new_graph
 from ricci._core.launch.launcher cimport Launcher, Recent, check_count, expanded, is_usual, prepare
-from ricci._core.launch.library cimport Function
-from ricci._core.memory.operands cimport Operands, drop_operands, operands_device, start_operands
-from ricci._core.launch.packing cimport POINTER, WORD, Layout, Slot, pack_arguments
+from ricci._core.launch.library cimport Function, is_replaced
+from ricci._core.memory.operands cimport Operands, drop_operands, operands_device, refuse_immutable, start_operands
+from ricci._core.launch.packing cimport Layout, Slot, pack_arguments
 from ricci._core.launch.recording cimport USE_HASH_BITS, Recording, Use
-from ricci._core.device.stream cimport chosen_queue, read_stream
-from ricci._core.launch.tensor_map cimport TensorMap
+from ricci._core.device.stream cimport chosen_stream, read_stream
 from ricci._core.memory.views cimport Readers, all_readers
 
 from ricci._wording import counted, describe
@@ -24,8 +23,6 @@ from ricci.errors import ArgumentError
 
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
-    bint PyObject_TypeCheck(PyObject* value, PyTypeObject* kind)
-    bint PyLong_Check(PyObject* value)
 
 
 cdef extern from *:
@@ -162,7 +159,7 @@ cdef object one_stream(Recording recording, object stream):
     device = recording.sequence.device
     if stream is None or recording.stream is None:
         return recording.stream if stream is None else stream
-    if chosen_queue(stream, device).handle != chosen_queue(recording.stream, device).handle:
+    if chosen_stream(stream, device).handle != chosen_stream(recording.stream, device).handle:
         raise ArgumentError(
             "A batch runs on one stream, but a launcher in it was configured with another. "
             "Leave stream= out of configure(), and pass it to submit()."
@@ -176,10 +173,8 @@ cdef inline bint add_express(Batch batch, Launcher launcher, PyObject** values, 
     cdef Use use
     cdef size_t start
     cdef Recording recording = batch.recording
-    cdef Py_ssize_t index, owned = 0
     cdef Slot* slot
-    cdef PyObject* array
-    cdef PyObject* allocation
+    cdef Taken* taken
     if launcher.kernel is None:
         return False
     cdef Recent recent = launcher.kernel.recent
@@ -188,49 +183,48 @@ cdef inline bint add_express(Batch batch, Launcher launcher, PyObject** values, 
     if recording is not None and <PyObject*>recording.sequence.device != recent.device:
         return False
     cdef Function function = <Function>recent.function
-    express.readers = readers
+    express.readers, express.wants_fingerprints = readers, True
     try:
         if not express_pack(&express, recent.slots, values, recent.count, recent.device) or not express.has_arrays:
             return False
         if recording is None:
             recording = Recording(function.device)
+        if is_replaced(function):  # before the recording was made, which would then never notice
+            return False
         if express.exchange != NULL and recording.exchange not in (NULL, express.exchange):
             return False
         start = recording.sequence.used
         recording.sequence.append(
             function, launcher.kernel.layout, launcher.kernel.name, &launcher.shape, express.pointers)
-        for index in range(recent.count):
-            slot, array = &recent.slots[index], values[index]
-            if <void*>array.ob_type == <void*>TensorMap:
-                array = <PyObject*>(<TensorMap>array).array
-            elif slot.kind != POINTER and slot.kind != WORD:
-                continue
-            if array == <PyObject*>None or PyLong_Check(array):
-                continue
-            allocation = NULL
-            if owned < express.owned and PyObject_TypeCheck(array, <PyTypeObject*>ArrayBase):
-                allocation, owned = express.allocations[owned], owned + 1
-            if express.words[index]:
-                use = Use(slot, start + slot.offset, values[index], array, allocation, express.words[index], False)
-                note_use(recording, use)
+        for taken in express.arrays[:express.count]:
+            slot = &recent.slots[taken.parameter]
+            if express.words[taken.parameter]:
+                use = Use(
+                    slot, start + slot.offset, values[taken.parameter], taken.array, taken.allocation,
+                    express.words[taken.parameter], 0 if taken.allocation != NULL else taken.fingerprint,
+                    taken.written, False,
+                )
+                note_array(recording, use)
         if express.exchange != NULL:
-            recording.exchange = express.exchange
+            recording.exchange, recording.framework = express.exchange, <Framework>express.framework
         batch.recording = recording
     finally:
         express_release(&express)
     return True
 
 
-cdef inline int note_use(Recording recording, Use use) except -1:
+cdef inline int note_array(Recording recording, Use use) except -1:
     """Neighbouring launches tend to share arrays, which are then kept and checked again only once."""
     cdef size_t digest = (<size_t>use.value >> 4) * 0x9E3779B97F4A7C15ULL
     cdef unsigned* latest = &recording.latest_uses[digest >> (64 - USE_HASH_BITS)]
     cdef Use* earlier = &recording.uses[latest[0]] if latest[0] < recording.count else NULL
     use.is_repeat = (
         earlier != NULL and earlier.value == use.value and earlier.address == use.address
-        and earlier.allocation == use.allocation
+        and earlier.allocation == use.allocation and earlier.fingerprint == use.fingerprint
     )
-    if not use.is_repeat:
+    if use.is_repeat:
+        earlier.written |= use.written
+    else:
         latest[0] = recording.count
         recording.owners.append(<object>use.value)
         if use.allocation != NULL:
@@ -262,6 +256,7 @@ cdef int add_any(Batch batch, Launcher launcher, tuple args) except -1:
                     f"{launcher.kernel.name} would run on {device}, but this batch is on {recording.sequence.device}. "
                     "Use one batch for each device, and add a launch without arrays inside `with device:`."
                 )
+            refuse_immutable(&operands)
             append(recording, launcher, args, pointers)
             batch.recording = recording
     finally:
@@ -277,7 +272,7 @@ cdef int append(Recording recording, Launcher launcher, tuple args, void** point
     cdef Py_ssize_t index, uses = recording.count
     stream = one_stream(recording, launcher.stream)
     if launcher.stream is not None:
-        chosen_queue(stream, recording.sequence.device)
+        chosen_stream(stream, recording.sequence.device)
     cdef size_t start = recording.sequence.used, digest = recording.sequence.digest
     recording.sequence.append(function, layout, launcher.kernel.name, &launcher.shape, pointers)
     try:

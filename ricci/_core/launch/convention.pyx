@@ -88,7 +88,7 @@ cdef Device device_of(list values, object stream, str name):
         find_reader(array, &reader)
         if reader.form < FORM_OTHER:
             keeper = read_array(array, &reader, &view, stream, name)
-            if view.device != NULL and not (view.origin == OWN and (<Allocation>keeper).block.source == PINNED):
+            if view.device != NULL and not (view.origin == OWN and (<Allocation>keeper).memory.source == PINNED):
                 return <Device>view.device
     return device_for(stream)
 
@@ -101,5 +101,5 @@ cdef ArrayBase new_scratch(Convention convention, Device device, object nbytes, 
             f"{device.total_memory:,}. Use a smaller grid."
         )
     cdef Allocation allocation = allocate(device, nbytes + alignment - 1)
-    offset = -<object>allocation.block.address % alignment
+    offset = -<object>allocation.memory.address % alignment
     return ArrayBase(allocation, offset, (nbytes,), dtypes.to_numpy("uint8"))

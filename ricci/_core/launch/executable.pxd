@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ricci._driver cimport CUgraph, CUgraphExec, CUgraphNode, CUresult, CUstream
+from ricci._core.device.timeline cimport PER_THREAD_STREAM, StreamHandle
 from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport Layout
 from ricci._core.launch.sequence cimport Sequence
@@ -26,6 +27,10 @@ cdef class Executable:
     cdef bint launch(self, Sequence wanted, CUstream stream, long long times, str name) except -1
 
 
+cdef inline bint can_use_graph(StreamHandle stream) noexcept:
+    """A graph's kernels run in the primary context, and so would not keep to a green context's SMs."""
+    return not stream.timeline.is_captured and stream.green_context == NULL and <size_t>stream.handle != PER_THREAD_STREAM
+
+
 cdef Executable cached(Sequence sequence, CUstream stream, bint at_first_sight)
 cdef Executable replayer(Function function, Layout layout, str name, Shape* shape, CUstream stream, void** pointers)
-cdef int forget_functions(list functions) except -1

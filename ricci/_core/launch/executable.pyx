@@ -19,18 +19,19 @@ from ricci._driver cimport (
     abandoned,
     set_capture_mode,
 )
+from ricci._core.launch.library cimport SERIAL_SHIFT, set_unload_listener
 from ricci._core.launch.sequence cimport Node, point_at_parameters
 from ricci._core.launch.shape cimport MOST_ATTRIBUTES, fill_config
 
 cdef enum:
     MOST_GRAPHS = 256
     MOST_NODES = 1 << 15  # in all of them together
-    MOST_SIGHTINGS = 4096
+    MOST_MISSES = 4096
     # More sequences than fit may take turns. One that was evicted has to earn its place again.
-    SIGHTINGS_AFTER_EVICTION = 32
+    MISSES_AFTER_EVICTION = 32
 
 cdef dict cache = {}
-cdef dict sightings = {}  # of sequences without a graph: how many more it takes to make one
+cdef dict misses_before_graph = {}  # for each sequence without a graph, how many more misses make one
 cdef uint64_t clock = 0
 
 
@@ -41,6 +42,7 @@ cdef class Executable:
 
     def __cinit__(self, Sequence sequence not None):
         self.current = sequence.copy()
+        self.current.functions = self.current.with_variables = None
         self.nodes = <CUgraphNode*>calloc(2 * sequence.count + 1, sizeof(CUgraphNode))  # then one node's predecessors
         self.pointers = <void**>calloc(sequence.most_parameters + 1, sizeof(void*))
         if self.nodes == NULL or self.pointers == NULL:
@@ -186,17 +188,17 @@ cdef Executable cached(Sequence sequence, CUstream stream, bint at_first_sight):
         return found
     if sequence.count > MOST_NODES // 4:
         return None
-    needed = sightings.pop(key, 0 if at_first_sight and found is None else 1)
-    if len(sightings) >= MOST_SIGHTINGS:
-        sightings.clear()
+    needed = misses_before_graph.pop(key, 0 if at_first_sight and found is None else 1)
+    if len(misses_before_graph) >= MOST_MISSES:
+        misses_before_graph.clear()
     if needed:
-        sightings[key] = needed - 1
+        misses_before_graph[key] = needed - 1
         return None
     found = Executable(sequence)
     found.stream = stream
     with Active(sequence.device):
         if found.build() != CUDA_SUCCESS:
-            sightings[key] = MOST_SIGHTINGS
+            misses_before_graph[key] = MOST_MISSES
             return None
     found.last_used = clock
     cache.pop(key, None)
@@ -216,16 +218,15 @@ cdef int make_room(Py_ssize_t nodes) except -1:
         if len(cache) < MOST_GRAPHS and total <= MOST_NODES:
             break
         evict(oldest_key)
-        sightings[oldest_key] = SIGHTINGS_AFTER_EVICTION
+        misses_before_graph[oldest_key] = MISSES_AFTER_EVICTION
     return 0
 
 
 cdef int evict(object key) except -1:
     cdef Executable gone = cache.pop(key, None)
-    # A launcher may still point to it, and must not keep the driver's graph or the code alive.
+    # A launcher may still point to it, and must not keep the driver's graph alive.
     if gone is not None and not gone.busy:
         gone.destroy()
-        gone.current.owners = []
         gone.wanted = None
     return 0
 
@@ -236,28 +237,30 @@ cdef Executable replayer(Function function, Layout layout, str name, Shape* shap
     sequence.append(function, layout, name, shape, pointers)
     cdef Executable found = cached(sequence, stream, True)
     if found is not None and found.wanted is None:
-        found.wanted = sequence
+        found.wanted, sequence.functions, sequence.with_variables = sequence, None, None
     return found
 
 
-cdef int forget_functions(list functions) except -1:
-    """Drops the graphs that would keep a closed module loaded."""
+cdef int forget_library(uint64_t key) except -1:
+    """Drops the graphs with a kernel of the code that is about to be unloaded."""
     cdef Executable each
     cdef Py_ssize_t index
-    handles = {<size_t>(<Function>function).handle for function in functions if function is not None}
-    for key, each in list(cache.items()) if handles else ():
+    for cache_key, each in list(cache.items()):
         for index in range(each.current.count):
-            if <size_t>each.current.nodes[index].handle in handles:
-                evict(key)
+            if not (each.current.nodes[index].key ^ key) >> <int>SERIAL_SHIFT:
+                evict(cache_key)
                 break
     return 0
 
 
+set_unload_listener(forget_library)
+
+
 def forget(Function function not None):
-    forget_functions([function])
+    forget_library(function.key)
 
 
 def clear_cache():
     for key in list(cache):
         evict(key)
-    sightings.clear()
+    misses_before_graph.clear()

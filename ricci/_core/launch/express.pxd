@@ -11,22 +11,29 @@ from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ricci._core.memory.allocation cimport MAX_DIMS, Allocation, ArrayBase
 from ricci._core.device.device cimport Device
-from ricci._core.memory.dlpack cimport DL_COMPLEX, DL_CUDA, DLTensor, Exchange
-from ricci._driver cimport CUstream
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot
-from ricci._core.device.queue cimport Queue, canonical
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
-from ricci._core.memory.views cimport FORM_ARRAY, FORM_EXCHANGE, LOW_ADDRESS_BITS, Reader, Readers, known_reader
+from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
+from ricci._core.memory.dlpack cimport DL_COMPLEX, DL_CUDA, DLTensor, Exchange
+from ricci._core.memory.views cimport (
+    FORM_ARRAY,
+    FORM_EXCHANGE,
+    LOW_ADDRESS_BITS,
+    Reader,
+    Readers,
+    fingerprint,
+    item_bytes,
+    known_reader,
+)
 
 
 cdef extern from "Python.h":
     bint is_float "PyFloat_CheckExact"(PyObject* value)
     double float_value "PyFloat_AS_DOUBLE"(PyObject* value)
     void retain "Py_INCREF"(PyObject* value)
-    void release "Py_DECREF"(PyObject* value)
+    void release "Py_XDECREF"(PyObject* value)
     PyObject* Py_None
     PyObject* Py_True
     PyObject* Py_False
@@ -36,51 +43,64 @@ cdef enum:
     EXPRESS_PARAMETERS = 128
 
 
+cdef struct Taken:  # an array that the launch will use
+    PyObject* allocation  # owned; NULL for a tensor
+    PyObject* array
+    uint64_t fingerprint  # of a tensor, if that was asked for
+    int parameter
+    bint written
+
+
 cdef struct Express:
-    Py_ssize_t owned  # how many allocations there are
+    Py_ssize_t count  # of `arrays`
     bint has_arrays  # that select the device
+    bint wants_fingerprints
     Readers* readers
-    Exchange* exchange
+    Exchange* exchange  # of the tensors, like `framework`
+    PyObject* framework
     uint64_t[EXPRESS_PARAMETERS] words
     void* pointers[EXPRESS_PARAMETERS]
-    PyObject* allocations[EXPRESS_PARAMETERS]
+    Taken[EXPRESS_PARAMETERS] arrays
 
 
 cdef inline bint express_pack(
     Express* express, Slot* slots, PyObject** values, Py_ssize_t count, PyObject* device
 ) noexcept:
     cdef Py_ssize_t index
-    express.owned, express.has_arrays, express.exchange = 0, False, NULL
+    express.count, express.has_arrays, express.exchange, express.framework = 0, False, NULL, NULL
     for index in range(count):
         express.pointers[index] = &express.words[index]
-        if not express_value(express, &slots[index], values[index], &express.words[index], device):
-            if slots[index].size != MAP_BYTES or not express_map(express, values[index], index, device):
+        if not express_value(express, &slots[index], values[index], index, device):
+            if slots[index].size != MAP_BYTES or not express_map(express, &slots[index], values[index], index, device):
                 return False
     return True
 
 
-cdef inline bint express_map(Express* express, PyObject* value, Py_ssize_t index, PyObject* device) noexcept:
+cdef inline bint express_map(
+    Express* express, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
+) noexcept:
     cdef Slot any_array
     if <void*>value.ob_type != <void*>TensorMap or <PyObject*>(<TensorMap>value).device != device:
         return False
     memset(&any_array, 0, sizeof(any_array))
-    any_array.kind, any_array.may_be_strided = POINTER, True
+    any_array.kind, any_array.may_be_strided, any_array.may_write = POINTER, True, slot.may_write
     express.pointers[index] = (<TensorMap>value).data
     return (
-        express_value(express, &any_array, <PyObject*>(<TensorMap>value).array, &express.words[index], device)
+        express_value(express, &any_array, <PyObject*>(<TensorMap>value).array, index, device)
         and express.words[index] == (<TensorMap>value).array_address
     )
 
 
 cdef inline void express_release(Express* express) noexcept:
     cdef Py_ssize_t index
-    for index in range(express.owned):
-        release(express.allocations[index])
+    for index in range(express.count):
+        release(express.arrays[index].allocation)
 
 
 cdef inline bint express_value(
-    Express* express, Slot* slot, PyObject* value, uint64_t* word, PyObject* device
+    Express* express, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
 ) noexcept:
+    cdef uint64_t* word = &express.words[index]
     cdef int overflow
     cdef int64_t number
     cdef double real
@@ -112,18 +132,18 @@ cdef inline bint express_value(
         word[0] = 0
         return True
     reader = known_reader(express.readers, value)
-    if reader == NULL:
+    if reader == NULL or (reader.form != FORM_EXCHANGE and reader.form != FORM_ARRAY):
         return False
+    cdef Taken* taken = &express.arrays[express.count]
+    express.count += 1
+    taken.allocation, taken.array, taken.parameter, taken.written = NULL, value, index, slot.may_write
     if reader.form == FORM_EXCHANGE:
-        express.has_arrays = True
-        return express_tensor(express, slot, value, reader.exchange, word, device)
-    if reader.form != FORM_ARRAY:
-        return False
+        express.has_arrays, express.framework = True, reader.framework
+        return express_tensor(express, slot, taken, reader.exchange, word, device)
     word[0] = (<ArrayBase>value).address
     express.has_arrays |= not (<ArrayBase>value).pinned
-    express.allocations[express.owned] = <PyObject*>(<ArrayBase>value).allocation
-    retain(express.allocations[express.owned])  # another thread may close the Array during the launch
-    express.owned += 1
+    taken.allocation = <PyObject*>(<ArrayBase>value).allocation
+    retain(taken.allocation)  # another thread may close the Array during the launch
     return (
         <PyObject*>(<ArrayBase>value).allocation != Py_None
         and <PyObject*>(<ArrayBase>value).device == device
@@ -133,14 +153,15 @@ cdef inline bint express_value(
 
 
 cdef inline bint express_tensor(
-    Express* express, Slot* slot, PyObject* value, Exchange* exchange, uint64_t* word, PyObject* device
+    Express* express, Slot* slot, Taken* taken, Exchange* exchange, uint64_t* word, PyObject* device
 ) noexcept:
     cdef DLTensor tensor
     cdef uint64_t size = 1, factors = 0
+    cdef int64_t* strides = NULL  # unless it is not contiguous
     cdef int axis
     if express.exchange != exchange and express.exchange != NULL:
         return False
-    if exchange.view(value, &tensor) != 0:
+    if exchange.view(taken.array, &tensor) != 0:
         PyErr_Clear()
         return False
     express.exchange = exchange
@@ -151,9 +172,12 @@ cdef inline bint express_tensor(
             # A lazily negated view is strided, and starts half way into a complex number.
             if not slot.may_be_strided or (<uint64_t>tensor.data + tensor.byte_offset) & (tensor.dtype >> 11 & 0x1F):
                 return False
+            strides = tensor.strides
         factors |= size | <uint64_t>tensor.shape[axis]
         size *= tensor.shape[axis]
     word[0] = <uint64_t>tensor.data + tensor.byte_offset
+    if express.wants_fingerprints:
+        taken.fingerprint = fingerprint(tensor.dtype, tensor.ndim, tensor.shape, strides, item_bytes(tensor.dtype))
     return (
         tensor.device_type == DL_CUDA
         and tensor.device_id == (<Device>device).index
@@ -165,25 +189,3 @@ cdef inline bint express_tensor(
         and tensor.dtype & 0xFF != DL_COMPLEX
         and (size != 1 or not word[0] & (tensor.dtype >> 11 & 0x1F))
     )
-
-
-cdef inline bint express_stream(Express* express, Exchange* ambient, PyObject* device, CUstream* stream) noexcept:
-    """Finds the stream, and whether every Array is on it already."""
-    cdef Exchange* exchange = express.exchange if express.exchange != NULL else ambient
-    cdef void* handle = NULL
-    cdef PyObject* last
-    cdef Py_ssize_t index
-    if exchange != NULL and exchange.current_stream(DL_CUDA, (<Device>device).index, &handle) != 0:
-        PyErr_Clear()
-        return False
-    stream[0] = canonical(<size_t>handle)
-    for index in range(express.owned):
-        last = <PyObject*>(<Allocation>express.allocations[index]).last
-        if (
-            last == Py_None
-            or (<Queue>last).handle != stream[0]
-            or <PyObject*>(<Queue>last).device != device
-            or not (<Queue>last).durable
-        ):
-            return False
-    return True

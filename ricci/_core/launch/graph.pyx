@@ -8,7 +8,7 @@ from libc.string cimport memcpy
 
 from ricci._core.device.device cimport Active
 from ricci._core.launch.executable cimport Executable
-from ricci._core.memory.operands cimport Operands, drop_operands, start_operands
+from ricci._core.memory.operands cimport Operands, drop_operands, refuse_immutable, start_operands
 from ricci._core.launch.packing cimport POINTER, WORD, Layout, Slot, pack_object
 from ricci._core.launch.recording cimport Use
 from ricci._core.launch.sequence cimport Node
@@ -96,7 +96,7 @@ cdef object new_graph(Recording recording):
         return graph
     start_operands(&operands, recording.stream)
     try:
-        recording.read_arrays(&operands, None)  # refuses those that have moved
+        recording.read_arrays(&operands, None)  # refuses those that have changed
     finally:
         drop_operands(&operands)
     graph.executable = Executable(recording.sequence)
@@ -182,6 +182,9 @@ cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1
     start_operands(&operands, fresh.stream)
     try:
         pack_object(use.slot, value, fresh.sequence.arena + use.offset, &operands)
+        for index in range(operands.count):
+            operands.items[index].written = use.written
+        refuse_immutable(&operands)
         if operands.device != NULL and operands.device != <PyObject*>fresh.sequence.device:
             raise ArgumentError(
                 f"replace: the new array is on {<object>operands.device}, but the graph is on "
@@ -190,7 +193,7 @@ cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1
     finally:
         drop_operands(&operands)
     fresh.owners += (value, <object>use.slot.layout)
-    fresh.note_array(use.slot, use.offset, value)
+    fresh.note_array(use.slot, use.offset, value, use.written)
     return 0
 
 

@@ -1,9 +1,10 @@
 cimport cython
 from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
 
 from ricci._core.launch.convention cimport Convention
 from ricci._core.device.device cimport Device
-from ricci._driver cimport Api, CUcontext, CUfunction
+from ricci._driver cimport Api, CUfunction
 from ricci._core.launch.executable cimport Executable
 from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport Layout, Slot
@@ -15,7 +16,8 @@ cdef struct Recent:
     PyObject* function  # `KernelBase.functions` owns it
     PyObject* device
     CUfunction handle
-    CUcontext context
+    uint64_t key
+    PyObject* variables  # NULL if it uses none
     Api* api
     Slot* slots
     Py_ssize_t count
@@ -40,7 +42,7 @@ cdef class Launcher:
     cdef object stream
     cdef Shape shape
     cdef bint replays
-    cdef PyObject* checked_on  # the device that the shape last passed on; devices are never freed
+    cdef uint64_t checked_for  # the key of the function that the shape last passed with
     cdef Executable replayer  # the graph that it last went through
 
 
@@ -50,7 +52,7 @@ cdef inline bint is_usual(Launcher launcher, Recent* recent, Py_ssize_t count) n
     if recent.function == NULL or count != recent.count or launcher.stream is not None:
         return False
     return shape.grid[0] and shape.grid[1] and shape.grid[2] and (
-        launcher.checked_on == recent.device or not (
+        launcher.checked_for == recent.key or not (
             shape.shared > (<Function>recent.function).shared_allowed
             or volume(shape.block) > <unsigned>(<Function>recent.function).max_threads
             or (<Function>recent.function).clustered

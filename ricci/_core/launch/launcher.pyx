@@ -7,33 +7,18 @@ from cpython.object cimport PyObject
 from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
-from ricci._core.device.blocks cimport Ambient, ambient
-from ricci._core.device.capture cimport give_to_capture
+from ricci._core.device.device cimport Device, current
+from ricci._core.device.flags cimport LaunchFlags, launch_flags
+from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.stream cimport read_stream
+from ricci._core.device.timeline cimport StreamHandle, Timeline, advance
+from ricci._core.device.usage cimport Usage, note_use
 from ricci._core.launch.convention cimport Convention
-from ricci._core.device.device cimport Device, current, enter, leave
-from ricci._core.memory.dlpack cimport Exchange
-from ricci._driver cimport CUDA_SUCCESS, CUcontext, CUresult, CUstream, is_known_uncaptured
-from ricci._core.launch.executable cimport forget_functions, replayer
-from ricci._core.launch.express cimport (
-    EXPRESS_PARAMETERS,
-    Express,
-    express_pack,
-    express_release,
-    express_stream,
-)
+from ricci._core.launch.executable cimport can_use_graph, replayer
+from ricci._core.launch.express cimport EXPRESS_PARAMETERS, Express, Taken, express_pack, express_release
 from ricci._core.launch.integers cimport int_value, is_int
-from ricci._core.launch.library cimport Function
-from ricci._core.memory.operands cimport (
-    Operands,
-    drop_operands,
-    lend_operands,
-    operands_device,
-    order_after,
-    order_before,
-    start_operands,
-)
+from ricci._core.launch.library cimport Function, is_replaced
 from ricci._core.launch.packing cimport Layout, pack_arguments
-from ricci._core.device.queue cimport PER_THREAD_STREAM, Queue, ambient_exchange
 from ricci._core.launch.sequence cimport call_driver, gather_parameters
 from ricci._core.launch.shape cimport (
     BlockRule,
@@ -46,8 +31,18 @@ from ricci._core.launch.shape cimport (
     read_grid,
     volume,
 )
-from ricci._core.device.stream cimport read_stream
+from ricci._core.memory.one_stream cimport OneStream, find_one_stream, is_allocation_on, is_on, note_allocation
+from ricci._core.memory.operands cimport (
+    Operands,
+    add_variables,
+    drop_operands,
+    lend_operands,
+    operands_device,
+    start_operands,
+)
+from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
 from ricci._core.memory.views cimport Readers, all_readers
+from ricci._driver cimport CUDA_SUCCESS, CUresult, CUstream
 
 from ricci._core.launch import refusals
 from ricci import _remedies
@@ -74,7 +69,7 @@ cdef enum:
     STACK_PARAMETERS = 128
     LAUNCHES_PER_SIGNAL_CHECK = 16
 
-cdef Ambient* around = ambient()
+cdef LaunchFlags* flags = launch_flags()
 cdef Readers* readers = all_readers()
 
 
@@ -172,13 +167,19 @@ cdef class KernelBase:
 
     def _unload(self):
         self.recent.function = NULL
-        functions, self.functions = self.functions, []
-        forget_functions(functions)
+        self.functions = []
+
+    def __copy__(self):
+        return self  # nothing about it can change, and a copy must share the module's variables
+
+    def __deepcopy__(self, memo):
+        return self
 
 
 cdef inline Function function_on(KernelBase kernel, Device device):
     if device.slot < len(kernel.functions) and kernel.functions[device.slot] is not None:
-        return <Function>kernel.functions[device.slot]
+        if not is_replaced(<Function>kernel.functions[device.slot]):
+            return <Function>kernel.functions[device.slot]
     cdef Function function = kernel._load(device)
     kernel.functions += [None] * (device.slot + 1 - len(kernel.functions))
     kernel.recent.function = NULL
@@ -210,6 +211,12 @@ cdef class Launcher:
     @property
     def block(self):
         return tuple(self.shape.block)
+
+    def __copy__(self):
+        return self
+
+    def __deepcopy__(self, memo):
+        return self
 
     def __reduce__(self):
         raise ArgumentError("A Launcher cannot be pickled. Send the kernel, and configure it there.")
@@ -267,36 +274,64 @@ cdef int launch_arguments(Launcher launcher, object args, bint has_keywords, lon
 cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:
     """Launches in the usual case, and returns False, with nothing done, in any other."""
     cdef Express express
-    cdef Exchange* exchange = <Exchange*>around.torch_exchange
-    cdef CUcontext context = NULL
-    cdef CUstream stream
-    cdef CUresult code
-    cdef Shape* shape = &launcher.shape
+    cdef OneStream stream
     cdef Recent recent = launcher.kernel.recent
-    if not is_usual(launcher, &recent, count) or around.stream_blocks or (<Device>recent.device).holds:
+    if not is_usual(launcher, &recent, count):
         return False
     cdef Function function = <Function>recent.function  # another thread may close its module
-    recent.api.cuCtxGetCurrent(&context)
-    if context != recent.context or (exchange == NULL and not ambient_exchange(&exchange)):
-        return False
-    express.readers = readers
-    if not (
-        express_pack(&express, recent.slots, args, count, recent.device)
-        and (express.has_arrays or not (around.device_blocks or around.cpu_is_forced))
-        and express_stream(&express, exchange, recent.device, &stream)
-    ):
+    express.readers, express.wants_fingerprints = readers, False
+    try:
+        return (
+            express_pack(&express, recent.slots, args, count, recent.device)
+            and (express.has_arrays or not (flags.device_blocks or flags.cpu_is_forced))
+            and find_one_stream(&stream, flags, <Device>recent.device, express.exchange)
+            and needs_no_wait(&express, &stream, &recent)
+            and submit_express(launcher, function, &recent, &express, &stream)
+        )
+    finally:
         express_release(&express)
-        return False
-    if launcher.replays:
-        try:
-            return replay(launcher, function, stream, express.pointers, 1)
-        finally:
-            express_release(&express)
-    with nogil:
-        code = call_driver(recent.api, recent.handle, shape, stream, express.pointers, 1)
-    express_release(&express)
+
+
+cdef inline bint needs_no_wait(Express* express, OneStream* stream, Recent* recent) noexcept:
+    cdef Taken* taken
+    for taken in express.arrays[:express.count]:
+        if taken.allocation != NULL and not is_allocation_on(stream, taken.allocation, taken.written):
+            return False
+    return recent.variables == NULL or (
+        is_on(stream, <Usage>recent.variables, (<Function>recent.function).writes_variables)
+        and not is_replaced(<Function>recent.function)
+    )
+
+
+cdef inline bint submit_express(
+    Launcher launcher, Function function, Recent* recent, Express* express, OneStream* stream
+) except -1:
+    cdef CUresult code = CUDA_SUCCESS
+    cdef Taken* taken
+    cdef uint64_t tick = 0
+    cdef Timeline timeline = <Timeline>stream.timeline if stream.timeline != NULL else None
+    if recent.variables != NULL:
+        (<Usage>recent.variables).calls += 1
+    try:
+        if not launcher.replays:
+            with nogil:
+                code = call_driver(recent.api, recent.handle, &launcher.shape, stream.handle, express.pointers, 1)
+        elif timeline is None or not replay(launcher, function, stream.handle, express.pointers, 1):
+            return False
+    finally:
+        if recent.variables != NULL:
+            (<Usage>recent.variables).calls -= 1
     if code != CUDA_SUCCESS:
         raise function.device.driver.error(code, f"Launching {launcher.kernel.name}")
+    if timeline is not None:  # without one, there are only tensors
+        tick = advance(timeline, flags)
+    if recent.variables != NULL:
+        note_use(<Usage>recent.variables, timeline, tick, function.writes_variables)
+    for taken in express.arrays[:express.count]:
+        if taken.allocation != NULL:
+            note_allocation(taken.allocation, timeline, tick, taken.written)
+        elif taken.written:
+            (<Framework>express.framework).mark_written(<object>taken.array)
     return True
 
 
@@ -304,9 +339,7 @@ cdef bint replay(Launcher launcher, Function function, CUstream stream, void** p
     """Launches through the stream's graph of one node. Returns False, with nothing done, if that cannot be."""
     cdef KernelBase kernel = launcher.kernel
     cdef Executable graph = launcher.replayer
-    if <size_t>stream == PER_THREAD_STREAM or not is_known_uncaptured(function.device.api, stream):
-        return False
-    if graph is None or graph.handle == NULL or graph.stream != stream or graph.current.nodes.handle != function.handle:
+    if graph is None or graph.handle == NULL or graph.stream != stream or graph.current.nodes.key != function.key:
         graph = launcher.replayer = replayer(function, kernel.layout, kernel.name, &launcher.shape, stream, pointers)
     if graph is None or graph.busy or graph.handle == NULL:
         return False
@@ -326,19 +359,20 @@ cdef int check_count(Launcher launcher, Py_ssize_t count) except -1:
 cdef Function prepare(Launcher launcher, Device device):
     """The kernel's function on `device`, with the shape checked against it."""
     cdef Function function = function_on(launcher.kernel, device)
-    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not around.waits_for_each:
+    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not flags.waits_for_each:
         remember(launcher.kernel, function)
-    if launcher.checked_on != <PyObject*>device:
+    if launcher.checked_for != function.key:
         check_on_device(&launcher.shape, function, launcher.kernel.name)
-        launcher.checked_on = <PyObject*>device
+        launcher.checked_for = function.key
     return function
 
 
 cdef inline void remember(KernelBase kernel, Function function) noexcept:
     cdef Device device = function.device
-    if device.slot < len(kernel.functions) and kernel.functions[device.slot] is function:
+    cdef PyObject* variables = <PyObject*>function.variables if function.variables is not None else NULL
+    if device.slot < len(kernel.functions) and kernel.functions[device.slot] is function and not is_replaced(function):
         kernel.recent = Recent(
-            <PyObject*>function, <PyObject*>device, function.handle, device.context, device.api,
+            <PyObject*>function, <PyObject*>device, function.handle, function.key, variables, device.api,
             kernel.layout.slots, kernel.layout.count,
         )
 
@@ -372,44 +406,58 @@ cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_k
 
 
 cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, long long times) except -1:
-    cdef CUcontext saved
-    cdef CUresult code
-    cdef long long burst
-    cdef Queue queue
     cdef Device device = operands_device(operands)
     cdef Function function = prepare(launcher, device)
-    enter(device, &saved)
+    cdef Work work
+    while is_replaced(function):  # by another thread, meanwhile
+        function = prepare(launcher, device)
+    if function.variables is not None:
+        function.variables.calls += 1
     try:
-        queue = order_before(operands, device)
+        if function.variables is not None:
+            add_variables(operands, function.variables, function, function.writes_variables)
+        work = begin_work(operands, device, KERNEL)
         try:
-            if launcher.stream is not None and not is_known_uncaptured(device.api, queue.handle):
-                give_to_capture(queue, function, 0)  # the module's finalizer looks only at current streams
+            if work.capture is not None:
+                work.capture.keep(function)
             if device.is_reference:
                 lend_operands(operands, device)
-            while True:
-                burst = min(times, <long long>LAUNCHES_PER_SIGNAL_CHECK)
-                if not (launcher.replays and replay(launcher, function, queue.handle, pointers, burst)):
-                    with nogil:
-                        code = call_driver(device.api, function.handle, &launcher.shape, queue.handle, pointers, burst)
-                    if code != CUDA_SUCCESS:
-                        raise device.driver.error(code, f"Launching {launcher.kernel.name}")
-                times -= burst
-                if not times:
-                    break
-                PyErr_CheckSignals()
+            queue_launches(launcher, function, work.stream, pointers, times)
         finally:
             if device.is_reference:
                 lend_operands(NULL, device)
-            if operands.count:
-                order_after(operands, queue)
-        if around.waits_for_each and not queue.capturing():
-            with nogil:
-                code = device.api.cuStreamSynchronize(queue.handle)
-            if code != CUDA_SUCCESS:
-                raise device.driver.error(code, f"Running {launcher.kernel.name}", _remedies.after_waiting(code))
+            work.finish()
     finally:
-        leave(device, saved)
+        if function.variables is not None:
+            function.variables.calls -= 1
+    if flags.waits_for_each and work.capture is None:
+        with work.stream.active():
+            with nogil:
+                code = device.api.cuStreamSynchronize(work.stream.handle)
+        if code != CUDA_SUCCESS:
+            raise device.driver.error(code, f"Running {launcher.kernel.name}", _remedies.after_waiting(code))
     return 0
+
+
+cdef int queue_launches(
+    Launcher launcher, Function function, StreamHandle stream, void** pointers, long long times
+) except -1:
+    cdef Device device = function.device
+    cdef CUresult code
+    cdef long long burst
+    cdef bint replays = launcher.replays and can_use_graph(stream)
+    while True:
+        burst = min(times, <long long>LAUNCHES_PER_SIGNAL_CHECK)
+        with stream.active():
+            if not (replays and replay(launcher, function, stream.handle, pointers, burst)):
+                with nogil:
+                    code = call_driver(device.api, function.handle, &launcher.shape, stream.handle, pointers, burst)
+                if code != CUDA_SUCCESS:
+                    raise device.driver.error(code, f"Launching {launcher.kernel.name}")
+        times -= burst
+        if not times:
+            return 0
+        PyErr_CheckSignals()
 
 
 cdef Launcher specimen = Launcher.__new__(Launcher)

@@ -1,11 +1,14 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
+from ricci._core.device.usage cimport Usage
 from ricci._driver cimport CUfunction, CUfunction_attribute, CUjit_option, CUkernel, CUlibrary, Driver
 
 
 cdef enum:
     LOG_BYTES = 16384
+    SERIAL_SHIFT = 48  # a key has its library's serial above the handle
 
 
 @cython.final
@@ -13,6 +16,7 @@ cdef enum:
 cdef class Loaded:
     cdef Driver driver
     cdef CUlibrary handle
+    cdef uint64_t serial
     # The driver compiles lazily, and keeps pointers to all of these until then.
     cdef bytes image
     cdef CUjit_option[2] options
@@ -24,7 +28,9 @@ cdef class Loaded:
 @cython.no_gc
 cdef class Library:
     cdef Loaded loaded
-    cdef set devices
+    cdef dict usages  # the `Usage` of its variables on each device that it has been used on
+    cdef public size_t variable_bytes
+    cdef object successor  # once it is being replaced: gives the `Function` for a device and a name
 
     cdef CUkernel find(self, str name) except? NULL
 
@@ -33,7 +39,11 @@ cdef class Library:
 cdef class Function:
     cdef CUfunction handle
     cdef readonly Device device
-    cdef object keeper
+    cdef uint64_t key  # tells it from every other function, although the driver reuses handles
+    cdef str entry
+    cdef Library library  # None if it is borrowed
+    cdef Usage variables  # None if it uses none of the module's
+    cdef bint writes_variables
     cdef readonly int max_threads, registers, static_shared, local_bytes
     cdef unsigned shared_allowed
     cdef unsigned[3] cluster_known_to_fit  # blocks, threads and shared bytes
@@ -43,3 +53,13 @@ cdef class Function:
     cdef int read(self, CUfunction_attribute attribute) except -1
     cdef int allow_shared(self, unsigned nbytes, str name) except -1
     cdef int resident_blocks(self, unsigned threads, unsigned shared) except -1
+
+
+cdef inline bint is_replaced(Function function) noexcept:
+    """Whether the module's variables are moving, or have moved, to other code. It must not be launched then."""
+    return function.library is not None and function.library.successor is not None
+
+
+ctypedef int (*UnloadListener)(uint64_t key) except -1
+
+cdef void set_unload_listener(UnloadListener listener) noexcept

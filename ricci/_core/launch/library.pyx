@@ -5,7 +5,9 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from ricci._core.memory.allocation cimport borrow
 from ricci._core.device.device cimport Active
-from ricci._core.device.disposal cimport retire_or_give
+from ricci._core.device.disposal cimport defer, free_if_due
+from ricci._core.device.flags cimport launch_flags
+from ricci._core.device.handles cimport private_stream
 from ricci._driver cimport (
     CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
     CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
@@ -28,7 +30,21 @@ from ricci._driver cimport (
     set_capture_mode,
 )
 
-from ricci.errors import ArgumentError, RicciError
+from ricci.errors import ArgumentError
+
+cdef uint64_t serials = 0
+cdef UnloadListener unload_listener = NULL
+
+
+cdef void set_unload_listener(UnloadListener listener) noexcept:
+    global unload_listener
+    unload_listener = listener
+
+
+cdef uint64_t new_serial() noexcept:
+    global serials
+    serials += 1
+    return serials << <int>SERIAL_SHIFT
 
 
 @cython.final
@@ -38,6 +54,7 @@ cdef class Loaded:
 
     def __dealloc__(self):
         if self.handle != NULL and not abandoned():
+            unload_listener(self.serial)
             with nogil:
                 mode = set_capture_mode(&self.driver.api, CU_STREAM_CAPTURE_MODE_RELAXED)
                 self.driver.api.cuLibraryUnload(self.handle)
@@ -50,19 +67,16 @@ cdef class Library:
     """Code in use. It stays loaded until the devices that ran it have been waited for."""
 
     def __cinit__(self, Driver driver not None, bytes image not None):
-        self.devices = set()
+        self.usages = {}
         self.loaded = Loaded.__new__(Loaded)
-        self.loaded.driver = driver
+        self.loaded.driver, self.loaded.serial = driver, new_serial()
         self.loaded.image = image
 
     def __dealloc__(self):
         if self.loaded is None or abandoned():
             return
-        for device in self.devices:
-            try:
-                retire_or_give(device, self.loaded, len(self.loaded.image))
-            except RicciError:
-                (<Device>device).retired.append(self.loaded)  # the next call that can raise reports a broken device
+        for device in self.usages:
+            defer(device, self.loaded, len(self.loaded.image) + self.variable_bytes)
 
     def load(self, str any_kernel):
         """Loads and compiles the code, without a context."""
@@ -84,6 +98,11 @@ cdef class Library:
     def log(self):
         return self.loaded.log.decode("utf-8", "replace")
 
+    @property
+    def devices(self):
+        """Those that it has been used on."""
+        return list(self.usages)
+
     cdef CUkernel find(self, str name) except? NULL:
         cdef CUkernel kernel = NULL
         cdef CUresult code
@@ -98,34 +117,59 @@ cdef class Library:
         self.loaded.driver.check(code, "Compiling code")
         return kernel
 
-    def function(self, Device device not None, str name):
+    def function(self, Device device not None, str name, bint reads_variables, bint writes_variables):
         cdef CUfunction handle = NULL
         cdef CUresult code
         cdef CUkernel kernel = self.find(name)
         if kernel == NULL:
             raise ArgumentError(f"The code for {device} has no kernel {name}. Compile it for {device.target}.")
-        self.devices.add(device)
+        usage = usage_on(self, device)
         with Active(device):
             with nogil:
                 code = device.api.cuKernelGetFunction(&handle, kernel)
         device.check(code, f"Loading {name} on {device}")
-        return Function(device, <size_t>handle, self)
+        cdef Function function = Function(device, <size_t>handle, self)
+        function.entry = name
+        if reads_variables or writes_variables:
+            function.variables, function.writes_variables = usage, writes_variables
+        return function
 
     def variable(self, Device device not None, str name):
-        """(allocation, bytes) of a `.global` or `.const` variable, or None."""
-        cdef CUdeviceptr address = 0
-        cdef size_t nbytes = 0
-        cdef CUresult code
-        encoded = name.encode("ascii", "replace")
-        cdef const char* c_name = encoded
-        self.devices.add(device)
-        with Active(device):
-            with nogil:
-                code = device.api.cuLibraryGetGlobal(&address, &nbytes, self.loaded.handle, c_name)
-        if code == CUDA_ERROR_NOT_FOUND:
+        """A new allocation for a `.global` or `.const` variable, or None. Its uses are ordered with the kernels'."""
+        found = locate(self, device, name)
+        return found and borrow(device, found[0], found[1], self, usage_on(self, device))
+
+    def read_variable(self, Device device not None, str name):
+        """Its address and its bytes, or None. It waits for nothing, and works during a capture."""
+        found = locate(self, device, name)
+        if found is None:
             return None
-        device.check(code, f"Finding {name}")
-        return borrow(device, address, nbytes, self), nbytes
+        contents = bytearray(found[1])
+        copy_now(device, <size_t><char*>contents, found[0], found[1])
+        return found[0], contents
+
+    def write_variable(self, Device device not None, str name, bytearray contents not None):
+        """Returns False if it has no variable of that name and size."""
+        found = locate(self, device, name)
+        if found is None or found[1] != len(contents):
+            return False
+        copy_now(device, found[0], <size_t><char*>contents, found[1], True)
+        return True
+
+    def set_successor(self, successor):
+        """From now on, launches ask `successor(device, name)` for their function. None takes that back."""
+        self.successor = successor
+        launch_flags().replaced_libraries += 1
+
+    @property
+    def is_being_launched(self):
+        """Whether a thread is about to queue a kernel that uses the variables."""
+        return any([(<Usage>usage).calls for usage in self.usages.values()])
+
+    @property
+    def is_captured(self):
+        """Whether a graph of another library uses the variables."""
+        return any([(<Usage>usage).graphs for usage in self.usages.values()])
 
     def parameter_sizes(self):
         """Each kernel's parameter sizes by name, from the driver; None before CUDA 12.4."""
@@ -153,6 +197,42 @@ cdef class Library:
             PyMem_Free(kernels)
 
 
+cdef Usage usage_on(Library library, Device device):
+    if device not in library.usages:
+        free_if_due(device)  # loading waits for the device in any case
+    return library.usages.setdefault(device, Usage.__new__(Usage))
+
+
+cdef tuple locate(Library library, Device device, str name):
+    """The address and the size of a variable, or None."""
+    cdef CUdeviceptr address = 0
+    cdef size_t nbytes = 0
+    cdef CUresult code
+    encoded = name.encode("ascii", "replace")
+    cdef const char* c_name = encoded
+    usage_on(library, device)
+    with Active(device):
+        with nogil:
+            code = device.api.cuLibraryGetGlobal(&address, &nbytes, library.loaded.handle, c_name)
+    if code == CUDA_ERROR_NOT_FOUND:
+        return None
+    device.check(code, f"Finding {name}")
+    return address, nbytes
+
+
+cdef int copy_now(Device device, size_t target, size_t source, size_t nbytes, bint to_device=False) except -1:
+    cdef CUresult code
+    stream = private_stream(device)
+    with Active(device):
+        with nogil:
+            if to_device:
+                code = device.api.cuMemcpyHtoDAsync(target, <void*>source, nbytes, stream.handle)
+            else:
+                code = device.api.cuMemcpyDtoHAsync(<void*>target, source, nbytes, stream.handle)
+    device.check(code, "Copying a variable")
+    return stream.synchronize()
+
+
 cdef list sizes_of(Driver driver, CUkernel kernel, CUfunction function):
     cdef size_t offset = 0, size = 0
     cdef list sizes = []
@@ -171,10 +251,10 @@ cdef list sizes_of(Driver driver, CUkernel kernel, CUfunction function):
 cdef class Function:
     """A `CUfunction` with the limits that launches are checked against."""
 
-    def __cinit__(self, Device device not None, size_t handle, keeper):
+    def __cinit__(self, Device device not None, size_t handle, Library library):
         self.device = device
         self.handle = <CUfunction>handle
-        self.keeper = keeper
+        self.library, self.key = library, handle ^ (new_serial() if library is None else library.loaded.serial)
         with Active(device):
             self.max_threads = self.read(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
             self.registers = self.read(CU_FUNC_ATTRIBUTE_NUM_REGS)

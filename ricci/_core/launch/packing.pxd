@@ -23,7 +23,8 @@ cdef struct Slot:
     uint64_t highest
     uint64_t misalignment  # bits of an address or an integer that must be clear
     uint32_t dtype  # 0 for any
-    bint written
+    bint written  # declared so, which read-only memory is refused for
+    bint may_write  # as far as the signature and the code show
     bint may_be_strided
     PyObject* label
     PyObject* layout  # which owns this slot

@@ -52,7 +52,7 @@ cdef class Layout:
             slot.misalignment = param._alignment - 1
             slot.exponent_bits = 8 if param.dtype == "bfloat16" else 5
             slot.dtype = param._code
-            slot.written = param._written
+            slot.written, slot.may_write = param._written, param._may_write
             slot.may_be_strided = param._strided
             self.count += 1
 
@@ -236,10 +236,13 @@ cdef int pack_struct(Slot* slot, Struct value, char* target, Operands* operands)
     cdef tuple field
     if len(value.data) != slot.size:
         raise refusals.wrong_size(<str>slot.label, slot.size, value, len(value.data))
+    cdef Py_ssize_t index, first = operands.count
     memcpy(target, PyBytes_AS_STRING(value.data), slot.size)
     for field in value.arrays:
         pack_object(
             &(<Layout>field[0]).slots[<Py_ssize_t>field[1]], field[3], target + <Py_ssize_t>field[2], operands)
+    for index in range(first, operands.count):
+        operands.items[index].written &= slot.may_write
     return 0
 
 
@@ -257,7 +260,7 @@ cdef int pack_tensor_map(Slot* slot, TensorMap value, char* target, Operands* op
     keeper = read_array(value.array, &reader, &view, <object>operands.stream, <str>slot.label)
     if view.address != value.array_address or view.empty:
         raise refusals.stale_map(<str>slot.label)
-    return add_operand(operands, &view, keeper, NULL, <str>slot.label)
+    return add_operand(operands, &view, value.array, keeper, NULL, <str>slot.label, slot.may_write)
 
 
 cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* target, Operands* operands) except -1:
@@ -278,4 +281,4 @@ cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* targe
     if view.readonly and slot.written and not view.empty:
         raise refusals.read_only(<str>slot.label, array)
     store_bits(view.address, 8, target)
-    return add_operand(operands, &view, keeper, target, <str>slot.label)
+    return add_operand(operands, &view, array, keeper, target, <str>slot.label, slot.may_write)

@@ -3,6 +3,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
+from ricci._core.device.frameworks cimport Framework
 from ricci._core.memory.dlpack cimport Exchange
 from ricci._core.launch.executable cimport Executable
 from ricci._core.memory.operands cimport Operands
@@ -18,7 +19,9 @@ cdef struct Use:
     PyObject* array
     PyObject* allocation  # of an `Array`, which may since have been closed; NULL for another library's
     uint64_t address
-    bint is_repeat  # an earlier use has the same array at the same address
+    uint64_t fingerprint  # of another library's array
+    bint written  # by this use, or by a later one that repeats it
+    bint is_repeat  # an earlier use has the same array, unchanged
 
 
 cdef enum:
@@ -35,16 +38,18 @@ cdef class Recording:
     cdef object stream  # the one that its launchers were configured with
     cdef bint is_usual  # all its arrays are `Array`s, or tensors on a GPU with the one table `exchange`
     cdef Exchange* exchange
+    cdef Framework framework  # of those tensors
+    cdef uint64_t replaced_libraries  # how many there had been when its functions were last known to be current
+    cdef bint is_reloaded  # since it was frozen, so that the frozen graph has old code
     cdef dict forms  # once frozen: the shape, strides, dtype and span of each array, by its id
     cdef Py_ssize_t distinct  # the uses before this one name every array
 
     cdef int make_room(self) except -1
     cdef Use* new_use(self) except NULL
     cdef int note_value(self, Slot* slot, size_t offset, object value) except -1
-    cdef int note_array(self, Slot* slot, size_t offset, object value) except -1
+    cdef int note_array(self, Slot* slot, size_t offset, object value, bint written) except -1
     cdef Recording copy(self)
     cdef int carry_over(self, Recording other, Use* use) except -1
     cdef int freeze(self) except -1
     cdef int read_arrays(self, Operands* operands, list spans) except -1
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1
-    cdef int order_and_run(self, object stream, Executable frozen, bint is_stale) except -1

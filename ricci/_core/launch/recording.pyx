@@ -4,27 +4,22 @@ from bisect import bisect_right
 
 cimport cython
 from cpython.exc cimport PyErr_Clear
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy
 
-from ricci._core.memory.allocation cimport Allocation, ArrayBase
-from ricci._core.device.blocks cimport Ambient, ambient
-from ricci._core.device.device cimport enter, leave
-from ricci._core.memory.dlpack cimport DL_CUDA
-from ricci._driver cimport CUcontext, CUstream, is_known_uncaptured
-from ricci._core.launch.executable cimport cached
-from ricci._core.memory.operands cimport (
-    add_operand,
-    drop_operands,
-    mapped_address,
-    order_after,
-    order_before,
-    start_operands,
-)
+from ricci._core.device.flags cimport LaunchFlags, launch_flags
+from ricci._core.device.timeline cimport Timeline, advance
+from ricci._core.device.usage cimport note_use
+from ricci._core.launch.executable cimport cached, can_use_graph
+from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
-from ricci._core.device.queue cimport PER_THREAD_STREAM, Queue, ambient_exchange, canonical
 from ricci._core.launch.tensor_map cimport TensorMap
-from ricci._core.memory.torch_table cimport address_of
+from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
+from ricci._core.memory.dlpack cimport DLTensor
+from ricci._core.memory.one_stream cimport OneStream, find_one_stream, is_allocation_on, is_on, note_allocation
+from ricci._core.memory.operands cimport add_operand, add_variables, drop_operands, mapped_address, start_operands
+from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_EXCHANGE,
@@ -35,13 +30,17 @@ from ricci._core.memory.views cimport (
     Strided,
     View,
     find_reader,
+    fingerprint,
+    fingerprint_of,
+    item_bytes,
     read_array,
 )
+from ricci._driver cimport CUstream
 
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError
 
-cdef Ambient* around = ambient()
+cdef LaunchFlags* flags = launch_flags()
 
 
 @cython.final
@@ -50,6 +49,7 @@ cdef class Recording:
         self.sequence = Sequence(device)
         self.owners = []
         self.is_usual = not device.is_reference
+        self.replaced_libraries = flags.replaced_libraries
 
     def __dealloc__(self):
         free(self.uses)
@@ -70,14 +70,16 @@ cdef class Recording:
     cdef int note_value(self, Slot* slot, size_t offset, object value) except -1:
         """Notes the arrays in an argument that has been packed. The caller keeps the argument in `owners`."""
         cdef tuple field
+        cdef Slot* inner
         if type(value) is Struct:
             for field in (<Struct>value).arrays:
-                self.note_array(&(<Layout>field[0]).slots[<Py_ssize_t>field[1]], offset + field[2], field[3])
+                inner = &(<Layout>field[0]).slots[<Py_ssize_t>field[1]]
+                self.note_array(inner, offset + field[2], field[3], slot.may_write and inner.may_write)
         elif slot.kind in (WORD, POINTER, SIZED, BYTES) and value is not None and type(value) is not int:
-            self.note_array(slot, offset, value)
+            self.note_array(slot, offset, value, slot.may_write)
         return 0
 
-    cdef int note_array(self, Slot* slot, size_t offset, object value) except -1:
+    cdef int note_array(self, Slot* slot, size_t offset, object value, bint written) except -1:
         cdef Reader reader
         cdef View view
         cdef uint64_t mapped
@@ -99,16 +101,19 @@ cdef class Recording:
         elif reader.form != FORM_EXCHANGE or view.origin == HOST or self.exchange not in (NULL, reader.exchange):
             self.is_usual = False
         else:
-            self.exchange = reader.exchange
+            self.exchange, self.framework = reader.exchange, <Framework>reader.framework
         cdef PyObject* allocation = <PyObject*>keeper if reader.form == FORM_ARRAY else NULL
-        self.new_use()[0] = Use(slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address, False)
+        cdef uint64_t form = fingerprint_of(&view) if allocation == NULL else 0
+        self.new_use()[0] = Use(
+            slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address, form, written, False)
         return 0
 
     cdef Recording copy(self):
         """With the same launches, and no arrays yet."""
         cdef Recording other = Recording(self.sequence.device)
         other.sequence, other.stream, other.forms = self.sequence.copy(), self.stream, {}
-        other.is_usual, other.exchange = self.is_usual, self.exchange
+        other.is_usual, other.exchange, other.framework = self.is_usual, self.exchange, self.framework
+        other.replaced_libraries, other.is_reloaded = self.replaced_libraries, self.is_reloaded
         return other
 
     cdef int carry_over(self, Recording other, Use* use) except -1:
@@ -124,14 +129,17 @@ cdef class Recording:
         """Notes each array's form, and moves its first use to the front, so that a launch checks it once."""
         cdef Py_ssize_t index
         cdef Use use
-        self.forms, seen = self.forms or {}, set()
+        self.forms, seen = self.forms or {}, {}
         for index in range(self.count):
             use = self.uses[index]
             if <size_t>use.array not in self.forms:
                 self.forms[<size_t>use.array] = form_of(<object>use.array, use.allocation != NULL, <str>use.slot.label)
-            if (<size_t>use.array, use.address) not in seen:
+            key = <size_t>use.array, use.address, use.fingerprint
+            if key in seen:
+                self.uses[<Py_ssize_t>seen[key]].written |= use.written
+            else:
                 self.uses[index], self.uses[len(seen)] = self.uses[len(seen)], use
-                seen.add((<size_t>use.array, use.address))
+                seen[key] = len(seen)
         self.distinct = len(seen)
         return 0
 
@@ -149,16 +157,13 @@ cdef class Recording:
                 view.address, view.low, view.high = use.address, 0, (<ArrayBase>use.array).nbytes
                 view.origin, view.device = OWN, <PyObject*>(<ArrayBase>use.array).device
                 view.empty = view.readonly = False
-                view.stream, view.exchange = NULL, NULL
+                view.stream, view.exchange, view.framework = NULL, NULL, NULL
             else:
                 find_reader(<object>use.array, &reader)
                 keeper = read_array(<object>use.array, &reader, &view, <object>operands.stream, <str>use.slot.label)
-                if view.address != use.address:
-                    remedy = "Discard the batch with close(), and add its launches again."
-                    if self.forms is not None:
-                        remedy = "Call graph.replace(x, x), or make the graph again."
-                    raise ArgumentError(f"{<str>use.slot.label}: this array has moved in memory since. {remedy}")
-            add_operand(operands, &view, keeper, NULL, <str>use.slot.label)
+                if view.address != use.address or fingerprint_of(&view) != use.fingerprint:
+                    raise changed(<str>use.slot.label, view.address != use.address, self.forms is not None)
+            add_operand(operands, &view, <object>use.array, keeper, NULL, <str>use.slot.label, use.written)
             if spans is not None and not view.empty:
                 span = <object>use.slot.label, view.address + view.low, view.address + view.high, view.readonly
                 spans[bisect_right(starts, use.offset) - 1].append(span)
@@ -166,36 +171,38 @@ cdef class Recording:
 
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1:
         """Launches everything: through `frozen` if given, and otherwise through the cache."""
-        cdef CUstream handle = NULL
-        if stream is None and find_usual_stream(self, &handle):
-            return launch_sequence(self.sequence, handle, frozen, is_stale)
-        return self.order_and_run(stream, frozen, is_stale)
-
-    cdef int order_and_run(self, object stream, Executable frozen, bint is_stale) except -1:
-        cdef Operands operands
-        cdef CUcontext saved = NULL
-        cdef Queue queue
-        cdef Device device = self.sequence.device
-        start_operands(&operands, stream)
+        cdef Function function
+        while self.replaced_libraries != flags.replaced_libraries:
+            reload(self)
+        cdef Sequence sequence = self.sequence
+        for function in sequence.with_variables:
+            function.variables.calls += 1
         try:
-            spans = [[] for _ in range(self.sequence.count)] if device.is_reference else None
-            self.read_arrays(&operands, spans)
-            enter(device, &saved)
-            try:
-                queue = order_before(&operands, device)
-                try:
-                    if device.is_reference:
-                        device.driver.lend(*spans)
-                    launch_sequence(self.sequence, queue.handle, frozen, is_stale)
-                finally:
-                    if device.is_reference:
-                        device.driver.lend()
-                    order_after(&operands, queue)
-            finally:
-                leave(device, saved)
+            if self.is_reloaded:
+                frozen, is_stale = None, True
+            if stream is not None or not run_on_one_stream(self, sequence, frozen, is_stale):
+                order_and_run(self, sequence, stream, frozen, is_stale)
         finally:
-            drop_operands(&operands)
+            for function in sequence.with_variables:
+                function.variables.calls -= 1
         return 0
+
+
+cdef int reload(Recording self) except -1:
+    """Follows the modules whose variables a new instantiation has moved."""
+    cdef uint64_t count = flags.replaced_libraries
+    cdef Sequence before = self.sequence, after = before.reloaded()
+    self.is_reloaded |= after is not before
+    self.sequence, self.replaced_libraries = after, count
+    return 0
+
+
+cdef object changed(str label, bint has_moved, bint is_frozen):
+    remedy = "Discard the batch with close(), and add its launches again."
+    if is_frozen:
+        remedy = "Call graph.replace(x, x), or make the graph again." if has_moved else "Make the graph again."
+    change = "has moved in memory" if has_moved else "has been given another dtype, size or layout"
+    return ArgumentError(f"{label}: this array {change} since. {remedy}")
 
 
 cdef tuple form_of(object array, bint is_own, str label):
@@ -205,49 +212,95 @@ cdef tuple form_of(object array, bint is_own, str label):
     return found.shape, found.strides, found.code, found.span
 
 
-cdef inline bint is_on(PyObject* allocation, PyObject* device, CUstream stream) noexcept:
-    cdef PyObject* last = <PyObject*>(<Allocation>allocation).last
-    return (
-        last != <PyObject*>None and (<Queue>last).handle == stream and (<Queue>last).durable
-        and <PyObject*>(<Queue>last).device == device
-    )
-
-
-cdef inline bint find_usual_stream(Recording self, CUstream* stream) except -1:
-    """Whether the device is current and every array is on one stream, so that there is nothing to order."""
-    cdef PyObject* device = <PyObject*>self.sequence.device
-    cdef Exchange* exchange = self.exchange if self.exchange != NULL else <Exchange*>around.torch_exchange
-    cdef CUcontext context = NULL
-    cdef void* handle = NULL
-    cdef Use* use
-    cdef Py_ssize_t index
-    if not self.is_usual or around.stream_blocks or (<Device>device).holds:
-        return False
-    (<Device>device).api.cuCtxGetCurrent(&context)
-    if context != (<Device>device).context or (exchange == NULL and not ambient_exchange(&exchange)):
-        return False
-    if exchange != NULL and exchange.current_stream(DL_CUDA, (<Device>device).index, &handle) != 0:
+cdef inline bint is_unchanged(Exchange* exchange, Use* use) noexcept:
+    cdef DLTensor tensor
+    cdef int64_t* strides = NULL  # unless it is not contiguous
+    cdef uint64_t size = 1
+    cdef int axis
+    if exchange.view(use.array, &tensor) != 0:
         PyErr_Clear()
         return False
-    stream[0] = canonical(<size_t>handle)
-    for index in range(self.count if self.forms is None else self.distinct):
-        use = &self.uses[index]
-        if use.is_repeat and self.forms is None:
+    if <unsigned>tensor.ndim > MAX_DIMS or (tensor.shape == NULL and tensor.ndim):
+        return False
+    for axis in range(tensor.ndim - 1, -1, -1):
+        if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
+            strides = tensor.strides
+        size *= tensor.shape[axis]
+    return <uint64_t>tensor.data + tensor.byte_offset == use.address and use.fingerprint == fingerprint(
+        tensor.dtype, tensor.ndim, tensor.shape, strides, item_bytes(tensor.dtype))
+
+
+cdef inline bint run_on_one_stream(Recording self, Sequence sequence, Executable frozen, bint is_stale) except -1:
+    """Returns False, with nothing done, unless the device is current and there is nothing to order."""
+    cdef OneStream stream
+    cdef Function function
+    cdef Use* use
+    cdef Py_ssize_t count = self.count if self.forms is None else self.distinct
+    cdef bint skips_repeats = self.forms is None
+    if not (self.is_usual and find_one_stream(&stream, flags, sequence.device, self.exchange)):
+        return False
+    if stream.timeline == NULL or flags.waits_for_each:
+        return False
+    cdef Timeline timeline = <Timeline>stream.timeline
+    for function in sequence.with_variables:
+        if not is_on(&stream, function.variables, function.writes_variables):
+            return False
+    for use in self.uses[:count]:
+        if use.is_repeat and skips_repeats:
             continue
         if use.allocation != NULL:
-            if not is_on(use.allocation, device, stream[0]):
+            if not is_allocation_on(&stream, use.allocation, use.written):
                 return False
-        elif address_of(self.exchange, use.array) != use.address:
+        elif not is_unchanged(self.exchange, use):
             return False
+    try:
+        if not launch_as_graph(sequence, stream.handle, frozen, is_stale):
+            sequence.launch_each(stream.handle, False)
+    finally:
+        tick = advance(timeline, flags)
+        for function in sequence.with_variables:
+            note_use(function.variables, timeline, tick, function.writes_variables)
+        for use in self.uses[:count]:
+            if use.is_repeat and skips_repeats:
+                continue
+            if use.allocation != NULL:
+                note_allocation(use.allocation, timeline, tick, use.written)
+            elif use.written:
+                self.framework.mark_written(<object>use.array)
     return True
 
 
-cdef inline int launch_sequence(Sequence sequence, CUstream stream, Executable frozen, bint is_stale) except -1:
-    cdef Executable graph = frozen
-    cdef bint runs_now = is_known_uncaptured(sequence.device.api, stream)
-    if runs_now and not around.waits_for_each:
-        if graph is None and <size_t>stream != PER_THREAD_STREAM:
-            graph = cached(sequence, stream, False)
-        if graph is not None and graph.launch(sequence if is_stale else None, stream, 1, "a graph"):
-            return 0
-    return sequence.launch_each(stream, runs_now and around.waits_for_each)
+cdef int order_and_run(Recording self, Sequence sequence, object stream, Executable frozen, bint is_stale) except -1:
+    cdef Operands operands
+    cdef Function function
+    cdef Work work
+    cdef Device device = sequence.device
+    start_operands(&operands, stream)
+    try:
+        spans = [[] for _ in range(sequence.count)] if device.is_reference else None
+        self.read_arrays(&operands, spans)
+        for function in sequence.with_variables:
+            add_variables(&operands, function.variables, function, function.writes_variables)
+        work = begin_work(&operands, device, KERNEL)
+        try:
+            if work.capture is not None:
+                work.capture.keep(sequence.functions)
+            if device.is_reference:
+                device.driver.lend(*spans)
+            with work.stream.active():
+                if flags.waits_for_each or not (
+                    can_use_graph(work.stream) and launch_as_graph(sequence, work.stream.handle, frozen, is_stale)
+                ):
+                    sequence.launch_each(work.stream.handle, flags.waits_for_each and work.capture is None)
+        finally:
+            if device.is_reference:
+                device.driver.lend()
+            work.finish()
+    finally:
+        drop_operands(&operands)
+    return 0
+
+
+cdef inline bint launch_as_graph(Sequence sequence, CUstream stream, Executable frozen, bint is_stale) except -1:
+    cdef Executable graph = frozen if frozen is not None else cached(sequence, stream, False)
+    return graph is not None and graph.launch(sequence if is_stale else None, stream, 1, "a graph")

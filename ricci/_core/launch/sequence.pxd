@@ -11,9 +11,10 @@ from ricci._core.launch.shape cimport MOST_ATTRIBUTES, Shape, fill_config, has_a
 
 cdef struct Node:
     CUfunction handle
+    uint64_t key  # the function's
     Shape shape
     size_t offset, nbytes  # of its parameters in the arena
-    PyObject* function
+    PyObject* function  # valid only while `Sequence.functions` has it
     PyObject* layout
     PyObject* name
 
@@ -27,11 +28,14 @@ cdef class Sequence:
     cdef Py_ssize_t count, capacity, most_parameters
     cdef size_t used, room
     cdef uint64_t digest  # of all that a graph cannot change later
-    cdef list owners
+    cdef list owners  # layouts and names
+    cdef list functions  # None in a cached graph, which must not keep a module loaded
+    cdef list with_variables  # those functions that use their module's, each once
     cdef tuple waits  # for each launch, the earlier ones that it must follow; None if that is all of them
 
     cdef int append(self, Function function, Layout layout, str name, Shape* shape, void** pointers) except -1
     cdef Sequence copy(self)
+    cdef Sequence reloaded(self)
     cdef bint same_kernels(self, Sequence other) noexcept
     cdef bint same_parameters(self, Sequence other) noexcept
     cdef int launch_each(self, CUstream stream, bint wait) except -1

@@ -5,7 +5,9 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcmp, memcpy
 
+from ricci._core.launch.library cimport is_replaced
 from ricci._core.launch.packing cimport Slot
+from ricci._core.launch.shape cimport check_on_device
 
 from ricci import _remedies
 
@@ -18,7 +20,7 @@ cdef enum:
 cdef class Sequence:
     def __cinit__(self, Device device not None):
         self.device = device
-        self.owners = []
+        self.owners, self.functions, self.with_variables = [], [], []
 
     def __dealloc__(self):
         free(self.nodes)
@@ -27,18 +29,21 @@ cdef class Sequence:
     cdef int append(self, Function function, Layout layout, str name, Shape* shape, void** pointers) except -1:
         cdef Node* node = &self.nodes[self.count - 1] if self.count else NULL
         if node == NULL or node.function != <PyObject*>function or node.layout != <PyObject*>layout:
-            self.owners.append(function)
+            self.functions.append(function)
+            if function.variables is not None and function not in self.with_variables:
+                self.with_variables.append(function)
             self.owners.append(layout)
             self.owners.append(name)
         if self.count == self.capacity or self.used + layout.nbytes >= self.room:
             reserve(self, self.count + 1, self.used + layout.nbytes + 1)
         node = &self.nodes[self.count]
         node.handle, node.shape, node.offset, node.nbytes = function.handle, shape[0], self.used, layout.nbytes
+        node.key = function.key
         node.function, node.layout, node.name = <PyObject*>function, <PyObject*>layout, <PyObject*>name
         gather_parameters(layout, pointers, self.arena + self.used)
         self.count, self.used = self.count + 1, self.used + layout.nbytes
         self.most_parameters = max(self.most_parameters, layout.count)
-        self.digest ^= <size_t>function.handle + shape.cluster[0] + 32 * shape.cluster[1] + 1024 * shape.cooperative
+        self.digest ^= function.key + shape.cluster[0] + 32 * shape.cluster[1] + 1024 * shape.cooperative
         self.digest *= 0x9E3779B97F4A7C15ULL
         self.digest ^= self.digest >> 29
         return 0
@@ -49,7 +54,36 @@ cdef class Sequence:
         memcpy(other.nodes, self.nodes, self.count * sizeof(Node))
         memcpy(other.arena, self.arena, self.used)
         other.count, other.used, other.owners = self.count, self.used, self.owners
+        other.functions, other.with_variables = self.functions, self.with_variables
         other.most_parameters, other.digest, other.waits = self.most_parameters, self.digest, self.waits
+        return other
+
+    cdef Sequence reloaded(self):
+        """The same launches, each with the code that now has its module's variables. Itself if none has moved."""
+        cdef Sequence other = Sequence.__new__(Sequence, self.device)
+        cdef Function function
+        cdef Node* node
+        cdef Py_ssize_t index
+        successors = {}
+        for function in set(self.functions):
+            successor = function.library.successor if is_replaced(function) else None
+            if successor is not None:
+                successors[function] = successor(self.device, function.entry)
+        if not successors:
+            return self
+        cdef void** pointers = <void**>malloc((self.most_parameters + 1) * sizeof(void*))
+        if pointers == NULL:
+            raise MemoryError
+        try:
+            for index in range(self.count):
+                node = &self.nodes[index]
+                function = successors.get(<object>node.function, <object>node.function)
+                check_on_device(&node.shape, function, <str>node.name)
+                point_at_parameters(node, self.arena, pointers)
+                other.append(function, <Layout>node.layout, <str>node.name, &node.shape, pointers)
+        finally:
+            free(pointers)
+        other.waits = self.waits
         return other
 
     cdef bint same_kernels(self, Sequence other) noexcept:
@@ -62,7 +96,7 @@ cdef class Sequence:
         for index in range(self.count):
             ours, theirs = &self.nodes[index], &other.nodes[index]
             if (
-                ours.handle != theirs.handle or ours.nbytes != theirs.nbytes
+                ours.key != theirs.key or ours.nbytes != theirs.nbytes
                 or ours.shape.cooperative != theirs.shape.cooperative
                 or memcmp(ours.shape.cluster, theirs.shape.cluster, sizeof(ours.shape.cluster))
             ):

@@ -382,7 +382,7 @@ cdef int adopt_any(TensorMap self, object array, str caller) except -1:
             dense = form.strides[axis] * form.shape[axis]
         else:
             form.strides[axis] = view.itemsize if axis == form.ndim - 1 else usable_stride(dense, &self.layout)
-    cdef bint on_host = view.device == NULL or (view.origin == OWN and (<Allocation>keeper).block.source == PINNED)
+    cdef bint on_host = view.device == NULL or (view.origin == OWN and (<Allocation>keeper).memory.source == PINNED)
     self.device = current() if on_host else <Device>view.device
     self.array, self.array_address, self.layout.address = array, view.address, view.address
     if view.origin == HOST and not view.empty:

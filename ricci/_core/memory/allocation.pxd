@@ -2,7 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ricci._core.device.device cimport Device
-from ricci._core.device.queue cimport Queue
+from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.timeline cimport StreamHandle
+from ricci._core.device.usage cimport Usage
 
 
 cdef enum:
@@ -18,20 +20,21 @@ cdef enum Source:
 
 @cython.final
 @cython.no_gc
-cdef class Block:
+cdef class MemoryRange:
     cdef Device device
     cdef Source source
     cdef uint64_t address
     cdef void* host  # NULL unless the CPU can read it in place
     cdef size_t nbytes
-    cdef Queue queue  # where a pool block is returned, or where the owner of a borrowed one reuses it
+    cdef StreamHandle stream  # where pool memory is returned
     cdef bint is_last_try
-    cdef object keeper
+    cdef object keeper  # of borrowed memory
+    cdef bint keeper_waits  # it does not free the memory under Ricci's queued work
 
 
 @cython.final
 @cython.no_gc
-cdef class Spares:
+cdef class FreeList:
     cdef list allocations  # None once they are no longer wanted
     cdef object __weakref__
 
@@ -39,13 +42,14 @@ cdef class Spares:
 @cython.final
 @cython.no_gc
 cdef class Allocation:
-    cdef Block block
-    cdef Queue last
-    cdef bint exported
-    cdef Spares spares  # where its block goes when it is dropped, if anywhere
+    cdef Usage usage
+    cdef Framework framework  # if the memory is a donated array of a framework,
+    cdef object donor  # which is this one
+    cdef MemoryRange memory
+    cdef bint is_exported
+    cdef FreeList free_list  # where its memory goes when it is dropped, if anywhere
     cdef object check  # raises if the work that filled it went wrong
-
-    cdef int move_to(self, Queue queue) except -1
+    cdef object __weakref__
 
 
 cdef class ArrayBase:
@@ -65,4 +69,5 @@ cdef class ArrayBase:
     cdef int64_t host_address(self) except -1
 
 
-cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper)
+cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper, Usage usage)
+cdef Allocation find_pinned(uint64_t start, uint64_t end)

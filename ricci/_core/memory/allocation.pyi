@@ -6,7 +6,9 @@ from typing_extensions import Self
 from ricci._core.device.device import Device
 
 @final
-class Allocation: ...
+class Allocation:
+    @property
+    def nbytes(self) -> int: ...
 
 class ArrayBase:
     def __new__(

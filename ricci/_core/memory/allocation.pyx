@@ -1,14 +1,20 @@
 """Memory that Ricci owns, and the part of `Array` that the compiled core reads."""
 
 import weakref
+from bisect import bisect_left, bisect_right
 
 cimport cython
-from cpython.object cimport PyObject
 from libc.string cimport memset
 
-from ricci._core.device.capture cimport give_to_capture
+from ricci._core.device.capture cimport CaptureResources, capture_of
 from ricci._core.device.device cimport Active
-from ricci._core.device.disposal cimport captured_queue, free_if_many, may_be_capturing, retire, retire_or_give
+from ricci._core.device.disposal cimport defer, free_if_due, wait_and_free
+from ricci._core.device.flags cimport launch_flags
+from ricci._core.device.handles cimport private_stream
+from ricci._core.device.holds cimport hold
+from ricci._core.device.stream cimport captured_stream, current_stream
+from ricci._core.device.timeline cimport advance
+from ricci._core.device.usage cimport Access, note_use
 from ricci._driver cimport (
     CU_MEMHOSTALLOC_DEVICEMAP,
     CU_MEMHOSTALLOC_PORTABLE,
@@ -18,30 +24,23 @@ from ricci._driver cimport (
     CUdeviceptr,
     CUresult,
     abandoned,
-    is_known_uncaptured,
 )
-from ricci._core.device.lifetime cimport release_finished
-from ricci._core.device.queue cimport is_barred, private_queue, same_queue
-from ricci._core.device.stream cimport current_queue
 
 from ricci import _remedies
 from ricci.errors import ArgumentError, RicciError
 
-
-cdef extern from "Python.h":
-    Py_ssize_t Py_REFCNT(PyObject* value)
-
-
 cdef enum:
     MOST_SPARES = 2  # of one form: a loop holds one result while it makes the next
 
-cdef object all_spares = weakref.WeakValueDictionary()
+cdef object free_lists = weakref.WeakValueDictionary()
+# Live pinned allocations in the order of their host addresses, so that a view of one is recognized.
+cdef list pinned_starts = [], pinned_allocations = []
 
 
 @cython.final
 @cython.no_gc
-cdef class Block:
-    """A range of memory that is freed when this object is dropped."""
+cdef class MemoryRange:
+    """Memory that is freed when this object is dropped."""
 
     def __dealloc__(self):
         if self.address == 0 or self.source == BORROWED or abandoned():
@@ -53,129 +52,148 @@ cdef class Block:
         except RicciError:
             pass
         if self.address and not self.is_last_try:
-            # As when its stream was destroyed. If the context is lost instead, no wait succeeds and this never runs.
-            self.device.retired.append(last_try(self))
+            # If the context is lost, no wait succeeds and this is never tried again.
+            defer(self.device, last_try(self), self.nbytes)
 
 
-cdef CUresult give_back(Block block) noexcept:
+cdef CUresult give_back(MemoryRange memory) noexcept:
     with nogil:
-        if block.source == POOL:
-            return block.device.api.cuMemFreeAsync(block.address, block.queue.handle)
-        if block.source == PLAIN:
-            return block.device.api.cuMemFree(block.address)
-        return block.device.api.cuMemFreeHost(block.host)
+        if memory.source == POOL:
+            return memory.device.api.cuMemFreeAsync(memory.address, memory.stream.handle)
+        if memory.source == PLAIN:
+            return memory.device.api.cuMemFree(memory.address)
+        return memory.device.api.cuMemFreeHost(memory.host)
 
 
-cdef Block last_try(Block block):
+cdef MemoryRange last_try(MemoryRange memory):
     """A new owner for memory that could not be freed."""
-    cdef Block heir = Block.__new__(Block)
-    heir.device, heir.source, heir.address, heir.host = block.device, block.source, block.address, block.host
-    heir.queue, heir.is_last_try = <Queue>block.device.private_queue, True
-    return heir
+    cdef MemoryRange again = MemoryRange.__new__(MemoryRange)
+    again.device, again.source, again.address, again.host = memory.device, memory.source, memory.address, memory.host
+    again.stream, again.is_last_try = <StreamHandle>memory.device.private_stream, True
+    return again
 
 
 @cython.final
 @cython.no_gc
-cdef class Spares:
+cdef class FreeList:
     """Dropped allocations of one size, kept for reuse."""
 
     def __cinit__(self):
         self.allocations = []
-        all_spares[id(self)] = self
+        free_lists[id(self)] = self
 
 
-cdef int free_spares() except -1:
-    cdef Spares spares
-    for reference in all_spares.valuerefs():
-        spares = reference()
-        if spares is not None and spares.allocations:
-            spares.allocations = []
+cdef int empty_free_lists() except -1:
+    cdef FreeList free_list
+    for reference in free_lists.valuerefs():
+        free_list = reference()
+        if free_list is not None and free_list.allocations:
+            free_list.allocations = []
     return 0
 
 
 @cython.final
 @cython.no_gc
 cdef class Allocation:
-    """A block in use: it knows the last stream that used it, and outlives the work queued there."""
+    """Memory in use. Arrays, exports, batches and graphs hold this; once none does, the memory outlives queued work."""
+
+    @property
+    def nbytes(self):
+        return self.memory.nbytes
 
     def __dealloc__(self):
-        if self.block is None or self.block.address == 0 or abandoned():
+        if self.memory is None or self.memory.address == 0:
             return
-        cdef bint is_shared = self.exported or Py_REFCNT(<PyObject*>self.block) > 1  # as with a captured graph
+        if self.memory.source == PINNED and pinned_starts is not None:
+            position = bisect_left(pinned_starts, <size_t>self.memory.host)
+            del pinned_starts[position], pinned_allocations[position]
+        if abandoned():
+            return
         try:
-            if self.block.source == BORROWED:
-                if self.block.queue is not None and (self.exported or not same_queue(self.last, self.block.queue)):
-                    retire_or_give(self.block.device, self.block, self.block.nbytes)
-            elif self.spares is None or is_shared or not keep_spare(self.spares, self.block, self.last):
-                dispose(self.block, self.last, self.exported)
+            if self.free_list is not None and self.free_list.allocations is not None and not self.is_exported:
+                keep_spare(self.free_list, self.memory, self.usage)
+            else:
+                dispose(self.memory, self.usage, self.is_exported)
         except RicciError:
-            self.block.device.retired.append(self.block)  # the next call that can raise reports a broken device
-
-    cdef int move_to(self, Queue queue) except -1:
-        """Orders `queue` after the last use, and remembers it as the next."""
-        cdef Queue last = self.last
-        if last is not None and not same_queue(last, queue):
-            queue.wait_for(last)
-        self.last = queue
-        return 0
+            defer(self.memory.device, self.memory, self.memory.nbytes)  # the next call that can raise reports it
 
 
-cdef bint keep_spare(Spares spares, Block block, Queue last) except -1:
-    if spares.allocations is None or last is None or not last.durable:
-        return False
-    if not is_known_uncaptured(block.device.api, last.handle):
-        return False
+cdef int keep_spare(FreeList free_list, MemoryRange memory, Usage usage) except -1:
     cdef Allocation spare = Allocation.__new__(Allocation)
-    cdef list kept = spares.allocations
-    spare.block, spare.last = block, last
+    cdef list kept = free_list.allocations
+    spare.memory, spare.usage = memory, usage
     kept.append(spare)
     if len(kept) > MOST_SPARES:
         del kept[0]
-    return True
+    return 0
 
 
-cdef int dispose(Block block, Queue last, bint exported) except -1:
-    cdef Device device = block.device
-    if device.is_reference and block.source == POOL:
-        return 0  # nothing is ever left running there
-    if last is not None and last.durable and give_to_capture(last, block, block.nbytes):
+cdef int dispose(MemoryRange memory, Usage usage, bint is_exported) except -1:
+    """Arranges for the memory to go when nothing can be using it. It never waits, and disturbs no capture."""
+    cdef Device device = memory.device
+    cdef StreamHandle stream
+    cdef Access access
+    cdef bint is_deferred = is_exported or memory.source == PINNED or memory.source == PLAIN
+    if is_exported:
+        keep_for_capture(device, memory)  # whose framework may have recorded work on it
+    if is_deferred:
+        defer(device, memory, memory.nbytes)
+    elif memory.keeper_waits:
         return 0
-    if block.source == POOL and not exported:
-        if last.durable and not last.capturing() and (last.handle != NULL or not may_be_capturing(device)):
-            block.queue = last
+    elif memory.source == POOL and usage.next is None and usage.timeline is not None and usage.timeline.stream != NULL:
+        stream = <StreamHandle>usage.timeline.stream
+        if stream.runs_now():
+            memory.stream = stream
             return 0
-    elif last is not None and last.device is not device:
-        return retire(last.device, block, block.nbytes)  # pinned memory, last used by another GPU
-    return retire_or_give(device, block, block.nbytes) if exported else retire(device, block, block.nbytes)
+    for access in usage.pending():
+        if not is_deferred or access.timeline.device is not device:  # any GPU can use pinned memory
+            hold(access.timeline, access.used, memory, None)
+    return 0
+
+
+cdef int keep_for_capture(Device device, object resource) except -1:
+    """Gives it to the graph that this thread is capturing, if there is one."""
+    cdef StreamHandle stream = captured_stream(device)
+    cdef CaptureResources capture = capture_of(stream) if stream is not None else None
+    return 0 if capture is None else capture.keep(resource)
 
 
 cdef Allocation new_allocation(Device device, Source source, size_t nbytes):
     cdef Allocation allocation = Allocation.__new__(Allocation)
-    allocation.block = Block.__new__(Block)
-    allocation.block.device = device
-    allocation.block.source = source
-    allocation.block.nbytes = nbytes
+    allocation.usage, allocation.memory = Usage.__new__(Usage), MemoryRange.__new__(MemoryRange)
+    allocation.memory.device, allocation.memory.source, allocation.memory.nbytes = device, source, nbytes
     return allocation
 
 
-cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper):
-    """Device memory that lives as long as `keeper`."""
+cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper, Usage usage):
+    """Device memory that lives as long as `keeper`. A module's variables share its `usage`; others pass None."""
     allocation = new_allocation(device, BORROWED, nbytes)
-    allocation.block.address = address
-    allocation.block.keeper = keeper
+    allocation.memory.address, allocation.memory.keeper = address, keeper
+    if usage is not None:
+        allocation.usage, allocation.memory.keeper_waits = usage, True
     return allocation
 
 
-cdef CUresult take(Block block, Queue queue) noexcept:
+cdef Allocation find_pinned(uint64_t start, uint64_t end):
+    """Ricci's own allocation that has these host addresses, or None."""
+    cdef Py_ssize_t position = bisect_right(pinned_starts, start) - 1
+    if position < 0:
+        return None
+    cdef Allocation allocation = <Allocation><void*><size_t>pinned_allocations[position]
+    return allocation if end <= <size_t>allocation.memory.host + allocation.memory.nbytes else None
+
+
+cdef CUresult take(MemoryRange memory, StreamHandle stream) except *:
     cdef CUdeviceptr address = 0
     cdef CUresult code
-    with nogil:
-        if block.source == POOL:
-            code = block.device.api.cuMemAllocAsync(&address, block.nbytes, queue.handle)
-        else:
-            code = block.device.api.cuMemAlloc(&address, block.nbytes)
-    if code == CUDA_SUCCESS:
-        block.address = address
+    with stream.active():
+        with nogil:
+            if memory.source == POOL:
+                code = memory.device.api.cuMemAllocAsync(&address, memory.nbytes, stream.handle)
+            else:
+                code = memory.device.api.cuMemAlloc(&address, memory.nbytes)
+        if code == CUDA_SUCCESS:
+            memory.address = address
     return code
 
 
@@ -184,28 +202,29 @@ def allocate(Device device not None, size_t nbytes):
     allocation = new_allocation(device, POOL if device.has_pool else PLAIN, nbytes)
     if nbytes == 0:
         return allocation
-    queue = current_queue(None, device)
-    with Active(device):
-        release_finished(device)
-        if device.kept_by_graphs:
-            free_if_many(device)
-        allocation.block.queue = private_queue(device)
-        # On a captured stream the memory would belong to the graph, and exist only while that runs.
-        allocation.last = allocation.block.queue if queue.capturing() or is_barred(queue) else queue
-        code = take(allocation.block, allocation.last)
-        if code == CUDA_ERROR_OUT_OF_MEMORY and not may_be_capturing(device):
-            free_spares()
-            device.wait()
-            allocation.block.queue.drain()
-            code = take(allocation.block, allocation.last)
-        remedy = None
-        if code == CUDA_ERROR_OUT_OF_MEMORY:
-            free, total = device.memory_info()
-            remedy = f"{free:,} of {total:,} bytes are free. Drop some arrays, or empty your framework's cache."
-        if code != CUDA_SUCCESS:
-            raise device.driver.error(code, f"Allocating {nbytes:,} bytes on {device}", remedy)
-        if allocation.last is not queue:
-            give_to_capture(queue, allocation.block, nbytes)
+    cdef MemoryRange memory = allocation.memory
+    cdef StreamHandle stream = current_stream(None, device)
+    free_if_due(device)
+    memory.stream = private_stream(device)
+    # On a captured stream the memory would belong to the graph, and exist only while that runs.
+    if not stream.runs_now():
+        stream = memory.stream
+    code = take(memory, stream)
+    if code == CUDA_ERROR_OUT_OF_MEMORY:
+        empty_free_lists()
+        wait_and_free(device, True)
+        memory.stream.synchronize()
+        code = take(memory, stream)
+    remedy = None
+    if code == CUDA_ERROR_OUT_OF_MEMORY:
+        free, total = device.memory_info()
+        remedy = f"{free:,} of {total:,} bytes are free. Drop some arrays, or empty your framework's cache."
+    if code != CUDA_SUCCESS:
+        raise device.driver.error(code, f"Allocating {nbytes:,} bytes on {device}", remedy)
+    note_use(allocation.usage, stream.timeline, advance(stream.timeline, launch_flags()), True)
+    if not stream.is_lasting:
+        stream.mark()
+    keep_for_capture(device, allocation)  # which may use it by its address
     return allocation
 
 
@@ -220,6 +239,7 @@ def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
     allocation = new_allocation(device, PINNED, nbytes)
     if nbytes == 0:
         return allocation
+    free_if_due(device)
     with Active(device):
         with nogil:
             code = device.api.cuMemHostAlloc(&host, nbytes, flags)
@@ -229,13 +249,14 @@ def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
                 if code != CUDA_SUCCESS:
                     device.api.cuMemFreeHost(host)
         if code == CUDA_SUCCESS:
-            allocation.block.host, allocation.block.address = host, address
+            allocation.memory.host, allocation.memory.address = host, address
+            position = bisect_left(pinned_starts, <size_t>host)
+            pinned_starts.insert(position, <size_t>host)
+            pinned_allocations.insert(position, <size_t><void*>allocation)
     if code != CUDA_SUCCESS:
         remedy = _remedies.for_host_memory() if code == CUDA_ERROR_OUT_OF_MEMORY else None
         raise device.driver.error(code, f"Pinning {nbytes:,} bytes of host memory", remedy)
-    queue = captured_queue(device)
-    if queue is not None:
-        give_to_capture(queue, allocation.block, nbytes)
+    keep_for_capture(device, allocation)
     return allocation
 
 
@@ -246,12 +267,12 @@ cdef class ArrayBase:
         if not isinstance(allocation, Allocation):
             raise ArgumentError("An Array cannot be made directly. Use ricci.array, ricci.empty or ricci.zeros.")
         self.allocation = allocation
-        self.device = self.allocation.block.device
-        self.address = self.allocation.block.address + offset
+        self.device = self.allocation.memory.device
+        self.address = self.allocation.memory.address + offset
         self.shape = shape
         self.dtype = dtype
         self.code = code
-        self.pinned = self.allocation.block.source == PINNED
+        self.pinned = self.allocation.memory.source == PINNED
         self.itemsize = dtype.itemsize
         nbytes = dtype.itemsize
         for extent in shape:
@@ -264,8 +285,8 @@ cdef class ArrayBase:
         return self.allocation
 
     cdef int64_t host_address(self) except -1:
-        cdef Block block = self.open_allocation().block
-        return <int64_t>block.host + (self.address - block.address) if block.host != NULL else self.address
+        cdef MemoryRange memory = self.open_allocation().memory
+        return <int64_t>memory.host + (self.address - memory.address) if memory.host != NULL else self.address
 
     @property
     def ptr(self):
@@ -279,7 +300,7 @@ cdef class ArrayBase:
 
     @property
     def _is_pinned(self):
-        return self.open_allocation().block.source == PINNED
+        return self.open_allocation().memory.source == PINNED
 
     @property
     def _on_host(self):
@@ -292,7 +313,7 @@ cdef class ArrayBase:
 
     def _window(self, size_t offset, tuple shape):
         allocation = self.open_allocation()
-        return type(self)(allocation, self.address - allocation.block.address + offset, shape, self.dtype, self.code)
+        return type(self)(allocation, self.address - allocation.memory.address + offset, shape, self.dtype, self.code)
 
     def close(self):
         """Gives the memory up. It is freed once queued work, views and exports are done with it."""

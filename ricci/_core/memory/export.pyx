@@ -5,6 +5,9 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
+from ricci._core.device.frameworks cimport Framework, all_frameworks
+from ricci._core.device.stream cimport read_stream
+from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle
 from ricci._core.memory.allocation cimport Allocation, ArrayBase
 from ricci._core.memory.dlpack cimport (
     DL_COPIED,
@@ -14,9 +17,10 @@ from ricci._core.memory.dlpack cimport (
     DLManagedTensorVersioned,
     DLTensor,
 )
+from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
+from ricci._core.memory.ordering cimport EXPORT, Work, begin_work
+from ricci._core.memory.views cimport Reader, View, find_reader, read_array
 from ricci._driver cimport abandoned
-from ricci._core.device.queue cimport LEGACY_STREAM, Queue, borrowed_queue, canonical, same_queue
-from ricci._core.device.stream cimport current_queue
 
 
 cdef extern from "Python.h":
@@ -29,33 +33,59 @@ cdef struct Export:  # followed by the shape and the strides
 
 
 cdef Allocation share(ArrayBase array):
+    """From now on, the frameworks that choose their own streams may use it on their current ones."""
     cdef Allocation allocation = array.open_allocation()
-    allocation.exported = True
+    cdef Framework framework
+    allocation.is_exported = True
+    for framework in all_frameworks():
+        if framework.can_wait:
+            allocation.usage.consumers |= framework.bit
     return allocation
 
 
-def for_host(ArrayBase array not None):
-    """(address, keeper) for the CPU to use in place, once Ricci's work on the array is over."""
-    allocation = share(array)
-    if allocation.last is not None and not (allocation.last.durable and allocation.last.capturing()):
-        allocation.last.drain()
-    return array.host_address(), allocation
+cdef StreamHandle make_ready(ArrayBase array, object stream):
+    """Orders a stream after Ricci's work on the array, as for a write, which its consumer may make."""
+    cdef Operands operands
+    cdef Reader reader
+    cdef View view
+    cdef Work work
+    find_reader(array, &reader)
+    keeper = read_array(array, &reader, &view, None, "export")
+    start_operands(&operands, stream)
+    try:
+        add_operand(&operands, &view, array, keeper, NULL, "export", True)
+        work = begin_work(&operands, array.device, EXPORT)
+        work.finish()
+        return work.stream
+    finally:
+        drop_operands(&operands)
+
+
+def host_memory(ArrayBase array not None):
+    """(address, keeper) for the CPU to use in place."""
+    return array.host_address(), array.open_allocation()
 
 
 def for_current_stream(ArrayBase array not None):
     """Makes the array ready on the current stream, and returns that stream's handle."""
-    cdef Queue queue = current_queue(None, array.device)
+    cdef StreamHandle stream = make_ready(array, None)
     array.promised = share(array)
-    array.promised.move_to(queue)
-    return <size_t>queue.handle or LEGACY_STREAM
+    return <size_t>stream.handle or LEGACY_STREAM
 
 
 def for_stream(ArrayBase array not None, size_t handle):
-    """Makes the array ready on a consumer's stream."""
-    cdef Queue queue = borrowed_queue(array.device, canonical(handle), False)
-    cdef Queue last = share(array).last
-    if last is not None and not same_queue(last, queue):
-        queue.wait_for(last)
+    """Makes the array ready on a DLPack consumer's stream."""
+    cdef StreamHandle stream = make_ready(array, read_stream(handle))
+    cdef Framework framework
+    # JAX asks for a stream that is neither PyTorch's current one nor CuPy's.
+    for framework in all_frameworks():
+        if framework.can_wait and framework.is_started():
+            if framework.current_stream(array.device).handle == stream.handle:
+                return
+    for framework in all_frameworks():
+        if not framework.can_wait and stream.handle != NULL and framework.is_started():
+            usage = array.open_allocation().usage
+            usage.consumers, usage.has_immutable_consumer = usage.consumers | framework.bit, True
 
 
 def device_of(ArrayBase array not None):

@@ -1,10 +1,29 @@
 """Copies and fills, ordered like launches."""
 
+cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
+from ricci._core.device.device cimport Active, Device, started_gpus
+from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.holds cimport release_finished
+from ricci._core.device.timeline cimport StreamHandle
 from ricci._core.memory.allocation cimport ArrayBase
-from ricci._core.device.device cimport Active, Device
+from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
+from ricci._core.memory.ordering cimport HOST_COPY, KERNEL, Purpose, Work, begin_work, wait_on_host
+from ricci._core.memory.views cimport (
+    FORM_ARRAY,
+    FORM_EXCHANGE,
+    FORM_OLD_TORCH,
+    FORM_OTHER,
+    FORM_STRIDED,
+    OWN,
+    Reader,
+    Strided,
+    View,
+    find_reader,
+    read_array,
+)
 from ricci._driver cimport (
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     CUDA_SUCCESS,
@@ -12,21 +31,6 @@ from ricci._driver cimport (
     CUpointer_attribute,
     CUresult,
     CUstream,
-)
-from ricci._core.device.lifetime cimport release_finished
-from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, order_after, order_before, start_operands
-from ricci._core.device.queue cimport Queue
-from ricci._core.memory.views cimport (
-    FORM_ARRAY,
-    FORM_EXCHANGE,
-    FORM_OLD_TORCH,
-    FORM_OTHER,
-    FORM_STRIDED,
-    Reader,
-    Strided,
-    View,
-    find_reader,
-    read_array,
 )
 
 from ricci.errors import ArgumentError
@@ -63,6 +67,11 @@ cdef class Found:
         return self.view.readonly
 
     @property
+    def is_pinned(self):
+        """Whether it is one of Ricci's own pinned arrays."""
+        return self.view.origin == OWN and (<ArrayBase>self.array).pinned
+
+    @property
     def strides(self):
         """In bytes; None if contiguous."""
         return None if self.view.contiguous else tuple([self.view.strides[axis] for axis in range(self.view.ndim)])
@@ -96,114 +105,135 @@ def find_array(value, str label):
     return found
 
 
-cdef class Ordered:
-    """A `with` block for work on device arrays. It yields once `queue` may use them."""
+@cython.final
+cdef class Transfer:
+    """A `with` block for a copy or a fill. Inside it, `stream` may use the arrays."""
 
     cdef Operands operands
-    cdef Active active
+    cdef Purpose purpose
     cdef Device device
-    cdef Queue queue
-    cdef tuple arrays
+    cdef Work work
+    cdef StreamHandle stream
+    cdef Active active
 
-    def __cinit__(self, Device device, *arrays):
-        cdef Found found
+    def __cinit__(self, Device device, Found source, Found target, Purpose purpose):
         start_operands(&self.operands, None)
-        self.device, self.arrays = device, arrays
-        for found in arrays:
-            add_operand(&self.operands, &found.view, found.keeper, NULL, found.label)
+        self.device, self.purpose = device, purpose
+        if source is not None:
+            add_found(&self.operands, source, False)
+        if target is not None:
+            add_found(&self.operands, target, True)
 
     def __dealloc__(self):
         drop_operands(&self.operands)
 
     def __enter__(self):
-        self.active = Active(self.device)
+        self.work = begin_work(&self.operands, self.device, self.purpose)
+        self.stream, self.active = self.work.stream, self.work.stream.active()
         self.active.__enter__()
-        try:
-            self.queue = order_before(&self.operands, self.device)
-        except BaseException:
-            self.active.__exit__(None, None, None)
-            raise
 
     def __exit__(self, kind, error, traceback):
         try:
-            order_after(&self.operands, self.queue)
-        finally:
             self.active.__exit__(None, None, None)
+        finally:
+            self.work.finish()
 
-    cdef int refuse_capture(self, str what) except -1:
-        if self.queue.capturing():
-            raise ArgumentError(f"{what} cannot be captured in a graph. Do it before or after the capture.")
-        return 0
+
+cdef inline int add_found(Operands* operands, Found found, bint written) except -1:
+    return add_operand(operands, &found.view, found.array, found.keeper, NULL, found.label, written)
+
+
+cdef bint is_known_to_driver(uint64_t host) except -1:
+    """Whether host memory is pinned or managed, so that a GPU may be using it."""
+    cdef CUpointer_attribute question = CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    cdef int memory_type = 0
+    cdef void* answer = &memory_type
+    cdef list gpus = started_gpus()
+    # It fails in a forked child, where no GPU can be using anything.
+    return gpus and not (<Device>gpus[0]).api.cuPointerGetAttributes(1, &question, &answer, host) and memory_type
+
+
+def has_started_gpus():
+    """A quick test of whether `ready_on_host` could have anything to wait for."""
+    return len(started_gpus()) != 0
+
+
+def ready_on_host(Found found not None, bint writes):
+    """Blocks until the CPU may read, or write, an array in host memory. Autograd is told of a write."""
+    cdef Operands operands
+    if found.view.empty:
+        return
+    if found.view.origin == OWN or is_known_to_driver(found.view.address):
+        start_operands(&operands, None)
+        try:
+            add_found(&operands, found, writes)
+            wait_on_host(&operands)
+        finally:
+            drop_operands(&operands)
+    if writes and found.view.framework != NULL:
+        (<Framework>found.view.framework).mark_written(found.array)
 
 
 def copy_on_device(Found target not None, Found source not None):
     """Both are contiguous, of one size, and addressable by one device."""
     cdef CUresult code
-    cdef Ordered work = Ordered(source.device if target.array._is_pinned else target.device, source, target)
+    cdef Transfer copy = Transfer(source.device if target.is_pinned else target.device, source, target, KERNEL)
     if target.view.empty:
         return
-    with work:
+    with copy:
         with nogil:
-            code = work.device.api.cuMemcpyAsync(
-                target.view.address, source.view.address, target.view.high, work.queue.handle)
-        work.device.check(code, "Copying on the device")
+            code = copy.device.api.cuMemcpyAsync(
+                target.view.address, source.view.address, target.view.high, copy.stream.handle)
+        copy.device.check(code, "Copying on the device")
 
 
 def upload(Found target not None, size_t host):
     """The host memory may be reused as soon as this returns."""
-    cdef CUpointer_attribute question = CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    cdef int memory_type = 0
-    cdef void* answer = &memory_type
     cdef CUresult code
-    cdef Ordered work = Ordered(target.device, target)
-    cdef Api* api = work.device.api
+    cdef Transfer copy = Transfer(target.device, None, target, HOST_COPY)
     if target.view.empty:
         return
-    with work:
-        work.refuse_capture("A copy from the host")
+    with copy:
         with nogil:
-            code = api.cuMemcpyHtoDAsync(target.view.address, <void*>host, target.view.high, work.queue.handle)
-            # Pageable memory has been staged by now, but pinned or managed memory is read later.
-            if not code and (api.cuPointerGetAttributes(1, &question, &answer, host) or memory_type):
-                code = api.cuStreamSynchronize(work.queue.handle)
-        work.device.check(code, "Copying to the device")
+            code = copy.device.api.cuMemcpyHtoDAsync(
+                target.view.address, <void*>host, target.view.high, copy.stream.handle)
+        copy.device.check(code, "Copying to the device")
+    if is_known_to_driver(host):  # pageable memory has been staged by now, but this is read later
+        copy.stream.synchronize()
 
 
 def download(size_t host, Found source not None):
     """Copies the source's whole span, and waits."""
     cdef CUresult code
-    cdef Ordered work = Ordered(source.device, source)
-    cdef Api* api = work.device.api
+    cdef Transfer copy = Transfer(source.device, source, None, HOST_COPY)
     if source.view.empty:
         return
-    with work:
-        work.refuse_capture("A copy to the host")
+    with copy:
         with nogil:
-            code = api.cuMemcpyDtoHAsync(
+            code = copy.device.api.cuMemcpyDtoHAsync(
                 <void*>host, source.view.address + source.view.low, source.view.high - source.view.low,
-                work.queue.handle)
-            if code == CUDA_SUCCESS:
-                code = api.cuStreamSynchronize(work.queue.handle)
-        work.device.check(code, "Copying to the host")
-    release_finished(work.device)
+                copy.stream.handle)
+        copy.device.check(code, "Copying to the host")
+    copy.stream.synchronize()
+    release_finished(copy.device)
 
 
 def fill(Found target not None, bytes element not None):
     cdef const char* pattern = element
     cdef size_t size = len(element)
     cdef CUresult code
-    cdef Ordered work = Ordered(target.device, target)
+    cdef Transfer filling = Transfer(target.device, None, target, KERNEL)
     if target.view.empty:
         return
     for period in (1, 2, 4):
         if element == element[:period] * (size // period) and target.view.address % period == 0:
             size = period
             break
-    with work:
+    with filling:
         with nogil:
             code = repeat_pattern(
-                work.device.api, target.view.address, target.view.high, pattern, size, work.queue.handle)
-        work.device.check(code, "Filling an array")
+                filling.device.api, target.view.address, target.view.high, pattern, size, filling.stream.handle)
+        filling.device.check(code, "Filling an array")
 
 
 cdef CUresult repeat_pattern(

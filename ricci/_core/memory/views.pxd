@@ -30,6 +30,7 @@ cdef struct Reader:
     void* kind
     Form form
     Exchange* exchange
+    PyObject* framework  # NULL if it has no adapter. Adapters are never freed.
 
 
 cdef struct Readers:
@@ -45,8 +46,8 @@ cdef inline Reader* known_reader(Readers* readers, PyObject* value) noexcept:
 
 
 cdef enum Origin:  # how work on an array is ordered; bits, so that a launch can note all it has seen
-    OWN = 1  # an Array, which remembers its last stream
-    FRAMEWORK = 2  # on the current stream of `exchange`, or of PyTorch if that is NULL
+    OWN = 1  # Ricci's own memory, which has a `Usage`
+    FRAMEWORK = 2  # on the current stream of `framework`
     ANNOUNCED = 4  # on `stream`
     READY = 8  # ready on `stream`, but its owner reuses the memory without regard to any stream
     UNORDERED = 16  # ready now, and reused likewise
@@ -63,6 +64,7 @@ cdef struct View:
     PyObject* device  # NULL for host memory
     CUstream stream
     Exchange* exchange
+    PyObject* framework
     int ndim  # shape and strides are not filled in for an Array
     int64_t[MAX_DIMS] shape
     int64_t[MAX_DIMS] strides  # in bytes
@@ -71,6 +73,29 @@ cdef struct View:
 @cython.final
 cdef class Strided:
     cdef readonly object array
+
+
+cdef inline int64_t item_bytes(uint32_t dtype) noexcept:
+    return ((dtype >> 8 & 0xFF) * (dtype >> 16) + 7) >> 3
+
+
+cdef inline uint64_t fingerprint(uint32_t dtype, int ndim, int64_t* shape, int64_t* strides, int64_t unit) noexcept:
+    """Of all that a launch checks but the address: the dtype, the size and, unless it is C-contiguous, the layout.
+
+    `strides` is NULL for a contiguous array, and otherwise counts in `unit` bytes.
+    """
+    cdef uint64_t count = 1, layout = 0
+    cdef int axis
+    for axis in range(ndim):
+        count *= shape[axis]
+        if strides != NULL and shape[axis] > 1:
+            layout = (layout ^ layout >> 32 ^ shape[axis]) * 0x9E3779B97F4A7C15ULL + <uint64_t>strides[axis] * unit
+    return (count * 0x9E3779B97F4A7C15ULL + dtype) ^ layout * 0x100000001B3ULL
+
+
+cdef inline uint64_t fingerprint_of(View* view) noexcept:
+    """For another library's array. An `Array` never changes."""
+    return fingerprint(view.dtype, view.ndim, view.shape, NULL if view.contiguous else &view.strides[0], 1)
 
 
 cdef Readers* all_readers() noexcept

@@ -7,7 +7,8 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport INT64_MAX
 
 from ricci._core.memory.allocation cimport ArrayBase
-from ricci._core.device.device cimport Device, gpu
+from ricci._core.device.device cimport Active, Device, gpu
+from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.memory.dlpack cimport (
     DL_COMPLEX,
     DL_COPIED,
@@ -28,10 +29,12 @@ from ricci._driver cimport (
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     CUpointer_attribute,
 )
-from ricci._core.device.queue cimport LEGACY_STREAM, canonical, exchange_table
-from ricci._core.device.stream cimport current_queue
+from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle, canonical
+from ricci._core.memory.adapters.exchange cimport exchange_table, framework_with_table
+from ricci._core.device.stream cimport current_stream
 
 from ricci._core.memory import interfaces
+from ricci._core.memory.adapters import cupy, jax, torch  # no-cython-lint; each registers itself
 from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError, RicciError
 
@@ -85,10 +88,14 @@ cdef int find_reader(object value, Reader* reader) except -1:
 cdef int choose_reader(object kind, Reader* reader) except -1:
     reader.kind = <void*>kind
     reader.exchange = exchange_table(kind)
+    cdef Framework framework = framework_of(kind, reader.exchange)
+    reader.framework = <PyObject*>framework if framework is not None else NULL
     if issubclass(kind, ArrayBase):
         reader.form = FORM_ARRAY
     elif kind is Strided:
         reader.form = FORM_STRIDED
+    elif framework is not None and framework.is_immutable:
+        reader.form = FORM_DLPACK  # JAX's array interface does not wait for the array to be computed
     elif reader.exchange != NULL:
         reader.form = FORM_EXCHANGE
     elif derives_from(kind, "torch", "Tensor"):
@@ -100,6 +107,14 @@ cdef int choose_reader(object kind, Reader* reader) except -1:
     else:
         reader.form = protocol_of(kind)
     return 0
+
+
+cdef Framework framework_of(object kind, Exchange* exchange):
+    cdef Framework framework
+    for framework in all_frameworks():
+        if derives_from(kind, framework.array_module, framework.array_class):
+            return framework
+    return framework_with_table(exchange) if exchange != NULL else None
 
 
 cdef bint derives_from(object kind, str module, str name) except -1:
@@ -120,7 +135,7 @@ cdef object read_array(object value, Reader* reader, View* view, object stream, 
     `stream` is the user's choice, which a DLPack producer is told about.
     """
     cdef DLTensor tensor
-    view.exchange = reader.exchange
+    view.exchange, view.framework = reader.exchange, reader.framework
     view.readonly = False
     view.stream = NULL
     if reader.form == FORM_ARRAY:
@@ -160,8 +175,6 @@ cdef object read_own(ArrayBase array, View* view, str label):
 cdef object read_slowly(object value, Form form, View* view, object stream, str label):
     if form == FORM_OLD_TORCH:
         keeper = read_capsule(sys.modules["torch"].utils.dlpack.to_dlpack(value.detach()), view, value, label)
-        if view.origin != HOST:
-            view.origin = FRAMEWORK
         check_torch_view(value, view, label)
         return keeper
     if form == FORM_HOST_INTERFACE:
@@ -176,9 +189,11 @@ cdef object read_slowly(object value, Form form, View* view, object stream, str 
                 raise
         else:
             described = interfaces.read(value, interface)
-            read_interface(described, view, value, label)
-            locate(view, described.stream, value, label)
-            return value
+            # Before version 3 it says nothing of streams, so the array may still be being computed.
+            if "stream" in interface or not hasattr(value, "__dlpack_device__"):
+                read_interface(described, view, value, label)
+                locate(view, described.stream, value, label)
+                return value
     return read_dlpack(value, view, stream, label)
 
 
@@ -218,26 +233,38 @@ cdef int locate(View* view, object stream, object value, str label) except -1:
         device = gpu(index)
         view.device = <PyObject*>device
         view.origin = UNORDERED
-    if stream is not None:
+    if view.framework != NULL and view.device != NULL:
+        view.origin = FRAMEWORK
+    elif stream is not None:
         view.origin, view.stream = ANNOUNCED, canonical(stream)
     return 0
 
 
 cdef object read_dlpack(object value, View* view, object stream, str label):
-    cdef CUstream ready_on = NULL
+    cdef Framework framework = <Framework>view.framework if view.framework != NULL else None
+    cdef StreamHandle ready_on = None
     options = {}
     device_type, index = value.__dlpack_device__()
     if device_type in (DL_CUDA, DL_CUDA_MANAGED):
-        ready_on = current_queue(stream, gpu(index)).handle
-        options["stream"] = <size_t>ready_on or LEGACY_STREAM
-    try:
-        capsule = value.__dlpack__(max_version=(1, 1), **options)
-    except TypeError:
-        capsule = value.__dlpack__(**options)
-    view.stream = ready_on
+        ready_on = current_stream(stream, gpu(index)) if framework is None else framework.current_stream(gpu(index))
+    if ready_on is not None:  # without one, JAX blocks until the array is ready
+        view.stream = ready_on.handle
+        options["stream"] = <size_t>ready_on.handle or LEGACY_STREAM
+    if framework is not None and device_type == DL_CUDA:
+        with Active(gpu(index)):  # JAX queries events, which this thread's capture would not survive otherwise
+            capsule = export_capsule(value, options)
+    else:
+        capsule = export_capsule(value, options)
     keeper = read_capsule(capsule, view, value, label)
-    view.readonly |= type_name(value).startswith("jax")  # immutable, though its capsules do not say so
+    view.readonly |= framework is not None and framework.is_immutable  # which JAX's capsules do not say
     return keeper
+
+
+cdef object export_capsule(object value, dict options):
+    try:
+        return value.__dlpack__(max_version=(1, 1), **options)
+    except TypeError:
+        return value.__dlpack__(**options)
 
 
 cdef object read_capsule(object capsule, View* view, object value, str label):
@@ -254,7 +281,7 @@ cdef object read_capsule(object capsule, View* view, object value, str label):
         tensor = &(<DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor")).tensor
     else:
         raise BufferError("__dlpack__ did not return an unused DLPack capsule")
-    read_tensor(tensor, view, READY, value, label)
+    read_tensor(tensor, view, READY if view.framework == NULL else FRAMEWORK, value, label)
     return capsule
 
 
@@ -264,7 +291,7 @@ cdef inline int read_tensor(DLTensor* tensor, View* view, Origin origin, object 
         raise ArgumentError(f"{label}: this {type_name(value)} has no usable shape. Pass a plain, dense array.")
     view.address = <uint64_t>tensor.data + tensor.byte_offset if tensor.data != NULL else 0
     view.dtype = tensor.dtype
-    view.itemsize = ((tensor.dtype >> 8 & 0xFF) * (tensor.dtype >> 16) + 7) >> 3
+    view.itemsize = item_bytes(tensor.dtype)
     view.ndim = tensor.ndim
     for axis in range(tensor.ndim):
         view.shape[axis] = tensor.shape[axis]

@@ -35,11 +35,11 @@ def _plan(
     program: Program,
     machine: Machine,
     numbers: Collection[int],
-    heirs: Mapping[int, int],
+    donated_outputs: Mapping[int, int],
     announce: Callable[[Kernel, builder.Builder], object],
 ) -> Plan:
     flow = flatten(program, machine, numbers)
-    storage = Storage(flow, Fusion(kept_values(flow), machine), heirs)
+    storage = Storage(flow, Fusion(kept_values(flow), machine), donated_outputs)
     parts = {group: assembly.part_of(group, storage) for group in storage.fusion.groups}
     order = schedule(storage, lambda group: len(parts[group].parameters))
     scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
@@ -81,21 +81,21 @@ def cached_plan(
     program: Program,
     machine: Machine,
     numbers: Collection[int],
-    heirs: Mapping[int, int],
+    donated_outputs: Mapping[int, int],
     announce: Callable[[Kernel], object],
 ) -> Plan:
     """Calls `announce` with each kernel as soon as it exists.
 
-    `numbers` are the inputs that are passed by value, and `heirs` has the input that each result overwrites, if any.
+    `numbers` are the inputs that are passed by value. `donated_outputs` has the input that each result overwrites.
     """
-    facts = "\n".join(program.listing()), sorted(numbers), sorted(heirs.items()), tuple(machine)
+    facts = "\n".join(program.listing()), sorted(numbers), sorted(donated_outputs.items()), tuple(machine)
     key = cache.key_of("language", __version__, _own_digest(), *facts)
     if stored := cache.read(key):
         plan = Plan.from_bytes(stored)
         for kernel in plan.kernels:
             announce(kernel)
         return plan
-    plan = _plan(program, machine, numbers, heirs, lambda kernel, _: announce(kernel))
+    plan = _plan(program, machine, numbers, donated_outputs, lambda kernel, _: announce(kernel))
     cache.write(key, plan.to_bytes())
     return plan
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import ricci
 from ricci import dtypes
-from ricci._core.memory.shelf import Shelf, is_captured, wait_for
+from ricci._core.memory.output_pool import OutputPool, keep_if_captured, wait_for
 from ricci.lang.gpu import compiler, faults
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Kernel, Operand
@@ -19,8 +19,6 @@ from ricci.lang.ssa import Node, Program
 
 _MOST_LOADERS = 16
 _BFLOAT16, _SWIZZLE_128, _PROMOTE_128 = 9, 3, 2  # in the driver's enums for tensor maps
-# Another library's captured graph may launch kernels of these, and write to these records, at any time.
-_captured: set[object] = set()
 
 
 def _load(kernel: Kernel, device: ricci.Device) -> ricci.Launcher:
@@ -49,25 +47,29 @@ class Executable:
         device: ricci.Device,
         machine: Machine,
         numbers: Collection[int],
-        heirs: Mapping[int, int],
+        donated_outputs: Mapping[int, int],
     ) -> None:
-        self.device, self.heirs = device, heirs
+        self.device, self.donated_outputs = device, donated_outputs
         # The driver compiles each kernel on a thread of its own, while the next is being written.
         loading: list[Callable[[], ricci.Launcher]] = []
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_LOADERS)) as pool:
             self.plan = plan = compiler.cached_plan(
-                program, machine, numbers, heirs, lambda kernel: loading.append(_start_loading(pool, kernel, device))
+                program,
+                machine,
+                numbers,
+                donated_outputs,
+                lambda kernel: loading.append(_start_loading(pool, kernel, device)),
             )
         launchers = [finish() for finish in loading]
         reports = any(kind == "faults" for launch in plan.launches for kind, _ in launch.operands)
-        self.sites = faults.Sites(name, program, bool(heirs)) if reports else None
+        self.sites = faults.Sites(name, program, bool(donated_outputs)) if reports else None
         self.waits = tuple(tuple(launch.waits) for launch in plan.launches) if plan.has_branches else None
 
-        fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in heirs}
+        fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in donated_outputs}
         forms = [_form(node.shape, node.dtype, node.size) for node in fresh.values()]
         forms.append(_form((plan.arena_bytes or 1,), "uint8", plan.arena_bytes or 1))
-        self.shelf = Shelf(device, ricci.Array, forms)
-        self.heir_dtypes = {at: dtypes.to_numpy(program.outputs[at].dtype) for at in sorted(heirs)}
+        self.pool = OutputPool(device, ricci.Array, forms)
+        self.donated_dtypes = {at: dtypes.to_numpy(program.outputs[at].dtype) for at in sorted(donated_outputs)}
 
         # A call lays out all that launches take in one list, in this order.
         self.fixed = [*launchers, self.sites and self.sites.serial]
@@ -101,7 +103,7 @@ class Executable:
         With `is_prompt`, it waits to see whether an index was wrong.
         """
         record = faults.record_for(self.device, self.sites)
-        results = self.shelf.take(record.check if record else None)
+        results = self.pool.take(record.check if record else None)
         arena = results.pop()
         values = [*self.fixed, record and record.address, *arguments, *results, arena, *self.buffers(arena)]
         if self.plan.maps:
@@ -115,11 +117,10 @@ class Executable:
         else:
             batch.submit()
         # Another library's arrays may have chosen the stream, and the arena knows which.
-        for at, dtype in self.heir_dtypes.items():
-            results.insert(at, self.shelf.inherit(arguments[self.heirs[at]], dtype, arena))
-        if is_captured(arena):
-            _captured.update((self, record))
-        elif is_prompt and record and self.sites:
+        for at, dtype in self.donated_dtypes.items():
+            results.insert(at, self.pool.inherit(arguments[self.donated_outputs[at]], dtype, arena))
+        # The kernels have only the record's address, and a serial for the sites.
+        if record and self.sites and not keep_if_captured(arena, (record, self.sites)) and is_prompt:
             wait_for(arena)
             record.check(is_prompt=True)
         return results

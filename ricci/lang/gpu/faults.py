@@ -13,7 +13,7 @@ import weakref
 import numpy as np
 
 import ricci
-from ricci._core.memory.shelf import wait_unless_capturing
+from ricci._core.device.disposal import wait_sparing_captures
 from ricci.errors import OutOfRange
 from ricci.lang.evaluate import out_of_range
 from ricci.lang.ssa import Program
@@ -50,7 +50,7 @@ class Record:
         """Raises once for whatever has been reported. `is_prompt` if only the call at hand can have done that."""
         if not self.words[0]:
             return
-        wait_unless_capturing(self.memory.device)  # or the same kernel could report again
+        wait_sparing_captures(self.memory.device)  # or the same kernel could report again
         serial, node, index, position = self.words.tolist()
         self.words[0] = 0
         if sites := _sites.get(serial):

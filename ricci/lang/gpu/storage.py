@@ -26,9 +26,9 @@ class Place(NamedTuple):
 
 
 class Storage:
-    """`heirs` gives the position of the argument that a result must end up in, by the result's own."""
+    """`donated_outputs` gives the position of the argument that a result must end up in, by the result's own."""
 
-    def __init__(self, flow: Flow, fusion: Fusion, heirs: Mapping[int, int]) -> None:
+    def __init__(self, flow: Flow, fusion: Fusion, donated_outputs: Mapping[int, int]) -> None:
         self.fusion = fusion
         self.faults, self.serial = Buffer("faults", 0, 0), Buffer("serial", 0, 0)
         self.scratch: list[Buffer] = []
@@ -43,8 +43,8 @@ class Storage:
             for source in group.sources:
                 self.users[source].append(group)
         for position, op in enumerate(flow.results):
-            if position in heirs:
-                self.bequeath(inputs[heirs[position]], op, len(flow.ops) + position)
+            if position in donated_outputs:
+                self.bequeath(inputs[donated_outputs[position]], op, len(flow.ops) + position)
             else:
                 self.places[op] = Place(Buffer("result", position, _nbytes(op)))
         for op in fusion.kept:

@@ -119,7 +119,7 @@ def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
     types = [
         "void*",
         *(type for part in parts for _, type in part.parameters.values()),
-        *["tensormap"] * len(lead.maps),
+        *["const tensormap"] * len(lead.maps),
     ]
     return Written(
         code,

@@ -1,8 +1,9 @@
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t
 
 from ricci._core.memory.dlpack cimport Exchange
 
 
 cdef Exchange* quickest(Exchange* table) except NULL
-cdef uint64_t address_of(Exchange* table, PyObject* value) noexcept
+cdef uint32_t* version_counter(PyObject* tensor) noexcept
+cdef bint can_find_version_counters() noexcept

@@ -7,14 +7,15 @@ dtype and device type from the real table, checks that the two agree, and hands 
 
 import sys
 
-from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from ricci._core.memory.dlpack cimport DLTensor
 
 # `tensor` is the address of an at::Tensor, which is one pointer. Zero means success.
 ctypedef int32_t (*Getter)(void* tensor, void* answer) noexcept
+# torch::autograd::impl::version_counter, whose result is a reference to one pointer.
+ctypedef char** (*CounterGetter)(void* tensor) noexcept
 
 cdef enum:
     LAYOUT, DEVICE_TYPE, DEVICE_INDEX, DTYPE, DIM, SIZES, STRIDES, DATA_PTR, STORAGE_OFFSET, GETTERS
@@ -24,9 +25,10 @@ cdef enum:
     DEVICE_TYPES = 2  # PyTorch's numbers for the CPU and CUDA
     SCALAR_TYPES = 64
     OFFSET_BITS = 44  # no view starts further into its storage
+    VERSION_OFFSET = 16  # in the counter, after its virtual table and its reference counts
 
 
-cdef struct Lesson:
+cdef struct DtypeCacheEntry:
     int32_t device_type  # 0 until learnt
     uint32_t dtype
 
@@ -35,7 +37,8 @@ cdef Exchange own
 cdef Exchange* real = NULL
 cdef bint usable = False
 cdef Getter[GETTERS] getters
-cdef Lesson[DEVICE_TYPES][SCALAR_TYPES] lessons
+cdef CounterGetter get_version_counter = NULL
+cdef DtypeCacheEntry[DEVICE_TYPES][SCALAR_TYPES] dtype_cache
 cdef void* plain_types[2]
 cdef size_t tensor_offset = 0
 
@@ -58,15 +61,14 @@ cdef Exchange* quickest(Exchange* table) except NULL:
     return &own if usable and table == real else table
 
 
-cdef uint64_t address_of(Exchange* table, PyObject* value) noexcept:
-    """Where an array that `table` has read before is now; 0 if it can no longer be read."""
-    cdef DLTensor tensor
-    if table == &own and tensor_offset and is_plain(value):
-        return 0 if getters[DATA_PTR](<char*>value + tensor_offset, &tensor.data) else <uint64_t>tensor.data
-    if table.view(value, &tensor) != 0:
-        PyErr_Clear()
-        return 0
-    return <uint64_t>tensor.data + tensor.byte_offset
+cdef bint can_find_version_counters() noexcept:
+    return tensor_offset and get_version_counter != NULL
+
+
+cdef uint32_t* version_counter(PyObject* tensor) noexcept:
+    """Where the tensor's version is, if PyTorch is laid out as expected. NULL for an inference tensor."""
+    cdef char* counter = get_version_counter(<char*>tensor + tensor_offset)[0]
+    return <uint32_t*>(counter + VERSION_OFFSET) if counter != NULL else NULL
 
 
 cdef inline bint is_plain(PyObject* value) noexcept:
@@ -74,6 +76,7 @@ cdef inline bint is_plain(PyObject* value) noexcept:
 
 
 cdef bint find_getters() except -1:
+    global get_version_counter
     import ctypes
     import os
 
@@ -84,6 +87,8 @@ cdef bint find_getters() except -1:
             getters[index] = <Getter><size_t>ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p).value
     except (OSError, AttributeError):
         return False
+    function = getattr(library, "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE", None)
+    get_version_counter = <CounterGetter><size_t>(ctypes.cast(function, ctypes.c_void_p).value or 0)
     return True
 
 
@@ -122,13 +127,13 @@ cdef inline int read(PyObject* value, DLTensor* tensor) noexcept:
         or getters[DEVICE_INDEX](handle, &tensor.device_id)
     ):
         return real.view(value, tensor)
-    cdef Lesson* lesson = &lessons[device_type][dtype]
+    cdef DtypeCacheEntry* entry = &dtype_cache[device_type][dtype]
     tensor.ndim, tensor.byte_offset, tensor.device_id = ndim, 0, max(tensor.device_id, 0)
-    tensor.device_type, tensor.dtype = lesson.device_type, lesson.dtype
-    return 0 if lesson.device_type else learn(value, tensor, lesson)
+    tensor.device_type, tensor.dtype = entry.device_type, entry.dtype
+    return 0 if entry.device_type else learn(value, tensor, entry)
 
 
-cdef int learn(PyObject* value, DLTensor* tensor, Lesson* lesson) noexcept:
+cdef int learn(PyObject* value, DLTensor* tensor, DtypeCacheEntry* entry) noexcept:
     cdef DLTensor ours = tensor[0]
     if real.view(value, tensor) != 0:
         return -1
@@ -139,7 +144,7 @@ cdef int learn(PyObject* value, DLTensor* tensor, Lesson* lesson) noexcept:
         and ours.strides == tensor.strides
         and ours.device_id == tensor.device_id
     ):
-        lesson.device_type, lesson.dtype = tensor.device_type, tensor.dtype
+        entry.device_type, entry.dtype = tensor.device_type, tensor.dtype
     return 0
 
 

@@ -1,0 +1,165 @@
+"""Makes a `StreamHandle` for a new stream, or for a handle that someone else made."""
+
+from cpython.object cimport PyObject
+
+from ricci._core.device.device cimport Active, gpu_of_context
+from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, new_timeline, timeline_with_key
+from ricci._driver cimport CU_STREAM_NON_BLOCKING, CUcontext, CUgreenCtx
+
+from ricci.errors import ArgumentError
+
+cdef list permanent = []
+
+
+cdef StreamHandle wrap(Device device, CUstream handle):
+    cdef StreamHandle stream = StreamHandle.__new__(StreamHandle)
+    stream.device, stream.handle = device, handle
+    return stream
+
+
+cdef StreamHandle make_lasting(StreamHandle stream):
+    """Returns the one that another thread made first, if one did."""
+    cdef Timeline timeline = new_timeline(stream.device)
+    address = stream.device.lasting_streams.setdefault(<size_t>stream.handle, <size_t><void*>stream)
+    if <void*><size_t>address != <void*>stream:
+        return <StreamHandle><void*><size_t>address
+    stream.timeline, stream.is_lasting, timeline.stream = timeline, True, <PyObject*>stream
+    return stream
+
+
+cdef StreamHandle default_stream(Device device):
+    """That of the primary context."""
+    if device.default_stream is None:
+        device.default_stream = lasting_stream(device, NULL, None)
+    return <StreamHandle>device.default_stream
+
+
+cdef StreamHandle private_stream(Device device):
+    """A stream that nobody captures, and that never waits for another."""
+    if device.private_stream is None:
+        stream = new_stream(device, 0)
+        if device.private_stream is None:  # another thread may have got here first
+            device.private_stream = stream
+    return <StreamHandle>device.private_stream
+
+
+cdef StreamHandle new_stream(Device device, int priority):
+    """A stream of the primary context that does not synchronize with the default one."""
+    cdef StreamHandle stream = take_spare(device, priority) or wrap(device, NULL)
+    stream.is_owned, stream.priority = True, priority
+    with Active(device):
+        if stream.handle == NULL:
+            with nogil:
+                code = device.api.cuStreamCreateWithPriority(&stream.handle, CU_STREAM_NON_BLOCKING, priority)
+            device.check(code, "Creating a stream")
+        stream = make_lasting(stream)
+    return stream
+
+
+cdef StreamHandle take_spare(Device device, int priority):
+    for spare in device.spare_streams[:]:
+        stream = wrap(device, <CUstream><size_t>spare[1])
+        if spare[0] == priority and stream.runs_now() and stream.is_idle() and spare in device.spare_streams:
+            device.spare_streams.remove(spare)
+            stream.is_immortal = True
+            return stream
+    return None
+
+
+cdef StreamHandle known_stream(Device device, CUstream handle):
+    """The lasting stream with this handle, or None."""
+    address = device.lasting_streams.get(<size_t>handle)
+    return None if address is None else <StreamHandle><void*><size_t>address
+
+
+cdef StreamHandle lasting_stream(Device device, CUstream handle, object keeper):
+    """A stream that lives as long as `keeper`, or for ever with None. One of a green context is only borrowed."""
+    cdef StreamHandle stream = known_stream(device, handle)
+    if stream is None:
+        stream = wrap(device, NULL) if handle == NULL else locate(device, handle)
+    if stream.is_lasting:
+        return stream
+    if stream.green_context != NULL:  # which may be destroyed, with all its streams
+        return borrowed_stream(device, handle)
+    stream.keeper, stream.is_immortal = keeper, keeper is None
+    stream = make_lasting(stream)
+    if keeper is None:
+        permanent.append(stream)
+    return stream
+
+
+cdef StreamHandle borrowed_stream(Device device, CUstream handle):
+    """The stream that a handle means in this thread now, which may be on another GPU than `device`.
+
+    Call it outside `Active` blocks, since a default stream's handle is read in the thread's own context.
+    """
+    cdef StreamHandle stream
+    cdef CUcontext context = NULL
+    cdef unsigned long long number = 0
+    if device.is_reference:
+        return known_stream(device, handle) or default_stream(device)
+    if <size_t>handle > PER_THREAD_STREAM:
+        stream = known_stream(device, handle) or locate(device, handle)
+        if stream.is_lasting:
+            return stream
+    else:
+        device.check(device.api.cuCtxGetCurrent(&context), "Finding this thread's context")
+        if context == NULL or context == device.context or gpu_of_context() is not device or not is_green(device, NULL):
+            context = NULL
+        if handle == NULL and context == NULL:
+            return default_stream(device)
+        stream = wrap(device, handle)
+        stream.green_context = context
+    if not stream.runs_now():  # asking for its id would invalidate the capture
+        stream.timeline = new_timeline(stream.device)
+        return stream
+    with stream.active():
+        device.check(device.api.cuStreamGetId(handle, &number), "Identifying a stream")
+    stream.timeline = timeline_with_key(stream.device, (stream.device.slot, <size_t>stream.green_context, number))
+    return stream
+
+
+cdef bint is_green(Device device, CUstream handle) except -1:
+    cdef CUgreenCtx green = NULL
+    if "cuStreamGetGreenCtx" not in device.driver.missing:
+        device.check(device.api.cuStreamGetGreenCtx(handle, &green), "Finding a stream's context")
+    return green != NULL
+
+
+cdef StreamHandle locate(Device device, CUstream handle):
+    """Asks the driver which GPU and context a stream belongs to."""
+    cdef CUcontext context = NULL
+    cdef Active block = Active(device)
+    with block:
+        device.check(device.api.cuStreamGetCtx(handle, &context), "Finding a stream's context")
+    if context == device.context:
+        return wrap(device, handle)
+    block.green_context = context
+    with block:
+        owner, green = gpu_of_context(), is_green(device, handle)
+    with Active(owner):  # which makes its primary context known
+        if not green and context != owner.context:
+            raise ArgumentError(
+                f"The stream {<size_t>handle:#x} belongs to a context that its library made for itself, but Ricci "
+                "works in the GPU's primary context. Make that library use the primary one."
+            )
+    stream = known_stream(owner, handle) or wrap(owner, handle)
+    stream.green_context = context if green else NULL
+    return stream
+
+
+cdef StreamHandle immortal_follower(StreamHandle stream):
+    """A stream that is never destroyed, and that follows Ricci's work on `stream` so far.
+
+    It is for an allocator that will record an event on it at some unknown later time.
+    """
+    cdef Timeline timeline = stream.timeline
+    if stream.is_owned or stream.is_immortal:
+        stream.is_immortal = True
+        return stream
+    if timeline.follower is None:
+        follower = new_stream(stream.device, 0)
+        follower.is_immortal = True
+        timeline.follower = timeline.follower or follower
+    timeline.follower.wait(timeline, timeline.queued)
+    return timeline.follower

@@ -1,0 +1,98 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from ricci._core.device.device cimport Active, Device
+from ricci._core.device.flags cimport LaunchFlags
+from ricci._driver cimport CUcontext, CUevent, CUstream
+
+
+@cython.final
+@cython.no_gc
+cdef class EventHandle:
+    cdef Device device
+    cdef CUevent handle
+
+    cdef int record(self, StreamHandle stream) except -1
+    cdef bint passed(self) except -1
+    cdef int synchronize(self) except -1
+
+
+@cython.final
+@cython.no_gc
+cdef class Timeline:
+    cdef uint64_t queued  # the tick of Ricci's latest work here
+    cdef uint64_t finished  # work up to this tick is known to be over
+    cdef Device device
+    cdef PyObject* stream  # its lasting `StreamHandle`; NULL if there is none, or no longer
+    cdef EventHandle event  # follows the work up to the tick `marked`
+    cdef uint64_t marked
+    cdef bint event_is_held  # a hold waits for it, so it must not be recorded again
+    cdef bint is_captured
+    cdef object serial
+    cdef dict awaited  # the tick up to which this has waited for each other timeline, by that one's serial
+    cdef list holds
+    cdef StreamHandle follower  # see `immortal_follower`
+    cdef object key  # in the table of borrowed streams
+
+    cdef bint is_finished(self, uint64_t tick) noexcept
+    cdef bint is_after(self, Timeline other, uint64_t tick) except -1
+    cdef bint cover(self, uint64_t tick) except -1
+    cdef bint poll(self, uint64_t tick) except -1
+    cdef int finish(self, uint64_t tick) except -1
+
+
+@cython.final
+@cython.no_gc
+cdef class StreamHandle:
+    cdef Timeline timeline
+    cdef CUstream handle
+    cdef Device device
+    cdef CUcontext green_context  # NULL in the primary context
+    cdef bint is_lasting  # the handle stays valid, in any thread, for as long as this object lives
+    cdef bint is_immortal  # it stays valid for ever
+    cdef bint is_owned
+    cdef int priority
+    cdef object keeper
+
+    cdef Active active(self)
+    cdef bint is_capturing(self) except -1
+    cdef bint is_blocked_by_capture(self) except -1
+    cdef bint runs_now(self) except -1
+    cdef bint is_idle(self) except -1
+    cdef int mark(self) except -1
+    cdef int wait_event(self, EventHandle event) except -1
+    cdef int wait(self, Timeline other, uint64_t tick) except -1
+    cdef int wait_stream(self, StreamHandle other) except -1
+    cdef int synchronize(self) except -1
+    cdef int drain(self) except -1
+
+
+cdef enum:
+    LEGACY_STREAM = 1
+    PER_THREAD_STREAM = 2
+
+
+cdef inline CUstream canonical(size_t handle) noexcept:
+    """The default stream has two handles; comparisons need one."""
+    return NULL if handle == LEGACY_STREAM else <CUstream>handle
+
+
+cdef inline bint same_stream(StreamHandle first, StreamHandle second) noexcept:
+    """For two that were looked up in one call, since handles are reused and some mean "this thread's"."""
+    return (
+        first.handle == second.handle and first.device is second.device and first.green_context == second.green_context
+    )
+
+
+cdef inline uint64_t advance(Timeline timeline, LaunchFlags* flags) noexcept:
+    """Gives a tick to the work that has just been queued."""
+    flags.clock += 1
+    timeline.queued = flags.clock
+    return flags.clock
+
+
+cdef EventHandle new_event(Device device, bint timing)
+cdef Timeline new_timeline(Device device)
+cdef Timeline timeline_with_key(Device device, object key)
+cdef list borrowed_timelines(Device device)

@@ -1,0 +1,272 @@
+"""Streams and events, and how one stream waits for the work on another. docs/internals/ordering.md has the model.
+
+A `StreamHandle` is the right to use a `CUstream` now. A `Timeline` is what Ricci remembers of its own work on that
+stream, and stays meaningful after the stream is destroyed.
+"""
+
+cimport cython
+
+from ricci._core.device.flags cimport launch_flags
+from ricci._driver cimport (
+    CU_EVENT_DISABLE_TIMING,
+    CU_STREAM_CAPTURE_STATUS_NONE,
+    CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+    CUDA_SUCCESS,
+    CUresult,
+    CUstreamCaptureStatus,
+    abandoned,
+)
+
+from ricci.errors import RicciError
+
+cdef enum:
+    MOST_AWAITED = 256  # forgetting them costs only a repeated wait
+
+cdef LaunchFlags* flags = launch_flags()
+cdef uint64_t serials = 0
+cdef dict timelines = {}  # the address of each borrowed stream's timeline, by the stream's context and id
+
+
+@cython.final
+@cython.no_gc
+cdef class EventHandle:
+    """A `CUevent` of the primary context, which the streams of green contexts can record too."""
+
+    def __dealloc__(self):
+        if self.handle != NULL and not abandoned():
+            with nogil:
+                self.device.api.cuEventDestroy(self.handle)
+
+    cdef int record(self, StreamHandle stream) except -1:
+        cdef CUresult code
+        with stream.active():
+            with nogil:
+                code = self.device.api.cuEventRecord(self.handle, stream.handle)
+        return self.device.check(code, "Recording an event")
+
+    cdef bint passed(self) except -1:
+        with Active(self.device):
+            code = self.device.api.cuEventQuery(self.handle)
+        if code != CUDA_ERROR_NOT_READY:
+            self.device.check(code, "Querying an event")
+        return code == CUDA_SUCCESS
+
+    cdef int synchronize(self) except -1:
+        cdef CUresult code
+        with Active(self.device):
+            with nogil:
+                code = self.device.api.cuEventSynchronize(self.handle)
+        return self.device.check(code, "Waiting for an event")
+
+
+cdef EventHandle new_event(Device device, bint timing):
+    cdef CUevent handle = NULL
+    cdef EventHandle event = EventHandle.__new__(EventHandle)
+    with Active(device):
+        with nogil:
+            code = device.api.cuEventCreate(&handle, 0 if timing else CU_EVENT_DISABLE_TIMING)
+        device.check(code, "Creating an event")
+        event.device, event.handle = device, handle
+    return event
+
+
+@cython.final
+@cython.no_gc
+cdef class Timeline:
+    """Ricci's work on one stream. Each piece is known by the tick of the clock at which it was queued."""
+
+    def __dealloc__(self):
+        if self.key is not None and timelines is not None:
+            timelines.pop(self.key, None)
+
+    cdef bint is_finished(self, uint64_t tick) noexcept:
+        """As far as is known without asking the driver. Captured work is never finished, since it has not run."""
+        return not tick or (not self.is_captured and (tick <= self.finished or tick <= self.device.finished))
+
+    cdef bint is_after(self, Timeline other, uint64_t tick) except -1:
+        """Whether work that is queued here now will follow the other's up to `tick`."""
+        return other is self or other.is_finished(tick) or tick <= <uint64_t>self.awaited.get(other.serial, 0)
+
+    cdef bint cover(self, uint64_t tick) except -1:
+        """Makes `event` follow the work up to `tick`. Returns False if a capture keeps it from being recorded."""
+        if self.marked >= tick:
+            return True
+        if self.stream == NULL:
+            return False
+        cdef StreamHandle stream = <StreamHandle>self.stream
+        if not (self.is_captured or stream.runs_now()):
+            return False
+        stream.mark()
+        return True
+
+    cdef bint poll(self, uint64_t tick) except -1:
+        """Whether the work up to `tick` is over, as far as the latest event shows."""
+        cdef uint64_t marked = self.marked
+        cdef EventHandle event = self.event
+        if not self.is_finished(tick) and not self.is_captured and marked >= tick and event.passed():
+            self.finished = max(self.finished, marked)
+        return self.is_finished(tick)
+
+    cdef int finish(self, uint64_t tick) except -1:
+        """Blocks until the work up to `tick` is over."""
+        if self.is_finished(tick):
+            return 0
+        if not self.cover(tick):
+            return self.device.wait(True)
+        cdef uint64_t marked = self.marked
+        cdef EventHandle event = self.event
+        event.synchronize()
+        self.finished = max(self.finished, marked)
+        return 0
+
+
+cdef Timeline new_timeline(Device device):
+    global serials
+    cdef Timeline timeline = Timeline.__new__(Timeline)
+    serials += 1
+    timeline.device, timeline.serial, timeline.awaited, timeline.holds = device, serials, {}, []
+    return timeline
+
+
+cdef Timeline timeline_with_key(Device device, object key):
+    """The same one for each key, for as long as anything remembers it."""
+    cdef Timeline timeline = new_timeline(device)
+    address = timelines.setdefault(key, <size_t><void*>timeline)
+    if <void*><size_t>address != <void*>timeline:
+        return <Timeline><void*><size_t>address
+    timeline.key = key
+    return timeline
+
+
+cdef list borrowed_timelines(Device device):
+    cdef list found = []
+    for address in timelines.values():
+        if (<Timeline><void*><size_t>address).device is device:
+            found.append(<object><void*><size_t>address)
+    return found
+
+
+@cython.final
+@cython.no_gc
+cdef class StreamHandle:
+    """A `CUstream` in a known context.
+
+    An event is recorded on a lasting one only when someone must wait for it, or when this object goes. Any other is
+    valid only for the call at hand, which must `mark` it after queuing work.
+    """
+
+    def __dealloc__(self):
+        if self.timeline is None or self.timeline.stream != <PyObject*>self:
+            return
+        self.timeline.stream = NULL
+        if self.timeline.is_captured or abandoned():
+            return
+        self.device.lasting_streams.pop(<size_t>self.handle, None)
+        cdef bint is_captured = False
+        try:
+            is_captured = self.is_capturing()
+            if self.timeline.queued > self.timeline.marked and not self.timeline.is_finished(self.timeline.queued):
+                if not is_captured:
+                    self.mark()
+        except RicciError:
+            pass  # whoever needs that event waits for the whole device instead
+        if self.is_owned and (self.is_immortal or is_captured):
+            self.device.spare_streams.append((self.priority, <size_t>self.handle))
+        elif self.is_owned:
+            with nogil:
+                self.device.api.cuStreamDestroy(self.handle)
+
+    cdef Active active(self):
+        """A `with` block for driver calls on this stream."""
+        cdef Active block = Active(self.device)
+        block.green_context = self.green_context
+        return block
+
+    cdef bint is_capturing(self) except -1:
+        cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
+        if self.handle != NULL:
+            with self.active():
+                self.device.check(self.device.api.cuStreamIsCapturing(self.handle, &status), "Querying a stream")
+        return status != CU_STREAM_CAPTURE_STATUS_NONE
+
+    cdef bint is_blocked_by_capture(self) except -1:
+        """Whether it is the default stream while a blocking one is being captured. Any use would ruin that capture."""
+        cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
+        if self.handle != NULL or self.device.is_reference:
+            return False
+        with self.active():
+            code = self.device.api.cuStreamIsCapturing(NULL, &status)
+        if code != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+            self.device.check(code, "Querying the default stream")
+        return code != CUDA_SUCCESS
+
+    cdef bint runs_now(self) except -1:
+        """Whether work that is queued on it would run, with no capture in the way."""
+        return not (self.is_capturing() or self.is_blocked_by_capture())
+
+    cdef bint is_idle(self) except -1:
+        with self.active():
+            code = self.device.api.cuStreamQuery(self.handle)
+        if code != CUDA_ERROR_NOT_READY:
+            self.device.check(code, "Querying a stream")
+        return code == CUDA_SUCCESS
+
+    cdef int mark(self) except -1:
+        """Makes the timeline's event follow all the work on this stream so far."""
+        cdef Timeline timeline = self.timeline
+        cdef EventHandle event = timeline.event
+        cdef uint64_t tick = timeline.queued
+        if event is None or timeline.event_is_held:
+            event = new_event(self.device, False)
+        event.record(self)
+        if tick >= timeline.marked:  # another thread may have marked a later point meanwhile
+            timeline.event_is_held &= event is timeline.event
+            timeline.marked = tick
+            timeline.event = event
+        return 0
+
+    cdef int wait_event(self, EventHandle event) except -1:
+        cdef CUresult code
+        if event.device.api != self.device.api:
+            return event.synchronize()
+        with self.active():
+            with nogil:
+                code = self.device.api.cuStreamWaitEvent(self.handle, event.handle, 0)
+        return self.device.check(code, "Making a stream wait")
+
+    cdef int wait(self, Timeline other, uint64_t tick) except -1:
+        """Orders this stream's later work after Ricci's on `other`, up to `tick`."""
+        cdef Timeline timeline = self.timeline
+        if timeline.is_after(other, tick):
+            return 0
+        # A graph cannot depend on work outside it, so that work must be over before it is replayed.
+        if timeline.is_captured != other.is_captured or self.device.is_reference or not other.cover(tick):
+            return other.finish(tick)
+        cdef uint64_t marked = other.marked
+        self.wait_event(other.event)
+        if len(timeline.awaited) >= MOST_AWAITED:
+            timeline.awaited.clear()
+        timeline.awaited[other.serial] = marked
+        return 0
+
+    cdef int wait_stream(self, StreamHandle other) except -1:
+        """Orders this stream's later work after all of the other's so far, whoever queued it."""
+        if self.timeline.is_captured != other.timeline.is_captured or other.is_blocked_by_capture():
+            return other.drain()
+        other.mark()
+        return self.wait_event(other.timeline.event)
+
+    cdef int synchronize(self) except -1:
+        cdef CUresult code
+        cdef uint64_t tick = self.timeline.queued
+        with self.active():
+            with nogil:
+                code = self.device.api.cuStreamSynchronize(self.handle)
+        self.device.check(code, "Waiting for a stream")
+        self.timeline.finished = max(self.timeline.finished, tick)
+        return 0
+
+    cdef int drain(self) except -1:
+        """Like `synchronize`, but it also works on a stream that a capture has taken over."""
+        return self.synchronize() if self.runs_now() else self.device.wait(True)

@@ -1,0 +1,75 @@
+"""The record of where and when Ricci last read and wrote a piece of its own memory."""
+
+cimport cython
+
+cdef enum:
+    ACCESSES_BEFORE_POLLING = 16
+
+
+@cython.no_gc
+cdef class Access:
+    """The latest uses of some memory on one timeline."""
+
+
+@cython.final
+@cython.no_gc
+cdef class Usage(Access):
+    """A chain of accesses, one for each timeline that may still have work on the memory. It is itself the latest."""
+
+    cdef list pending(self):
+        """Copies of the accesses that are not known to be over, since other threads may change the chain."""
+        cdef list found = []
+        cdef Access access = self
+        while access is not None:
+            if access.timeline is not None and not access.timeline.is_finished(access.used):
+                found.append(copy_of(access))
+            access = access.next
+        return found
+
+    cdef int order(self, StreamHandle stream, bint writes) except -1:
+        """Makes `stream` wait for the earlier writes, and before a write for the earlier reads too."""
+        cdef Access access
+        if is_ready(self, <PyObject*>stream.timeline, writes):
+            return 0
+        cdef list accesses = self.pending()
+        for access in accesses:
+            stream.wait(access.timeline, access.used if writes else access.written)
+            if len(accesses) > ACCESSES_BEFORE_POLLING:  # as when weights are read on ever new streams
+                access.timeline.poll(access.used)
+        return 0
+
+    cdef int finish(self, bint writes) except -1:
+        """Like `order`, for the host."""
+        cdef Access access
+        for access in self.pending():
+            access.timeline.finish(access.used if writes else access.written)
+        return 0
+
+    cdef int move(self, Timeline timeline, uint64_t tick, bint writes) except -1:
+        """Makes a use the latest, and forgets those that are over or that waiting for it would cover.
+
+        Dropping a timeline can release the GIL, so the old chain is kept until the new one is in place.
+        """
+        cdef Access old = copy_of(self), chain = None, access, kept
+        cdef uint64_t used = tick, written = tick if writes else 0
+        cdef bint follows_writes = True
+        old.next = self.next
+        access = old
+        while access is not None and access.timeline is not None:
+            if access.timeline is timeline:
+                used, written = max(used, access.used), max(written, access.written)
+            elif not access.timeline.is_finished(access.used):
+                if not (writes and timeline.is_after(access.timeline, access.used)):
+                    follows_writes &= timeline.is_after(access.timeline, access.written)
+                    kept = copy_of(access)
+                    kept.next, chain = chain, kept
+            access = access.next
+        self.timeline, self.used, self.written, self.next = timeline, used, written, chain
+        self.follows_writes = follows_writes
+        return 0
+
+
+cdef inline Access copy_of(Access access):
+    cdef Access copy = Access.__new__(Access)
+    copy.timeline, copy.used, copy.written = access.timeline, access.used, access.written
+    return copy

@@ -1,0 +1,1 @@
+cdef bint torch_has_started() except -1

@@ -1,0 +1,179 @@
+"""PyTorch's adapter. `torch_table` reads its tensors."""
+
+import sys
+
+cimport cython
+from cpython.dict cimport PyDict_GetItem
+from cpython.object cimport PyObject
+from libc.stdint cimport uint32_t
+
+from ricci._core.device.device cimport Device
+from ricci._core.device.flags cimport launch_flags
+from ricci._core.device.frameworks cimport Framework, register
+from ricci._core.device.handles cimport borrowed_stream, immortal_follower, known_stream, lasting_stream
+from ricci._core.device.timeline cimport PER_THREAD_STREAM, StreamHandle
+from ricci._core.memory.adapters.exchange cimport exchange_table, work_stream
+from ricci._core.memory.adapters.torch_table cimport can_find_version_counters, version_counter
+from ricci._core.memory.dlpack cimport Exchange
+from ricci._driver cimport CUstream
+
+from ricci.errors import ArgumentError
+
+
+cdef extern from *:
+    """
+    #include <stdatomic.h>
+    #define ricci_increment(word) atomic_fetch_add_explicit((_Atomic uint32_t*)(word), 1, memory_order_relaxed)
+    """
+    void increment "ricci_increment"(uint32_t* word) noexcept
+    PyObject* Py_True
+
+
+cdef enum:
+    MOST_WRAPPED = 256
+
+
+cdef enum Counters:  # whether versions may be incremented in C, which is ten times quicker than any call of PyTorch's
+    UNTESTED
+    TRUSTED
+    DISTRUSTED
+
+
+cdef dict modules = sys.modules
+cdef dict torch_cuda = None
+cdef bint started = False
+cdef Exchange* exchange = NULL
+cdef Counters counters = UNTESTED
+cdef set wrapped = set()  # handles that PyTorch was seen to have borrowed
+cdef dict stream_objects = {}  # for immortal streams, by GPU and handle
+
+
+cdef bint torch_has_started() except -1:
+    """Whether PyTorch uses CUDA, for the price of one dictionary lookup until it does."""
+    global torch_cuda, started, exchange
+    cdef PyObject* found
+    if started:
+        return True
+    if torch_cuda is None:
+        found = PyDict_GetItem(modules, "torch.cuda")
+        if found == NULL or not hasattr(<object>found, "_initialized"):
+            return False
+        torch_cuda = vars(<object>found)
+    if PyDict_GetItem(torch_cuda, "_initialized") != Py_True:
+        return False
+    exchange = exchange_table(modules["torch"].Tensor)
+    launch_flags().torch_exchange = exchange
+    started = True
+    return True
+
+
+@cython.final
+cdef class Torch(Framework):
+    def __cinit__(self):
+        self.array_module, self.array_class = "torch", "Tensor"
+        self.can_wait = self.gives_default = True
+
+    cdef bint is_started(self) except -1:
+        return torch_has_started()
+
+    cdef StreamHandle current_stream(self, Device device):
+        cdef size_t handle
+        if not torch_has_started():  # a pinned tensor is all that it has
+            return borrowed_stream(device, NULL)
+        if exchange != NULL:
+            handle = work_stream(exchange, device)
+            if handle <= PER_THREAD_STREAM or known_stream(device, <CUstream>handle) is not None or handle in wrapped:
+                return borrowed_stream(device, <CUstream>handle)
+        stream = torch_cuda["current_stream"](device.index)
+        return self.open_stream(stream, device, stream.cuda_stream)
+
+    cdef tuple read_stream(self, object stream):
+        torch = modules.get("torch")
+        if not isinstance(stream, getattr(torch, "Stream", ())):
+            return None
+        if not hasattr(stream, "cuda_stream"):
+            if stream.device.type != "cuda":
+                raise ArgumentError(f"This torch.Stream is on {stream.device}. Pass a stream of a CUDA device.")
+            stream = torch.cuda.Stream(
+                stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
+        # One that it has only borrowed may be on another GPU than it says.
+        return stream.cuda_stream, -1 if is_borrowed(stream, stream.cuda_stream) else stream.device_index
+
+    cdef StreamHandle open_stream(self, object stream, Device device, size_t handle):
+        if handle > PER_THREAD_STREAM and not is_borrowed(stream, handle):
+            return lasting_stream(device, <CUstream>handle, None)
+        if len(wrapped) >= MOST_WRAPPED:
+            wrapped.clear()
+        wrapped.add(handle)
+        return borrowed_stream(device, <CUstream>(0 if handle == 1 else handle))
+
+    cdef object keep(self, object tensor, StreamHandle unordered):
+        """The storage, since a tensor can be given another. That can be resized too, so the allocator is also told."""
+        if unordered is not None and tensor.is_cuda:
+            tensor.record_stream(stream_object(immortal_follower(unordered)))
+        return tensor.untyped_storage()
+
+    cdef object keep_for_graph(self, object tensor, object keeper, size_t address, dict notes):
+        """A graph's own pool keeps the tensors that come from it, and must stay free to reuse them."""
+        segment = find_segment(notes.get(self, ()), address)
+        if segment is None and tensor.is_cuda and torch_cuda["get_allocator_backend"]() == "native":
+            notes[self] = [
+                (each["address"], each["address"] + each["total_size"], any(each["segment_pool_id"]))
+                for each in torch_cuda["memory_snapshot"]()
+            ]
+            segment = find_segment(notes[self], address)
+        return None if segment is not None and segment[2] else tensor.untyped_storage()
+
+    cdef int mark_written(self, object tensor) except -1:
+        cdef uint32_t* version
+        if counters != TRUSTED:
+            return increment_version(tensor)
+        version = version_counter(<PyObject*>tensor)
+        if version != NULL:
+            increment(version)
+        return 0
+
+    cdef bint captures_elsewhere(self, Device device) except -1:
+        """Looks at the stream that `torch.cuda.graph` takes unless it is given one."""
+        stream = getattr(torch_cuda.get("graph"), "default_capture_stream", None) if torch_has_started() else None
+        if stream is None or stream.device_index != device.index:
+            return False
+        return self.open_stream(stream, device, stream.cuda_stream).is_capturing()
+
+
+cdef inline bint is_borrowed(object stream, size_t handle) except -1:
+    """PyTorch never destroys its own streams. One that it merely wraps has its handle for an id."""
+    return handle != 0 and stream.stream_id == handle
+
+
+cdef object stream_object(StreamHandle stream):
+    key = stream.device.index, <size_t>stream.handle
+    if key not in stream_objects:
+        stream_objects[key] = (
+            torch_cuda["ExternalStream"](key[1], key[0]) if key[1] else torch_cuda["default_stream"](key[0])
+        )
+    return stream_objects[key]
+
+
+cdef object find_segment(object segments, object address):
+    for segment in segments:
+        if segment[0] <= address < segment[1]:
+            return segment
+    return None
+
+
+cdef int increment_version(object tensor) except -1:
+    """By the public route. The first time, that shows whether the counter is where Ricci would look for it."""
+    global counters
+    if tensor.is_inference():
+        return 0
+    cdef bint tests = counters == UNTESTED and can_find_version_counters()
+    cdef uint32_t* version = version_counter(<PyObject*>tensor) if tests else NULL
+    cdef uint32_t before = version[0] if version != NULL else 0
+    modules["torch"].autograd.graph.increment_version(tensor)
+    if version != NULL:
+        counters = TRUSTED if version[0] == before + 1 == tensor._version else DISTRUSTED
+    return 0
+
+
+register(Torch())
