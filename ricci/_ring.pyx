@@ -12,7 +12,16 @@ from libc.string cimport memcpy, memset
 from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
 from ricci._core.device.device cimport Device
 from ricci._core.launch.integers cimport int_value, is_int
-from ricci._core.memory.views cimport FORM_ARRAY, FORM_OTHER, FORM_STRIDED, Reader, Strided, View, find_reader, read_array
+from ricci._core.memory.views cimport (
+    FORM_ARRAY,
+    FORM_OTHER,
+    FORM_STRIDED,
+    Reader,
+    Strided,
+    View,
+    find_reader,
+    read_array,
+)
 
 from ricci import dtypes
 from ricci._core.launch.batch import Batch

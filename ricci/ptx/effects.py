@@ -100,9 +100,9 @@ class _Flow:
         self.loads: defaultdict[Hashable, list[Hashable]] = defaultdict(list)  # the addresses that it is loaded from
         self.computed: set[Hashable] = set()  # the nodes that are more than a copy
         self.written: list[Hashable] = []
-        # Tensor maps that the kernel makes: where each is, and the pointers in it. Then the maps that it stores through.
+        # Tensor maps that the kernel makes: where each is, and the pointers in it.
         self.maps: list[tuple[list[Hashable], list[Hashable]]] = []
-        self.map_stores: list[Hashable] = []
+        self.map_stores: list[Hashable] = []  # the maps that it stores through
         self.names_variable = self.calls_unknown_code = False
         self.called = [kernel]
         self.seen = {kernel}

@@ -33,7 +33,7 @@ cdef class Framework:
         return array
 
     cdef object keep_for_graph(self, object array, object keeper, size_t address, dict notes):
-        """The same, for a captured graph. `keeper` is what reading the array gave, and `notes` lasts as the graph does."""
+        """The same, for a captured graph. `keeper` is what reading the array gave, and `notes` lasts with the graph."""
         return keeper
 
     cdef int mark_written(self, object array) except -1:

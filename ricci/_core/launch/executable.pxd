@@ -29,7 +29,9 @@ cdef class Executable:
 
 cdef inline bint can_use_graph(StreamHandle stream) noexcept:
     """A graph's kernels run in the primary context, and so would not keep to a green context's SMs."""
-    return not stream.timeline.is_captured and stream.green_context == NULL and <size_t>stream.handle != PER_THREAD_STREAM
+    if stream.timeline.is_captured or stream.green_context != NULL:
+        return False
+    return <size_t>stream.handle != PER_THREAD_STREAM
 
 
 cdef Executable cached(Sequence sequence, CUstream stream, bint at_first_sight)

@@ -17,7 +17,7 @@ from ricci._core.device.stream cimport captured_stream, chosen_stream, fallback_
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, advance, same_stream
 from ricci._core.device.usage cimport Usage, is_shared, note_use
 from ricci._core.memory.operands cimport Operand, admit_host_memory, refuse_immutable
-from ricci._core.memory.views cimport ANNOUNCED, FRAMEWORK, HOST, READY, UNORDERED
+from ricci._core.memory.views cimport ANNOUNCED, HOST, READY, UNORDERED
 
 from ricci.errors import ArgumentError
 
