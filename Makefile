@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 CORE = pyproject.toml setup.py $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 COMPILED = $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
 
-.PHONY: run test lint bench soak sanitize sanitize-gpu fuzz dist clean
+.PHONY: run test lint bench soak sanitize sanitize-gpu mutate fuzz dist clean
 
 run: $(VENV)/.built
 	$(BIN)/ricci doctor
@@ -36,6 +36,10 @@ sanitize: $(VENV)/.developed
 
 sanitize-gpu: $(VENV)/.developed
 	PYTHON=$(abspath $(BIN))/python tests/tools/sanitize_gpu.sh
+
+mutate: $(VENV)/.developed
+	$(BIN)/python -m pip install -q Cython setuptools
+	$(BIN)/python tests/tools/remove_each_wait.py
 
 fuzz: $(VENV)/.developed
 	$(BIN)/python -m pip install -q atheris

@@ -9,7 +9,7 @@ from support.standin import ROOT
 import ricci.lang
 from ricci.lang.checker import calls
 
-ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
 
 
