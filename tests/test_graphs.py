@@ -1,5 +1,7 @@
 """Replay, batches and frozen graphs: what reaches the driver, and what they refuse."""
 
+import contextlib
+import contextvars
 import gc
 import threading
 import weakref
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from support.echo import address, echo_ptx, writer_ptx
 from support.foreign import DLPackArray, ExchangeArray, InterfaceArray
+from support.kernels import from_ptx
 from support.standin import run_script
 
 import ricci
@@ -78,6 +81,7 @@ def test_everything_launches_plainly_during_a_capture(standin, kernel):
         for _ in range(3):
             submitted(kernel, [1])
         graph.launch()
+    standin.set(capturing=0)  # a stream that is dropped during its capture would be kept
     assert calls(standin) == ["launch"] * 5
 
 
@@ -301,7 +305,7 @@ def test_a_batch_is_not_shared_between_threads_while_one_adds(standin, kernel):
     batch, errors = ricci.Batch(), []
 
     def interfere():
-        with pytest.raises(ricci.ArgumentError, match="Give each thread its own"):
+        with pytest.raises(ricci.ArgumentError, match="is using this Batch"):
             batch.submit()
         errors.append("refused")
 
@@ -315,6 +319,63 @@ def test_a_batch_is_not_shared_between_threads_while_one_adds(standin, kernel):
     batch.add(kernel[1, 1], None, Slow())
     assert (len(errors), len(batch)) == (1, 1)
     batch.close()
+
+
+def test_threads_that_share_a_batch_run_each_launch_once(device):
+    batch, out, added = ricci.Batch(), floats(1), []
+    count = from_ptx("red.global.add.f32 [%d0], 1.0;")[1, 1]
+
+    def work():
+        for _ in range(300):
+            with contextlib.suppress(ricci.ArgumentError):
+                batch.add(count, out)
+                added.append(1)
+                batch.submit()
+
+    threads = [threading.Thread(target=contextvars.copy_context().run, args=[work]) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    batch.submit()
+    assert out.numpy()[0] == len(added) > 0
+
+
+def test_replace_reads_no_other_array(standin, kernel):
+    reads = []
+
+    class Watched(InterfaceArray):
+        def __getattribute__(self, name):
+            reads.append(name)
+            return super().__getattribute__(name)
+
+    old, batch = floats(), ricci.Batch()
+    for value in (old, Watched(floats())):
+        batch.add(kernel[1, 1], value, 0)
+    graph = batch.graph()
+    reads.clear()
+    graph.replace(old, floats())
+    assert not reads
+
+
+def test_random_replacements_leave_each_launch_with_its_latest_array(standin, kernel):
+    random, pool, batch = np.random.default_rng(0), [floats() for _ in range(12)], ricci.Batch()
+    bound = [pool[index] for index in random.integers(6, size=20)]
+    for array in bound:
+        batch.add(kernel[1, 1], array, 0)
+    graph = batch.graph()
+    for first, second, launches in random.integers(12, size=(300, 3)):
+        old, new = pool[first], pool[second]
+        if old in bound and (new is old or new not in bound):
+            graph.replace(old, new)
+            bound = [new if each is old else each for each in bound]
+        else:
+            with pytest.raises(ricci.ArgumentError, match="not used|overlaps"):
+                graph.replace(old, new)
+        if launches < 4:
+            graph.launch()
+            sent = [each["parameters"][0] for each in standin.log("launch")]
+            assert sent == [address(each.ptr).hex() for each in bound]
 
 
 def test_a_graph_refuses_a_tensor_that_has_moved_until_it_is_replaced_by_one_of_the_frozen_shape(standin, kernel):

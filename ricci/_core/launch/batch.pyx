@@ -59,24 +59,24 @@ cdef class Batch:
     """
 
     cdef Recording recording  # None while empty
-    cdef bint adding
+    cdef bint is_busy  # a call is under way, which another thread or a signal handler must not disturb
 
     def submit(self, stream=None):
         """Runs the queue on `stream`, by default the one that a launch of its arrays would use, and empties it."""
-        require_idle(self)
-        cdef Recording recording = self.recording
         chosen = read_stream(stream) if stream is not None else None
-        if recording is None:
-            return
-        if recording.stream is not None:
-            chosen = one_stream(recording, chosen)
-        self.recording = None
+        claim(self)
+        cdef Recording recording = self.recording
         try:
-            recording.run(chosen, None, True)
+            if recording is not None:
+                if recording.stream is not None:
+                    chosen = one_stream(recording, chosen)
+                self.recording = None
+                recording.run(chosen, None, True)
         except ArgumentError:
-            if self.recording is None:
-                self.recording = recording  # nothing was launched
+            self.recording = recording  # nothing was launched
             raise
+        finally:
+            self.is_busy = False
 
     def _submit_branches(self, tuple waits):
         """Submits launches of which each waits only for those at the positions given for it.
@@ -92,15 +92,18 @@ cdef class Batch:
 
     def graph(self):
         """Freezes the queue, scalars included, into a `Graph`, and empties it."""
-        require_idle(self)
-        graph = new_graph(self.recording)
-        self.recording = None
+        claim(self)
+        try:
+            graph = new_graph(self.recording)
+            self.recording = None
+        finally:
+            self.is_busy = False
         return graph
 
     def close(self):
         """Discards the queue."""
-        require_idle(self)
-        self.recording = None
+        claim(self)
+        self.is_busy, self.recording = False, None
 
     def __len__(self):
         return 0 if self.recording is None else self.recording.sequence.count
@@ -136,21 +139,22 @@ cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
     if launcher.kernel is not None and launcher.kernel.convention is not None:
         values = expanded(launcher, args, count)
         args, count = PySequence_Fast_ITEMS(values), len(values)
-    require_idle(batch)
-    batch.adding = True
+    claim(batch)
     try:
         if not add_express(batch, launcher, args, count):
             add_any(batch, launcher, tuple([<object>args[index] for index in range(count)]))
     finally:
-        batch.adding = False
+        batch.is_busy = False
 
 
 install_add(<PyTypeObject*>Batch, <void*>add)
 
 
-cdef inline int require_idle(Batch batch) except -1:
-    if batch.adding:
-        raise ArgumentError("Another thread is adding to this Batch. Give each thread its own.")
+cdef inline int claim(Batch batch) except -1:
+    if batch.is_busy:
+        raise ArgumentError(
+            "Another thread, or the call that a signal interrupted, is using this Batch. Give each its own.")
+    batch.is_busy = True
     return 0
 
 

@@ -11,12 +11,13 @@ from ricci._core.launch.executable cimport Executable
 from ricci._core.memory.operands cimport Operands, drop_operands, refuse_immutable, start_operands
 from ricci._core.launch.packing cimport POINTER, WORD, Layout, Slot, pack_object
 from ricci._core.launch.recording cimport Use
-from ricci._core.launch.sequence cimport Node
+from ricci._core.launch.sequence cimport Node, reserve
 from ricci._core.device.stream cimport read_stream
 from ricci._core.launch.tensor_map cimport TensorMap
 from ricci._core.memory.views cimport Strided
 
 from ricci import dtypes
+from ricci._core.launch.bindings import Binding, Bindings
 from ricci._core.memory.transfer import find_array
 from ricci._core.memory.views import strided
 from ricci._wording import counted, describe
@@ -29,10 +30,12 @@ cdef object FROM_BATCH = object()
 cdef class Graph:
     """Launches frozen by `Batch.graph()`. It keeps their arrays and modules alive."""
 
-    cdef Recording recording  # None if empty or closed; replaced, never changed, since a launch may be reading it
+    cdef Recording recording  # None if empty or closed
     cdef Executable executable
-    cdef Recording installed  # what the executable's nodes hold
-    cdef bint closed
+    cdef object bindings  # made by the first `replace`
+    cdef Py_ssize_t launching  # calls that are reading the recording, which must then be copied to be changed
+    cdef bint is_stale  # the executable's nodes may differ from the recording
+    cdef bint is_replacing, closed
     cdef object __weakref__
 
     def __cinit__(self, token=None):
@@ -41,17 +44,20 @@ cdef class Graph:
 
     def launch(self, stream=None):
         """Runs it on `stream`, by default the one that a launch of its arrays would use."""
+        chosen = read_stream(stream) if stream is not None else None
         recording, executable = self.recording, self.executable
         if recording is None:
             require_open(self)
             return
-        chosen = recording.stream if stream is None else read_stream(stream)
-        if recording is self.installed:
-            recording.run(chosen, executable, False)
-            return
-        recording.run(chosen, executable, True)
-        if executable.current.same_parameters(recording.sequence):
-            self.installed = recording
+        cdef bint was_stale = self.is_stale
+        self.launching += 1
+        try:
+            recording.run(recording.stream if chosen is None else chosen, executable, was_stale)
+        finally:
+            self.launching -= 1
+            if was_stale:
+                self.is_stale = recording is not self.recording or not executable.current.same_parameters(
+                    recording.sequence)
 
     def replace(self, old, new):
         """Puts `new` wherever `old` is used, in tensor maps and packs too. On an error, nothing has changed."""
@@ -61,12 +67,18 @@ cdef class Graph:
             return  # a graph has no use for an empty array
         if self.recording is None:
             raise not_used()
-        self.recording, self.installed = rebound(self.recording, before, after), None
+        if self.is_replacing:
+            raise ArgumentError("replace: another thread is replacing an array in this Graph. Let one thread do that.")
+        self.is_replacing = True
+        try:
+            replace_array(self, before, after)
+        finally:
+            self.is_replacing = False
 
     def close(self):
         """Lets go of the arrays and modules. Launches under way still finish."""
         self.closed = True
-        self.recording = self.installed = self.executable = None
+        self.recording = self.bindings = self.executable = None
 
     def __len__(self):
         return 0 if self.recording is None else self.recording.sequence.count
@@ -103,7 +115,7 @@ cdef object new_graph(Recording recording):
     with Active(recording.sequence.device):
         recording.sequence.device.check(graph.executable.build(), "Making a graph")
     recording.freeze()
-    graph.recording = graph.installed = recording
+    graph.recording = recording
     return graph
 
 
@@ -124,54 +136,67 @@ cdef object not_used():
     return ArgumentError("replace: the old array is not used in this graph. Pass the one that it holds now.")
 
 
-cdef object overlapping(str label):
-    return ArgumentError(
-        f"replace: {label} overlaps the old array without being it, and would be left behind. Make a new graph."
-    )
+cdef object binding_of(object found):
+    return Binding(id(found.array), found.address, found.shape, found.strides, found.code, found.span, "")
 
 
-cdef Recording rebound(Recording recording, object old, object new):
-    cdef Recording fresh = recording.copy()
-    cdef Use* use
-    cdef Py_ssize_t index
-    offsets, others, spans = set(), [], set()
-    for index in range(recording.count):
-        use = &recording.uses[index]
-        offsets.add(use.offset)
-        shape, strides, code, (low, high) = recording.forms[<size_t>use.array]
-        span = use.address + low, use.address + high
-        if use.array == <PyObject*>old.array or (use.address, shape, strides, code) == (
-            old.address, old.shape, old.strides, old.code
-        ):
-            if (shape, code) != (new.shape, new.code):
-                raise ArgumentError(
-                    f"replace: the old array is {dtypes.name_of(code)} {shape}, but the new one is "
-                    f"{dtypes.name_of(new.code)} {new.shape}. Make a new graph for it."
-                )
-            rebind(fresh, use, strides, new)
-            spans.add(span)
-        else:
-            fresh.carry_over(recording, use)
-            others.append((<str>use.slot.label, span))
-    if not spans:
+cdef int replace_array(Graph graph, object old, object new) except -1:
+    cdef Recording recording = graph.recording
+    cdef Py_ssize_t position
+    bindings = graph.bindings or index_bindings(recording)
+    graph.bindings, positions = bindings, bindings.find(binding_of(old))
+    if not positions:
         raise not_used()
-    for start, end in spans:
-        for label, (low, high) in others:
-            if low < end and start < high:
-                raise overlapping(label)
-        refuse_raw_addresses(recording, offsets, start, end)
-    for label, (low, high) in others:
-        if low < new.address + new.span[1] and new.address + new.span[0] < high:
+    cdef Recording fresh = Recording(recording.sequence.device)
+    fresh.stream, fresh.is_usual = recording.stream, recording.is_usual
+    fresh.exchange, fresh.framework = recording.exchange, recording.framework
+    for position in positions:
+        before = bindings.bindings[position]
+        if (before.shape, before.code) != (new.shape, new.code):
             raise ArgumentError(
-                f"replace: the new array overlaps {label}, and the two could never be told apart again. "
-                "To swap two arrays, go through a third."
+                f"replace: the old array is {dtypes.name_of(before.code)} {before.shape}, but the new one is "
+                f"{dtypes.name_of(new.code)} {new.shape}. Make a new graph for it."
             )
-    fresh.freeze()
-    return fresh
+        rebind(fresh, &recording.uses[position], before.strides, new)
+    bindings.check_replacement(positions, binding_of(new))
+    graph.bindings = None  # if Ctrl-C stops their update, they are made again from the recording
+    bindings.replace(positions, binding_of(new))
+    require_open(graph)
+    # No other thread runs from here on, until the old array is dropped.
+    if graph.launching:
+        recording = recording.copy()
+    graph.recording, graph.bindings, graph.is_stale = recording, bindings, True
+    recording.replace_uses(positions, fresh, (new.shape, new.strides, new.code, new.span))
+    return 0
+
+
+cdef object index_bindings(Recording recording):
+    cdef Use use
+    cdef Py_ssize_t index, position
+    cdef Node* node
+    cdef Slot* slot
+    cdef uint64_t word
+    bindings, array_offsets, raw_addresses = [], set(), []
+    for index in range(recording.count):
+        use = recording.uses[index]
+        bindings.append(Binding(<size_t>use.array, use.address, *recording.forms[index], <str>use.slot.label))
+        array_offsets.add(use.offset)
+    for index in range(recording.sequence.count):
+        node = &recording.sequence.nodes[index]
+        for position in range((<Layout>node.layout).count):
+            slot = &(<Layout>node.layout).slots[position]
+            if slot.kind in (POINTER, WORD) and node.offset + slot.offset not in array_offsets:
+                memcpy(&word, recording.sequence.arena + node.offset + slot.offset, sizeof(word))
+                raw_addresses.append((word, <str>slot.label))
+    return Bindings(bindings, raw_addresses)
 
 
 cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1:
+    """Packs `new` as `use` needs it, and adds it to `fresh`."""
     cdef Operands operands
+    cdef size_t offset = fresh.sequence.used
+    fresh.sequence.used += (use.slot.size + 7) & ~7
+    reserve(fresh.sequence, 0, fresh.sequence.used)
     value = new.array
     if type(<object>use.value) is TensorMap:
         value = (<object>use.value).rebind(value)
@@ -181,7 +206,7 @@ cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1
         value = strided(value)
     start_operands(&operands, fresh.stream)
     try:
-        pack_object(use.slot, value, fresh.sequence.arena + use.offset, &operands)
+        pack_object(use.slot, value, fresh.sequence.arena + offset, &operands)
         for index in range(operands.count):
             operands.items[index].written = use.written
         refuse_immutable(&operands)
@@ -192,22 +217,6 @@ cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1
             )
     finally:
         drop_operands(&operands)
-    fresh.owners += (value, <object>use.slot.layout)
-    fresh.note_array(use.slot, use.offset, value, use.written)
-    return 0
-
-
-cdef int refuse_raw_addresses(Recording recording, set array_offsets, uint64_t start, uint64_t end) except -1:
-    cdef Py_ssize_t index, position
-    cdef Node* node
-    cdef Slot* slot
-    cdef uint64_t word
-    for index in range(recording.sequence.count):
-        node = &recording.sequence.nodes[index]
-        for position in range((<Layout>node.layout).count):
-            slot = &(<Layout>node.layout).slots[position]
-            if slot.kind in (POINTER, WORD) and node.offset + slot.offset not in array_offsets:
-                memcpy(&word, recording.sequence.arena + node.offset + slot.offset, sizeof(word))
-                if start <= word < end:
-                    raise overlapping(f"the raw address in {<str>slot.label}")
+    fresh.owners.append(value)
+    fresh.note_array(use.slot, offset, value, use.written)
     return 0

@@ -34,14 +34,14 @@ cdef class Recording:
     cdef Use* uses
     cdef Py_ssize_t count, capacity
     cdef unsigned[1 << USE_HASH_BITS] latest_uses  # guesses at where a value was first used, by a hash of its id
-    cdef list owners
+    cdef list owners  # once frozen, one entry for each use
     cdef object stream  # the one that its launchers were configured with
     cdef bint is_usual  # all its arrays are `Array`s, or tensors on a GPU with the one table `exchange`
     cdef Exchange* exchange
     cdef Framework framework  # of those tensors
     cdef uint64_t replaced_libraries  # how many there had been when its functions were last known to be current
     cdef bint is_reloaded  # since it was frozen, so that the frozen graph has old code
-    cdef dict forms  # once frozen: the shape, strides, dtype and span of each array, by its id
+    cdef list forms  # once frozen: the shape, strides, dtype and span of each use's array
     cdef Py_ssize_t distinct  # the uses before this one name every array
 
     cdef int make_room(self) except -1
@@ -49,7 +49,7 @@ cdef class Recording:
     cdef int note_value(self, Slot* slot, size_t offset, object value) except -1
     cdef int note_array(self, Slot* slot, size_t offset, object value, bint written) except -1
     cdef Recording copy(self)
-    cdef int carry_over(self, Recording other, Use* use) except -1
     cdef int freeze(self) except -1
+    cdef int replace_uses(self, list positions, Recording fresh, tuple form) except -1
     cdef int read_arrays(self, Operands* operands, list spans) except -1
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1

@@ -109,31 +109,27 @@ cdef class Recording:
         return 0
 
     cdef Recording copy(self):
-        """With the same launches, and no arrays yet."""
+        """Of a frozen one."""
         cdef Recording other = Recording(self.sequence.device)
-        other.sequence, other.stream, other.forms = self.sequence.copy(), self.stream, {}
+        cdef Py_ssize_t index
+        other.sequence, other.stream = self.sequence.copy(), self.stream
+        other.owners, other.forms, other.distinct = self.owners[:], self.forms[:], self.distinct
         other.is_usual, other.exchange, other.framework = self.is_usual, self.exchange, self.framework
         other.replaced_libraries, other.is_reloaded = self.replaced_libraries, self.is_reloaded
+        for index in range(self.count):
+            other.new_use()[0] = self.uses[index]
         return other
-
-    cdef int carry_over(self, Recording other, Use* use) except -1:
-        """Takes one of the other's arrays as it is."""
-        self.owners += (<object>use.value, <object>use.array, <object>use.slot.layout)
-        if use.allocation != NULL:
-            self.owners.append(<object>use.allocation)
-        self.forms[<size_t>use.array] = other.forms[<size_t>use.array]
-        self.new_use()[0] = use[0]
-        return 0
 
     cdef int freeze(self) except -1:
         """Notes each array's form, and moves its first use to the front, so that a launch checks it once."""
         cdef Py_ssize_t index
         cdef Use use
-        self.forms, seen = self.forms or {}, {}
+        forms, seen = {}, {}
+        for use in self.uses[:self.count]:
+            if <size_t>use.array not in forms:
+                forms[<size_t>use.array] = form_of(<object>use.array, use.allocation != NULL, <str>use.slot.label)
         for index in range(self.count):
             use = self.uses[index]
-            if <size_t>use.array not in self.forms:
-                self.forms[<size_t>use.array] = form_of(<object>use.array, use.allocation != NULL, <str>use.slot.label)
             key = <size_t>use.array, use.address, use.fingerprint
             if key in seen:
                 self.uses[<Py_ssize_t>seen[key]].written |= use.written
@@ -141,6 +137,23 @@ cdef class Recording:
                 self.uses[index], self.uses[len(seen)] = self.uses[len(seen)], use
                 seen[key] = len(seen)
         self.distinct = len(seen)
+        self.forms = [forms[<size_t>self.uses[index].array] for index in range(self.count)]
+        self.owners = [owners_of(&self.uses[index]) for index in range(self.count)]
+        return 0
+
+    cdef int replace_uses(self, list positions, Recording fresh, tuple form) except -1:
+        """Gives the uses at `positions` of a frozen one the arrays and the bytes of those in `fresh`."""
+        cdef Use* use
+        cdef Py_ssize_t index, position
+        cdef size_t offset
+        cdef list owners = [owners_of(&fresh.uses[index]) for index in range(fresh.count)]
+        self.is_usual, self.exchange, self.framework = fresh.is_usual, fresh.exchange, fresh.framework
+        for index, position in enumerate(positions):
+            use, offset = &self.uses[position], self.uses[position].offset
+            memcpy(self.sequence.arena + offset, fresh.sequence.arena + fresh.uses[index].offset, use.slot.size)
+            use[0] = fresh.uses[index]
+            use.offset, self.forms[position] = offset, form
+            self.owners[position], owners[index] = owners[index], self.owners[position]  # the old ones go last
         return 0
 
     cdef int read_arrays(self, Operands* operands, list spans) except -1:
@@ -186,6 +199,11 @@ cdef class Recording:
             for function in sequence.with_variables:
                 function.variables.calls -= 1
         return 0
+
+
+cdef tuple owners_of(Use* use):
+    allocation = <object>use.allocation if use.allocation != NULL else None
+    return <object>use.value, <object>use.array, <object>use.slot.layout, allocation
 
 
 cdef int reload(Recording self) except -1:

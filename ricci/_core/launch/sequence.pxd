@@ -42,6 +42,7 @@ cdef class Sequence:
 
 
 cdef void point_at_parameters(Node* node, char* arena, void** pointers) noexcept nogil
+cdef int reserve(Sequence sequence, Py_ssize_t count, size_t nbytes) except -1
 cdef void gather_parameters(Layout layout, void** pointers, char* target) noexcept
 
 
