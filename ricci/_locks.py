@@ -4,7 +4,8 @@ import os
 import threading
 import weakref
 
-_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+# Not a WeakSet, whose callback is Python code, in which a Ctrl-C would be lost.
+_locks: "set[weakref.ref[threading.RLock]]" = set()
 
 
 def new_lock() -> "threading.RLock":
@@ -13,12 +14,12 @@ def new_lock() -> "threading.RLock":
     It is Python's own C lock, which a `with` block releases wherever Ctrl-C lands.
     """
     lock = threading.RLock()
-    _locks.add(lock)
+    _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 
 
 def _release_locks_of_lost_threads() -> None:
-    for lock in list(_locks):
+    for lock in filter(None, [reference() for reference in list(_locks)]):
         if lock.acquire(blocking=False):
             lock.release()
         else:

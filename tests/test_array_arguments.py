@@ -144,14 +144,6 @@ def place(request):
     return request.param
 
 
-def test_lazy_torch_views_are_refused(echo, torch, place):
-    kernel = echo(["u64"])
-    numbers = torch.ones(4, dtype=torch.complex64, device=place)
-    kernel.refuses("resolve_conj", numbers.conj())
-    kernel.refuses("resolve_neg", ricci.strided(numbers.conj().imag))
-    kernel.refuses("resolve_neg", numbers[0].conj().imag)
-
-
 def test_torch_tensors_without_data_are_refused(echo, torch, place):
     kernel = echo(["u64"])
     with torch._subclasses.FakeTensorMode():
@@ -160,7 +152,7 @@ def test_torch_tensors_without_data_are_refused(echo, torch, place):
     tail = freed[4:]
     freed.untyped_storage().resize_(0)
     for tensor in (fake, freed, tail):
-        kernel.refuses("null pointer|cannot read", tensor)
+        kernel.refuses("null pointer|cannot read|freed", tensor)
     kernel.refuses("null pointer|cannot read", torch.zeros(4, device="meta"))
     kernel.refuses("cannot read", torch.eye(3, device=place).to_sparse())
 

@@ -1,3 +1,4 @@
+import copy
 import ml_dtypes
 import numpy as np
 import pytest
@@ -199,16 +200,18 @@ def test_fills_without_a_scalar_type_are_checked(any_device):
         ricci.zeros(1, "float8_e4m3fn").fill(np.inf)
 
 
-def test_a_copy_refuses_what_it_would_get_wrong(any_device, torch):
-    huge = torch.empty(2**31 + 4)
-    freed = huge[-4:]
-    huge.untyped_storage().resize_(0)
-    for source, message in (
-        (freed, "null pointer"),
-        (freed.as_subclass(type("Derived", (torch.Tensor,), {})), "null pointer"),
-        (torch._neg_view(torch.ones(4)), "negated"),
-        (np.ma.masked_array([1, 2], [0, 1]), "mask"),
-        ([torch.nn.Parameter(torch.ones(2))], "not an array"),
-    ):
-        with pytest.raises(ricci.ArgumentError, match=message):
-            ricci.array(source)
+def test_lists_of_arrays_are_stacked(device, torch):
+    losses = [ricci.array(np.float32(1)), torch.tensor(2.0, requires_grad=True), np.float32(3)]
+    assert ricci.array(losses).numpy().tolist() == [1, 2, 3]
+    rows = [torch.nn.Parameter(torch.ones(2)), ricci.zeros(2, "float32")]
+    assert ricci.zeros((2, 2), "float64").copy_from(rows).numpy().tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("make", [ricci.zeros, ricci.pinned])
+def test_a_copy_of_an_array_has_its_own_memory(device, duplicate, make):
+    original = make((2, 3), "int16").fill(5)
+    with ricci.device("cpu"):
+        copied = duplicate(original[1])
+    original.fill(0)
+    assert (copied.numpy().tolist(), repr(copied)) == ([5, 5, 5], repr(original[1]))

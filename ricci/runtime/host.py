@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ricci import dtypes
-from ricci._core.memory import transfer
+from ricci._core.memory import interfaces, transfer
 from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError
 from ricci.runtime import params, structs
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_DIMS = 64
+_NUMBERS = {bool, int, float, complex}
 
 
 class _Bytes:
@@ -45,9 +47,12 @@ def _dtype_with_code(code: int) -> np.dtype[Any]:
 def dtype_of(found: transfer.Found, label: str) -> np.dtype[Any]:
     if found.code in dtypes.BY_CODE:
         return _dtype_with_code(found.code)
-    if not hasattr(found.array, "dtype"):
-        raise ArgumentError(f"{label}: this {type_name(found.array)} has an unknown element type. Convert it.")
-    return dtypes.to_numpy(found.array.dtype)
+    import numpy as np
+
+    dtype = getattr(found.array, "dtype", "an unknown type")
+    if not isinstance(dtype, np.dtype):
+        raise ArgumentError(f"{label}: this {type_name(found.array)} holds {dtype}, which an Array cannot. Convert it.")
+    return dtypes.to_numpy(dtype)
 
 
 def view(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -82,9 +87,12 @@ def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[A
     if dtype is not None and dtype.names:
         return _records(data, dtype, label)
     try:
+        data = _with_arrays_fetched(data, label, {}, MAX_DIMS)
         natural = np.asarray(data)
         if natural.dtype.kind in "OSU" and dtype is None:
             raise TypeError("it does not hold numbers alone")
+    except ArgumentError:
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(
             f"{label}: {describe(data)} is not an array: {str(error).rstrip('.')}. "
@@ -94,6 +102,24 @@ def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[A
         return natural
     items = np.asarray(data, dtype=object)
     return np.frombuffer(b"".join(element_bytes(item, dtype, label) for item in items.flat), dtype).reshape(items.shape)
+
+
+def _with_arrays_fetched(data: Any, label: str, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    """The same nest, with each array in it read and checked as it would be alone. NumPy would drop its mask."""
+    if not isinstance(data, list | tuple | deque):
+        if (found := transfer.find_array(data, label)) is not None:
+            return fetch(found, dtype_of(found, label))
+        if hasattr(type(data), "__array__") and not hasattr(type(data), "itemsize"):  # which NumPy's scalars have
+            interfaces.refuse_masked(converted := data.__array__(), label)
+            return converted
+        return data
+    if set(map(type, data)) <= _NUMBERS:
+        return data
+    if not depth:
+        raise ValueError(f"it is nested more than {MAX_DIMS} deep")
+    if id(data) not in seen:  # a row that is repeated is read once
+        seen[id(data)] = data, [_with_arrays_fetched(item, label, seen, depth - 1) for item in data]
+    return seen[id(data)][1]
 
 
 def _records(data: Any, dtype: np.dtype[Any], label: str, depth: int = 0) -> NDArray[Any]:

@@ -163,10 +163,7 @@ class Array(ArrayBase):
             if wanted != _DLPACK_CPU or copy is False:
                 raise ExportError(f"This Array is on DLPack device {home}, not {wanted}. Copy it there first.")
             return self.numpy().__dlpack__()
-        exported = self
-        if copy:
-            with self.device:
-                exported = (pinned if self._is_pinned else empty)(self.shape, self.dtype).copy_from(self)
+        exported = self.__copy__() if copy else self
         if self._on_host:
             exported._wait_on_host(writes=True)
         elif stream != -1:
@@ -200,8 +197,15 @@ class Array(ArrayBase):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def __copy__(self) -> Array:
+        with self.device:
+            return (pinned if self._is_pinned else empty)(self.shape, self.dtype).copy_from(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Array:
+        return self.__copy__()
+
     def __reduce__(self) -> Any:
-        raise ArgumentError("An Array cannot be pickled. Send array.numpy(), or copy it with ricci.array(x).")
+        raise ArgumentError("An Array cannot be pickled. Send array.numpy().")
 
     def __repr__(self) -> str:
         where = "closed" if self._closed else "pinned" if self._is_pinned else f"on {self.device}"

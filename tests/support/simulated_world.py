@@ -65,6 +65,9 @@ class Allocation:
         self.address = address or sim.allocate(f"an array of {framework}", is_pinned)
         self.pool = stream_of(framework).capture if framework == "torch" and not self.is_borrowed else None
 
+    def nbytes(self):
+        return 4 if self.address else 0
+
     def resize_(self, nbytes):
         address, self.address = self.address, None
         if address is None or self.is_borrowed:
@@ -109,8 +112,9 @@ class Tensor:
     def detach(self):
         return Tensor(self.storage, self.versions)
 
-    def is_inference(self):
-        return False
+    is_inference = is_conj = is_neg = staticmethod(lambda: False)
+    size = stride = staticmethod(lambda: (1,))
+    storage_offset, element_size = staticmethod(lambda: 0), staticmethod(lambda: 4)
 
     def untyped_storage(self):
         return self.storage

@@ -1,7 +1,6 @@
 """Devices, their primary contexts, and which one is current."""
 
 import warnings
-from threading import RLock
 
 cimport cython
 from libc.stdint cimport UINT64_MAX
@@ -23,6 +22,7 @@ from ricci._driver cimport (
 
 from ricci import _remedies
 from ricci._core.device.attributes import DEVICE_ATTRIBUTES
+from ricci._locks import new_lock
 from ricci._values import as_integer
 from ricci._wording import callers_level, counted, describe, suggestion
 from ricci.errors import ArgumentError, CudaError
@@ -30,7 +30,7 @@ from ricci.ptx import isa
 
 cdef ContextStack blocks = new_context_stack("ricci.device", &launch_flags().device_blocks)
 cdef Synchronizer synchronizer = NULL
-cdef object discovery = RLock()
+cdef object discovery = new_lock()
 cdef Driver cuda = None
 cdef bint looked = False
 cdef list gpus = None
@@ -41,6 +41,7 @@ cdef object FROM_DISCOVERY = object()
 
 
 @cython.final
+@cython.no_gc_clear  # the finalizers of its streams and memory use it, at exit too
 cdef class Device:
     """A GPU, or the reference device. Get one from `ricci.device()`; `with device:` makes it current."""
 

@@ -160,9 +160,11 @@ cdef class StreamHandle:
         if self.timeline is None or self.timeline.stream != <PyObject*>self:
             return
         self.timeline.stream = NULL
-        if self.timeline.is_captured or abandoned():
+        if self.timeline.is_captured:
             return
         self.device.lasting_streams.pop(<size_t>self.handle, None)
+        if abandoned():
+            return
         cdef bint is_captured = False
         try:
             is_captured = self.is_capturing()

@@ -16,11 +16,10 @@ from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
 from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
-from ricci._core.memory.dlpack cimport DL_COMPLEX, DL_CUDA, DLTensor, Exchange
+from ricci._core.memory.dlpack cimport DL_CUDA, DLTensor, Exchange
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_EXCHANGE,
-    LOW_ADDRESS_BITS,
     Reader,
     Readers,
     fingerprint,
@@ -169,8 +168,7 @@ cdef inline bint express_tensor(
         return False
     for axis in range(tensor.ndim - 1, -1, -1):
         if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
-            # A lazily negated view is strided, and starts half way into a complex number.
-            if not slot.may_be_strided or (<uint64_t>tensor.data + tensor.byte_offset) & (tensor.dtype >> 11 & 0x1F):
+            if not slot.may_be_strided:
                 return False
             strides = tensor.strides
         factors |= size | <uint64_t>tensor.shape[axis]
@@ -184,8 +182,5 @@ cdef inline bint express_tensor(
         and (slot.dtype == tensor.dtype or not slot.dtype)
         and not word[0] & slot.misalignment
         and not (factors >> 32 | size >> 48)  # no extent was negative, and no product wrapped
-        # The rest are the signs that check_torch_view looks into.
-        and <uint64_t>tensor.data >> LOW_ADDRESS_BITS
-        and tensor.dtype & 0xFF != DL_COMPLEX
-        and (size != 1 or not word[0] & (tensor.dtype >> 11 & 0x1F))
+        and tensor.data != NULL
     )

@@ -33,7 +33,6 @@ from ricci._core.memory.views cimport (
     FORM_OTHER,
     FORM_STRIDED,
     HOST,
-    LOW_ADDRESS_BITS,
     OWN,
     Reader,
     Readers,
@@ -343,7 +342,7 @@ cdef inline int adopt(TensorMap self, object array, str caller) except -1:
         return adopt_any(self, array, caller)
     # A plain tensor on a GPU needs none of the closer looks that `read_array` takes.
     if not (
-        tensor.device_type == DL_CUDA and <uint64_t>tensor.data >> LOW_ADDRESS_BITS
+        tensor.device_type == DL_CUDA and tensor.data != NULL
         and tensor.dtype & 0xFF != DL_COMPLEX and 1 <= tensor.ndim <= MAX_RANK
         and tensor.shape != NULL and tensor.strides != NULL
     ):

@@ -32,7 +32,7 @@ from ricci.errors import ArgumentError, RicciError
 cdef enum:
     MOST_SPARES = 2  # of one form: a loop holds one result while it makes the next
 
-cdef object free_lists = weakref.WeakValueDictionary()
+cdef set free_lists = set()  # weak references, whose callback runs no Python and so cannot swallow a Ctrl-C
 # Live pinned allocations in the order of their host addresses, so that a view of one is recognized.
 cdef list pinned_starts = [], pinned_allocations = []
 
@@ -80,12 +80,12 @@ cdef class FreeList:
 
     def __cinit__(self):
         self.allocations = []
-        free_lists[id(self)] = self
+        free_lists.add(weakref.ref(self, free_lists.discard))
 
 
 cdef int empty_free_lists() except -1:
     cdef FreeList free_list
-    for reference in free_lists.valuerefs():
+    for reference in list(free_lists):
         free_list = reference()
         if free_list is not None and free_list.allocations:
             free_list.allocations = []

@@ -7,6 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from ricci import dtypes
+from ricci.errors import ArgumentError
 
 _TYPESTR = re.compile(r"([<>|=])([A-Za-z])(\d{0,9})(?:\[\w+\])?")
 
@@ -23,6 +24,12 @@ class Described(NamedTuple):
 
 def is_ctypes_value(kind: type) -> bool:
     return any(base.__name__ == "_CData" and base.__module__ == "_ctypes" for base in kind.__mro__)
+
+
+def refuse_masked(array: object, label: str) -> None:
+    """Knows NumPy's masked arrays, their subclasses and other libraries' by their members."""
+    if hasattr(type(array), "mask") and hasattr(type(array), "filled"):
+        raise ArgumentError(f"{label}: the mask of a masked array would be lost. Pass .filled(value).")
 
 
 def read(array: object, interface: Any) -> Described:

@@ -13,8 +13,6 @@ from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, s
 from ricci._core.memory.ordering cimport HOST_COPY, KERNEL, Purpose, Work, begin_work, wait_on_host
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
-    FORM_EXCHANGE,
-    FORM_OLD_TORCH,
     FORM_OTHER,
     FORM_STRIDED,
     OWN,
@@ -32,8 +30,6 @@ from ricci._driver cimport (
     CUresult,
     CUstream,
 )
-
-from ricci.errors import ArgumentError
 
 
 cdef class Found:
@@ -92,11 +88,6 @@ def find_array(value, str label):
         return None
     cdef Found found = Found()
     found.keeper = read_array(value, &reader, &found.view, None, label)
-    # A launch looks for these only where there are signs of them, but a copy has the time.
-    if reader.form in (FORM_EXCHANGE, FORM_OLD_TORCH) and hasattr(value, "is_neg") and value.is_neg():
-        raise ArgumentError(f"{label}: this view is lazily negated. Pass .resolve_neg().")
-    if type(value).__name__ == "MaskedArray":
-        raise ArgumentError(f"{label}: the mask of a masked array would be lost. Pass .filled(value).")
     found.array, found.label = value, label
     if reader.form == FORM_ARRAY:
         found.shape = (<ArrayBase>value).shape

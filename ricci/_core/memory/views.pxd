@@ -22,8 +22,6 @@ cdef enum Form:  # what a Python type is to Ricci; the array forms come first
 
 cdef enum:
     KNOWN_TYPES = 64
-    # PyTorch adds a view's offset to the null pointer of freed storage. Real GPU addresses are higher.
-    LOW_ADDRESS_BITS = 33
 
 
 cdef struct Reader:

@@ -3,6 +3,7 @@
 import sys
 
 cimport cython
+from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport INT64_MAX
 
@@ -10,18 +11,15 @@ from ricci._core.memory.allocation cimport ArrayBase
 from ricci._core.device.device cimport Active, Device, gpu
 from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.memory.dlpack cimport (
-    DL_COMPLEX,
     DL_COPIED,
     DL_CPU,
     DL_CUDA,
     DL_CUDA_HOST,
     DL_CUDA_MANAGED,
-    DL_FLOAT,
     DL_READ_ONLY,
     DLManagedTensor,
     DLManagedTensorVersioned,
     DLTensor,
-    raise_pending,
 )
 from ricci._driver cimport (
     CU_MEMORYTYPE_HOST,
@@ -31,6 +29,7 @@ from ricci._driver cimport (
 )
 from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle, canonical
 from ricci._core.memory.adapters.exchange cimport exchange_table, framework_with_table
+from ricci._core.memory.adapters.torch_table cimport hidden_state, read_declined
 from ricci._core.device.stream cimport current_stream
 
 from ricci._core.memory import interfaces
@@ -140,15 +139,14 @@ cdef object read_array(object value, Reader* reader, View* view, object stream, 
     view.stream = NULL
     if reader.form == FORM_ARRAY:
         return read_own(<ArrayBase>value, view, label)
-    if reader.form == FORM_EXCHANGE and reader.exchange.view(<PyObject*>value, &tensor) == 0:
-        read_tensor(&tensor, view, FRAMEWORK, value, label)
-        check_torch_view(value, view, label)
-        return value
     try:
-        if reader.form == FORM_EXCHANGE:
-            raise_pending()
-            raise BufferError("its DLPack table failed")
-        return read_slowly(value, reader.form, view, stream, label)
+        if reader.form != FORM_EXCHANGE:
+            return read_slowly(value, reader.form, view, stream, label)
+        if reader.exchange.view(<PyObject*>value, &tensor) != 0:
+            PyErr_Clear()
+            refuse_if(read_declined(reader.exchange, value, &tensor), label)
+        read_tensor(&tensor, view, FRAMEWORK, value, label)
+        return value
     except (RicciError, MemoryError):
         raise
     except Exception as error:
@@ -156,6 +154,12 @@ cdef object read_array(object value, Reader* reader, View* view, object stream, 
         raise ArgumentError(
             f"{label}: cannot read this {type_name(value)}: {reason}. Pass a plain, dense array."
         ) from error
+
+
+cdef int refuse_if(str problem, str label) except -1:
+    if problem is not None:
+        raise ArgumentError(f"{label}: {problem}")
+    return 0
 
 
 cdef object read_own(ArrayBase array, View* view, str label):
@@ -173,10 +177,11 @@ cdef object read_own(ArrayBase array, View* view, str label):
 
 
 cdef object read_slowly(object value, Form form, View* view, object stream, str label):
+    interfaces.refuse_masked(value, label)
     if form == FORM_OLD_TORCH:
-        keeper = read_capsule(sys.modules["torch"].utils.dlpack.to_dlpack(value.detach()), view, value, label)
-        check_torch_view(value, view, label)
-        return keeper
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value.detach())
+        refuse_if(hidden_state(value), label)
+        return read_capsule(capsule, view, value, label)
     if form == FORM_HOST_INTERFACE:
         read_interface(interfaces.read(value, value.__array_interface__), view, value, label)
         return value
@@ -342,33 +347,10 @@ cdef inline int measure(View* view, bint has_strides, object value, str label) e
     elif high - low >= 1ULL << 53:
         raise ArgumentError(f"{label}: this {type_name(value)} has an impossible shape. Pass a real array.")
     elif view.address == 0:
-        raise no_memory(value, label)
+        raise ArgumentError(
+            f"{label}: this {type_name(value)} has elements but a null pointer, like a DTensor or a FakeTensor. "
+            "Pass a tensor that holds data, such as .to_local()."
+        )
     else:
         view.low, view.high = <int64_t>low, <int64_t>high
-    return 0
-
-
-cdef object no_memory(object value, str label):
-    return ArgumentError(
-        f"{label}: this {type_name(value)} has elements but a null pointer, like a DTensor, a FakeTensor "
-        "or freed storage. Pass a tensor that holds data, such as .to_local()."
-    )
-
-
-cdef inline int check_torch_view(object tensor, View* view, str label) except -1:
-    """Refuses states that DLPack hides. Each costs a Python call, so cheap signs are tested first."""
-    cdef int kind = view.dtype & 0xFF
-    if view.empty:
-        return 0
-    if kind == DL_COMPLEX and hasattr(tensor, "is_conj") and tensor.is_conj():
-        raise ArgumentError(f"{label}: this complex view is lazily conjugated. Pass .resolve_conj().")
-    # The imaginary part of a conjugated view is lazily negated. It starts half way into a complex number.
-    if kind == DL_COMPLEX or (
-        kind == DL_FLOAT and view.address & view.itemsize and (not view.contiguous or view.high == view.itemsize)
-    ):
-        if hasattr(tensor, "is_neg") and tensor.is_neg():
-            raise ArgumentError(f"{label}: this view is lazily negated. Pass .resolve_neg().")
-    if (view.exchange == NULL or not view.address >> LOW_ADDRESS_BITS) and hasattr(tensor, "untyped_storage"):
-        if tensor.untyped_storage().nbytes() == 0:
-            raise no_memory(tensor, label)
     return 0
