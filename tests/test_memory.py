@@ -1,4 +1,6 @@
-import copy
+from copy import copy as shallow_copy
+from copy import deepcopy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -207,7 +209,7 @@ def test_lists_of_arrays_are_stacked(device, torch):
     assert ricci.zeros((2, 2), "float64").copy_from(rows).numpy().tolist() == [[1, 1], [0, 0]]
 
 
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("duplicate", [shallow_copy, deepcopy])
 @pytest.mark.parametrize("make", [ricci.zeros, ricci.pinned])
 def test_a_copy_of_an_array_has_its_own_memory(device, duplicate, make):
     original = make((2, 3), "int16").fill(5)
