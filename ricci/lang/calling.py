@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ricci
+from ricci._locks import new_lock
 from ricci._trees import find_overlap, put_together, take_apart
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
@@ -23,7 +23,7 @@ from ricci.lang.options import Options
 from ricci.lang.pairing import donated_outputs
 from ricci.lang.runners import Runner
 from ricci.lang.simplify import simplify
-from ricci.lang.specialize import literal_value, specialize
+from ricci.lang.specialize import bounded, literal_value, specialize
 from ricci.lang.ssa import Program
 
 MOST_SPECIALIZATIONS = 256  # of one function
@@ -110,7 +110,7 @@ class Caller:
         self.routes: dict[object, _Route] = {}
         self.cache: OrderedDict[object, Runner] = OrderedDict()
         self.recent: list[Runner | None] = [None]
-        self.lock = threading.RLock()
+        self.lock = new_lock()
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         dims = donate = None
@@ -159,17 +159,16 @@ class Caller:
                 donation.require_writable(item.name, leaf, leaf.value)
         key = arguments.forms, tuple(given.items()), device, numbers, donated
         with self.lock, _located(item):
-            skeleton = boundary.assembled(types.substituted(item.type, bindings), itertools.count())
-            if key not in self.cache:
+            skeleton = boundary.assembled(bounded(types.substituted(item.type, bindings)), itertools.count())
+            if (runner := self.cache.pop(key, None)) is None:
                 inputs = itertools.count()
                 nests = [boundary.assembled(types.substituted(each.type, bindings), inputs) for each in item.parameters]
                 pair = functools.partial(
                     donated_outputs, arguments=nests, results=skeleton, numbers=set(numbers), donated=donated
                 )
                 compile = functools.partial(compiled, item, bindings, self.options.float64)
-                self.cache[key] = runners.make(item.name, compile, device, self.options, numbers, pair)
-            self.cache.move_to_end(key)
-            runner = self.cache[key]
+                runner = runners.make(item.name, compile, device, self.options, numbers, pair)
+            self.cache[key] = runner
             if len(self.cache) > MOST_SPECIALIZATIONS or len(self.routes) > 4 * MOST_SPECIALIZATIONS:
                 self.routes = {}  # each is soon found again
             if len(self.cache) > MOST_SPECIALIZATIONS:

@@ -59,7 +59,7 @@ class Item:
     steps: list[Step] = field(default_factory=list)
     result: int = -1
     uses: list[Use] = field(default_factory=list)
-    operations: int = 0  # at least, when inlined
+    inlined_steps: int = 0  # at least
     depth: int = 0  # of calls and loops
 
     @property

@@ -63,7 +63,7 @@ def too_deep(span: Span) -> Problem:
 
 
 def too_many_operations() -> TooLarge:
-    message = f"this takes over {limits.OPERATIONS:,} operations once it is inlined and unrolled"
+    message = f"this takes over {limits.OPERATIONS:,} operations, or {limits.STEPS:,} steps, once inlined and unrolled"
     return TooLarge(message, "Work on whole tensors, or move a loop to Python.")
 
 

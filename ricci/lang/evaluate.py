@@ -15,12 +15,13 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from ricci.errors import OutOfRange, RicciError
+from ricci.lang import sums
 from ricci.lang.diagnostics import excerpt
 from ricci.lang.ssa import Node, Program
 
 HELD_AS = {"f64": np.float64, "f32": np.float32, "bf16": np.float32, "i32": np.int32, "bool": np.bool_}
 _RENAMED = {"remainder": "fmod", "pow": "power", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
-_REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS = {"max": np.maximum, "min": np.minimum}
 _VIEWS = ("reshape", "transpose", "slice", "broadcast", "variable", "stop_grad")
 _MOST_FIXED = 1 << 14  # elements
 Kernel = Callable[..., Any]
@@ -127,9 +128,10 @@ def _scatter(node: Node) -> Kernel:
 
     def scatter(values: Any, indices: Any) -> Any:
         result, places = np.zeros(node.shape, values.dtype), rows(indices)
+        used, places = np.unique(places, return_inverse=True)
         if width > 1:
             places = (places[:, None] * width + np.arange(width)).ravel()
-        np.add.at(result.ravel(), places, values.ravel())  # which is fast only with one axis
+        result.reshape(-1, width)[used] = np.bincount(places, values.ravel()).reshape(-1, width)  # adds in float64
         return result
 
     return scatter
@@ -156,10 +158,12 @@ def _exact_kernel(node: Node) -> Kernel:
             return operator.itemgetter(window)
         case "concat":
             return lambda *parts: np.concatenate(parts, details[0])
+        case "reduce" if details[0] == "sum":
+            return functools.partial(sums.total, axes=details[1])
         case "reduce":
             return functools.partial(_REDUCTIONS[details[0]].reduce, axis=details[1], dtype=dtype, keepdims=True)
         case "matmul":
-            return np.matmul
+            return sums.masked_product if node.inputs[2:] else sums.product
     return {"gather": _gather, "scatter": _scatter}[node.primitive](node)
 
 

@@ -8,3 +8,4 @@ AXES = 16
 EXTENT = 2**31 - 1
 ELEMENTS = 2**40
 OPERATIONS = 200_000  # in one function, inlined, unrolled and differentiated
+STEPS = 2_000_000  # with all that computes nothing: turns of loops, calls, literals, reshapes and parts of structs

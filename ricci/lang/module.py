@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ricci._wording import describe, printable, suggestion
-from ricci.errors import ArgumentError, NameNotFound, SourceNotFound
+from ricci.errors import ArgumentError, NameNotFound, RicciError, SourceNotFound
 from ricci.lang import source
 from ricci.lang.checked import Item
 from ricci.lang.checker import program
@@ -19,9 +20,23 @@ if TYPE_CHECKING:
     from ricci.lang.calling import Caller
 
 _LOOKS_LIKE_CODE = re.compile(r"[\n{;]")
+_Self = TypeVar("_Self")
 
 
-class Function:
+class _Loaded:
+    """Nothing about it can change, so it is its own copy."""
+
+    def __copy__(self: _Self) -> _Self:
+        return self
+
+    def __deepcopy__(self: _Self, memo: object) -> _Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("A loaded program cannot be pickled. Send its path or its text, and load it there.")
+
+
+class Function(_Loaded):
     """A function of a program. It is specialized once for each set of shapes that it is called with.
 
     Arguments go by position or by name: arrays, numbers, dicts for structs, and lists or tuples. `dims={"H": 4}` gives
@@ -34,14 +49,17 @@ class Function:
         self._caller: Caller | None = None
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        if self._caller is None:
-            from ricci.lang.calling import Caller  # with NumPy, which checking alone does without
+        try:
+            if self._caller is None:
+                from ricci.lang.calling import Caller  # with NumPy, which checking alone does without
 
-            self._caller = Caller(self._item, self._options)
-        return self._caller.call(args, keywords)
-
-    def __reduce__(self) -> Any:
-        raise ArgumentError("A loaded program cannot be pickled. Send its path or its text, and load it there.")
+                self._caller = Caller(self._item, self._options)
+            return self._caller.call(args, keywords)
+        except ImportError:
+            if not sys.is_finalizing():
+                raise
+            message = f"{self.__name__} needs a module, and Python is too far into its exit to import one."
+            raise RicciError(f"{message} Call it earlier, as from an atexit handler.") from None
 
     def __repr__(self) -> str:
         return f"<ricci.lang.Function {self._item}>"
@@ -51,7 +69,7 @@ class _NoSuchName(NameNotFound, AttributeError):
     pass
 
 
-class Module:
+class Module(_Loaded):
     """The functions and constants of a program, its imports and the prelude, as attributes or by `module[name]`."""
 
     def __init__(self, name: str, items: Mapping[str, Item], options: Options) -> None:

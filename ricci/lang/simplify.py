@@ -22,6 +22,8 @@ class _Simplifier(Builder):
         self.known: dict[tuple[Any, ...], Node] = {}
 
     def add(self, primitive: str, inputs: Sequence[Node], dtype: str, shape: Shape, *details: Any) -> Node:
+        if primitive == "input":  # two may have the same name, as the keys "a.b" and "a", "b" do
+            return super().add(primitive, inputs, dtype, shape, *details)
         if simpler := self.rewritten(Node(primitive, tuple(inputs), details, dtype, shape, self.span)):
             return simpler
         key = primitive, *inputs, dtype, shape, repr(details)  # repr tells -0.0 from 0.0

@@ -29,15 +29,20 @@ def tree_of(type: Type, leaf: Leaf, path: str = "") -> Tree:
     """Calls `leaf(path, element, shape)` for each tensor of a type that has no generics left."""
     if isinstance(type, Tensor):
         return leaf(path, str(type.element), tuple(map(number, type.shape.dims)))
-    if count_parts(type) > limits.OPERATIONS:
-        raise too_many_operations()
-    if isinstance(type, List):
+    if isinstance(type := bounded(type), List):
         return tuple(tree_of(type.item, leaf, f"{path}[{index}]") for index in range(number(type.length)))
     return tuple(tree_of(part, leaf, path + label) for label, part in types.labelled_parts(type))
 
 
 def count_parts(type: Type) -> int:
     return 1 + sum(map(count_parts, type.parts)) * (number(type.length) if isinstance(type, List) else 1)
+
+
+def bounded(type: Type) -> Type:
+    """The same, if it has few enough parts to be taken apart. Each part counts as an operation."""
+    if count_parts(type) > limits.OPERATIONS:
+        raise too_many_operations()
+    return type
 
 
 def flattened(tree: Tree) -> Iterator[Any]:
@@ -56,8 +61,7 @@ def specialize(item: Item, bindings: Bindings, float64: bool) -> Program:
             arguments.append(tree_of(types.substituted(type, bindings), inliner.input, name))
         inliner.builder.span = item.definition.span
         result = inliner.run(item.steps, dict(enumerate(arguments)), item.result, dict(bindings))
-        if count_parts(types.substituted(item.type, bindings)) > limits.OPERATIONS:  # shared parts cost nothing so far
-            raise too_many_operations()
+        bounded(types.substituted(item.type, bindings))  # shared parts have cost nothing so far
         return Program(inliner.builder.nodes, list(flattened(result))).pruned()
     except TooLarge as error:
         raise error.at(inliner.builder.span) from None
@@ -72,7 +76,7 @@ def literal_value(item: Item) -> int | float:
 class _Inliner:
     def __init__(self, builder: Builder, float64: bool) -> None:
         self.builder, self.wide = builder, "f64" if float64 else "f32"
-        self.operations = self.gradients = 0
+        self.steps = self.gradients = 0
 
     def dtype(self, element: object) -> str:
         return self.wide if element == "f32" else str(element)
@@ -80,9 +84,9 @@ class _Inliner:
     def input(self, path: str, element: str, shape: Shape) -> Node:
         return self.builder.add("input", [], self.dtype(element), shape, path)
 
-    def spend(self, operations: int) -> None:
-        self.operations += operations
-        if self.operations > limits.OPERATIONS:
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > limits.STEPS:
             raise too_many_operations()
 
     def each(self, function: Callable[..., Any], *trees: Tree) -> Tree:

@@ -29,6 +29,8 @@ from ricci.lang.source import Span
 
 Shape = tuple[int, ...]
 TESTS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+# These compute nothing, and do not count as operations.
+_FREE = frozenset(("input", "constant", "reshape", "broadcast", "variable", "gradient", "stop_grad"))
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -83,9 +85,11 @@ class Builder:
     def __init__(self, span: Span) -> None:
         self.nodes: list[Node] = []
         self.span = span  # of whatever is added next
+        self.operations = 0
 
     def add(self, primitive: str, inputs: Sequence[Node], dtype: str, shape: Shape, *details: Any) -> Node:
-        if len(self.nodes) >= limits.OPERATIONS:
+        self.operations += primitive not in _FREE
+        if self.operations > limits.OPERATIONS or len(self.nodes) >= limits.STEPS:
             raise too_many_operations()
         if len(shape) > limits.AXES + 1 or math.prod(shape) > limits.ELEMENTS:
             most = f"Keep to {limits.AXES} axes and {limits.ELEMENTS:,} elements."

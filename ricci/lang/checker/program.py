@@ -52,7 +52,7 @@ class _Program:
         for item in self.in_order(items, lambda item: ((use.callee, use.span) for use in item.uses)):
             with self.reporting(item.definition.span):
                 self.pass_on_needs(item)
-                item.operations, item.depth = _cost(item.steps)
+                item.inlined_steps, item.depth = _cost(item.steps)
         self.stop_at_problems()
         return self.scopes[main]
 
@@ -243,18 +243,18 @@ def _as_argument(variable: Variable) -> types.Bound:
 
 
 def _cost(steps: list[Step]) -> tuple[int, int]:
-    """The least number of operations, and the depth of calls and loops."""
-    operations = depth = 0
+    """The least number of steps, and the depth of calls and loops."""
+    count = depth = 0
     for step in steps:
         inner = below = 0
         if step.kind == "call":
-            inner, below = step.details[0].callee.operations, step.details[0].callee.depth + 1
+            inner, below = step.details[0].callee.inlined_steps, step.details[0].callee.depth + 1
         elif step.kind == "for":
             each, below = _cost(step.details[0].steps)
             inner, below = (each + 1) * (step.details[0].count.constant or 1), below + 1
-        operations, depth = operations + inner + 1, max(depth, below)
-        if operations > limits.OPERATIONS:
+        count, depth = count + inner + 1, max(depth, below)
+        if count > limits.STEPS:
             raise too_many_operations().at(step.span)
         if depth > limits.NESTING:
             raise Problem(f"calls and loops are nested more than {limits.NESTING} deep here", step.span, "Use a `for`.")
-    return operations, depth
+    return count, depth

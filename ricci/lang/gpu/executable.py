@@ -2,36 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import ricci
 from ricci import dtypes
 from ricci._core.memory.output_pool import OutputPool, keep_if_captured, wait_for
 from ricci.lang.gpu import compiler, faults
+from ricci.lang.gpu.loading import Loader
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.plan import Kernel, Operand
+from ricci.lang.gpu.plan import Operand
 from ricci.lang.ssa import Node, Program
 
-_MOST_LOADERS = 16
 _BFLOAT16, _SWIZZLE_128, _PROMOTE_128 = 9, 3, 2  # in the driver's enums for tensor maps
-
-
-def _load(kernel: Kernel, device: ricci.Device) -> ricci.Launcher:
-    with device:
-        loaded = ricci.load(kernel.ptx).kernel(kernel.name, kernel.signature)
-        return loaded.configure(kernel.blocks, kernel.threads, shared=kernel.shared_bytes)
-
-
-def _start_loading(pool: ThreadPoolExecutor, kernel: Kernel, device: ricci.Device) -> Callable[[], ricci.Launcher]:
-    try:
-        return pool.submit(_load, kernel, device).result
-    except RuntimeError:  # no thread can start once the main one has ended
-        return functools.partial(_load, kernel, device)
 
 
 def _form(shape: tuple[int, ...], element: str, size: int) -> tuple[Any, ...]:
@@ -50,17 +34,12 @@ class Executable:
         donated_outputs: Mapping[int, int],
     ) -> None:
         self.device, self.donated_outputs = device, donated_outputs
-        # The driver compiles each kernel on a thread of its own, while the next is being written.
-        loading: list[Callable[[], ricci.Launcher]] = []
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_LOADERS)) as pool:
-            self.plan = plan = compiler.cached_plan(
-                program,
-                machine,
-                numbers,
-                donated_outputs,
-                lambda kernel: loading.append(_start_loading(pool, kernel, device)),
-            )
-        launchers = [finish() for finish in loading]
+        loader = Loader(device)
+        try:
+            self.plan = plan = compiler.cached_plan(program, machine, numbers, donated_outputs, loader.add)
+            launchers = loader.finish()
+        finally:
+            loader.cancel()
         reports = any(kind == "faults" for launch in plan.launches for kind, _ in launch.operands)
         self.sites = faults.Sites(name, program, bool(donated_outputs)) if reports else None
         self.waits = tuple(tuple(launch.waits) for launch in plan.launches) if plan.has_branches else None

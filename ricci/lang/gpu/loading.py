@@ -1,0 +1,69 @@
+"""Has the driver compile kernels on other threads, while the next ones are being written."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import threading
+
+import ricci
+from ricci.lang.gpu.plan import Kernel
+
+_MOST_THREADS = 16
+# A signal handler may have interrupted code that holds a lock which the threads need. They are not awaited for ever.
+_PATIENCE_SECONDS = 10
+
+
+class Loader:
+    """Its threads only save time: `finish` loads whatever they have not, and so raises any error itself.
+
+    A thread pool would refuse work once the main thread has ended, and has locks that a signal handler cannot take.
+    """
+
+    def __init__(self, device: ricci.Device) -> None:
+        self.device = device
+        self.kernels: list[Kernel] = []
+        self.launchers: dict[int, ricci.Launcher] = {}
+        self.waiting: collections.deque[int] = collections.deque()
+        self.threads: list[threading.Thread] = []
+
+    def add(self, kernel: Kernel) -> None:
+        self.kernels.append(kernel)
+        if self.device.is_reference:  # which loads with the GIL held
+            return
+        self.waiting.append(len(self.kernels) - 1)
+        self.threads = [thread for thread in self.threads if thread.is_alive()]
+        if len(self.threads) < min(os.cpu_count() or 1, _MOST_THREADS):
+            with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+                (thread := threading.Thread(target=self._work, name="ricci.lang loader")).start()
+                self.threads.append(thread)
+
+    def cancel(self) -> None:
+        self.waiting.clear()
+
+    def finish(self) -> list[ricci.Launcher]:
+        while (position := self._next()) is not None:
+            self._load(position)
+        for thread in self.threads:
+            thread.join(_PATIENCE_SECONDS)
+        return [self._load(position) for position in range(len(self.kernels))]
+
+    def _next(self) -> int | None:
+        try:
+            return self.waiting.popleft()
+        except IndexError:
+            return None
+
+    def _work(self) -> None:
+        with contextlib.suppress(Exception):
+            while (position := self._next()) is not None:
+                self._load(position)
+
+    def _load(self, position: int) -> ricci.Launcher:
+        if position not in self.launchers:
+            kernel = self.kernels[position]
+            with self.device:
+                loaded = ricci.load(kernel.ptx).kernel(kernel.name, kernel.signature)
+                self.launchers[position] = loaded.configure(kernel.blocks, kernel.threads, shared=kernel.shared_bytes)
+        return self.launchers[position]
