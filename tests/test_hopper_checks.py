@@ -66,7 +66,7 @@ SHARED = ".shared .align 1024 .b8 s[1024];\n"
 OTHER = "mov.u32 %r1, %cluster_ctarank; xor.b32 %r1, %r1, 1; mov.u32 %r2, s; mapa.shared::cluster.u32 %r3, %r2, %r1;"
 SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 PRODUCT = "wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16 {%r4, %r5}, %d1, %d1, 0, 1, 1, 0, 0;"
-DESCRIBE = "mov.u64 %d1, s; shr.u64 %d1, %d1, 4;"
+DESCRIBE = "mov.u64 %d1, s; bfe.u64 %d1, %d1, 4, 14;"
 TILE = "wmma.load.c.sync.aligned.row.m16n16k16.f16 {%r4, %r5, %r6, %r7}"
 MISUSES = {
     "a rank too large": (

@@ -148,6 +148,30 @@ def test_a_rebound_map_reads_the_new_array(device):
     assert not tiles.move("tile", tensor_map, (0, 0), 128)[:128].any()
 
 
+@pytest.mark.parametrize("steps", [(0,), (4,), (0, 8), (8, 0), (0, 0), (4, 4), (8, 16)])
+def test_rows_may_repeat_or_overlap(device, steps):
+    flat = np.arange(1, 257, dtype="int32")
+    array, shape, strides = ricci.array(flat), (*[3] * len(steps), 8), (*(4 * each for each in steps), 4)
+    expected = np.lib.stride_tricks.as_strided(flat, shape, strides)
+    if device.is_reference:
+        view = np.lib.stride_tricks.as_strided(np.asarray(array), shape, strides, writeable=False)
+    else:
+        view = InterfaceArray(array, shape=shape, strides=strides)
+    raw = ricci.create_tensor_map(
+        3, len(shape), array.ptr, shape[::-1], strides[-2::-1], shape[::-1], [1] * len(shape), 0, 0, 0, 0
+    )
+    for tensor_map in (ricci.TensorMap(view, shape), raw):
+        got = tiles.move("tile", tensor_map, [0] * len(shape), expected.nbytes)
+        assert (got == tiles.in_shared(expected.copy())).all()
+
+
+def test_an_expanded_torch_tensor_has_a_map(device, torch):
+    row = torch.arange(8, dtype=torch.int32)
+    view = row.to("cpu" if device.is_reference else f"cuda:{device.index}").expand(2, 1, 4, 8)
+    got = tiles.move("tile", ricci.TensorMap(view, (2, 1, 4, 8)), [0] * 4, 256)
+    assert (got == tiles.in_shared(row.repeat(2, 1, 4, 1).numpy())).all()
+
+
 def test_torch_views_with_their_outer_axes_swapped(device, torch):
     tensor = torch.arange(3 * 5 * 16, dtype=torch.float32).reshape(3, 5, 16)
     view = (tensor if device.is_reference else tensor.cuda()).transpose(0, 1)[1:, :, 4:12]

@@ -97,8 +97,6 @@ def test_an_older_gpu_gets_a_plain_message():
         ((8, 10), None, (4, 4), {}, r"stride of axis 0 is 40 bytes.* multiple of 16.* row to 48 bytes \(12 elements\)"),
         ((2, 8, 8), (66, 8, 1), (1, 4, 4), {}, "stride of axis 0 is 264 bytes.* Pad it to 272"),
         ((8, 8), (1, 8), (4, 4), {}, "stride of axis 1 is 32 bytes, but the last axis must be dense"),
-        ((8, 8), (0, 1), (4, 4), {}, "stride of axis 0 is 0 bytes, but must cover the 32 bytes"),
-        ((4, 8, 8), (16, 8, 1), (1, 4, 4), {}, "stride of axis 0 is 64 bytes, but must cover the 256 bytes"),
         ((2, 8), (2**38, 1), (1, 4), {}, "stride of axis 0 .* below 2.40"),
         ((2, 8), (-8, 1), (1, 4), {}, "stride of axis 0 is -32 bytes"),
         ((0, 8), None, (1, 4), {}, "extent of axis 0 is 0"),
@@ -174,7 +172,6 @@ RAW |= {"box_dim": [128, 2], "element_strides": [1, 1], "interleave": 0, "swizzl
         ({"global_dim": [128] * 1000}, "global_dim has 1,000 entries, but needs 2"),
         ({"global_stride": [4, 512]}, "needs 1. Give one for each axis but the innermost"),
         ({"global_stride": [520]}, r"global_stride\[0\] is 520 bytes"),
-        ({"global_stride": [256]}, "must cover the 512 bytes"),
         ({"box_dim": [128, 300]}, r"box_dim\[1\] is 300"),
         ({"data_type": 13, "global_dim": [127, 4]}, "multiple of 2"),
         ({"data_type": 14, "global_dim": [130, 4]}, "multiple of 128. Pad it to 256"),
@@ -278,7 +275,7 @@ def random_layout(chooser, address):
     extents = [mostly(chooser.choice([2, 5, 64, 256]), 2**31, 2**32, 2**32 + 1) for _ in range(rank)]
     strides, covered = [], extents[0] * size
     for extent in extents[1:]:
-        strides.append(mostly(-(-covered // 32) * 32, covered + 8, covered + 16))
+        strides.append(mostly(-(-covered // 32) * 32, covered + 8, covered + 16, 0, 32))
         covered = min(strides[-1] * extent, 2**41)
     inner = mostly(chooser.choice([16, 32, 16 << swizzle]) // size, 0, 1, 4, 12, 256, 257)
     box = [inner, *(mostly(chooser.choice([1, 2, 3, chooser.randint(1, 256)]), 0, 257) for _ in range(rank - 1))]
@@ -347,8 +344,8 @@ def test_ricci_and_the_driver_agree_on_a_seeded_sweep():
         try:
             ours = np.frombuffer(bytes(through_ricci(arguments, window, backing)), "uint8").copy()
         except ricci.ArgumentError as error:
-            # The driver lets two broken rules of its own header through. No real array has the third's shape.
-            allowed = ("needs the swizzle of 32 bytes", "must cover the", "impossible shape")
+            # The driver lets a broken rule of its own header through. No real array has the other's shape.
+            allowed = ("needs the swizzle of 32 bytes", "impossible shape")
             assert theirs is None or any(each in str(error) for each in allowed), (case, error)
             outcomes["refused"] += 1
         else:

@@ -23,6 +23,7 @@ _WITHOUT_CONTENTS = (0, _NO_BITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015
 _SYMBOL_IS_KERNEL = 0x10
 _VARIABLE_SECTIONS = {".nv.global": False, ".nv.global.init": False, ".nv.constant3": True}  # whether it is constant
 _MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 0x45
+_BLOCKS_ARE_CLUSTERS = 0x5B
 _MEMBER_PTX, _MEMBER_CUBIN = 1, 2
 _MOST_REREADINGS = 8
 _COMPRESSED = 0x1000 | 0x2000 | 0x4000 | 0x8000
@@ -118,7 +119,9 @@ def _read_elf(data: bytes) -> _Elf:
     names_index = section(0).link if names_index == 0xFFFF else names_index
     reader = _Reader(data)
     contents = [reader.contents(each) for each in sections]
-    if names_index >= len(sections) or any(each.link >= len(sections) for each in sections):
+    if names_index >= len(sections) or any(
+        each.link >= len(sections) for each in sections if each.type == _SYMBOL_TABLE
+    ):
         raise _damaged("a section refers to one that is not there")
     names = [reader.name(contents[names_index], each.name) for each in sections]
     return _Elf(reader, sections, contents, names, (flags >> 8 if abi >= 8 else flags) & 0xFF)
@@ -154,6 +157,8 @@ def _variables(member: Image) -> Iterator[variables.Variable]:
 
 
 def _kernels(reader: _Reader, sections: list[_Section], contents: list[bytes]) -> Iterator[str]:
+    # Up to CUDA 12.2, a relocation section's link to the symbol table is wrong, so that link is not followed.
+    symbol_count = max((each.size // 24 for each in sections if each.type == _SYMBOL_TABLE), default=0)
     for section, body in zip(sections, contents, strict=True):
         if section.type == _SYMBOL_TABLE:
             for offset in range(0, len(body), 24):
@@ -166,13 +171,14 @@ def _kernels(reader: _Reader, sections: list[_Section], contents: list[bytes]) -
         elif section.type in (_RELOCATIONS, _SHORT_RELOCATIONS):
             for offset in range(0, len(body), 24 if section.type == _RELOCATIONS else 16):
                 (symbol,) = _unpack("<12xI", body, offset, "a relocation")
-                if 24 * symbol >= len(contents[section.link]) or section.info >= len(sections):
+                if symbol >= symbol_count or section.info >= len(sections):
                     raise _damaged("a relocation refers to something that is not there")
 
 
 def _entry(name: str, info: bytes) -> Entry:
     sizes: dict[int, int] = {}
     threads: dict[int, Dims] = {}
+    counts_clusters = False
     offset = 0
     while offset < len(info):
         form, attribute, length = _unpack("<BBH", info, offset, "a kernel attribute")
@@ -183,11 +189,13 @@ def _entry(name: str, info: bytes) -> Entry:
             sizes[position] = packed >> 18 if attribute == _PARAMETER else packed & 0xFFFF
         elif attribute in (_MAX_THREADS, _REQUIRED_BLOCK):
             threads[attribute] = _unpack("<III", value, 0, "a block size")
+        elif attribute == _BLOCKS_ARE_CLUSTERS:
+            counts_clusters = True
     if sorted(sizes) != list(range(len(sizes))):
         raise _damaged(f"the parameters of {name} have gaps")
     parameters = tuple(Parameter(sizes[position]) for position in range(len(sizes)))
     limit = math.prod(threads[_MAX_THREADS]) if _MAX_THREADS in threads else None
-    return Entry(name, parameters, threads.get(_REQUIRED_BLOCK), limit)
+    return Entry(name, parameters, threads.get(_REQUIRED_BLOCK), limit, counts_clusters)
 
 
 def read_fatbin(data: bytes) -> Image:
@@ -242,5 +250,5 @@ def _common_entries(members: list[Image]) -> dict[str, Entry] | None:
                     "CUDA_ERROR_INVALID_IMAGE",
                 )
             if (first.required_block, first.max_threads) != (entry.required_block, entry.max_threads):
-                entries[name] = Entry(name, first.parameters)
+                entries[name] = Entry(name, first.parameters, grid_counts_clusters=first.grid_counts_clusters)
     return entries

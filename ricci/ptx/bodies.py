@@ -11,7 +11,7 @@ from ricci.errors import PtxError
 from ricci.ptx import text as texts
 from ricci.ptx.limits import MAX_NESTING, MAX_NUMBERED_NAMES
 from ricci.ptx.operands import read_initializer, read_operands
-from ricci.ptx.parser import NAME, NUMBER, integer, scalar_bytes
+from ricci.ptx.parser import FUNCTION_ATTRIBUTE, LINE_DIRECTIVE, NAME, NUMBER, integer, scalar_bytes
 from ricci.ptx.syntax import Function, Instruction, Label, Location, Malformed, Name, Scope, Variable, Vector
 
 _LINKAGE = r"(?:\.(?:visible|extern|weak|common)\b\s*)*"
@@ -20,13 +20,14 @@ _STATEMENT = re.compile(
     | (?P<label>{NAME})\s*:(?!:)(?:\s*\.(?P<list>branchtargets|calltargets|callprototype)\b(?P<targets>[^;]*);)?
     | (?:@\s*(?P<negated>!?)\s*(?P<guard>{NAME})\s+)?
         (?P<opcode>[a-z]\w*(?:[ \t]*\.[a-zA-Z\d][\w:]*)*)(?![\w.:])(?P<operands>[^;]*);
-    | \.loc\s+(?P<loc>\d+\s+\d+\s+\d+)(?:\s*,\s*function_name[^,]*,\s*inlined_at\s+(?P<inlined>\d+\s+\d+\s+\d+))?
-    | \.file\s+(?P<file>\d{{1,9}})\s*""(?:\s*,\s*\d+)*
+    | {LINE_DIRECTIVE}
     | \.address_size\s+(?P<address_size>\d+)
     | (?P<ignored>\.version\s+[\d.]+ | \.target\s+\w+(?:\s*,\s*\w+)* | \.section\b[^{{}}]*\{{[^}}]*\}}
-        | \.pragma\b[^;]*; | (?:@@DWARF|\#\s*line\b|\#\s*\d)[^\n]* | ;)
+        | \.(?:nv_intermediate_source|metadata)_section\s*\{{(?:[^{{}}]*\{{[^{{}}]*\}})*[^{{}}]*\}}
+        | \.pragma\b[^;]*; | ;)
     | \.alias\s+(?P<alias>{NAME})\s*,\s*(?P<aliased>{NAME})\s*;
-    | {_LINKAGE}\.(?P<kind>entry|func)\b\s*(?:\((?P<results>[^()]*)\)\s*)?(?P<function>{NAME})(?![\w$])
+    | {_LINKAGE}\.(?P<kind>entry|func)\b\s*{FUNCTION_ATTRIBUTE}
+        (?:\((?P<results>[^()]*)\)\s*)?(?P<function>{NAME})(?![\w$])
         (?:\s*\((?P<parameters>[^()]*)\))?(?P<directives>(?:[^{{;()]|(?<="");)*)(?P<opener>[{{;])
     | (?P<declaration>\.[^;]*);""",
     re.VERBOSE,
@@ -39,7 +40,6 @@ _DIRECTIVE = re.compile(rf"\.(\w+)\s*((?:{NUMBER}\s*,?\s*)*)")
 _SPACES = ("reg", "param", "global", "const", "shared", "local", "tex")
 _FAMILY = re.compile(r"<\s*(\d{1,9})\s*>")
 _WORDS_BEFORE_FAMILY = re.compile(rf"\.({'|'.join(_SPACES)}|branchtargets)\b")
-_FILE_NAME = re.compile(r'\.file\s+(\d{1,9})\s*"([^"\n]*)"')
 
 
 class Unit:
@@ -50,11 +50,16 @@ class Unit:
         self.address_size = 64
         self.variables: dict[str, Variable] = {}
         self.functions: dict[str, Function] = {}
-        self.files = {int(number): name for number, name in _FILE_NAME.findall(text)}
+        self._files: dict[int, str] | None = None
         self._code = texts.without_comments(text)
         self._bodies: dict[Function, Scope] = {}
         self._check_families()
         self._read_declarations()
+
+    def files(self) -> dict[int, str]:
+        if self._files is None:
+            self._files = texts.source_files(self.text)
+        return self._files
 
     def error(self, line: int, message: object) -> PtxError:
         return texts.error_on_line(self.text, line, str(message))
@@ -109,7 +114,7 @@ class Unit:
                     self.address_size = 32 if match["address_size"] == "32" else 64
                 elif match["alias"]:
                     aliases[match["alias"]] = match["aliased"]
-                elif not (match["ignored"] or match["file"] or match["loc"]):
+                elif not (match["ignored"] or match["unused"] or match["loc"]):
                     raise Malformed("this belongs inside a function.")
             except Malformed as error:
                 raise self.error(line, error) from None
@@ -147,7 +152,7 @@ class Unit:
                     statements.append(scopes[-1])
                 elif match["brace"] and len(scopes) > 1:
                     scopes.pop()
-                elif not (match["ignored"] or match["file"]):
+                elif not (match["ignored"] or match["unused"]):
                     raise Malformed("this cannot stand inside a function.")
             except Malformed as error:
                 raise self.error(line, error) from None

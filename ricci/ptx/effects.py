@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 from ricci.ptx import binary, variables
 from ricci.ptx.image import Image
-from ricci.ptx.parser import NAME
+from ricci.ptx.parser import FUNCTION_ATTRIBUTE, LINE_DIRECTIVE, NAME
 from ricci.ptx.text import without_comments
 from ricci.ptx.variables import WORD
 
 _FUNCTION = re.compile(
-    rf"\.(?:entry|func)\b\s*(?:\(([^()]*)\)\s*)?({NAME})\s*(?:\(([^()]*)\))?(?:[^{{;()]|(?<=\"\");)*([{{;])"
+    rf"\.(?:entry|func)\b\s*{FUNCTION_ATTRIBUTE}(?:\(([^()]*)\)\s*)?({NAME})\s*"
+    r"(?:\(([^()]*)\))?(?:[^{;()]|(?<=\"\");)*([{;])"
 )
-_LINE_DIRECTIVE = re.compile(r"\.(?:loc|file)\s[^\n]*")
+_LINE_DIRECTIVE = re.compile(rf"(?=[.@#])(?:{LINE_DIRECTIVE})", re.VERBOSE)
 # Braces and labels, a guard, the opcode or directive, and the operands.
 _STATEMENT = re.compile(
     rf"((?:[\s{{}}]+|{NAME}\s*:(?!:))*)(@\s*!?\s*{NAME}\s+)?([\w:]*(?:\s*\.[\w:]+)*)(.*)", re.DOTALL
@@ -157,7 +158,7 @@ class _Body:
 
     def read(self) -> None:
         start, end = self.function.body or (0, 0)
-        for text in _LINE_DIRECTIVE.sub("", self.flow.code[start:end]).split(";"):
+        for text in _LINE_DIRECTIVE.sub(" ", self.flow.code[start:end]).split(";"):
             before, guard, opcode, operands = _STATEMENT.match(text).groups("")  # type: ignore[union-attr]
             for mark in before.strip():
                 if mark == "{":

@@ -29,6 +29,7 @@ class Entry:
     parameters: tuple[Parameter, ...]
     required_block: Dims | None = None
     max_threads: int | None = None
+    grid_counts_clusters: bool = False  # .blocksareclusters, from __block_size__
 
 
 @dataclass(frozen=True)

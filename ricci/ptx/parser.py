@@ -13,6 +13,13 @@ from ricci.ptx.text import error_at, normalize, without_comments
 
 NAME = r"[A-Za-z_$%][\w$]*"
 NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|\d{1,19})U?"
+# The directives that end without a semicolon and may stand between instructions, as a verbose pattern.
+LINE_DIRECTIVE = rf"""\.loc\s+(?P<loc>\d+\s+\d+\s+\d+)
+        (?:\s*,\s*function_name[^,;]*,\s*inlined_at\s+(?P<inlined>\d+\s+\d+\s+\d+))?
+    | (?P<unused>\.loc_intermediate\s+\d+\s+\d+\s+\d+
+        | \.file\s+\d{{1,9}}\s*""(?:\s*,\s*{NUMBER})*
+        | (?:@@DWARF|\#\s*line\b|\#\s*\d)[^\n]*)"""
+FUNCTION_ATTRIBUTE = r"(?:\.attribute\s*\((?:[^()]|\([^()]*\))*\)\s*)?"
 
 _VERSION = re.compile(r"\s*\.version\s+(\d{1,3})\.(\d{1,3})\b")
 _TARGET = re.compile(r"\.target\s+(?:\w+\s*,\s*)*?((?:sm|compute)_\w+)")
@@ -85,7 +92,7 @@ def _entry(code: str, match: re.Match[str]) -> Entry:
         offset += len(declaration) + 1
     threads = {directive: _dims(numbers) for directive, numbers in _THREADS.findall(match[3])}
     limit = math.prod(threads["maxntid"]) if "maxntid" in threads else None
-    return Entry(match[1], tuple(parameters), threads.get("reqntid"), limit)
+    return Entry(match[1], tuple(parameters), threads.get("reqntid"), limit, ".blocksareclusters" in match[3])
 
 
 def _dims(numbers: str) -> Dims:

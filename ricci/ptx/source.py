@@ -46,6 +46,13 @@ def is_file(candidate: str) -> bool:
     return len(candidate) < 4096 and os.path.isfile(candidate)
 
 
+def _directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "a directory that has been deleted"
+
+
 def read_file(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
@@ -59,7 +66,7 @@ def read_file(path: str) -> bytes:
         raise
     except FileNotFoundError:
         raise SourceNotFound(
-            f"There is no file {path!r} (looking from {os.getcwd()}). Pass an existing path, or the code itself."
+            f"There is no file {path!r} (looking from {_directory()}). Pass an existing path, or the code itself."
         ) from None
     except (OSError, ValueError) as error:
         raise ArgumentError(f"Cannot read {path[:200]!r}: {error}. Pass a readable file.") from None

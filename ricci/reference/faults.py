@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 from array import array
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -219,13 +220,22 @@ def _wait(run: Run, thread: int, step: Step) -> str:
 
 def _place(run: Run, step: Step) -> str:
     def source(location: Location) -> str:
-        return f"{run.statics.unit.files.get(location.file, f'file {location.file}')}:{location.line}"
+        name = _file_name(run.statics.unit.files().get(location.file, f"file {location.file}"))
+        return f"{name}:{location.line}" if location.line else name  # line 0 is code that belongs to no one line
 
     location = step.origin.location
     if location is None:
         return f"PTX line {step.origin.line}"
     inlined = f", inlined at {source(location.inlined_at)}" if location.inlined_at else ""
     return f"PTX line {step.origin.line} ({source(location)}{inlined})"
+
+
+def _file_name(path: str) -> str:
+    """The compiler puts its directory before the name of a source that was only ever in memory."""
+    name = os.path.basename(path)
+    if not os.path.exists(path) and name.startswith("<") and name.endswith(">"):
+        return name
+    return path if path.isprintable() else repr(path)
 
 
 def _thread_index(run: Run, thread: int) -> tuple[int, int, int]:

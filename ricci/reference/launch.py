@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import os
 import threading
 import time
@@ -64,6 +65,9 @@ if hasattr(os, "register_at_fork"):
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     _refuse_unsupported(kernel)
+    if kernel.grid_counts_clusters and shape.cluster:
+        x, y, z = map(operator.mul, shape.grid, shape.cluster)
+        shape = shape._replace(grid=(x, y, z))
     run = Run(kernel, shape, arguments, next(lent.turns, []))
     try:
         with _turn:

@@ -28,6 +28,10 @@ class Kernel:
         directives = program.kernel.directives
         x, y, z, *_ = (*directives.get("reqnctapercluster", (0,)), 1, 1, 1)
         self.required_cluster: Dims | None = (min(x, 1024), min(y, 1024) or 1, min(z, 1024) or 1) if x else None
+        self.grid_counts_clusters = "blocksareclusters" in directives
+        if self.grid_counts_clusters and not (self.required_cluster and "reqntid" in directives):
+            message = ".blocksareclusters needs .reqntid and .reqnctapercluster. Add them."
+            raise statics.unit.error(program.kernel.line, message)
         self.attributes = {
             _MAX_THREADS: min(math.prod(directives.get("maxntid", (1024,))), 1024),
             _SHARED_BYTES: program.static_shared_bytes,
@@ -59,7 +63,7 @@ class Library:
         if function is None or not function.is_kernel or not function.body:
             return None
         if name not in self.kernels:
-            self.kernels[name] = Kernel(self.statics, Builder(self.statics, function).build())
+            self.kernels.setdefault(name, Kernel(self.statics, Builder(self.statics, function).build()))
         return self.kernels[name]
 
     def variable(self, name: str) -> Extent | None:

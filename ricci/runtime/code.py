@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import threading
 import weakref
 from typing import Any
 
 from ricci._core.device.device import Device, device, devices
 from ricci._core.launch.launcher import KernelBase
 from ricci._core.launch.library import Function, Library
+from ricci._core.launch.shape import note_grid_counts_clusters
 from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
+from ricci._locks import new_lock
 from ricci.errors import ArgumentError, CudaError, PtxError
 from ricci.ptx import fit, isa
 from ricci.ptx.effects import Analysis
@@ -28,13 +28,21 @@ class Code:
         self.kernels: weakref.WeakSet[KernelBase] = weakref.WeakSet()
         self._libraries: dict[Driver, Library] = {}
         self.orders_variables = True  # False for kernels that are written to share them across streams
-        self._lock = threading.RLock()
+        self._analysis: Analysis | None = None
+        self._lock = new_lock()
         library = self.library(self._first_suitable_device())
         self.entries = image.entries if image.entries is not None else self._ask_for_entries(library)
 
-    @functools.cached_property
+    @property
     def analysis(self) -> Analysis:
-        return Analysis(self.image)
+        # Not a `cached_property`, whose one lock a fork can leave held before Python 3.12.
+        if self._analysis is None:
+            self._analysis = Analysis(self.image)
+        return self._analysis
+
+    @analysis.setter
+    def analysis(self, analysis: Analysis) -> None:
+        self._analysis = analysis
 
     def library(self, on: Device) -> Library:
         # Loading twice would give the module two copies of its variables.
@@ -43,7 +51,8 @@ class Code:
             if error := self._misfit(on):
                 raise error
             if on._driver not in self._libraries:
-                self._libraries[on._driver] = self._load(on._driver)
+                # A signal handler may have loaded it meanwhile, and used that copy's variables.
+                self._libraries.setdefault(on._driver, self._load(on._driver))
             return self._libraries[on._driver]
 
     def function(self, on: Device, name: str) -> Function:
@@ -51,7 +60,10 @@ class Code:
             reads = writes = False
             if self.orders_variables and self.analysis.has_variables:
                 _, reads, writes = self.analysis.of(name)
-            return self._library_in_use(on).function(on, name, reads, writes)
+            function = self._library_in_use(on).function(on, name, reads, writes)
+            if name in self.entries and self.entries[name].grid_counts_clusters:
+                note_grid_counts_clusters(function)
+            return function
 
     def variable(self, on: Device, name: str) -> Allocation | None:
         with self._lock:

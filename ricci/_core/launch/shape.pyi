@@ -1,1 +1,3 @@
-"""Offers only C functions, which the .pxd declares."""
+from ricci._core.launch.library import Function
+
+def note_grid_counts_clusters(function: Function) -> None: ...

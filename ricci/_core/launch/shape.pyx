@@ -26,6 +26,17 @@ cdef long long[3] GRID_LIMITS = [2**31 - 1, 65535, 65535]
 cdef long long[3] BLOCK_LIMITS = [1024, 1024, 64]
 cdef long long[3] CLUSTER_LIMITS = [1024, 1024, 1024]
 
+cdef set keys_counting_clusters = set()
+
+
+def note_grid_counts_clusters(Function function not None):
+    """For a kernel with `.blocksareclusters`, whose grid the driver multiplies by its cluster. No attribute tells."""
+    keys_counting_clusters.add(function.key)
+
+
+cdef inline bint counts_clusters(Function function) except -1:
+    return function.cluster[0] and function.key in keys_counting_clusters
+
 
 cdef inline long long clamped(object value) except? -1:
     cdef int overflow = 0
@@ -133,6 +144,22 @@ cdef int check_grid_divides(Shape* shape, unsigned* cluster, str name) except -1
     return 0
 
 
+cdef int check_grid_of_clusters(Shape* shape, unsigned* cluster, str name) except -1:
+    cdef int axis
+    if shape.cluster[0]:
+        raise ArgumentError(
+            f"{name} has its clusters compiled in, and its grid counts them (.blocksareclusters). Leave cluster= out."
+        )
+    for axis in range(3):
+        if shape.grid[axis] > GRID_LIMITS[axis] // cluster[axis]:
+            raise ArgumentError(
+                f"{name}: grid {'xyz'[axis]} is {shape.grid[axis]:,}, but it counts clusters of {cluster[axis]} "
+                f"blocks (.blocksareclusters), so the limit is {GRID_LIMITS[axis] // cluster[axis]:,}. "
+                "Use a smaller grid."
+            )
+    return 0
+
+
 cdef int check_on_device(Shape* shape, Function function, str name) except -1:
     """The checks and opt-ins that need the compiled kernel."""
     cdef unsigned threads = volume(shape.block)
@@ -167,13 +194,18 @@ cdef int check_cluster(Shape* shape, Function function, str name) except -1:
         raise ArgumentError(
             f"{name} requires the cluster {as_tuple(cluster)}, but got {as_tuple(shape.cluster)}. Leave it out."
         )
-    check_grid_divides(shape, cluster, name)
+    if counts_clusters(function):
+        check_grid_of_clusters(shape, cluster, name)
+    else:
+        check_grid_divides(shape, cluster, name)
     # What fits depends on what each block takes.
     cdef unsigned* known = function.cluster_known_to_fit
     if volume(cluster) <= known[0] and volume(shape.block) <= known[1] and shape.shared <= known[2]:
         return 0
     fill_config(shape, NULL, &config, attributes)
     config.numAttrs = 0
+    if counts_clusters(function):  # a grid that is valid whichever way this query counts it
+        config.gridDimX, config.gridDimY, config.gridDimZ = cluster[0], cluster[1], cluster[2]
     doing = f"Checking the cluster of {name}"
     with Active(device):
         if volume(cluster) > PORTABLE_CLUSTER:
@@ -198,6 +230,8 @@ cdef int check_cooperative(Shape* shape, Function function, str name) except -1:
     if not device.attribute("cooperative_launch"):
         raise ArgumentError(f"{name}: {device} has no cooperative launches. Split the kernel at its grid barrier.")
     blocks = <unsigned long long>shape.grid[0] * shape.grid[1] * shape.grid[2]
+    if counts_clusters(function):
+        blocks *= volume(function.cluster)
     each = function.resident_blocks(volume(shape.block), shape.shared)
     if blocks > <unsigned long long>each * device.sm_count:
         raise ArgumentError(

@@ -59,22 +59,9 @@ cdef int check_address(TensorLayout* layout) except -1:
     return 0
 
 
-cdef inline int64_t reach(TensorLayout* layout, int axis) noexcept:
-    """The bytes that an axis covers, up to 2^62."""
-    if axis == 0:
-        return (layout.extents[0] * BITS[layout.data_type] + 7) >> 3
-    return <int64_t>min(<double>layout.strides[axis] * layout.extents[axis], 2.0 ** 62)
-
-
-cdef inline bint is_within(TensorLayout* layout, int inner, int outer) noexcept:
-    if inner == 0 or layout.extents[inner] == 1:
-        return inner == 0
-    return layout.strides[inner] < layout.strides[outer] + (inner < outer)
-
-
 cdef inline int check_array(TensorLayout* layout) except -1:
+    """cuda.h says that a stride covers the axis within it, but the driver and the copy engine take any, and 0."""
     cdef int axis
-    cdef bint in_order = True
     for axis in range(layout.rank):
         if not 1 <= layout.extents[axis] <= 1LL << 32:
             refuse(layout, "extent", axis)
@@ -82,17 +69,6 @@ cdef inline int check_array(TensorLayout* layout) except -1:
             refuse(layout, "stride", axis)
         if axis and layout.strides[axis] & (alignment(layout) - 1):
             refuse(layout, "stride alignment", axis, alignment(layout))
-        in_order &= not axis or layout.strides[axis] >= reach(layout, axis - 1)
-    return 0 if in_order else check_overlap(layout)
-
-
-cdef int check_overlap(TensorLayout* layout) except -1:
-    """Each stride covers the axes within it. Outer axes may come in any order, as after a transpose."""
-    cdef int axis, other
-    for axis in range(1, layout.rank):
-        for other in range(layout.rank if layout.extents[axis] > 1 else 0):
-            if is_within(layout, other, axis) and layout.strides[axis] < reach(layout, other):
-                refuse(layout, "overlap", axis, reach(layout, other))
     return 0
 
 

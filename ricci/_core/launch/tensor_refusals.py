@@ -59,8 +59,6 @@ def _about_the_array(rule: str, layout: dict[str, Any], axis: int, limit: int, b
         "packed extent": f"{extent}, but this packed type needs a multiple of {limit}. "
         f"Pad it to {_rounded_up(layout['extents'][axis], limit or 1):,}.",
         "stride": f"{stride}, but must be from 0 to below 2^40. Pass a contiguous copy.",
-        "overlap": f"{stride}, but must cover the {limit:,} bytes of the axis within it. "
-        "Pass a contiguous copy of a broadcast or overlapping view.",
     }.get(rule)
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # The rest of the ISA, as opposed to words that are not PTX at all.
 UNIMPLEMENTED = frozenset(
     "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem "  # noqa: SIM905
-    "tcgen05 clusterlaunchcontrol fabric "
+    "tcgen05 clusterlaunchcontrol fabric spcompress spdecompress "
     "vadd vsub vabsdiff vmin vmax vshl vshr vmad vset".split()
 )
 _LIKE_A_TYPE = re.compile(r"(?!b1024$)[bsuf]\d+")

@@ -6,7 +6,7 @@ from array import array
 from dataclasses import dataclass
 
 import ricci.reference.instructions  # noqa: F401  (registers the rules)
-from ricci.ptx.syntax import Function, Malformed, Variable
+from ricci.ptx.syntax import Function, Instruction, Malformed, Variable
 from ricci.reference import _engine, hardware
 from ricci.reference.decoder import accumulators, calls, ordering, specials
 from ricci.reference.decoder.forms import Unsupported
@@ -57,6 +57,7 @@ class Builder:
         self._parameters: list[Extent] = []
         self._shared: list[Extent] = []
         self._static_shared_bytes = 0
+        self._prologue: list[Step] = []
 
     def routine(self, function: Function) -> Routine:
         if function not in self._routines:
@@ -72,8 +73,17 @@ class Builder:
             else:
                 extent = self._extent(variable)
                 space, base = extent.space, self.pool.constant(extent.start)
+            if space == Space.SHARED:
+                base = self._in_own_block(base)
             self._placed[variable] = Placed(variable, space, base, 0)
         return self._placed[variable]
+
+    def _in_own_block(self, offset: Slot) -> Slot:
+        """A shared address names its block, so each thread works it out once, as the kernel starts."""
+        (address,) = self.pool.registers(1)
+        origin = Instruction(self.kernel.name, (), None, self.kernel.line, None)
+        self._prologue.append(Step("in_own_block", (address, offset), (), origin))
+        return address
 
     def _extent(self, variable: Variable) -> Extent:
         if variable.space in ("global", "const", "tex"):
@@ -104,6 +114,7 @@ class Builder:
     def _link(self, main: Routine) -> Program:
         while self._undecoded:
             self._decode(self._undecoded.pop())
+        main.body[:0] = self._prologue
         graph = {routine: routine.callees for routine in self._routines.values()}
         # Callees come first, so that lanes inside a call run before those that wait after it.
         groups = ordering.cycles([main], graph, graph)

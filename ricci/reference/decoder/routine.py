@@ -261,9 +261,10 @@ class Routine:
         base, offset = self.constant(0), operand.offset
         meaning = self.find(operand.base.name) if operand.base else None
         if operand.base and isinstance(meaning, Placed):
-            if space not in (Space.GENERIC, meaning.space) and space.name.lower() != meaning.variable.space:
+            wanted = Space.SHARED if space == Space.CLUSTER else space
+            if wanted not in (Space.GENERIC, meaning.space) and wanted.name.lower() != meaning.variable.space:
                 raise Malformed(f"{operand.base.name} is in .{meaning.variable.space} memory. Use that space.")
-            space, base = meaning.space, meaning.base
+            space, base = space if space == Space.CLUSTER else meaning.space, meaning.base
             offset += meaning.offset + _displacement(operand.base, meaning)
         elif operand.base:
             bits = 64 if space <= Space.GLOBAL or not isinstance(meaning, Register) else max(meaning.type.bits, 16)

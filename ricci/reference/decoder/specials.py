@@ -37,7 +37,8 @@ RESERVED_OFFSET = "%reserved_smem_offset_1"
 _LANE_MASKS = {"eq": (1, 0), "lt": (1, -1), "le": (2, -1), "ge": (-1, 0), "gt": (-2, 0)}  # (a << lane) + b
 _DERIVED = ("%smid", "%clock_hi", "%globaltimer_hi", *(f"%lanemask_{which}" for which in _LANE_MASKS))
 _OTHERS = re.compile(
-    r"%(?:pm\d(?:_64)?|envreg\d+|reserved_smem_offset\w+|current_graph_exec|n?(?:tid|ctaid|clusterid)(?:\.w)?)"
+    r"%(?:pm\d(?:_64)?|envreg\d+|reserved_smem_offset\w+|current_graph_exec|n?(?:tid|ctaid|clusterid)(?:\.w)?"
+    r"|perctamemory(?:offset|size)|locality_domain_\w+)"
 )
 
 
@@ -51,7 +52,9 @@ def read(code: Routine, name: str) -> Slot | None:
         return code.compute(_VARYING[name][0], facts=[_VARYING[name][1]])
     if name in _FIXED:
         return code.constant(_FIXED[name])
-    if name == RESERVED_OFFSET or _PER_LAUNCH.fullmatch(name):
+    if name == RESERVED_OFFSET:
+        return code.compute("in_own_block", code.pool.deferred(name))
+    if _PER_LAUNCH.fullmatch(name):
         return code.pool.deferred(name)
     if name == "%smid":
         return code.compute("rem", code.compute("block_serial"), code.constant(hardware.SM_COUNT), facts=U32.integer)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 class Space(enum.IntEnum):
     GENERIC, GLOBAL, SHARED, LOCAL, CONST, PARAM = range(6)
+    CLUSTER = 6  # the shared memory of any block in the cluster, where SHARED is the block's own
 
     @property
     def window(self) -> int:
         """What turns an address in this space into a generic one."""
-        return self << 56 if self > Space.GLOBAL else 0
+        return (Space.SHARED if self == Space.CLUSTER else self) << 56 if self > Space.GLOBAL else 0
 
 
 class Format(enum.IntEnum):
@@ -21,7 +22,7 @@ class Format(enum.IntEnum):
 
 class Flag(enum.IntEnum):
     FLUSH, SATURATE, RELU, FINITE, KEEP_NAN, XOR_SIGNS, PAIR, FLUSH_SOURCE = (1 << bit for bit in range(8))
-    ZERO_OUT_OF_BOUNDS = 1 << 8
+    ZERO_OUT_OF_BOUNDS, KEEP_SUBNORMALS = 1 << 8, 1 << 9
 
 
 ROUNDINGS = ("rn", "rz", "rm", "rp", "rna")

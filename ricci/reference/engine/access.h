@@ -27,18 +27,15 @@ static inline uint8_t* locate(Access* access, uint32_t lane, uint64_t address) {
     return ricci_locate(access, lane, address);
 }
 
-/* A shared address names another block of the cluster in its top byte, and the thread's own block with 0. */
-enum { RANK_SHIFT = 24, FIRST_RANK_MARK = 0x80, RANK_MARKS = 0x40 };
+/* As on an H100, a shared address has its block's rank in the top byte, so it means the same in every block of the
+ * cluster. In a cluster it also has a mark, which tells block 0's addresses from bare offsets. */
+enum { RANK_SHIFT = 24, RANKS = 0x40, RANK_MARK = 0x40 };
 
-static inline bool is_remote(uint64_t address) { return (address >> RANK_SHIFT) - FIRST_RANK_MARK < RANK_MARKS; }
-
-static inline uint32_t rank_in_address(const Warp* warp, uint32_t address) {
-    return is_remote(address) ? (address >> RANK_SHIFT) - FIRST_RANK_MARK : warp->block->rank;
-}
+static inline uint32_t rank_in_address(uint64_t address) { return address >> RANK_SHIFT & (RANKS - 1); }
 
 static inline uint32_t in_block(const Warp* warp, uint32_t address, uint32_t rank) {
-    uint32_t mark = rank == warp->block->rank ? 0 : FIRST_RANK_MARK + (rank < RANK_MARKS ? rank : RANK_MARKS - 1);
-    return (address & (uint32_t)low_bits(RANK_SHIFT)) | mark << RANK_SHIFT;
+    uint32_t top = (warp->launch->blocks_per_cluster > 1 ? RANK_MARK : 0) | (rank < RANKS ? rank : RANKS - 1);
+    return (address & (uint32_t)low_bits(RANK_SHIFT)) | top << RANK_SHIFT;
 }
 
 /* The first facts of every memory operation. Operand 0 is the address register. */

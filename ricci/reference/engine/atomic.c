@@ -21,21 +21,23 @@ static uint64_t integer_update(uint64_t old, uint64_t value, int64_t operation, 
     }
 }
 
-static uint64_t float_update(uint64_t old, uint64_t value, int64_t operation, FormatId id, Space space) {
+static uint64_t float_update(uint64_t old, uint64_t value, const Reduction* how, Space space) {
+    FormatId id = (FormatId)how->format;
+    int64_t operation = how->operation;
     if (operation != ADD) return extreme(old, value, id, 0, operation == MAX);
     if (id == F64 && space == GLOBAL && (is_nan(old, id) || is_nan(value, id))) return is_nan(value, id) ? value : old;
     if (id == F64) return double_result(to_double(old) + to_double(value), old, value, value);
     if (id != F32) return narrowed(odd_fma(widened(old, id), 1, widened(value, id)), id, NEAREST_EVEN);
-    bool flush = space == GLOBAL;
+    bool flush = space == GLOBAL && !(how->flags & KEEP_SUBNORMALS);
     return flushed(single_result(to_float(flushed(old, id, flush)) + to_float(flushed(value, id, flush))), id, flush);
 }
 
 uint64_t ricci_reduced(uint64_t old, uint64_t value, const Reduction* how, Space space) {
     if (how->format == NOT_A_FLOAT)
         return integer_update(old, value, how->operation, integer_type((int64_t[]){how->bits, how->is_signed}));
-    uint64_t low = float_update(old, value, how->operation, (FormatId)how->format, space);
+    uint64_t low = float_update(old, value, how, space);
     if (!(how->flags & PAIR)) return low;
-    return (low & 0xFFFF) | float_update(old >> 16, value >> 16, how->operation, (FormatId)how->format, space) << 16;
+    return (low & 0xFFFF) | float_update(old >> 16, value >> 16, how, space) << 16;
 }
 
 HANDLER(atomic) {

@@ -87,6 +87,16 @@ TYPED(extend, 2, extracted(a, 0, limited(b, MODE), type))
 LANEWISE(make_mask, 2, , low_bits(limited(b, MODE)) << limited(a, MODE))
 LANEWISE(permute, 3, , permuted(joined(a, b), c, MODE))
 
+/* One half of the product of two polynomials over GF(2). */
+static uint64_t carryless_product(uint64_t a, uint64_t b, bool high) {
+    uint64_t half = 0;
+    for (int bit = high; bit < 64; bit++)
+        if (b >> bit & 1) half ^= high ? a >> (64 - bit) : a << bit;
+    return half;
+}
+
+LANEWISE(carryless_mad, 3, , carryless_product(a, b, op->facts[0]) ^ c)
+
 const OpKind ricci_bit_ops[] = {
     {"and", both},          {"or", either},
     {"xor", differing},     {"not", inverted},
@@ -98,5 +108,6 @@ const OpKind ricci_bit_ops[] = {
     {"fns", find_nth},      {"bfe", extract},
     {"bfi", insert},        {"deposit", deposit},
     {"szext", extend},      {"bmsk", make_mask},
-    {"prmt", permute},      {NULL},
+    {"prmt", permute},      {"clmad", carryless_mad},
+    {NULL},
 };

@@ -31,12 +31,16 @@ HANDLER(wait) {
 
 /* Operands: result, a shared or generic address, a rank. A rank that is too large faults only when it is used. */
 LANEWISE(map_address, 2, , (a & ~(uint64_t)UINT32_MAX) | in_block(warp, (uint32_t)a, (uint32_t)b))
-LANEWISE(rank_of_address, 1, , rank_in_address(warp, (uint32_t)a))
+LANEWISE(rank_of_address, 1, , rank_in_address(a))
+LANEWISE(in_own_block, 1, , in_block(warp, (uint32_t)a, warp->block->rank))
+LANEWISE(is_in_own_block, 1, , rank_in_address(a) == warp->block->rank)
 
 const OpKind ricci_cluster_ops[] = {
     {"cluster.arrive", arrive},
     {"cluster.wait", wait, true},
     {"mapa", map_address},
     {"getctarank", rank_of_address},
+    {"in_own_block", in_own_block},
+    {"is_in_own_block", is_in_own_block},
     {NULL},
 };

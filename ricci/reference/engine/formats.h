@@ -19,6 +19,7 @@ enum {
     XOR_SIGNS = 32,
     PAIR = 64, /* two 16-bit values in each register */
     FLUSH_SOURCE = 128,
+    KEEP_SUBNORMALS = 512, /* .noftz */
     ZERO_OUT_OF_BOUNDS = 256, /* .oob */
 };
 

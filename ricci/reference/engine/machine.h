@@ -37,8 +37,9 @@ struct Op {
     bool guarded, guard_negated;
 };
 
-/* A generic address is a host address, or else a space's number in the top byte over a 32-bit offset. */
-typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONSTANT, PARAMETER } Space;
+/* A generic address is a host address, or else a space's number in the top byte over a 32-bit offset.
+ * An access to CLUSTER may reach any block's shared memory, and one to SHARED only its own block's. */
+typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONSTANT, PARAMETER, CLUSTER } Space;
 enum { SPACE_SHIFT = 56 };
 
 typedef struct {

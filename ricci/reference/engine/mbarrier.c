@@ -51,18 +51,17 @@ static Found locate_barrier(Access access, uint32_t lane, uint64_t address, bool
     return (Found){complaint ? NULL : host, access.owner};
 }
 
-static Found any_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
-    return locate_barrier(access_of(warp, op, 8, true), lane, address_in(op, OPERAND(0)[lane]), must_be_valid);
-}
-
 static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
-    Found found = any_barrier(warp, op, lane, must_be_valid);
+    Access access = access_of(warp, op, 8, true);
+    uint64_t address = address_in(op, OPERAND(0)[lane]);
+    if (access.space == SHARED && address >> RANK_SHIFT) access.space = CLUSTER; /* for the closer complaint below */
+    Found found = locate_barrier(access, lane, address, must_be_valid);
     if (!found.host || found.owner == warp->block) return found.host;
     return complain(warp, op, lane, "a thread may only arrive at an mbarrier of another block. Use its own."), NULL;
 }
 
 Transfer* ricci_issue_counted(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target) {
-    Found found = locate_barrier((Access){warp, op, SHARED, 8, 8, true}, lane, (uint32_t)barrier, true);
+    Found found = locate_barrier((Access){warp, op, CLUSTER, 8, 8, true}, lane, (uint32_t)barrier, true);
     if (found.host && found.owner != target)
         return complain(warp, op, lane, "the mbarrier is not in the block that is written to. Map both."), NULL;
     Transfer* transfer = found.host ? ricci_issue(warp, op, &found.owner->incoming) : NULL;
@@ -114,7 +113,7 @@ HANDLER(invalidate) {
 HANDLER(arrive) {
     EACH(lane, mask) {
         int64_t count = (uint32_t)OPERAND(2)[lane], bytes = (int32_t)OPERAND(3)[lane];
-        Found found = any_barrier(warp, op, lane, true);
+        Found found = locate_barrier(access_of(warp, op, 8, true), lane, address_in(op, OPERAND(0)[lane]), true);
         uint8_t* host = found.host;
         if (!host) return false;
         if (count > unpacked(word_at(host)).pending) land_for(warp, found.owner, host);

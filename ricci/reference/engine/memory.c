@@ -23,15 +23,34 @@ static uint8_t* refuse(Access* access, uint32_t lane, Space space, uint64_t addr
     return NULL;
 }
 
-static Block* other_block(Access* access, uint32_t lane, uint32_t rank) {
+/* Sets the block that a shared address names, and takes that part off the address. An address that names no block is
+ * left to fail as out of bounds. Returns false, with the machine stopped, for a block that must not be touched. */
+static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
     Warp* warp = access->warp;
+    const Launch* launch = warp->launch;
+    uint64_t top = *address >> RANK_SHIFT, offset = *address & low_bits(RANK_SHIFT);
+    uint32_t rank = rank_in_address(*address);
+    bool is_own_only = access->space == SHARED;
+    /* A GPU takes a bare offset in an access to the block's own memory, and cooperative groups rely on that. */
+    if (top >= 2 * RANK_MARK || (!top && is_own_only)) return true;
     const char* complaint = NULL;
-    if (rank >= warp->launch->blocks_per_cluster)
+    if (rank == warp->block->rank) {
+        *address = offset;
+    } else if (offset >= launch->shared_bytes) {
+        *address -= in_block(warp, 0, warp->block->rank); /* an index so wrong that it changed the top byte */
+    } else if (rank >= launch->blocks_per_cluster) {
         complaint =
             "this address is in a block that the cluster does not have. Check the rank, and configure(cluster=).";
-    else if (!warp->block->cluster->blocks[rank].live_warps)
+    } else if (is_own_only) {
+        complaint =
+            "this address is in another block of the cluster, but the instruction reaches only the block's own "
+            "shared memory. Use .shared::cluster or a generic address.";
+    } else if (!warp->block->cluster->blocks[rank].live_warps) {
         complaint = "this address is in the shared memory of a block that has exited. Synchronize the cluster last.";
-    return complaint ? complain(warp, access->op, lane, complaint), NULL : &warp->block->cluster->blocks[rank];
+    } else {
+        access->owner = &warp->block->cluster->blocks[rank], *address = offset;
+    }
+    return !complaint || complain(warp, access->op, lane, complaint);
 }
 
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
@@ -49,10 +68,8 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     /* A device function's parameters lie in local memory, below the addresses of the kernel's. */
     if (space == PARAMETER && address < warp->launch->local_bytes) space = LOCAL;
     access->owner = warp->block;
-    if (space == SHARED && is_remote(address)) {
-        if (!(access->owner = other_block(access, lane, rank_in_address(warp, (uint32_t)address)))) return NULL;
-        address &= low_bits(RANK_SHIFT);
-    }
+    if (space == CLUSTER) space = SHARED;
+    if (space == SHARED && !find_owner(access, lane, &address)) return NULL;
     const Region* region;
     bool writable = space == SHARED || space == LOCAL;
     if (space == GLOBAL) {

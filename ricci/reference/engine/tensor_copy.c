@@ -1,7 +1,8 @@
 /* Copies between a tensor and a tile in shared memory, laid out as an H100 does it.
  *
  * Operands: the map, the tile, the mbarrier of a load, the blocks of a multicast, the coordinates, then the offsets
- * of an im2col load. Facts: the rank; whether it loads, is im2col, multicasts; the operation of a reduction, or -1. */
+ * of an im2col load. Facts: the rank; whether it loads, is im2col, multicasts; the operation of a reduction, or -1;
+ * the tile's space. */
 #include <string.h>
 
 #include "formats.h"
@@ -9,7 +10,7 @@
 #include "transfers.h"
 
 enum { MAP, TILE, BARRIER, BLOCKS, COORDINATES };
-enum { RANK, LOADS, IM2COL, MULTICASTS, OPERATION };
+enum { RANK, LOADS, IM2COL, MULTICASTS, OPERATION, TILE_SPACE };
 enum { CHUNK = 16, TILE_ALIGNMENT = 128, INT32 = 3, INT64 = 5, FIRST_TF32 = 11, DATA_TYPES = 13, NAN_FILL = 0x7FF7 };
 
 static const uint8_t ELEMENT_BYTES[DATA_TYPES] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
@@ -130,7 +131,8 @@ static const char* objection(const Copy* copy, const int64_t* start) {
 static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t block) {
     bool loads = op->facts[LOADS];
     Copy copy = {warp, op, lane};
-    Access descriptor = {warp, op, GENERIC, 128, 64}, tile = {warp, op, SHARED, 0, TILE_ALIGNMENT, loads};
+    Space space = (Space)op->facts[TILE_SPACE];
+    Access descriptor = {warp, op, GENERIC, 128, 64}, tile = {warp, op, space, 0, TILE_ALIGNMENT, loads};
     const uint8_t* encoded = ricci_locate(&descriptor, lane, OPERAND(MAP)[lane]);
     if (!encoded) return false;
     memcpy(&copy.map, encoded, sizeof(copy.map));
@@ -145,7 +147,7 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t bloc
     copy.tile = (uint32_t)OPERAND(TILE)[lane], tile.nbytes = CHUNK;
     if (op->facts[MULTICASTS]) copy.tile = in_block(warp, copy.tile, block), barrier = in_block(warp, barrier, block);
     if (!ricci_locate(&tile, lane, copy.tile)) return false;
-    copy.shared = (Access){warp, op, SHARED, CHUNK, CHUNK, loads};
+    copy.shared = (Access){warp, op, space, CHUNK, CHUNK, loads};
     copy.global = (Access){warp, op, GLOBAL, CHUNK, CHUNK, !loads};
     copy.transfer = loads ? ricci_issue_counted(warp, op, lane, barrier, tile.owner)
                           : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);

@@ -136,7 +136,7 @@ HANDLER(copy_async) {
 /* Operands: target, source, bytes, the mbarrier of a copy into shared memory, the blocks of a multicast.
  * Facts: the two spaces; whether it multicasts; a `Reduction`. */
 HANDLER(copy_bulk) {
-    bool loads = op->facts[0] == SHARED, multicasts = op->facts[2];
+    bool loads = op->facts[0] != GLOBAL, multicasts = op->facts[2];
     EACH(lane, mask) {
         uint64_t size = (uint32_t)OPERAND(2)[lane];
         if (size % 16) return complain(warp, op, lane, "a bulk copy's size must be a multiple of 16 bytes. Pad it.");
@@ -151,7 +151,7 @@ HANDLER(copy_bulk) {
                                        : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
             if (!transfer || !ricci_add_piece(warp, op, transfer, to, from, size)) return false;
             transfer->nbytes = size, transfer->reduction = *(const Reduction*)(op->facts + 3);
-            if (loads && op->facts[1] == SHARED && access.owner != warp->block) transfer->source = warp->block;
+            if (loads && op->facts[1] != GLOBAL && access.owner != warp->block) transfer->source = warp->block;
         }
     }
     return true;
@@ -161,7 +161,7 @@ HANDLER(copy_bulk) {
 HANDLER(store_async) {
     uint64_t size = op->facts[0], count = op->slot_count - 2;
     EACH(lane, mask) {
-        Access access = {warp, op, SHARED, size * count, size * count, true};
+        Access access = {warp, op, CLUSTER, size * count, size * count, true};
         uint8_t* to = ricci_locate(&access, lane, (uint32_t)OPERAND(0)[lane]);
         Transfer* transfer = to ? ricci_issue_counted(warp, op, lane, OPERAND(1)[lane], access.owner) : NULL;
         if (!transfer || !ricci_add_piece(warp, op, transfer, to, transfer->values, access.nbytes)) return false;

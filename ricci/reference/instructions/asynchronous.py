@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from ricci.ptx.syntax import Address, Malformed, Name, Operand
+from ricci.ptx.syntax import Address, Malformed, Name, Operand, Pair
 from ricci.reference.decoder.forms import Form, Unsupported, rule
 from ricci.reference.decoder.names import Register
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B16, B32, B64, PRED, U32, Space
-from ricci.reference.instructions.memory import ATOMIC_OPERATIONS, CACHE_HINTS, reduction, take_space, whole_address
+from ricci.reference.instructions.memory import (
+    ATOMIC_OPERATIONS,
+    CACHE_HINTS,
+    SPACES,
+    reduction,
+    take_space,
+    whole_address,
+)
 
 _PLAIN_GROUPS, _BULK_GROUPS = range(2)
 _DROPS, _MUST_NOT_COMPLETE = 1, 2
 _SHARED = ("shared", "shared::cta", "shared::cluster")
+_ORDERING_OF_A_COPY = "weak|relaxed|cta|cluster|gpu|sys"
 
 
 @rule("mbarrier")
@@ -25,7 +33,8 @@ def mbarrier(code: Routine, form: Form) -> None:
         return code.apply("mbarrier.pending_count", form.operands(2), (B32, B64))
     form.take("release", "acquire", "relaxed")
     form.take("cta", "cluster")
-    space = Space.SHARED if form.take(*_SHARED) else Space.GENERIC
+    form.drop("layout::v0|phase_type::primary")  # the defaults
+    space = take_space(form)
     _ACTIONS[action](code, form, action, space)
 
 
@@ -56,6 +65,8 @@ def _arrive(code: Routine, form: Form, action: str, space: Space) -> None:
 def _wait(code: Routine, form: Form, action: str, space: Space) -> None:
     """`try_wait` may give up at any time, so here it does not wait at all."""
     by_parity = bool(form.take("parity"))
+    if form.given and isinstance(form.given[0], Pair):
+        raise Unsupported(f"{form.name} with a report")
     result, address, phase, *_ = form.operands(3, 4) if action == "try_wait" else form.operands(3)
     slots = code.write(result, PRED), code.read(phase, B32 if by_parity else B64)
     _emit(code, "test", address, space, *slots, mode=by_parity)
@@ -94,7 +105,7 @@ def copy(code: Routine, form: Form) -> None:
 
 def _group(code: Routine, form: Form, action: str, kind: int) -> None:
     if action == "wait_group" and kind == _BULK_GROUPS:
-        form.take("read")  # reading the source and writing the target are one step here
+        form.take("read", "sync_restrict::proxy::async")  # reading the source and writing the target are one step here
     pending, *_ = *form.operands(action == "wait_group"), 0
     if not isinstance(pending, int) or not 0 <= pending < 2**31:
         raise Malformed("the number of groups must be a constant, 0 or more.")
@@ -127,15 +138,18 @@ def _copy_in_bulk(code: Routine, form: Form, operation: str | None) -> None:
         form.drop("tensor|[1-5]d|L2|L2::cache_hint|global|tile|im2col")
         form.operands(1, 2, 3)
         return
-    target, source = (Space.GLOBAL if form.need("global", *_SHARED) == "global" else Space.SHARED for _ in range(2))
-    loads, policies = target == Space.SHARED, bool(form.take("L2::cache_hint"))
-    multicasts = loads and bool(form.take("multicast::cluster"))
+    target, source = (SPACES[form.need("global", *_SHARED)] for _ in range(2))
+    loads, policies = target != Space.GLOBAL, bool(form.take("L2::cache_hint"))
+    multicasts = loads and bool(form.take("multicast::cluster", "multicast::cluster::16b"))
+    form.drop(_ORDERING_OF_A_COPY)
     form.need("mbarrier::complete_tx::bytes" if loads else "bulk_group")
     if form.take("tensor"):
-        if source == target or (loads and operation):
+        if (source == Space.GLOBAL) != loads or (loads and operation):
             raise Unsupported(form.name)
-        return _copy_tensor(code, form, loads, multicasts, policies, operation)
-    form.take("noftz")
+        return _copy_tensor(code, form, target if loads else source, loads, multicasts, policies, operation)
+    form.take("noftz")  # a bulk reduction keeps subnormals in any case
+    if not operation and form.types:
+        form.type("b128")  # the size of what a relaxed copy moves at once
     type = form.type("b32 u32 s32 b64 u64 s64 f16 bf16 f32 f64") if operation else B32
     to, origin, size, *rest = form.operands(3 + loads + multicasts + policies)
     slots = [whole_address(code, to, target)[0], whole_address(code, origin, source)[0], code.read(size, U32)]
@@ -145,7 +159,7 @@ def _copy_in_bulk(code: Routine, form: Form, operation: str | None) -> None:
 
 
 def _copy_tensor(
-    code: Routine, form: Form, loads: bool, multicasts: bool, policies: int, operation: str | None
+    code: Routine, form: Form, tile_space: Space, loads: bool, multicasts: bool, policies: int, operation: str | None
 ) -> None:
     rank = 1 + form.mode("1d", "2d", "3d", "4d", "5d")
     is_im2col = form.take("tile", "im2col" if loads else "im2col_no_offs") not in (None, "tile")
@@ -161,4 +175,4 @@ def _copy_tensor(
     if loads and is_im2col:
         slots += code.elements(operands[3], rank - 2, B16, written=False)
     reduces = ATOMIC_OPERATIONS.index(operation) if operation else -1
-    code.emit("copy_tensor", *slots, facts=[rank, loads, is_im2col, multicasts, reduces])
+    code.emit("copy_tensor", *slots, facts=[rank, loads, is_im2col, multicasts, reduces, tile_space])

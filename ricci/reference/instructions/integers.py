@@ -74,6 +74,12 @@ def multiply(code: Routine, form: Form) -> None:
         )
 
 
+@rule("clmad")
+def multiply_without_carries(code: Routine, form: Form) -> None:
+    type, high = form.type("u64"), form.mode("lo", "hi")
+    code.apply("clmad", form.operands(4), [type] * 4, [high])
+
+
 @rule("mul24 mad24")
 def multiply_24_bits(code: Routine, form: Form) -> None:
     type, high, adds = form.type("u32 s32"), form.mode("lo", "hi"), form.opcode == "mad24"

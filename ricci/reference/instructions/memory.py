@@ -8,11 +8,12 @@ from ricci.reference.decoder.routine import SINK, Routine
 from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Flag, Space, Type
 
-_SPACES = {
+SPACES = {
     "global": Space.GLOBAL,
     "local": Space.LOCAL,
     "const": Space.CONST,
-    **dict.fromkeys(("shared", "shared::cta", "shared::cluster"), Space.SHARED),
+    **dict.fromkeys(("shared", "shared::cta"), Space.SHARED),
+    "shared::cluster": Space.CLUSTER,
     **dict.fromkeys(("param", "param::entry", "param::func"), Space.PARAM),
 }
 _TYPES = f"b8 u8 s8 {BITS} b128 {INTEGERS} f32 f64"
@@ -32,7 +33,7 @@ _ATOMIC_TYPES = {
 
 
 def take_space(form: Form) -> Space:
-    return _SPACES.get(form.take(*_SPACES) or "", Space.GENERIC)
+    return SPACES.get(form.take(*SPACES) or "", Space.GENERIC)
 
 
 def take_width(form: Form) -> int:
@@ -44,7 +45,7 @@ def _take_hints(form: Form) -> tuple[bool, int]:
     ordered = form.take(*_ORDERINGS) not in (None, "weak")
     ordered |= form.take(*_CACHE_OPERATORS) == "cv"
     policies = bool(form.take("L2::cache_hint"))
-    for choices in (_SCOPES, ("mmio",), ("nc",)):
+    for choices in (_SCOPES, ("mmio",), ("nc", "proxy::readonly")):
         form.take(*choices)
     form.drop(CACHE_HINTS)
     return ordered, policies
@@ -75,7 +76,7 @@ def atomic(code: Routine, form: Form) -> None:
         return _store_to_cluster(code, form, operation)
     space, width, type = take_space(form), take_width(form), form.type(_ATOMIC_TYPES[operation])
     _, policies = _take_hints(form)
-    form.take("noftz")
+    flags = form.flags(noftz=Flag.KEEP_SUBNORMALS)
     if width > 1 and (type.kind != "f" or width * type.bits > 128):
         raise Malformed("a vector atomic takes up to 16 bytes of floats.")
     returns, swaps = form.opcode == "atom", operation == "cas"
@@ -87,15 +88,16 @@ def atomic(code: Routine, form: Form) -> None:
     if returns and operands[0] != SINK:
         results = code.elements(operands[0], width, type, written=True)
     slots = [slot for triple in zip(results, values, replacements, strict=True) for slot in triple]
-    code.emit("atomic", base, *slots, facts=[*facts, len(values), *reduction(operation, type)])
+    code.emit("atomic", base, *slots, facts=[*facts, len(values), *reduction(operation, type, flags)])
 
 
-def reduction(operation: str | None, type: Type) -> list[int]:
+def reduction(operation: str | None, type: Type, flags: int = 0) -> list[int]:
     """The engine's `Reduction`. With no operation, a value replaces what is there."""
     if operation is None:
         return [0] * 5
     format = -1 if type.format is None else type.format
-    return [ATOMIC_OPERATIONS.index(operation), min(type.bits, 64), type.kind == "s", format, Flag.PAIR * type.is_pair]
+    flags |= Flag.PAIR * type.is_pair
+    return [ATOMIC_OPERATIONS.index(operation), min(type.bits, 64), type.kind == "s", format, flags]
 
 
 def whole_address(code: Routine, operand: Operand, space: Space) -> tuple[Slot, Space]:
@@ -109,7 +111,7 @@ def _store_to_cluster(code: Routine, form: Form, operation: str | None) -> None:
     form.drop("weak|relaxed|cluster")
     space, width = take_space(form), take_width(form)
     type = form.type(f"{_ATOMIC_TYPES[operation]} s64" if operation else "b32 u32 s32 f32 b64 u64 s64 f64")
-    if width * type.bits > 128 or space > Space.SHARED or space == Space.GLOBAL:
+    if width * type.bits > 128 or space not in (Space.GENERIC, Space.SHARED, Space.CLUSTER):
         raise Unsupported(form.name)
     target, data, barrier = form.operands(3)
     addresses = (whole_address(code, each, space)[0] for each in (target, barrier))
@@ -121,7 +123,7 @@ def _store_to_cluster(code: Routine, form: Form, operation: str | None) -> None:
 def cache_hint(code: Routine, form: Form) -> None:
     """There is no cache, and on a GPU these never fault."""
     space = take_space(form)
-    form.drop(f"L1|L2|tensormap|{CACHE_HINTS}")
+    form.drop(f"L1|L1::32B|valid_addr|L2|tensormap|{CACHE_HINTS}")
     code.address(form.operands(1, 2)[0], space)
 
 

@@ -81,13 +81,13 @@ def convert_address(code: Routine, form: Form) -> None:
 
 @rule("isspacep")
 def is_in_space(code: Routine, form: Form) -> None:
-    any_block = "shared::cluster" in form.modifiers
     space = take_space(form)
     result, address = form.operands(2)
     value = code.read(address, U64)
     window = code.compute("shr", value, code.constant(56), facts=U64.integer)
-    if space == Space.SHARED and not any_block:
-        is_remote = code.compute("shr", value, code.constant(31), facts=U64.integer)
-        window = code.compute("choose", code.constant(Space.GENERIC), window, is_remote)
-    windows = 1 << space if space > Space.GLOBAL else 1 | 1 << Space.PARAM  # parameters count as global too
+    if space == Space.SHARED:
+        window = code.compute("choose", window, code.constant(Space.GENERIC), code.compute("is_in_own_block", value))
+    windows = (
+        1 << (space.window >> 56) if space > Space.GLOBAL else 1 | 1 << Space.PARAM
+    )  # parameters count as global too
     code.emit("shr", code.write(result, PRED), code.constant(windows), window, facts=U64.integer)

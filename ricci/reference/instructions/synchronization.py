@@ -88,7 +88,7 @@ def active_mask(code: Routine, form: Form) -> None:
 @rule("membar fence")
 def fence(code: Routine, form: Form) -> None:
     """Every write is visible at once."""
-    form.drop("cta|cluster|gl|gpu|sys|sc|acq_rel|acquire|release|mbarrier_init|sync_restrict::shared::(cta|cluster)")
+    form.drop("cta|cluster|gl|gpu|sys|sc|acq_rel|acquire|release|mbarrier_init|sync_restrict::[\\w:]+")
     form.drop("proxy|alias|async(::generic)?|global|shared::(cta|cluster)")
     acquires_map = form.take("tensormap::generic") and "acquire" in form.name
     form.operands(2 if acquires_map else 0)
