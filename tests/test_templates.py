@@ -178,8 +178,8 @@ def test_floats_saturate_when_cast_to_integers(device, target):
 @pytest.mark.parametrize(("n", "offsets"), [(5003, (1, 1, 1, 1)), (1031, (0, 1, 0, 0))], ids=["aligned", "not"])
 def test_adam_follows_torch(device, torch, dtype, tolerance, decay, decoupled, n, offsets):
     options = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2, "weight_decay": decay}
-    zeros = np.zeros(n, to_numpy(dtype))
-    param, grad, mean, square = map(Guarded, (random(dtype, n), zeros, zeros, zeros), offsets)
+    zeros = np.zeros(n, to_numpy("float32" if dtype == "float16" else dtype))
+    param, grad, mean, square = map(Guarded, (*random(dtype, (2, n)), zeros, zeros), offsets)
     expected = torch.from_numpy(param.read().astype("float64"))
     optimizer = (torch.optim.AdamW if decoupled else torch.optim.Adam)([expected], **options)
     for step in range(1, 5):

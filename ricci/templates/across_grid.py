@@ -3,6 +3,9 @@
 Blocks leave their results in scratch memory, and the last to finish combines them. The scratch is the module's own,
 with a slot for each grid that a GPU can run at a time. A launch claims a slot on the device and gives it back clean,
 so streams, threads and graph replays never share one, and the host has nothing to allocate, zero or keep alive.
+
+On the reference device, a launch that a fault or Ctrl-C stops never gives its slot back. So a launch that finds every
+slot taken, which running launches alone cannot bring about, takes over the one that was claimed first.
 """
 
 from __future__ import annotations
@@ -14,7 +17,9 @@ from ricci.ptx.builder import Address, Builder, Register
 
 MOST_BLOCKS = 1024
 _SLOTS = 128
+_LAPS = 8  # over the slots before one is taken over. One is enough, unless a GPU runs more grids than there are slots.
 _WARP = 32
+_SCRAMBLE = 0x9E3779B97F4A7C15  # odd, so that different grid numbers stay different
 
 
 class GridReduction:
@@ -38,11 +43,12 @@ class GridReduction:
         k.emit("ret", when=k.compute("setp.ne.b32", k.compute("or.b32", k.special("ctaid.y"), k.special("ctaid.z")), 0))
         self._is_leader = k.compute("setp.eq.u32", self.thread, 0, name="is_leader")
         self._has_company = k.compute("setp.gt.u32", self.blocks, 1, name="has_company")
-        # Launches that run together have different results to write. Should two not, their grid numbers differ.
-        self._key = k.compute("xor.b64", out, k.compute("shl.b64", k.special("gridid"), 48), name="key")
-        self._owners, self._arrivals, self._partials = (
+        # Launches that run together have different results to write. Otherwise their grid numbers differ.
+        self._serial = k.special("gridid", "serial")
+        self._key = k.compute("xor.b64", out, k.compute("mul.lo.u64", self._serial, _SCRAMBLE), name="key")
+        self._owners, self._serials, self._arrivals, self._partials = (
             k.compute("mov.u64", k.global_variable(name, _SLOTS * nbytes), name=name)
-            for name, nbytes in (("owners", 8), ("arrivals", 4), ("partials", MOST_BLOCKS * self._size))
+            for name, nbytes in (("owners", 8), ("serials", 8), ("arrivals", 4), ("partials", MOST_BLOCKS * self._size))
         )
         self._claim_slot()
 
@@ -71,11 +77,28 @@ class GridReduction:
         k.comment("Block 0 claims a slot. It starts first, so the others can wait for that.")
         is_first = k.compute("setp.eq.and.b32", k.compute("or.b32", self.block, self.thread), 0, self._has_company)
         with k.if_(is_first):
-            slot = k.constant("u32", 0, "slot")
+            slot, tries = k.constant("u32", 0, "slot"), k.constant("u32", 0, "tries")
             with k.loop("claim") as claimed:
                 owner = k.compute("atom.global.cas.b64", self._owner(slot), 0, self._key)
                 k.emit("bra", claimed, when=k.compute("setp.eq.b64", owner, 0))
-                k.emit("and.b32", slot, k.compute("add.u32", slot, 1), _SLOTS - 1)
+                k.emit("add.u32", tries, tries, 1)
+                k.emit("and.b32", slot, tries, _SLOTS - 1)
+                with k.if_(k.compute("setp.eq.u32", tries, _LAPS * _SLOTS)):
+                    self._take_over_oldest(slot)
+                    k.emit("bra", claimed)
+            k.emit("st.volatile.global.u64", self._serial_of(slot), self._serial)
+
+    def _take_over_oldest(self, slot: Register) -> None:
+        """Not just any: a signal handler may launch while the call that it interrupted still holds a newer slot."""
+        k = self._k
+        oldest = k.constant("u64", 2**64 - 1, "oldest")
+        with k.for_("u32", 0, _SLOTS) as index:
+            serial = k.compute("ld.volatile.global.u64", self._serial_of(index))
+            k.emit("mov.u32", slot, index, when=k.compute("setp.lt.u64", serial, oldest))
+            k.emit("min.u64", oldest, oldest, serial)
+        k.emit("st.volatile.global.u32", self._count(slot), 0)
+        k.emit("membar.gl")
+        k.emit("st.volatile.global.u64", self._owner(slot), self._key)
 
     def _find_slot(self) -> Register:
         k = self._k
@@ -98,13 +121,18 @@ class GridReduction:
             k.emit("membar.gl")
             k.comment("The last arrival wraps the count to 0.")
             others = k.compute("sub.u32", self.blocks, 1)
-            count = Address(k.compute("mad.wide.u32", slot, 4, self._arrivals))
-            k.emit("setp.eq.u32", is_last, k.compute("atom.global.inc.u32", count, others), others)
+            k.emit("setp.eq.u32", is_last, k.compute("atom.global.inc.u32", self._count(slot), others), others)
             k.emit("membar.gl", when=is_last)
         return k.compute("bar.red.or.pred", 0, is_last)
 
     def _owner(self, slot: Register) -> Address:
         return Address(self._k.compute("mad.wide.u32", slot, 8, self._owners))
+
+    def _serial_of(self, slot: Register) -> Address:
+        return Address(self._k.compute("mad.wide.u32", slot, 8, self._serials))
+
+    def _count(self, slot: Register) -> Address:
+        return Address(self._k.compute("mad.wide.u32", slot, 4, self._arrivals))
 
     def _partial(self, slot: Register, block: Register) -> Address:
         index = self._k.compute("mad.lo.u32", slot, MOST_BLOCKS, block)

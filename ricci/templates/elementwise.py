@@ -11,11 +11,13 @@ import ricci
 from ricci import dtypes
 from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
+from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register
 from ricci.templates import elements, tuning
 from ricci.templates.elements import FLOATS, NUMBERS, SCALARS, element_for, held_type
+from ricci.templates.overlap import extent, overlap
 from ricci.templates.sweep import Place, Pointer, sweep_aligned
-from ricci.templates.template import Bound, Template, ceil_div, extent, overlap
+from ricci.templates.template import Bound, Template, ceil_div
 
 _MOST_UNROLL = 8
 
@@ -27,6 +29,7 @@ class Argument(NamedTuple):
     element: Element
     reads: bool = False
     writes: bool = False
+    is_single: bool = False  # an array of one element, which the kernel reads as a scalar
 
     @property
     def is_array(self) -> bool:
@@ -38,20 +41,29 @@ class Argument(NamedTuple):
 
 # Takes the builder and, by name, each scalar and one element of each array that is read. Returns those written.
 Formula = Callable[..., Sequence[Register]]
+# Runs once in each thread. Takes the builder and the scalars, and returns the scalars for the formula.
+Prepare = Callable[[Builder, dict[str, Register]], dict[str, Register]]
 
 
 class Elementwise(Template):
     """Its kernel takes the arguments and then their length. Any grid and block along x are correct."""
 
-    def __init__(self, name: str, arguments: Sequence[Argument], formula: Formula) -> None:
+    def __init__(
+        self,
+        name: str,
+        form: Sequence[Element],
+        arguments: Sequence[Argument],
+        formula: Formula,
+        prepare: Prepare | None = None,
+    ) -> None:
         self._layout = arguments
-        arrays = [each for each in arguments if each.is_array]
+        arrays = [each for each in arguments if each.is_array and not each.is_single]
         lanes = elements.VECTOR_BYTES // max(each.element.size for each in arrays)
         loaded = lanes * sum(each.element.size for each in arrays if each.reads) or elements.VECTOR_BYTES
         unroll = min(max(tuning.BYTES_IN_FLIGHT // loaded, 1), _MOST_UNROLL)
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * lanes * unroll
-        code = _write(name, arguments, formula, lanes, unroll)
-        super().__init__(code, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
+        code = _write(name, arguments, formula, prepare, lanes, unroll)
+        super().__init__(code, form, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
 
     def over(self, n: int) -> ricci.Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
@@ -59,14 +71,19 @@ class Elementwise(Template):
 
     def _bind(self, *args: Any) -> Bound:
         arrays: dict[str, Found] = {}
+        singles: dict[str, Found] = {}
         values = list(args)
         for index, argument in enumerate(self._layout):
             if argument.is_array:
-                found = arrays[argument.name] = self._find(argument.name, args[index], argument.element)
+                found = self._find(argument.name, args[index], argument.element)
+                (singles if argument.is_single else arrays)[argument.name] = found
                 values[index] = found.array  # without `ricci.strided`, so that the launch refuses such a view
         self._check_shapes(arrays)
-        self._check_overlaps(arrays)
-        n = math.prod(found.shape)
+        for name, found in singles.items():
+            if math.prod(found.shape) != 1:
+                raise ArgumentError(f"{self._name}: {name} has shape {found.shape}. Pass an array of one element.")
+        self._check_overlaps(arrays | singles)
+        n = math.prod(next(iter(arrays.values())).shape)
         return self.over(n), *values, n
 
     def _check_overlaps(self, arrays: dict[str, Found]) -> None:
@@ -74,25 +91,32 @@ class Elementwise(Template):
         outputs = [each.name for each in self._layout if each.writes]
         for output in outputs:
             for name, found in arrays.items():
-                if name != output and found.contiguous and arrays[output].contiguous:
+                if name != output:
                     is_in_place = name not in outputs and extent(found) == extent(arrays[output])
                     if overlap(found, arrays[output]) and not is_in_place:
                         raise self._overlap_error(output, name)
 
 
-def _write(name: str, arguments: Sequence[Argument], formula: Formula, lanes: int, unroll: int) -> Builder:
+def _write(
+    name: str, arguments: Sequence[Argument], formula: Formula, prepare: Prepare | None, lanes: int, unroll: int
+) -> Builder:
     k = Builder(name)
     pointers: dict[str, Pointer] = {}
     scalars: dict[str, Register] = {}
     for each in arguments:
-        if each.is_array:
+        if each.is_single:
+            opcode, address = "ld.global", Address(Pointer.parameter(k, each.name, each.element).base)
+        elif each.is_array:
             pointers[each.name] = Pointer.parameter(k, each.name, each.element)
+            continue
         else:
-            address = Address(k.parameter(each.name, elements.exact_type(each.element)))
-            words = elements.load_words(k, "ld.param", address, each.element, 1)
-            (scalars[each.name],) = elements.unpack(k, each.element, 1, words)
+            opcode, address = "ld.param", Address(k.parameter(each.name, elements.exact_type(each.element)))
+        words = elements.load_words(k, opcode, address, each.element, 1)
+        (scalars[each.name],) = elements.unpack(k, each.element, 1, words)
+    if prepare is not None:
+        scalars = prepare(k, scalars)
     n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
-    inputs = {each.name: pointers[each.name] for each in arguments if each.reads}
+    inputs = {each.name: pointers[each.name] for each in arguments if each.reads and not each.is_single}
     outputs = [pointers[each.name] for each in arguments if each.writes]
 
     def visit(indices: Sequence[Register], count: int) -> None:
@@ -141,7 +165,7 @@ def scalar_for(element: Element) -> Element:
 def _vector_add(element: Element) -> Elementwise:
     opcode = f"{'add.rn' if element in FLOATS else 'add'}.{held_type(element)}"
     arguments = [*(Argument(name, element, reads=True) for name in "ab"), Argument("out", element, writes=True)]
-    return Elementwise("vector_add", arguments, lambda k, a, b: [k.compute(opcode, a, b)])
+    return Elementwise("vector_add", [element], arguments, lambda k, a, b: [k.compute(opcode, a, b)])
 
 
 @functools.cache
@@ -152,17 +176,16 @@ def _axpy(element: Element) -> Elementwise:
         Argument("x", element, reads=True),
         Argument("y", element, reads=True, writes=True),
     ]
-    return Elementwise("axpy", arguments, lambda k, a, x, y: [k.compute(opcode, a, x, y)])
+    return Elementwise("axpy", [element], arguments, lambda k, a, x, y: [k.compute(opcode, a, x, y)])
 
 
 @functools.cache
 def _fill(element: Element) -> Elementwise:
-    return Elementwise(
-        "fill", [Argument("value", element), Argument("out", element, writes=True)], lambda k, value: [value]
-    )
+    arguments = [Argument("value", element), Argument("out", element, writes=True)]
+    return Elementwise("fill", [element], arguments, lambda k, value: [value])
 
 
 @functools.cache
 def _cast(source: Element, target: Element) -> Elementwise:
     arguments = [Argument("x", source, reads=True), Argument("out", target, writes=True)]
-    return Elementwise("cast", arguments, lambda k, x: [elements.convert(k, x, source, target)])
+    return Elementwise("cast", [source, target], arguments, lambda k, x: [elements.convert(k, x, source, target)])

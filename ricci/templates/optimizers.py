@@ -7,34 +7,53 @@ import math
 import numbers
 from typing import Any
 
+from ricci import dtypes
+from ricci._core.memory import transfer
 from ricci._wording import describe, suggestion
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Builder, Register
-from ricci.templates.elements import FLOATS, element_for, held_type
+from ricci.templates.elements import FLOATS, NUMBERS, convert, element_for, held_type
 from ricci.templates.elementwise import Argument, Elementwise, scalar_for
 from ricci.templates.template import Bound
 
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled": False}
+_F16, _F32, _F64, _I64 = (dtypes.BY_SHORT[short] for short in ("f16", "f32", "f64", "i64"))
+# Narrower types stop counting within a run: bfloat16 at 256, and int16 at 32,767.
+_STEPS = tuple(each for each in NUMBERS if each.size >= 4)
 # The host works these out in double precision.
 _COEFFICIENTS = ("step_size", "gain1", "beta2", "gain2", "correction", "eps", "penalty", "shrink")
+# Where `step` or `lr` is an array, the kernel works them out from those two and these.
+_CONSTANTS = ("gain1", "beta2", "gain2", "eps", "penalty", "decay")
 
 
 def adam(dtype: object = "float32") -> Adam:
     """`adam(dtype)(param, grad, exp_avg, exp_avg_sq, step, **options)` takes one step, counted from 1.
 
     The options are `lr=1e-3`, `betas=(0.9, 0.999)`, `eps=1e-8` and `weight_decay=0`, as in `torch.optim.Adam`,
-    and `decoupled=True` for `AdamW`.
+    and `decoupled=True` for `AdamW`. The moments are float32, or of `dtype` unless that is float16. `step` and `lr`
+    may be arrays of one element, which the kernel reads when it runs. In a graph, `step` must be one.
     """
-    return _adam(element_for("adam", dtype, FLOATS))
+    element = element_for("adam", dtype, FLOATS)
+    return _adam(element, _F32 if element is _F16 else element, None)
 
 
 class Adam(Elementwise):
-    def __init__(self, element: Element) -> None:
-        arrays = ("param", "grad", "exp_avg", "exp_avg_sq")
-        arguments = [Argument(name, element, reads=True, writes=name != "grad") for name in arrays]
-        arguments += [Argument(name, scalar_for(element)) for name in _COEFFICIENTS]
-        super().__init__("adam", arguments, functools.partial(_update, held_type(element)))
+    """One of Adam's kernels. `bind` picks whichever suits its arguments.
+
+    `schedule` has the arguments `step` and `lr`, if the kernel takes those in place of finished coefficients.
+    """
+
+    def __init__(self, element: Element, moments: Element, schedule: tuple[Argument, Argument] | None) -> None:
+        self._element, scalar = element, scalar_for(element)
+        arrays = {"param": element, "grad": element, "exp_avg": moments, "exp_avg_sq": moments}
+        arguments = [Argument(name, each, reads=True, writes=name != "grad") for name, each in arrays.items()]
+        arguments += [
+            *(schedule or ()),
+            *(Argument(name, scalar) for name in (_CONSTANTS if schedule else _COEFFICIENTS)),
+        ]
+        prepare = functools.partial(_coefficients_on_device, scalar, *schedule) if schedule else None
+        super().__init__("adam", [element], arguments, functools.partial(_update, scalar, moments), prepare)
         self._arguments = [*arrays, "step"]
 
     def bind(self, *args: Any, **options: Any) -> Bound:
@@ -44,24 +63,62 @@ class Adam(Elementwise):
                 raise ArgumentError(f"adam has no option {name!r}.{remedy}")
         self._check_count(args)
         *arrays, step = args
-        return self._bind(*arrays, *_coefficients(step, **_DEFAULTS | options))
+        options = _DEFAULTS | options
+        lr = options.pop("lr")
+        beta1, beta2, eps, penalty, decay = _checked_options(**options)
+        moments = self._moments(arrays[2])
+        step_array, lr_array = _as_array("step", step, _STEPS), _as_array("lr", lr, FLOATS)
+        step, lr = step if step_array else _checked_step(step), lr if lr_array else _bounded("lr", lr)
+        if step_array or lr_array:
+            schedule = step_array or Argument("step", _I64), lr_array or Argument("lr", scalar_for(self._element))
+            scalars: tuple[Any, ...] = step, lr, 1 - beta1, beta2, 1 - beta2, eps, penalty, decay
+            return _adam(self._element, moments, schedule)._bind(*arrays, *scalars)
+        step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
+        scalars = step_size, 1 - beta1, beta2, 1 - beta2, correction, eps, penalty, 1 - lr * decay
+        return _adam(self._element, moments, None)._bind(*arrays, *scalars)
+
+    def _moments(self, exp_avg: object) -> Element:
+        found = transfer.find_array(exp_avg, "adam, argument exp_avg")
+        if found is not None and found.code == _F16.code:
+            raise ArgumentError(
+                "adam: exp_avg is float16, in which the squares of small gradients become 0 and the steps explode. "
+                "Make both moments float32; the weights can stay as they are."
+            )
+        return self._element if found is not None and found.code == self._element.code else _F32
 
 
 _adam = functools.cache(Adam)
 
 
-def _coefficients(step: Any, lr: Any, betas: Any, eps: Any, weight_decay: Any, decoupled: Any) -> tuple[float, ...]:
+def _as_array(name: str, value: object, allowed: tuple[Element, ...]) -> Argument | None:
+    """How the kernel takes `value`, if that is an array."""
+    found = None if type(value) in (int, float) else transfer.find_array(value, f"adam, argument {name}")
+    if found is None:
+        return None
+    element = dtypes.BY_CODE.get(found.code)
+    if element is None or element not in allowed:
+        raise ArgumentError(
+            f"adam: {name} is an array of {element.name if element else 'another dtype'}. "
+            f"Use one of {', '.join(each.name for each in allowed)}."
+        )
+    return Argument(name, element, reads=True, is_single=True)
+
+
+def _checked_step(step: Any) -> int:
+    if isinstance(step, bool) or not isinstance(step, numbers.Integral) or not 1 <= int(step) < 2**63:
+        raise ArgumentError(f"adam: step is {describe(step)}. Pass an integer that counts from 1, or an array of one.")
+    return int(step)
+
+
+def _checked_options(betas: Any, eps: Any, weight_decay: Any, decoupled: Any) -> tuple[float, ...]:
+    """The betas, eps, and the weight decay: first as added to the gradient, then as taken off the weight."""
     if not isinstance(decoupled, bool):
         raise ArgumentError(f"adam: decoupled is {describe(decoupled)}. Pass True or False.")
-    if isinstance(step, bool) or not isinstance(step, numbers.Integral) or not 1 <= int(step) < 2**63:
-        raise ArgumentError(f"adam: step is {describe(step)}. Pass an integer that counts from 1.")
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise ArgumentError(f"adam: betas is {describe(betas)}. Pass two numbers, such as (0.9, 0.999).")
     beta1, beta2 = (_bounded("a beta", each, 1) for each in betas)
-    lr, eps, weight_decay = _bounded("lr", lr), _bounded("eps", eps), _bounded("weight_decay", weight_decay)
-    penalty, shrink = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
-    step_size, correction = lr / (1 - beta1 ** int(step)), 1 / math.sqrt(1 - beta2 ** int(step))
-    return step_size, 1 - beta1, beta2, 1 - beta2, correction, eps, penalty, shrink
+    eps, weight_decay = _bounded("eps", eps), _bounded("weight_decay", weight_decay)
+    return beta1, beta2, eps, *((0, weight_decay) if decoupled else (weight_decay, 0))
 
 
 def _bounded(name: str, value: Any, limit: float = math.inf) -> float:
@@ -70,14 +127,49 @@ def _bounded(name: str, value: Any, limit: float = math.inf) -> float:
     return float(value)
 
 
-def _update(type: str, k: Builder, **given: Register) -> list[Register]:
+def _coefficients_on_device(
+    scalar: Element, step: Argument, lr: Argument, k: Builder, given: dict[str, Register]
+) -> dict[str, Register]:
+    type = held_type(scalar)
+    remaining = k.compute("mov.s64", convert(k, given["step"], step.element, _I64), name="remaining")
+    counts = k.compute("setp.ge.s64", remaining, 1)
+    if step.element in FLOATS:
+        counts = k.compute(
+            "setp.eq.and.f64", convert(k, given["step"], step.element, _F64), convert(k, remaining, _I64, _F64), counts
+        )
+    k.comment("1 - beta**step, by squaring. Working with 1 - beta**n throughout, nothing cancels.")
+    one = k.constant(type, 1)
+    gains = [k.compute(f"mov.{type}", given[name]) for name in ("gain1", "gain2")]
+    biases = [k.constant(type, 0, name) for name in ("bias1", "bias2")]
+    with k.loop("power") as end:
+        k.emit("bra", end, when=k.compute("setp.le.s64", remaining, 0))
+        is_odd = k.compute("setp.ne.b64", k.compute("and.b64", remaining, 1), 0)
+        for gain, bias in zip(gains, biases, strict=True):
+            k.emit(f"fma.rn.{type}", bias, gain, k.compute(f"sub.rn.{type}", one, bias), bias, when=is_odd)
+            k.emit(f"fma.rn.{type}", gain, gain, k.compute(f"sub.rn.{type}", one, gain), gain)
+        k.emit("shr.s64", remaining, remaining, 1)
+    rate = convert(k, given["lr"], lr.element, scalar)
+    k.comment("A kernel cannot raise, so a step or a rate that the host would refuse gives NaN.")
+    is_valid = k.compute(f"setp.ge.and.{type}", rate, 0, counts)
+    rate = k.compute(f"selp.{type}", rate, k.constant(type, math.nan), is_valid)
+    return given | {
+        "step_size": k.compute(f"div.rn.{type}", rate, biases[0]),
+        "correction": k.compute(f"rcp.rn.{type}", k.compute(f"sqrt.rn.{type}", biases[1])),
+        "shrink": k.compute(f"fma.rn.{type}", k.compute(f"neg.{type}", rate), given["decay"], one),
+    }
+
+
+def _update(scalar: Element, moments: Element, k: Builder, **given: Register) -> list[Register]:
+    type = held_type(scalar)
     add_product, multiply, subtract = (functools.partial(k.compute, f"{op}.rn.{type}") for op in ("fma", "mul", "sub"))
-    param, grad, mean = given["param"], given["grad"], given["exp_avg"]
+    param, grad = given["param"], given["grad"]
+    mean, square = (convert(k, given[name], moments, scalar) for name in ("exp_avg", "exp_avg_sq"))
     # Without weight decay, an infinite parameter must not spoil its moments.
     has_penalty = k.compute(f"setp.ne.{type}", given["penalty"], 0)
     grad = k.compute(f"selp.{type}", add_product(given["penalty"], param, grad), grad, has_penalty)
     mean = add_product(given["gain1"], subtract(grad, mean), mean)
-    square = add_product(multiply(given["gain2"], grad), grad, multiply(given["beta2"], given["exp_avg_sq"]))
+    square = add_product(multiply(given["gain2"], grad), grad, multiply(given["beta2"], square))
     denominator = add_product(k.compute(f"sqrt.rn.{type}", square), given["correction"], given["eps"])
     change = k.compute(f"div.rn.{type}", multiply(given["step_size"], mean), denominator)
-    return [subtract(multiply(param, given["shrink"]), change), mean, square]
+    param = subtract(multiply(param, given["shrink"]), change)
+    return [param, *(convert(k, each, scalar, moments) for each in (mean, square))]

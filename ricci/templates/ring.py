@@ -14,7 +14,8 @@ from ricci.dtypes import BY_NAME, Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder
 from ricci.templates.elements import element_for
-from ricci.templates.template import Bound, Template, overlap
+from ricci.templates.overlap import overlap
+from ricci.templates.template import Bound, Template
 
 _ARGUMENTS = ("ring", "offset", "size", "id", "values", "count")
 _WORDS = (BY_NAME["int64"], BY_NAME["uint64"])
@@ -33,7 +34,9 @@ class RingAppend(Template):
     def __init__(self, element: Element) -> None:
         word = element.short
         types = (f"{word}*", f"{word}*", "u64", word, f"const {word}*", "u64")
-        super().__init__(_write(), [f"{type} {name}" for type, name in zip(types, _ARGUMENTS, strict=True)], _ARGUMENTS)
+        super().__init__(
+            _write(), [element], [f"{type} {name}" for type, name in zip(types, _ARGUMENTS, strict=True)], _ARGUMENTS
+        )
         self._element = element
 
     def _bind(self, *args: Any) -> Bound:

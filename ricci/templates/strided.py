@@ -16,7 +16,7 @@ from ricci.ptx.builder import Address, Builder, Register, Symbol
 from ricci.templates import elements, tuning
 from ricci.templates.elements import COPYABLE, VECTOR_BYTES, element_for
 from ricci.templates.sweep import Place, Pointer, sweep
-from ricci.templates.template import Bound, Template, ceil_div, overlap
+from ricci.templates.template import Bound, Template, ceil_div
 
 MOST_AXES = 8
 # An axis as the kernel reads it: the two strides, the extent, and the multiplier and shift that divide by it.
@@ -49,7 +49,7 @@ class StridedCopy(Template):
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * tuning.STRIDED_UNROLL
         arrays = [f"const {element.short}* x", f"{element.short}* out"]
         signature = [*arrays, "u64 n", f"const bytes[{_TABLE_BYTES}] axes", "u32 rank", "bool has_runs"]
-        super().__init__(_write(element), signature, ["x", "out"])
+        super().__init__(_write(element), [element], signature, ["x", "out"])
 
     def _bind(self, *args: Any) -> Bound:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)
@@ -74,13 +74,8 @@ class StridedCopy(Template):
             raise ArgumentError(
                 f"strided_copy: a stride is not a multiple of the element's {size} bytes. Pass aligned arrays."
             )
-        if any(axis.target_stride == 0 for axis in axes):
-            raise ArgumentError("strided_copy: out is broadcast, so its elements share memory. Pass a real array.")
-        # Views with gaps may interleave without touching, as x[::2] and x[1::2] do.
-        are_dense = all(each.span[1] - each.span[0] == size * math.prod(x.shape) for each in (x, out))
         are_same = x.address == out.address and all(axis.source_stride == axis.target_stride for axis in axes)
-        if are_dense and overlap(x, out) and not are_same:
-            raise self._overlap_error("out", "x")
+        self._check_copy(x, out, size, are_same)
 
 
 _strided_copy = functools.cache(StridedCopy)

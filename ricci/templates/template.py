@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from ricci._wording import describe
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Builder
+from ricci.templates import overlap
 
 Bound = tuple[Any, ...]  # a launcher, then its arguments
 
@@ -31,15 +31,26 @@ class Template(ABC):
 
     _takes_strides = False
 
-    def __init__(self, code: Builder, signature: Sequence[str], arguments: Sequence[str]) -> None:
+    def __init__(
+        self, code: Builder, form: Sequence[Element], signature: Sequence[str], arguments: Sequence[str]
+    ) -> None:
+        """`form` has the dtypes that select it from the function in `ricci.templates` that is named like the kernel."""
         self.ptx = code.text()
         self._name = code.name
         self._signature = ", ".join(signature)
         self._arguments = arguments
+        self._dtypes = tuple(each.name for each in form)
+        self._kernel: ricci.Kernel | None = None
 
-    @functools.cached_property
+    @property
     def kernel(self) -> ricci.Kernel:
         """The kernel with its declared types, loaded on first use."""
+        # Not a cached_property, whose lock a forked child may find held. Threads that race each load their own.
+        if self._kernel is None:
+            self._kernel = self._load()
+        return self._kernel
+
+    def _load(self) -> ricci.Kernel:
         module = ricci.load(self.ptx)
         module._code.orders_variables = False  # a reduction's scratch has a slot for each launch
         return module.kernel(self._name, self._signature)
@@ -94,19 +105,19 @@ class Template(ABC):
             "Pass separate arrays."
         )
 
+    def _check_copy(self, x: Found, out: Found, size: int, are_same: bool = False) -> None:
+        if overlap.repeats_elements(out, size):
+            raise ArgumentError(
+                f"{self._name}: out is broadcast or overlaps itself, so its elements share memory. Pass a real array."
+            )
+        if not are_same and overlap.share_elements(x, out, size):
+            raise self._overlap_error("out", "x")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr(ricci.templates, self._name), self._dtypes
+
     def __repr__(self) -> str:
         return f"<ricci.templates.Template {self._name}({self._signature})>"
-
-
-def extent(found: Found) -> tuple[int, int]:
-    """The address of an array's first byte, and of the one after its last."""
-    low, high = found.span
-    return found.address + low, found.address + high
-
-
-def overlap(first: Found, second: Found) -> bool:
-    (start, end), (other_start, other_end) = extent(first), extent(second)
-    return max(start, other_start) < min(end, other_end)
 
 
 def ceil_div(count: int, size: int) -> int:

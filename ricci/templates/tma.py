@@ -13,7 +13,7 @@ from ricci.errors import ArgumentError
 from ricci.ptx.builder import SINK, Address, Builder, Register
 from ricci.templates import elements, tuning
 from ricci.templates.elements import COPYABLE, VECTOR_BYTES, element_for
-from ricci.templates.template import Bound, Template, ceil_div, overlap
+from ricci.templates.template import Bound, Template, ceil_div
 
 _MAP_BYTES = 128
 _LONGEST_BOX = 256
@@ -41,7 +41,9 @@ class Tiled(Template):
         self, code: Builder, element: Element, box: tuple[int, int], swizzle: int, tile: tuple[int, int], band: int
     ) -> None:
         self._element, self._box, self._swizzle, self._tile, self._band = element, box, swizzle, tile, band
-        super().__init__(code, ["const tensormap x", "tensormap out", "u32 across", "u32 band"], ["x", "out"])
+        super().__init__(
+            code, [element], ["const tensormap x", "tensormap out", "u32 across", "u32 band"], ["x", "out"]
+        )
 
     def _bind(self, *args: Any) -> Bound:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)
@@ -58,19 +60,11 @@ class Tiled(Template):
                 f"{self._name}: a row of out has {row} bytes, but TMA writes in units of 16 and would overrun it. "
                 "Pad the rows to a multiple of 16 bytes, or use strided_copy."
             )
-        if overlap(x, out) and not self._side_by_side(x, out):
-            raise self._overlap_error("out", "x")
+        self._check_copy(x, out, self._element.size)
         down, across = map(ceil_div, x.shape, self._tile)
         bands = ceil_div(down, self._band)
         band = ceil_div(down, bands)
         return self.kernel[bands * band * across], self._map("x", x), self._map("out", out), across, band
-
-    def _side_by_side(self, x: Found, out: Found) -> bool:
-        """Whether they are different columns of one wider array."""
-        if not x.strides or not out.strides or not 0 < x.strides[0] == out.strides[0]:
-            return False
-        shift = (out.address - x.address) % x.strides[0]
-        return x.shape[1] * self._element.size <= shift <= x.strides[0] - out.shape[1] * self._element.size
 
     def _map(self, name: str, found: Found) -> ricci.TensorMap:
         try:

@@ -1,0 +1,79 @@
+"""Whether arrays share memory. It looks only at their layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from ricci._core.memory.transfer import Found
+
+# The exact question is NP-hard. Slices of one array take a few steps, and giving up counts as an overlap.
+_MOST_STEPS = 1_000_000
+
+
+class _Layout(NamedTuple):
+    address: int
+    shape: Sequence[int]
+    strides: Sequence[int] | None
+
+
+def extent(found: Found) -> tuple[int, int]:
+    """The address of an array's first byte, and of the one after its last."""
+    low, high = found.span
+    return found.address + low, found.address + high
+
+
+def overlap(first: Found, second: Found) -> bool:
+    """Whether the bytes from the first to the last of each meet, which is exact for contiguous arrays."""
+    (start, end), (other_start, other_end) = extent(first), extent(second)
+    return max(start, other_start) < min(end, other_end)
+
+
+def share_elements(first: Found, second: Found, size: int) -> bool:
+    """Exact for views with gaps too, which may interleave as `x[::2]` and `x[1::2]` do."""
+    if not overlap(first, second):
+        return False
+    return _share(*(_Layout(each.address, each.shape, each.strides) for each in (first, second)), size=size)
+
+
+def repeats_elements(found: Found, size: int) -> bool:
+    """Whether two of the array's own elements meet, as in a broadcast or a sliding window."""
+    if found.strides is None or 0 in found.shape:
+        return False
+    axes = sorted((abs(stride), length) for stride, length in zip(found.strides, found.shape, strict=True))
+    inner: list[tuple[int, int]] = []
+    reach = size
+    for stride, length in axes:
+        if length > 1 and stride < reach:
+            # If two slices along this axis meet, then the first one meets a later one.
+            strides, shape = [each for each, _ in inner], [each for _, each in inner]
+            later = _Layout(found.address + stride, [length - 1, *shape], [stride, *strides])
+            if _share(_Layout(found.address, shape, strides), later, size=size):
+                return True
+        inner.append((stride, length))
+        reach += stride * (length - 1)
+    return False
+
+
+def _share(*layouts: _Layout, size: int) -> bool:
+    import numpy as np
+
+    first, second = (
+        np.asarray(
+            SimpleNamespace(
+                __array_interface__={
+                    "version": 3,
+                    "typestr": f"|V{size}",
+                    "data": (each.address, True),
+                    "shape": tuple(each.shape),
+                    "strides": tuple(each.strides) if each.strides else None,
+                }
+            )
+        )
+        for each in layouts
+    )
+    try:
+        return bool(np.shares_memory(first, second, max_work=_MOST_STEPS))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
