@@ -8,21 +8,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from ricci.errors import ArgumentError
+
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Gives a file that takes the place of `path` once the block has ended and the file is on the disk."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device, which must not be replaced
+    target = _target(path)
+    if target is None:
         with open(path, "wb") as stream:
             yield stream
         return
-    target = Path(os.path.realpath(path))  # A symbolic link keeps pointing to the result.
     if target.exists():
         open(target, "ab").close()  # Renaming would ignore that the old file is write-protected.
     draft = target.with_name(f".ricci-{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "xb") as stream:
-            if target.exists():
+            with contextlib.suppress(OSError):  # There is no old file, or the file system has no modes.
                 shutil.copymode(target, draft)
             yield stream
             stream.flush()
@@ -30,3 +32,25 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    """Refuses a hopeless path before the work whose result it is for, which may take hours."""
+    target = _target(path)
+    if os.path.isdir(path):
+        reason = "it is a folder"
+    elif os.path.exists(path) and not os.access(path, os.W_OK):
+        reason = "it is write-protected"
+    elif target is not None and not os.path.isdir(target.parent):
+        reason = "its folder does not exist"
+    elif target is not None and not os.access(target.parent, os.W_OK):
+        reason = "its folder is write-protected"
+    else:
+        return
+    raise ArgumentError(f"Cannot write {path}: {reason}. Choose another path.")
+
+
+def _target(path: str | os.PathLike[str]) -> Path | None:
+    """The file to replace, behind any symbolic links. None for a pipe, a device, or an open file that has no name."""
+    target = os.path.realpath(path)
+    return None if os.path.exists(path) and not os.path.isfile(target) else Path(target)

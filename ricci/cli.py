@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import ricci
+from ricci import _console
 
 __all__ = ["main"]
 
@@ -17,7 +18,7 @@ def _doctor(options: argparse.Namespace) -> int:
     from ricci.doctor import examine, findings
 
     found = examine.examine()
-    print(findings.as_json(found) if options.json else findings.as_text(found))
+    _console.show(findings.as_json(found) if options.json else findings.as_text(found))
     return 0 if found.ok else 1
 
 
@@ -25,7 +26,7 @@ def _inspect(options: argparse.Namespace) -> int:
     from ricci import inspection
 
     for line in inspection.describe(options.file):
-        print(line)
+        _console.show(line)
     return 0
 
 
@@ -55,7 +56,7 @@ def _emit(options: argparse.Namespace) -> int:
     return commands.emit(options.file, options.function, options.dim, options.after, options.target, options.tf32)
 
 
-def _add_language(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def _add_language(commands: argparse._SubParsersAction[_Parser]) -> None:
     summary = "check programs in the Ricci language; exit 1 if one has errors"
     check = commands.add_parser("check", help=summary, description=summary)
     check.add_argument("files", nargs="+", type=Path, metavar="FILE")
@@ -83,8 +84,14 @@ def _add_language(commands: argparse._SubParsersAction[argparse.ArgumentParser])
     emit.set_defaults(run=_emit)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ricci", description="Fast, checked GPU kernel launches from Python.")
+class _Parser(argparse.ArgumentParser):
+    def _print_message(self, message: str, file: Any = None) -> None:
+        # argparse's own ignores a failed write, or leaves it for Python to report at exit.
+        (_console.show if file is sys.stdout else _console.complain)(message.removesuffix("\n"))
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="ricci", description="Fast, checked GPU kernel launches from Python.")
     parser.add_argument("--version", action="version", version=f"ricci {ricci.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -113,11 +120,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if extra and (options.run is not _run or any(each.startswith("-") for each in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     options.inputs = [*getattr(options, "inputs", ()), *extra]
+    return options
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     try:
+        options = _parse(arguments)
         return int(options.run(options))
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except ricci.RicciError as error:
-        print(f"ricci: {error}", file=sys.stderr)
+        if not (isinstance(error, _console.OutputError) and error.reader_left):
+            _console.complain(f"ricci: {error}")
         return 1

@@ -80,7 +80,7 @@ def test_a_result_can_be_the_next_input(ricci_command):
         ("run bad.ri f 1", "bad.ri:1:23"),
         ("run good.ri apply p.npz", "needs x too"),
         ("run good.ri apply p.npz y.npy", "Cannot read y.npy: No such file"),
-        ("run good.ri apply p.npz good.ri", "not a whole file of plain arrays"),
+        ("run good.ri apply p.npz good.ri", "not written by np.save"),
         ("run good.ri apply all.npz:q", "has no 'q'"),
         ("run good.ri apply all.npz x=x.npy", "given twice"),
         ("run good.ri apply all.npz 1 2", "no parameter left"),

@@ -183,7 +183,7 @@ threading.Thread(target=late, args=[1]).start()""")
     assert result.stdout.splitlines()[:2] == expected, result.stderr
 
 
-@pytest.mark.parametrize(("output", "message"), [("no/trace.json", "cannot be written"), ("script.py", "overwrite")])
+@pytest.mark.parametrize(("output", "message"), [("no/trace.json", "does not exist"), ("script.py", "overwrite")])
 def test_the_command_checks_its_output_first(tmp_path, output, message):
     result = profile_script(tmp_path, "", "-o", tmp_path / output)
     assert (result.returncode, result.stdout) == (1, "")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import ParamSpec
 
+from ricci import _console
 from ricci._wording import suggestion
 from ricci.errors import ArgumentError
 from ricci.lang import checked, module, syntax
@@ -27,15 +28,19 @@ def _reporting(command: Callable[P, None]) -> Callable[P, int]:
         try:
             command(*args, **keywords)
         except ProgramError as error:
-            coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-            print(error.text(coloured), file=sys.stderr)
+            _console.complain(error.text(_wants_colour()))
         except ArgumentError as error:
-            print(f"ricci: {error}", file=sys.stderr)
+            _console.complain(f"ricci: {error}")
         else:
             return 0
         return 1
 
     return run
+
+
+def _wants_colour() -> bool:
+    is_terminal = sys.stderr is sys.__stderr__ and os.isatty(2)
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 @_reporting
@@ -85,7 +90,7 @@ def emit(path: Path, function: str, dims: Sequence[str], after: str | None, targ
             lines = calling.compiled(item, bindings, until=after or "simplify").listing()
         else:
             lines = [_ptx(item, calling.compiled(item, bindings, attention=tf32), target, tf32).rstrip()]
-    print("\n".join(lines))
+    _console.show("\n".join(lines))
 
 
 def _ptx(item: checked.Item, compiled: Program, target: str, tf32: bool) -> str:
@@ -103,7 +108,8 @@ def run(path: Path, function: str, inputs: Sequence[str], dims: Sequence[str], o
     from ricci.lang import array_files, calling
 
     item = _function(path, function)
-    array_files.check_output(output, item.type)
+    if output is not None:
+        array_files.check_output(output, item.type)
     arguments = array_files.read_arguments(item, inputs)
     with ricci.device("cpu"):
         result = calling.Caller(item, Options()).with_dims((), arguments, _dims(dims), _ADD_DIM)

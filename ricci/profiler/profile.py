@@ -8,7 +8,7 @@ import os
 import threading
 from typing import NoReturn
 
-from ricci import _activity
+from ricci import _activity, _files
 from ricci._core.device.device import device
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError, NameNotFound, RicciError
@@ -137,10 +137,11 @@ class Profile:
             raise ArgumentError(f"save takes a path, such as 'trace.json'; got {describe(path)}.")
         dropped = self.dropped
         try:
-            with open(path, "w", encoding="ascii") as file:
+            with _files.replacing(path) as file:
                 trace.write(file, self._tallies, dropped)
         except (OSError, ValueError) as error:
-            raise RicciError(f"The trace cannot be written to {path}: {error}. Choose another path.") from None
+            reason = getattr(error, "strerror", None) or error
+            raise RicciError(f"The trace cannot be written to {path}: {reason}. Choose another path.") from None
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError("A profile belongs to its process and cannot be pickled. Send its `kernels` or table().")

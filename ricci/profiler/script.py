@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ricci import _console, _files
 from ricci.errors import ArgumentError, RicciError, SourceNotFound
 from ricci.profiler.profile import Profile
 
@@ -34,9 +36,7 @@ def run(script: str, arguments: Sequence[str], output: Path | None, serialize: b
 
 
 def _check_output(output: Path, script: str) -> None:
-    """Before the script runs, which may take hours."""
-    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
-        raise ArgumentError(f"The trace cannot be written to {output}. Name a file in a folder that you can write to.")
+    _files.require_writable(output)
     if output.exists() and output.samefile(script):
         raise ArgumentError(f"The trace would overwrite the script {script}. Give -o another path.")
 
@@ -50,7 +50,7 @@ def _execute(script: str) -> int:
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
-        print(request.code, file=sys.stderr)
+        _console.complain(request.code)
         return 1
     except Exception as error:
         frames = error.__traceback__
@@ -62,18 +62,41 @@ def _execute(script: str) -> int:
 
 
 def _report(profile: Profile, output: Path | None) -> bool:
-    problems = []
-    try:
+    """Each part is done whatever became of the others. The trace comes first, since printing may block."""
+    problems: list[RicciError] = []
+    lines = []
+    with _noting(problems):
         profile.stop()
-    except RicciError as error:
-        problems.append(str(error))
-    try:
-        print(profile.table(), file=sys.__stdout__, flush=True)
-        if output is not None:
+    if output is not None:
+        with _noting(problems):
             profile.save(output)
-            print(f"Wrote {output}, which opens at https://ui.perfetto.dev", file=sys.__stdout__)
-    except RicciError as error:
-        problems.append(str(error))
-    for problem in dict.fromkeys(problems):
-        print(f"ricci: {problem}", file=sys.stderr)
+            lines.append(f"Wrote {output}, which opens at https://ui.perfetto.dev")
+    with _noting(problems):
+        lines.insert(0, profile.table())
+    with _noting(problems):
+        _console.flush(sys.stdout)  # The script may have replaced it with another on the same file.
+    if lines:
+        with _noting(problems):
+            _print("\n".join(lines))
+    told = (each for each in problems if not (isinstance(each, _console.OutputError) and each.reader_left))
+    for problem in dict.fromkeys(map(str, told)):
+        _console.complain(f"ricci: {problem}")
     return not problems
+
+
+def _print(report: str) -> None:
+    try:
+        _console.write(sys.__stdout__, f"{report}\n")
+    except _console.OutputError as error:
+        if not error.reader_left:
+            _console.complain(report)  # It may have taken hours to measure.
+        if not error.was_closed:
+            raise
+
+
+@contextlib.contextmanager
+def _noting(problems: list[RicciError]) -> Iterator[None]:
+    try:
+        yield
+    except RicciError as error:
+        problems.append(error)

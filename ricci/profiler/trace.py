@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 from ricci import _activity
 from ricci.profiler.summary import KernelTimes, summarize
@@ -13,7 +13,7 @@ from ricci.profiler.summary import KernelTimes, summarize
 _REFERENCE_PROCESS, _FIRST_GPU_PROCESS = 1, 2
 
 
-def write(file: TextIO, tallies: Mapping[bool, _activity.Tally], dropped: int) -> None:
+def write(file: BinaryIO, tallies: Mapping[bool, _activity.Tally], dropped: int) -> None:
     """`tallies` are keyed by whether they hold CPU times."""
     launches: list[tuple[tuple[int, ...], KernelTimes]] = []
     total = 0
@@ -25,10 +25,10 @@ def write(file: TextIO, tallies: Mapping[bool, _activity.Tally], dropped: int) -
         total += sum(each.count for each in kernels.values())
     launches.sort(key=lambda each: each[0][0])
     notes = {"launches": total, "launches_in_trace": len(launches), "dropped": dropped}
-    file.write(f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(notes)}, "traceEvents": [')
+    file.write(f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(notes)}, "traceEvents": ['.encode())
     for index, event in enumerate(_events(launches)):
-        file.write(f"{',' if index else ''}\n{json.dumps(event)}")
-    file.write("\n]}\n")
+        file.write(f"{',' if index else ''}\n{json.dumps(event)}".encode())
+    file.write(b"\n]}\n")
 
 
 def _events(launches: list[tuple[tuple[int, ...], KernelTimes]]) -> Iterator[dict[str, Any]]:

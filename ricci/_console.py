@@ -1,0 +1,63 @@
+"""What the commands print, on standard streams that may be closed, full or replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from typing import TextIO
+
+from ricci.errors import RicciError
+
+
+class OutputError(RicciError):
+    """Standard output took no more text."""
+
+    def __init__(self, cause: OSError | None) -> None:
+        reason = "it is closed" if cause is None else cause.strerror or str(cause)
+        super().__init__(f"Cannot write to standard output: {reason}. Send it somewhere else.")
+        self.was_closed = cause is None
+        self.reader_left = isinstance(cause, BrokenPipeError)  # as after `| head`, which needs no message
+
+
+def show(text: str) -> None:
+    """Prints a command's result."""
+    write(sys.stdout, f"{text}\n")
+
+
+def complain(text: object) -> None:
+    """Prints on standard error. If that fails, the exit status must speak alone."""
+    with contextlib.suppress(OutputError):
+        write(sys.stderr, f"{text}\n")
+
+
+def flush(stream: TextIO | None) -> None:
+    """Sends what others left in a buffer. A stream that is closed has nothing there."""
+    try:
+        write(stream, "")
+    except OutputError as error:
+        if not error.was_closed:
+            raise
+
+
+def write(stream: TextIO | None, text: str) -> None:
+    if stream is None:
+        raise OutputError(None)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        _discard_buffer(stream)
+        raise OutputError(error) from None
+    except ValueError:  # closed or detached
+        raise OutputError(None) from None
+
+
+def _discard_buffer(stream: TextIO) -> None:
+    """Python flushes its streams again at exit, and would print that failure."""
+    with contextlib.suppress(AttributeError, OSError):
+        descriptor, null = stream.fileno(), os.open(os.devnull, os.O_WRONLY)
+        if null != descriptor:  # They are equal if the stream's own had been closed under it.
+            os.dup2(null, descriptor)
+            os.close(null)
