@@ -132,7 +132,7 @@ def training_step(training: Training, manner: str, rounds: int = 21) -> None:
 
 
 def many_records(sent: int) -> None:
-    with ricci.MetricRing() as ring:
+    with ricci.MetricRing(overflow="drop") as ring:
         start = time.perf_counter()
         received = flood(ring, sent, ricci.Batch())
         elapsed = time.perf_counter() - start

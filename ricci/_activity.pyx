@@ -73,6 +73,7 @@ cdef struct Kernel:
     int32_t[3] grid
     int32_t[3] block
     bint grid_varies
+    bint is_ours
     uint64_t* samples
     size_t room
 
@@ -86,6 +87,10 @@ cdef struct Sums:
 
 ctypedef int (*NextRecord)(uint8_t* buffer, size_t size, Record** record) noexcept nogil
 
+cdef const char* CHECK = "ricci_profile_check"
+cdef const char* DELAY = "ricci_benchmark_delay"
+
+OWN_KERNELS = CHECK.decode(), DELAY.decode()
 SAMPLES_KEPT = MOST_SAMPLES
 LAUNCH_FORMAT = "=2Q4I6i"
 
@@ -114,6 +119,7 @@ cdef Kernel* kernel_of(Sums* sums, const Record* record) noexcept nogil:
         kernel.name = <char*>memcpy(kernel + 1, name, length)
         kernel.index = sums.newest.index + 1 if sums.newest != NULL else 0
         kernel.registers = record.registers
+        kernel.is_ours = strcmp(name, CHECK) == 0 or strcmp(name, DELAY) == 0
         memcpy(kernel.grid, record.grid, sizeof(kernel.grid))
         memcpy(kernel.block, record.block, sizeof(kernel.block))
         kernel.next_in_bucket, kernel.older = bucket[0], sums.newest
@@ -152,6 +158,8 @@ cdef void take(Sums* sums, const Record* record) noexcept nogil:
     kernel.count += 1
     kernel.total += duration
     kernel.grid_varies |= memcmp(kernel.grid, record.grid, sizeof(kernel.grid)) != 0
+    if kernel.is_ours:  # It must not take a place in the trace.
+        return
     cdef Launch* launch = &sums.launches[sums.count % MOST_LAUNCHES]
     sums.count += 1
     launch.start, launch.duration, launch.kernel = record.start, duration, kernel.index
@@ -282,6 +290,29 @@ cdef class Tally:
         memcpy(target, self.sums.launches, size)
         PyThread_release_lock(lock)
         return copy
+
+
+cdef class Scope:
+    """Counts a profile's `with` blocks. Ctrl-C can land on the first line of an `__exit__` in Python, but not here."""
+
+    cdef readonly int _open_blocks
+
+    def __enter__(self):
+        self._open_blocks += 1
+        try:
+            self._enter()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self._open_blocks -= 1
+        try:
+            self._leave(error)
+        except BaseException as interruption:
+            self._leave(interruption)
+            raise
 
 
 def listen(Tally tally not None, uintptr_t get_next_record):

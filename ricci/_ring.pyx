@@ -3,8 +3,11 @@
 `metrics/kernel.py` describes the memory that both sides share.
 """
 
+from os import getpid
+
 cimport cython
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize, PyByteArray_Resize
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
@@ -25,9 +28,9 @@ from ricci._core.memory.views cimport (
 
 from ricci import dtypes
 from ricci._core.launch.batch import Batch
-from ricci._values import as_integer
-from ricci._wording import describe, type_name
-from ricci.errors import ArgumentError
+from ricci._values import as_integer, flag
+from ricci._wording import counted, describe, type_name
+from ricci.errors import ArgumentError, RicciError
 
 
 cdef extern from *:
@@ -50,11 +53,15 @@ cpdef enum Format:  # in bytes
     SHORT_VALUES = 8
     SHORT_RECORD = 32
 
+cpdef enum Mark:
+    BEGUN_BIT = 63  # of a long record's first word, which until the record is finished has its length
+
 cdef enum:
     MOST_KINDS = 1 << 16
     MOST_THREADS = 1024
+    BYTES_BETWEEN_MOVES = 512  # A move costs a fence, so scalars share one.
 
-cdef object BATCH = Batch, ndarray = None
+cdef object BATCH = Batch
 cdef str LABEL = "MetricRing.record"
 
 
@@ -76,16 +83,22 @@ cdef class RingBase:
     cdef readonly Device device
     cdef readonly Py_ssize_t nbytes
     cdef char* host  # NULL once closed
-    cdef object allocation, kernel, state
-    cdef uint64_t generation, tail, most_dropped
-    cdef bint accepts
+    cdef object allocation, kernel, state, process, ndarray, record_type
+    cdef uint64_t generation, tail, most_dropped, reported
+    cdef bint accepts, may_drop
+    cdef bytearray unread  # finished records that have left the ring
+    cdef Py_ssize_t since_move  # the bytes recorded since then
     cdef list kinds
     cdef dict by_form, by_name  # the second has the kind that each name had last
 
     def __cinit__(self):
         self.kinds, self.by_form, self.by_name = [], {}, {}
+        self.unread = bytearray()
 
-    def _attach(self, kernel, ArrayBase pinned not None, state, uint64_t generation):
+    def _attach(self, kernel, ArrayBase pinned not None, state, uint64_t generation, bint may_drop, record_type):
+        from numpy import ndarray  # now, because a drain at exit cannot import
+
+        self.ndarray, self.record_type, self.may_drop, self.process = ndarray, record_type, may_drop, getpid()
         self.host, self.allocation = <char*>pinned.host_address(), pinned.allocation
         self.device, self.nbytes = pinned.device, pinned.nbytes - RECORDS
         self.kernel, self.state, self.generation, self.accepts = kernel, state, generation, True
@@ -94,12 +107,22 @@ cdef class RingBase:
         self.accepts = False
 
     def _detach(self):
+        self._skip_stopped()
         read_dropped(self)
         self.host, self.allocation, self.accepts = NULL, None, False
 
     @property
+    def _is_closed(self):
+        return self.host == NULL
+
+    @property
+    def _is_inherited(self):
+        return is_inherited(self)
+
+    @property
     def dropped(self):
         """How many records have found no room so far."""
+        self._require_own_process()
         return read_dropped(self)
 
     def record(self, name, array, step=None, batch=None):
@@ -142,55 +165,137 @@ cdef class RingBase:
         cdef Kind kind = <Kind>self.by_name.get(name)
         if kind is None or not is_of_kind(&view, kind):
             kind = intern_kind(self, name, array, &view)
+        if not self.may_drop:
+            self.since_move += kind.footprint
+            if self.since_move > min(BYTES_BETWEEN_MOVES, self.nbytes // 8):
+                self.since_move = kind.footprint
+                collect(self)
         if view.device != NULL:
             launch(self, kind, array, step, batch)
         else:
             with self.device:  # host memory selects none
                 launch(self, kind, array, step, batch)
-
-    def _take(self):
-        """Moves the finished records out of the ring, as bytes. No Python runs here, so threads need no lock."""
         if self.host == NULL:
-            return bytearray()
-        cdef char* records = self.host + <Py_ssize_t>RECORDS
-        cdef Py_ssize_t start = self.tail % self.nbytes, length = 0, footprint
-        while length < self.nbytes:
-            footprint = finished_footprint(self, start + length)
-            if not footprint or length + footprint > self.nbytes:
+            raise RicciError(f"{LABEL}: the ring was closed during this call, so {name!r} may be missing. Close it later.")
+
+    def drain(self, wait=False):
+        """drain(wait=False)
+
+        Removes and returns the finished records, in order. `wait=True` first waits for the whole device.
+        """
+        # This is compiled so that Ctrl-C cannot land between taking the records and returning them.
+        self._require_own_process()
+        if flag(wait, "MetricRing.drain: wait") and self.host != NULL:
+            self._wait()
+        collect(self)
+        cdef uint64_t lost = read_dropped(self) - self.reported
+        if lost and not self.may_drop:
+            error = overflowed(self, lost)
+            self.reported += lost
+            raise error
+        while True:
+            taken, length = self.unread, len(self.unread)
+            records = decode(self, taken, length)
+            if self.unread is taken:  # or else a signal handler or another thread has drained them meanwhile
+                self.unread = taken[length:]
+                return records
+
+    def _move_finished(self):
+        """Never waits. Returns whether the ring is still open."""
+        if self.host == NULL or is_inherited(self):
+            return False
+        move_finished(self)
+        return True
+
+    def _skip_stopped(self):
+        """Gives up the records that were begun. Call it only while no launch is under way that could finish them."""
+        cdef Py_ssize_t length
+        while self.host != NULL:
+            move_finished(self)
+            length = begun_footprint(self)
+            if not length:
                 break
-            length += footprint
-        taken = PyByteArray_FromStringAndSize(NULL, length)
-        if length:
-            footprint = min(length, self.nbytes - start)
-            move(PyByteArray_AS_STRING(taken), records + start, footprint)
-            move(PyByteArray_AS_STRING(taken) + footprint, records, length - footprint)
-            self.tail += length
-            publish(self.host + <Py_ssize_t>TAIL, self.tail)
-        return taken
+            consume(self, NULL, length)
 
-    def _decode(self, bytearray taken not None, record_type):
-        global ndarray
-        if ndarray is None:
-            from numpy import ndarray
+    def _require_own_process(self):
+        if is_inherited(self):
+            raise ArgumentError(
+                "This MetricRing was made before the process forked. Use it in the parent, or start the child with "
+                "'spawn' and make a ring there."
+            )
 
-        cdef char* at = PyByteArray_AS_STRING(taken)
-        cdef char* end = at + len(taken)
-        cdef uint64_t* words
-        cdef uint64_t packed
-        cdef Kind kind
-        records = []
-        while at < end:
-            words = <uint64_t*>at
-            kind = self.kinds[kind_index(words[0])]
-            if kind.nbytes <= SHORT_VALUES:
-                packed = joined(words + 2)
-                values = PyByteArray_FromStringAndSize(<char*>&packed, kind.nbytes)
-            else:
-                values = PyByteArray_FromStringAndSize(at + <Py_ssize_t>HEADER, kind.nbytes)
-            step = <object><int64_t>joined(words) if words[0] >> 32 & 1 else None
-            records.append(tuple.__new__(record_type, (kind.name, step, ndarray(kind.shape, kind.dtype, values))))
-            at += kind.footprint
-        return records
+
+cdef bint is_inherited(RingBase ring) except -1:
+    # In a forked child, a GPU's pinned memory is either unmapped or still the parent's.
+    return ring.host != NULL and not ring.device.is_reference and ring.process != getpid()
+
+
+cdef int collect(RingBase ring) except -1:
+    if ring.host != NULL and not is_inherited(ring):
+        move_finished(ring)
+        if ring.device.is_reference and begun_footprint(ring):
+            ring._recover()
+    return 0
+
+
+cdef int move_finished(RingBase ring) except -1:
+    """No Python runs here, so neither threads nor signal handlers need a lock."""
+    cdef Py_ssize_t start = ring.tail % ring.nbytes, length = 0, footprint, before = len(ring.unread)
+    while length < ring.nbytes:
+        footprint = finished_footprint(ring, start + length)
+        if not footprint or length + footprint > ring.nbytes:
+            break
+        length += footprint
+    if length:
+        if PyByteArray_Resize(ring.unread, before + length) < 0:
+            raise MemoryError
+        consume(ring, PyByteArray_AS_STRING(ring.unread) + before, length)
+    return 0
+
+
+cdef void consume(RingBase ring, char* target, Py_ssize_t length) noexcept:
+    """Gives the oldest bytes back to the device, after copying them to `target` if there is one."""
+    cdef char* records = ring.host + <Py_ssize_t>RECORDS
+    cdef Py_ssize_t start = ring.tail % ring.nbytes, first = min(length, ring.nbytes - start)
+    if target != NULL:
+        memcpy(target, records + start, first)
+        memcpy(target + first, records, length - first)
+    memset(records + start, 0, first)  # so that old values cannot pass for a header
+    memset(records, 0, length - first)
+    ring.tail += length
+    publish(ring.host + <Py_ssize_t>TAIL, ring.tail)
+
+
+cdef list decode(RingBase ring, bytearray taken, Py_ssize_t length):
+    cdef Py_ssize_t offset = 0
+    cdef char* at
+    cdef uint64_t* words
+    cdef uint64_t packed
+    cdef Kind kind
+    records = []
+    while offset < length:
+        PyErr_CheckSignals()  # One that waited until after the return would cost the caller the whole list.
+        at = PyByteArray_AS_STRING(taken) + offset  # It moves when records are added.
+        words = <uint64_t*>at
+        kind = ring.kinds[kind_index(words[0])]
+        if kind.nbytes <= SHORT_VALUES:
+            packed = joined(words + 2)
+            values = PyByteArray_FromStringAndSize(<char*>&packed, kind.nbytes)
+        else:
+            values = PyByteArray_FromStringAndSize(at + <Py_ssize_t>HEADER, kind.nbytes)
+        step = <object><int64_t>joined(words) if words[0] >> 32 & 1 else None
+        records.append(tuple.__new__(ring.record_type, (kind.name, step, ring.ndarray(kind.shape, kind.dtype, values))))
+        offset += kind.footprint
+    PyErr_CheckSignals()
+    return records
+
+
+cdef object overflowed(RingBase ring, uint64_t lost):
+    return RicciError(
+        f"MetricRing.drain: {counted(lost, 'record')} found no room, because the device filled the ring's "
+        f"{ring.nbytes:,} bytes faster than the host emptied them. The next drain returns all the others. "
+        'Make the ring with a larger nbytes, or with overflow="drop" if gaps do no harm.'
+    )
 
 
 cdef inline int launch(RingBase ring, Kind kind, object array, object step, object batch) except -1:
@@ -307,9 +412,10 @@ cdef Py_ssize_t finished_footprint(RingBase ring, Py_ssize_t position) noexcept:
     return kind.footprint
 
 
-cdef inline void move(char* target, char* source, Py_ssize_t nbytes) noexcept:
-    memcpy(target, source, nbytes)
-    memset(source, 0, nbytes)  # so that old values cannot pass for a header
+cdef Py_ssize_t begun_footprint(RingBase ring) noexcept:
+    """The bytes of the oldest record if it is begun but not finished, and otherwise 0."""
+    cdef uint64_t word = acquire(ring.host + <Py_ssize_t>RECORDS + ring.tail % ring.nbytes), bit = 1ULL << BEGUN_BIT
+    return word ^ bit if word & bit else 0
 
 
 cdef uint64_t read_dropped(RingBase ring) noexcept:

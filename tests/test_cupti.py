@@ -1,6 +1,7 @@
 """The profiler's side of CUPTI, against a stand-in and against NVIDIA's header."""
 
 import ctypes
+import itertools
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 from support import cupti as support
 from support import toolkit
+from support.interrupting import ctrl_c_at_each_place, interrupted
 from support.standin import run_script
 
 import ricci
@@ -262,3 +264,34 @@ if not os.fork():
 os.wait()
 """
     assert run_script(script).splitlines() == ["contexts 0", "True", "attached 1", "attached 0"]
+
+
+def test_ctrl_c_at_any_point_lets_go_of_cupti(cupti):
+    def block():
+        with ricci.profile():
+            cupti.emit("k")
+
+    for _ in ctrl_c_at_each_place("profiler", block):
+        assert (cupti["kind"], cupti["subscribed"], cupti["attached"]) == (0, 0, 0)
+    with ricci.profile() as profile:
+        cupti.emit("k", 3)
+    assert profile.count("k") == 3
+
+
+def test_a_signal_handler_may_stop_and_read_a_profile_that_is_stopping(cupti):
+    for place in itertools.count():
+        profile = ricci.profile().start()
+        cupti.emit("k", 3)
+        with interrupted("profiler", place, lambda profile=profile: profile.stop() or profile.table()) as results:
+            profile.stop()
+        assert (profile.count("k"), cupti["subscribed"], cupti["attached"]) == (3, 0, 0)
+        if not results:
+            break
+    assert place > 10
+
+
+def test_the_benchmarks_own_launches_take_no_place_in_the_trace(cupti, tmp_path):
+    with ricci.profile() as profile:
+        cupti.emit("k", 2)
+        cupti.emit(own_kernels.DELAY, 200_000)
+    assert [each["name"] for each in saved(profile, tmp_path)[1]] == ["k", "k"]

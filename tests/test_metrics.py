@@ -92,7 +92,7 @@ def test_a_record_has_the_values_of_its_moment(ring):
 
 def test_a_full_ring_drops_new_records_and_keeps_old_ones(device):
     x, long = scalar(5), ricci.zeros(8, "float32")
-    with ricci.MetricRing(128) as ring:
+    with ricci.MetricRing(128, overflow="drop") as ring:
         for lap in range(1, 4):
             for step, array in enumerate((x, x, x, long, x, x)):
                 ring.record("m", array, step)
@@ -112,7 +112,8 @@ def test_a_record_may_fill_the_ring_but_not_exceed_it(device):
 
 
 @pytest.mark.parametrize(("length", "late_word"), [(1, 0), (1, 1), (1, 2), (1, 3), (4, 0), (4, 1)])
-def test_an_unfinished_record_holds_back_later_ones(device, ring, length, late_word):
+def test_an_unfinished_record_holds_back_later_ones(device, length, late_word):
+    ring = ricci.MetricRing(overflow="drop")  # which leaves the records where they are
     for step in range(3):
         ring.record("m", ricci.zeros(length, "int32").fill(step), step)
     device.synchronize()
@@ -148,7 +149,7 @@ def test_streams_and_threads_share_a_small_ring(device):
                 ring.record(str(length), x.fill(step), step)
             stream.synchronize()
 
-    with ricci.MetricRing(4096) as ring, ThreadPoolExecutor(len(lengths)) as pool:
+    with ricci.MetricRing(4096, overflow="drop") as ring, ThreadPoolExecutor(len(lengths)) as pool:
         senders = [pool.submit(send, length) for length in lengths]
         while not all(each.done() for each in senders):
             received += ring.drain(wait=True)
@@ -162,7 +163,7 @@ def test_streams_and_threads_share_a_small_ring(device):
 
 
 def test_draining_concurrently(device):
-    with ricci.MetricRing(2000) as ring:
+    with ricci.MetricRing(2000, overflow="drop") as ring:
         received = flood(ring, sent := turns(3000, 600))
         assert received > 0 and received + ring.dropped == sent
 
@@ -341,6 +342,6 @@ def test_each_replay_of_a_torch_graph_records(torch, torch_ring):
 
 @pytest.mark.gpu
 def test_a_million_records_drained_concurrently():
-    with ricci.device(0), ricci.MetricRing(1 << 16) as ring:
+    with ricci.device(0), ricci.MetricRing(1 << 16, overflow="drop") as ring:
         received = flood(ring, 1_000_000, ricci.Batch())
         assert received > 0 and received + ring.dropped == 1_000_000

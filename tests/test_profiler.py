@@ -1,10 +1,12 @@
 """`ricci.profile`, `ricci.benchmark` and `ricci profile`, with kernels that really run."""
 
+import copy
 import json
 import pickle
 import time
 
 import pytest
+from support.interrupting import ctrl_c_at_each_place
 from support.kernels import from_ptx, ptx
 from support.standin import ROOT, run_python, run_script
 
@@ -90,6 +92,8 @@ def test_misuse_is_explained(reference, tmp_path):
         (lambda: profile.save(tmp_path / "no" / "trace.json"), "cannot be written"),
         (lambda: pickle.dumps(profile), "Send its `kernels`"),
         (lambda: ricci.profile(print), "True or False"),
+        (lambda: copy.deepcopy(profile), "Send its `kernels`"),
+        (lambda: ricci.benchmark(print, cold="yes"), "cold is True or False"),
         (lambda: ricci.benchmark(None), "takes a function"),
         (lambda: ricci.benchmark(print, rounds=0), "rounds must be an int of at least 1"),
         (lambda: ricci.benchmark(print, warmup=1.5), "warmup must be an int"),
@@ -105,6 +109,20 @@ def test_an_exception_stops_the_profile(reference):
         raise ZeroDivisionError
     kernel[1, 1](total)
     assert profile.count() == 1
+
+
+def test_a_profile_outlasts_a_fault_and_ctrl_c_at_any_point(reference):
+    kernel, total = from_ptx(COUNT), ricci.zeros(1, "uint32")
+
+    def block():
+        with ricci.profile() as profile, profile:
+            with pytest.raises(ricci.CudaError):
+                kernel[1, 1](8)
+            kernel[1, 1](total)
+        assert profile.count() == 1
+
+    for _ in ctrl_c_at_each_place("profiler", block):
+        block()
 
 
 def test_only_the_outermost_block_stops_the_profile(reference):
@@ -132,6 +150,16 @@ def test_benchmark_calls_the_function_as_often_as_it_says(device, counter, round
     assert timing.rounds == rounds if rounds else 5 <= timing.rounds <= 1000
     assert 0 < timing.q1_us <= timing.median_us <= timing.q3_us
     assert ("CPU time" in str(timing)) == device.is_reference
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_cold_benchmark_overwrites_the_cache_before_each_timed_call(device, monkeypatch, cold):
+    events, fill, cache = [], ricci.Array.fill, device.attribute("l2_cache_size")
+    monkeypatch.setattr(ricci.Array, "fill", lambda x, value: events.append(x.nbytes >= cache) or fill(x, value))
+    timing = ricci.benchmark(lambda: events.append("call"), rounds=3, warmup=1, cold=cold)
+    assert events == ["call", *([True, "call"] if cold else ["call"]) * 3]
+    assert timing.cold is cold and ("cold cache" if cold else "warm cache") in str(timing)
+    assert pickle.loads(pickle.dumps(timing)) == timing
 
 
 def test_benchmark_reports_microseconds(reference):

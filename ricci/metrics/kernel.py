@@ -6,7 +6,8 @@ memory (`State`), because atomics over PCIe are not dependable. Positions count 
 The host zeroes what it has read. A marked word has the record's label, which is never 0, over 32 bits of content, and
 arrives whole or not at all. A record starts with its step in two marked words. Up to 8 bytes of values follow in two
 more, so a scalar is finished when four words are there, in any order, and needs no fence. Longer values are stored as
-they are, and a system-scope fence puts them before the header.
+they are, and a system-scope fence puts them before the header. Until then the first word has the record's length, by
+which the host can step over a record whose launch was stopped on the reference device.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ricci._ring import Format
+from ricci._ring import Format, Mark
 from ricci.ptx.builder import Address, Builder, Register
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.module import load
@@ -81,7 +82,11 @@ class _Writer:
         announced = Address(k.shared("announced", 8))
         with k.if_(is_leader):
             footprint = k.compute("and.b64", k.compute("add.u64", self._nbytes, 2 * _HEADER - 1), -_HEADER)
-            k.emit("st.shared.u64", announced, self._reserve(footprint))
+            reserved = self._reserve(footprint)
+            k.emit("st.shared.u64", announced, reserved)
+            with k.if_(k.compute("setp.ge.s64", reserved, 0)):
+                begun = k.compute("or.b64", footprint, 1 << Mark.BEGUN_BIT, name="begun")
+                k.emit("st.volatile.global.u64", self._address(reserved, 0), begun)
         k.emit("bar.sync", 0)
         start = k.compute("ld.shared.u64", announced, name="start")
         k.emit("ret", when=k.compute("setp.lt.s64", start, 0))

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import numbers
-import os
-import threading
-import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ricci._core.device.device import Device, device
 from ricci._core.device.disposal import may_be_capturing
 from ricci._ring import Format, RingBase
-from ricci._values import flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError
+from ricci.metrics import mover
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,6 +33,9 @@ class MetricRing(RingBase):
     ----------
     nbytes : int
         The pinned memory for records, rounded up to a multiple of 16. A scalar takes 32 bytes.
+    overflow : {"raise", "drop"}
+        By default, finished records move to ordinary memory until they are drained, and if the device fills the ring
+        faster than that, the next drain raises. With "drop", they stay in the ring, and a full one drops new records.
 
     Attributes
     ----------
@@ -44,8 +44,8 @@ class MetricRing(RingBase):
     dropped : int
     """
 
-    def __init__(self, nbytes: int = 1 << 20) -> None:
-        # These bring the PTX builder, which `import ricci` can do without.
+    def __init__(self, nbytes: int = 1 << 20, overflow: Literal["raise", "drop"] = "raise") -> None:
+        # These bring NumPy and the PTX builder, which `import ricci` can do without.
         from ricci.metrics.kernel import record_kernel
         from ricci.metrics.storage import Storage
 
@@ -53,51 +53,36 @@ class MetricRing(RingBase):
             raise ArgumentError(
                 f"MetricRing: nbytes is {describe(nbytes)}. Pass an integer from {Format.SHORT_RECORD:d} to 2**40."
             )
+        if not isinstance(overflow, str) or overflow not in ("raise", "drop"):
+            raise ArgumentError(f'MetricRing: overflow is {describe(overflow)}. Pass "raise" or "drop".')
         with device() as current:
             _require_no_capture(current, "MetricRing()")
             kernel = record_kernel()
             kernel._function()  # loading can wait for the device, which a record must not
-            self._storage: Storage = Storage(current, -(-int(nbytes) // Format.HEADER) * Format.HEADER)
-        self._finalizer: weakref.finalize[[], MetricRing] = weakref.finalize(self, self._storage.abandon)
-        self._finalizer.atexit = False  # so that exit handlers can still close and drain
-        self._process: int = os.getpid()
-        self._lock: threading.RLock = threading.RLock()
-        self._unread: bytearray = bytearray()  # what the ring held when it was closed
-        self._attach(kernel, self._storage.pinned, self._storage.state.ptr, self._storage.generation)
-
-    def drain(self, wait: bool = False) -> list[Record]:
-        """Removes and returns the finished records, in order. `wait=True` first waits for the whole device."""
-        self._require_own_process()
-        if flag(wait, "MetricRing.drain: wait") and self._finalizer.alive:
-            _require_no_capture(self.device, "MetricRing.drain(wait=True)")
-            # While the first waits, another thread's record may start, and get ahead of those waited for.
-            self.device.synchronize()
-            self.device.synchronize()
-        with self._lock:
-            taken, self._unread = self._unread + self._take(), bytearray()
-        return self._decode(taken, Record) if taken else []
-
-    @property
-    def dropped(self) -> int:
-        """How many records have found no room so far."""
-        self._require_own_process()
-        return super().dropped
+            storage = Storage(self, current, -(-int(nbytes) // Format.HEADER) * Format.HEADER)
+        self._storage: Storage = storage
+        self._attach(kernel, storage.pinned, storage.state.ptr, storage.generation, overflow == "drop", Record)
+        if overflow == "raise":
+            mover.watch(self)
 
     def close(self) -> None:
         """Waits for queued records, keeps them for `drain`, and gives up the pinned memory."""
-        if not self._finalizer.alive:
+        if self._is_closed:
             return
         self._require_own_process()
         _require_no_capture(self.device, "MetricRing.close()")
         self._refuse_records()
-        self.device.synchronize()  # outside the lock, so as not to hold up a drain
-        with self._lock:
-            if self._finalizer.alive:
-                self._storage.seal()
-                self._unread += self._take()
-                self._detach()
-                self._finalizer.detach()
-                self._storage.recycle()
+        self._storage.release(self._detach)
+
+    def _wait(self) -> None:
+        _require_no_capture(self.device, "MetricRing.drain(wait=True)")
+        # While the first waits, another thread's record may start, and get ahead of those waited for.
+        self.device.synchronize()
+        self.device.synchronize()
+
+    def _recover(self) -> None:
+        """On the reference device, Ctrl-C can stop a record halfway, and it would hold back all later ones."""
+        self._storage.when_idle(self._skip_stopped)
 
     def __enter__(self) -> MetricRing:
         return self
@@ -106,24 +91,13 @@ class MetricRing(RingBase):
         self.close()
 
     def __reduce__(self) -> Any:
-        raise ArgumentError("A MetricRing belongs to its process and cannot be pickled. Send what drain() returns.")
+        raise ArgumentError("A MetricRing belongs to its process and cannot be copied or pickled. Send what drain() returns.")
 
     def __repr__(self) -> str:
-        if self._is_inherited():
+        if self._is_inherited:
             return f"<ricci.MetricRing of the parent process, on {self.device}>"
-        state = "" if self._finalizer.alive else ", closed"
+        state = ", closed" if self._is_closed else ""
         return f"<ricci.MetricRing of {self.nbytes:,} bytes on {self.device}, {self.dropped:,} dropped{state}>"
-
-    def _is_inherited(self) -> bool:
-        # In a forked child, a GPU's pinned memory is either unmapped or still the parent's.
-        return self._process != os.getpid() and self._finalizer.alive and not self.device.is_reference
-
-    def _require_own_process(self) -> None:
-        if self._is_inherited():
-            raise ArgumentError(
-                "This MetricRing was made before the process forked. Use it in the parent, or start the child with "
-                "'spawn' and make a ring there."
-            )
 
 
 def _require_no_capture(on: Device, what: str) -> None:

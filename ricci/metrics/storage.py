@@ -7,67 +7,83 @@ launch first checks that they still have its generation. Once they do not, nothi
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
+
+import numpy as np
 
 from ricci._core.device.device import Device
+from ricci._locks import new_lock
 from ricci._ring import Format
 from ricci.metrics.kernel import State
-from ricci.profiler import own_kernels
+from ricci.reference import launch
 from ricci.runtime.memory import Array, empty, pinned
 
 _generations = itertools.count(1)
 _spare_states: defaultdict[Device, list[Array]] = defaultdict(list)
-_abandoned: defaultdict[Device, list[Storage]] = defaultdict(list)
+# A dropped ring must not wait, so it only joins `_abandoned`, and the device's next ring releases its storage.
+_unreleased: dict[weakref.ref[object], Storage] = {}
+_abandoned: defaultdict[Device, list[weakref.ref[object]]] = defaultdict(list)
+_lock = new_lock()
 
 
 class Storage:
     """Made on the current device, and ready for any stream."""
 
-    def __init__(self, device: Device, nbytes: int) -> None:
-        import numpy as np
-
-        for storage in _claim(_abandoned[device]):
-            storage.release()
+    def __init__(self, ring: object, device: Device, nbytes: int) -> None:
+        _release_abandoned(device)
         self._device = device
+        self._is_releasing = False
         self.generation = next(_generations)
         self.pinned = pinned(Format.RECORDS + nbytes, "uint8")
         try:
             self.state = _spare_states[device].pop()
         except IndexError:
             self.state = empty(len(State._fields), "uint64")
+        self._ring = weakref.ref(ring, _abandoned[device].append)  # A callback in Python could swallow Ctrl-C.
+        _unreleased[self._ring] = self
         self.state.copy_from(np.array(State(self.generation, self.pinned.ptr, nbytes, limit=nbytes), "uint64"))
         device.synchronize()
 
-    def seal(self) -> None:
-        """Lets queued records finish, and makes later ones do nothing."""
-        self._device.synchronize()
-        with self._device:
-            self.state[:1].fill(0)
-            if self._device.is_reference:  # where only a launch waits for another thread's
-                with own_kernels.module() as module:
-                    module[own_kernels.CHECK][1, 1]()
-        self._device.synchronize()
+    def release(self, last_read: Callable[[], object] = lambda: None) -> None:
+        """Lets queued records finish, makes later ones do nothing, and gives the memory up. It may be repeated."""
+        self._device.synchronize()  # outside the lock, which rings on other devices need too
+        # On the reference device, `synchronize` does not wait for another thread's launch.
+        with launch._turn if self._device.is_reference else contextlib.nullcontext(), _lock:
+            if self._is_releasing:  # by the call that this signal handler or finalizer has interrupted
+                return
+            try:
+                self._is_releasing = True
+                if self._ring in _unreleased:
+                    with self._device:
+                        self.state[:1].fill(0)
+                    self._device.synchronize()
+                last_read()
+                if _unreleased.pop(self._ring, None):
+                    self.pinned.close()
+                    _spare_states[self._device].append(self.state)
+            finally:
+                self._is_releasing = False
 
-    def recycle(self) -> None:
-        """Call it once, after `seal`."""
-        self.pinned.close()
-        _spare_states[self._device].append(self.state)
-
-    def release(self) -> None:
-        self.seal()
-        self.recycle()
-
-    def abandon(self) -> None:
-        """For a finalizer, which must not wait. The device's next ring releases it."""
-        _abandoned[self._device].append(self)
+    def when_idle(self, action: Callable[[], object]) -> None:
+        """Calls it between the reference device's launches. A signal handler that interrupted one cannot wait."""
+        if not launch._turn._is_owned():  # type: ignore[attr-defined]
+            with launch._turn:
+                action()
 
 
-def _claim(shared: list[Storage]) -> Iterator[Storage]:
-    """Empties a list that other threads may be emptying too."""
+def _release_abandoned(device: Device) -> None:
     while True:
         try:
-            yield shared.pop()
-        except IndexError:
+            ring = _abandoned[device].pop()
+        except IndexError:  # Other threads may be emptying the list too.
             return
+        if storage := _unreleased.get(ring):
+            try:
+                storage.release()
+            except BaseException:
+                _abandoned[device].append(ring)
+                raise

@@ -11,44 +11,55 @@ from dataclasses import dataclass
 from ricci._core.device.device import device
 from ricci._core.device.stream import Event, follow_device, hold_back_device
 from ricci._core.launch.launcher import Launcher
+from ricci._values import flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.profiler import own_kernels
+from ricci.runtime.memory import Array, empty
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 1000
 _BUDGET_NS = 100_000_000
 _SHORTEST_DELAY_NS, _LONGEST_DELAY_NS = 30_000, 10_000_000
+_CACHE_SIZES_WRITTEN = 4  # L2 does not evict in strict order, so writing its own size would leave some lines
 _JITTER_US = 0.5  # of the time that joining the streams takes
 
 
 @dataclass(frozen=True)
 class Timing:
-    """The median and the quartiles of the calls' times. `on_cpu` is true on the reference device."""
+    """The median and the quartiles of the calls' times.
+
+    `on_cpu` is true on the reference device, and `cold` if the cache was cleared before each call.
+    """
 
     median_us: float
     q1_us: float
     q3_us: float
     rounds: int
     on_cpu: bool
+    cold: bool = False
 
     def __str__(self) -> str:
         spread = f"quartiles {self.q1_us:,.2f} to {self.q3_us:,.2f}, {self.rounds:,} rounds"
-        return f"{self.median_us:,.2f} us{' of CPU time' * self.on_cpu} ({spread})"
+        unit, cache = "us of CPU time" if self.on_cpu else "us", "cold" if self.cold else "warm"
+        return f"{self.median_us:,.2f} {unit} ({cache} cache, {spread})"
 
 
-def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: int = 3) -> Timing:
+def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: int = 3, cold: bool = False) -> Timing:
     """Times the work that `fn()` queues, on any stream of the current device.
 
     It is called `warmup` times untimed, then `rounds` times: by default for 0.1 s, but 5 to 1,000 times.
+    With `cold`, L2 is cleared before each timed call.
     """
     if not callable(fn):
         raise ArgumentError(f"benchmark takes a function; got {describe(fn)}. Pass `lambda: launcher(x, y)`.")
     _check_count("warmup", warmup, 0)
     if rounds is not None:
         _check_count("rounds", rounds, 1)
-    on_cpu = device().is_reference
-    with contextlib.nullcontext() if on_cpu else own_kernels.module() as module:
-        stopwatch = _Stopwatch(None if module is None else module[own_kernels.DELAY][1, 1])
+    cold, on_cpu = flag(cold, "benchmark's cold"), device().is_reference
+    with contextlib.ExitStack() as cleanup:
+        delay = None if on_cpu else cleanup.enter_context(own_kernels.module())[own_kernels.DELAY][1, 1]
+        filler = cleanup.enter_context(_cache_filler()) if cold else None
+        stopwatch = _Stopwatch(delay)
         for _ in range(warmup):
             stopwatch.time(fn)
         times: list[float] = []
@@ -56,9 +67,17 @@ def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: in
         while len(times) < (rounds or _FEWEST_ROUNDS) or (
             rounds is None and len(times) < _MOST_ROUNDS and time.perf_counter_ns() < deadline
         ):
+            if filler is not None:
+                filler.fill(0)
             times.append(stopwatch.time(fn))
     q1, median, q3 = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
-    return Timing(median, q1, q3, len(times), on_cpu)
+    return Timing(median, q1, q3, len(times), on_cpu, cold)
+
+
+def _cache_filler() -> Array:
+    """Writing all of it pushes everything else out of L2, or out of the CPU's caches on the reference device."""
+    words = device().attribute("l2_cache_size") // 4
+    return empty(words if device().is_reference else words * _CACHE_SIZES_WRITTEN, "uint32")
 
 
 class _Stopwatch:

@@ -24,7 +24,10 @@ _REMEDIES = {2: _MISMATCH, 14: _MISMATCH, 15: _MISMATCH, 35: _NOT_ALLOWED, 40: _
 
 
 class Tracing:
-    """Sends the records of all kernels to `tally` until it is closed."""
+    """Sends the records of all kernels to `tally`, from `open` until `close`.
+
+    Wherever Ctrl-C stops either of those, `close` can be called again to let go of CUPTI.
+    """
 
     def __init__(self, tally: _activity.Tally, serialize: bool) -> None:
         self._library = libcupti.open_library()
@@ -36,40 +39,48 @@ class Tracing:
         version = ctypes.c_uint32()
         self._call("cuptiGetVersion", ctypes.byref(version))
         self._can_detach = version.value >= _DETACHES_SAFELY
+        self._is_enabled = False
+
+    def open(self) -> None:
         _wait_for_gpus()
         self._subscribe()
-        try:
-            self._enable()
-        except BaseException:
-            self._release()
-            raise
+        self._enable()
+        self._is_enabled = True
 
     def collect(self) -> None:
         """Brings the tally up to date with all that was launched."""
+        if not self._is_enabled:
+            return
         _wait_for_gpus()
         self._call("cuptiActivityFlushAll", 0)
         self.dropped += self._newly_dropped()
 
     def close(self) -> None:
-        """Another client can take the records without any error, so a last kernel checks that they still come."""
         try:
-            with contextlib.ExitStack() as cleanup:
-                checks, missed = self._checks(), self.dropped + self._tally.lost
-                try:
-                    gpus = _wait_for_gpus()
-                    for gpu in gpus[:1]:
-                        with gpu:
-                            module = cleanup.enter_context(own_kernels.module())
-                            module[own_kernels.CHECK].configure(1, 1, stream=0)()
-                            gpu.synchronize()
-                finally:
-                    # What ran before a kernel faulted is still worth having.
-                    self._library.cuptiActivityFlushAll(FLUSH_FORCED)
-                    self.dropped += self._newly_dropped()
-            accounted_for = self._checks() > checks or self.dropped + self._tally.lost > missed
-            self.was_displaced = bool(gpus) and not accounted_for
+            if self._is_enabled:
+                self._is_enabled = False
+                self._take_last_records()
         finally:
-            self._release()
+            if self._subscriber:
+                self._release()
+
+    def _take_last_records(self) -> None:
+        """Another client can take the records without any error, so a last kernel checks that they still come."""
+        with contextlib.ExitStack() as cleanup:
+            checks, missed = self._checks(), self.dropped + self._tally.lost
+            try:
+                gpus = _wait_for_gpus()
+                for gpu in gpus[:1]:
+                    with gpu:
+                        module = cleanup.enter_context(own_kernels.module())
+                        module[own_kernels.CHECK].configure(1, 1, stream=0)()
+                        gpu.synchronize()
+            finally:
+                # What ran before a kernel faulted is still worth having.
+                self._library.cuptiActivityFlushAll(FLUSH_FORCED)
+                self.dropped += self._newly_dropped()
+        accounted_for = self._checks() > checks or self.dropped + self._tally.lost > missed
+        self.was_displaced = bool(gpus) and not accounted_for
 
     def _subscribe(self) -> None:
         if _torch_is_profiling():
@@ -81,6 +92,8 @@ class Tracing:
             self._library.cuptiActivityFlushAll(FLUSH_FORCED)
             self._detach()
             status = self._library.cuptiSubscribe(*arguments)
+        if status:
+            self._subscriber.value = None
         if status == HELD_BY_ANOTHER:
             remedy = "Run without it: it may be Nsight, cuda-gdb, compute-sanitizer or a framework's profiler."
             if _torch_has_profiled():
@@ -107,6 +120,7 @@ class Tracing:
         # Launches stay slower for as long as CUPTI is attached.
         if self._can_detach and not _torch_is_profiling():
             self._detach()
+        self._subscriber.value = None
 
     def _detach(self) -> None:
         # With the GIL, so that other Python threads start no driver call meanwhile.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from ricci import _activity
 from ricci.runtime.module import Module, load
 
-CHECK, DELAY = "ricci_profile_check", "ricci_benchmark_delay"
+CHECK, DELAY = _activity.OWN_KERNELS
 
 PTX = f"""
 .version 6.0

@@ -5,11 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import threading
 from typing import NoReturn
 
 from ricci import _activity, _files
 from ricci._core.device.device import device
+from ricci._locks import new_lock
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError, NameNotFound, RicciError
 from ricci.profiler import summary, trace
@@ -23,11 +23,11 @@ _DISPLACED = (
 )
 _FORKED = "This profile was running when the process forked. Read it in the parent."
 
-_lock = threading.RLock()
+_lock = new_lock()
 _running: Profile | None = None
 
 
-class Profile:
+class Profile(_activity.Scope):
     """Kernel times, from `ricci.profile()`. Reading one that is running waits for the GPUs."""
 
     def __init__(self, serialize: bool = False) -> None:
@@ -40,7 +40,7 @@ class Profile:
         self._tracing: Tracing | None = None
         self._dropped = 0
         self._spoiled = ""
-        self._open_blocks = 0
+        self._is_stopping = False
 
     def start(self) -> Profile:
         """Starts recording, or resumes it. Returns the profile."""
@@ -52,43 +52,54 @@ class Profile:
                     "or run the script without `ricci profile`."
                 )
             tallies = self._tallies or {on_cpu: _activity.Tally() for on_cpu in (False, True)}
-            if not device().is_reference:
-                self._tracing = Tracing(tallies[False], self._serialize)
-            self._tallies, _running = tallies, self
-            observer.notify = tallies[True].add
+            tracing = None if device().is_reference else Tracing(tallies[False], self._serialize)
+            try:
+                self._tracing, _running = tracing, self
+                if tracing is not None:
+                    tracing.open()
+                self._tallies, observer.notify = tallies, tallies[True].add
+            except BaseException:
+                self.stop()
+                raise
         return self
 
     def stop(self) -> None:
         """Waits for the GPUs in use, takes their last records and lets go of CUPTI. May be repeated."""
-        global _running
         with _lock:
-            if _running is not self:
+            if _running is not self or self._is_stopping:  # the second in a signal handler or a finalizer
                 return
-            tracing, self._tracing = self._tracing, None
-            _running = observer.notify = None
-            if tracing is None:
-                return
+            tracing = self._tracing
             try:
-                tracing.close()
+                self._is_stopping = True
+                self._finish()
+            except BaseException:
+                self._finish()  # Ctrl-C or a kernel's fault must not leave CUPTI held.
+                raise
             finally:
-                self._dropped += tracing.dropped
-            if tracing.was_displaced:
-                self._spoiled = _DISPLACED
-                raise RicciError(_DISPLACED)
+                self._is_stopping = False
+        if tracing is not None and tracing.was_displaced:
+            raise RicciError(_DISPLACED)
 
     close = stop
 
-    def __enter__(self) -> Profile:
+    def _finish(self) -> None:
+        global _running
+        observer.notify = None
+        if tracing := self._tracing:
+            tracing.close()
+            if tracing.was_displaced:
+                self._spoiled = _DISPLACED
+            self._dropped, self._tracing = self._dropped + tracing.dropped, None
+        _running = None
+
+    def _enter(self) -> None:
         with _lock:
             if _running is not self:
                 self.start()
-            self._open_blocks += 1
-        return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def _leave(self, error: object) -> None:
         try:
             with _lock:
-                self._open_blocks -= 1
                 if not self._open_blocks:
                     self.stop()
         except RicciError:
@@ -107,7 +118,8 @@ class Profile:
         """Launches that are missing from the results, because CUPTI had no room or no times for them."""
         with _lock:
             self._update()
-            running = self._tracing.dropped if self._tracing else 0
+            tracing = self._tracing
+            running = tracing.dropped if tracing else 0
             return self._dropped + running + sum(tally.lost for tally in self._tallies.values())
 
     def count(self, substring: str = "") -> int:
@@ -144,7 +156,7 @@ class Profile:
             raise RicciError(f"The trace cannot be written to {path}: {reason}. Choose another path.") from None
 
     def __reduce__(self) -> NoReturn:
-        raise ArgumentError("A profile belongs to its process and cannot be pickled. Send its `kernels` or table().")
+        raise ArgumentError("A profile belongs to its process and cannot be copied or pickled. Send its `kernels`.")
 
     def __repr__(self) -> str:
         if _running is self or self._spoiled or not self._tallies:
@@ -166,8 +178,8 @@ class Profile:
         if not self._tallies:
             raise RicciError("This profile was never started. Use it in a `with` block, or call start().")
         with _lock:
-            if self._tracing is not None:
-                self._tracing.collect()
+            if tracing := self._tracing:
+                tracing.collect()
 
 
 def profile(serialize: bool = False) -> Profile:
@@ -186,10 +198,10 @@ def _stop_at_exit() -> None:
 
 
 def _abandon_in_child() -> None:
-    global _lock, _running
+    global _running
     if _running is not None:
         _running._tracing, _running._spoiled = None, _FORKED
-    _lock, _running, observer.notify = threading.RLock(), None, None
+    _running = observer.notify = None
 
 
 if hasattr(os, "register_at_fork"):

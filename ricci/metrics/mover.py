@@ -1,0 +1,49 @@
+"""A thread that moves finished records out of rings, since the replay of a graph makes no call that could."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import time
+import weakref
+
+from ricci._locks import new_lock
+from ricci._ring import RingBase
+
+# The default ring holds 32,768 scalars, which is several times what a GPU can record in this time.
+_PERIOD_S = 0.02
+
+_rings: set[weakref.ref[RingBase]] = set()
+_lock = new_lock()
+_process: int | None = None  # in which the thread runs
+
+
+def watch(ring: RingBase) -> None:
+    """Lasts until the ring is closed or dropped."""
+    global _process
+    with _lock:
+        _rings.add(weakref.ref(ring, _rings.discard))
+        if _process != os.getpid():
+            # Python refuses at exit, and there `threading.Thread.start` can wait for ever.
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(_run, ())
+                _process = os.getpid()
+
+
+def _run() -> None:
+    global _process
+    while True:
+        time.sleep(_PERIOD_S)
+        for reference in _rings.copy():
+            _visit(reference)
+        with _lock:
+            if not _rings:
+                _process = None
+                return
+
+
+def _visit(reference: weakref.ref[RingBase]) -> None:
+    with contextlib.suppress(MemoryError):  # The records stay in the ring, and an overflow is reported.
+        if (ring := reference()) is None or not ring._move_finished():
+            _rings.discard(reference)
