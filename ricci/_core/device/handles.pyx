@@ -61,7 +61,7 @@ cdef StreamHandle take_spare(Device device, int priority):
         stream = wrap(device, <CUstream><size_t>spare[1])
         if spare[0] == priority and stream.runs_now() and stream.is_idle() and spare in device.spare_streams:
             device.spare_streams.remove(spare)
-            stream.is_immortal = True
+            stream.is_immortal = spare[2]
             return stream
     return None
 
