@@ -14,16 +14,17 @@ from ricci.errors import ArgumentError
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Gives a file that takes the place of `path` once the block has ended and the file is on the disk."""
+    # `Path.open`, because the built-in is gone when the last finalizers run.
     target = _target(path)
     if target is None:
-        with open(path, "wb") as stream:
+        with Path(path).open("wb") as stream:
             yield stream
         return
     if target.exists():
-        open(target, "ab").close()  # Renaming would ignore that the old file is write-protected.
+        target.open("ab").close()  # Renaming would ignore that the old file is write-protected.
     draft = target.with_name(f".ricci-{secrets.token_hex(8)}.tmp")
     try:
-        with open(draft, "xb") as stream:
+        with draft.open("xb") as stream:
             with contextlib.suppress(OSError):  # There is no old file, or the file system has no modes.
                 shutil.copymode(target, draft)
             yield stream
