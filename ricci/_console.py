@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 from ricci.errors import RicciError
 
@@ -14,7 +14,7 @@ class OutputError(RicciError):
     """Standard output took no more text."""
 
     def __init__(self, cause: OSError | None) -> None:
-        reason = "it is closed" if cause is None else cause.strerror or str(cause)
+        reason = "it is closed, or takes no text" if cause is None else cause.strerror or str(cause)
         super().__init__(f"Cannot write to standard output: {reason}. Send it somewhere else.")
         self.was_closed = cause is None
         self.reader_left = isinstance(cause, BrokenPipeError)  # as after `| head`, which needs no message
@@ -28,16 +28,18 @@ def show(text: str) -> None:
 def complain(text: object) -> None:
     """Prints on standard error. If that fails, the exit status must speak alone."""
     with contextlib.suppress(OutputError):
-        write(sys.stderr, f"{text}\n")
+        write(getattr(sys, "stderr", None), f"{text}\n")
 
 
-def flush(stream: TextIO | None) -> None:
-    """Sends what others left in a buffer. A stream that is closed has nothing there."""
+def flush(stream: Any) -> None:
+    """Sends what others left in a buffer."""
     try:
-        write(stream, "")
-    except OutputError as error:
-        if not error.was_closed:
-            raise
+        stream.flush()
+    except OSError as error:
+        _discard_buffer(stream)
+        raise OutputError(error) from None
+    except (AttributeError, ValueError):  # It has no buffer, or is closed.
+        pass
 
 
 def write(stream: TextIO | None, text: str) -> None:
@@ -46,12 +48,12 @@ def write(stream: TextIO | None, text: str) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
     except OSError as error:
         _discard_buffer(stream)
         raise OutputError(error) from None
-    except ValueError:  # closed or detached
+    except (TypeError, ValueError):  # It is binary, closed or detached.
         raise OutputError(None) from None
+    flush(stream)
 
 
 def _discard_buffer(stream: TextIO) -> None:

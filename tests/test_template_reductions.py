@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.effort import turns
 from support.guarded import FLOATS, INTEGERS, Guarded, assert_same, random
+from support.interrupting import ctrl_c, signalled
 
 import ricci
 from ricci import templates
@@ -74,6 +75,35 @@ def test_repeats_give_the_same_bits_and_leave_the_scratch_clean(device):
     for index in range(len(outs)):  # more launches than there are slots
         launcher(x, outs[index], len(values))
     assert np.unique(outs.numpy()).tolist() == [pytest.approx(values.sum(dtype="float64"), abs=0.05)]
+
+
+def test_launches_that_fault_do_not_use_up_the_scratch(reference):
+    total, out = templates.sum("int16"), ricci.empty(1, "int64")
+    values = random("int16", 100_000)
+    x, short = ricci.array(values), ricci.array(values[:-1000])
+    for faults in range(1, 261):  # twice as many as there are slots
+        with pytest.raises(ricci.CudaError):
+            total.kernel[3](short, out, len(values))
+        if faults in (1, 127, 128, 129, 260):
+            total(x, out.fill(0))
+            assert out.numpy()[0] == values.sum(dtype="int64")
+
+
+def test_a_reduction_outlasts_ctrl_c_and_a_signal_handlers_own(reference):
+    values, module = random("int8", 1 << 23), ricci.load(templates.sum("int8").ptx)
+    x, outs = ricci.array(values), ricci.zeros((2, 1), "int64")
+    arrivals = np.asarray(module.symbol("arrivals", "uint32"))
+
+    def total(x, out):
+        module["sum"][64](x, out, len(x))
+
+    with signalled(arrivals.any, lambda: total(x[:100_000], outs[1])):
+        total(x, outs[0])
+    assert outs.numpy().ravel().tolist() == [values.sum(dtype="int64"), values[:100_000].sum(dtype="int64")]
+    with pytest.raises(KeyboardInterrupt), signalled(arrivals.any, ctrl_c):
+        total(x, outs[1])
+    total(x, outs[1])
+    assert outs.numpy()[1, 0] == values.sum(dtype="int64")
 
 
 def test_streams_and_threads_do_not_disturb_each_other(device):

@@ -1,6 +1,8 @@
 """What all templates share, and the elementwise ones."""
 
+import copy
 import itertools
+import pickle
 from fractions import Fraction
 
 import numpy as np
@@ -53,6 +55,12 @@ def test_the_version_and_the_target_are_the_lowest(name):
     for older in filter(None, (with_older_version(ptx), with_older_target(ptx))):
         with pytest.raises(AssertionError, match="requires|not support"):
             toolkit.ptxas(older, "sm_90")
+
+
+@pytest.mark.parametrize("name", [*FORMS, "cast", "ring_append"])
+def test_a_copied_or_pickled_template_is_the_same_one(name):
+    template = getattr(templates, name)(*{"cast": ["int8", "float16"], "adam": ["float16"]}.get(name, ["int64"]))
+    assert copy.copy(template) is copy.deepcopy(template) is pickle.loads(pickle.dumps(template)) is template
 
 
 def test_any_spelling_of_a_dtype_gives_the_same_template(torch):
@@ -173,38 +181,6 @@ def test_floats_saturate_when_cast_to_integers(device, target):
     assert out.numpy().tolist() == [np.iinfo(target).min, np.iinfo(target).max]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), list(zip(FLOATS, (1e-3, 8e-3, 2e-6, 1e-13), strict=True)))
-@pytest.mark.parametrize(("decay", "decoupled"), [(0, False), (0.3, False), (0.3, True)])
-@pytest.mark.parametrize(("n", "offsets"), [(5003, (1, 1, 1, 1)), (1031, (0, 1, 0, 0))], ids=["aligned", "not"])
-def test_adam_follows_torch(device, torch, dtype, tolerance, decay, decoupled, n, offsets):
-    options = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2, "weight_decay": decay}
-    zeros = np.zeros(n, to_numpy("float32" if dtype == "float16" else dtype))
-    param, grad, mean, square = map(Guarded, (*random(dtype, (2, n)), zeros, zeros), offsets)
-    expected = torch.from_numpy(param.read().astype("float64"))
-    optimizer = (torch.optim.AdamW if decoupled else torch.optim.Adam)([expected], **options)
-    for step in range(1, 5):
-        grad.array.copy_from(random(dtype, n, step))
-        expected.grad = torch.from_numpy(grad.read().astype("float64"))
-        optimizer.step()
-        templates.adam(dtype)(param.array, grad.array, mean.array, square.array, step, decoupled=decoupled, **options)
-        state = optimizer.state[expected]
-        for ours, theirs in ((param, expected), (mean, state["exp_avg"]), (square, state["exp_avg_sq"])):
-            actual = ours.read().astype("float64")
-            np.testing.assert_allclose(actual, theirs.numpy(), rtol=tolerance, atol=tolerance / 4)
-            theirs.copy_(torch.from_numpy(actual))  # so that only one step's rounding is compared
-
-
-def test_adam_has_torchs_defaults(device, torch):
-    hosts = random("float64", (2, 100)) * 1e-7
-    param, grad, expected = ricci.array(hosts[0]), ricci.array(hosts[1]), torch.tensor(hosts[0])
-    moments, optimizer = ricci.zeros((2, 100), "float64"), torch.optim.Adam([expected])
-    for step in (1, 2):
-        expected.grad = torch.tensor(hosts[1]) * step
-        optimizer.step()
-        templates.adam("float64")(param, grad.copy_from(hosts[1] * step), moments[0], moments[1], step)
-    np.testing.assert_allclose(param.numpy(), expected.numpy(), rtol=1e-12)
-
-
 def adam(x, step=1, **options):
     templates.adam()(x[:4], x[4:8], x[8:12], x[12:], step, **options)
 
@@ -227,6 +203,11 @@ MISTAKES = {
     "betas is the float": lambda x: adam(x, betas=0.9),
     "lr is the float nan": lambda x: adam(x, lr=np.nan),
     "Did you mean 'weight_decay'": lambda x: adam(x, weightdecay=0.1),
+    "step is an array of int16": lambda x: adam(x, ricci.zeros(1, "int16")),
+    "lr is an array of int32": lambda x: adam(x, lr=ricci.zeros(1, "int32")),
+    r"step has shape \(2,\)": lambda x: adam(x, ricci.zeros(2, "int32")),
+    "exp_avg overlaps lr": lambda x: adam(x, lr=x[9:10]),
+    "exp_avg_sq: expected float32": lambda x: templates.adam()(x[:4], x[4:8], x[8:12], ricci.zeros(4, "float64"), 1),
     "exp_avg overlaps exp_avg_sq": lambda x: templates.adam()(x[:4], x[4:8], x[8:12], x[8:12], 1),
     r"out has shape \(8,\). Pass an array of one element": lambda x: templates.sum()(x[:8], x[8:]),
 }

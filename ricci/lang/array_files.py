@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import types
@@ -100,7 +101,7 @@ def _read(text: str) -> Any:
         with open(path, "rb") as stream:
             if not stream.peek().startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
                 raise ArgumentError(f"Cannot read {path}: it was not written by np.save or np.savez. {_FORMS}")
-            loaded = np.load(stream, allow_pickle=False)
+            loaded = np.load(stream if stream.seekable() else io.BytesIO(stream.read()), allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return loaded
             arrays = {}

@@ -91,7 +91,9 @@ class MetricRing(RingBase):
         self.close()
 
     def __reduce__(self) -> Any:
-        raise ArgumentError("A MetricRing belongs to its process and cannot be copied or pickled. Send what drain() returns.")
+        raise ArgumentError(
+            "A MetricRing belongs to its process and cannot be copied or pickled. Send what drain() returns."
+        )
 
     def __repr__(self) -> str:
         if self._is_inherited:

@@ -40,7 +40,7 @@ class Profile(_activity.Scope):
         self._tracing: Tracing | None = None
         self._dropped = 0
         self._spoiled = ""
-        self._is_stopping = False
+        self._is_switching = False
 
     def start(self) -> Profile:
         """Starts recording, or resumes it. Returns the profile."""
@@ -54,29 +54,31 @@ class Profile(_activity.Scope):
             tallies = self._tallies or {on_cpu: _activity.Tally() for on_cpu in (False, True)}
             tracing = None if device().is_reference else Tracing(tallies[False], self._serialize)
             try:
-                self._tracing, _running = tracing, self
+                self._is_switching, self._tracing, _running = True, tracing, self
                 if tracing is not None:
                     tracing.open()
                 self._tallies, observer.notify = tallies, tallies[True].add
             except BaseException:
-                self.stop()
+                self._finish()
                 raise
+            finally:
+                self._is_switching = False
         return self
 
     def stop(self) -> None:
         """Waits for the GPUs in use, takes their last records and lets go of CUPTI. May be repeated."""
         with _lock:
-            if _running is not self or self._is_stopping:  # the second in a signal handler or a finalizer
+            if _running is not self or self._is_switching:  # the second in a signal handler or a finalizer
                 return
             tracing = self._tracing
             try:
-                self._is_stopping = True
+                self._is_switching = True
                 self._finish()
             except BaseException:
                 self._finish()  # Ctrl-C or a kernel's fault must not leave CUPTI held.
                 raise
             finally:
-                self._is_stopping = False
+                self._is_switching = False
         if tracing is not None and tracing.was_displaced:
             raise RicciError(_DISPLACED)
 

@@ -74,7 +74,7 @@ def _report(profile: Profile, output: Path | None) -> bool:
     with _noting(problems):
         lines.insert(0, profile.table())
     with _noting(problems):
-        _console.flush(sys.stdout)  # The script may have replaced it with another on the same file.
+        _console.flush(getattr(sys, "stdout", None))  # The script may have put another on the same file.
     if lines:
         with _noting(problems):
             _print("\n".join(lines))

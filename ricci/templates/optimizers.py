@@ -7,6 +7,7 @@ import math
 import numbers
 from typing import Any
 
+import ricci
 from ricci import dtypes
 from ricci._core.memory import transfer
 from ricci._wording import describe, suggestion
@@ -45,7 +46,7 @@ class Adam(Elementwise):
     """
 
     def __init__(self, element: Element, moments: Element, schedule: tuple[Argument, Argument] | None) -> None:
-        self._element, scalar = element, scalar_for(element)
+        scalar = scalar_for(element)
         arrays = {"param": element, "grad": element, "exp_avg": moments, "exp_avg_sq": moments}
         arguments = [Argument(name, each, reads=True, writes=name != "grad") for name, each in arrays.items()]
         arguments += [
@@ -55,6 +56,19 @@ class Adam(Elementwise):
         prepare = functools.partial(_coefficients_on_device, scalar, *schedule) if schedule else None
         super().__init__("adam", [element], arguments, functools.partial(_update, scalar, moments), prepare)
         self._arguments = [*arrays, "step"]
+
+    @property
+    def _element(self) -> Element:
+        return self._layout[0].element
+
+    def _load(self) -> ricci.Kernel:
+        kernel = super()._load()
+        if not any(each.name == "step" and each.is_array for each in self._layout):
+            kernel._keep_out_of_graphs(
+                "adam: step is a number, so each replay of this graph would repeat that step's bias correction. "
+                "Pass an array of one element, and add 1 to it inside the graph."
+            )
+        return kernel
 
     def bind(self, *args: Any, **options: Any) -> Bound:
         for name in options:

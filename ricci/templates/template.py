@@ -30,6 +30,7 @@ class Template(ABC):
     """
 
     _takes_strides = False
+    _kernel: ricci.Kernel | None = None
 
     def __init__(
         self, code: Builder, form: Sequence[Element], signature: Sequence[str], arguments: Sequence[str]
@@ -40,7 +41,6 @@ class Template(ABC):
         self._signature = ", ".join(signature)
         self._arguments = arguments
         self._dtypes = tuple(each.name for each in form)
-        self._kernel: ricci.Kernel | None = None
 
     @property
     def kernel(self) -> ricci.Kernel:

@@ -16,7 +16,7 @@ def interrupted(folder, place, handler):
     seen, results = itertools.count(), []
 
     def hook(frame, event, argument):
-        is_ours = f"ricci/{folder}/" in frame.f_code.co_filename
+        is_ours = f"ricci/{folder}" in frame.f_code.co_filename
         if is_ours and event in ("call", "c_return") and next(seen) == place:
             results.append(None)
             results[0] = handler()

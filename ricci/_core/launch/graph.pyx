@@ -17,6 +17,7 @@ from ricci._core.launch.tensor_map cimport TensorMap
 from ricci._core.memory.views cimport Strided
 
 from ricci import dtypes
+from ricci._core.launch import unrepeatable
 from ricci._core.launch.bindings import Binding, Bindings
 from ricci._core.memory.transfer import find_array
 from ricci._core.memory.views import strided
@@ -106,6 +107,7 @@ cdef object new_graph(Recording recording):
     cdef Operands operands
     if recording is None:
         return graph
+    unrepeatable.refuse(recording.sequence.owners)
     start_operands(&operands, recording.stream)
     try:
         recording.read_arrays(&operands, None)  # refuses those that have changed

@@ -44,7 +44,7 @@ from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
 from ricci._core.memory.views cimport Readers, all_readers
 from ricci._driver cimport CUDA_SUCCESS, CUresult, CUstream
 
-from ricci._core.launch import refusals
+from ricci._core.launch import refusals, unrepeatable
 from ricci import _remedies
 from ricci.errors import ArgumentError
 
@@ -161,6 +161,9 @@ cdef class KernelBase:
         cdef Function function = function_on(self, current())
         function.allow_shared(launcher.shape.shared, self.name)
         return function.resident_blocks(volume(launcher.shape.block), launcher.shape.shared)
+
+    def _keep_out_of_graphs(self, str reason):
+        unrepeatable.add(self.layout, reason)
 
     def _function(self):
         return function_on(self, current())
@@ -419,6 +422,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
         work = begin_work(operands, device, KERNEL)
         try:
             if work.capture is not None:
+                unrepeatable.refuse([launcher.kernel.layout])
                 work.capture.keep(function)
             if device.is_reference:
                 lend_operands(operands, device)

@@ -37,6 +37,7 @@ from ricci._core.memory.views cimport (
 )
 from ricci._driver cimport CUstream
 
+from ricci._core.launch import unrepeatable
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError
 
@@ -302,6 +303,7 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
         work = begin_work(&operands, device, KERNEL)
         try:
             if work.capture is not None:
+                unrepeatable.refuse(sequence.owners)
                 work.capture.keep(sequence.functions)
             if device.is_reference:
                 device.driver.lend(*spans)
