@@ -28,7 +28,6 @@ from ricci._driver cimport (
 from ricci.reference._device_calls cimport fill_device_calls
 from ricci.reference._graph_calls cimport fill_graph_calls
 from ricci.reference._handles cimport behind, drop_handle, failed, handle_of, read_arguments
-from ricci.reference._memory cimport drop_buffer
 from ricci.reference._tensor_map_calls cimport fill_tensor_map_calls
 
 from ricci.reference.launch import Shape, launch
@@ -60,8 +59,7 @@ cdef CUresult unload(CUlibrary library) noexcept with gil:
     loaded = drop_handle(library)
     for kernel in loaded.kernels.values():
         drop_handle(<void*>kernel)
-    for extent in loaded.statics.placed.values():
-        drop_buffer(extent.host)
+    loaded.statics.blocks.clear()
     return CUDA_SUCCESS
 
 

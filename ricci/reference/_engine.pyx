@@ -38,6 +38,9 @@ cdef extern from "reference/engine/access.h" nogil:
         const Region* regions
         size_t count
 
+    ctypedef struct Tree:
+        pass
+
     ctypedef struct Barrier:
         uint32_t arrived, expected
 
@@ -73,6 +76,7 @@ cdef extern from "reference/engine/access.h" nogil:
         uint32_t[3] block
         uint32_t[3] cluster
         uint32_t warps_per_block
+        const Tree* allocated
         Table[TABLES] tables
         Stop stop
 
@@ -187,6 +191,10 @@ cdef class Machine:
         self.tables[which] = regions
         self.launch.tables[which].regions = <const Region*><const char*>regions
         self.launch.tables[which].count = len(regions) // sizeof(Region)
+
+    def set_allocated(self, size_t tree):
+        """Takes the address of a `Tree`, which the caller keeps alive."""
+        self.launch.allocated = <const Tree*>tree
 
     def resume(self):
         cdef StopReason reason = PAUSED

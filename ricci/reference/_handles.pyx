@@ -17,7 +17,7 @@ def take_failure(int code):
 
 
 cdef CUresult failed(object error) noexcept:
-    cdef int code = error.code if isinstance(error, CudaError) else CUDA_ERROR_UNKNOWN
+    cdef int code = (isinstance(error, CudaError) and error.code) or CUDA_ERROR_UNKNOWN
     failures.last = code, error
     return <CUresult>code
 

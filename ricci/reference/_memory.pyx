@@ -1,14 +1,27 @@
-"""The reference device's memory: host buffers, and the table of them that accesses are checked against.
+"""The reference device's memory: host buffers, and the tree of them that accesses are checked against.
 
-Finalizers free memory at any moment, so nothing here runs Python code while the table is changing.
+A change makes a new tree that shares most nodes with the old one, so a running kernel keeps its own at no cost.
+Finalizers free memory at any moment, so nothing here runs Python code or the collector while the tree is changing.
 """
 
 import os
-from bisect import bisect_right
 
 cimport cython
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
+
+
+cdef extern from "reference/engine/regions.h":
+    ctypedef struct Region:
+        uint64_t start, end, host
+
+    ctypedef struct Tree:
+        Region region
+        const Tree* lower
+        const Tree* higher
+
+    const Region* find_in_tree(const Tree* tree, uint64_t address, uint64_t nbytes)
+
 
 cdef enum:
     ALIGNMENT = 512
@@ -19,10 +32,8 @@ cdef enum:
     POISON = 0xFF
     MOST_POISONED = 1 << 28
 
-cdef list starts = []  # ascending
-cdef list buffers = []  # in the same order
-cdef object cached_snapshot = None
-cdef uint64_t in_use = 0, total = 0
+cdef Node root = None
+cdef uint64_t in_use = 0, total = 0, last_priority = 0
 
 
 @cython.final
@@ -30,9 +41,63 @@ cdef uint64_t in_use = 0, total = 0
 cdef class Buffer:
     cdef void* storage
     cdef uint64_t start, nbytes
+    cdef uint64_t priority  # higher is nearer the root
 
     def __dealloc__(self):
         free(self.storage)
+
+
+@cython.final
+@cython.no_gc
+cdef class Node:
+    """Of a treap."""
+
+    cdef Tree tree
+    cdef Buffer buffer
+    cdef Node lower, higher
+
+
+cdef inline const Tree* tree_of(Node node) noexcept:
+    return NULL if node is None else &node.tree
+
+
+cdef Node new_node(Node lower, Buffer buffer, Node higher):
+    cdef Node node = Node.__new__(Node)
+    node.lower, node.buffer, node.higher = lower, buffer, higher
+    node.tree.region = Region(buffer.start, buffer.start + buffer.nbytes, buffer.start)
+    node.tree.lower, node.tree.higher = tree_of(lower), tree_of(higher)
+    return node
+
+
+cdef Node below(Node node, uint64_t address):
+    if node is None:
+        return None
+    if node.buffer.start >= address:
+        return below(node.lower, address)
+    return new_node(node.lower, node.buffer, below(node.higher, address))
+
+
+cdef Node above(Node node, uint64_t address):
+    if node is None:
+        return None
+    if node.buffer.start <= address:
+        return above(node.higher, address)
+    return new_node(above(node.lower, address), node.buffer, node.higher)
+
+
+cdef Node joined(Node lower, Node higher):
+    if lower is None or higher is None:
+        return higher if lower is None else lower
+    if lower.buffer.priority > higher.buffer.priority:
+        return new_node(lower.lower, lower.buffer, joined(lower.higher, higher))
+    return new_node(joined(lower, higher.lower), higher.buffer, higher.higher)
+
+
+cdef uint64_t next_priority() noexcept:
+    """Knuth's linear congruential generator."""
+    global last_priority
+    last_priority = last_priority * 6364136223846793005ULL + 1442695040888963407ULL
+    return last_priority
 
 
 cdef uint64_t capacity() except? 0:
@@ -48,7 +113,7 @@ cdef uint64_t bytes_in_use() noexcept:
 
 cdef uint64_t new_buffer(uint64_t nbytes, uint64_t alignment, bint poisoned) except? 0:
     """The address; 0 if there is no room."""
-    global in_use, cached_snapshot
+    global in_use, root
     if nbytes > capacity() - in_use:
         return 0
     cdef Buffer buffer = Buffer.__new__(Buffer)
@@ -62,61 +127,73 @@ cdef uint64_t new_buffer(uint64_t nbytes, uint64_t alignment, bint poisoned) exc
     buffer.start, buffer.nbytes = (<uint64_t>buffer.storage + margin + alignment - 1) & ~(alignment - 1), nbytes
     if poisoned:
         memset(<void*>buffer.start, POISON, nbytes)
-    index = bisect_right(starts, buffer.start)
-    starts.insert(index, buffer.start)
-    buffers.insert(index, buffer)
+    buffer.priority = next_priority()
+    root = joined(joined(below(root, buffer.start), new_node(None, buffer, None)), above(root, buffer.start))
     in_use += nbytes
-    cached_snapshot = None
     return buffer.start
 
 
 cdef bint drop_buffer(uint64_t address) except -1:
-    global in_use, cached_snapshot
-    cdef Py_ssize_t index = bisect_right(starts, address) - 1
-    if index < 0 or starts[index] != address:
+    global in_use, root
+    cdef const Region* region = find_in_tree(tree_of(root), address, 0)
+    if region == NULL or region.start != address:
         return False
-    in_use -= (<Buffer>buffers[index]).nbytes
-    del starts[index], buffers[index]
-    cached_snapshot = None
+    cdef uint64_t nbytes = region.end - address
+    root = joined(below(root, address), above(root, address))
+    in_use -= nbytes
     return True
 
 
 cdef bint is_allocated(uint64_t address, uint64_t nbytes) except -1:
-    cdef Py_ssize_t index = bisect_right(starts, address) - 1
-    if index < 0:
-        return False
-    cdef Buffer buffer = buffers[index]
-    return nbytes <= buffer.nbytes and address - buffer.start <= buffer.nbytes - nbytes
+    return find_in_tree(tree_of(root), address, nbytes) != NULL
 
 
-def allocate(uint64_t nbytes, uint64_t alignment=1):
-    """The address of zeroed memory; 0 if there is no room."""
-    return new_buffer(nbytes, alignment, False)
+@cython.final
+cdef class Block:
+    """Zeroed memory that is freed with this object, so that Ctrl-C cannot leak it. With no room, `address` is 0."""
+
+    cdef readonly uint64_t address, nbytes
+    cdef bint is_initialized
+
+    def __cinit__(self, uint64_t nbytes, uint64_t alignment=1):
+        self.address, self.nbytes = new_buffer(nbytes, alignment, False), nbytes
+
+    def __dealloc__(self):
+        drop_buffer(self.address)
+
+    def initialize(self, bytes data not None):
+        """Only the first call writes, since a kernel may have run by the second."""
+        if not is_allocated(self.address, len(data)):
+            raise ValueError("the data is longer than the block")
+        if not self.is_initialized:
+            memcpy(<void*>self.address, <const char*>data, len(data))
+        self.is_initialized = True
 
 
-def release(uint64_t address):
-    drop_buffer(address)
+@cython.final
+cdef class Snapshot:
+    """All buffers of this moment, which it keeps alive whoever frees them."""
 
+    cdef Node root
 
-def write(uint64_t address, bytes data not None):
-    if not is_allocated(address, len(data)):
-        raise ValueError("the write lies outside every buffer")
-    memcpy(<void*>address, <const char*>data, len(data))
+    def __cinit__(self):
+        self.root = root
 
+    @property
+    def tree(self):
+        """The address of the engine's `Tree`."""
+        return <size_t>tree_of(self.root)
 
-def snapshot():
-    """The engine's table of all buffers, and an object that keeps them alive whoever releases them."""
-    global cached_snapshot
-    cdef Buffer buffer
-    if cached_snapshot is not None:
-        return cached_snapshot
-    kept = buffers[:]
-    table = bytearray(24 * len(kept))
-    cdef uint64_t* row = <uint64_t*><char*>table
-    for buffer in kept:
-        row[0], row[1], row[2] = buffer.start, buffer.start + buffer.nbytes, buffer.start
-        row += 3
-    taken = bytes(table), kept
-    if kept == buffers:  # a collection may have freed some meanwhile
-        cached_snapshot = taken
-    return taken
+    def holding(self, uint64_t address):
+        """The start and end of the buffer that this byte is in, or None."""
+        cdef const Region* region = find_in_tree(tree_of(self.root), address, 1)
+        return None if region == NULL else (region.start, region.end)
+
+    def around(self, uint64_t address):
+        """The start and end of some buffers, among which are the nearest on both sides."""
+        cdef Node node = self.root
+        found = []
+        while node is not None:
+            found.append((node.tree.region.start, node.tree.region.end))
+            node = node.lower if address < node.buffer.start else node.higher
+        return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import os
-from array import array
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -129,7 +128,7 @@ def _surroundings(run: Run, space: Space, address: int, nbytes: int) -> str:
     if space != Space.GLOBAL:
         return _relative(address, nbytes, list(_variables(run, space))) or "of which the kernel has none"
     arguments = list(_arguments(run))
-    others = [each for each in _others(run) if _distance(address, nbytes, each) < _NEAR]
+    others = [each for each in _others(run, address) if _distance(address, nbytes, each) < _NEAR]
     if arguments and min(_distance(address, nbytes, each) for each in arguments) < _NEAR:
         others = [each for each in others if not each.name.startswith("an array")]
     nearest = _relative(address, nbytes, arguments + others) or "near no array"
@@ -143,32 +142,28 @@ def _variables(run: Run, space: Space) -> Iterator[Extent]:
             yield each._replace(name=mangling.readable(each.name))
 
 
-def _allocations(run: Run) -> Iterator[tuple[int, int]]:
-    words = array("Q", run.allocations)
-    return zip(words[::3], words[1::3], strict=True)
-
-
 def _arguments(run: Run) -> Iterator[Extent]:
     for each in run.arrays:
         name = each.label.removeprefix(f"{kernel_name(run.program)}, ")
         yield Extent(name, Space.GLOBAL, each.start, each.end - each.start)
     for position, data in enumerate(run.arguments, 1):
         address = int.from_bytes(data, "little")
-        if len(data) == 8 and not any(each.start <= address < each.end for each in run.arrays):
-            for start, end in _allocations(run):
-                if start <= address < end:
-                    yield Extent(f"the array that argument {position} points into", Space.GLOBAL, start, end - start)
+        found = run.allocations.holding(address) if len(data) == 8 else None
+        if found and not any(each.start <= address < each.end for each in run.arrays):
+            start, end = found
+            yield Extent(f"the array that argument {position} points into", Space.GLOBAL, start, end - start)
 
 
-def _others(run: Run) -> Iterator[Extent]:
-    for each in run.statics.placed.values():
+def _others(run: Run, address: int) -> Iterator[Extent]:
+    # Copies, since a signal handler or another thread may add to these.
+    for each in list(run.statics.placed.values()):
         yield Extent(f"the variable {mangling.readable(each.name)}", Space.GLOBAL, each.host, each.nbytes)
-    for start, nbytes in heap.live.items():
-        yield Extent("a block from malloc", Space.GLOBAL, start, nbytes)
-    for start, nbytes in heap.recently_freed:
+    for block in list(heap.live.values()):
+        yield Extent("a block from malloc", Space.GLOBAL, block.address, block.nbytes)
+    for start, nbytes in list(heap.recently_freed):
         if start not in heap.live:
             yield Extent("a block from malloc that has been freed", Space.GLOBAL, start, nbytes)
-    for start, end in _allocations(run):
+    for start, end in run.allocations.around(address):
         yield Extent("an array that the launch was not given", Space.GLOBAL, start, end - start)
 
 
@@ -220,7 +215,7 @@ def _wait(run: Run, thread: int, step: Step) -> str:
 
 def _place(run: Run, step: Step) -> str:
     def source(location: Location) -> str:
-        name = _file_name(run.statics.unit.files().get(location.file, f"file {location.file}"))
+        name = file_name(run.statics.unit.files().get(location.file, f"file {location.file}"))
         return f"{name}:{location.line}" if location.line else name  # line 0 is code that belongs to no one line
 
     location = step.origin.location
@@ -230,7 +225,7 @@ def _place(run: Run, step: Step) -> str:
     return f"PTX line {step.origin.line} ({source(location)}{inlined})"
 
 
-def _file_name(path: str) -> str:
+def file_name(path: str) -> str:
     """The compiler puts its directory before the name of a source that was only ever in memory."""
     name = os.path.basename(path)
     if not os.path.exists(path) and name.startswith("<") and name.endswith(">"):

@@ -10,25 +10,29 @@ from ricci.reference import _memory
 _CAPACITY = 8 << 20  # a GPU's default
 _OVERHEAD = 64
 
-live: dict[int, int] = {}  # the size at each address
+live: dict[int, _memory.Block] = {}  # by address
 recently_freed: collections.deque[tuple[int, int]] = collections.deque(maxlen=1024)
-_used = 0
+_used = 0  # It changes together with `live`, with no call between at which Ctrl-C could land.
 
 
-def allocate(nbytes: int) -> int:
-    """The address; 0 if there is no room."""
+def allocate(nbytes: int, taken: set[int]) -> int:
+    """The address, which is also added to `taken`; 0 if there is no room."""
     global _used
-    address = _memory.allocate(nbytes) if 0 < nbytes <= _CAPACITY - _OVERHEAD - _used else 0
-    if address:
-        live[address] = nbytes
+    if not 0 < nbytes <= _CAPACITY - _OVERHEAD - _used:
+        return 0
+    block = _memory.Block(nbytes)
+    if block.address:
+        taken.add(block.address)
+        live[block.address] = block
         _used += nbytes + _OVERHEAD
-    return address
+    return block.address
 
 
 def release_all(addresses: Iterable[int]) -> None:
     global _used
     for address in addresses:
-        if nbytes := live.pop(address, 0):
+        if address in live:
+            nbytes = live[address].nbytes
+            del live[address]
             _used -= nbytes + _OVERHEAD
             recently_freed.append((address, nbytes))
-            _memory.release(address)

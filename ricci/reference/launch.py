@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import os
+import sys
 import threading
 import time
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ricci._locks import new_lock
 from ricci.errors import PtxError
 from ricci.ptx.image import Dims
 from ricci.ptx.text import quote_line
@@ -21,9 +22,10 @@ from ricci.reference.decoder import specials
 from ricci.reference.decoder.layout import Extent
 from ricci.reference.decoder.types import Space
 from ricci.reference.library import Kernel
+from ricci.reference.output import Output
 
 # The engine's tables.
-_ALLOCATED, _LENT, _LENT_READ_ONLY, _SHARED, _CONSTANT, _PARAMETERS, _LOCAL = range(7)
+_LENT, _LENT_READ_ONLY, _SHARED, _CONSTANT, _PARAMETERS, _LOCAL = range(6)
 _GRID_BARRIER_BYTES = 8
 
 
@@ -51,16 +53,7 @@ class _LentArrays(threading.local):
 lent = _LentArrays()
 _serials = itertools.count(1)
 # One kernel runs at a time, which makes atomics atomic.
-_turn = threading.RLock()
-
-
-def _forget_other_threads() -> None:
-    global _turn
-    _turn = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+_turn = new_lock()
 
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
@@ -70,21 +63,22 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
         shape = shape._replace(grid=(x, y, z))
     run = Run(kernel, shape, arguments, next(lent.turns, []))
     try:
-        with _turn:
+        # At exit other threads stop where they are, and one may have the lock.
+        with threading.RLock() if sys.is_finalizing() else _turn:
             start, began = time.time_ns(), time.perf_counter_ns()
             while (reason := run.machine.resume()) == Reason.REQUESTED:
                 requests.serve(run)
             end = start + time.perf_counter_ns() - began
-        if reason != Reason.FINISHED:
-            raise faults.explain(run, reason)
-        if notify := observer.notify:
-            shared = kernel.program.static_shared_bytes + shape.shared
-            notify(kernel.program.kernel.name.encode(), start, end, shape.grid, shape.block, shared)
+            if reason != Reason.FINISHED:
+                raise faults.explain(run, reason)
     except BaseException:
         heap.release_all(run.taken_from_heap)  # nothing is left that would free them
         raise
     finally:
         run.close()
+    if notify := observer.notify:
+        shared = kernel.program.static_shared_bytes + shape.shared
+        notify(kernel.program.kernel.name.encode(), start, end, shape.grid, shape.block, shared)
 
 
 class Run:
@@ -93,16 +87,18 @@ class Run:
     def __init__(self, kernel: Kernel, shape: Shape, arguments: list[bytes], arrays: list[Lent]) -> None:
         program = self.program = kernel.program
         self.statics, self.shape, self.arguments, self.arrays = kernel.statics, shape, arguments, arrays
-        self._workspace = _memory.allocate(_GRID_BARRIER_BYTES) if shape.cooperative else 0
+        self._workspace = _memory.Block(_GRID_BARRIER_BYTES) if shape.cooperative else None
         self.taken_from_heap: set[int] = set()
-        self._kept: list[object] = []
+        self.output = Output()
+        self._snapshots: list[_memory.Snapshot] = []
         self._argument_bytes = array("B", b"".join(arguments))
         dynamic = Extent("dynamic shared memory", Space.SHARED, program.dynamic_shared_start, shape.shared)
         self.shared = [*program.shared, dynamic._replace(host=dynamic.start)]
 
         constants = array("Q", program.constants)
         if program.launch_constants:
-            values = specials.of_launch(shape, program.static_shared_bytes, next(_serials), self._workspace)
+            workspace = self._workspace.address if self._workspace else 0
+            values = specials.of_launch(shape, program.static_shared_bytes, next(_serials), workspace)
             for name, slot in program.launch_constants.items():
                 constants[~slot] = values[name]
         cluster = shape.cluster or (1, 1, 1)
@@ -134,16 +130,21 @@ class Run:
         self.machine.set_table(_LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
         self.note_allocations()
 
+    @property
+    def allocations(self) -> _memory.Snapshot:
+        return self._snapshots[-1]
+
     def note_allocations(self) -> None:
-        self.allocations, buffers = _memory.snapshot()
-        # A copy under way may still point into memory that the kernel frees.
-        self._kept = [*(self._kept if self.program.copies_asynchronously else ()), buffers]
-        self.machine.set_table(_ALLOCATED, self.allocations)
+        if not self.program.copies_asynchronously:  # A copy under way may point into memory that the kernel frees.
+            self._snapshots.clear()
+        self._snapshots.append(_memory.Snapshot())
+        self.machine.set_allocated(self.allocations.tree)
 
     def close(self) -> None:
+        """Frees its memory now, since a traceback may keep this object."""
         self.machine.close()
-        self._kept = []
-        _memory.release(self._workspace)
+        self._snapshots, self._workspace = [], None
+        self.output.finish()
 
 
 def _table(regions: Iterable[tuple[int, int, int]]) -> bytes:

@@ -55,7 +55,7 @@ class Library:
                 for name in self.statics.unit.functions:
                     self.kernel(name)
         except BaseException:
-            self.statics.release()
+            self.statics.blocks.clear()
             raise
 
     def kernel(self, name: str) -> Kernel | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import struct
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ricci._wording import printable
 from ricci.reference import faults, heap, printf
 from ricci.reference._engine import Reason
 
@@ -41,11 +42,11 @@ def _read(run: Run, thread: int, address: int, nbytes: int) -> bytes:
     return data
 
 
-def _string(run: Run, thread: int, address: int, limit: int | None = None) -> str:
+def _string(run: Run, thread: int, address: int, limit: int | None = None) -> bytes:
     text = bytearray()
     while len(text) != limit and (byte := _read(run, thread, address + len(text), 1)) != b"\0":
         text += byte
-    return text.decode("utf-8", "replace")
+    return bytes(text)
 
 
 def _printf(run: Run, thread: int, template: int, arguments: int) -> int:
@@ -58,23 +59,25 @@ def _printf(run: Run, thread: int, template: int, arguments: int) -> int:
         value: int | float = struct.unpack(layout, _read(run, thread, arguments + offset - size, size))[0]
         return value
 
+    def string_at(address: int, limit: int | None = None) -> str:
+        return _string(run, thread, address, limit).decode("latin-1")  # C counts and prints bytes
+
     if not template:
         return -1
-    text = printf.render(_string(run, thread, template), next_value, lambda at, most: _string(run, thread, at, most))
-    if sys.stdout is not None:
-        sys.stdout.write(text)
+    run.output.write(printf.render(string_at(template), next_value, string_at).encode("latin-1"))
     return count
 
 
 def _assert(run: Run, thread: int, condition: int, file: int, line: int, function: int, _: int) -> int:
-    text, path, name = (_string(run, thread, each) if each else "?" for each in (condition, file, function))
-    raise faults.fault(run, faults.ASSERT, f"assertion `{text}` failed, in {name} at {path}:{line % 2**32}.", thread)
+    text, path, name = (
+        os.fsdecode(_string(run, thread, each)) if each else "?" for each in (condition, file, function)
+    )
+    what = f"assertion `{printable(text)}` failed, in {printable(name)} at {faults.file_name(path)}:{line % 2**32}."
+    raise faults.fault(run, faults.ASSERT, what, thread)
 
 
 def _malloc(run: Run, thread: int, nbytes: int) -> int:
-    address = heap.allocate(nbytes)
-    run.taken_from_heap.add(address)
-    return address
+    return heap.allocate(nbytes, run.taken_from_heap)
 
 
 def _free(run: Run, thread: int, address: int) -> int:
@@ -82,6 +85,7 @@ def _free(run: Run, thread: int, address: int) -> int:
         what = f"free of {address:#x}, which malloc did not return or which was freed before. Free each block once."
         raise faults.fault(run, faults.ILLEGAL_ADDRESS, what, thread)
     heap.release_all([address])
+    run.taken_from_heap.discard(address)
     return 0
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from ricci._core.device.device import Device, device, devices
@@ -18,6 +19,19 @@ from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry, Image, Parameter
 
 
+class Kernels:
+    """Those that are still alive. Not a `WeakSet`, whose callback is Python code, in which a Ctrl-C would be lost."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[KernelBase]] = set()
+
+    def add(self, kernel: KernelBase) -> None:
+        self._references.add(weakref.ref(kernel, self._references.discard))
+
+    def __iter__(self) -> Iterator[KernelBase]:
+        return iter([kernel for reference in self._references.copy() if (kernel := reference()) is not None])
+
+
 class Code:
     """Shared by a module and its kernels, so that a kernel can outlive the `Module` object."""
 
@@ -25,7 +39,7 @@ class Code:
         self.image = image
         self.name = name
         self.closed = False
-        self.kernels: weakref.WeakSet[KernelBase] = weakref.WeakSet()
+        self.kernels = Kernels()
         self._libraries: dict[Driver, Library] = {}
         self.orders_variables = True  # False for kernels that are written to share them across streams
         self._analysis: Analysis | None = None
@@ -81,7 +95,7 @@ class Code:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            for kernel in list(self.kernels):
+            for kernel in self.kernels:
                 kernel._unload()
             self._libraries.clear()
 

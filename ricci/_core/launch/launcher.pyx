@@ -425,11 +425,15 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
                 unrepeatable.refuse([launcher.kernel.layout])
                 work.capture.keep(function)
             if device.is_reference:
-                lend_operands(operands, device)
-            queue_launches(launcher, function, work.stream, pointers, times)
+                loans = device.driver.loans
+                try:
+                    lend_operands(operands, device)
+                    queue_launches(launcher, function, work.stream, pointers, times)
+                finally:
+                    device.driver.loans = loans
+            else:
+                queue_launches(launcher, function, work.stream, pointers, times)
         finally:
-            if device.is_reference:
-                lend_operands(NULL, device)
             work.finish()
     finally:
         if function.variables is not None:

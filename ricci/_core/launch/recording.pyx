@@ -300,6 +300,7 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
         self.read_arrays(&operands, spans)
         for function in sequence.with_variables:
             add_variables(&operands, function.variables, function, function.writes_variables)
+        loans = device.driver.loans if device.is_reference else None
         work = begin_work(&operands, device, KERNEL)
         try:
             if work.capture is not None:
@@ -314,7 +315,7 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
                     sequence.launch_each(work.stream.handle, flags.waits_for_each and work.capture is None)
         finally:
             if device.is_reference:
-                device.driver.lend()
+                device.driver.loans = loans
             work.finish()
     finally:
         drop_operands(&operands)

@@ -96,14 +96,13 @@ cdef Device operands_device(Operands* operands):
 
 
 cdef int lend_operands(Operands* operands, Device device) except -1:
-    """Tells the reference device which memory a launch was given; NULL takes it back."""
+    """Tells the reference device which memory a launch was given."""
     cdef Operand operand
     arrays = []
-    if operands != NULL:
-        for operand in operands.items[:operands.count]:
-            start, end = operand.address + operand.low, operand.address + operand.high
-            if start != end:
-                arrays.append((<object>operand.label, start, end, operand.readonly))
+    for operand in operands.items[:operands.count]:
+        start, end = operand.address + operand.low, operand.address + operand.high
+        if start != end:
+            arrays.append((<object>operand.label, start, end, operand.readonly))
     device.driver.lend(arrays)
     return 0
 

@@ -24,6 +24,9 @@ class Statics:
         self.placed: dict[Variable, Extent] = {}
         self.scoped: dict[str, Variable] = {}  # the latest declared inside a function, by name
         self.constants: list[Extent] = []
+        self.blocks: dict[Variable, _memory.Block] = {}
+        self._constant_bytes = 0
+        self._ready: set[Variable] = set()  # initialized, as are all that they point to
         self._function_numbers = {function: number for number, function in enumerate(unit.functions.values())}
         self._pointed_to: list[Function] | None = None
 
@@ -33,7 +36,7 @@ class Statics:
             for variable in self.unit.variables.values()
             if variable.space in ("global", "const") and not variable.external and variable.type in TYPES
         ]
-        for step in (self._allocate, self._initialize):
+        for step in (self._place, self.extent):
             for variable in variables:
                 try:
                     step(variable)
@@ -41,18 +44,15 @@ class Statics:
                     raise self.unit.error(variable.line, error) from None
 
     def extent(self, variable: Variable) -> Extent:
-        if variable not in self.placed:
-            if variable.type in OPAQUE_HANDLES or variable.space == "tex":
-                raise Unsupported(f"the texture or surface {variable.name}")
-            if variable.external:
-                raise Malformed(f"{variable.name} is declared .extern, but nothing defines it. Link its module in.")
-            self._allocate(variable)  # declared inside a function
-            self._initialize(variable)
+        """One that is declared inside a function is made here. What Ctrl-C leaves undone, the next call does."""
+        pending, done = [variable], set()
+        while pending:
+            if (each := pending.pop()) not in self._ready and each not in done:
+                self._place(each)
+                self._initialize(each, pending)
+                done.add(each)
+        self._ready |= done
         return self.placed[variable]
-
-    def release(self) -> None:
-        while self.placed:
-            _memory.release(self.placed.popitem()[1].host)
 
     def function_address(self, function: Function) -> int:
         return _FIRST_FUNCTION + 16 * self._function_numbers[function]
@@ -69,29 +69,40 @@ class Statics:
             self._pointed_to = [function for function in taken if not function.is_kernel]
         return self._pointed_to
 
-    def _allocate(self, variable: Variable) -> None:
-        is_constant = variable.space == "const"
-        if is_constant and variable.nbytes + sum(each.nbytes for each in self.constants) > _CONSTANT_BYTES:
+    def _place(self, variable: Variable) -> Extent:
+        if variable in self.placed:
+            return self.placed[variable]
+        if variable.type in OPAQUE_HANDLES or variable.space == "tex":
+            raise Unsupported(f"the texture or surface {variable.name}")
+        if variable.external:
+            raise Malformed(f"{variable.name} is declared .extern, but nothing defines it. Link its module in.")
+        is_constant, nbytes = variable.space == "const", variable.nbytes
+        if is_constant and self._constant_bytes + nbytes > _CONSTANT_BYTES:
             raise Malformed(f"{variable.name} takes the module past 64 KiB of .const memory. Use .global.")
-        host = _memory.allocate(min(variable.nbytes, 2**62), variable.alignment)
-        if not host:
-            raise Malformed(f"{variable.name} needs {variable.nbytes:,} bytes, more than is free. Make it smaller.")
-        start = next_address(self.constants, variable.alignment) if is_constant else host
-        self.placed[variable] = Extent(variable.name, Space[variable.space.upper()], start, variable.nbytes, host)
-        if is_constant:
-            self.constants.append(self.placed[variable])
+        block = _memory.Block(min(nbytes, 2**62), variable.alignment)
+        if not block.address:
+            raise Malformed(f"{variable.name} needs {nbytes:,} bytes, more than is free. Make it smaller.")
+        start = next_address(self.constants, variable.alignment) if is_constant else block.address
+        extent = Extent(variable.name, Space[variable.space.upper()], start, nbytes, block.address)
+        if variable not in self.placed:  # by a signal handler, meanwhile
+            self.blocks[variable], self.placed[variable] = block, extent
+            if is_constant:
+                self._constant_bytes += nbytes
+                self.constants.append(extent)
+        return self.placed[variable]
 
-    def _initialize(self, variable: Variable) -> None:
+    def _initialize(self, variable: Variable, targets: list[Variable]) -> None:
+        """Adds the variables that it points to to `targets`."""
         if variable.initializer is None:
             return
         # Like NVIDIA's compiler, and unlike C, this does not pad a short row.
         size, values = variable.element_bytes, list(_leaves(variable.initializer))
         if len(values) * size > variable.nbytes:
             raise Malformed(f"the initializer of {variable.name} is longer than the variable. Enlarge it.")
-        data = b"".join((self._bits(value, variable) % (1 << 8 * size)).to_bytes(size, "little") for value in values)
-        _memory.write(self.placed[variable].host, data)
+        words = (self._bits(value, variable, targets) % (1 << 8 * size) for value in values)
+        self.blocks[variable].initialize(b"".join(word.to_bytes(size, "little") for word in words))
 
-    def _bits(self, value: Operand | None, variable: Variable) -> int:
+    def _bits(self, value: Operand | None, variable: Variable, targets: list[Variable]) -> int:
         if isinstance(value, int | Single | Double):
             return bits_of(value, TYPES[variable.type])
         if not isinstance(value, Name):
@@ -102,7 +113,8 @@ class Statics:
             "global",
             "const",
         ):
-            extent = self.extent(target)
+            targets.append(target)
+            extent = self._place(target)
             address = extent.start + value.element * target.element_bytes + extent.space.window * value.generic
         else:
             raise Malformed(f"{value.name} is no .global or .const variable, and no function. Declare it.")

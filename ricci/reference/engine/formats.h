@@ -19,8 +19,8 @@ enum {
     XOR_SIGNS = 32,
     PAIR = 64, /* two 16-bit values in each register */
     FLUSH_SOURCE = 128,
-    KEEP_SUBNORMALS = 512, /* .noftz */
     ZERO_OUT_OF_BOUNDS = 256, /* .oob */
+    KEEP_SUBNORMALS = 512, /* .noftz */
 };
 
 typedef struct {

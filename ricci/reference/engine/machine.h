@@ -9,6 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "regions.h"
+
 enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16, WARPGROUP_WARPS = 4 };
 
 typedef uint64_t Lanes[WARP_SIZE];
@@ -42,18 +44,7 @@ struct Op {
 typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONSTANT, PARAMETER, CLUSTER } Space;
 enum { SPACE_SHIFT = 56 };
 
-typedef struct {
-    uint64_t start, end;
-    uint64_t
-        host; /* where `start` really is; for shared and local memory, an offset into the block's or the thread's */
-} Region;
-
-typedef struct {
-    const Region* regions; /* ascending and disjoint */
-    size_t count;
-} Table;
-
-enum { ALLOCATED, LENT, LENT_READ_ONLY, SHARED_VARIABLES, CONSTANT_VARIABLES, PARAMETERS, LOCAL_VARIABLES, TABLES };
+enum { LENT, LENT_READ_ONLY, SHARED_VARIABLES, CONSTANT_VARIABLES, PARAMETERS, LOCAL_VARIABLES, TABLES };
 
 typedef enum {
     FINISHED,
@@ -168,6 +159,7 @@ struct Launch {
     uint32_t grid[3], block[3], cluster[3];
     uint64_t most_resident; /* clusters */
     bool cooperative;
+    const Tree* allocated;
     Table tables[TABLES];
 
     Stop stop;

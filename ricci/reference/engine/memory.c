@@ -73,7 +73,7 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     const Region* region;
     bool writable = space == SHARED || space == LOCAL;
     if (space == GLOBAL) {
-        region = find(&tables[ALLOCATED], address, nbytes);
+        region = find_in_tree(warp->launch->allocated, address, nbytes);
         if (!region) region = find(&tables[LENT], address, nbytes);
         writable = region != NULL;
         if (!region) region = find(&tables[LENT_READ_ONLY], address, nbytes);

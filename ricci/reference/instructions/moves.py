@@ -87,7 +87,6 @@ def is_in_space(code: Routine, form: Form) -> None:
     window = code.compute("shr", value, code.constant(56), facts=U64.integer)
     if space == Space.SHARED:
         window = code.compute("choose", window, code.constant(Space.GENERIC), code.compute("is_in_own_block", value))
-    windows = (
-        1 << (space.window >> 56) if space > Space.GLOBAL else 1 | 1 << Space.PARAM
-    )  # parameters count as global too
+    # Parameters count as global too.
+    windows = 1 << (space.window >> 56) if space > Space.GLOBAL else 1 | 1 << Space.PARAM
     code.emit("shr", code.write(result, PRED), code.constant(windows), window, facts=U64.integer)

@@ -1,0 +1,66 @@
+"""Where a kernel's `printf` goes. As on a GPU, a stdout that takes nothing does not stop the kernel."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import sys
+from typing import TextIO
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Output:
+    """Of one launch, whose calls may each print a part of a character."""
+
+    def __init__(self) -> None:
+        self._decoder: codecs.IncrementalDecoder | None = None
+
+    def write(self, data: bytes, is_last: bool = False) -> None:
+        stream = sys.stdout
+        if stream is None:
+            return
+        try:
+            if stream is sys.__stdout__:
+                _write_to_file(stream, data)
+            elif isinstance(stream, io.BufferedIOBase | io.RawIOBase):
+                stream.write(data)
+            else:
+                self._decoder = self._decoder or _Decoder("backslashreplace")
+                _write_text(stream, self._decoder.decode(data, is_last))
+        except ValueError:  # closed
+            pass
+        except OSError as error:
+            if error.errno is None:  # not the system's, such as a signal handler's TimeoutError
+                raise
+
+    def finish(self) -> None:
+        if self._decoder and self._decoder.getstate()[0]:
+            self.write(b"", is_last=True)
+
+
+def _write_text(stream: TextIO, text: str) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    data = text.encode(encoding, "backslashreplace")
+    try:
+        stream.write(data.decode(encoding))
+    except RuntimeError as error:
+        _require_reentry(error)
+        _write_to_file(stream, data)
+
+
+def _write_to_file(stream: TextIO, data: bytes) -> None:
+    """The bytes themselves, as from a GPU. None stay in a buffer, which a fork would print twice."""
+    try:
+        stream.flush()
+    except RuntimeError as error:
+        _require_reentry(error)
+    while data:
+        data = data[os.write(stream.fileno(), data) :]
+
+
+def _require_reentry(error: RuntimeError) -> None:
+    """Python's buffer refuses a signal handler that has interrupted it."""
+    if "reentrant call" not in str(error):
+        raise error
