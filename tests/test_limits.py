@@ -23,7 +23,9 @@ def test_a_huge_file_is_refused_unread(tmp_path, read):
         read(tmp_path / "huge")
 
 
-@pytest.mark.parametrize("source", ["/dev/zero", "\n" * 4097, b"\n" * 4097, memoryview(np.zeros(1025, "int32"))])
+@pytest.mark.parametrize(
+    "source", ["/dev/zero", "\n" * 4097, "é\n" * 1366, b"\n" * 4097, memoryview(np.zeros(1025, "int32"))]
+)
 def test_the_limit_holds_for_every_kind_of_source(monkeypatch, source):
     monkeypatch.setattr(limits, "MAX_SOURCE_BYTES", 4096)
     with pytest.raises(ricci.ArgumentError, match="over the limit of 4,096 bytes"):
@@ -53,6 +55,14 @@ def test_nesting(device, pattern):
 def test_numbered_names_on_the_reference_device(reference, line):
     with pytest.raises(ricci.PtxError, match="more than 65,536 variables and labels"):
         kernels.from_ptx("\n".join(line.replace("@", str(index)) for index in range(1000)))
+
+
+def test_a_list_of_labels_may_be_as_long_as_the_limit_allows(reference):
+    labels = "".join(f"l{index}: " for index in range(10_000))
+    out = ricci.zeros(1, "uint32")
+    body = f"t: .branchtargets l<10001>; mov.u32 %r1, 10000; brx.idx %r1, t; {labels} ret; l10000: st.u32 [%d0], 5;"
+    kernels.from_ptx(body)[1, 1](out)
+    assert out.numpy()[0] == 5
 
 
 def test_numbered_registers_are_not_limited(reference):

@@ -158,6 +158,8 @@ def test_any_character_in_a_path(device, tmp_path, name, spell):
 def test_a_fault_names_no_file_or_line_that_does_not_exist(reference):
     with pytest.raises(ricci.CudaError, match=r"\(<source>:1\)"):
         from_cuda("KERNEL k(int* p) { p[9] = 1; }")[1, 1](np.zeros(1, "int32"))
+    with pytest.raises(ricci.CudaError, match=r"\(made\.h:7\).* at made\.h:7"):
+        from_cuda('#line 7 "made.h"\nKERNEL k(int* p) { assert(*p); }')[1, 1](np.zeros(1, "int32"))
     with pytest.raises(ricci.CudaError, match=r"\(a\.cu\)"):
         ricci.load(ptx(".loc 1 0 3\ntrap;", '.file 1 "a.cu"\n'))["k"][1, 1](None)
 

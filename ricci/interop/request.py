@@ -62,7 +62,7 @@ def architecture(arch: object) -> str:
 
 def _read_source(source: object) -> tuple[str, str]:
     if isinstance(source, str):
-        limits.check_size(len(source), "This source")
+        limits.check_text_size(source, "This source")
     if isinstance(source, str) and _SIGNS_OF_CODE.search(source) and not sources.is_file(source):
         code, name = source, TEXT_NAME
     elif isinstance(source, str | os.PathLike):

@@ -171,7 +171,7 @@ def _instruction(match: re.Match[str], line: int, location: Location | None) -> 
 
 
 def _targets(listed: str) -> Iterator[str]:
-    for name, count in re.findall(rf"({NAME})(?:\s*<\s*(\d{{1,4}})\s*>)?", listed):
+    for name, count in re.findall(rf"({NAME})(?:\s*<\s*(\d{{1,9}})\s*>)?", listed):
         yield from (f"{name}{number}" for number in range(int(count))) if count else (name,)
 
 

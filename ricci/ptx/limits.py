@@ -17,6 +17,13 @@ def check_size(nbytes: int, what: str) -> None:
         raise ArgumentError(f"{what} is over the limit of {MAX_SOURCE_BYTES:,} bytes for code. Split it into modules.")
 
 
+def check_text_size(text: str, what: str) -> None:
+    """Counts its bytes in UTF-8, as for a file."""
+    check_size(len(text), what)
+    if not text.isascii():
+        check_size(len(text.encode("utf-8", "replace")), what)
+
+
 def is_nested_too_deep(code: bytes) -> bool:
     """Counts braces and parentheses together. One that is never closed is left for a parser to explain."""
     brackets = code.translate(_AS_PARENTHESES, _ALL_BUT_BRACKETS)

@@ -18,7 +18,9 @@ _SIGNS_OF_CODE = re.compile(r"[\n\r\0;{]|\.(?:version|target|entry)\s")
 
 def read(source: Source) -> tuple[Image, str]:
     """The code in `source`, and a name for it in messages."""
-    if isinstance(source, str | bytes | bytearray | memoryview):
+    if isinstance(source, str):
+        limits.check_text_size(source, "This source")
+    elif isinstance(source, bytes | bytearray | memoryview):
         limits.check_size(source.nbytes if isinstance(source, memoryview) else len(source), "This source")
     if isinstance(source, str) and _SIGNS_OF_CODE.search(source) and not is_file(source):
         return parser.parse(source), "<PTX>"

@@ -14,7 +14,7 @@ from ricci.ptx.text import quote_line
 from ricci.reference import heap
 from ricci.reference._engine import Reason
 from ricci.reference.decoder.layout import Extent
-from ricci.reference.decoder.program import RECURSION_DEPTH, Program
+from ricci.reference.decoder.program import MOST_STACK_BYTES, RECURSION_DEPTH, Program
 from ricci.reference.decoder.steps import Step
 from ricci.reference.decoder.types import Space
 from ricci.runtime import mangling
@@ -103,8 +103,9 @@ def bad_access(run: Run, reason: Reason) -> CudaError:
     space = Space(number)
     depth = run.machine.value(run.machine.threads[0], run.program.frame) / max(run.program.stack_bytes, 1)
     if space == Space.LOCAL and run.program.is_recursive and depth > 0.9:
-        what = f"the stack overflowed, after {RECURSION_DEPTH} or more nested calls. Bound the recursion."
-        return fault(run, STACK_ERROR, what)
+        is_full = run.program.stack_bytes == MOST_STACK_BYTES
+        limit = f"{MOST_STACK_BYTES >> 20} MiB of" if is_full else f"{RECURSION_DEPTH} or more"
+        return fault(run, STACK_ERROR, f"the stack overflowed, after {limit} nested calls. Bound the recursion.")
     access = f"{'write' if write else 'read'} of {counted(nbytes, 'byte')} at {address:#x}"
     access += f" in {_SPACE_NAMES[space]} memory" if space in _SPACE_NAMES else ""
     if space != Space.GLOBAL:
@@ -226,10 +227,10 @@ def _place(run: Run, step: Step) -> str:
 
 
 def file_name(path: str) -> str:
-    """The compiler puts its directory before the name of a source that was only ever in memory."""
-    name = os.path.basename(path)
-    if not os.path.exists(path) and name.startswith("<") and name.endswith(">"):
-        return name
+    """The compiler puts its working directory before the name of a source or a header that was only in memory."""
+    directory, name = os.path.split(path)
+    if not os.path.exists(path) and (name.startswith("<") or os.path.isdir(directory)):
+        path = name
     return path if path.isprintable() else repr(path)
 
 

@@ -19,7 +19,7 @@ from ricci.ptx.text import quote_line
 from ricci.reference import _memory, faults, hardware, heap, observer, requests
 from ricci.reference._engine import Machine, Reason
 from ricci.reference.decoder import specials
-from ricci.reference.decoder.layout import Extent
+from ricci.reference.decoder.layout import Extent, table_of
 from ricci.reference.decoder.types import Space
 from ricci.reference.library import Kernel
 from ricci.reference.output import Output
@@ -118,14 +118,9 @@ class Run:
         )
         hosts = itertools.accumulate(map(len, arguments), initial=self._argument_bytes.buffer_info()[0])
         parameters = [each._replace(host=host) for each, host in zip(program.parameters, hosts, strict=False)]
-        tables = {
-            _SHARED: self.shared,
-            _CONSTANT: self.statics.constants,
-            _PARAMETERS: parameters,
-            _LOCAL: program.local,
-        }
-        for which, extents in tables.items():
-            self.machine.set_table(which, _table((each.start, each.end, each.host) for each in extents))
+        for which, extents in ((_SHARED, self.shared), (_PARAMETERS, parameters), (_LOCAL, program.local)):
+            self.machine.set_table(which, table_of(extents))
+        self.machine.set_table(_CONSTANT, self.statics.constant_table())
         self.machine.set_table(_LENT, _merged(each for each in arrays if not each.readonly))
         self.machine.set_table(_LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
         self.note_allocations()
@@ -147,10 +142,6 @@ class Run:
         self.output.finish()
 
 
-def _table(regions: Iterable[tuple[int, int, int]]) -> bytes:
-    return array("Q", itertools.chain.from_iterable(regions)).tobytes()
-
-
 def _merged(arrays: Iterable[Lent]) -> bytes:
     """Arguments may overlap, and the engine's regions may not."""
     spans: list[list[int]] = []
@@ -159,7 +150,7 @@ def _merged(arrays: Iterable[Lent]) -> bytes:
             spans[-1][1] = max(spans[-1][1], end)
         else:
             spans.append([start, end])
-    return _table((start, end, start) for start, end in spans)
+    return table_of(Extent("", Space.GLOBAL, start, end - start, start) for start, end in spans)
 
 
 def _refuse_unsupported(kernel: Kernel) -> None:

@@ -16,6 +16,8 @@ from ricci.reference.decoder.statics import Statics
 LARGEST_CLUSTER = 16
 # A larger module has each kernel decoded, and so checked, when it is first used.
 _MOST_BYTES_CHECKED_AT_LOAD = 1 << 20
+# Each kernel decodes what it calls anew. After so many times the module's length, the rest wait for their first use.
+_MOST_READINGS_AT_LOAD = 8
 
 # CUfunction_attribute
 _MAX_THREADS, _SHARED_BYTES, _LOCAL_BYTES, _CLUSTER_MUST_BE_SET, _REQUIRED_CLUSTER = 0, 1, 3, 10, 11
@@ -51,9 +53,10 @@ class Library:
         self.kernels: dict[str, Kernel] = {}
         try:
             self.statics.place_all()
-            if len(source) <= _MOST_BYTES_CHECKED_AT_LOAD:
-                for name in self.statics.unit.functions:
-                    self.kernel(name)
+            budget = _MOST_READINGS_AT_LOAD * len(source) if len(source) <= _MOST_BYTES_CHECKED_AT_LOAD else 0
+            for name in self.statics.unit.functions:
+                if budget > 0 and (kernel := self.kernel(name)):
+                    budget -= kernel.program.source_bytes
         except BaseException:
             self.statics.blocks.clear()
             raise

@@ -6,8 +6,8 @@ import math
 import re
 from collections.abc import Callable
 
-_CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d{1,4})?(?:\.(\*|\d{0,4}))?(hh|h|ll|l|z|j|t)?([diouxXcspfFeEgGaA%])")
-_WIDEST = 9999
+_CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d{1,9})?(?:\.(\*|\d{0,9}))?(hh|h|ll|l|z|j|t)?([diouxXcspfFeEgGaA%])")
+_WIDEST = 1 << 20
 
 
 def render(template: str, next_value: Callable[[str], int | float], string_at: Callable[[int, int | None], str]) -> str:

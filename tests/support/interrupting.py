@@ -1,6 +1,7 @@
 """Interrupts a call at each place where Python would run a signal handler."""
 
 import contextlib
+import inspect
 import itertools
 import signal
 import sys
@@ -17,6 +18,8 @@ def interrupted(folder, place, handler):
 
     def hook(frame, event, argument):
         is_ours = f"ricci/{folder}" in frame.f_code.co_filename
+        # Dropping a generator also enters it, where no handler runs.
+        is_ours &= event != "call" or not frame.f_code.co_flags & inspect.CO_GENERATOR
         if is_ours and event in ("call", "c_return") and next(seen) == place:
             results.append(None)
             results[0] = handler()

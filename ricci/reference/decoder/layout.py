@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ricci.reference.decoder.types import Space
@@ -29,6 +31,11 @@ class Extent(NamedTuple):
 
 
 RESERVED_SHARED = Extent("the shared memory of cooperative groups", Space.SHARED, 256, 512, 256)
+
+
+def table_of(extents: Iterable[Extent]) -> bytes:
+    """The engine's `Table`."""
+    return array("Q", [word for each in extents for word in (each.start, each.end, each.host)]).tobytes()
 
 
 def aligned(offset: int, alignment: int) -> int:

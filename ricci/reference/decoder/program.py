@@ -21,6 +21,7 @@ _DYNAMIC_SHARED = "dynamic shared memory"
 _DYNAMIC_ALIGNMENT = 1024
 # Frames here also hold saved registers, so this allows more calls than a GPU's default stack does.
 RECURSION_DEPTH = 256
+MOST_STACK_BYTES = 8 * hardware.LOCAL_BYTES
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Program:
     stack_bytes: int  # with the deepest calls
     is_recursive: bool
     copies_asynchronously: bool
+    source_bytes: int  # of the kernel and all that it may call
 
 
 class Builder:
@@ -51,6 +53,8 @@ class Builder:
         self.kernel = kernel
         self.pool = Pool()
         self.unsupported: dict[str, int] = {}
+        self.dispatchers: dict[int, Routine] = {}  # of indirect calls, by prototype
+        self.called_address, self.way_to_refusal = self.pool.registers(2)  # their arguments
         self._routines: dict[Function, Routine] = {}
         self._undecoded: list[Routine] = []
         self._placed: dict[Variable, Placed] = {}
@@ -115,11 +119,11 @@ class Builder:
         while self._undecoded:
             self._decode(self._undecoded.pop())
         main.body[:0] = self._prologue
-        graph = {routine: routine.callees for routine in self._routines.values()}
+        graph = {routine: routine.callees for routine in (*self._routines.values(), *self.dispatchers.values())}
         # Callees come first, so that lanes inside a call run before those that wait after it.
         groups = ordering.cycles([main], graph, graph)
         reentrant = {each for group in groups for each in group if len(group) > 1 or each in each.callees}
-        for routine in graph:
+        for routine in self._routines.values():
             if routine is not main:
                 calls.finish(routine, routine in reentrant)
         main.body.append(main.ending)
@@ -153,6 +157,7 @@ class Builder:
             stack_bytes,
             bool(reentrant),
             any(step.origin.name.startswith("cp.") for step in steps),
+            sum(each.body[1] - each.body[0] for each in self._routines if each.body),
         )
 
     def _decode(self, routine: Routine) -> None:
@@ -184,7 +189,7 @@ class Builder:
                 self.pool.settle(routine, size)
                 own = max(sizes) * RECURSION_DEPTH if routine in reentrant else size if below else routine.frame_bytes
                 depth[routine] = below + own
-        return min(depth[groups[-1][0]], 8 * hardware.LOCAL_BYTES)
+        return min(depth[groups[-1][0]], MOST_STACK_BYTES)
 
 
 def _numbered(routines: list[Routine]) -> list[Step]:

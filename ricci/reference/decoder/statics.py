@@ -9,11 +9,12 @@ from ricci.ptx.parser import OPAQUE_HANDLES
 from ricci.ptx.syntax import Double, Function, Instruction, Malformed, Name, Operand, Scope, Single, Variable, Vector
 from ricci.reference import _memory
 from ricci.reference.decoder.forms import Unsupported
-from ricci.reference.decoder.layout import Extent, next_address
+from ricci.reference.decoder.layout import Extent, next_address, table_of
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.types import TYPES, Space
 
 _FIRST_FUNCTION = 7 << 56  # in no space, so that reading a function faults
+PROTOTYPE_SHIFT = 32  # Functions whose addresses agree from this bit up are called alike.
 _CONSTANT_BYTES = 64 << 10
 
 
@@ -28,7 +29,9 @@ class Statics:
         self._constant_bytes = 0
         self._ready: set[Variable] = set()  # initialized, as are all that they point to
         self._function_numbers = {function: number for number, function in enumerate(unit.functions.values())}
-        self._pointed_to: list[Function] | None = None
+        self._prototypes: dict[object, int] = {}
+        self._pointed_to: dict[int, list[Function]] | None = None
+        self._constant_table = 0, b""
 
     def place_all(self) -> None:
         variables = [
@@ -54,11 +57,22 @@ class Statics:
         self._ready |= done
         return self.placed[variable]
 
-    def function_address(self, function: Function) -> int:
-        return _FIRST_FUNCTION + 16 * self._function_numbers[function]
+    def constant_table(self) -> bytes:
+        if self._constant_table[0] != len(self.constants):
+            self._constant_table = len(self.constants), table_of(self.constants)
+        return self._constant_table[1]
 
-    def pointed_to(self) -> list[Function]:
-        """The functions whose address is taken, which an indirect call may reach."""
+    def function_address(self, function: Function) -> int:
+        variables = function.results + function.parameters
+        prototype = (
+            len(function.results),
+            *((each.type, each.width, each.extents, each.alignment) for each in variables),
+        )
+        number = self._prototypes.setdefault(prototype, self._function_numbers[function])
+        return _FIRST_FUNCTION + (number << PROTOTYPE_SHIFT) + 16 * self._function_numbers[function]
+
+    def pointed_to(self) -> dict[int, list[Function]]:
+        """The functions whose address is taken, which an indirect call may reach, by prototype."""
         if self._pointed_to is None:
             defined = {name: function for name, function in self.unit.functions.items() if function.body}
             operands = [variable.initializer for variable in self.unit.variables.values()]
@@ -66,7 +80,11 @@ class Statics:
                 operands += _moved(self.unit.body(function))
             names = (leaf.name for operand in operands for leaf in _leaves(operand) if isinstance(leaf, Name))
             taken = dict.fromkeys(defined[name] for name in names if name in defined)
-            self._pointed_to = [function for function in taken if not function.is_kernel]
+            found: dict[int, list[Function]] = {}
+            for function in taken:
+                if not function.is_kernel:
+                    found.setdefault(self.function_address(function) >> PROTOTYPE_SHIFT, []).append(function)
+            self._pointed_to = found
         return self._pointed_to
 
     def _place(self, variable: Variable) -> Extent:

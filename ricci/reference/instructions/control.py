@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ricci.ptx.syntax import Function, Group, Label, Malformed, Name, Operand
 from ricci.reference.decoder import calls
 from ricci.reference.decoder.forms import Form, Unsupported, rule
 from ricci.reference.decoder.names import Placed, Register
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.statics import PROTOTYPE_SHIFT
 from ricci.reference.decoder.steps import Mark, Slot
 from ricci.reference.decoder.types import U32, U64, Type
 from ricci.reference.instructions.comparisons import ORDERINGS
+
+if TYPE_CHECKING:
+    from ricci.reference.decoder.program import Builder
 
 
 @rule("bra")
@@ -29,14 +34,19 @@ def branch_by_index(code: Routine, form: Form) -> None:
     if not isinstance(listed, Label) or not listed.targets:
         raise Malformed("brx.idx needs the label of a .branchtargets list.")
     cases = {number: code.label(Name(target)) for number, target in enumerate(listed.targets)}
-    _dispatch(code, code.read(index, U32), U32, cases, "branch index")
+    value = code.read(index, U32)
+    _jump_by(code, value, U32, cases)
+    _refuse(code, value, "branch index")
 
 
-def _dispatch(code: Routine, value: Slot, type: Type, cases: dict[int, Mark], complaint: str) -> None:
+def _jump_by(code: Routine, value: Slot, type: Type, cases: dict[int, Mark]) -> None:
     matches = code.temporary()
     for key, target in cases.items():
         code.emit("compare", matches, value, code.constant(key), facts=(*type.integer, ORDERINGS["eq"]))
         code.emit("jump", facts=[target], guard=matches)
+
+
+def _refuse(code: Routine, value: Slot, complaint: str) -> None:
     code.emit("stop", value).request = complaint
     code.emit("exit")
 
@@ -90,16 +100,36 @@ def _take_group(operands: list[Operand]) -> Sequence[Operand]:
 
 
 def _call_indirectly(code: Routine, address: Slot, results: Sequence[Operand], arguments: Sequence[Operand]) -> None:
-    """Tries each function that fits the call, among those whose address is taken."""
-    statics, after = code.builder.statics, Mark()
-    candidates = {function: Mark() for function in statics.pointed_to() if _fits(code, function, results, arguments)}
-    cases = {statics.function_address(function): mark for function, mark in candidates.items()}
-    _dispatch(code, address, U64, cases, "function pointer")
-    for function, mark in candidates.items():
+    """The address tells the function's prototype, for which the call is set up. A dispatcher does the rest."""
+    builder, refusal, after = code.builder, Mark(), Mark()
+    fitting = {
+        prototype: functions
+        for prototype, functions in builder.statics.pointed_to().items()
+        if _fits(code, functions[0], results, arguments)
+    }
+    cases = {prototype: Mark() for prototype in fitting}
+    code.emit("move", builder.called_address, address)
+    code.emit("move", builder.way_to_refusal, code.pool.constant(refusal))
+    _jump_by(code, code.compute("shr", address, code.constant(PROTOTYPE_SHIFT), facts=U64.integer), U64, cases)
+    code.body.append(refusal)
+    _refuse(code, address, "function pointer")
+    for prototype, mark in cases.items():
+        if prototype not in builder.dispatchers:
+            builder.dispatchers[prototype] = _dispatcher(builder, fitting[prototype])
         code.body.append(mark)
-        calls.call(code, code.builder.routine(function), results, arguments)
+        calls.call(code, builder.dispatchers[prototype], results, arguments)
         code.emit("jump", facts=[after])
     code.body.append(after)
+
+
+def _dispatcher(builder: Builder, functions: list[Function]) -> Routine:
+    """Hands its frame to the one that was called. All calls share it, or code would grow as calls times functions."""
+    code = Routine(builder, functions[0])
+    code.callees += map(builder.routine, functions)
+    entries = {builder.statics.function_address(each.function): each.entry for each in code.callees}
+    _jump_by(code, builder.called_address, U64, entries)
+    code.emit("jump_indirect", builder.way_to_refusal)
+    return code
 
 
 def _fits(code: Routine, function: Function, results: Sequence[Operand], arguments: Sequence[Operand]) -> bool:
