@@ -28,6 +28,7 @@ from ricci._core.memory.views cimport (
 
 from ricci import dtypes
 from ricci._core.launch.batch import Batch
+from ricci._lazy import np
 from ricci._values import as_integer, flag
 from ricci._wording import counted, describe, type_name
 from ricci.errors import ArgumentError, RicciError
@@ -96,9 +97,7 @@ cdef class RingBase:
         self.unread = bytearray()
 
     def _attach(self, kernel, ArrayBase pinned not None, state, uint64_t generation, bint may_drop, record_type):
-        from numpy import ndarray  # now, because a drain at exit cannot import
-
-        self.ndarray, self.record_type, self.may_drop, self.process = ndarray, record_type, may_drop, getpid()
+        self.ndarray, self.record_type, self.may_drop, self.process = np.ndarray, record_type, may_drop, getpid()
         self.host, self.allocation = <char*>pinned.host_address(), pinned.allocation
         self.device, self.nbytes = pinned.device, pinned.nbytes - RECORDS
         self.kernel, self.state, self.generation, self.accepts = kernel, state, generation, True
@@ -176,7 +175,9 @@ cdef class RingBase:
             with self.device:  # host memory selects none
                 launch(self, kind, array, step, batch)
         if self.host == NULL:
-            raise RicciError(f"{LABEL}: the ring was closed during this call, so {name!r} may be missing. Close it later.")
+            raise RicciError(
+                f"{LABEL}: the ring was closed during this call, so {name!r} may be missing. Close it later."
+            )
 
     def drain(self, wait=False):
         """drain(wait=False)

@@ -62,7 +62,7 @@ def _add_language(commands: argparse._SubParsersAction[_Parser]) -> None:
     check.add_argument("files", nargs="+", type=Path, metavar="FILE")
     check.set_defaults(run=_check)
 
-    function = argparse.ArgumentParser(add_help=False)
+    function = _Parser(add_help=False)
     function.add_argument("file", type=Path, metavar="FILE", help="a .ri file")
     function.add_argument("function", metavar="FUNCTION")
     function.add_argument("--dim", action="append", default=[], metavar="NAME=SIZE", help="a dimension; repeatable")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from ricci._lazy import ml_dtypes, np
 from ricci._wording import describe
 from ricci.errors import ArgumentError
-
-if TYPE_CHECKING:
-    import numpy as np
 
 __all__: list[str] = []
 
@@ -65,8 +63,6 @@ def code_of(dtype: np.dtype[Any]) -> int:
 
 def to_numpy(dtype: object) -> np.dtype[Any]:
     """The NumPy dtype for a NumPy or torch dtype or its name, if an `Array` can hold it."""
-    import numpy as np
-
     spelling: Any = str(dtype) if type(dtype).__module__ == "torch" else dtype
     if isinstance(spelling, str):
         if spelling in _AMBIGUOUS:
@@ -80,8 +76,6 @@ def to_numpy(dtype: object) -> np.dtype[Any]:
         if element:
             spelling = element.name
             if element.typestr is None:
-                import ml_dtypes
-
                 spelling = getattr(ml_dtypes, element.name)
     try:
         result: np.dtype[Any] | None = None if spelling is None else np.dtype(spelling)

@@ -164,7 +164,10 @@ class Last:
             self.ring.record("x", self.x, step)
         self.ring.close()
         print([record.step for record in self.ring.drain()], flush=True)
-    __del__ = use
+    def __del__(self):
+        self.use()
+        self.__init__()
+        self.use()
 def late():
     threading.main_thread().join()
     Last()
@@ -175,4 +178,4 @@ if not os.fork():
 os.wait()
 threading.Thread(target=late).start()
 atexit.register(Last)"""
-    assert run_script(script, RICCI_DEVICE="cpu") == "[0, 1, 2, 3, 4]\n" * 4
+    assert run_script(script, RICCI_DEVICE="cpu") == "[0, 1, 2, 3, 4]\n" * 7

@@ -1,12 +1,13 @@
 """`ricci.profile`, `ricci.benchmark` and `ricci profile`, with kernels that really run."""
 
 import copy
+import itertools
 import json
 import pickle
 import time
 
 import pytest
-from support.interrupting import ctrl_c_at_each_place
+from support.interrupting import ctrl_c_at_each_place, interrupted
 from support.kernels import from_ptx, ptx
 from support.standin import ROOT, run_python, run_script
 
@@ -123,6 +124,19 @@ def test_a_profile_outlasts_a_fault_and_ctrl_c_at_any_point(reference):
 
     for _ in ctrl_c_at_each_place("profiler", block):
         block()
+
+
+def test_a_signal_handler_may_stop_a_profile_at_any_point(reference):
+    x, fill = ricci.empty(1, "float32"), ricci.templates.fill()
+    for place in itertools.count():
+        p = ricci.profile()
+        with interrupted("profiler", place, p.stop) as results, p:
+            pass
+        if not results:
+            break
+        fill(1, x)
+        assert p.count() == 0
+    assert place > 3
 
 
 def test_only_the_outermost_block_stops_the_profile(reference):

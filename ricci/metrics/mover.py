@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
+import sys
 import time
 import weakref
 
@@ -22,6 +23,8 @@ _process: int | None = None  # in which the thread runs
 def watch(ring: RingBase) -> None:
     """Lasts until the ring is closed or dropped."""
     global _process
+    if sys.is_finalizing():  # The thread has stopped, and may have the lock.
+        return
     with _lock:
         _rings.add(weakref.ref(ring, _rings.discard))
         if _process != os.getpid():

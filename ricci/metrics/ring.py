@@ -11,6 +11,8 @@ from ricci._ring import Format, RingBase
 from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.metrics import mover
+from ricci.metrics.kernel import record_kernel
+from ricci.metrics.storage import Storage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -45,10 +47,6 @@ class MetricRing(RingBase):
     """
 
     def __init__(self, nbytes: int = 1 << 20, overflow: Literal["raise", "drop"] = "raise") -> None:
-        # These bring NumPy and the PTX builder, which `import ricci` can do without.
-        from ricci.metrics.kernel import record_kernel
-        from ricci.metrics.storage import Storage
-
         if not isinstance(nbytes, numbers.Integral) or not Format.SHORT_RECORD <= int(nbytes) <= _MOST_BYTES:
             raise ArgumentError(
                 f"MetricRing: nbytes is {describe(nbytes)}. Pass an integer from {Format.SHORT_RECORD:d} to 2**40."

@@ -73,8 +73,6 @@ def _report(profile: Profile, output: Path | None) -> bool:
             lines.append(f"Wrote {output}, which opens at https://ui.perfetto.dev")
     with _noting(problems):
         lines.insert(0, profile.table())
-    with _noting(problems):
-        _console.flush(getattr(sys, "stdout", None))  # The script may have put another on the same file.
     if lines:
         with _noting(problems):
             _print("\n".join(lines))
@@ -86,6 +84,7 @@ def _report(profile: Profile, output: Path | None) -> bool:
 
 def _print(report: str) -> None:
     try:
+        _console.flush(getattr(sys, "stdout", None))  # The script may have put another on the same file.
         _console.write(sys.__stdout__, f"{report}\n")
     except _console.OutputError as error:
         if not error.reader_left:

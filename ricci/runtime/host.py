@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from ricci import dtypes
 from ricci._core.memory import interfaces, transfer
+from ricci._lazy import np
 from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError
 from ricci.runtime import params, structs
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
 
 MAX_DIMS = 64
@@ -34,8 +34,6 @@ class _Bytes:
 
 
 def view_bytes(address: int, nbytes: int, keeper: object) -> NDArray[Any]:
-    import numpy as np
-
     return np.asarray(_Bytes(address, nbytes, keeper)) if nbytes else np.empty(0, "uint8")
 
 
@@ -47,8 +45,6 @@ def _dtype_with_code(code: int) -> np.dtype[Any]:
 def dtype_of(found: transfer.Found, label: str) -> np.dtype[Any]:
     if found.code in dtypes.BY_CODE:
         return _dtype_with_code(found.code)
-    import numpy as np
-
     dtype = getattr(found.array, "dtype", "an unknown type")
     if not isinstance(dtype, np.dtype):
         raise ArgumentError(f"{label}: this {type_name(found.array)} holds {dtype}, which an Array cannot. Convert it.")
@@ -63,8 +59,6 @@ def view(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def fetch(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The array's elements in C order: a copy of device memory, or perhaps a view of host memory."""
-    import numpy as np
-
     if found.device is None:
         transfer.ready_on_host(found, False)
         return np.asarray(view(found, dtype), order="C")
@@ -75,15 +69,11 @@ def fetch(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _laid_out(found: transfer.Found, dtype: np.dtype[Any], memory: NDArray[Any]) -> NDArray[Any]:
-    import numpy as np
-
     return np.ndarray(found.shape, dtype, memory, -found.span[0], found.strides)
 
 
 def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[Any]:
     """Numbers, or nested lists of them, as an array. A given `dtype` must hold them without loss."""
-    import numpy as np
-
     if dtype is not None and dtype.names:
         return _records(data, dtype, label)
     try:
@@ -124,8 +114,6 @@ def _with_arrays_fetched(data: Any, label: str, seen: dict[int, tuple[Any, Any]]
 
 def _records(data: Any, dtype: np.dtype[Any], label: str, depth: int = 0) -> NDArray[Any]:
     """As in NumPy, lists are axes and a tuple is one record."""
-    import numpy as np
-
     if isinstance(data, np.void) and data.dtype == dtype:
         return np.array(data)
     if isinstance(data, list):
@@ -149,8 +137,6 @@ def _records(data: Any, dtype: np.dtype[Any], label: str, depth: int = 0) -> NDA
 
 
 def element_bytes(value: Any, dtype: np.dtype[Any], label: str) -> bytes:
-    import numpy as np
-
     element = dtypes.BY_NAME.get(dtype.name)
     if element and (param := params.scalar(element)):
         return structs.scalar_bytes(param, value, f"{label} ({dtype})")

@@ -10,6 +10,7 @@ from ricci import dtypes
 from ricci._core.device.device import device
 from ricci._core.memory import export, transfer
 from ricci._core.memory.allocation import ArrayBase, allocate, allocate_pinned
+from ricci._lazy import np
 from ricci._values import as_integer, flag
 from ricci._wording import describe
 from ricci.errors import ArgumentError, ExportError, OutOfRange
@@ -17,7 +18,6 @@ from ricci.runtime import host
 from ricci.runtime.host import MAX_DIMS
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
 
 _MAX_BYTES = 2**53
@@ -73,8 +73,6 @@ class Array(ArrayBase):
         """Sets every element to `value`, which is checked like a kernel argument. Returns self."""
         element = host.element_bytes(value, self.dtype, "fill")
         if self._is_pinned:
-            import numpy as np
-
             self._host_view()[...] = np.frombuffer(element, self.dtype)[0]
         else:
             transfer.fill(self._found("fill"), element)

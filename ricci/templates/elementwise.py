@@ -51,7 +51,6 @@ class Elementwise(Template):
     def __init__(
         self,
         name: str,
-        form: Sequence[Element],
         arguments: Sequence[Argument],
         formula: Formula,
         prepare: Prepare | None = None,
@@ -63,11 +62,15 @@ class Elementwise(Template):
         unroll = min(max(tuning.BYTES_IN_FLIGHT // loaded, 1), _MOST_UNROLL)
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * lanes * unroll
         code = _write(name, arguments, formula, prepare, lanes, unroll)
-        super().__init__(code, form, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
+        super().__init__(code, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
 
     def over(self, n: int) -> ricci.Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
         return self.kernel[ceil_div(self._length(n), self._tile), self._threads]
+
+    def _form(self) -> Sequence[Element]:
+        arrays = [each.element for each in self._layout if each.is_array]
+        return arrays if self._name == "cast" else arrays[:1]
 
     def _bind(self, *args: Any) -> Bound:
         arrays: dict[str, Found] = {}
@@ -165,7 +168,7 @@ def scalar_for(element: Element) -> Element:
 def _vector_add(element: Element) -> Elementwise:
     opcode = f"{'add.rn' if element in FLOATS else 'add'}.{held_type(element)}"
     arguments = [*(Argument(name, element, reads=True) for name in "ab"), Argument("out", element, writes=True)]
-    return Elementwise("vector_add", [element], arguments, lambda k, a, b: [k.compute(opcode, a, b)])
+    return Elementwise("vector_add", arguments, lambda k, a, b: [k.compute(opcode, a, b)])
 
 
 @functools.cache
@@ -176,16 +179,16 @@ def _axpy(element: Element) -> Elementwise:
         Argument("x", element, reads=True),
         Argument("y", element, reads=True, writes=True),
     ]
-    return Elementwise("axpy", [element], arguments, lambda k, a, x, y: [k.compute(opcode, a, x, y)])
+    return Elementwise("axpy", arguments, lambda k, a, x, y: [k.compute(opcode, a, x, y)])
 
 
 @functools.cache
 def _fill(element: Element) -> Elementwise:
     arguments = [Argument("value", element), Argument("out", element, writes=True)]
-    return Elementwise("fill", [element], arguments, lambda k, value: [value])
+    return Elementwise("fill", arguments, lambda k, value: [value])
 
 
 @functools.cache
 def _cast(source: Element, target: Element) -> Elementwise:
     arguments = [Argument("x", source, reads=True), Argument("out", target, writes=True)]
-    return Elementwise("cast", [source, target], arguments, lambda k, x: [elements.convert(k, x, source, target)])
+    return Elementwise("cast", arguments, lambda k, x: [elements.convert(k, x, source, target)])

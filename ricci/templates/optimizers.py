@@ -54,12 +54,8 @@ class Adam(Elementwise):
             *(Argument(name, scalar) for name in (_CONSTANTS if schedule else _COEFFICIENTS)),
         ]
         prepare = functools.partial(_coefficients_on_device, scalar, *schedule) if schedule else None
-        super().__init__("adam", [element], arguments, functools.partial(_update, scalar, moments), prepare)
+        super().__init__("adam", arguments, functools.partial(_update, scalar, moments), prepare)
         self._arguments = [*arrays, "step"]
-
-    @property
-    def _element(self) -> Element:
-        return self._layout[0].element
 
     def _load(self) -> ricci.Kernel:
         kernel = super()._load()
@@ -78,30 +74,32 @@ class Adam(Elementwise):
         self._check_count(args)
         *arrays, step = args
         options = _DEFAULTS | options
-        lr = options.pop("lr")
+        lr: Any = options.pop("lr")
         beta1, beta2, eps, penalty, decay = _checked_options(**options)
-        moments = self._moments(arrays[2])
+        (element,) = self._form()
+        moments = _moments_of(arrays[2], element)
         step_array, lr_array = _as_array("step", step, _STEPS), _as_array("lr", lr, FLOATS)
         step, lr = step if step_array else _checked_step(step), lr if lr_array else _bounded("lr", lr)
         if step_array or lr_array:
-            schedule = step_array or Argument("step", _I64), lr_array or Argument("lr", scalar_for(self._element))
+            schedule = step_array or Argument("step", _I64), lr_array or Argument("lr", scalar_for(element))
             scalars: tuple[Any, ...] = step, lr, 1 - beta1, beta2, 1 - beta2, eps, penalty, decay
-            return _adam(self._element, moments, schedule)._bind(*arrays, *scalars)
+            return _adam(element, moments, schedule)._bind(*arrays, *scalars)
         step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
         scalars = step_size, 1 - beta1, beta2, 1 - beta2, correction, eps, penalty, 1 - lr * decay
-        return _adam(self._element, moments, None)._bind(*arrays, *scalars)
-
-    def _moments(self, exp_avg: object) -> Element:
-        found = transfer.find_array(exp_avg, "adam, argument exp_avg")
-        if found is not None and found.code == _F16.code:
-            raise ArgumentError(
-                "adam: exp_avg is float16, in which the squares of small gradients become 0 and the steps explode. "
-                "Make both moments float32; the weights can stay as they are."
-            )
-        return self._element if found is not None and found.code == self._element.code else _F32
+        return _adam(element, moments, None)._bind(*arrays, *scalars)
 
 
 _adam = functools.cache(Adam)
+
+
+def _moments_of(exp_avg: object, element: Element) -> Element:
+    found = transfer.find_array(exp_avg, "adam, argument exp_avg")
+    if found is not None and found.code == _F16.code:
+        raise ArgumentError(
+            "adam: exp_avg is float16, in which the squares of small gradients become 0 and the steps explode. "
+            "Make both moments float32; the weights can stay as they are."
+        )
+    return element if found is not None and found.code == element.code else _F32
 
 
 def _as_array(name: str, value: object, allowed: tuple[Element, ...]) -> Argument | None:

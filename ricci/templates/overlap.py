@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from ricci._core.memory.transfer import Found
+from ricci._lazy import np
 
 # The exact question is NP-hard. Slices of one array take a few steps, and giving up counts as an overlap.
 _MOST_STEPS = 1_000_000
@@ -57,8 +58,6 @@ def repeats_elements(found: Found, size: int) -> bool:
 
 
 def _share(*layouts: _Layout, size: int) -> bool:
-    import numpy as np
-
     first, second = (
         np.asarray(
             SimpleNamespace(

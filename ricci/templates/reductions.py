@@ -124,9 +124,7 @@ class Reduction(Template):
         self._element, self._result = element, arithmetic.result
         self._tile = threads * lanes * tuning.REDUCTION_UNROLL
         self._blocks_per_sm = tuning.REDUCTION_RESIDENT_BLOCKS * tuning.REDUCTION_WAVES
-        super().__init__(
-            k, [element], [f"const {element.short}* x", f"{self._result.short}* out", "u64 n"], ["x", "out"]
-        )
+        super().__init__(k, [f"const {element.short}* x", f"{self._result.short}* out", "u64 n"], ["x", "out"])
 
     def over(self, n: int) -> ricci.Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""

@@ -34,9 +34,7 @@ class RingAppend(Template):
     def __init__(self, element: Element) -> None:
         word = element.short
         types = (f"{word}*", f"{word}*", "u64", word, f"const {word}*", "u64")
-        super().__init__(
-            _write(), [element], [f"{type} {name}" for type, name in zip(types, _ARGUMENTS, strict=True)], _ARGUMENTS
-        )
+        super().__init__(_write(), [f"{type} {name}" for type, name in zip(types, _ARGUMENTS, strict=True)], _ARGUMENTS)
         self._element = element
 
     def _bind(self, *args: Any) -> Bound:

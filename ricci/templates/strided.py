@@ -49,7 +49,7 @@ class StridedCopy(Template):
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * tuning.STRIDED_UNROLL
         arrays = [f"const {element.short}* x", f"{element.short}* out"]
         signature = [*arrays, "u64 n", f"const bytes[{_TABLE_BYTES}] axes", "u32 rank", "bool has_runs"]
-        super().__init__(_write(element), [element], signature, ["x", "out"])
+        super().__init__(_write(element), signature, ["x", "out"])
 
     def _bind(self, *args: Any) -> Bound:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)

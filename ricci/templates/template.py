@@ -29,18 +29,15 @@ class Template(ABC):
         Its text, which needs no driver.
     """
 
+    _element: Element
     _takes_strides = False
     _kernel: ricci.Kernel | None = None
 
-    def __init__(
-        self, code: Builder, form: Sequence[Element], signature: Sequence[str], arguments: Sequence[str]
-    ) -> None:
-        """`form` has the dtypes that select it from the function in `ricci.templates` that is named like the kernel."""
+    def __init__(self, code: Builder, signature: Sequence[str], arguments: Sequence[str]) -> None:
         self.ptx = code.text()
         self._name = code.name
         self._signature = ", ".join(signature)
         self._arguments = arguments
-        self._dtypes = tuple(each.name for each in form)
 
     @property
     def kernel(self) -> ricci.Kernel:
@@ -113,8 +110,12 @@ class Template(ABC):
         if not are_same and overlap.share_elements(x, out, size):
             raise self._overlap_error("out", "x")
 
+    def _form(self) -> Sequence[Element]:
+        """The dtypes that select it from the function in `ricci.templates` that is named like the kernel."""
+        return [self._element]
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr(ricci.templates, self._name), self._dtypes
+        return getattr(ricci.templates, self._name), tuple(each.name for each in self._form())
 
     def __repr__(self) -> str:
         return f"<ricci.templates.Template {self._name}({self._signature})>"

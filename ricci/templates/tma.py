@@ -41,9 +41,7 @@ class Tiled(Template):
         self, code: Builder, element: Element, box: tuple[int, int], swizzle: int, tile: tuple[int, int], band: int
     ) -> None:
         self._element, self._box, self._swizzle, self._tile, self._band = element, box, swizzle, tile, band
-        super().__init__(
-            code, [element], ["const tensormap x", "tensormap out", "u32 across", "u32 band"], ["x", "out"]
-        )
+        super().__init__(code, ["const tensormap x", "tensormap out", "u32 across", "u32 band"], ["x", "out"])
 
     def _bind(self, *args: Any) -> Bound:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)

@@ -1,6 +1,8 @@
 """Interrupts a call at each place where Python would run a signal handler."""
 
+import _thread
 import contextlib
+import functools
 import inspect
 import itertools
 import signal
@@ -47,19 +49,26 @@ def ctrl_c_at_each_place(folder, action):
 
 @contextlib.contextmanager
 def signalled(is_time, handler):
-    """Runs `handler` from a real signal, once, as soon as `is_time()` holds."""
-    calls = []
+    """Runs `handler` from a signal, once, at the first check for signals at which `is_time()` holds."""
+    calls, is_over = [], False
+
+    class Again:
+        # Python drops a handler's result after the check, and this runs in C, so the signal waits for the next check.
+        __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.SIGUSR1))
 
     def on_signal(*_):
-        if not calls and is_time():
-            calls.append(handler)
-            handler()
+        if is_over:
+            return None
+        if not is_time():
+            return Again()
+        calls.append(handler)
+        handler()
 
-    before = signal.signal(signal.SIGPROF, on_signal)
-    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    before = signal.signal(signal.SIGUSR1, on_signal)
     try:
+        Again()
         yield
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, before)
+        is_over = True
+        signal.signal(signal.SIGUSR1, before)
     assert calls
