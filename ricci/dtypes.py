@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from ricci._lazy import ml_dtypes, np
@@ -56,8 +57,13 @@ def name_of(code: int) -> str:
     return BY_CODE[code].name if code in BY_CODE else "non-numeric or packed"
 
 
+@functools.lru_cache(typed=True)  # NumPy imports a module to find a name, which a finalizer at exit cannot do.
+def element_of(dtype: np.dtype[Any]) -> Element | None:
+    return BY_NAME.get(dtype.name)
+
+
 def code_of(dtype: np.dtype[Any]) -> int:
-    element = BY_NAME.get(dtype.name)
+    element = element_of(dtype)
     return element.code if element else OPAQUE
 
 
@@ -84,7 +90,7 @@ def to_numpy(dtype: object) -> np.dtype[Any]:
     if result is None:
         raise ArgumentError(f"{describe(dtype)} is not a dtype. Pass a NumPy or torch dtype, or its name.")
     is_record = result.names is not None and result.itemsize > 0 and not result.hasobject
-    if not result.isnative or not (is_record or result.name in BY_NAME):
+    if not result.isnative or not (is_record or element_of(result)):
         raise ArgumentError(
             f"An Array cannot hold dtype {result}. "
             f"Use one of {', '.join(BY_NAME)} or a record of them, in native byte order."

@@ -49,14 +49,9 @@ def _describe_entry(entry: Entry) -> Iterator[str]:
 def _reference_verdict(image: Image) -> str:
     try:
         library = Library(image.data)
-    except ricci.RicciError as error:
-        return f"no, {error}"
-    try:
         lacks = {name: kernel.program.unsupported for name in image.entries or () if (kernel := library.kernel(name))}
     except ricci.RicciError as error:
         return f"no, {error}"
-    finally:
-        library.statics.release()
     refused = [f"{name} needs {', '.join(list(needs)[:4])}" for name, needs in lacks.items() if needs]
     return f"{'no' if len(refused) == len(lacks) else 'in part'}. {'; '.join(refused)}." if refused else "yes"
 

@@ -12,7 +12,7 @@ import weakref
 from ricci._locks import new_lock
 from ricci._ring import RingBase
 
-# The default ring holds 32,768 scalars, which is several times what a GPU can record in this time.
+# The default ring holds 32,768 scalars, so it keeps up with one record a microsecond.
 _PERIOD_S = 0.02
 
 _rings: set[weakref.ref[RingBase]] = set()

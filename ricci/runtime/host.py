@@ -137,7 +137,7 @@ def _records(data: Any, dtype: np.dtype[Any], label: str, depth: int = 0) -> NDA
 
 
 def element_bytes(value: Any, dtype: np.dtype[Any], label: str) -> bytes:
-    element = dtypes.BY_NAME.get(dtype.name)
+    element = dtypes.element_of(dtype)
     if element and (param := params.scalar(element)):
         return structs.scalar_bytes(param, value, f"{label} ({dtype})")
     if dtype.names and not isinstance(value, list):
