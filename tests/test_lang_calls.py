@@ -182,7 +182,7 @@ def test_wrong_indices_from_the_host_lose_no_donation(module):
     with pytest.raises(IndexError, match=r"index 5, at \[1, 0\]"):
         module.bump(table, bad, donate="table")
     assert (table.numpy() == normal(5)).all()
-    with pytest.raises(IndexError, match="donated to that call are lost"):
+    with pytest.raises(IndexError, match="left its donated arrays unchanged"):
         module.bump(table, ricci.array(bad), donate="table")
 
 

@@ -89,7 +89,7 @@ def test_functions_are_close_at_every_size(device, expression):
     wide = rng.choice([-1, 1], 2000) * 10 ** rng.uniform(-6, 1.2, 2000), rng.uniform(-4, 4, 2000)
     x, y = (np.concatenate(parts, dtype="f4") for parts in zip(pairs(SPECIAL, "f32"), wide, strict=True))
     got, want = both(expression, "f32", "f32", x, y)
-    np.testing.assert_allclose(got, want, 2e-5 if "pow" in expression else 4e-6, 1e-38)
+    np.testing.assert_allclose(got, want, 4e-6, 1e-38)
 
 
 @pytest.mark.parametrize("expression", ["sin(x)", "cos(x)"])

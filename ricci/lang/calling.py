@@ -19,6 +19,7 @@ from ricci.lang.checked import Item
 from ricci.lang.diagnostics import Problem, ProgramError, TooLarge
 from ricci.lang.differentiate import SecondGradient, differentiate
 from ricci.lang.leaves import Leaf, as_host_values
+from ricci.lang.masks import with_masks
 from ricci.lang.options import Options
 from ricci.lang.pairing import donated_outputs
 from ricci.lang.runners import Runner
@@ -49,9 +50,9 @@ def compiled(
             from ricci.lang.gpu.softmax_products import with_attention
 
             with contextlib.suppress(SecondGradient, Problem, TooLarge):  # the plain form has all gradients
-                return simplify(differentiate(with_attention(program)))
+                return simplify(differentiate(with_masks(with_attention(program))))
         if until != "specialize":
-            program = differentiate(program)
+            program = differentiate(with_masks(program))
         return simplify(program) if until == "simplify" else program
 
 

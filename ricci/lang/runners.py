@@ -117,7 +117,7 @@ class PtxRunner:
         return self.executable.run(arguments, addresses, is_prompt)
 
     def rest(self) -> None:
-        self.executable.pool.clear()
+        self.executable.rest()
 
 
 def _uses_as_indices(program: Program) -> tuple[dict[Node, list[Node]], set[int]]:

@@ -56,7 +56,7 @@ class _Simplifier(Builder):
     def rewritten_map(self, node: Node) -> Node | None:
         function, inputs = node.function, node.inputs
         values = [_value(each) for each in inputs]
-        if None not in values:
+        if None not in values and function != "tf32":  # which only a GPU works out
             return self.constant(evaluate.constant_of(node), node.dtype)
         if any(each.primitive == "broadcast" for each in inputs):  # a map stretches its operands itself
             narrow = [each.inputs[0] if each.primitive == "broadcast" else each for each in inputs]
@@ -69,6 +69,10 @@ class _Simplifier(Builder):
                 return inputs[1]
             case ("where", bool(condition), _, _):
                 return self.broadcast(inputs[2 - condition], node.shape)
+            case ("where", _, True, False) if node.dtype == "bool" and inputs[0].shape == node.shape:
+                return inputs[0]
+            case ("where", _, _, _) if inputs[1].function == "where" and inputs[1].inputs[0] is inputs[0]:
+                return self.broadcast(self.map("where", inputs[0], inputs[1].inputs[1], inputs[2]), node.shape)
             case ("negative", _) if inputs[0].function == "negative":
                 return inputs[0].inputs[0]
             case ("add", _, _) if inputs[1].function == "negative":

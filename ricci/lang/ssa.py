@@ -8,7 +8,7 @@
 | reshape, transpose | none; the order | |
 | slice, concat | axis and start; axis | |
 | reduce | sum, max or min; axes | Keeps the axes, with size 1. |
-| matmul | | Both sides have the same batch axes. |
+| matmul | | Both sides have the same batch axes. Masks may follow, whose false elements drop their terms. |
 | gather | the number of batch axes | `[B.., N, R..]` at the indices `[B.., I..]` gives `[B.., I.., R..]`. |
 | scatter | the same | Adds the rows that gather would give into zeros. |
 
@@ -151,14 +151,24 @@ class Builder:
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
         return self.add("reduce", [x], x.dtype, shape, kind, axes) if axes else x
 
-    def matmul(self, a: Node, b: Node) -> Node:
-        return self.add("matmul", [a, b], a.dtype, (*a.shape[:-1], b.shape[-1]))
+    def matmul(self, a: Node, b: Node, uses_a: Node | None = None, uses_b: Node | None = None) -> Node:
+        inputs = [a, b]
+        for x, uses in ((a, uses_a), (b, uses_b)) if uses_a or uses_b else ():
+            inputs.append(self.broadcast(uses or self.constant(True, "bool"), x.shape))
+        return self.add("matmul", inputs, a.dtype, (*a.shape[:-1], b.shape[-1]))
 
     def gather(self, table: Node, indices: Node, batch: int) -> Node:
         return self.add("gather", [table, indices], table.dtype, indices.shape + table.shape[batch + 1 :], batch)
 
     def scatter(self, rows: Node, indices: Node, batch: int, shape: Shape) -> Node:
         return self.add("scatter", [rows, indices], rows.dtype, shape, batch)
+
+
+def number_in(node: Node) -> float | None:
+    """The value of a constant, however it is stretched."""
+    while node.primitive in ("broadcast", "reshape") or (node.function == "cast" and node.is_float):
+        node = node.inputs[0]
+    return float(node.details[0]) if node.primitive == "constant" else None
 
 
 def with_extent(shape: Shape, axis: int, extent: int) -> Shape:

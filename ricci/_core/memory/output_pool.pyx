@@ -98,6 +98,12 @@ cdef inline Allocation spare_on(list spares, Timeline timeline):
     return None
 
 
+def reopen(donor, ArrayBase heir not None):
+    """Undoes `inherit`, so that both arrays share the memory."""
+    if isinstance(donor, ArrayBase) and (<ArrayBase>donor).allocation is None:
+        (<ArrayBase>donor).allocation = heir.allocation
+
+
 def keep_if_captured(ArrayBase array not None, resource):
     """Gives `resource` to the graph that has just recorded work on a new array. Returns False if that work runs now."""
     cdef Usage usage = array.open_allocation().usage

@@ -38,8 +38,8 @@ def _plan(
     donated_outputs: Mapping[int, int],
     announce: Callable[[Kernel, builder.Builder], object],
 ) -> Plan:
-    flow = flatten(program, machine, numbers)
-    storage = Storage(flow, Fusion(kept_values(flow), machine), donated_outputs)
+    flow = flatten(program, machine, numbers, donated_outputs)
+    storage = Storage(flow, Fusion(kept_values(flow), machine, flow.audits), donated_outputs)
     parts = {group: assembly.part_of(group, storage) for group in storage.fusion.groups}
     order = schedule(storage, lambda group: len(parts[group].parameters))
     scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]

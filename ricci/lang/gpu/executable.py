@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from ricci.lang.gpu.plan import Operand
 from ricci.lang.ssa import Node, Program
 
 _BFLOAT16, _SWIZZLE_128, _PROMOTE_128 = 9, 3, 2  # in the driver's enums for tensor maps
+_MAIN_THREAD = threading.main_thread()
 
 
 def _form(shape: tuple[int, ...], element: str, size: int) -> tuple[Any, ...]:
@@ -41,7 +43,7 @@ class Executable:
         finally:
             loader.cancel()
         reports = any(kind == "faults" for launch in plan.launches for kind, _ in launch.operands)
-        self.sites = faults.Sites(name, program, bool(donated_outputs)) if reports else None
+        self.sites = faults.Sites(name, program, dict(donated_outputs)) if reports else None
         self.waits = tuple(tuple(launch.waits) for launch in plan.launches) if plan.has_branches else None
 
         fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in donated_outputs}
@@ -95,14 +97,22 @@ class Executable:
             batch._submit_branches(self.waits)
         else:
             batch.submit()
+        # The kernels have only the record's address, and a serial for the sites.
+        may_report = self.sites and not keep_if_captured(arena, (record, self.sites))
+        if may_report and record and (is_prompt or not _MAIN_THREAD.is_alive()):  # exit handlers may have run
+            wait_for(arena)
+            record.check(is_prompt=True)
+        elif may_report and self.sites and self.donated_outputs:
+            self.sites.pending = arguments, results
         # Another library's arrays may have chosen the stream, and the arena knows which.
         for at, dtype in self.donated_dtypes.items():
             results.insert(at, self.pool.inherit(arguments[self.donated_outputs[at]], dtype, arena))
-        # The kernels have only the record's address, and a serial for the sites.
-        if record and self.sites and not keep_if_captured(arena, (record, self.sites)) and is_prompt:
-            wait_for(arena)
-            record.check(is_prompt=True)
         return results
+
+    def rest(self) -> None:
+        self.pool.clear()
+        if self.sites:
+            self.sites.pending = None
 
     def tensor_maps(self, values: list[Any], addresses: Sequence[int]) -> list[ricci.TensorMap]:
         maps = []

@@ -5,36 +5,57 @@ Each thread has one record on each device, for all functions. So any later call 
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import functools
 import itertools
 import os
+import sys
 import threading
 import weakref
+from typing import Any
 
 import numpy as np
 
 import ricci
 from ricci._core.device.disposal import wait_sparing_captures
-from ricci.errors import OutOfRange
+from ricci._core.memory.output_pool import reopen
+from ricci._exit_status import fail_at_exit
+from ricci._locks import new_lock
+from ricci.errors import CudaError, OutOfRange
 from ricci.lang.evaluate import out_of_range
 from ricci.lang.ssa import Program
 
 _serials = itertools.count(1)
-_sites: weakref.WeakValueDictionary[int, Sites] = weakref.WeakValueDictionary()
+# Not a WeakValueDictionary, whose callback is Python code, in which a Ctrl-C would be lost.
+_sites: dict[int, weakref.ref[Sites]] = {}
+_records: list[Record] = []  # they outlive their threads, whose kernels may report later
+_lock = new_lock()
 
 
 class Sites:
     """The lookups of one compiled function, whose kernels report its serial."""
 
-    def __init__(self, name: str, program: Program, donates: bool) -> None:
-        self.name, self.nodes, self.donates = name, program.nodes, donates
+    def __init__(self, name: str, program: Program, donated_outputs: dict[int, int]) -> None:
+        self.name, self.nodes, self.donated_outputs = name, program.nodes, donated_outputs
+        # The arguments and results of the latest call that donated, for as long as it may still report.
+        self.pending: tuple[list[Any], list[ricci.Array]] | None = None
         self.serial = next(_serials)
-        _sites[self.serial] = self
+        _sites[self.serial] = weakref.ref(self, functools.partial(_sites.pop, self.serial))
 
     def error(self, node: int, index: int, position: int, is_prompt: bool) -> OutOfRange:
         lookup = self.nodes[node]
         place = [int(each) for each in np.unravel_index(position, lookup.inputs[1].shape)]
         when = "" if is_prompt else f"\nThis was in an earlier call of {self.name}, whose results are not valid."
-        return out_of_range(lookup, index, place, when + "\nThe arrays donated to that call are lost." * self.donates)
+        kept = "\nThat call left its donated arrays unchanged." * bool(self.donated_outputs)
+        return out_of_range(lookup, index, place, when + kept)
+
+    def give_back(self) -> None:
+        """Opens the donated arrays again, since the caller may have dropped the results in their memory."""
+        pending, self.pending = self.pending, None
+        if pending:
+            for output, position in self.donated_outputs.items():
+                reopen(pending[0][position], pending[1][output])
 
 
 class Record:
@@ -43,20 +64,27 @@ class Record:
             self.memory = ricci.pinned(4, "int32")
         # The function's serial, the node's position, the index, and its position. The host reads it without waiting.
         self.words, self.address = np.asarray(self.memory).data, self.memory.ptr
+        self.device, self.thread = device, threading.current_thread()
         self.latest: Sites | None = None  # kept, since its function may be gone before the report is read
-        device._check_after_wait = check_thread
+        device._check_after_wait = _check_after_wait
 
     def check(self, is_prompt: bool = False) -> None:
         """Raises once for whatever has been reported. `is_prompt` if only the call at hand can have done that."""
         if not self.words[0]:
             return
-        wait_sparing_captures(self.memory.device)  # or the same kernel could report again
+        wait_sparing_captures(self.device)  # or the same kernel could report again
         serial, node, index, position = self.words.tolist()
+        if not serial:  # another thread has raised it
+            return
+        error = OutOfRange(f"The index {index} was outside its axis, in a call of a function that is now gone.")
+        if (reference := _sites.get(serial)) and (sites := reference()):
+            error = sites.error(node, index, position, is_prompt)
+            sites.give_back()
         self.words[0] = 0
-        if sites := _sites.get(serial):
-            raise sites.error(node, index, position, is_prompt)
-        if serial:
-            raise OutOfRange(f"The index {index} was outside its axis, in a call of a function that is now gone.")
+        try:
+            raise error
+        finally:
+            del error  # or its traceback would keep the callers' arrays in a cycle
 
 
 class _Local(threading.local):
@@ -65,8 +93,6 @@ class _Local(threading.local):
 
 
 _local = _Local()
-if hasattr(os, "register_at_fork"):  # where pinned memory may be unmapped
-    os.register_at_fork(after_in_child=lambda: _local.records.clear())
 
 
 def record_for(device: ricci.Device, sites: Sites | None) -> Record | None:
@@ -75,10 +101,43 @@ def record_for(device: ricci.Device, sites: Sites | None) -> Record | None:
     if record:
         record.check()
     if sites:
-        record = record or _local.records.setdefault(device, Record(device))
+        record = record or _local.records.setdefault(device, _unused_record(device))
         record.latest = sites
     return record
 
 
-def check_thread(device: ricci.Device) -> None:
-    record_for(device, None)
+def _unused_record(device: ricci.Device) -> Record:
+    with _lock:
+        for record in _records:
+            if record.device is device and not (record.thread.is_alive() or record.words[0]):
+                record.thread = threading.current_thread()
+                return record
+        _records.append(record := Record(device))
+        return record
+
+
+def _check_after_wait(device: ricci.Device) -> None:
+    if (record := record_for(device, None)) and record.latest:
+        record.latest.pending = None
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    for record in _records:
+        try:
+            with contextlib.suppress(CudaError):  # some other kernel has faulted
+                wait_sparing_captures(record.device)
+                record.check()
+        except OutOfRange as error:
+            fail_at_exit()
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # there may be no stderr left
+                sys.stderr.write(f"ricci: an IndexError was never raised. {error}\n")
+
+
+def _forget_records() -> None:
+    _local.records.clear()
+    _records.clear()
+
+
+if hasattr(os, "register_at_fork"):  # where pinned memory may be unmapped
+    os.register_at_fork(after_in_child=_forget_records)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ricci.lang.gpu import tiling
@@ -33,6 +33,17 @@ def _piece(count: int, longest: int) -> int:
     return next((length for length in range(longest, longest // 2 - 1, -1) if count % length == 0), longest)
 
 
+def _always_checked(program: Program) -> set[Node]:
+    """The lookups that are worked out in full. Others see only the indices of the elements that are read."""
+    whole = set(program.outputs)
+    for node in reversed(program.nodes):
+        if node.primitive in ("matmul", "reduce", "scatter"):
+            whole.update([node, *node.inputs[:2]])
+        elif node in whole and node.primitive in ("map", "reshape", "transpose", "broadcast", "concat"):
+            whole.update(node.inputs)
+    return {node for node in whole if node.primitive in ("gather", "scatter")}
+
+
 class _Flattener:
     def __init__(self, program: Program, machine: Machine, numbers: Collection[int]) -> None:
         self.machine, self.numbers = machine, numbers
@@ -41,13 +52,34 @@ class _Flattener:
         self.checked: dict[tuple[Node, int], Ref] = {}
         self.nesting: dict[Op, int] = {}
         self.claimed: set[Op] = set()
+        self.always_checked = _always_checked(program)
+        self.audits: list[Op] = []
         for place, node in enumerate(program.nodes):
             self.place, self.node = place, node
             self.refs[node] = self.flat(node, *map(self.refs.__getitem__, node.inputs))
 
-    def result(self, node: Node) -> Op:
-        self.node = node
-        return self.claim(self.refs[node], node.size)
+    def result(self, node: Node, donor: Node | None, is_wrong: Ref | None) -> Op:
+        self.node, ref = node, self.refs[node]
+        if donor and is_wrong:
+            choice = [self.viewed(is_wrong, [(node.size, 0)]), self.refs[donor], ref]
+            ref = self.add("map", choice, node.dtype, node.size, "where")
+        return self.claim(ref, node.size)
+
+    def any_wrong_index(self) -> Ref | None:
+        by_size: dict[int, Ref] = {}
+        for (indices, rows), checked in self.checked.items():
+            size = indices.size
+            excess = self.add("map", [checked, self.constant(rows, "i32", size)], "i32", size, "is_outside")
+            by_size[size] = (
+                self.add("map", [by_size[size], excess], "i32", size, "maximum") if size in by_size else excess
+            )
+        total = None
+        for size, ref in by_size.items():
+            if size > 1:
+                ref = self.reduce(ref, [size], [0], "max", "i32")
+                self.audits.append(ref.op)
+            total = self.add("map", [total, ref], "i32", 1, "maximum") if total else ref
+        return total and self.add("map", [total], "bool", 1, "cast")
 
     def add(self, kind: str, inputs: Sequence[Ref], dtype: str, size: int, *details: Any) -> Ref:
         op = Op(kind, tuple(inputs), details, dtype, size, self.node.span, len(self.ops))
@@ -163,28 +195,30 @@ class _Flattener:
             ref, count = self.add(kind, [ref], wide, size * pieces, reduction, length), pieces
         return self.add(kind, [ref], dtype, size, reduction, count)
 
-    def matmul(self, node: Node, a: Ref, b: Ref) -> Ref:
+    def matmul(self, node: Node, a: Ref, b: Ref, *masks: Ref) -> Ref:
         *leading, rows, depth = node.inputs[0].shape
         batch, columns = math.prod(leading), node.shape[-1]
         if min(rows, columns) == 1 or depth == 1:
-            return self.without_tensor_cores(node, a, b, Product(batch, rows, columns, depth))
+            return self.without_tensor_cores(node, [a, b, *masks], Product(batch, rows, columns, depth))
         # Operands are copied from memory.
         a, b = (Ref(self.copy(Ref(x.op), 1).op, x.views) if x.op.kind == "number" else x for x in (a, b))
         product = tiling.with_splits(Product(batch, rows, columns, depth), node.dtype, self.machine)
         if product.splits == 1:
-            return self.add("matmul", [a, b], node.dtype, node.size, product)
-        slabs = self.add("matmul", [a, b], "f32", node.size * product.splits, product)
+            return self.add("matmul", [a, b, *masks], node.dtype, node.size, product)
+        slabs = self.add("matmul", [a, b, *masks], "f32", node.size * product.splits, product)
         return self.reduce(slabs, (product.splits, node.size), [0], "sum", node.dtype)
 
-    def without_tensor_cores(self, node: Node, a: Ref, b: Ref, product: Product) -> Ref:
+    def without_tensor_cores(self, node: Node, inputs: list[Ref], product: Product) -> Ref:
         """For a product with a vector, which takes as long as its memory does, and so may as well be exact."""
         batch, rows, columns, depth, *_ = product
         shape, size = (batch, rows, depth, columns), node.size * depth
-        a = self.viewed(a, zip(shape, (rows * depth, depth, 1, 0), strict=True))
-        b = self.viewed(b, zip(shape, (depth * columns, 0, columns, 1), strict=True))
-        if depth == 1:
-            return self.add("map", [a, b], node.dtype, size, "multiply")
-        return self.reduce(self.add("map", [a, b], "f32", size, "multiply"), shape, [2], "sum", node.dtype)
+        strides = (rows * depth, depth, 1, 0), (depth * columns, 0, columns, 1)
+        a, b, *masks = (self.viewed(x, zip(shape, strides[at % 2], strict=True)) for at, x in enumerate(inputs))
+        dtype = node.dtype if depth == 1 else "f32"
+        terms = self.add("map", [a, b], dtype, size, "multiply")
+        for mask in masks:
+            terms = self.add("map", [mask, terms, self.constant(0, dtype, size)], dtype, size, "where")
+        return terms if depth == 1 else self.reduce(terms, shape, [2], "sum", node.dtype)
 
     def lookup(self, node: Node, source: Ref) -> Ref:
         batch, indices = node.details[0], node.inputs[1]
@@ -192,8 +226,9 @@ class _Flattener:
         lookup = Lookup(math.prod(indices.shape[batch:]), table[batch], math.prod(table[batch + 1 :]))
         if (indices, lookup.rows) not in self.checked:
             checked = self.add("checked", [self.refs[indices]], "i32", indices.size, lookup.rows, self.place)
-            self.checked[indices, lookup.rows] = checked
+            self.checked[indices, lookup.rows], checked.op.is_kept = checked, True
         checked, size = self.checked[indices, lookup.rows], node.size
+        checked.op.is_kept &= node not in self.always_checked
         if node.primitive == "gather":
             return self.add("gather", [source, checked], node.dtype, size, lookup)
         if lookup.indices == 1:  # no two rows can meet, so this is a choice for each element
@@ -203,13 +238,27 @@ class _Flattener:
             rows = self.viewed(source, zip(shape, (lookup.width, 0, 1), strict=True))
             is_chosen = self.add("map", [places, wanted], "bool", size, "equal")
             return self.add("map", [is_chosen, rows, self.constant(0, node.dtype, size)], node.dtype, size, "where")
-        zeros = self.claim(self.constant(0, "f32", size), size)
-        zeros.home = sums = self.add("scatter", [source, checked, Ref(zeros)], "f32", size, lookup)
-        return sums if node.dtype == "f32" else self.add("map", [sums], node.dtype, size, "cast")
+        return self.sums_of_rows(node, source, checked, lookup)
+
+    def sums_of_rows(self, node: Node, rows: Ref, checked: Ref, lookup: Lookup) -> Ref:
+        """Atomics come in any order, which changes no sum of integers. So each is in units of its own largest term."""
+        size, count, bits = node.size, node.inputs[0].size, 62 - lookup.indices.bit_length()
+
+        def scattered(terms: Ref, combination: str) -> Ref:
+            zeros = self.claim(self.constant(0, terms.op.dtype, size), size)
+            zeros.home = self.add("scatter", [terms, checked, Ref(zeros)], terms.op.dtype, size, lookup, combination)
+            return zeros.home
+
+        peaks = scattered(self.add("map", [rows], "i32", count, "magnitude"), "max")
+        operands = [rows, self.add("gather", [peaks, checked], "i32", count, lookup), self.constant(bits, "i32", count)]
+        sums = scattered(self.add("map", operands, "i64", count, "to_fixed"), "add")
+        return self.add("map", [sums, peaks, self.constant(bits, "i32", size)], node.dtype, size, "from_fixed")
 
 
-def flatten(program: Program, machine: Machine, numbers: Collection[int]) -> Flow:
-    """`numbers` are the positions of the inputs that are passed by value."""
+def flatten(program: Program, machine: Machine, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> Flow:
+    """`numbers` are the positions of the inputs that are passed by value. A wrong index spares the donors."""
     flattener = _Flattener(program, machine, numbers)
-    results = list(map(flattener.result, program.outputs))
-    return Flow(flattener.ops, results)
+    is_wrong = flattener.any_wrong_index() if donated_outputs else None
+    donors = {output: program.nodes[position] for output, position in donated_outputs.items()}
+    results = [flattener.result(node, donors.get(at), is_wrong) for at, node in enumerate(program.outputs)]
+    return Flow(flattener.ops, results, flattener.audits)

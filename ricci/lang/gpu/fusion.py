@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ricci.lang.gpu import tiling
@@ -52,7 +53,7 @@ def _inherit(first: Group, ancestors: int) -> None:
 
 
 class Fusion:
-    def __init__(self, kept: dict[Op, Read], machine: Machine) -> None:
+    def __init__(self, kept: dict[Op, Read], machine: Machine, audits: Collection[Op]) -> None:
         self.kept, self.machine = kept, machine
         self.group_of: dict[Op, Group] = {}
         self.readers: dict[Op, list[Op]] = collections.defaultdict(list)
@@ -63,6 +64,9 @@ class Fusion:
             elif op.kind not in ("argument", "concat"):
                 self.start(op)
                 self.fuse(op)
+                if op in audits:  # it spares a launch to join any sum of that length, such as the loss
+                    for group in [group for group in self.groups if (group.size, group.columns) == (op.domain,) * 2]:
+                        self.merge(group, self.group_of[op])
 
     @property
     def groups(self) -> list[Group]:

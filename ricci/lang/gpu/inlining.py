@@ -11,7 +11,7 @@ from ricci.lang.gpu.operations import ATTENTIONS, Flow, Op
 _INLINED = ("number", "constant", "iota", "map", "checked", "gather", "pad")
 # Roughly in instructions.
 _COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14, "sin": 20, "cos": 20, "pow": 35}
-_COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4}
+_COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4, "to_fixed": 12, "from_fixed": 12}
 _LOAD = 2
 # Of one inlined expression: its cost, its operations, and the views on the way to any of them.
 _MOST_COST, _MOST_PARTS, _MOST_VIEWS = 150, 48, 6
@@ -40,7 +40,7 @@ def kept_values(flow: Flow) -> dict[Op, Read]:
             if op.kind in ATTENTIONS or any(view.repeats for view in ref.views):
                 repeated.add(ref.op)
         if op.kind == "matmul":
-            required.update(ref.op for ref in op.inputs)
+            required.update(ref.op for ref in op.inputs[:2])
         elif op.kind == "gather" and op.size > op.inputs[0].op.size:
             repeated.add(op.inputs[0].op)
 

@@ -5,13 +5,15 @@
 | argument, number | a position | An array, or a scalar that is passed by value |
 | constant, iota, map | as in `ssa` | `copy` is one more function. |
 | checked | the limit; the node's position | Reports an index that is out of range. |
-| gather, scatter | `Lookup` | A scatter adds into its last input, which is zeros. |
+| gather | `Lookup` | |
+| scatter | `Lookup`; add or max | Combines integers into its last input, which is zeros. |
 | pad | a row's length; the new one; the filling | |
 | row | the reduction; a count | Reduces each run of `count` elements, with threads that work together. |
 | serial | the same | Reduces `count` slabs, in a loop of each thread. |
-| matmul | `Product` | Gives one slab for each split. |
+| matmul | `Product` | Gives one slab for each split. Masks are as in `ssa`. |
 | concat | | Nothing, for its inputs are written straight into it. |
-| attention, log_totals | `Attention` | The result and, from the same kernel, each softmax's denominator |
+| attention | `Attention` | |
+| top_scores, log_totals, unrounded | | From its kernel: each softmax's shift and denominator, and the result in f32 |
 | query_gradient, key_gradient, value_gradient | the same | The last two come from one kernel. |
 """
 
@@ -23,8 +25,8 @@ from typing import Any, NamedTuple
 from ricci.lang.gpu.indices import Index, View, variable
 from ricci.lang.source import Span
 
-ITEM_BYTES = {"f32": 4, "bf16": 2, "i32": 4, "bool": 1}
-COMPANIONS = ("log_totals", "value_gradient")  # written by the kernel of their one input
+ITEM_BYTES = {"f32": 4, "bf16": 2, "i32": 4, "bool": 1, "i64": 8}
+COMPANIONS = ("top_scores", "log_totals", "unrounded", "value_gradient")  # written by the kernel of their one input
 ATTENTIONS = ("attention", "query_gradient", "key_gradient")
 
 
@@ -45,6 +47,7 @@ class Attention(NamedTuple):
     value_width: int
     scale: float
     is_causal: bool
+    skips_queries: bool = False  # those whose top score is given as infinity
 
 
 class Lookup(NamedTuple):
@@ -109,3 +112,4 @@ class Op:
 class Flow(NamedTuple):
     ops: list[Op]  # the program's inputs first, and each after those that it reads
     results: list[Op]  # all different, and none an input
+    audits: list[Op]  # which find whether any index is wrong

@@ -74,6 +74,12 @@ def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list
         heights[group] = 1 + max(map(heights.__getitem__, group.after), default=0)
     packs: list[Pack] = []
     unfilled: dict[object, Pack] = {}
+    # A scatter takes along what would cost a launch just before it, and the zeros for the next one.
+    scatters = {heights[group]: depths[group] for group in groups if group.kind == "scatter"}
+    for group in groups:
+        depth = scatters.get(heights[group])
+        if depth and group.kind == "map" and (depths[group] == depth - 1 or not group.sources):
+            depths[group] = depth
     for group in sorted(groups, key=depths.__getitem__):
         # Only what nothing waits for may be held up by deeper groups.
         key = _FAMILIES.get(group.kind, group), heights[group], depths[group] if group.after else None

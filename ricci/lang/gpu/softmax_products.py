@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ricci.lang.ssa import Builder, Node, Program
+from ricci.lang.ssa import Builder, Node, Program, number_in
 
 WIDEST_HEAD = 128
 # Whether each comparison of a query's position with a key's is true in the future, or just outside it.
@@ -21,17 +21,11 @@ class _Scores(NamedTuple):
     is_causal: bool
 
 
-def _number(node: Node) -> float | None:
-    while node.primitive in ("broadcast", "reshape") or (node.function == "cast" and node.is_float):
-        node = node.inputs[0]
-    return float(node.details[0]) if node.primitive == "constant" else None
-
-
 def _unscaled(node: Node) -> tuple[Node, float]:
     """Takes off casts between floats, and constant factors."""
     scale = 1.0
-    while node.primitive == "map" and any(x.shape == node.shape and _number(x) is None for x in node.inputs):
-        numbers = [_number(x) for x in node.inputs]
+    while node.primitive == "map" and any(x.shape == node.shape and number_in(x) is None for x in node.inputs):
+        numbers = [number_in(x) for x in node.inputs]
         match node.function, *numbers:
             case ("cast", _) if node.inputs[0].is_float:
                 node = node.inputs[0]
@@ -96,7 +90,7 @@ def _causally_masked(node: Node, shape: tuple[int, ...]) -> Node | None:
     if is_future is None:
         return None
     future, past = node.inputs[1:] if is_future else node.inputs[:0:-1]
-    return past if _number(future) == -math.inf else None
+    return past if number_in(future) == -math.inf else None
 
 
 def _scores(node: Node) -> _Scores | None:
@@ -105,7 +99,7 @@ def _scores(node: Node) -> _Scores | None:
     past = _causally_masked(node, shape)
     for scores, mask in (node.inputs, node.inputs[::-1]) if node.function == "add" else ():
         zeros = _causally_masked(_without_leading_ones(_plain(mask)), shape)
-        if zeros and _number(zeros) == 0:
+        if zeros and number_in(zeros) == 0:
             past = scores
     node, factor = _unscaled(past or node)
     return _Scores(node, scale * factor, bool(past)) if (node.primitive, node.shape) == ("matmul", shape) else None

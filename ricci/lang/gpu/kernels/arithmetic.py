@@ -6,14 +6,20 @@ the same bits in both, or `x == max(x)` could fail.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
+from ricci.lang.gpu.kernels import fixed_point
 from ricci.ptx.builder import Builder, Register
 
-HELD_AS = {"f32": "f32", "bf16": "f32", "i32": "s32", "bool": "pred"}
+HELD_AS = {"f32": "f32", "bf16": "f32", "i32": "s32", "bool": "pred", "i64": "s64"}
 LOG2_E = 1 / math.log(2)
 Value = Register | float
+_BITS_OF_ROOT_OF_HALF = 0x3FE6A09E667F3BCD
+_TWO_OVER_PI = 0xA2F9836_E4E4415_29FC275_7D1F534_DDC0DB6_295993C_439041F  # its first 196 bits
+# Of 28 bits each, so that their products with an f32 are exact in double precision.
+_PIECES_OF_TWO_OVER_PI = [(_TWO_OVER_PI >> 168 - 28 * n & 0xFFFFFFF) / 2 ** (28 * n + 28) for n in range(7)]
 
 _TESTS = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
 _ONE_INSTRUCTION = {
@@ -41,6 +47,8 @@ def apply(code: Builder, function: str, operands: Sequence[Register], dtype: str
         return _cast(code, operands[0], held, HELD_AS[result])
     if function == "where":
         return _where(code, operands[0], operands[1], operands[2], held)
+    if special := _INTERNAL.get(function):
+        return special(code, *operands)
     if opcode := _ONE_INSTRUCTION[held].get(function):
         return code.compute(f"{opcode}.{held}", *operands)
     if (function, held) == ("equal", "pred"):
@@ -65,10 +73,35 @@ def to_bf16(code: Builder, high: Value, low: Value = 0.0) -> Register:
 
 
 def to_tf32(code: Builder, x: Register, generation: int) -> Register:
-    """The tensor cores would cut the last bits off, which makes every product a little too small."""
+    """The tensor cores would cut the last bits off, which makes every product a little too small.
+
+    The very largest numbers round to infinity.
+    """
     rounded = code.register("b32")
     code.emit(f"cvt.{'rn' if generation >= 90 else 'rna'}.tf32.f32", rounded, x)
     return rounded
+
+
+def before_cut(code: Builder, x: Register) -> Register:
+    """Adds half of TF32's last place, so that the cut rounds. One instruction slower, but it never overflows."""
+    return code.compute("fma.rz.f32", code.compute("and.b32", x, 0xFF800000), 2.0**-11, x)
+
+
+def is_finite(code: Builder, x: Register) -> Register:
+    return _is_within(code, x, math.inf)
+
+
+def zero_if_finite(code: Builder, values: Sequence[Register]) -> Register:
+    """And otherwise NaN."""
+    probes = [code.compute("mul.rn.f32", x, 0.0) for x in values[:4]]  # several, whose chains overlap
+    for at, x in enumerate(values[4:]):
+        probes[at % 4] = code.compute("fma.rn.f32", x, 0.0, probes[at % 4])
+    return functools.reduce(functools.partial(code.compute, "add.rn.f32"), probes)
+
+
+def any_in_block(code: Builder, probe: Register) -> Register:
+    """Whether any thread's `zero_if_finite` is NaN. It is a barrier too."""
+    return code.compute("bar.red.or.pred", 0, code.compute("setp.nan.f32", probe, probe))
 
 
 def _where(code: Builder, condition: Register, a: Register, b: Register, held: str) -> Register:
@@ -93,9 +126,9 @@ def _times(code: Builder, a: Value, b: Value) -> Register:
 
 
 def _polynomial(code: Builder, x: Register, coefficients: Sequence[float]) -> Register:
-    total = code.constant("f32", coefficients[-1])
+    total = code.constant(type := "f64" if x.type.bits == 64 else "f32", coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = code.compute("fma.rn.f32", total, x, coefficient)
+        total = code.compute(f"fma.rn.{type}", total, x, coefficient)
     return total
 
 
@@ -136,13 +169,28 @@ def _exp(code: Builder, x: Register) -> Register:
     return code.compute("ex2.approx.f32", _times(code, x, LOG2_E))
 
 
-def _log2(code: Builder, x: Register, unit: float = 1.0) -> Register:
-    """Times `unit`. Near 1 the instruction's error is absolute, so a series takes over."""
+def _log(code: Builder, x: Register) -> Register:
+    """Near 1 the instruction's error is absolute, so a series takes over."""
     excess = code.compute("sub.rn.f32", x, 1.0)
     ratio = _times(code, excess, code.compute("rcp.approx.ftz.f32", code.compute("add.rn.f32", x, 1.0)))
-    near = _times(code, _odd_series(code, ratio, (1 / 3, 1 / 5, 1 / 7, 1 / 9)), 2 * LOG2_E * unit)
-    far = code.compute("lg2.approx.f32", x)
-    return code.compute("selp.f32", near, far if unit == 1 else _times(code, far, unit), _is_within(code, excess, 0.35))
+    near = _times(code, _odd_series(code, ratio, (1 / 3, 1 / 5, 1 / 7, 1 / 9)), 2.0)
+    far = _times(code, code.compute("lg2.approx.f32", x), math.log(2))
+    return code.compute("selp.f32", near, far, _is_within(code, excess, 0.35))
+
+
+def _wide_log2(code: Builder, x: Register) -> Register:
+    """In double precision, since a power multiplies its error by as much as 100."""
+    wide = code.compute("mov.b64", code.compute("cvt.f64.f32", x))
+    whole = code.compute("shr.s64", code.compute("sub.s64", wide, _BITS_OF_ROOT_OF_HALF), 52)
+    fraction = code.compute("mov.b64", code.compute("sub.s64", wide, code.compute("shl.b64", whole, 52)))
+    above, below = (code.compute("add.rn.f64", fraction, one) for one in (-1.0, 1.0))
+    rough = code.compute("cvt.f64.f32", code.compute("rcp.approx.ftz.f32", code.compute("cvt.rn.f32.f64", below)))
+    factor = code.compute("fma.rn.f64", code.compute("neg.f64", below), rough, 2.0)
+    ratio = code.compute("mul.rn.f64", code.compute("mul.rn.f64", above, rough), factor)
+    series = _polynomial(code, code.compute("mul.rn.f64", ratio, ratio), [2 * LOG2_E / n for n in range(1, 12, 2)])
+    logarithm = code.compute("fma.rn.f64", series, ratio, code.compute("cvt.rn.f64.s64", whole))
+    single = code.compute("lg2.approx.f32", x)
+    return code.compute("selp.f64", logarithm, code.compute("cvt.f64.f32", single), is_finite(code, single))
 
 
 def _tanh(code: Builder, x: Register) -> Register:
@@ -154,12 +202,29 @@ def _tanh(code: Builder, x: Register) -> Register:
     return code.compute("selp.f32", near, far, _is_within(code, x, 0.3))
 
 
+def _quarter_turns(code: Builder, x: Register) -> tuple[Register, Register]:
+    """The nearest whole number of them, give or take full turns, and the rest. Both are in double precision."""
+    wide, head = code.compute("cvt.f64.f32", x), 2 / math.pi
+    nearest = code.compute("cvt.rni.f64.f64", code.compute("mul.rn.f64", wide, head))
+    rest = code.compute("fma.rn.f64", wide, head, code.compute("neg.f64", nearest))
+    rest = code.compute("fma.rn.f64", wide, (_TWO_OVER_PI - int(head * 2**196)) / 2**196, rest)
+    with code.if_(~_is_within(code, x, 2.0**40)):
+        for register in (nearest, rest):
+            code.emit("mov.f64", register, 0.0)
+        for piece in _PIECES_OF_TWO_OVER_PI:
+            turns = code.compute("mul.rn.f64", wide, piece / 4)
+            part = code.compute("sub.rn.f64", turns, code.compute("cvt.rni.f64.f64", turns))
+            total = code.compute("fma.rn.f64", part, 4.0, rest)
+            whole = code.compute("cvt.rni.f64.f64", total)
+            code.emit("add.rn.f64", nearest, nearest, whole)
+            code.emit("sub.rn.f64", rest, total, whole)
+    return nearest, rest
+
+
 def _wave(code: Builder, x: Register, phase: int) -> Register:
-    """The sine of `x` plus so many quarter turns. Double precision takes off the whole ones."""
-    quarters = code.compute("mul.rn.f64", code.compute("cvt.f64.f32", x), 2 / math.pi)
-    nearest = code.compute("cvt.rni.f64.f64", quarters)
-    rest = code.compute("mul.rn.f64", code.compute("sub.rn.f64", quarters, nearest), math.pi / 2)
-    angle = code.compute("cvt.rn.f32.f64", rest)
+    """The sine of `x` plus so many quarter turns."""
+    nearest, rest = _quarter_turns(code, x)
+    angle = code.compute("cvt.rn.f32.f64", code.compute("mul.rn.f64", rest, math.pi / 2))
     sine = _odd_series(code, angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)])
     cosine = _polynomial(code, _times(code, angle, angle), [(-1) ** n / math.factorial(2 * n) for n in range(6)])
     count = code.compute("add.u32", code.compute("cvt.u32.u64", code.compute("cvt.rzi.s64.f64", nearest)), phase)
@@ -169,8 +234,12 @@ def _wave(code: Builder, x: Register, phase: int) -> Register:
 
 def _pow(code: Builder, a: Register, b: Register) -> Register:
     size = code.compute("abs.f32", a)
-    exponent = code.compute("selp.f32", 0.0, _times(code, b, _log2(code, size)), code.compute("setp.eq.f32", size, 1.0))
-    power = code.compute("ex2.approx.f32", exponent)
+    exponent = code.compute("mul.rn.f64", code.compute("cvt.f64.f32", b), _wide_log2(code, size))
+    head = code.compute("cvt.rm.f32.f64", exponent)
+    tail = code.compute("cvt.rn.f32.f64", code.compute("sub.rn.f64", exponent, code.compute("cvt.f64.f32", head)))
+    tail = code.compute("min.f32", tail, 1.0)  # which is NaN if the head is infinite
+    power = _times(code, code.compute("ex2.approx.f32", head), code.compute("fma.rn.f32", tail, math.log(2), 1.0))
+    power = code.compute("selp.f32", 1.0, power, code.compute("setp.eq.f32", size, 1.0))
     half = _times(code, b, 0.5)
     is_whole, is_even = (code.compute("setp.eq.f32", code.compute("cvt.rzi.f32.f32", x), x) for x in (b, half))
     is_odd = code.compute("and.pred", is_whole, code.compute("not.pred", is_even))
@@ -181,11 +250,19 @@ def _pow(code: Builder, a: Register, b: Register) -> Register:
     return code.compute("selp.f32", 1.0, result, code.compute("setp.eq.f32", b, 0.0))
 
 
+# These are in no program: the back end adds them.
+_INTERNAL: dict[str, Callable[..., Register]] = {
+    "tf32": lambda code, x: code.compute("and.b32", before_cut(code, x), 0xFFFFE000),
+    "is_outside": lambda code, x, limit: code.compute("selp.s32", 1, 0, code.compute("setp.ge.u32", x, limit)),
+    "magnitude": fixed_point.magnitude,
+    "to_fixed": fixed_point.to_fixed,
+    "from_fixed": fixed_point.from_fixed,
+}
 _FLOATS: dict[str, Callable[..., Register]] = {
     "divide": _divide,
     "remainder": _remainder,
     "exp": _exp,
-    "log": lambda code, x: _log2(code, x, math.log(2)),
+    "log": _log,
     "tanh": _tanh,
     "sin": lambda code, x: _wave(code, x, 0),
     "cos": lambda code, x: _wave(code, x, 1),

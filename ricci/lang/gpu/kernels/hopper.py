@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ricci.lang.gpu import tiling
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index, variable
-from ricci.lang.gpu.kernels import fragments, matmul, members
+from ricci.lang.gpu.kernels import arithmetic, fragments, matmul, members
 from ricci.lang.gpu.kernels.body import Body, Tiles
 from ricci.lang.gpu.kernels.fragments import SharedTile
 from ricci.lang.gpu.kernels.members import WARP, Team
@@ -193,9 +193,20 @@ class Hopper(Body):
         width = members.vector_width(scope.group, self.product.columns)
         team = _PIECE // width
         passes, chunk = 16 * team // WARP, lane % team
+        is_spoilt = None
+        if anchor.inputs[2:]:
+            probe = arithmetic.zero_if_finite(scope.code, [x for patch in sums for x in patch])
+            is_spoilt = scope.code.compute("vote.sync.any.pred", scope.code.compute("setp.nan.f32", probe, probe), -1)
         for first in range(0, self.columns, _PIECE):
             matmul.put(scope, staging, sums[first // 8 :][: _PIECE // 8], lane, ZERO, ZERO)
             scope.code.emit("bar.warp.sync", -1)
+            if is_spoilt:
+                with scope.when(is_spoilt):
+                    with scope.repeat(16) as line:
+                        matmul.mend(
+                            scope, [staging.address(scope, line, lane)], batch, row + line, column + first + lane
+                        )
+                    scope.code.emit("bar.warp.sync", -1)
             with scope.repeat(passes // 2) as turn:
                 rows = []
                 for own in ((turn * 2 + n) * (WARP // team) + lane // team for n in range(2)):

@@ -19,7 +19,7 @@ from ricci.lang.gpu.kernels.scope import WIDEST_ACCESS, Scope, Values, vector
 from ricci.lang.gpu.operations import ITEM_BYTES, Op, Product
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.lang.gpu.tiling import ceiling
-from ricci.ptx.builder import Register
+from ricci.ptx.builder import Address, Register
 
 _PADDING = 8  # elements, which spread a tile's columns over the banks
 _MOST_SPOTS = 4  # that a thread works on at once
@@ -187,7 +187,12 @@ class Matmul(Body):
                 self.layer * tile.rows + self.lines[0] + 16 * at,
                 self.lines[1],
             )
-        scope.code.emit("bar.sync", 0)
+        if self.op.inputs[2:] or (self.dtype == "f32" and scope.machine.tf32):
+            probe = arithmetic.zero_if_finite(scope.code, [x for band in sums for patch in band for x in patch])
+            with scope.when(arithmetic.any_in_block(scope.code, probe)):
+                self.mend_all(staging)
+        else:
+            scope.code.emit("bar.sync", 0)
 
         width = members.vector_width(scope.group, product.columns)
         width = min(width, tile.rows * tile.columns // self.threads)
@@ -204,6 +209,41 @@ class Matmul(Body):
                     layers = [row + layer * tile.rows for layer in range(tile.deep)]
                     part.values[self.op] = take(scope, staging, layers, chunk * width, width)
             members.run(scope, rows, Team(self.thread, team))
+
+    def mend_all(self, staging: SharedTile) -> None:
+        scope, tile = self.scope, self.tile
+        with scope.repeat(tile.rows * tile.columns // self.threads) as turn:
+            position = turn * self.threads + self.thread
+            row, column = position // tile.columns, position % tile.columns
+            layers = [staging.address(scope, row + layer * tile.rows, column) for layer in range(tile.deep)]
+            mend(scope, layers, self.slab, self.corner[0] + row, self.corner[1] + column)
+        scope.code.emit("bar.sync", 0)
+
+
+def mend(scope: Scope, layers: list[Address], slab: Index, row: Index, column: Index) -> None:
+    """Works an element out again, term by term, unless its parts in shared memory are finite.
+
+    The tensor cores cannot leave masked terms out, and an operand may have overflowed when it was rounded for them.
+    """
+    code, op = scope.code, scope.group.anchor
+    assert op
+    batches, rows, columns, depth, _, share = op.details[0]
+    probe = arithmetic.zero_if_finite(code, [code.compute("ld.shared.f32", address) for address in layers])
+    is_inside = scope.both(scope.is_below(row, rows), scope.is_below(column, columns))
+    with scope.when(scope.both(code.compute("setp.nan.f32", probe, probe), is_inside)):
+        first, batch, total = slab // batches * share, slab % batches, code.constant("f32", 0)
+        stop = code.compute("min.u32", scope.number(first + share), depth)
+        with scope.branch(), code.for_("u32", scope.number(first), stop) as counter:
+            at = scope.variable(counter, depth)
+            places = (
+                (batch * rows + row.clamped(rows)) * depth + at,
+                (batch * depth + at) * columns + column.clamped(columns),
+            )
+            a, b, *masks = (scope.read(ref, places[side % 2])[0] for side, ref in enumerate(op.inputs))
+            code.emit("fma.rn.f32", total, a, b, total, when=scope.both(*masks) if masks else None)
+            code.emit("mov.u32", counter, stop, when=code.compute("setp.nan.f32", total, total))  # it will stay so
+        for layer, address in enumerate(layers):
+            code.emit("st.shared.f32", address, 0.0 if layer else total)
 
 
 def row_of(scope: Scope, slab: Index, row: Index, column: Index, chunks: list[Index], width: int) -> Row:

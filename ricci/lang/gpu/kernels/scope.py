@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+from ml_dtypes import bfloat16
+
 from ricci._wording import printable
 from ricci.lang.gpu.flatten import identity
 from ricci.lang.gpu.fusion import Group
@@ -70,8 +73,8 @@ class Scope(Positions):
         if (key := (repr(value), dtype)) not in self.known:
             if dtype == "bool":
                 self.known[key] = self.code.compute("setp.ne.u32", int(value), 0)
-            elif dtype == "i32":
-                self.known[key] = self.code.constant("s32", int(value))
+            elif dtype in ("i32", "i64"):
+                self.known[key] = self.code.constant(HELD_AS[dtype], int(value))
             else:
                 self.known[key] = self.code.constant("f32", _nearest(value, dtype))
         register: Register = self.known[key]
@@ -231,9 +234,6 @@ def _run(index: Index, dtype: str) -> int:
 
 
 def _nearest(value: float, dtype: str) -> float:
-    import numpy as np
-    from ml_dtypes import bfloat16
-
     with np.errstate(over="ignore"):
         single = np.float32(value)
         return float(single.astype(bfloat16) if dtype == "bf16" else single)

@@ -40,6 +40,7 @@ class Scatter(Elements):
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         code, op = scope.code, scope.group.members[0]
         lookup: Lookup = op.details[0]
+        opcode = {"max": "red.global.max.s32", "add": "red.global.add.u64"}[op.details[1]]
         for spot in self.spots(scope, block, thread):
             scope.is_inside = spot.is_inside
             which, start = lookup.parts(spot.index)
@@ -48,8 +49,8 @@ class Scatter(Elements):
             for lane, row in enumerate(spread(rows, self.width)):
                 buffer, index = scope.locate(op, start.at(lane) + scope.variable(row, lookup.rows) * lookup.width)
                 is_right = scope.both(code.compute("setp.lt.u32", row, lookup.rows), spot.is_inside)
-                address = scope.access(buffer, index, "f32", 1)
-                code.emit("red.global.add.f32", address, spread(values, self.width)[lane], when=is_right)
+                address = scope.access(buffer, index, op.dtype, 1)
+                code.emit(opcode, address, spread(values, self.width)[lane], when=is_right)
 
 
 class Rows(Body):

@@ -1,0 +1,176 @@
+"""What is masked or not chosen reaches neither results nor gradients, and what is used reaches both."""
+
+import numpy as np
+import pytest
+from support.lang import on_host
+from support.lang_ptx import assert_near, compiling_for, kinds_of, normal, plan_of
+
+import ricci.lang
+
+POISONS = [np.nan, np.inf, -np.inf, 3e38]
+WAYS = {"numpy": {"backend": "numpy"}, "tf32": {"backend": "ptx"}, "exact": {"backend": "ptx", "tf32": False}}
+
+
+@pytest.fixture(params=WAYS.values(), ids=WAYS)
+def loads(request, device):
+    return lambda source: ricci.lang.loads(source, **request.param)
+
+
+def with_gradient(types, body):
+    return f"""fn loss(x: ({types},)) -> f32 {{ {body} }}
+    fn f(x: ({types},)) -> (f32, ({types},)) {{ value_and_grad(loss)(x) }}"""
+
+
+def by_torch(torch, loss, *arrays):
+    tensors = [torch.tensor(x.astype("f8"), requires_grad=True) for x in arrays]
+    (value := loss(*tensors)).backward()
+    return value.detach().float().numpy(), tuple(x.grad.float().numpy() for x in tensors)
+
+
+@pytest.mark.parametrize(
+    ("body", "slope"),
+    [
+        ("sum(where(x > 0, sqrt(x), 0))", 0.25),
+        ("sum(where(x > 0, x * log(x), 1))", np.log(4) + 1),
+        ("sum(where(!(x > 0), 2, pow(x, 1.5) / x))", 0.25),
+        ("sum(where(x[None] > 0, transpose(sqrt(x)[:, None] * x[:, None]), 0))", 3),
+        ("sum(where(x > 0, sum(sqrt(x)[:, None] * stack([1.0, 3.0]), axis = 1), 0))", 1),
+        ("sum(where(concat([x, x]) > 0, concat([sqrt(x), log(x)]), 0))", 0.5),
+        ("sum(where(stack([x, x]) > 0, sqrt(x), 0))", 0.5),
+        ("sqrt(x)[0]", 0.25),
+        ("sum(gather(sqrt(x), zeros(i32[2])))", 0.5),
+        ("sum(maximum(log(where(x > 0, x, 0)), -5))", 0.25),
+        ("max(log(where(x > 0, x, 0)))", 0.25),
+    ],
+)
+def test_the_side_that_is_not_chosen_has_no_gradient(loads, body, slope):
+    x = np.array([4, 0, -1, -np.inf, np.nan], "f4")
+    value, (gradient,) = on_host(loads(with_gradient("f32[5]", f"let x = x.0; {body}")).f((x,)))
+    assert np.isfinite(value) and gradient == pytest.approx([slope, 0, 0, 0, 0], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["0 * sqrt(x)", "where(x < 0, 0, 0 * x * x)", "abs(x)", "maximum(x, 0)", "minimum(1, x)", "max(x)", "gelu(x)"],
+)
+def test_a_nan_that_is_used_reaches_the_gradient(loads, body):
+    function = loads(with_gradient("f32[2]", f"let x = x.0; sum({body})")).f
+    value, (gradient,) = on_host(function((np.array([2, np.nan], "f4"),)))
+    assert np.isnan(value) and np.isnan(gradient).tolist() == [False, True]
+
+
+def test_second_gradients_are_masked_and_right_where_the_first_is_zero(loads):
+    module = loads("""
+    fn root(x: f32) -> f32 { where(x > 0, x * sqrt(x), 0) }
+    fn bend(x: f32) -> f32 { grad(grad(root))(x) }
+    fn loss(w: f32[2, 2], x: f32[3, 2]) -> f32 { let y = (x @ sin(w))[:2]; sum(y * y) }
+    fn corner(w: f32[2, 2], x: f32[3, 2]) -> f32 { grad(loss)(w, x)[0, 0] }
+    fn curve(w: f32[2, 2], x: f32[3, 2]) -> f32[2, 2] { grad(corner)(w, x) }""")
+    assert [module.bend(x).numpy() for x in (4, 0, -1)] == pytest.approx([0.375, 0, 0], rel=1e-5)
+    x = np.array([[1, 2], [3, 4], [np.nan, np.inf]], "f4")
+    assert module.curve(np.zeros((2, 2), "f4"), x).numpy().tolist() == [[20, 0], [28, 0]]
+
+
+@pytest.mark.parametrize("rows", [9, 700])
+@pytest.mark.parametrize("columns", [1, 5])
+def test_padded_rows_and_missing_targets_leave_a_network_alone(loads, torch, rows, columns):
+    types = f"f32[{rows}, 6], f32[6, 8], f32[8], f32[8, {columns}], f32[{rows}, {columns}]"
+    body = "let (x, a, b, c, y) = x; let e = relu(layernorm(x @ a, b, b)) @ c - y; sum(where(y == y, e * e, 0))"
+    function = loads(with_gradient(types, body)).f
+    x, a, b, c, y = normal(rows, 6), normal(6, 8), normal(8) + 3, normal(8, columns), normal(rows, columns)
+    y[2::3], y[0, 0] = np.nan, np.nan
+
+    def loss(x, a, b, c, y):
+        known = ~y.isnan()
+        return (((torch.layer_norm(x @ a, [8], b, b).relu() @ c)[known] - y[known]) ** 2).sum()
+
+    want = by_torch(torch, loss, x, a, b, c, y)
+    for poison in POISONS:
+        x[2::3] = poison
+        assert_near(on_host(function((x, a, b, c, y))), want, 2e-2)
+    x[1, 1] = np.nan
+    value, gradients = on_host(function((x, a, b, c, y)))
+    assert np.isnan(value) and np.isnan(gradients[1]).all()
+
+
+def test_a_large_bf16_product_is_masked(device):
+    source = """fn loss(w: bf16[128, 256], x: bf16[128, 128]) -> f32 {
+        sum(f32(where(iota(128)[:, None] < 99, x @ w, 0)) * f32(iota(256) + 1))
+    }
+    fn f(w: bf16[128, 256], x: bf16[128, 128]) -> bf16[128, 256] { grad(loss)(w, x) }"""
+    w, x = normal(128, 256, dtype="bf16"), normal(128, 128, dtype="bf16")
+    x[99:, ::9], x[3, 5], x[4, 6] = np.nan, np.inf, np.nan
+    with compiling_for(sm_count=2):
+        got = (function := ricci.lang.loads(source, backend="ptx").f)(w, x).numpy()
+    assert any("wgmma" in kernel.ptx for kernel in plan_of(function).kernels) == (device.target == "sm_90")
+    assert_near(got, np.outer(x[:99].astype("f8").sum(0), np.arange(1, 257)).astype(got.dtype), 1e-2)
+
+
+FUTURE, SCORES = "iota(T)[:, None] < iota(T)[None]", "q @ transpose(k) / sqrt(12)"
+ATTENTIONS = {
+    "prelude": "causal_attention(q, k, v)",
+    "chosen": f"softmax(where({FUTURE}, -inf, {SCORES})) @ v",
+    "low": f"softmax(where({FUTURE}, -1e9, {SCORES})) @ v",
+    "added": f"softmax({SCORES} + where({FUTURE} & true, -inf, 0)) @ v",
+    "pooled": f"sum(softmax(where({FUTURE}, -inf, {SCORES}))[.., None] * v[None], axis = 1)",
+}
+
+
+def causal(torch, q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0]
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS.values(), ids=ATTENTIONS)
+def test_the_future_reaches_nothing_in_the_past(loads, torch, attention):
+    body = f"let (q, k, v) = x; sum(where(iota(T)[:, None] < 37, sin({attention}), 0))"
+    function = loads("const T = 70;" + with_gradient("f32[T, 12], f32[T, 12], f32[T, 5]", body)).f
+    arrays = normal(70, 12), normal(70, 12, seed=1), normal(70, 5)
+    want = by_torch(torch, lambda *x: causal(torch, *x)[:37].sin().sum(), *arrays)
+    for poison, spoilt in zip(POISONS * 2, ([0, 1, 2], [0], [1], [2], [2], [1, 2], [2], [0, 1, 2]), strict=True):
+        given = tuple(x.copy() for x in arrays)
+        for position in spoilt:
+            given[position][37::3] = poison
+        assert_near(on_host(function(given)), want, 5e-3)
+
+
+@pytest.mark.parametrize("position", range(4), ids=["query", "key", "value", "gradient"])
+def test_a_nan_in_attention_reaches_just_what_depends_on_it(loads, position):
+    module = loads("""
+    fn loss<T>(x: (f32[T, 4], f32[T, 4], f32[T, 4]), g: f32[T, 4]) -> f32 { sum(causal_attention(x.0, x.1, x.2) * g) }
+    fn f<T>(x: (f32[T, 4], f32[T, 4], f32[T, 4]), g: f32[T, 4]) -> (f32[T, 4], (f32[T, 4], f32[T, 4], f32[T, 4])) {
+        (causal_attention(x.0, x.1, x.2), grad(loss)(x, g))
+    }""")
+    arrays = [normal(70, 4, seed=seed) * 30 for seed in range(4)]  # so that most weights underflow
+    arrays[position][20, 1] = np.nan
+    result, gradients = on_host(module.f(tuple(arrays[:3]), arrays[3]))
+    rows = [np.flatnonzero(np.isnan(x).any(1)).tolist() for x in (result, *gradients)]
+    early, late, every = list(range(21)), list(range(20, 70)), list(range(70))
+    expected = [[20], [20], early, early], [late, late, every, every], [late, late, every, []], [[], [20], early, early]
+    assert rows == expected[position]
+
+
+def test_an_infinite_value_reaches_only_later_rows(loads):
+    function = loads("fn f(x: f32[70, 4], v: f32[70, 4]) -> f32[70, 4] { causal_attention(x, x, v) }").f
+    v, want = np.ones((70, 4), "f4"), np.ones((70, 4), "f4")
+    v[10, :2], v[66, 1:3] = np.inf, -np.inf
+    want[10:, :2], want[66:, 1:3] = np.inf, (np.nan, -np.inf)
+    assert_near(function(normal(70, 4), v).numpy(), want, 1e-3)
+
+
+def test_a_mask_over_keys_may_be_an_argument_and_a_temperature_may_follow(loads, torch):
+    body = "let (q, k, v, t) = x; sum(sin(softmax(where(v[None, :, 0] < 9, q @ transpose(k), -inf) / t) @ v))"
+    function = loads(with_gradient("f32[3, 4], f32[9, 4], f32[9, 5], f32", body)).f
+    q, k, v, t = normal(3, 4), normal(9, 4), normal(9, 5), np.array(2, "f4")
+    want = by_torch(torch, lambda q, k, v, t: ((q @ k[:6].T / t).softmax(1) @ v[:6]).sin().sum(), q, k, v, t)
+    k[6:], v[6:] = np.nan, np.inf
+    assert_near(on_host(function((q, k, v, t))), want, 5e-3)
+
+
+def test_unused_queries_need_no_causal_mask(device, torch):
+    body = "let (q, k, v) = x; sum(sin(softmax(q @ transpose(k)) @ v)[:5, :3])"
+    function = ricci.lang.loads(with_gradient("f32[9, 4], f32[7, 4], f32[7, 4]", body), backend="ptx").f
+    q, k, v = normal(9, 4), normal(7, 4), normal(7, 4, seed=1)
+    want = by_torch(torch, lambda q, k, v: ((q @ k.T).softmax(1) @ v)[:5, :3].sin().sum(), q, k, v)
+    q[5:], v[2, 3] = np.nan, np.inf
+    assert_near(on_host(function((q, k, v))), want, 5e-3)
+    assert "attention" in kinds_of(function)
