@@ -5,6 +5,7 @@ The driver is given no length with an image, so every extent in one is checked h
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import struct
 from collections.abc import Iterator
@@ -250,5 +251,7 @@ def _common_entries(members: list[Image]) -> dict[str, Entry] | None:
                     "CUDA_ERROR_INVALID_IMAGE",
                 )
             if (first.required_block, first.max_threads) != (entry.required_block, entry.max_threads):
-                entries[name] = Entry(name, first.parameters, grid_counts_clusters=first.grid_counts_clusters)
+                entries[name] = dataclasses.replace(first, required_block=None, max_threads=None)
+            if entry.grid_counts_clusters:
+                entries[name] = dataclasses.replace(entries[name], grid_counts_clusters=True)
     return entries

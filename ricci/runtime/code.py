@@ -9,7 +9,6 @@ from typing import Any
 from ricci._core.device.device import Device, device, devices
 from ricci._core.launch.launcher import KernelBase
 from ricci._core.launch.library import Function, Library
-from ricci._core.launch.shape import note_grid_counts_clusters
 from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
 from ricci._locks import new_lock
@@ -75,8 +74,7 @@ class Code:
             if self.orders_variables and self.analysis.has_variables:
                 _, reads, writes = self.analysis.of(name)
             function = self._library_in_use(on).function(on, name, reads, writes)
-            if name in self.entries and self.entries[name].grid_counts_clusters:
-                note_grid_counts_clusters(function)
+            function.grid_counts_clusters = name in self.entries and self.entries[name].grid_counts_clusters
             return function
 
     def variable(self, on: Device, name: str) -> Allocation | None:

@@ -27,6 +27,7 @@ class Library:
 
 @final
 class Function:
+    grid_counts_clusters: bool
     def __new__(cls, device: Device, handle: int, library: Library | None) -> Function: ...
     @property
     def device(self) -> Device: ...

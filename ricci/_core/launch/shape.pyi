@@ -1,3 +1,1 @@
-from ricci._core.launch.library import Function
-
-def note_grid_counts_clusters(function: Function) -> None: ...
+"""Offers only C functions, which the .pxd declares."""

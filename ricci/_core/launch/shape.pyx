@@ -26,16 +26,10 @@ cdef long long[3] GRID_LIMITS = [2**31 - 1, 65535, 65535]
 cdef long long[3] BLOCK_LIMITS = [1024, 1024, 64]
 cdef long long[3] CLUSTER_LIMITS = [1024, 1024, 1024]
 
-cdef set keys_counting_clusters = set()
 
-
-def note_grid_counts_clusters(Function function not None):
-    """For a kernel with `.blocksareclusters`, whose grid the driver multiplies by its cluster. No attribute tells."""
-    keys_counting_clusters.add(function.key)
-
-
-cdef inline bint counts_clusters(Function function) except -1:
-    return function.cluster[0] and function.key in keys_counting_clusters
+cdef inline bint counts_clusters(Function function) noexcept:
+    """A fatbin's code for older GPUs has no clusters."""
+    return function.grid_counts_clusters and function.cluster[0]
 
 
 cdef inline long long clamped(object value) except? -1:
