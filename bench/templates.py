@@ -80,6 +80,8 @@ def elementwise(draw: Draw) -> Iterator[Case]:
 def adam(draw: Draw) -> Iterator[Case]:
     options = {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.1}
     for dtype in FLOATS:
+        if dtype is torch.float16:  # It needs float32 moments, which the peer does not take.
+            continue
         param, grad, mean, square = arrays = draw(dtype), draw(dtype), draw(dtype), draw(dtype).abs_().add_(0.1)
         ours = partial(templates.adam(dtype), *arrays, 10, decoupled=True, **options)
         # The operator behind AdamW(fused=True), without the optimizer's Python or its update of the step.

@@ -236,3 +236,17 @@ def test_the_command_needs_a_script():
     result = run_python("-m", "ricci", "profile", "python", "train.py")
     assert result.returncode == 1
     assert "There is no file python" in result.stderr
+
+
+def test_a_finalizer_at_exit_can_profile_and_benchmark():
+    script = """import numpy as np, ricci
+class Last:
+    def use(self):
+        x = ricci.array(np.ones(4, "float32"))
+        with ricci.profile() as p:
+            ricci.benchmark(lambda: ricci.templates.axpy()(1, x, x), rounds=2, cold=True)
+        print(p.count("axpy"), x.numpy().tolist())
+    __del__ = use
+last = Last()
+last.use()"""
+    assert run_script(script, RICCI_DEVICE="cpu") == "5 [32.0, 32.0, 32.0, 32.0]\n" * 2

@@ -65,7 +65,6 @@ def test_a_write_protected_file_stays(folder):
     assert (folder / "kept").read_bytes() == b"old"
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
 def test_ctrl_c_at_any_point_leaves_the_old_file_or_the_new(folder):
     save("file", b"old")
     found = {(folder / "file").read_bytes() for _ in ctrl_c_at_each_place("_files.py", lambda: save("file", b"new"))}

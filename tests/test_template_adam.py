@@ -64,6 +64,23 @@ def test_float32_moments_keep_small_gradients_for_any_weights(device, torch, dty
     np.testing.assert_allclose(param.numpy().astype("float64"), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+def test_bfloat16_moments_follow_a_slow_decay(device, on_device):
+    param, grad, mean, square = fresh("bfloat16", "bfloat16", 9)
+    values = np.array([1, -1, 3, 1e-3, 700, -0.02, 5e-9, np.nan, 0], param.dtype)
+    grad.copy_from(values)
+    counter, expected = ricci.zeros(1, "int32"), values.astype("float64")
+    for step in range(1, 3001):
+        given = counter.fill(step) if on_device else step
+        templates.adam("bfloat16")(param, grad, mean, square, given, betas=(0.99, 0.999))
+        if step == 2000:
+            np.testing.assert_allclose(mean.numpy().astype("float64"), expected, rtol=0.01)
+            grad.fill(0)
+    # Rounded to the nearest, it would have stopped at a quarter of the square, and stayed there.
+    share = (1 - 0.999**2000) * 0.999**1000
+    np.testing.assert_allclose(square.numpy().astype("float64"), share * expected**2, rtol=0.05)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_float16_moments_are_refused(device, dtype):
     arrays = fresh(dtype, "float16")
@@ -163,5 +180,7 @@ def test_pytorchs_graphs_take_a_step_on_the_device_and_no_other(torch):
 def test_ptxas_assembles_the_forms_that_read_the_step(reference, dtype):
     for counter, rate in (("uint64", "bfloat16"), ("float32", "float64"), ("float64", "float16"), ("int32", None)):
         lr = ricci.zeros(1, rate) if rate else 0.1
-        launcher, *_ = templates.adam(dtype).bind(*fresh(dtype), ricci.zeros(1, counter), lr=lr)
+        launcher, *_ = templates.adam(dtype).bind(
+            *fresh(dtype, "float32" if dtype == "float16" else dtype), ricci.zeros(1, counter), lr=lr
+        )
         assert toolkit.ptxas(launcher.kernel._source.image.data.decode(), "sm_90").startswith(b"\x7fELF")

@@ -33,6 +33,11 @@ class _Bytes:
         }
 
 
+def address_of(array: NDArray[Any]) -> int:
+    # `array.ctypes` imports a module, which a finalizer at exit cannot do.
+    return int(array.__array_interface__["data"][0])
+
+
 def view_bytes(address: int, nbytes: int, keeper: object) -> NDArray[Any]:
     return np.asarray(_Bytes(address, nbytes, keeper)) if nbytes else np.empty(0, "uint8")
 
@@ -64,7 +69,7 @@ def fetch(found: transfer.Found, dtype: np.dtype[Any]) -> NDArray[Any]:
         return np.asarray(view(found, dtype), order="C")
     low, high = found.span
     memory = np.empty(high - low, "uint8")
-    transfer.download(memory.ctypes.data, found)
+    transfer.download(address_of(memory), found)
     return np.asarray(_laid_out(found, dtype, memory), order="C")
 
 
@@ -139,7 +144,7 @@ def _records(data: Any, dtype: np.dtype[Any], label: str, depth: int = 0) -> NDA
 def element_bytes(value: Any, dtype: np.dtype[Any], label: str) -> bytes:
     element = dtypes.element_of(dtype)
     if element and (param := params.scalar(element)):
-        return structs.scalar_bytes(param, value, f"{label} ({dtype})")
+        return structs.scalar_bytes(param, value, f"{label} ({element.name})")
     if dtype.names and not isinstance(value, list):
         return _records(value, dtype, label).tobytes()
     try:

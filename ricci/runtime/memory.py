@@ -66,7 +66,7 @@ class Array(ArrayBase):
             self._host_view()[...] = _on_host(found, dtype)
         else:
             elements = _on_host(found, dtype)
-            transfer.upload(target, elements.ctypes.data)
+            transfer.upload(target, host.address_of(elements))
         return self
 
     def fill(self, value: Any) -> Array:

@@ -19,7 +19,9 @@ from ricci.templates.elementwise import Argument, Elementwise, scalar_for
 from ricci.templates.template import Bound
 
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled": False}
-_F16, _F32, _F64, _I64 = (dtypes.BY_SHORT[short] for short in ("f16", "f32", "f64", "i64"))
+_F16, _BF16, _F32, _F64 = FLOATS
+_I64, _U32 = dtypes.BY_SHORT["i64"], dtypes.BY_SHORT["u32"]
+_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio, whose multiples spread evenly
 # Narrower types stop counting within a run: bfloat16 at 256, and int16 at 32,767.
 _STEPS = tuple(each for each in NUMBERS if each.size >= 4)
 # The host works these out in double precision.
@@ -53,6 +55,8 @@ class Adam(Elementwise):
             *(schedule or ()),
             *(Argument(name, scalar) for name in (_CONSTANTS if schedule else _COEFFICIENTS)),
         ]
+        if moments is _BF16 and not schedule:
+            arguments.append(Argument("dither", _U32))
         prepare = functools.partial(_coefficients_on_device, scalar, *schedule) if schedule else None
         super().__init__("adam", arguments, functools.partial(_update, scalar, moments), prepare)
         self._arguments = [*arrays, "step"]
@@ -86,6 +90,8 @@ class Adam(Elementwise):
             return _adam(element, moments, schedule)._bind(*arrays, *scalars)
         step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
         scalars = step_size, 1 - beta1, beta2, 1 - beta2, correction, eps, penalty, 1 - lr * decay
+        if moments is _BF16:
+            scalars += (step * _GOLDEN % 2**32 >> 16,)
         return _adam(element, moments, None)._bind(*arrays, *scalars)
 
 
@@ -144,6 +150,7 @@ def _coefficients_on_device(
 ) -> dict[str, Register]:
     type = held_type(scalar)
     remaining = k.compute("mov.s64", convert(k, given["step"], step.element, _I64), name="remaining")
+    dither = k.compute("shr.u32", k.compute("mul.lo.u32", k.compute("cvt.u32.u64", remaining), _GOLDEN), 16)
     counts = k.compute("setp.ge.s64", remaining, 1)
     if step.element in FLOATS:
         counts = k.compute(
@@ -165,6 +172,7 @@ def _coefficients_on_device(
     is_valid = k.compute(f"setp.ge.and.{type}", rate, 0, counts)
     rate = k.compute(f"selp.{type}", rate, k.constant(type, math.nan), is_valid)
     return given | {
+        "dither": dither,
         "step_size": k.compute(f"div.rn.{type}", rate, biases[0]),
         "correction": k.compute(f"rcp.rn.{type}", k.compute(f"sqrt.rn.{type}", biases[1])),
         "shrink": k.compute(f"fma.rn.{type}", k.compute(f"neg.{type}", rate), given["decay"], one),
@@ -184,4 +192,15 @@ def _update(scalar: Element, moments: Element, k: Builder, **given: Register) ->
     denominator = add_product(k.compute(f"sqrt.rn.{type}", square), given["correction"], given["eps"])
     change = k.compute(f"div.rn.{type}", multiply(given["step_size"], mean), denominator)
     param = subtract(multiply(param, given["shrink"]), change)
+    if moments is _BF16:
+        return [param, *(_dithered(k, each, given["dither"]) for each in (mean, square))]
     return [param, *(convert(k, each, scalar, moments) for each in (mean, square))]
+
+
+def _dithered(k: Builder, value: Register, dither: Register) -> Register:
+    """Rounds to bfloat16, up or down as the step decides, so that it is right on average.
+
+    Rounding to the nearest would lose any change below 0.2%, and a beta of 0.999 asks for 0.1%.
+    """
+    rounded = k.compute("and.b32", k.compute("add.u32", k.compute("mov.b32", value), dither), 0xFFFF0000)
+    return k.compute("selp.b32", value, rounded, k.compute("setp.nan.f32", value, value))
