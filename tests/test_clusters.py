@@ -59,6 +59,19 @@ def test_a_cubin_tells_that_its_grid_counts_clusters(standin):
         ricci.load(toolkit.ptxas(COUNTING.replace(".blocksareclusters", "")))["k"][3](None)
 
 
+@pytest.mark.parametrize(("cluster", "blocks"), [(", (2, 1, 1)", 6), ("", 3)])
+def test_block_size_in_cuda_cpp(counting, cluster, blocks):
+    kernel = from_cuda(
+        f"KERNEL __block_size__((32, 1, 1){cluster}) k(int* n) {{ atomicAdd(n, !threadIdx.x); n[1] = gridDim.x; }}"
+    )
+    out, batch = ricci.zeros(2, "int32"), ricci.Batch()
+    kernel[3](out)
+    assert out.numpy().tolist() == [blocks, blocks]
+    batch.add(kernel[3], out)
+    batch.graph().launch()
+    assert out.numpy().tolist() == [2 * blocks, blocks]
+
+
 @pytest.mark.parametrize(
     "mine", ["cluster.map_shared_rank(&value, rank)", "&value", "cluster.map_shared_rank(dynamic, rank)"]
 )

@@ -84,6 +84,16 @@ def test_parameters_that_no_gpu_takes(any_device, nbytes):
         ricci.load(f"{kernels.HEADER}.entry k(.param .b8 a[{nbytes}]) {{ ret; }}")["k"]
 
 
+def test_padding_counts_towards_the_limit_on_parameters(device):
+    def load(nbytes):
+        code = f"{kernels.HEADER}.entry k(.param .u8 a, .param .align 16 .b8 b[{nbytes}]) {{ ret; }}"
+        return ricci.load(code.replace(".version 8.0", ".version 8.1").replace("sm_90", "sm_75"))["k"]
+
+    assert len(load(32_764 - 16).params) == 2
+    with pytest.raises(ricci.PtxError):
+        load(32_764 - 15)
+
+
 def doubling_symbol(levels):
     """f(P<int, int>, P<that, that>, ...), whose text doubles with each parameter."""
     references = [f"S{np.base_repr(level, 36)}_" for level in range(levels)]

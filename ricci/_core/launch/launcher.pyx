@@ -129,7 +129,7 @@ cdef class KernelBase:
         Parameters
         ----------
         grid, block : int or 1 to 3 ints
-            The grid counts blocks, also with clusters.
+            The grid counts blocks, also with clusters, unless the kernel has `.blocksareclusters`.
         shared : int
             Bytes of dynamic shared memory. More than 48 KiB is opted into for you.
         stream : Stream, a torch or CuPy stream, or a handle

@@ -163,11 +163,13 @@ class Builder:
     def _decode(self, routine: Routine) -> None:
         if routine.function is self.kernel:
             routine.emit("move", self.pool.frame, self.pool.constant(0))
+            total = 0
             for variable in self.kernel.parameters:
+                total = aligned(total, variable.alignment) + variable.nbytes
                 start = next_address(self._parameters, max(variable.alignment, 16), FIRST_PARAMETER)
                 self._parameters.append(Extent(variable.name, Space.PARAM, start, variable.nbytes))
                 routine.names.declare(variable.name, Placed(variable, Space.PARAM, self.pool.constant(start), 0))
-            if sum(each.nbytes for each in self._parameters) > hardware.PARAMETER_BYTES:
+            if total > hardware.PARAMETER_BYTES:
                 raise Malformed(f"the parameters pass {hardware.PARAMETER_BYTES:,} bytes. Pass the rest in memory.")
         else:
             calls.begin(routine)
