@@ -16,7 +16,7 @@ class Element(NamedTuple):
     """An element type under each of its spellings."""
 
     name: str  # NumPy's, ml_dtypes' and PyTorch's
-    short: str | None  # in signatures
+    short: str  # in signatures
     dlpack_kind: int
     size: int
     typestr: str | None  # in array interfaces, without the byte order
@@ -30,6 +30,10 @@ class Element(NamedTuple):
     def is_integer(self) -> bool:
         return self.dlpack_kind in (0, 1)
 
+    @property
+    def is_complex(self) -> bool:
+        return self.dlpack_kind == 5
+
 
 ELEMENTS = (
     Element("bool", "bool", 6, 1, "b1"),
@@ -40,11 +44,12 @@ ELEMENTS = (
     Element("float8_e4m3fn", "f8e4m3", 10, 1, None),
     Element("float8_e5m2", "f8e5m2", 12, 1, None),
     Element("float8_e8m0fnu", "f8e8m0", 14, 1, None),
-    Element("complex64", None, 5, 8, "c8"),
-    Element("complex128", None, 5, 16, "c16"),
+    Element("complex64", "c64", 5, 8, "c8"),
+    Element("complex128", "c128", 5, 16, "c16"),
 )
 BY_NAME = {element.name: element for element in ELEMENTS}
-BY_SHORT = {element.short: element for element in ELEMENTS if element.short}
+IN_SIGNATURES = {element.short: element for element in ELEMENTS}
+BY_SHORT = {element.short: element for element in ELEMENTS if not element.is_complex}  # those that PTX has
 BY_CODE = {element.code: element for element in ELEMENTS}
 BY_TYPESTR = {element.typestr: element for element in ELEMENTS if element.typestr}
 
@@ -78,7 +83,7 @@ def to_numpy(dtype: object) -> np.dtype[Any]:
                 f"Write the full name, such as {bits!r}."
             )
         spelling = spelling.removeprefix("torch.")
-        element = BY_NAME.get(spelling) or BY_SHORT.get(spelling)
+        element = BY_NAME.get(spelling) or IN_SIGNATURES.get(spelling)
         if element:
             spelling = element.name
             if element.typestr is None:

@@ -3,16 +3,17 @@ import os
 import struct
 import subprocess
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toolkit
-from support.echo import echo_ptx
+from support.echo import HEADER, address, echo_ptx
 from support.standin import run_script
 
 import ricci
 from ricci.ptx import source
-from ricci.runtime import signature
+from ricci.runtime import mangling, signature
 
 CPP = """
 #include <cuda_fp16.h>
@@ -148,3 +149,94 @@ def test_a_demangled_name_is_freed_through_a_preloaded_allocator(tmp_path):
     script = "import ctypes; from ricci.runtime import mangling; mangling.demangle('_Z6needlei')\n"
     script += "print(ctypes.c_int.in_dll(ctypes.CDLL(None), 'seen').value)"
     assert run_script(script, LD_PRELOAD=tmp_path / "free.so") == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "expected"),
+    [
+        ("f32x2", (1.5, -2), np.array([1.5, -2], "float32")),
+        ("f32x2", np.complex64(1 + 2j), np.array([1, 2], "float32")),
+        ("i32x4", [1, -2, True, np.int8(4)], np.array([1, -2, 1, 4], "int32")),
+        ("u32x3", (1, 2, 2**32 - 1), np.array([1, 2, 2**32 - 1], "uint32")),
+        ("f16x2", (0.1, 2), np.array([0.1, 2], "float16")),
+        ("u8x4", b"abcd", np.frombuffer(b"abcd", "uint8")),
+        ("c64", 0.1 - 2j, np.complex64(0.1 - 2j)),
+        ("c64", np.complex128(0.1 - 2j), np.complex64(0.1 - 2j)),
+        ("c64", np.int64(3), np.complex64(3)),
+        ("c128", np.complex64(1 + 2j), np.complex128(1 + 2j)),
+        ("c128", 2.5, np.complex128(2.5)),
+    ],
+)
+def test_vector_and_complex_values(echo, declared, value, expected):
+    assert echo([f"b8[{expected.nbytes}]"], declared)(value) == [expected.tobytes()]
+    assert bytes(ricci.pack(declared, value)) == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "message"),
+    [
+        ("f32x2", (1, 2, 3), "list of 2 numbers, got 3 items"),
+        ("f32x2", 1.0, "list of 2 numbers, got the float"),
+        ("f32x2", np.float64(1), "list of 2 numbers"),
+        ("f32x2", (1, 1e39), "overflows|infinite|too large"),
+        ("f32x2", (1, 2j), "expected a"),
+        ("f32x2", np.ones(2, "float32"), r"\.tolist\(\)"),
+        ("i32x2", (1, 2**31), "out of range"),
+        ("i32x2", (1, 2.0), "expected an integer"),
+        ("i32x2", (1, None), "expected an integer"),
+        ("i32x2", (1, np.ones(1, "int32")), "expected an integer"),
+        ("i32x2", (1, (2,)), "expected an integer"),
+        ("i32x2", 1 + 2j, "list of 2 numbers"),
+        ("c64", "1j", "expected a complex number"),
+        ("c64", 1e39j, "overflows|infinite|too large"),
+        ("f64", np.complex128(1 + 2j), "expected a"),
+    ],
+)
+def test_wrong_vector_and_complex_values(echo, declared, value, message):
+    echo(["f64" if declared == "f64" else "b8[8]"], declared).refuses(message, value)
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [("f32x8", "no such vector"), ("f16x4", "no such vector"), ("c64x2", "no such vector"), ("float2", "Write f32x2")],
+)
+def test_vectors_that_cuda_lacks_are_refused(declared, message):
+    with pytest.raises(ricci.ArgumentError, match=message):
+        ricci.pack(declared, ())
+
+
+def test_vector_and_complex_pointers(echo):
+    kernel, floats, pairs = echo(["u64", "u64"], "f32x4*, c64*"), ricci.zeros(8, "float32"), ricci.zeros(2, "complex64")
+    assert kernel(floats, pairs) == [address(floats.ptr), address(pairs.ptr)]
+    kernel.refuses("multiple of 16", floats[2:], pairs)
+    kernel.refuses("expected float32", pairs, pairs)
+    kernel.refuses("expected complex64, got complex128", floats, ricci.zeros(2, "complex128"))
+
+
+@pytest.mark.parametrize("lost", ["name", "all"])
+def test_a_missing_cpp_runtime_turns_no_check_off(lost):
+    script = f"""
+import ctypes, numpy, ricci
+class Without(ctypes.CDLL):
+    def __init__(self, name, *rest, **more):
+        if "stdc++" in str(name) or ({lost == "all"} and "numpy" in str(name)):
+            raise OSError("no such file")
+        super().__init__(name, *rest, **more)
+ctypes.CDLL = Without
+module = ricci.load({echo_ptx(["u64"], "_Z1kPf")!r})
+for name in "k", "_Z1kPf":
+    try:
+        module[name][1, 1](ricci.zeros(1, "float64"))
+    except ricci.RicciError as error:
+        print(error)
+"""
+    assert run_script(script).count("expected float32" if lost == "name" else "libstdc++.so.6") == 2
+
+
+def test_looking_up_every_name_demangles_each_only_a_few_times(reference, monkeypatch):
+    count, real, calls = 200, mangling.spelled_out, []
+    monkeypatch.setattr(mangling, "spelled_out", lambda symbol: calls.append(symbol) or real(symbol))
+    module = ricci.load(HEADER + "".join(f".entry _Z1kILi{at}EEvv() {{ ret; }}\n" for at in range(count)))
+    assert [module[f"k<{at}>"].name for at in range(count)] == module.kernels
+    assert not any(f"other<{at}>" in module for at in range(count))
+    assert len(calls) < 6 * count

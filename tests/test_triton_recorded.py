@@ -265,7 +265,7 @@ def test_a_graph_rebinds_descriptors(device, name):
         (lambda x: descriptor(x, strides=[33, 1]), "multiples of 16 bytes"),
         (lambda x: descriptor(x, shape=[2**31, 32]), "each extent"),
         (lambda x: descriptor(x, shape=None), "lists of integers"),
-        (lambda x: descriptor(x.reshape(-1)[1:]), "multiple of 16"),
+        (lambda x: descriptor(x.reshape(-1)[1:], shape=[19, 32]), "multiple of 16"),
         (lambda x: x.reshape(-1), "expected 2 axes"),
         (lambda x: ricci.zeros((20, 32), "int32"), "expected float32"),
         (lambda x: x.ptr, "expected a TensorDescriptor"),

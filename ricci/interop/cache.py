@@ -11,12 +11,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+if sys.platform != "win32":
+    import fcntl
+
 MOST_BYTES = 512 << 20
 PATIENCE_SECONDS = 120.0
 
 _FORMAT = "compile-v1"
 _CHECKSUM_BYTES = 32
 _BLOCK_BYTES = 4096
+_TALLY_UNIT_BYTES = 1024
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 
 
@@ -54,19 +58,19 @@ def write(key: str, payload: bytes) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(_checksum(key, payload) + payload)
         os.replace(draft, folder / key)
-        _trim(folder)
+        _count(folder, _CHECKSUM_BYTES + len(payload))
     except OSError:
+        pass
+    finally:
         with contextlib.suppress(OSError):
             draft.unlink()
 
 
 @contextlib.contextmanager
 def turn(key: str) -> Iterator[None]:
-    """Waits for whoever else is making this entry. This only saves work, so it gives up rather than fail."""
+    """Waits for another process that is making this entry. This only saves work, so it gives up rather than fail."""
     with contextlib.ExitStack() as held:
         if sys.platform != "win32":
-            import fcntl
-
             with contextlib.suppress(OSError):
                 folder = directory() / "locks"
                 folder.mkdir(parents=True, exist_ok=True)
@@ -75,13 +79,12 @@ def turn(key: str) -> Iterator[None]:
                 deadline = time.monotonic() + PATIENCE_SECONDS
                 while time.monotonic() < deadline:
                     try:
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        time.sleep(0.02)
-                    else:
-                        # Closing would not release it if a child was forked meanwhile.
-                        held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+                        # Such a lock belongs to the process: a signal handler does not wait for the call that it
+                        # interrupted, and a forked child does not keep it taken.
+                        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key[2:9], 16))
                         break
+                    except (BlockingIOError, PermissionError):
+                        time.sleep(0.02)
         yield
 
 
@@ -89,15 +92,30 @@ def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def _trim(folder: Path) -> None:
+def _count(folder: Path, nbytes: int) -> None:
+    """Adds an entry to the tally, and lists the folder only when that is new or over the limit.
+
+    The tally is a file whose length is the cache's size in KiB, so that processes can add to it without a lock.
+    """
+    (folder / "locks").mkdir(exist_ok=True)
+    with open(folder / "locks" / "tally", "ab", buffering=0) as tally:
+        is_new = tally.tell() == 0
+        tally.write(bytes(-(-max(nbytes, _BLOCK_BYTES) // _TALLY_UNIT_BYTES)))
+        if is_new or tally.tell() * _TALLY_UNIT_BYTES > MOST_BYTES:
+            tally.truncate(-(-_trim(folder) // _TALLY_UNIT_BYTES))
+
+
+def _trim(folder: Path) -> int:
+    """Leaves a tenth of the limit free, so that the next listing is far off. Returns the bytes that remain."""
     entries = []
     for name in filter(_OURS.fullmatch, os.listdir(folder)):
         with contextlib.suppress(FileNotFoundError):
             status = (folder / name).stat()
             entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), name))
-    excess = sum(size for _, size, _ in entries) - MOST_BYTES
+    total = sum(size for _, size, _ in entries)
     for _, size, name in sorted(entries):
-        if excess <= 0:
+        if total <= MOST_BYTES * 0.9:
             break
         (folder / name).unlink(missing_ok=True)
-        excess -= size
+        total -= size
+    return total

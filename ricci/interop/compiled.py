@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-import threading
 from typing import Any
 
 from ricci._core.device.device import Device, device
 from ricci._core.memory.allocation import Allocation
+from ricci._locks import new_lock
 from ricci._wording import suggestion
 from ricci.errors import ArgumentError, CompileError, NameNotFound, PtxError
 from ricci.interop import nvrtc, request
-from ricci.interop.growing_code import GrowingCode
+from ricci.interop.growing_code import CompiledCode, GrowingCode
 from ricci.interop.program import Build, Program
 from ricci.ptx.image import Entry
 from ricci.runtime import mangling
 from ricci.runtime.code import Code
+from ricci.runtime.kernel_names import KernelNames
 from ricci.runtime.module import Module
 
 _CPP_NAME = re.compile(r"((?:::)?(?:[A-Za-z_]\w*::)*([A-Za-z_]\w*))(<[^;\"#\\]*>)?", re.ASCII)
@@ -51,17 +52,25 @@ class CompiledModule(Module):
         super().__init__(code)
         self._program = program
         self._instances = instances  # the code and the symbol for each name expression
-        self._lock = threading.RLock()
+        self._homes = {symbol: home for home, symbol in instances.values()}
+        self._all_entries = code.entries | {symbol: home.entries[symbol] for symbol, home in self._homes.items()}
+        self._variable_names: dict[str, str] = {}  # the symbol for each C++ name
+        self._lock = new_lock()
 
     def close(self) -> None:
         with self._lock:
             super().close()
-            for code, _ in self._instances.values():
+            for code in list(self._homes.values()):
                 code.close()
 
     def _entries(self) -> dict[str, Entry]:
-        instances = list(self._instances.values())
-        return self._code.entries | {symbol: code.entries[symbol] for code, symbol in instances}
+        return self._all_entries
+
+    def _names(self) -> KernelNames:
+        with self._lock:
+            if self._index is None:
+                self._index = KernelNames(self.kernels)
+            return self._index
 
     def _find(self, name: str) -> tuple[Code, Entry]:
         with self._lock:
@@ -70,13 +79,18 @@ class CompiledModule(Module):
             if isinstance(found, Build):
                 ((expression, symbol),) = found.lowered.items()
                 home = self._home_of(symbol) or self._add(found)
+                self._code.require_open()
+                # In this order, each step is harmless without the next, as after Ctrl-C or in a forked child.
+                home = self._homes.setdefault(symbol, home)
+                self._all_entries[symbol] = home.entries[symbol]
+                self._names().add(symbol)
+                self._by_name = {}  # a short name may now be ambiguous
                 self._instances[expression] = home, symbol
                 return home, home.entries[symbol]
             return self._home_of(found.name) or self._code, found
 
     def _home_of(self, symbol: str) -> Code | None:
-        homes = {each: code for code, each in self._instances.values()}
-        return homes.get(symbol) or (self._code if symbol in self._code.entries else None)
+        return self._homes.get(symbol) or (self._code if symbol in self._code.entries else None)
 
     def _resolve(self, name: object) -> Entry | Build:
         """The entry if the module has it already, or else a build that has it. Changes nothing."""
@@ -86,11 +100,11 @@ class CompiledModule(Module):
         expression, entries = match[0], self._entries()
         if expression in self._instances:
             return entries[self._instances[expression][1]]
-        same = [entry for entry in entries.values() if _cpp_name(entry.name) == expression]
+        same = [symbol for symbol in self._names().matching(expression) if _cpp_name(symbol) == expression]
         if len(same) == 1:
-            return same[0]
+            return entries[same[0]]
         try:
-            build = self._program.build([expression])
+            build = self._program.build([expression], self._all_entries)
         except CompileError as error:
             if not re.search(rf'identifier "{match[1].split("::")[0]}" is undefined|no member "{match[2]}"', error.log):
                 raise
@@ -107,7 +121,7 @@ class CompiledModule(Module):
         try:
             return self._entry(name)
         except NameNotFound as error:
-            compiled = {_cpp_name(symbol).partition("<")[0].rpartition("::")[2] for symbol in self._entries()}
+            compiled = {_cpp_name(symbol).partition("<")[0].rpartition("::")[2] for symbol in self.kernels}
             templates = [each for each in self._program.kernel_names if each not in compiled]
             if not templates:
                 raise
@@ -118,10 +132,14 @@ class CompiledModule(Module):
         """Loads a build of one name expression, and returns the code that holds it."""
         ((expression, symbol),) = alone.lowered.items()
         if symbol not in alone.variables and not any(variable.used for variable in alone.variables.values()):
-            return Code(alone.image, self._code.name)
+            return CompiledCode(alone.image, self._code.name)
         # Separate code would have its own copy of each variable.
-        earlier = self._code.build.lowered
-        self._code.grow(self._program.build([*earlier, expression]) if earlier else alone, expression)
+        while symbol not in self._code.entries and symbol not in self._code.build.variables:
+            base = self._code.build  # which a signal handler may replace meanwhile
+            known = self._all_entries | (alone.image.entries or {})
+            larger = self._program.build([*base.lowered, expression], known) if base.lowered else alone
+            if self._code.grow(base, larger, expression):
+                break
         return self._code
 
     def _variable(self, on: Device, name: str) -> Allocation | None:
@@ -131,11 +149,13 @@ class CompiledModule(Module):
         expression = f"&{match[0]}"
         with self._lock:
             self._code.require_open()
-            known = {_cpp_name(symbol): symbol for symbol in self._code.build.variables}
+            known = self._variable_names
+            if match[0] not in known:
+                known = self._variable_names = {_cpp_name(symbol): symbol for symbol in self._code.build.variables}
             symbol = known.get(match[0]) or self._code.build.lowered.get(expression)
             if symbol is None:
                 try:
-                    build = self._program.build([expression])
+                    build = self._program.build([expression], self._all_entries)
                 except CompileError as error:
                     if not error.log:
                         raise
@@ -149,6 +169,9 @@ class CompiledModule(Module):
             return super()._variable(on, symbol)
 
     def __contains__(self, name: object) -> bool:
+        match = _parse(name)
+        if match is None or not match[3]:
+            return super().__contains__(name)
         with self._lock:
             try:
                 self._resolve(name)

@@ -1,10 +1,11 @@
-"""`compile`, which imports the compiler's machinery only when it is called."""
+"""`compile`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
 
+from ricci.interop.compiled import compile_module
 from ricci.runtime.module import Module
 
 
@@ -33,6 +34,4 @@ def compile(
     CompileError
         With the compiler's `log`.
     """
-    from ricci.interop.compiled import compile_module
-
     return compile_module(source, options, include, arch)

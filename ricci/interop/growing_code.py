@@ -3,76 +3,141 @@
 from __future__ import annotations
 
 import gc
+import sys
 import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from ricci._core.device.device import Device
+import numpy as np
+
+from ricci._core.device.device import Device, device
 from ricci._core.device.disposal import wait_sparing_captures
-from ricci._core.launch.library import Library
+from ricci._core.launch.library import Function, Library
 from ricci._core.memory.allocation import Allocation
-from ricci.errors import ArgumentError
+from ricci._locks import new_lock
+from ricci.errors import ArgumentError, PtxError
 from ricci.interop.program import Build
+from ricci.ptx import fit
+from ricci.ptx.effects import Analysis
+from ricci.ptx.image import Image
 from ricci.runtime.code import Code
 
 _REMEDY = "Look up every template right after ricci.compile, before using the module."
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS = 30.0
 
 
-class GrowingCode(Code):
+class CompiledCode(Code):
+    """Code that may be for a GPU which this machine lacks. Only using it is refused then."""
+
+    def __init__(self, image: Image, name: str) -> None:
+        try:
+            super().__init__(image, name)
+        except PtxError:
+            if not fit.architecture_error(image, "", device().compute_capability):
+                raise
+            self.entries = image.entries or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.require_open()
+        return CompiledCode, (self.image, self.name)
+
+
+class GrowingCode(CompiledCode):
     def __init__(self, build: Build, name: str) -> None:
         self.build = build
-        self._lent: weakref.WeakKeyDictionary[Allocation, str] = weakref.WeakKeyDictionary()  # held by Arrays
+        # Those that Arrays hold. A WeakKeyDictionary's callback is Python code, in which a Ctrl-C would be lost.
+        self._lent: dict[weakref.ref[Allocation], str] = {}
         self._ever_lent: set[str] = set()
+        self._is_moving = False  # so the libraries have a successor
+        self._mover = new_lock()  # held by the thread that moves the variables
         super().__init__(build.image, name)
+        self._analysis = Analysis(build.image)  # at once, so that it can never be of an earlier build
+
+    def function(self, on: Device, name: str) -> Function:
+        with self._lock:
+            self._require_settled()
+            return super().function(on, name)
 
     def variable(self, on: Device, name: str) -> Allocation | None:
         with self._lock:
-            if found := super().variable(on, name):
-                self._lent[found] = name
-                self._ever_lent.add(name)
-            return found
+            self._require_settled()
+            while True:
+                build = self.build
+                if found := super().variable(on, name):
+                    self._ever_lent.add(name)
+                    self._lent[weakref.ref(found, self._lent.pop)] = name
+                if self.build is build:  # or else a signal handler has moved the variables meanwhile
+                    return found
 
-    def grow(self, build: Build, reason: str) -> None:
-        """Moves the kernels and the variables' contents to `build`. On an error, nothing has changed."""
+    def grow(self, base: Build, build: Build, reason: str) -> bool:
+        """Moves the kernels and the variables' contents from `base` to `build`.
+
+        On an error nothing has changed. Nor has it if the result is False, which means that `base` is out of date.
+        """
+        refusal = f"Cannot add {reason} to {self.name} now, because that moves its variables"
         with self._lock:
             self.require_open()
-            larger, old = Code(build.image, self.name), list(self._libraries.values())
-            try:
-                # Launches, batches and graphs now ask `function` for their code, and so wait for the lock.
-                for library in old:
-                    library.set_successor(self.function)
-                self._move(old, larger, f"Cannot add {reason} to {self.name} now, because that moves its variables")
-            except BaseException:
-                for library in old:
-                    library.set_successor(None)
-                raise
-            self.build, self.image, self.entries = build, build.image, larger.entries
-            self.analysis, self._libraries = larger.analysis, larger._libraries
-            for kernel in list(self.kernels):
+            self._require_settled()
+            larger = CompiledCode(build.image, self.name)
+            analysis = larger.analysis
+            with self._mover:
+                if self.build is not base:
+                    return False
+                try:
+                    self._is_moving = True
+                    old = list(self._libraries.values())
+                    # Launches, batches and graphs now ask `function` for their code, and so wait for the lock.
+                    for library in old:
+                        library.set_successor(self.function)
+                    self._move(old, larger, refusal)
+                    self.require_open()
+                    vars(self).update(  # in one step, which neither Ctrl-C nor a fork can split
+                        build=build,
+                        image=build.image,
+                        entries=larger.entries,
+                        _analysis=analysis,
+                        _libraries=larger._libraries,
+                        _is_moving=False,
+                    )
+                finally:
+                    if self._is_moving:
+                        self._stop_moving()
+            for kernel in self.kernels:
                 kernel._unload()
+            return True
+
+    def _stop_moving(self) -> None:
+        for library in self._libraries.values():
+            library.set_successor(None)
+        self._is_moving = False
+
+    def _require_settled(self) -> None:
+        """The caller holds the lock, so a move that is under way was interrupted."""
+        if self._mover._is_owned():  # type: ignore[attr-defined]  # as `threading.Condition` asks
+            raise ArgumentError(
+                f"{self.name} cannot be used now: this signal handler or finalizer has interrupted the instantiation "
+                f"of a template, which moves its variables. {_REMEDY}"
+            )
+        if self._is_moving:  # its thread was lost in a fork, or Ctrl-C came as it was cleaning up
+            self._stop_moving()
 
     def _move(self, old: list[Library], larger: Code, refusal: str) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while any(library.is_being_launched for library in old):
-            if time.monotonic() > deadline:  # as from a signal handler that interrupted the launch
-                raise ArgumentError(f"{refusal}, and a launch that uses them has not returned. {_REMEDY}")
-            time.sleep(1e-4)
-        devices = [device for library in old for device in library.devices]
+        _await_launches(old, refusal)
+        devices = [each for library in old for each in library.devices]
         if self._lent or any(library.is_captured for library in old):
             gc.collect()
-        for device in devices:
-            wait_sparing_captures(device)  # which also lets go of graphs that have been destroyed
+        for each in devices:
+            wait_sparing_captures(each)  # which also lets go of graphs that have been destroyed
         if any(library.is_captured for library in old):
             raise ArgumentError(f"{refusal}, and a captured graph uses them. {_REMEDY} Or destroy that graph.")
-        for name in self._lent.values():
+        for name in list(self._lent.values()):
             raise ArgumentError(
                 f"{refusal}, and an Array from module.symbol still points to {name}. "
                 "Look the template up first, or drop that Array and its views."
             )
-        for device in devices:
-            self._carry(self.library(device), larger._library_in_use(device), device, refusal)
+        for each in devices:
+            self._carry(self.library(each), larger._library_in_use(each), each, refusal)
 
     def _carry(self, source: Library, target: Library, on: Device, refusal: str) -> None:
         names = [name for name, variable in self.build.variables.items() if variable.used or name in self._ever_lent]
@@ -88,8 +153,18 @@ class GrowingCode(Code):
         return GrowingCode, (self.build, self.name)
 
 
-def _points_into(contents: bytearray, variables: Iterable[tuple[int, bytearray]]) -> bool:
-    import numpy as np
+def _await_launches(libraries: list[Library], refusal: str) -> None:
+    # Other threads are gone for good in a forked child, and once Python shuts down.
+    is_alone = len(sys._current_frames()) == 1 or sys.is_finalizing()
+    deadline = time.monotonic() + (0 if is_alone else _PATIENCE_SECONDS)
+    while any(library.is_being_launched for library in libraries):
+        if any(library.is_being_launched_here for library in libraries):
+            raise ArgumentError(f"{refusal}, and this signal handler or finalizer has interrupted a launch. {_REMEDY}")
+        if time.monotonic() >= deadline:
+            raise ArgumentError(f"{refusal}, and a launch that uses them has not returned. {_REMEDY}")
+        time.sleep(1e-4)
 
+
+def _points_into(contents: bytearray, variables: Iterable[tuple[int, bytearray]]) -> bool:
     words = np.frombuffer(contents, "uint64", len(contents) // 8)
     return any(((words >= start) & (words < start + len(each))).any() for start, each in variables)

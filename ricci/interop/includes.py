@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 
+from ricci.errors import CompileError
 from ricci.ptx.text import decode
 
 _GAP = r"(?:[^\S\n]|/\*(?:[^*]|\*(?!/))*\*/)*"
@@ -21,6 +22,7 @@ _INCLUDE = re.compile(
 )
 _CONTINUATION = re.compile(r"\\[ \t]*\n")
 _CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
+_UNSPELLABLE = re.compile('["\r\n\udc80-\udcff]')  # in an #include
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
@@ -67,9 +69,23 @@ class Scan:
 
     def transcoded(self) -> dict[str, str]:
         """In-memory stand-ins for headers in UTF-16 or with a byte order mark, which NVRTC cannot read."""
+        # A header that is given another name no longer finds those beside it, so they are renamed too.
+        renames = any(map(_UNSPELLABLE.search, self._marked))
         headers = {}
-        for name, (path, *others) in self.meanings.items():
-            if path in self._marked and not others:
+        for name, paths in self.meanings.items():
+            path, *others = paths
+            is_renamed = renames and any(map(_UNSPELLABLE.search, paths))
+            if is_renamed and others:
+                raise CompileError(
+                    f"{min(self._marked)!r} is not plain UTF-8, and with such a path NVRTC cannot be told which of "
+                    f"several files {name!r} means. Save the headers as UTF-8 without a byte order mark."
+                )
+            if is_renamed:
+                alias = f"ricci-{hashlib.sha256(os.fsencode(path)).hexdigest()}.h"
+                literal = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
+                headers[name] = f'#include "{alias}"\n'
+                headers[alias] = f'#line 1 "{literal}"\n{self.texts[path]}'
+            elif path in self._marked and not others:
                 headers[name] = f'#include "{path}"\n'
                 headers[path] = self.texts[path]
         return headers

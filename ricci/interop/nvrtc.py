@@ -1,4 +1,4 @@
-"""Finds NVRTC and the toolkit's headers, and calls NVRTC through ctypes."""
+"""Finds NVRTC and the toolkit's headers, and explains what NVRTC says."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ricci.errors import CompileError
+from ricci.interop import nvrtc_process
 from ricci.ptx.isa import Version, dotted
 
 _INVALID_OPTION, _COMPILATION_FAILED = 5, 6
 _QUOTED_LINES = 60
+_FILE_DIRECTIVE = re.compile(rb'^(\s*\.file\s+\d+\s+")((?:[^"\\\n]|\\.)*)', re.MULTILINE)
 
 
 class Output(NamedTuple):
@@ -32,7 +35,7 @@ class Nvrtc:
     """One copy of the compiler, with the headers that go with it."""
 
     def __init__(self, path: str, header_directories: Sequence[str]) -> None:
-        self._library = ctypes.CDLL(path)
+        self._path, self._library = path, ctypes.CDLL(path)
         self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
         major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
@@ -54,23 +57,33 @@ class Nvrtc:
         self, source: str, name: str, options: Sequence[str], headers: Mapping[str, str], expressions: Sequence[str]
     ) -> Output:
         """Compiles `source`. `headers` are in memory, and `expressions` name what to instantiate."""
-        program = ctypes.c_void_p()
-        contents = _strings(map(_encode, headers.values())), _strings(map(os.fsencode, headers))
-        self._call(
-            "nvrtcCreateProgram", ctypes.byref(program), _encode(source), os.fsencode(name), len(headers), *contents
+        subject = f"{expressions[-1]} in {name}" if expressions else name
+        # To use the driver's cache, the worker would first start CUDA.
+        options = [*options, "--no-cache"] if self.version >= (12, 9) else options
+        request = (
+            self._path,
+            _encode(source),
+            os.fsencode(name),
+            list(map(os.fsencode, options)),
+            {os.fsencode(header): _encode(text) for header, text in headers.items()},
+            list(map(_encode, expressions)),
         )
         try:
-            for expression in expressions:
-                self._call("nvrtcAddNameExpression", program, _encode(expression))
-            status = self._library.nvrtcCompileProgram(program, len(options), _strings(map(os.fsencode, options)))
-            if status:
-                log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode("utf-8", "replace").strip()
-                subject = f"{expressions[-1]} in {name}" if expressions else name
-                raise CompileError(f"{self._verdict(status, subject, log)}\n{_excerpt(log)}", log)
-            lowered = {expression: self._lowered(program, expression) for expression in expressions}
-            return Output(self._fetch(program, "PTX").rstrip(b"\0"), self._fetch(program, "CUBIN"), lowered)
-        finally:
-            self._library.nvrtcDestroyProgram(ctypes.byref(program))
+            status, raw_log, ptx, cubin, symbols = nvrtc_process.run(*request)
+        except nvrtc_process.Crashed as crash:
+            status, printed = crash.args
+            raise CompileError(
+                f"{self} crashed or was killed on {subject} (exit status {status}). "
+                f"Simplify the code, or try another release of NVRTC.\n{_excerpt(printed)}"
+            ) from None
+        if status:
+            log = raw_log.decode("utf-8", "replace").strip()
+            raise CompileError(f"{self._verdict(status, subject, log)}\n{_excerpt(log)}", log)
+        # NVRTC writes a quote in a path as \", which ptxas and the driver cannot read.
+        ptx = _FILE_DIRECTIVE.sub(lambda match: match[1] + match[2].replace(b'\\"', b"\\042"), ptx)
+        return Output(
+            ptx, cubin, dict(zip(expressions, (each.decode("ascii", "replace") for each in symbols), strict=True))
+        )
 
     def _verdict(self, status: int, subject: str, log: str) -> str:
         if status == _INVALID_OPTION:
@@ -80,24 +93,14 @@ class Nvrtc:
         remedy = ""
         if "cannot open source file" in log or "could not open source file" in log:
             remedy = " Pass the missing header's directory in include=[...], or remove it if only host code needs it."
-            if not self.header_directories:
+            if re.search(r'open source file "curand', log):
+                wheel = "nvidia-curand-cu12" if self.version[0] == 12 else "nvidia-curand"
+                remedy = f" cuRAND's headers are not installed. Run `pip install {wheel}`."
+            elif not self.header_directories:
                 remedy += f" For CUDA's own headers, run {install_command('nvrtc')}."
         elif "host functions are not allowed" in log:
             remedy = " NVRTC takes device code only: put host code inside #ifndef __CUDACC_RTC__."
         return f"{subject} does not compile with {self}.{remedy}"
-
-    def _fetch(self, program: ctypes.c_void_p, what: str) -> bytes:
-        size = ctypes.c_size_t()
-        self._call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        if size.value:
-            self._call(f"nvrtcGet{what}", program, buffer)
-        return buffer.raw
-
-    def _lowered(self, program: ctypes.c_void_p, expression: str) -> str:
-        symbol = ctypes.c_char_p()
-        self._call("nvrtcGetLoweredName", program, _encode(expression), ctypes.byref(symbol))
-        return (symbol.value or b"").decode("ascii", "replace")
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, function)(*arguments):
@@ -111,15 +114,22 @@ class Nvrtc:
 def load() -> Nvrtc:
     """The NVRTC of NVIDIA's wheels, of conda or of a CUDA toolkit."""
     remedy = f"Run {install_command('nvrtc')}. With a CUDA 12 driver, use the extra nvrtc-cu12."
-    try:
-        pathfinder = importlib.import_module("cuda.pathfinder")
-    except ImportError:
-        raise CompileError(f"ricci.compile needs cuda-pathfinder to find NVRTC, and it is missing. {remedy}") from None
-    try:
-        path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
-        return Nvrtc(path, _header_directories(pathfinder, path))
-    except (OSError, RuntimeError) as error:
-        raise CompileError(f"ricci.compile needs NVRTC, which cannot be loaded. {remedy}") from error
+    with nvrtc_process.no_fork:
+        try:
+            pathfinder = importlib.import_module("cuda.pathfinder")
+        except ImportError:
+            if sys.is_finalizing():
+                raise CompileError(
+                    "NVRTC cannot be loaded while Python shuts down. Call ricci.compile once earlier, or use atexit."
+                ) from None
+            raise CompileError(
+                f"ricci.compile needs cuda-pathfinder to find NVRTC, and it is missing. {remedy}"
+            ) from None
+        try:
+            path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+            return Nvrtc(path, _header_directories(pathfinder, path))
+        except (OSError, RuntimeError) as error:
+            raise CompileError(f"ricci.compile needs NVRTC, which cannot be loaded. {remedy}") from error
 
 
 def _header_directories(pathfinder: Any, library: str) -> list[str]:
@@ -133,7 +143,8 @@ def _header_directories(pathfinder: Any, library: str) -> list[str]:
     cccl = cccl or _ask(pathfinder, "cccl")
     # mma.h needs crt/. CUDA 12's wheels keep it with the compiler, and PyTorch's wheels leave it to the toolkit.
     crt = _first_with("crt", runtime, f"{root}/../cuda_nvcc/include", *([cccl, f"{cccl}/.."] if cccl else []))
-    return list(dict.fromkeys(filter(None, (runtime, cccl, crt))))
+    curand = _first_with("curand_kernel.h", runtime, f"{root}/../curand/include") or _ask(pathfinder, "curand")
+    return list(dict.fromkeys(filter(None, (runtime, cccl, crt, curand))))
 
 
 def _first_with(name: str, *directories: str) -> str | None:
@@ -164,8 +175,3 @@ def _stamp(path: str) -> tuple[str, int, int]:
 
 def _encode(text: str) -> bytes:
     return text.encode("utf-8", "replace")
-
-
-def _strings(items: Iterable[bytes]) -> ctypes.Array[ctypes.c_char_p]:
-    listed = list(items)
-    return (ctypes.c_char_p * len(listed))(*listed)

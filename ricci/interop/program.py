@@ -6,17 +6,21 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ricci._core.device.device import Device
+from ricci._version import __version__
 from ricci.errors import ArgumentError, CompileError
-from ricci.interop import cache, includes, nvrtc, standard_headers, variables
+from ricci.interop import cache, dwarf, includes, nvrtc, source_types, standard_headers, variables
 from ricci.interop.request import TEXT_NAME, Request
 from ricci.ptx import binary, isa, parser, text
-from ricci.ptx.image import Image
+from ricci.ptx.image import Entry, Image
+from ricci.runtime.cpp_types import CppType
 
 _DEBUG_OPTIONS = frozenset({"-G", "--device-debug", "-lineinfo", "--generate-line-info"})
+# Options that would keep the types out of the debug information. Some take their value as the next option.
+_OPTIMIZATION = re.compile(r"--?(?:dopt|Ofast-compile|Ofc|lineinfo|generate-line-info|G|device-debug)(=.*| .*)?")
 _KERNEL = re.compile(r"\b__global__\b[^;{}]*?\b(?!__)(\w+)\s*\(")
 
 
@@ -40,42 +44,75 @@ class Program:
         # Only for suggestions, so a name that this misses does no harm.
         self.kernel_names = list(dict.fromkeys(name for each in texts for name in _KERNEL.findall(each)))
 
-    def build(self, expressions: Sequence[str] = ()) -> Build:
-        """The code with these C++ names instantiated."""
-        output = self._output(nvrtc.load(), list(expressions))
+    def build(self, expressions: Sequence[str] = (), known: Mapping[str, Entry] | None = None) -> Build:
+        """The code with these C++ names instantiated. `known` has the entries of earlier builds."""
+        compiler = nvrtc.load()
+        options = self._options(compiler, self.needs_cubin, self.request.options)
+        output = _unpack(self._compile(compiler, options, list(expressions), _pack))
         if not output.ptx:
             raise CompileError(f"NVRTC made no PTX for {self.request.name}. Remove options such as -dlto.")
         ptx = output.ptx.decode("utf-8", "replace")
         image = parser.parse(ptx)
-        if self.needs_cubin:
-            # A cubin records only the parameters' sizes.
-            image = dataclasses.replace(binary.read_cubin(output.cubin), entries=image.entries)
-        return Build(image, output.lowered, variables.declared_in(ptx))
+        entries = self._typed(compiler, image.entries or {}, list(expressions), known or {})
+        if self.needs_cubin:  # which records only the parameters' sizes
+            image = binary.read_cubin(output.cubin)
+        return Build(dataclasses.replace(image, entries=entries), output.lowered, variables.declared_in(ptx))
 
-    def _output(self, compiler: nvrtc.Nvrtc, expressions: list[str]) -> nvrtc.Output:
+    def _typed(
+        self, compiler: nvrtc.Nvrtc, entries: dict[str, Entry], expressions: list[str], known: Mapping[str, Entry]
+    ) -> dict[str, Entry]:
+        """The entries, with the types that their names do not tell."""
+        entries = {symbol: known.get(symbol, entry) for symbol, entry in entries.items()}
+        wanted = [symbol for symbol, entry in entries.items() if symbol not in known and source_types.are_needed(entry)]
+        if not wanted:
+            return entries
+
+        def extract(output: nvrtc.Output) -> bytes:
+            return json.dumps(source_types.read(output.ptx.decode("utf-8", "replace"), entries)).encode()
+
+        options = self._options(compiler, False, _for_debugging(self.request.options))
+        failure = f"The debug information of {compiler} does not have them."
+        try:
+            learnt = json.loads(self._compile(compiler, options, expressions, extract, "types"))
+        except CompileError as error:
+            learnt, failure = {}, f"Ricci learns them by compiling with -G, and then {error}"
+        except dwarf.Unreadable as error:
+            learnt, failure = {}, f"The debug information of {compiler} cannot be read, as {error}."
+        for symbol in wanted:
+            types = [CppType(*each) for each in learnt.get(symbol, ())]
+            entries[symbol] = source_types.attach(entries[symbol], types, failure)
+        return entries
+
+    def _compile(
+        self,
+        compiler: nvrtc.Nvrtc,
+        options: list[str],
+        expressions: list[str],
+        extract: Callable[[nvrtc.Output], bytes],
+        purpose: str = "code",
+    ) -> bytes:
+        """What `extract` makes of the compiler's output, from the cache if it is there."""
         scan = self._scan(compiler)
         if scan.fingerprint != self._fingerprint:
             raise CompileError(
                 f"The headers of {self.request.name} have changed or moved since it was compiled, so more code "
                 "would not match the module. Call ricci.compile again."
             )
-        source, name = self.request.source, self.request.name
-        options, headers = self._options(compiler), _headers_in_memory(scan, compiler)
+        source, name, headers = self.request.source, self.request.name, _headers_in_memory(scan, compiler)
         if not scan.certain:
-            return compiler.compile(source, name, options, headers, expressions)
-        key = cache.key_of(
-            compiler.identity, source, name, options, sorted(headers.items()), expressions, scan.fingerprint
-        )
+            return extract(compiler.compile(source, name, options, headers, expressions))
+        inputs = source, name, options, sorted(headers.items()), expressions, scan.fingerprint
+        key = cache.key_of(purpose, __version__, compiler.identity, inputs)
         if stored := cache.read(key):
-            return _unpack(stored)
+            return stored
         with cache.turn(key):
             if stored := cache.read(key):
-                return _unpack(stored)
-            output = compiler.compile(source, name, options, headers, expressions)
+                return stored
+            result = extract(compiler.compile(source, name, options, headers, expressions))
             # If a header was saved meanwhile, nobody knows which version NVRTC read.
             if self._scan(compiler).fingerprint == scan.fingerprint:
-                cache.write(key, _pack(output))
-            return output
+                cache.write(key, result)
+            return result
 
     def _scan(self, compiler: nvrtc.Nvrtc) -> includes.Scan:
         request = self.request
@@ -87,16 +124,29 @@ class Program:
             compiler.header_names.union(standard_headers.HEADERS),
         )
 
-    def _options(self, compiler: nvrtc.Nvrtc) -> list[str]:
-        request = self.request
+    def _options(self, compiler: nvrtc.Nvrtc, cubin: bool, own: Sequence[str]) -> list[str]:
+        # NVRTC trims the spaces at the end of an option.
+        directories = [each + os.sep if each != each.rstrip() else each for each in self.request.directories]
         return [
-            f"--gpu-architecture={'sm' if self.needs_cubin else 'compute'}_{self.arch}",
-            *(["--generate-line-info"] if _DEBUG_OPTIONS.isdisjoint(request.options) else []),
+            f"--gpu-architecture={'sm' if cubin else 'compute'}_{self.arch}",
+            *(["--generate-line-info"] if _DEBUG_OPTIONS.isdisjoint(own) else []),
             "--diag-suppress=47",  # CUDA's headers define the prelude's limits again
-            *(f"--include-path={each}" for each in (*request.directories, *compiler.header_directories)),
-            *(f"--pre-include={each}" for each in (standard_headers.PRELUDE_NAME, *request.pre_includes)),
-            *request.options,
+            *(f"--include-path={each}" for each in (*directories, *compiler.header_directories)),
+            *(f"--pre-include={each}" for each in (standard_headers.PRELUDE_NAME, *self.request.pre_includes)),
+            *own,
         ]
+
+
+def _for_debugging(options: Sequence[str]) -> list[str]:
+    """Options under which the same source is compiled with full debug information."""
+    kept, remaining = [], iter(options)
+    for option in remaining:
+        if not (match := _OPTIMIZATION.fullmatch(option)):
+            kept.append(option)
+        elif not match[1] and option not in _DEBUG_OPTIONS:
+            next(remaining, None)
+    is_debug = "-G" in options or "--device-debug" in options
+    return [*kept, "-G", *([] if is_debug else [f"-D{standard_headers.HIDE_DEBUGGING}"])]
 
 
 def _supported(arch: str | None, on: Device, compiler: nvrtc.Nvrtc) -> str:

@@ -36,11 +36,13 @@ def read(source: object, options: object, include: object) -> Request:
     others, pre_includes = [], []
     remaining = map(_option, _listed(options, "options", "strings"))
     for option in remaining:
-        if _ARCH_OPTION.match(option):
+        if _ARCH_OPTION.match(option.lstrip()):
             raise ArgumentError(f"options has {option!r}, but Ricci sets the target. Pass it as arch='sm_90'.")
-        if not (match := _PATH_OPTION.fullmatch(option)):
-            others.append(option)
-        elif not (path := match[2] or next(remaining, "")):
+        if not (match := _PATH_OPTION.fullmatch(option.lstrip())):
+            if not option.isprintable():
+                raise _bad_option(option)
+            others.append(option.strip())
+        elif not (path := _trimmed(match[2] or next(remaining, ""))):
             raise ArgumentError(f"The option {option!r} needs a path. Add one.")
         elif match[1]:
             directories.append(_directory(path, f"The option {match[1]}"))
@@ -97,11 +99,19 @@ def _listed(value: object, argument: str, what: str) -> list[Any]:
 
 
 def _option(option: object) -> str:
-    if not isinstance(option, str) or not option.strip() or not option.isprintable():
-        raise ArgumentError(
-            f"Each option is a string such as '-DN=4', in one line and without NUL; got {describe(option)}."
-        )
-    return option.strip()
+    if not isinstance(option, str) or not option.strip() or "\0" in option:
+        raise _bad_option(option)
+    return option
+
+
+def _bad_option(option: object) -> ArgumentError:
+    return ArgumentError(
+        f"Each option is a string such as '-DN=4', in one line and without NUL; got {describe(option)}."
+    )
+
+
+def _trimmed(path: str) -> str:
+    return path if os.path.exists(path) else path.strip()
 
 
 def _directory(path: object, origin: str) -> str:

@@ -111,20 +111,88 @@ _STDDEF = (
     + "namespace std { typedef decltype(nullptr) nullptr_t; }\n"
 )
 
+# Code written on Linux gets these names from stdlib.h.
+_SHORT_NAMES = "typedef unsigned short ushort;\ntypedef unsigned int uint;\n"
+_STDLIB = (
+    _in_std("size_t malloc free abs labs llabs")
+    + _defines({"EXIT_SUCCESS": 0, "EXIT_FAILURE": 1, "RAND_MAX": 2147483647})
+    + _SHORT_NAMES
+)
+
+_PRINT_FORMATS = _defines(
+    {
+        f"PRI{letter}{width}": f'"{"ll" if width in (64, "PTR", "MAX") else ""}{letter}"'
+        for letter in "diouxX"
+        for width in (8, 16, 32, 64, "PTR", "MAX")
+    }
+)
+
+_CHARACTER_FUNCTIONS = {
+    "isdigit": "c >= '0' && c <= '9'",
+    "islower": "c >= 'a' && c <= 'z'",
+    "isupper": "c >= 'A' && c <= 'Z'",
+    "isalpha": "islower(c) || isupper(c)",
+    "isalnum": "isalpha(c) || isdigit(c)",
+    "isxdigit": "isdigit(c) || (c >= 'a' && c <= 'f') || (c >= 'A' && c <= 'F')",
+    "isblank": "c == ' ' || c == 9",
+    "isspace": "c == ' ' || (c >= 9 && c <= 13)",
+    "iscntrl": "(c >= 0 && c < ' ') || c == 127",
+    "isprint": "c >= ' ' && c < 127",
+    "isgraph": "c > ' ' && c < 127",
+    "ispunct": "isgraph(c) && !isalnum(c)",
+    "tolower": "isupper(c) ? c + 32 : c",
+    "toupper": "islower(c) ? c - 32 : c",
+}
+_CTYPE = (
+    "#ifndef RICCI_CTYPE_H\n#define RICCI_CTYPE_H\n"
+    + "".join(
+        f"__device__ inline int {name}(int c) {{ return {body}; }}\n" for name, body in _CHARACTER_FUNCTIONS.items()
+    )
+    + _in_std(" ".join(_CHARACTER_FUNCTIONS))
+    + "#endif\n"
+)
+
 _C_LIBRARY = {
     "assert": "",
+    "ctype": _CTYPE,
+    "errno": _defines({"EINVAL": 22, "EDOM": 33, "ERANGE": 34}),
+    "fenv": "",
     "float": _FLOAT,
-    "inttypes": _stdint(),
+    "inttypes": _stdint() + _PRINT_FORMATS,
+    "iso646": "",
     "limits": "",
     "math": _MATH,
+    "stdalign": "",
+    "stdarg": _in_std("va_list"),
     "stdbool": "",
     "stddef": _STDDEF,
     "stdint": _stdint(),
-    "stdio": _in_std("size_t printf"),
-    "stdlib": _in_std("size_t malloc free abs labs llabs"),
+    "stdio": _in_std("size_t printf") + _defines({"EOF": "(-1)"}),
+    "stdlib": _STDLIB,
     "string": _in_std("size_t memcpy memset"),
     "time": _in_std("clock_t clock"),
+    "wchar": _in_std("size_t"),
+    # The rest declare only host functions.
+    **dict.fromkeys(("locale", "setjmp", "signal", "wctype"), ""),
 }
+_POSIX = {
+    "sys/types.h": _SHORT_NAMES + "typedef unsigned long ulong;\ntypedef long ssize_t, off_t;\n",
+    "unistd.h": "typedef long ssize_t, off_t;\n",
+    **dict.fromkeys(("fcntl.h", "malloc.h", "memory.h", "strings.h", "sys/stat.h", "sys/time.h"), ""),
+}
+
+_ALGORITHM = """
+#ifndef RICCI_ALGORITHM
+#define RICCI_ALGORITHM
+namespace std {
+template <class T> __device__ constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
+template <class T> __device__ constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+template <class T> __device__ constexpr const T& clamp(const T& x, const T& low, const T& high) {
+    return x < low ? low : high < x ? high : x;
+}
+}
+#endif
+"""
 
 # The real cuda.h declares host functions, which NVRTC refuses. Kernels want only these from it.
 _CUDA = """
@@ -141,7 +209,13 @@ typedef struct alignas(CUDA_VERSION < 13000 ? 64 : 128) CUtensorMap_st { uint64_
 # NVRTC derives private symbols' names from the first public definition, or else from the process id,
 # so the empty function keeps them the same in every compilation.
 PRELUDE_NAME = "ricci_prelude.h"
-_PRELUDE = _LIMITS + _MATH_CONSTANTS + "__device__ void ricci_first_definition() {}\n"
+HIDE_DEBUGGING = "RICCI_HIDE_DEBUGGING"  # defined where only Ricci asked for -G, so that the same code is compiled
+_PRELUDE = (
+    _LIMITS
+    + _MATH_CONSTANTS
+    + f"#ifdef {HIDE_DEBUGGING}\n#undef __CUDACC_DEBUG__\n#endif\n"
+    + "__device__ void ricci_first_definition() {}\n"
+)
 
 HEADERS: dict[str, str] = {
     PRELUDE_NAME: _PRELUDE,
@@ -149,8 +223,12 @@ HEADERS: dict[str, str] = {
     **{spelling: text for name, text in _C_LIBRARY.items() for spelling in (f"{name}.h", f"c{name}")},
     **{
         name: f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
-        for name in ("limits", "type_traits", "utility")
+        for name in ("array", "complex", "limits", "tuple", "type_traits", "utility")
     },
+    **_POSIX,
+    "complex.h": "#include <complex>\n",
+    "algorithm": _ALGORITHM,
+    "cuda_profiler_api.h": "",
     "initializer_list": "",
     "new": "",
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from ricci import dtypes
 from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
-from ricci.interop import triton_descriptors
+from ricci.interop import triton_constants, triton_descriptors
 from ricci.runtime import params
 from ricci.runtime.params import Param
 
@@ -30,9 +29,10 @@ class Specialization:
     """What Triton compiled a function for."""
 
     arguments: tuple[tuple[int, str, Any], ...]  # the position, name and type of each that the caller passes
-    constants: dict[Path, object]  # those that are None, plain numbers or strings
+    constants: dict[Path, object]  # each in its `triton_constants.canonical` form
     divisors: dict[Path, int]
     descriptors: tuple[dict[str, Any], ...]  # empty without TMA
+    fields: tuple[tuple[Path, tuple[str, ...]], ...] = ()  # of the named tuples
 
 
 class Argument(NamedTuple):
@@ -43,15 +43,20 @@ class Argument(NamedTuple):
 
 def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specialization:
     """From Triton's `ASTSource`."""
+    fields: list[tuple[Path, tuple[str, ...]]] = []
 
     def type_at(path: Path, kind: Any) -> Any:
         if path in source.constants:
             return "constexpr"
         if isinstance(kind, tuple):
+            if hasattr(kind, "_fields"):
+                fields.append((path, tuple(kind._fields)))
             return tuple(type_at((*path, index), each) for index, each in enumerate(kind))
         return kind
 
-    constants = {path: _unwrapped(value) for path, value in source.constants.items() if _is_plain(_unwrapped(value))}
+    # A parameter that is declared constexpr is never passed, so its value is not needed.
+    passed = {path: value for path, value in source.constants.items() if not source.fn.params[path[0]].is_constexpr}
+    constants = {path: triton_constants.canonical(value) for path, value in passed.items()}
     arguments = []
     for position, param in enumerate(source.fn.params):
         kind = type_at((position,), source.signature.get(param.name, "constexpr"))
@@ -61,20 +66,11 @@ def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specializ
         if not param.is_constexpr and (kind != "constexpr" or is_specialized):
             arguments.append((position, param.name, kind))
     divisors = {path: value for path, attrs in source.attrs.items() for key, value in attrs if key == "tt.divisibility"}
-    return Specialization(tuple(arguments), constants, divisors, tuple(map(dict, descriptors or ())))
-
-
-def _is_plain(value: object) -> bool:
-    return value is None or type(value) in (bool, int, float, str)
-
-
-def _unwrapped(value: Any) -> Any:
-    """The value inside a `tl.constexpr`."""
-    return getattr(value, "value", value)
+    return Specialization(tuple(arguments), constants, divisors, tuple(map(dict, descriptors or ())), tuple(fields))
 
 
 def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> list[Argument]:
-    descriptors = iter(specialization.descriptors)
+    descriptors, fields = iter(specialization.descriptors), dict(specialization.fields)
 
     def argument(path: Path, name: str, kind: Any, owner: str) -> Argument:
         if isinstance(kind, tuple):
@@ -82,12 +78,12 @@ def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> 
             slots = [slot for item in items for slot in item.slots]
             size = sum(param.size for param, _ in slots)
             shown = Param(f"({', '.join(item.shown.type for item in items)})", size, name)
-            return Argument(shown, slots, _Tuple(f"{owner} ({shown})", items))
+            return Argument(shown, slots, _Tuple(f"{owner} ({shown})", items, fields.get(path)))
         if kind == "constexpr":
-            if path not in specialization.constants:
+            if path not in specialization.constants:  # in a pickle that recorded only numbers and strings
                 return Argument(Param("constexpr", 0, name), [], lambda value: [])
             constant = specialization.constants[path]
-            return Argument(Param(repr(constant), 0, name), [], _Fixed(f"{owner} ({name})", constant))
+            return Argument(Param(repr(constant), 0, name), [], triton_constants.Fixed(f"{owner} ({name})", constant))
         if form := triton_descriptors.FORM.match(kind):
             element, block = _ELEMENTS.get(form[1]), tuple(map(int, form[2].split(",")))
             if element is not None:
@@ -124,39 +120,20 @@ def _single(kind: str, divisor: int) -> Param | None:
     return replace(param, _alignment=divisor) if param and param._kind == "integer" else param
 
 
-class _Fixed:
-    """An argument that was compiled in, and so has no parameter."""
-
-    def __init__(self, label: str, constant: object) -> None:
-        self.label, self.constant = label, constant
-
-    def __call__(self, value: Any) -> list[object]:
-        value = _unwrapped(value)
-        # Arrays have __index__ too, and reading one from a GPU would wait for it.
-        is_integer = hasattr(value, "__index__") and not hasattr(value, "__len__")
-        plain = operator.index(value) if is_integer else value
-        if (
-            not _is_plain(plain)
-            or plain != self.constant
-            or isinstance(plain, float) != isinstance(self.constant, float)
-        ):
-            remedy = ", or list the argument in do_not_specialize" * (self.constant == 1)
-            raise ArgumentError(
-                f"{self.label}: the kernel was specialized for the value {self.constant!r}, but got "
-                f"{describe(plain)}. Compile it for this value{remedy}."
-            )
-        return []
-
-
 class _Tuple:
-    def __init__(self, label: str, items: list[Argument]) -> None:
-        self.label, self.expanders = label, [item.expander for item in items]
+    def __init__(self, label: str, items: list[Argument], fields: tuple[str, ...] | None) -> None:
+        self.label, self.expanders, self.fields = label, [item.expander for item in items], fields
 
     def __call__(self, value: Any) -> list[object]:
         if not isinstance(value, tuple) or len(value) != len(self.expanders):
             given = f"one of {len(value)}" if isinstance(value, tuple) else describe(value)
             raise ArgumentError(
                 f"{self.label}: expected a tuple of {counted(len(self.expanders), 'item')}, got {given}. "
+                "Pass it as it was compiled."
+            )
+        if self.fields and (given_fields := getattr(value, "_fields", self.fields)) != self.fields:
+            raise ArgumentError(
+                f"{self.label}: the kernel was compiled for the fields {self.fields}, but got {given_fields}. "
                 "Pass it as it was compiled."
             )
         values: list[object] = []

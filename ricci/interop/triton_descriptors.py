@@ -50,6 +50,14 @@ class Descriptor:
             raise refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
         shape, strides = self._read(value) if is_descriptor else (list(found.shape), self._strides_of(found))
         self._check(shape, strides)
+        if is_descriptor and not _lies_inside(
+            shape, [stride * self.element.size for stride in strides], found, self.element.size
+        ):
+            layout = f" and the byte strides {list(found.strides)}" if found.strides and not found.contiguous else ""
+            raise self._error(
+                f"the shape {shape} with the strides {strides} reaches outside the descriptor's base, which has the "
+                f"shape {list(found.shape)}{layout}. Make the descriptor smaller, or make it of the whole tensor."
+            )
         nan_fill = is_descriptor and getattr(value, "padding", None) == "nan"
         rounds = is_descriptor and bool(getattr(value, "round_f32_to_tf32", False))
         if not self.tma:
@@ -106,3 +114,30 @@ class Descriptor:
 
     def _error(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{self.label}: {problem}")
+
+
+def _lies_inside(shape: list[int], strides: list[int], base: Found, itemsize: int) -> bool:
+    """Whether every element that these byte strides reach is one of `base`, and not in a gap between its rows."""
+    low, high = base.span
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    first = sum(reach for reach in reaches if reach < 0)
+    if first < low or sum(reach for reach in reaches if reach > 0) + itemsize > high:
+        return False
+    if base.contiguous or base.strides is None:
+        return True
+    # The base's axes from the innermost, each joined to the one before if that leaves no gap.
+    axes = [(itemsize, 1)]
+    for stride, extent in sorted(zip(map(abs, base.strides), base.shape, strict=True)):
+        step, count = axes[-1]
+        if stride % step == 0 and stride <= step * count:
+            axes[-1] = step, count + (extent - 1) * (stride // step)
+        elif extent > 1:
+            axes.append((stride, extent))
+    # Each step of the descriptor is some steps along those axes, and all of them together must stay in range.
+    offsets = [first - low, *map(abs, strides)]
+    repeats = [1, *(extent - 1 for extent in shape)]
+    for step, count in reversed(axes):
+        if sum(offset // step * times for offset, times in zip(offsets, repeats, strict=True)) >= count:
+            return False
+        offsets = [offset % step for offset in offsets]
+    return True

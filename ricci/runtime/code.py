@@ -53,17 +53,13 @@ class Code:
             self._analysis = Analysis(self.image)
         return self._analysis
 
-    @analysis.setter
-    def analysis(self, analysis: Analysis) -> None:
-        self._analysis = analysis
-
     def library(self, on: Device) -> Library:
         # Loading twice would give the module two copies of its variables.
         with self._lock:
             self.require_open()
             if error := self._misfit(on):
                 raise error
-            if on._driver not in self._libraries:
+            while on._driver not in self._libraries:
                 # A signal handler may have loaded it meanwhile, and used that copy's variables.
                 self._libraries.setdefault(on._driver, self._load(on._driver))
             return self._libraries[on._driver]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ricci._core.device.device import Device, device
-from ricci._core.launch import executable
 from ricci._core.launch.convention import Convention
+from ricci._core.launch.executable import Loan
 from ricci._core.launch.launcher import KernelBase
 from ricci._core.launch.library import Function
 from ricci._core.launch.packing import Layout
@@ -47,6 +46,7 @@ class Kernel(KernelBase):
     _source: Code | Function
     _entry: Entry
     _signature: str | None
+    _loan: Loan  # of a borrowed function
 
     __iter__ = None  # indexing makes launchers, which Python would otherwise loop over for ever
 
@@ -99,8 +99,7 @@ class Kernel(KernelBase):
             sizes = [param.size for param in signatures.parse(signature)]
         entry = Entry(borrowed.name or f"function {handle:#x}", tuple(map(Parameter, sizes)))
         kernel = cls._make(borrowed, entry, signature)
-        # Once the kernel is gone, its owner may reuse the handle for other code.
-        weakref.finalize(kernel, executable.forget, borrowed).atexit = False
+        kernel._loan = Loan(borrowed)
         return kernel
 
     @property

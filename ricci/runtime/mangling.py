@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import importlib
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ricci import dtypes
-from ricci.runtime import params
+from ricci.errors import RicciError
+from ricci.runtime import cpp_types
 from ricci.runtime.params import Param
 
 # The demangler refuses longer names, to protect its stack.
@@ -17,46 +20,26 @@ _LONGEST_TEXT = 1 << 16
 _BACK_REFERENCE = re.compile(r"S([0-9A-Z]{1,2})_")
 _REFERENCES_PER_STAGE = 8
 
-_ELEMENTS = {
-    "bool": "bool",
-    "signed char": "i8",
-    "unsigned char": "u8",
-    "short": "i16",
-    "unsigned short": "u16",
-    "int": "i32",
-    "unsigned int": "u32",
-    "long": "i64",
-    "unsigned long": "u64",
-    "long long": "i64",
-    "unsigned long long": "u64",
-    "float": "f32",
-    "double": "f64",
-    "__half": "f16",
-    "c10::Half": "f16",
-    "__nv_bfloat16": "bf16",
-    "c10::BFloat16": "bf16",
-    "__nv_fp8_e4m3": "f8e4m3",
-    "__nv_fp8_e5m2": "f8e5m2",
-    "__nv_fp8_e8m0": "f8e8m0",
-}
-_VECTOR = re.compile(r"u?(char|short|int|long|longlong|float|double)([1-4])|(__half|__nv_bfloat16)(2)")
-_LANE_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "longlong": 8, "double": 8}
-_QUALIFIERS = re.compile(r"\b(?:const|volatile|restrict|__restrict)\b")
-
 
 class Demangled(NamedTuple):
     name: str  # such as "ns::norm<float, 256>"
     parameters: list[str]
 
 
+def _cpp_runtime() -> ctypes.CDLL | None:
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libstdc++.so.6")
+    # NumPy links to a C++ runtime, whatever its name and folder, and a library's handle finds what it links to.
+    with contextlib.suppress(ImportError, OSError):
+        library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+        return library if hasattr(library, "__cxa_demangle") else None
+    return None
+
+
 @functools.cache
 def _demangler() -> Callable[[bytes], str | None] | None:
-    """The C++ runtime's own demangler, which NumPy needs installed too."""
-    import ctypes
-
-    try:
-        runtime = ctypes.CDLL("libstdc++.so.6")
-    except OSError:
+    """The C++ runtime's own demangler."""
+    if (runtime := _cpp_runtime()) is None:
         return None
     # The process's own `free`, which is not the C library's where an allocator such as tcmalloc is preloaded.
     demangle, free = runtime["__cxa_demangle"], ctypes.CDLL(None).free
@@ -71,6 +54,19 @@ def _demangler() -> Callable[[bytes], str | None] | None:
         return text
 
     return call
+
+
+def can_demangle() -> bool:
+    return _demangler() is not None
+
+
+def require_demangler(symbol: str) -> None:
+    """For callers that check arguments by the name, and so cannot do without it."""
+    if symbol.startswith("_Z") and not can_demangle():
+        raise RicciError(
+            f"Ricci reads the types in the C++ name {symbol[:80]} with libstdc++.so.6, which cannot be loaded. "
+            "Install it (the package libstdc++6 or libstdc++), or add its folder to LD_LIBRARY_PATH."
+        )
 
 
 def _split(text: str, separator: str) -> list[str]:
@@ -124,24 +120,6 @@ def demangle(symbol: str) -> Demangled | None:
 
 def parameter_types(symbol: str) -> list[Param | None] | None:
     """None for a name that is not mangled; a None entry for a type that says nothing, such as a struct."""
+    require_demangler(symbol)
     demangled = demangle(symbol)
-    return None if demangled is None else [_param(each) for each in demangled.parameters]
-
-
-def _param(spelling: str) -> Param | None:
-    bare = " ".join(_QUALIFIERS.sub("", spelling).split())
-    if not bare.endswith(("*", "&")):
-        if bare == "CUtensorMap_st":
-            return params.tensor_map()
-        return params.scalar(dtypes.BY_SHORT[_ELEMENTS[bare]]) if bare in _ELEMENTS else None
-    pointee = bare[:-1].strip()
-    qualified = spelling[: spelling.rindex(bare[-1])]
-    const = qualified.removesuffix(" volatile").endswith(" const")
-    if pointee in _ELEMENTS:
-        return params.pointer(dtypes.BY_SHORT[_ELEMENTS[pointee]], const)
-    # Kernels move all kinds of data as float4 and the like, so those promise only an alignment.
-    alignment = 8 if pointee.endswith("*") else 1
-    if vector := _VECTOR.fullmatch(pointee):
-        lanes = int(vector[2] or vector[4])
-        alignment = min(_LANE_BYTES.get(vector[1], 2) * (1 if lanes == 3 else lanes), 16)
-    return params.pointer(None, const, alignment)
+    return demangled and [cpp_types.to_param(cpp_types.CppType(each)) for each in demangled.parameters]

@@ -15,6 +15,7 @@ from ricci.ptx.image import Entry
 from ricci.runtime import cutile, mangling
 from ricci.runtime.code import Code
 from ricci.runtime.kernel import Kernel
+from ricci.runtime.kernel_names import KernelNames
 from ricci.runtime.memory import Array
 
 
@@ -33,7 +34,9 @@ class Module:
         if not isinstance(code, Code):
             raise ArgumentError("A Module cannot be made directly. Use ricci.load(source).")
         self._code = code
-        self._undeclared: dict[str, Kernel] = {}
+        self._by_name: dict[str, Kernel] = {}  # as spelled by the user; replaced whenever a kernel is added
+        self._by_symbol: dict[str, Kernel] = {}
+        self._index: KernelNames | None = None
 
     @property
     def kernels(self) -> list[str]:
@@ -52,9 +55,13 @@ class Module:
         return Kernel._make(*self._find(name), signature)
 
     def __getitem__(self, name: str) -> Kernel:
-        kernel = self._undeclared.get(name) if isinstance(name, str) else None
+        by_name = self._by_name
+        kernel = by_name.get(name) if isinstance(name, str) else None
         if kernel is None:
-            kernel = self._undeclared[name] = self.kernel(name)
+            self._code.require_open()
+            code, entry = self._find(name)
+            kernel = self._by_symbol.get(entry.name) or Kernel._make(code, entry, None)
+            kernel = by_name[name] = self._by_symbol.setdefault(entry.name, kernel)
         return kernel
 
     def symbol(self, name: str, dtype: Any) -> Array:
@@ -77,7 +84,7 @@ class Module:
 
     def close(self) -> None:
         """Unloads the code once queued work is done with it. Its kernels can no longer be launched."""
-        self._undeclared.clear()
+        self._by_name, self._by_symbol = {}, {}
         self._code.close()
 
     def _entries(self) -> dict[str, Entry]:
@@ -89,16 +96,27 @@ class Module:
     def _variable(self, on: Device, name: str) -> Allocation | None:
         return self._code.variable(on, name)
 
+    def _names(self) -> KernelNames:
+        if self._index is None:
+            self._index = KernelNames(self._entries())
+        return self._index
+
+    def _matching(self, name: str) -> list[str]:
+        if name in self._entries():
+            return [name]
+        names = self._names()
+        if not (matches := names.matching(name)) and not mangling.can_demangle():
+            for symbol in names.readable:
+                mangling.require_demangler(symbol)
+        return matches
+
     def _entry(self, name: object) -> Entry:
-        entries = self._entries()
         if not isinstance(name, str):
             raise ArgumentError(f"A kernel is named by a string; got {describe(name)}.")
-        if name in entries:
-            return entries[name]
-        readable = {symbol: cutile.function_name(symbol) or mangling.readable(symbol) for symbol in entries}
-        matches = [symbol for symbol, full in readable.items() if name.replace(" ", "") in _spellings(full)]
+        matches = self._matching(name)
         if len(matches) == 1:
-            return entries[matches[0]]
+            return self._entries()[matches[0]]
+        readable = dict(self._names().readable)
         if matches:
             choices = ", ".join(f"{symbol} ({readable[symbol]})" for symbol in matches[:8])
             raise NameNotFound(f"{name!r} names {len(matches)} kernels in {self._code.name}. Pick one: {choices}.")
@@ -109,14 +127,10 @@ class Module:
         )
 
     def __contains__(self, name: object) -> bool:
-        try:
-            self._entry(name)
-        except ArgumentError:
-            return False
-        return True
+        return isinstance(name, str) and len(self._matching(name)) == 1
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries())
+        return iter(self.kernels)
 
     def __enter__(self) -> Module:
         return self
@@ -136,10 +150,3 @@ class Module:
     def __repr__(self) -> str:
         state = "closed" if self._code.closed else counted(len(self._entries()), "kernel")
         return f"<ricci.Module {self._code.name}: {state}>"
-
-
-def _spellings(full: str) -> set[str]:
-    """`ns::norm<float, 256>` with and without its namespace and its template arguments."""
-    qualified, bracket, arguments = full.replace(" ", "").partition("<")
-    names = {qualified, qualified.rpartition("::")[2]}
-    return names | {name + bracket + arguments for name in names}

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ricci import dtypes
 from ricci.ptx.image import Parameter
 
-Kind = Literal["integer", "word", "pointer", "float", "sized", "bytes"]
+Kind = Literal["integer", "word", "pointer", "float", "sized", "bytes", "vector", "complex"]
 
 TENSOR_MAP_BYTES = 128
 MAX_PARAMETER_BYTES = 32764
+_TENSOR_MAP_ALIGNMENT = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,7 +27,7 @@ class Param:
         In bytes.
     name : str or None
     dtype : str or None
-        The NumPy name of the value, or of what it points to, if known.
+        The NumPy name of the value, of its lanes, or of what it points to, if known.
     """
 
     type: str
@@ -39,6 +40,9 @@ class Param:
     _written: bool = False  # declared so, which read-only memory is refused for
     _may_write: bool = True  # False if `const` or the code shows that the kernel only reads through it
     _strided: bool = False  # takes a view without ricci.strided
+    _lane: Param | None = None  # each part of a vector or of a complex number
+    _record_bytes: int = 0  # the size of the struct that it points to, which records and complex arrays must match
+    _moves_in_bulk: bool = False  # so it is enough that either size divides the other
 
     @property
     def _code(self) -> int:
@@ -58,11 +62,32 @@ def scalar(element: dtypes.Element) -> Param | None:
         span = (0, 1)
     elif element.is_integer:
         span = (0, 2**bits - 1) if element.name[0] == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    elif element.short and element.size > 1:
+    elif element.is_complex:
+        part = scalar(dtypes.BY_SHORT[f"f{bits // 2}"])
+        return Param(element.short, element.size, None, element.name, "complex", _lane=part)
+    elif element.size > 1:
         return Param(element.short, element.size, None, element.name, "float")
     else:
         return None
-    return Param(str(element.short), element.size, None, element.name, "integer", span)
+    return Param(element.short, element.size, None, element.name, "integer", span)
+
+
+def vector(element: dtypes.Element, lanes: int) -> Param | None:
+    """None unless CUDA has such a type."""
+    lane = scalar(element)
+    is_half = lane is not None and lane._kind == "float" and lane.size == 2
+    if lane is None or element.is_complex or element.name == "bool" or lanes not in ((2,) if is_half else (1, 2, 3, 4)):
+        return None
+    return replace(lane, type=f"{element.short}x{lanes}", size=lanes * lane.size, _kind="vector", _lane=lane)
+
+
+def value_alignment(param: Param) -> int:
+    """Where CUDA puts it in a struct. A vector of three is aligned as its lanes are."""
+    if param._kind == "bytes":
+        return _TENSOR_MAP_ALIGNMENT if param.type.endswith("tensormap") else 1
+    if param._lane is not None and param.size == 3 * param._lane.size:
+        return param._lane.size
+    return min(param.size, 16)
 
 
 def pointer(element: dtypes.Element | None, const: bool, alignment: int = 1) -> Param:

@@ -1,4 +1,4 @@
-"""Parses declared signatures, and reconciles them with what the binary and its C++ name say."""
+"""Parses declared signatures, and reconciles them with what the binary, its C++ name and the compiler say."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
 from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry
-from ricci.runtime import mangling, params
+from ricci.runtime import cpp_types, mangling, params
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
 
 _FIELD = re.compile(
@@ -20,9 +20,12 @@ _FIELD = re.compile(
     r"(?P<extents>(?: ?\[ ?\d{1,9} ?\]){0,2}) ?(?P<name>\b[A-Za-z_]\w*)?",
     re.ASCII,
 )
+_COMMON_LANES = {"float": "f32", "double": "f64", "int": "i32", "uint": "u32", "uchar": "u8"}
 _OTHER_SPELLINGS = {
-    **{element.name: element.short for element in dtypes.ELEMENTS if element.short},
+    **{element.name: element.short for element in dtypes.ELEMENTS},
     **{"float": "f32", "double": "f64", "half": "f16", "int": "i32", "unsigned": "u32", "size_t": "u64"},
+    **{f"{name}{lanes}": f"{lane}x{lanes}" for name, lane in _COMMON_LANES.items() for lanes in (2, 3, 4)},
+    **{"half2": "f16x2", "cuComplex": "c64", "cuFloatComplex": "c64", "cuDoubleComplex": "c128"},
 }
 _FP8_ALIASES = {
     spelling: f"f8{layout}"
@@ -30,7 +33,8 @@ _FP8_ALIASES = {
     for spelling in (layout, f"fp8{layout}", f"f8{full}", f"float8_{full}")
 }
 _MOST_CHARACTERS = 1 << 22
-_TYPES = (*dtypes.BY_SHORT, "void", "tensormap", "bytes")
+_TYPES = (*dtypes.IN_SIGNATURES, "void", "tensormap", "bytes")
+_VECTOR = re.compile(r"(\w+)x(\d{1,9})")
 
 
 class Field(NamedTuple):
@@ -87,6 +91,11 @@ def _field(entry: str, position: int) -> Field:
         raise refuse("expected a type and an optional name, such as 'const f32* x', 'i32 n' or 'bytes[24]'.")
     base = _FP8_ALIASES.get(match["type"], match["type"])
     extents = [int(extent) for extent in re.findall(r"\d+", match["extents"])]
+    vector = None
+    if (parts := _VECTOR.fullmatch(base)) and parts[1] in dtypes.IN_SIGNATURES:
+        base = parts[1]
+        if (vector := params.vector(dtypes.IN_SIGNATURES[base], int(parts[2]))) is None:
+            raise refuse("CUDA has no such vector. It has 1 to 4 integers, f32 or f64, and f16x2 and bf16x2.")
     if base not in _TYPES:
         hint = f" Write {_OTHER_SPELLINGS[base]}." if base in _OTHER_SPELLINGS else suggestion(base, _TYPES)
         raise refuse(f"{base[:40]!r} is not a type.{hint or ' The types are ' + ', '.join(_TYPES) + '.'}")
@@ -96,7 +105,13 @@ def _field(entry: str, position: int) -> Field:
     if match["star"]:
         if base in ("bytes", "tensormap"):
             raise refuse(f"a pointer to {base} is written void*.")
-        param = params.pointer(dtypes.BY_SHORT.get(base), bool(match["const"] or match["late_const"]))
+        param = params.pointer(dtypes.IN_SIGNATURES.get(base), bool(match["const"] or match["late_const"]))
+        if vector:
+            param = replace(
+                param, type=param.type.replace(base, vector.type), _alignment=params.value_alignment(vector)
+            )
+    elif vector:
+        param = vector
     elif base == "bytes":
         if not extents:
             raise refuse("bytes needs a size, such as bytes[24].")
@@ -104,7 +119,7 @@ def _field(entry: str, position: int) -> Field:
     elif base == "tensormap":
         param = params.tensor_map()
     else:
-        param = None if base == "void" else params.scalar(dtypes.BY_SHORT[base])
+        param = None if base == "void" else params.scalar(dtypes.IN_SIGNATURES[base])
         if param is None:
             raise refuse(f"{base} can only be pointed to. Write {base}*.")
     if param._kind == "bytes" and (match["const"] or match["late_const"]):
@@ -117,11 +132,11 @@ def _field(entry: str, position: int) -> Field:
 def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
     """The best-known type of each of the entry's parameters."""
     known = [params.recorded(parameter) for parameter in entry.parameters]
-    from_name = mangling.parameter_types(entry.name)
-    if from_name is not None and len(from_name) == len(known):
+    from_cpp = _cpp_params(entry, is_declared=signature is not None)
+    if from_cpp is not None and len(from_cpp) == len(known):
         known = [
             _refine(old, new) if new is not None and _agree(new, old) else old
-            for old, new in zip(known, from_name, strict=True)
+            for old, new in zip(known, from_cpp, strict=True)
         ]
     if signature is None:
         return tuple(known)
@@ -141,6 +156,18 @@ def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
     return tuple(map(_refine, known, declared))
 
 
+def _cpp_params(entry: Entry, is_declared: bool) -> list[Param | None] | None:
+    if isinstance(entry, cpp_types.TypedEntry):
+        if not entry.failure:
+            return list(map(cpp_types.to_param, entry.types))
+        if not is_declared:
+            raise ArgumentError(
+                f"The types of {mangling.readable(entry.name)} are unknown. Declare them with "
+                f"module.kernel(name, signature). {entry.failure}"
+            )
+    return mangling.parameter_types(entry.name)
+
+
 def narrow_writes(known: Sequence[Param], analysis: Analysis, kernel: str, trusts_pointers: bool) -> list[Param]:
     """Marks the parameters that the code shows to be only read.
 
@@ -155,12 +182,14 @@ def narrow_writes(known: Sequence[Param], analysis: Analysis, kernel: str, trust
     if written is None:
         return list(known)
     return [
-        replace(param, _may_write=False) if is_open(param) and position not in written else param
+        replace(param, _written=False, _may_write=False) if is_open(param) and position not in written else param
         for position, param in enumerate(known)
     ]
 
 
 def _refine(old: Param, new: Param) -> Param:
+    if new._kind == "pointer" and new.dtype is None and old._record_bytes:  # `void*` is how a struct's is declared
+        new = replace(new, _record_bytes=old._record_bytes, _moves_in_bulk=old._moves_in_bulk)
     return replace(new, _alignment=max(new._alignment, old._alignment))
 
 
@@ -169,16 +198,25 @@ def _agree(new: Param, old: Param) -> bool:
         return False
     if new._kind == "bytes" or old._kind in ("bytes", "sized"):
         return True
+    if new._lane is not None and old._lane is not None:
+        return _agree(new._lane, old._lane)
+    if old._lane is not None:  # its bits may be passed as one integer
+        return new._kind == "integer"
+    if new._lane is not None:  # PTX carries small vectors in an integer
+        return old._kind == "integer" and old.dtype is None
     if old._kind == "pointer" == new._kind:
-        return not (new.dtype and old.dtype) or new.dtype == old.dtype or _differ_only_in_sign(new.dtype, old.dtype)
+        return not (new.dtype and old.dtype) or _may_stand_for(dtypes.BY_NAME[new.dtype], dtypes.BY_NAME[old.dtype])
     if "float" in (new._kind, old._kind):
         # Compilers record a 16-bit float as the integer that carries it.
         return new.dtype == old.dtype or (new.size == 2 and old.dtype is None)
     return {new._kind, old._kind} != {"pointer", "integer"}
 
 
-def _differ_only_in_sign(first: str, second: str) -> bool:
-    return first.removeprefix("u") == second.removeprefix("u")
+def _may_stand_for(declared: dtypes.Element, actual: dtypes.Element) -> bool:
+    """Whether a pointer to `actual` may be declared as one to `declared`."""
+    if actual.is_integer:  # sources also carry bools and the narrow floats in integers
+        return declared.size == actual.size and (declared.is_integer or declared.size <= 2)
+    return declared == actual or (actual.is_complex and declared.short == f"f{4 * actual.size}")
 
 
 def labels(owner: str, noun: str, parameters: Sequence[object]) -> list[str]:

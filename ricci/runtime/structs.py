@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 from typing import Any, NamedTuple
 
@@ -10,10 +11,8 @@ from ricci._core.launch.packing import Layout, Struct
 from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.runtime import signature as signatures
-from ricci.runtime.params import Param
+from ricci.runtime.params import Param, value_alignment
 from ricci.runtime.signature import Field
-
-_TENSOR_MAP_ALIGNMENT = 64
 
 
 class _Plan(NamedTuple):
@@ -51,15 +50,18 @@ def pack(signature: str, *values: Any) -> Struct:
     return Struct(plan.layout, tuple(flat), plan.alignment, signature)
 
 
+def _repack(signature: str, flat: tuple[Any, ...]) -> Struct:
+    plan = _plan(signature)
+    return Struct(plan.layout, flat, plan.alignment, signature)
+
+
+# A copy or a pickle is packed again, so that it points to the copies of its arrays.
+copyreg.pickle(Struct, lambda struct: (_repack, struct._contents()))
+
+
 def scalar_bytes(param: Param, value: object, label: str) -> bytes:
     """`value` converted and checked as a kernel argument of that type would be."""
     return bytes(Struct(Layout([param], [label], [0], param.size), (value,), 1, param.type))
-
-
-def _alignment(param: Param) -> int:
-    if param._kind == "bytes":
-        return _TENSOR_MAP_ALIGNMENT if param.type.endswith("tensormap") else 1
-    return param.size
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,11 +75,11 @@ def _plan(signature: str) -> _Plan:
     ]
     members, labels, offsets, end = [], [], [], 0
     for (param, length), label in zip(fields, signatures.labels("pack", "field", names), strict=True):
-        end += -end % _alignment(param)
+        end += -end % value_alignment(param)
         for item in range(length or 1):
             members.append(param)
             labels.append(label if length is None else f"{label}, item {item}")
             offsets.append(end)
             end += param.size
-    alignment = max(_alignment(field.param) for field in fields)
+    alignment = max(value_alignment(field.param) for field in fields)
     return _Plan(Layout(members, labels, offsets, end), alignment, fields, names)

@@ -7,6 +7,7 @@ import pytest
 import ricci
 
 HEADER = ".version 8.1\n.target sm_70\n.address_size 64\n"
+RAW_KINDS = ("sized", "bytes", "vector", "complex")
 
 
 def size_of(ptx_type):
@@ -55,7 +56,7 @@ class Echo:
         self.module = ricci.load(echo_ptx(types, name, directives))
         self.kernel = self.module.kernel(name, signature)
         # After one launch, a call tries the express path first; `repeat` always takes the general one.
-        self(*(bytes(each.size) if each._kind in ("sized", "bytes") else 0 for each in self.kernel.params))
+        self(*(bytes(each.size) if each._kind in RAW_KINDS else 0 for each in self.kernel.params))
 
     def __call__(self, *args):
         """Each parameter's bytes, as the kernel got them by both paths."""

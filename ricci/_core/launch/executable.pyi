@@ -1,4 +1,9 @@
+from typing import final
+
 from ricci._core.launch.library import Function
 
-def forget(function: Function) -> None: ...
+@final
+class Loan:
+    def __new__(cls, function: Function) -> Loan: ...
+
 def clear_cache() -> None: ...

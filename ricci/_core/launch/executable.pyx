@@ -256,8 +256,18 @@ cdef int forget_library(uint64_t key) except -1:
 set_unload_listener(forget_library)
 
 
-def forget(Function function not None):
-    forget_library(function.key)
+@cython.final
+cdef class Loan:
+    """Drops the graphs of a borrowed function when it goes, since the owner may then reuse the handle."""
+
+    cdef uint64_t key
+
+    def __cinit__(self, Function function not None):
+        self.key = function.key
+
+    def __dealloc__(self):
+        if self.key and not abandoned():
+            forget_library(self.key)
 
 
 def clear_cache():

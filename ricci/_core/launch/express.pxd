@@ -13,7 +13,7 @@ from libc.string cimport memcpy, memset
 
 from ricci._core.device.device cimport Device
 from ricci._core.launch.integers cimport int_value, is_int
-from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot
+from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot, fits_record
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
 from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
 from ricci._core.memory.dlpack cimport DL_CUDA, DLTensor, Exchange
@@ -146,7 +146,11 @@ cdef inline bint express_value(
     return (
         <PyObject*>(<ArrayBase>value).allocation != Py_None
         and <PyObject*>(<ArrayBase>value).device == device
-        and (slot.dtype == (<ArrayBase>value).code or not slot.dtype)
+        and (
+            slot.dtype == (<ArrayBase>value).code
+            or not slot.dtype
+            or fits_record(slot, (<ArrayBase>value).code, (<ArrayBase>value).itemsize)
+        )
         and not word[0] & slot.misalignment
     )
 
@@ -179,7 +183,7 @@ cdef inline bint express_tensor(
     return (
         tensor.device_type == DL_CUDA
         and tensor.device_id == (<Device>device).index
-        and (slot.dtype == tensor.dtype or not slot.dtype)
+        and (slot.dtype == tensor.dtype or not slot.dtype or fits_record(slot, tensor.dtype, item_bytes(tensor.dtype)))
         and not word[0] & slot.misalignment
         and not (factors >> 32 | size >> 48)  # no extent was negative, and no product wrapped
         and tensor.data != NULL

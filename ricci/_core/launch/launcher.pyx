@@ -17,7 +17,7 @@ from ricci._core.launch.convention cimport Convention
 from ricci._core.launch.executable cimport can_use_graph, replayer
 from ricci._core.launch.express cimport EXPRESS_PARAMETERS, Express, Taken, express_pack, express_release
 from ricci._core.launch.integers cimport int_value, is_int
-from ricci._core.launch.library cimport Function, is_replaced
+from ricci._core.launch.library cimport Function, count_call, is_replaced
 from ricci._core.launch.packing cimport Layout, pack_arguments
 from ricci._core.launch.sequence cimport call_driver, gather_parameters
 from ricci._core.launch.shape cimport (
@@ -314,7 +314,7 @@ cdef inline bint submit_express(
     cdef uint64_t tick = 0
     cdef Timeline timeline = <Timeline>stream.timeline if stream.timeline != NULL else None
     if recent.variables != NULL:
-        (<Usage>recent.variables).calls += 1
+        count_call(function, 1)
     try:
         if not launcher.replays:
             with nogil:
@@ -323,7 +323,7 @@ cdef inline bint submit_express(
             return False
     finally:
         if recent.variables != NULL:
-            (<Usage>recent.variables).calls -= 1
+            count_call(function, -1)
     if code != CUDA_SUCCESS:
         raise function.device.driver.error(code, f"Launching {launcher.kernel.name}")
     if timeline is not None:  # without one, there are only tensors
@@ -415,7 +415,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     while is_replaced(function):  # by another thread, meanwhile
         function = prepare(launcher, device)
     if function.variables is not None:
-        function.variables.calls += 1
+        count_call(function, 1)
     try:
         if function.variables is not None:
             add_variables(operands, function.variables, function, function.writes_variables)
@@ -437,7 +437,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
             work.finish()
     finally:
         if function.variables is not None:
-            function.variables.calls -= 1
+            count_call(function, -1)
     if flags.waits_for_each and work.capture is None:
         with work.stream.active():
             with nogil:

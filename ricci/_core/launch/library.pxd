@@ -1,4 +1,5 @@
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
@@ -30,6 +31,7 @@ cdef class Library:
     cdef Loaded loaded
     cdef dict usages  # the `Usage` of its variables on each device that it has been used on
     cdef public size_t variable_bytes
+    cdef uint64_t callers  # the sum of the threads' ids, over the calls that its usages count
     cdef object successor  # once it is being replaced: gives the `Function` for a device and a name
 
     cdef CUkernel find(self, str name) except? NULL
@@ -59,6 +61,12 @@ cdef class Function:
 cdef inline bint is_replaced(Function function) noexcept:
     """Whether the module's variables are moving, or have moved, to other code. It must not be launched then."""
     return function.library is not None and function.library.successor is not None
+
+
+cdef inline void count_call(Function function, int step) noexcept:
+    """Counts this thread in (1) or out (-1) of a call of a function that uses variables."""
+    function.variables.calls += step
+    function.library.callers += <uint64_t>step * <uint64_t>PyThread_get_thread_ident()
 
 
 ctypedef int (*UnloadListener)(uint64_t key) except -1

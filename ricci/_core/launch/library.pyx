@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.pythread cimport PyThread_get_thread_ident
 
 from ricci._core.memory.allocation cimport borrow
 from ricci._core.device.device cimport Active
@@ -165,6 +166,12 @@ cdef class Library:
     def is_being_launched(self):
         """Whether a thread is about to queue a kernel that uses the variables."""
         return any([(<Usage>usage).calls for usage in self.usages.values()])
+
+    @property
+    def is_being_launched_here(self):
+        """Whether all such calls are this thread's own, which a signal handler or a finalizer has then interrupted."""
+        cdef uint64_t calls = sum([(<Usage>usage).calls for usage in self.usages.values()])
+        return calls != 0 and self.callers == calls * <uint64_t>PyThread_get_thread_ident()
 
     @property
     def is_captured(self):

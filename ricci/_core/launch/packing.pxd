@@ -2,6 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from ricci._core.memory.dlpack cimport DL_COMPLEX
 from ricci._core.memory.operands cimport Operands
 
 
@@ -12,6 +13,8 @@ cdef enum Kind:
     FLOAT
     SIZED  # only its size is known
     BYTES
+    VECTOR
+    COMPLEX
 
 
 cdef struct Slot:
@@ -22,10 +25,13 @@ cdef struct Slot:
     int64_t lowest
     uint64_t highest
     uint64_t misalignment  # bits of an address or an integer that must be clear
-    uint32_t dtype  # 0 for any
+    uint32_t dtype  # 0 for any; with `record_bytes`, others pass if `fits_record` says so
     bint written  # declared so, which read-only memory is refused for
     bint may_write  # as far as the signature and the code show
     bint may_be_strided
+    uint32_t record_bytes  # of the struct that it points to; 0 if there is none, or its size is unknown
+    unsigned char moves_in_bulk
+    unsigned char lanes, lane_kind  # of a vector or a complex number, whose range and exponent are those of a lane
     PyObject* label
     PyObject* layout  # which owns this slot
 
@@ -44,6 +50,18 @@ cdef class Struct:
     cdef list arrays
     cdef int alignment
     cdef str signature
+    cdef Layout layout
+    cdef tuple values
+
+
+cdef inline bint fits_record(Slot* slot, uint32_t dtype, int64_t item) noexcept:
+    """A pointer to a struct takes plain numbers as its raw memory. Records and complex numbers must have its size."""
+    cdef int64_t size = slot.record_bytes
+    if not size:
+        return False
+    if item == size or (dtype != <uint32_t>-1 and dtype & 0xFF != DL_COMPLEX):  # -1 is `dtypes.OPAQUE`
+        return True
+    return slot.moves_in_bulk and item > 0 and (item % size == 0 or size % item == 0)
 
 
 cdef int pack_arguments(

@@ -26,9 +26,13 @@ from ricci._core.memory.views cimport (
     read_array,
 )
 
+from ricci import dtypes
 from ricci._core.launch import refusals
 
-KINDS = {"integer": INTEGER, "word": WORD, "pointer": POINTER, "float": FLOAT, "sized": SIZED, "bytes": BYTES}
+KINDS = {
+    "integer": INTEGER, "word": WORD, "pointer": POINTER, "float": FLOAT, "sized": SIZED, "bytes": BYTES,
+    "vector": VECTOR, "complex": COMPLEX,
+}
 
 
 @cython.final
@@ -54,6 +58,11 @@ cdef class Layout:
             slot.dtype = param._code
             slot.written, slot.may_write = param._written, param._may_write
             slot.may_be_strided = param._strided
+            if param._record_bytes:
+                slot.record_bytes, slot.moves_in_bulk = min(param._record_bytes, 0xFFFFFFFF), param._moves_in_bulk
+                slot.dtype = dtypes.BY_NAME["uint8"].code  # raw bytes always pass
+            if param._lane is not None:
+                slot.lanes, slot.lane_kind = param.size // param._lane.size, KINDS[param._lane._kind]
             self.count += 1
 
     def __dealloc__(self):
@@ -72,7 +81,7 @@ cdef class Struct:
         cdef bytearray data = bytearray(layout.nbytes)
         self.arrays = []
         self.alignment = alignment
-        self.signature = signature
+        self.signature, self.layout, self.values = signature, layout, values
         start_operands(&operands, None)
         try:
             for index in range(layout.count):
@@ -89,6 +98,17 @@ cdef class Struct:
         finally:
             drop_operands(&operands)
         self.data = bytes(data) + bytes(-len(data) % self.alignment)
+
+    def _contents(self):
+        """The signature, and values that pack to the same again. Lists and buffers may have changed since."""
+        cdef Slot* slot
+        cdef Py_ssize_t index
+        values = list(self.values)
+        for index in range(self.layout.count):
+            slot = &self.layout.slots[index]
+            if slot.kind >= SIZED and type(values[index]) not in (Struct, TensorMap):
+                values[index] = self.data[slot.offset : slot.offset + slot.size]
+        return self.signature, tuple(values)
 
     def __bytes__(self):
         return self.data
@@ -137,6 +157,8 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
     if reader.form < FORM_OTHER:
         if takes_arrays:
             return pack_array(slot, value, &reader, target, operands)
+    elif slot.kind >= VECTOR and reader.form != FORM_BYTES:
+        return pack_lanes(slot, value, reader.form == FORM_NUMPY_SCALAR, target)
     elif slot.kind >= SIZED:
         if reader.form == FORM_NUMPY_SCALAR and not value.dtype.hasobject:
             return pack_bytes(slot, value.tobytes(), value, target)
@@ -217,6 +239,29 @@ cdef int pack_real(Slot* slot, object value, char* target) except -1:
     return pack_double(slot, number, value, target)
 
 
+cdef int pack_lanes(Slot* slot, object value, bint is_numpy_scalar, char* target) except -1:
+    """A vector or a complex number. A pair of floats also takes a complex number, because cuComplex is float2."""
+    cdef Slot lane = slot[0]
+    cdef Py_ssize_t index
+    lane.kind, lane.size = <Kind>slot.lane_kind, slot.size // slot.lanes
+    is_complex = isinstance(value, complex) or (is_numpy_scalar and value.dtype.kind == "c")
+    if isinstance(value, (tuple, list)):
+        items = tuple(value)
+    elif is_complex and slot.lanes == 2 and lane.kind == FLOAT:
+        items = (value.real, value.imag)
+    elif slot.kind == COMPLEX and (isinstance(value, (int, float)) or (is_numpy_scalar and is_real(value))):
+        items = (value, 0)
+    elif is_numpy_scalar and not value.dtype.hasobject and (value.dtype.kind in "iu" or not is_real(value)):
+        return pack_bytes(slot, value.tobytes(), value, target)  # a record, or the lanes' bits
+    else:
+        raise refusals.wrong_lanes(<str>slot.label, slot.kind == COMPLEX, slot.lanes, value)
+    if len(items) != slot.lanes:
+        raise refusals.wrong_lanes(<str>slot.label, slot.kind == COMPLEX, slot.lanes, value)
+    for index in range(slot.lanes):
+        pack_value(&lane, items[index], target + index * lane.size, NULL)
+    return 0
+
+
 cdef int pack_bytes(Slot* slot, object source, object value, char* target) except -1:
     cdef Py_buffer buffer
     PyObject_GetBuffer(source, &buffer, PyBUF_FULL_RO)
@@ -270,7 +315,9 @@ cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* targe
         array = (<Strided>array).array
         find_reader(array, reader)
     keeper = read_array(array, reader, &view, <object>operands.stream, <str>slot.label)
-    if slot.dtype and view.dtype != slot.dtype:
+    if slot.dtype and view.dtype != slot.dtype and not fits_record(slot, view.dtype, view.itemsize):
+        if slot.record_bytes:
+            raise refusals.wrong_record(<str>slot.label, slot.record_bytes, view.itemsize, view.dtype, array)
         raise refusals.wrong_dtype(<str>slot.label, slot.dtype, view.dtype, array)
     if not (view.contiguous or may_be_strided or slot.may_be_strided):
         shape = [view.shape[axis] for axis in range(view.ndim)]

@@ -12,7 +12,7 @@ from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.timeline cimport Timeline, advance
 from ricci._core.device.usage cimport note_use
 from ricci._core.launch.executable cimport cached, can_use_graph
-from ricci._core.launch.library cimport Function
+from ricci._core.launch.library cimport Function, count_call
 from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
 from ricci._core.launch.tensor_map cimport TensorMap
 from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
@@ -190,7 +190,7 @@ cdef class Recording:
             reload(self)
         cdef Sequence sequence = self.sequence
         for function in sequence.with_variables:
-            function.variables.calls += 1
+            count_call(function, 1)
         try:
             if self.is_reloaded:
                 frozen, is_stale = None, True
@@ -198,7 +198,7 @@ cdef class Recording:
                 order_and_run(self, sequence, stream, frozen, is_stale)
         finally:
             for function in sequence.with_variables:
-                function.variables.calls -= 1
+                count_call(function, -1)
         return 0
 
 

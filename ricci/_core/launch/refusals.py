@@ -44,12 +44,22 @@ def wrong_type(label: str, kind: str, size: int, value: object, is_array: bool) 
             "integer": ("an integer", "Convert it with int(), if it is whole."),
             "word": ("an array, an integer or None", "Convert it with ricci.array() or int()."),
             "pointer": ("an array, an address or None", "Copy data to the device with ricci.array()."),
+            "vector": ("a tuple or list of numbers", ""),
+            "complex": ("a complex number", ""),
         }[kind]
         if is_array:
-            remedy = "Check the order of the arguments, or take its value with .item()."
+            remedy = "Check the order of the arguments, or take its value with "
+            remedy += ".tolist()." if kind == "vector" else ".item()."
         elif type_name(value).startswith("ctypes.c_"):
             remedy = "Pass its .value."
     return ArgumentError(f"{label}: expected {expected}, got {describe(value)}. {remedy}")
+
+
+def wrong_lanes(label: str, is_complex: bool, lanes: int, value: object) -> ArgumentError:
+    expected = "a complex number" if is_complex else f"a tuple or list of {counted(lanes, 'number')}"
+    got = counted(len(value), "item") if isinstance(value, tuple | list) else describe(value)
+    remedy = "Convert it with complex()." if is_complex else "Give each lane."
+    return ArgumentError(f"{label}: expected {expected}, got {got}. {remedy}")
 
 
 def out_of_range(label: str, value: int, lowest: int, highest: int) -> ArgumentError:
@@ -88,6 +98,20 @@ def wrong_dtype(label: str, expected_code: int, actual_code: int, array: object)
         remedy = f"Make it with dtype {expected!r}."
     actual = with_article(f"{dtypes.name_of(actual_code)} {type_name(array)}")
     return ArgumentError(f"{label}: expected {expected}, got {actual}. {remedy}")
+
+
+def wrong_record(label: str, size: int, actual: int, code: int, array: object) -> ArgumentError:
+    if code in dtypes.BY_CODE:
+        items, remedy = f"{dtypes.name_of(code)} numbers", "Convert it to the kernel's precision"
+    else:
+        items, remedy = (
+            "records",
+            "Give the dtype the struct's fields, with np.dtype(fields, align=True) for C's padding",
+        )
+    return ArgumentError(
+        f"{label}: the kernel's elements have {counted(size, 'byte')}, but this {type_name(array)} holds {items} "
+        f"of {actual:,}. {remedy}, or pass the data as uint8 if its bytes are meant."
+    )
 
 
 def not_contiguous(label: str, array: object, shape: Sequence[int], strides: Sequence[int]) -> ArgumentError:

@@ -1,0 +1,111 @@
+"""What a parameter of a C++ type accepts. The types come from a mangled name or from the compiler."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ricci import dtypes
+from ricci.ptx.image import Entry
+from ricci.runtime import params
+from ricci.runtime.params import Param
+
+_ELEMENTS = {
+    "bool": "bool",
+    "signed char": "i8",
+    "unsigned char": "u8",
+    "short": "i16",
+    "unsigned short": "u16",
+    "int": "i32",
+    "unsigned int": "u32",
+    "long": "i64",
+    "unsigned long": "u64",
+    "long long": "i64",
+    "unsigned long long": "u64",
+    "float": "f32",
+    "double": "f64",
+    "__half": "f16",
+    "c10::Half": "f16",
+    "__nv_bfloat16": "bf16",
+    "c10::BFloat16": "bf16",
+    "__nv_fp8_e4m3": "f8e4m3",
+    "__nv_fp8_e5m2": "f8e5m2",
+    "__nv_fp8_e8m0": "f8e8m0",
+}
+_LANES = {
+    **{"char": "i8", "short": "i16", "int": "i32", "long": "i64", "longlong": "i64"},
+    **{"uchar": "u8", "ushort": "u16", "uint": "u32", "ulong": "u64", "ulonglong": "u64"},
+    **{"float": "f32", "double": "f64", "__half": "f16", "__nv_bfloat16": "bf16"},
+}
+_VECTOR = re.compile(rf"({'|'.join(_LANES)})([1-4])(?:_(16|32)a)?")
+_COMPLEX = re.compile(r"(?:\w+::)*complex<(float|double)>")  # of libcu++, Thrust, PyTorch and others alike
+_QUALIFIERS = re.compile(r"\b(?:const|volatile|restrict|__restrict)\b")
+
+
+class CppType(NamedTuple):
+    """Pickles hold these, so a new field needs a default."""
+
+    spelling: str  # as a demangler writes it, such as "float const*"
+    pointee_bytes: int = 0  # 0 if unknown
+
+
+@dataclass(frozen=True)
+class TypedEntry(Entry):
+    """An entry with what the compiler said of its parameters, or with the reason why it said nothing."""
+
+    types: tuple[CppType, ...] = ()
+    failure: str = ""
+
+
+def to_param(cpp: CppType) -> Param | None:
+    """None for a type that says no more than the binary does, such as a struct by value."""
+    name, is_pointer, const = _split(cpp.spelling)
+    element, vector = _element(name), _vector(name)
+    if not is_pointer:
+        if name == "CUtensorMap_st":
+            return params.tensor_map()
+        return params.scalar(element) if element else vector
+    if element:
+        return params.pointer(element, const)
+    if vector:
+        # Kernels move all kinds of data as float4 and the like. But cuComplex is float2, and must not be split.
+        alignment = 32 if name.endswith("_32a") else params.value_alignment(vector)
+        in_bulk = name not in ("float2", "double2")
+        return replace(params.pointer(None, const, alignment), _record_bytes=vector.size, _moves_in_bulk=in_bulk)
+    if name.endswith("*"):
+        return params.pointer(None, const, 8)
+    return replace(params.pointer(None, const), _record_bytes=cpp.pointee_bytes)
+
+
+def needs_compiler(spelling: str, is_struct: bool) -> bool:
+    """Whether the compiler knows more than this part of a mangled name. `is_struct` is what the binary says."""
+    name, is_pointer, _ = _split(spelling)
+    is_known = builtin_bytes(name) or name in ("void", "char") or name.endswith("*")
+    return not is_known and (is_pointer or not is_struct)
+
+
+def builtin_bytes(name: str) -> int:
+    """The size of a number or of one of CUDA's vectors; 0 for any other type."""
+    known = _element(name) or _vector(name)
+    return known.size if known else 0
+
+
+def _split(spelling: str) -> tuple[str, bool, bool]:
+    """The type or its pointee, whether it is a pointer, and whether the pointee is const."""
+    bare = " ".join(_QUALIFIERS.sub("", spelling).split())
+    if not bare.endswith(("*", "&")):
+        return bare, False, False
+    qualified = spelling[: spelling.rindex(bare[-1])]
+    return bare[:-1].strip(), True, qualified.removesuffix(" volatile").endswith(" const")
+
+
+def _element(name: str) -> dtypes.Element | None:
+    if match := _COMPLEX.fullmatch(name):
+        return dtypes.BY_NAME["complex64" if match[1] == "float" else "complex128"]
+    return dtypes.BY_SHORT.get(_ELEMENTS.get(name, ""))
+
+
+def _vector(name: str) -> Param | None:
+    match = _VECTOR.fullmatch(name)
+    return params.vector(dtypes.BY_SHORT[_LANES[match[1]]], int(match[2])) if match else None
