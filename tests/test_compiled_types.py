@@ -32,15 +32,31 @@ __global__ void others(volatile int* a, float (*rows)[4], const float flat[], fl
                        float3 v, half2 h, const __grid_constant__ CUtensorMap map) {}
 }
 template <class T> __global__ void dependent(typename Same<T>::type* x, typename Same<T>::type y) {}
+template __global__ void dependent<double>(double*, double);
 """ + "".join(f"KERNEL(k{at}, {spelling})\n" for at, spelling in enumerate(SPELLINGS))
 SCALE = 'extern "C" __global__ void scale(float* x, int by) { x[threadIdx.x] *= by; }'
 RECORDS = """
 struct Particle { int id; double mass; };
 template <class T> struct Tagged { int id; T mass; };
-template <class P> __device__ void weigh(const P* p, double* y) { y[threadIdx.x] = p[threadIdx.x].id + p[threadIdx.x].mass; }
+template <class P> __device__ void weigh(const P* p, double* y) {
+    y[threadIdx.x] = p[threadIdx.x].id + p[threadIdx.x].mass;
+}
 extern "C" __global__ void plain(const Particle* p, double* y) { weigh(p, y); }
 __global__ void mangled(const Particle* p, double* y) { weigh(p, y); }
 template <class T> __global__ void generic(const Tagged<T>* p, double* y) { weigh(p, y); }
+"""
+COMPLEX = """
+#include <cuComplex.h>
+#include <cuda/std/complex>
+using cuda::std::complex;
+struct Own { float re, im; };
+#define REVERSE(name, T) __global__ void name(const T* x, T* y) { y[1 - threadIdx.x] = x[threadIdx.x]; }
+REVERSE(std64, complex<float>) REVERSE(std128, complex<double>)
+REVERSE(cu64, cuComplex) REVERSE(cu128, cuDoubleComplex) REVERSE(own64, Own)
+extern "C" __global__ void values(double* y, char, float3 a, uchar4 b, complex<double> c, cuComplex d) {
+    double all[] = {a.x, a.y, a.z, (double)b.x, (double)b.w, c.real(), c.imag(), d.x, d.y};
+    for (int i = 0; i < 9; i++) y[i] = all[i];
+}
 """
 
 
@@ -74,7 +90,7 @@ def test_extern_c_is_checked_on_every_route(device):
     scale[1, 4](right, 3)
     batch = ricci.Batch()
     for launch in scale[1, 4], scale.configure(1, 4, replay=True), lambda *args: batch.add(scale[1, 4], *args):
-        with pytest.raises(ricci.ArgumentError, match="expected float32, got float64"):
+        with pytest.raises(ricci.ArgumentError, match="expected float32, got a float64"):
             launch(wrong, 2)
         with pytest.raises(ricci.ArgumentError, match="out of range"):
             launch(right, 3_000_000_000)
@@ -123,44 +139,31 @@ def test_types_that_cannot_be_learnt_must_be_declared(reference, monkeypatch):
 def test_records_must_have_the_structs_size(device, name, signature):
     launch, y = ricci.compile(RECORDS).kernel(name, signature)[1, 4], ricci.zeros(4, "float64")
     aligned, packed = ricci.array(particles(True)), ricci.array(particles(False))
-    for right in aligned, aligned, ricci.array(particles(True).view("uint8")), InterfaceArray(aligned):
+    for right in aligned, aligned, ricci.array(particles(True).view("uint8")):
         launch(right, y.fill(0))
         assert y.numpy().tolist() == [0.5, 1.5, 2.5, 3.5]
-        for wrong in packed, InterfaceArray(packed):
-            with pytest.raises(ricci.ArgumentError, match="have 16 bytes.*records of 12.*align=True"):
-                launch(wrong, y)
+        with pytest.raises(ricci.ArgumentError, match="have 16 bytes.*records of 12.*align=True"):
+            launch(packed, y)
     batch = ricci.Batch()
     batch.add(launch, aligned, y)
     with batch.graph() as graph, pytest.raises(ricci.ArgumentError, match="records of 12"):
         graph.replace(aligned, packed)
 
 
-def test_the_express_path_checks_records(standin):
+@pytest.mark.parametrize("wrap", [lambda array: array, InterfaceArray], ids=["express", "interface"])
+def test_records_are_checked_on_a_gpus_paths(standin, wrap):
     launch, y = ricci.compile(RECORDS)["plain"][1, 4], ricci.zeros(4, "float64")
     for _ in range(2):
-        launch(ricci.array(particles(True)), y)
+        launch(wrap(ricci.array(particles(True))), y)
     with pytest.raises(ricci.ArgumentError, match="records of 12"):
-        launch(ricci.array(particles(False)), y)
+        launch(wrap(ricci.array(particles(False))), y)
     assert len(standin.log("launch")) == 2
 
 
-@pytest.mark.parametrize(
-    ("cpp", "right", "wrong"),
-    [
-        ("cuda::std::complex<float>", "complex64", "complex128"),
-        ("cuda::std::complex<double>", "complex128", "complex64"),
-        ("cuComplex", "complex64", "complex128"),
-        ("cuDoubleComplex", "complex128", "complex64"),
-        ("Own", "complex64", "complex128"),
-    ],
-)
-def test_complex_arrays_must_have_the_kernels_precision(device, cpp, right, wrong):
-    module = ricci.compile("""
-        #include <cuComplex.h>
-        #include <cuda/std/complex>
-        struct Own { float re, im; };
-        template <class T> __global__ void reverse(const T* x, T* y) { y[1 - threadIdx.x] = x[threadIdx.x]; }""")
-    launch, values, y = module[f"reverse<{cpp}>"][1, 2], np.array([3 + 4j, 5 - 12j]), ricci.zeros(2, right)
+@pytest.mark.parametrize("name", ["std64", "std128", "cu64", "cu128", "own64"])
+def test_complex_arrays_must_have_the_kernels_precision(device, name):
+    right, wrong = ("complex64", "complex128") if name.endswith("64") else ("complex128", "complex64")
+    launch, values, y = ricci.compile(COMPLEX)[name][1, 2], np.array([3 + 4j, 5 - 12j]), ricci.zeros(2, right)
     launch(ricci.array(values.astype(right)), y)
     with pytest.raises(ricci.ArgumentError, match=wrong):
         launch(ricci.array(values.astype(wrong) * 2), y)
@@ -168,15 +171,8 @@ def test_complex_arrays_must_have_the_kernels_precision(device, cpp, right, wron
 
 
 def test_vectors_and_complex_numbers_arrive_by_value(device):
-    module = ricci.compile("""
-        #include <cuComplex.h>
-        #include <cuda/std/complex>
-        extern "C" __global__ void k(double* y, char, float3 a, uchar4 b, cuda::std::complex<double> c, cuComplex d) {
-            double all[] = {a.x, a.y, a.z, (double)b.x, (double)b.w, c.real(), c.imag(), d.x, d.y};
-            for (int i = 0; i < 9; i++) y[i] = all[i];
-        }""")
     y = ricci.zeros(9, "float64")
-    module["k"][1, 1](y, 0, (1, 2.5, -3), [4, 0, 0, 255], 6 - 7j, 8 + 9j)
+    ricci.compile(COMPLEX)["values"][1, 1](y, 0, (1, 2.5, -3), [4, 0, 0, 255], 6 - 7j, 8 + 9j)
     assert y.numpy().tolist() == [1, 2.5, -3, 4, 255, 6, -7, 8, 9]
 
 

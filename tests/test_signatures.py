@@ -210,7 +210,7 @@ def test_vector_and_complex_pointers(echo):
     assert kernel(floats, pairs) == [address(floats.ptr), address(pairs.ptr)]
     kernel.refuses("multiple of 16", floats[2:], pairs)
     kernel.refuses("expected float32", pairs, pairs)
-    kernel.refuses("expected complex64, got complex128", floats, ricci.zeros(2, "complex128"))
+    kernel.refuses("expected complex64, got a complex128", floats, ricci.zeros(2, "complex128"))
 
 
 @pytest.mark.parametrize("lost", ["name", "all"])

@@ -72,6 +72,16 @@ def test_tuples(where):
         row_sums[6]((x, (127, 1)), out)
 
 
+def test_functions_and_dtypes_in_a_tuple_are_checked(where):
+    out, half = torch.zeros(1, device=where), triton.language.constexpr(triton.language.float16)
+    apply = ricci.from_triton(kernels.apply.warmup(out, (kernels.add_one, half), grid=(1,)))[1]
+    apply(out, (kernels.add_one, half))
+    for other in (kernels.add_two, half), (kernels.add_one, triton.language.constexpr(triton.language.float32)):
+        with pytest.raises(ricci.ArgumentError, match="specialized for the value"):
+            apply(out, other)
+    assert out.item() == (torch.tensor(0.1, dtype=torch.float16) + 1).item()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.uint8], ids=str)
 def test_descriptors(where, dtype):
     x = rows(where, dtype)

@@ -1,16 +1,22 @@
 """`from_triton` on kernels that tests/foreign/triton_kernels.py recorded, so that Triton is not needed."""
 
 import ast
+import dataclasses
+import enum
 import gc
 import json
 import lzma
+import math
 import pickle
 import struct
+from collections import namedtuple
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.standin import run_script
 
 import ricci
@@ -168,16 +174,50 @@ def test_tuples_shared_memory_and_a_grid_of_two_axes(device):
         row_sums[6]((out,), out)
 
 
-@pytest.mark.parametrize(("fixed", "other"), [(4, 8), (0.5, 1.5), ("relu", "gelu")])
+@dataclasses.dataclass(frozen=True)
+class constexpr:  # noqa: N801
+    value: object
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    value: int
+    stages: int
+
+
+Mode = enum.Enum("Mode", "SUM MAX")
+RowsFirst, ColumnsFirst = namedtuple("RowsFirst", "rows columns"), namedtuple("ColumnsFirst", "columns rows")
+
+
+@pytest.mark.parametrize(
+    ("fixed", "other"),
+    [
+        (4, 8),
+        (4, 4.0),
+        (True, 1),
+        (0, False),
+        (0.0, -0.0),
+        (math.nan, 0.0),
+        ("relu", "gelu"),
+        (None, 0),
+        (Mode.SUM, Mode.MAX),
+        (np.dtype("float32"), np.dtype("float16")),
+        (batched, frozen),
+        (Tile(1, 2), Tile(1, 3)),
+        (RowsFirst(2, 3), ColumnsFirst(2, 3)),
+        (((1, 2), (3,)), ((1,), (2, 3))),
+        ((2, (constexpr(Mode.SUM), None)), (2, (constexpr(Mode.MAX), None))),
+    ],
+)
 def test_a_constexpr_in_a_tuple_is_checked(reference, fixed, other):
     source, x, out = compiled("row_sums"), ricci.zeros((1, 128), "float32").fill(1), ricci.zeros(1, "float32")
-    source.src.constants[0, 1, 1] = SimpleNamespace(value=fixed)  # as tl.constexpr holds it
-    row_sums = ricci.from_triton(source)[1]
-    for given in (other, SimpleNamespace(value=other)):
-        with pytest.raises(ricci.ArgumentError, match=f"specialized for the value {fixed!r}"):
-            row_sums((x, (128, given)), out)
-    for given in (fixed, SimpleNamespace(value=fixed)):
-        row_sums((x, (128, given)), out.fill(0))
+    source.src.constants[0, 1, 1] = constexpr(fixed)
+    row_sums = pickle.loads(pickle.dumps(ricci.from_triton(source)))[1]
+    for passed in (other, constexpr(other)):
+        with pytest.raises(ricci.ArgumentError, match="specialized for the value"):
+            row_sums((x, (128, passed)), out)
+    for passed in (fixed, constexpr(fixed)):
+        row_sums((x, (128, passed)), out.fill(0))
         assert out.numpy() == 128
 
 
@@ -266,6 +306,11 @@ def test_a_graph_rebinds_descriptors(device, name):
         (lambda x: descriptor(x, shape=[2**31, 32]), "each extent"),
         (lambda x: descriptor(x, shape=None), "lists of integers"),
         (lambda x: descriptor(x.reshape(-1)[1:], shape=[19, 32]), "multiple of 16"),
+        (lambda x: descriptor(x[:19]), r"reaches outside the descriptor's base, which has the shape \[19, 32\]"),
+        (lambda x: descriptor(x, shape=[20, 36]), "reaches outside"),
+        (lambda x: descriptor(x, strides=[36, 1]), "reaches outside"),
+        (lambda x: descriptor(x, strides=[-32, 1]), "reaches outside"),
+        (lambda x: descriptor(ROWS[:, :16], shape=[19, 32]), "reaches outside"),
         (lambda x: x.reshape(-1), "expected 2 axes"),
         (lambda x: ricci.zeros((20, 32), "int32"), "expected float32"),
         (lambda x: x.ptr, "expected a TensorDescriptor"),
@@ -276,6 +321,28 @@ def test_bad_descriptors(reference, name, make, message):
     with pytest.raises(ricci.ArgumentError, match=message):
         kernel(name)[1](make(ricci.array(ROWS)), out)
     assert not out.numpy().any()
+
+
+def offsets(shape, strides):
+    return {int(np.dot(index, strides)) for index in np.ndindex(*shape)}
+
+
+@given(
+    st.tuples(st.integers(1, 6), st.integers(1, 12)),
+    st.tuples(st.sampled_from([4, 8, 12, 16, 24]), st.sampled_from([1, 1, 1, 2])),
+    st.tuples(st.integers(1, 6), st.integers(1, 12)),
+    st.sampled_from([0, 4, 8, 12, 16, 24]),
+)
+def test_a_descriptor_reaches_only_its_bases_elements(base_shape, base_strides, shape, stride):
+    memory = np.zeros(256, "float32")
+    base = np.lib.stride_tricks.as_strided(memory, base_shape, [4 * each for each in base_strides])
+    with ricci.device("cpu"):
+        launch, claimed = kernel("tiles_sm80")[0], descriptor(base, shape=shape, strides=[stride, 1])
+        if not offsets(shape, (stride, 1)) <= offsets(base_shape, base_strides):
+            with pytest.raises(ricci.ArgumentError, match="reaches outside"):
+                launch(claimed, None)
+        elif base_strides[1] == 1:
+            launch(claimed, None)
 
 
 @pytest.mark.gpu

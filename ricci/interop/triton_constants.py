@@ -32,10 +32,13 @@ def canonical(value: Any, depth: int = 0) -> object:
         return value
     kind = type_name(value)
     if depth < _DEEPEST and not isinstance(value, enum.Enum):
-        if hasattr(value, "value"):  # a tl.constexpr
+        if type(value).__name__ == "constexpr":
             return canonical(value.value, depth + 1)
         if isinstance(value, tuple | list) or kind == "triton.tuple":
-            return tuple(canonical(each, depth + 1) for each in value)
+            items = tuple(canonical(each, depth + 1) for each in value)
+            # A kernel reads a named tuple by its fields.
+            fields = [Opaque("field", name, name) for name in getattr(value, "_fields", ())]
+            return tuple(zip(fields, items, strict=True)) if fields else items
         if (integer := as_integer(value)) is not None:
             return integer
     if hasattr(value, "shape") and hasattr(value, "dtype") and hasattr(value, "__len__"):
@@ -51,7 +54,7 @@ def _same(first: object, second: object) -> bool:
         return len(first) == len(second) and all(map(_same, first, second))
     if isinstance(first, float) and isinstance(second, float):
         return first.hex() == second.hex()  # so that NaN is NaN, and 0.0 is not -0.0
-    return first == second and isinstance(first, float) == isinstance(second, float)
+    return type(first) is type(second) and first == second
 
 
 class Fixed:
@@ -63,11 +66,12 @@ class Fixed:
     def __call__(self, value: Any) -> list[object]:
         is_plain = not isinstance(self.constant, Opaque | tuple)
         given = canonical(value.value if is_plain and isinstance(value, enum.Enum) else value)
-        if not _same(given, self.constant):
+        # Triton specializes an integer parameter for 1, and any such parameter takes a bool.
+        if not _same(given, self.constant) and not (given is True and _same(self.constant, 1)):
             got = repr(given) if isinstance(given, Opaque | tuple) else describe(given)
             if got == repr(self.constant):
                 got = f"another {got}"
-            remedy = ", or list the argument in do_not_specialize" if self.constant == 1 else ""
+            remedy = ", or list the argument in do_not_specialize" if _same(self.constant, 1) else ""
             raise ArgumentError(
                 f"{self.label}: the kernel was specialized for the value {self.constant!r}, but got {got}. "
                 f"Compile it for this value{remedy}."

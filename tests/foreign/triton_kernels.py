@@ -39,6 +39,21 @@ def read_tiles_with_scratch(x, out, rows, ROWS: tl.constexpr, COLUMNS: tl.conste
     read_tiles(tl.make_tensor_descriptor(x, [rows, COLUMNS], [COLUMNS, 1], [ROWS, COLUMNS]), out, ROWS, COLUMNS)
 
 
+@triton.jit
+def add_one(x):
+    return x + 1
+
+
+@triton.jit
+def add_two(x):
+    return x + 2
+
+
+@triton.jit
+def apply(out, how):
+    tl.store(out, how[0](tl.full([], 0.1, how[1])))
+
+
 def record(function, types, constants, multiples_of_16, arch=90, **options):
     """What `from_triton` reads of a compiled kernel."""
     attrs = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in multiples_of_16}
