@@ -127,6 +127,51 @@ def test_the_standard_constants_are_right(any_device):
     assert "saxpy" in ricci.compile(source + SAXPY)
 
 
+def test_the_c_headers_that_device_code_opens_with(device):
+    names = "assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign stdarg"
+    names += " stdbool stddef stdint stdio stdlib string time wchar wctype malloc memory unistd sys/time sys/types"
+    source = "".join(f"#include <{name}.h>\n" for name in names.split()) + "#include <algorithm>\n#include <cctype>\n"
+    tests = ["isalnum", "isalpha", "isdigit", "islower", "isspace", "isupper"]
+    results = [*(f"std::{name}(c) != 0" for name in tests), "toupper(c)", "tolower(c)", "std::clamp(c, 5, 9)"]
+    source += f"__global__ void k(int (*out)[9]) {{ int c = threadIdx.x, all[] = {{{', '.join(results)}}};"
+    out = ricci.zeros((128, 9), "int32")
+    ricci.compile(source + "for (uint i = 0; i < 9; i++) out[c][i] = all[i]; }")["k"][1, 128](out)
+    assert out.numpy().tolist() == [
+        [*(getattr(letter, name)() for name in tests), *letter.upper(), *letter.lower(), min(max(letter[0], 5), 9)]
+        for letter in map(int.to_bytes, range(128), [1] * 128, ["big"] * 128)
+    ]
+
+
+def test_curands_generators_run(device):
+    if "curand_kernel.h" not in nvrtc.load().header_names:
+        with pytest.raises(ricci.CompileError, match="pip install nvidia-curand"):
+            ricci.compile("#include <curand_kernel.h>")
+        pytest.skip("needs cuRAND's headers, which the nvrtc extra installs")
+    module = ricci.compile("""
+        #include <curand_kernel.h>
+        __global__ void k(float* uniform, float* normal) {
+            curandStatePhilox4_32_10_t state;
+            curand_init(7, threadIdx.x, 0, &state);
+            uniform[threadIdx.x] = curand_uniform(&state);
+            normal[threadIdx.x] = curand_normal(&state);
+        }""")
+    uniform, normal = ricci.zeros(1024, "float32"), ricci.zeros(1024, "float32")
+    module["k"][1, 1024](uniform, normal)
+    moments = [each(array.numpy()) for array in (uniform, normal) for each in (np.mean, np.std)]
+    np.testing.assert_allclose(moments, [0.5, 12**-0.5, 0, 1], atol=0.1)
+
+
+@pytest.mark.parametrize("source", ["template <int N> __global__ void add() {}", COUNTING])
+def test_code_for_a_newer_gpu_compiles_and_is_refused_only_at_launch(any_device, source):
+    if any_device.compute_capability >= (10, 0) or 100 not in nvrtc.load().architectures:
+        pytest.skip("needs a compiler that is newer than the device")
+    module = pickle.loads(pickle.dumps(ricci.compile(source, arch="sm_100")))
+    kernel = pickle.loads(pickle.dumps(module["add<2>"]))
+    assert ".target sm_100" in ptx_of(module)
+    with pytest.raises(ricci.PtxError, match="sm_100"):
+        kernel[1, 1]()
+
+
 def test_a_file_written_for_nvcc_has_the_same_kernels(any_device):
     compiled, recorded = ricci.compile(corpus.DIRECTORY / "nvcc.cu"), ricci.load(corpus.DIRECTORY / "nvcc.ptx")
     assert sorted(compiled) == sorted(recorded)
@@ -251,6 +296,18 @@ def test_a_namespace_does_not_hide_a_template_of_the_same_name(any_device):
     module = ricci.compile(TEMPLATES + "template <typename T> __global__ void negate(T* x, T y) {}")
     assert types(module["ops::negate<int>"]) == ["i32*"]
     assert types(module["negate<int>"]) == ["i32*", "i32"]
+
+
+def test_a_short_name_that_has_become_ambiguous_is_refused(any_device):
+    module = ricci.compile(TEMPLATES + "namespace other { template <typename T> __global__ void negate(T*) {} }")
+    first = module["ops::negate<int>"]
+    assert module["negate"] is module["negate<int>"] is first
+    module["other::negate<int>"]
+    for name in "negate", "negate<int>":
+        assert name not in module
+        with pytest.raises(KeyError, match="names 2 kernels|namespace in full"):
+            module[name]
+    assert module["ops::negate<int>"] is first
 
 
 def test_membership_adds_nothing(any_device):

@@ -167,6 +167,16 @@ def test_the_least_recently_used_entries_go(monkeypatch):
     assert notes.exists()
 
 
+def test_writes_seldom_list_the_folder_and_still_keep_the_limit(monkeypatch):
+    listings, real = [], os.listdir
+    monkeypatch.setattr(cache, "MOST_BYTES", 200 * 4096)
+    monkeypatch.setattr(os, "listdir", lambda folder: listings.append(real(folder)) or listings[-1])
+    for index in range(600):
+        cache.write(cache.key_of(index), bytes(4000))
+    assert sum(map(len, listings)) < 10 * 600
+    assert 180 <= len(entries()) <= 200
+
+
 def test_a_stuck_process_only_delays_the_others(monkeypatch):
     ricci.compile(SOURCE)
     (entry,) = entries()

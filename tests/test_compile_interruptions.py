@@ -1,5 +1,6 @@
 """Compiling and instantiating beside Ctrl-C, signal handlers, forks and a compiler that dies."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -16,18 +17,18 @@ from ricci.interop.program import Program
 
 COUNTING = "__device__ int total; template <int STEP> __global__ void add() { total += STEP; }"
 
-# NVRTC blocks on a header that is a pipe, so `compiling()` returns exactly when it is at work.
+# The worker is paused, so the next compilation lasts until the test lets it go on.
 STUCK = """
-import os, signal, sys, threading, ricci
+import os, signal, sys, threading, time, ricci
 from ricci.interop import nvrtc_process
-os.chdir(os.environ["FOLDER"])
-os.mkfifo("slow.h")
 module = ricci.compile("__device__ int n; template <int N> __global__ void add() { n += N; }")
 (worker,) = nvrtc_process._idle
-def compile_slowly(*_):
-    return ricci.compile('#include "slow.h"')
-def compiling():
-    return open("slow.h", "w")
+worker.send_signal(signal.SIGSTOP)
+def await_compilation():
+    while not any(frame.f_code.co_name == "ask" for frame in sys._current_frames().values()):
+        time.sleep(0.001)
+def meanwhile(action, *args):
+    threading.Thread(target=lambda: await_compilation() or action(*args)).start()
 def total():
     module["add<3>"][1, 1]()
     return module.symbol("n", "int32").numpy()[0]
@@ -41,7 +42,7 @@ def nvrtc():
 
 @pytest.fixture
 def run(tmp_path):
-    return lambda script: run_script(STUCK + script, RICCI_DEVICE="cpu", FOLDER=tmp_path, RICCI_CACHE_DIR=tmp_path)
+    return lambda script: run_script(STUCK + script, RICCI_DEVICE="cpu", RICCI_CACHE_DIR=tmp_path)
 
 
 @pytest.fixture
@@ -74,10 +75,9 @@ def total(module):
 def test_ctrl_c_stops_nvrtc(run):
     script = """
 signal.signal(signal.SIGINT, signal.default_int_handler)
-kept, main = [], threading.get_ident()
-threading.Thread(target=lambda: kept.append(compiling()) or signal.pthread_kill(main, signal.SIGINT)).start()
+meanwhile(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
 try:
-    compile_slowly()
+    module["add<3>"]
 except KeyboardInterrupt:
     print(worker.returncode, total())
 """
@@ -86,52 +86,52 @@ except KeyboardInterrupt:
 
 def test_a_compiler_that_dies_gives_an_error(run):
     script = """
-kept = []
-threading.Thread(target=lambda: kept.append(compiling()) or os.kill(worker.pid, signal.SIGKILL)).start()
+meanwhile(worker.kill)
 try:
-    compile_slowly()
+    module["add<3>"]
 except ricci.CompileError as error:
     print(error, total())
 """
-    assert "crashed or was killed on <source> (exit status -9)" in (output := run(script))
+    output = run(script)
+    assert "crashed or was killed on add<3> in <source> (exit status -9)" in output
     assert output.split()[-1] == "3"
 
 
 def test_a_child_forked_during_an_instantiation_compiles_for_itself(run):
     script = """
-from ricci.interop.program import Program
-real, Program.build = Program.build, lambda *_: (setattr(Program, "build", real), compile_slowly())
-threading.Thread(target=lambda: module["add<3>"], daemon=True).start()
-header = compiling()
+thread = threading.Thread(target=lambda: module["add<4>"])
+thread.start()
+await_compilation()
 if not (child := os.fork()):
     signal.alarm(60)
     os._exit(total())
-print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
-worker.kill()
-os._exit(0)
+status = os.waitpid(child, 0)[1]
+worker.send_signal(signal.SIGCONT)
+thread.join()
+print(os.waitstatus_to_exitcode(status), *module.kernels)
 """
-    assert run(script).split() == ["3"]
+    assert run(script).split() == ["3", "_Z3addILi4EEvv"]
 
 
 def test_a_handler_compiles_while_nvrtc_is_at_work(run):
     script = """
-def handler(*_):
-    print(total())
-    kept[0].close()
-signal.signal(signal.SIGUSR1, handler)
-kept, main = [], threading.get_ident()
-threading.Thread(target=lambda: kept.append(compiling()) or signal.pthread_kill(main, signal.SIGUSR1)).start()
-print(compile_slowly().kernels)
+signal.signal(signal.SIGUSR1, lambda *_: print(total()) or worker.send_signal(signal.SIGCONT))
+meanwhile(signal.pthread_kill, threading.get_ident(), signal.SIGUSR1)
+print(total())
 """
-    assert run(script).split() == ["3", "[]"]
+    assert run(script).split() == ["3", "6"]
 
 
-def test_a_finalizer_at_exit_instantiates(run):
-    script = """
+def test_a_finalizer_at_exit_compiles_and_instantiates(run, tmp_path):
+    (tmp_path / "k.h").write_text('extern "C" __global__ void k(float*) {}')
+    (tmp_path / "k.cu").write_text('#include "k.h"')
+    script = f"""
 class Last:
-    def __del__(self, module=module, write=os.write):
+    def __del__(self, module=module, write=os.write, compile=ricci.compile):
+        assert compile({str(tmp_path / "k.cu")!r})["k"].params[0].type == "f32*"
         module["add<5>"][1, 1]()
         write(1, b"%d" % module.symbol("n", "int32").numpy()[0])
+worker.send_signal(signal.SIGCONT)
 total()
 last = Last()
 """
@@ -206,12 +206,17 @@ def test_a_handler_does_not_wait_for_the_launch_that_it_interrupted(fresh, way):
 
 def test_dropping_kernels_and_variables_runs_no_python(standin):
     module, calls = ricci.compile(COUNTING), []
-    owner = module["add<1>"]
-    owner[1, 1]()
-    handle = standin.log("launch")[0]["function"]
-    dropped = [module.kernel("add<1>"), module.symbol("total", "int32"), ricci.Kernel.from_handle(handle)]
+    function = ctypes.create_string_buffer(bytes(8) + b"borrowed")  # as the stand-in lays one out
+    standin.expect([])
+    dropped = [module.kernel("add<1>"), module.symbol("total", "int32")]
+    dropped.append(ricci.Kernel.from_handle(ctypes.addressof(function)))
+    before = standin.settle()
+    for _ in range(3):
+        dropped[-1].configure(1, 1, replay=True)()
+    assert standin.live > before
     gc.collect()
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
     dropped.clear()  # Python code that ran now would swallow a Ctrl-C
     sys.setprofile(None)
     assert calls == []
+    assert standin.live == before  # the graph is gone, so its owner may reuse the handle

@@ -1,6 +1,8 @@
 """`ricci.runtime.cuda`, the ctypes interface of 0.0.1."""
 
+import copy
 import ctypes
+import pickle
 
 import numpy as np
 import pytest
@@ -84,3 +86,9 @@ os.environ["RICCI_DEVICE"] = "cpu"
 print([each.is_reference for each in Driver().devices()])
 """
     assert run_script(script, library=None, RICCI_DEVICE="") == "DriverNotFound\n[True]\n"
+
+
+def test_a_driver_copies_and_pickles(standin):
+    driver = cuda.Driver()
+    for other in copy.deepcopy(driver), pickle.loads(pickle.dumps(driver)):
+        assert other.devices() == driver.devices()

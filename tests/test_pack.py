@@ -1,4 +1,6 @@
+import copy
 import ctypes
+import pickle
 import struct
 
 import numpy as np
@@ -42,6 +44,15 @@ def test_arrays_are_checked_at_packing_and_again_at_launch(echo):
     assert kernel(nested) == [address(1) + address(array.ptr)]
     array.close()
     kernel.refuses("closed", nested)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_points_to_the_copies_of_its_arrays(reference, duplicate):
+    x, raw = np.zeros(2, "float32"), bytearray(b"abcdefgh")
+    packed = ricci.pack("bytes[8], bytes[8], f32x2", ricci.pack("f32*", ricci.strided(x)), raw, (1, 2))
+    raw[0] = 0  # its scalars were fixed
+    other_x, other = duplicate((x, packed)) if duplicate is not copy.copy else (x, duplicate(packed))
+    assert bytes(other) == address(other_x.ctypes.data) + b"abcdefgh" + struct.pack("2f", 1, 2)
 
 
 def test_a_struct_keeps_its_arrays_alive(standin):

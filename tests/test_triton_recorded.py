@@ -175,7 +175,7 @@ def test_tuples_shared_memory_and_a_grid_of_two_axes(device):
 
 
 @dataclasses.dataclass(frozen=True)
-class constexpr:  # noqa: N801
+class constexpr:
     value: object
 
 

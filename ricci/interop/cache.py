@@ -75,7 +75,7 @@ def turn(key: str) -> Iterator[None]:
                 folder = directory() / "locks"
                 folder.mkdir(parents=True, exist_ok=True)
                 # Keys share 256 files, because removing a lock file would race with its next user.
-                lock = held.enter_context(open(folder / key[:2], "ab"))
+                lock = held.enter_context((folder / key[:2]).open("ab"))
                 deadline = time.monotonic() + PATIENCE_SECONDS
                 while time.monotonic() < deadline:
                     try:
@@ -98,7 +98,7 @@ def _count(folder: Path, nbytes: int) -> None:
     The tally is a file whose length is the cache's size in KiB, so that processes can add to it without a lock.
     """
     (folder / "locks").mkdir(exist_ok=True)
-    with open(folder / "locks" / "tally", "ab", buffering=0) as tally:
+    with (folder / "locks" / "tally").open("ab", buffering=0) as tally:
         is_new = tally.tell() == 0
         tally.write(bytes(-(-max(nbytes, _BLOCK_BYTES) // _TALLY_UNIT_BYTES)))
         if is_new or tally.tell() * _TALLY_UNIT_BYTES > MOST_BYTES:

@@ -167,4 +167,5 @@ def _await_launches(libraries: list[Library], refusal: str) -> None:
 
 def _points_into(contents: bytearray, variables: Iterable[tuple[int, bytearray]]) -> bool:
     words = np.frombuffer(contents, "uint64", len(contents) // 8)
-    return any(((words >= start) & (words < start + len(each))).any() for start, each in variables)
+    # `ndarray.any` imports a module, which a finalizer at exit cannot do.
+    return any(np.count_nonzero((words >= start) & (words < start + len(each))) for start, each in variables)

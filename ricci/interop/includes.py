@@ -10,6 +10,7 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 from ricci.errors import CompileError
 from ricci.ptx.text import decode
@@ -117,8 +118,7 @@ class Scan:
         path = os.path.join(directory, name)
         if path not in self.texts:
             try:
-                with open(path, "rb") as file:
-                    data = file.read()
+                data = Path(path).read_bytes()  # the built-in `open` is gone in a finalizer at exit
             except OSError:
                 data, self.certain = b"", False
             self.texts[path] = plain(decode(data))

@@ -68,7 +68,7 @@ def run(*request: Any) -> nvrtc_worker.Reply:
     except BaseException:
         worker.stop()
         raise
-    if _idle:
+    if _idle or sys.is_finalizing():
         worker.stop()
     else:
         _idle.append(worker)

@@ -42,6 +42,9 @@ class Driver:
             raise ArgumentError(f"There is no device {index}: RICCI_DEVICE=cpu gives one device. Use index 0.")
         return Context(ricci.device("cpu" if self._is_reference else index))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Driver, ()
+
     def __repr__(self) -> str:
         major, minor = self.version()
         return f"<ricci.runtime.cuda.Driver {major}.{minor}{', reference' * self._is_reference}>"

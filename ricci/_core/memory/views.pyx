@@ -50,6 +50,9 @@ cdef Readers* all_readers() noexcept:
 cdef class Strided:
     """An array that may be passed without being contiguous."""
 
+    def __reduce__(self):
+        return strided, (self.array,)
+
     def __repr__(self):
         return f"ricci.strided(<{type_name(self.array)}>)"
 
