@@ -1,5 +1,6 @@
 """Libraries that are imported on first use, and then kept: an import inside a function fails in a finalizer at exit."""
 
+import atexit
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,11 @@ __all__ = ["ml_dtypes", "np"]
 class _Library:
     def __init__(self, name: str) -> None:
         self._name, self._module = name, sys.modules.get(name)
+        atexit.register(self._keep)
+
+    def _keep(self) -> None:
+        """Others may have imported it, and `sys.modules` is emptied before the last finalizers run."""
+        self._module = self._module or sys.modules.get(self._name)
 
     def __getattr__(self, name: str) -> Any:
         if self._module is None:

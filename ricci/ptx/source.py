@@ -57,7 +57,7 @@ def _directory() -> str:
 
 def read_file(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with io.FileIO(path) as file:  # the built-in `open` is gone in a finalizer at exit
             limits.check_size(os.fstat(file.fileno()).st_size, path)
             data = io.BytesIO()
             while piece := file.read(1 << 24):  # a pipe or a device has no size, and may have no end
