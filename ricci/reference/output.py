@@ -18,11 +18,11 @@ class Output:
         self._decoder: codecs.IncrementalDecoder | None = None
 
     def write(self, data: bytes, is_last: bool = False) -> None:
-        stream = sys.stdout
+        stream, is_real = sys.stdout, sys.stdout is sys.__stdout__
         if stream is None:
             return
         try:
-            if stream is sys.__stdout__:
+            if is_real:
                 _write_to_file(stream, data)
             elif isinstance(stream, io.BufferedIOBase | io.RawIOBase):
                 stream.write(data)
