@@ -186,6 +186,13 @@ def test_wrong_indices_from_the_host_lose_no_donation(module):
         module.bump(table, ricci.array(bad), donate="table")
 
 
+def test_leaves_whose_paths_spell_the_same_stay_apart(device):
+    tree = {"a.b": np.ones(1, "f4"), "a": {"b": np.full(1, 3, "f4")}, "c[0]": 5.0, "c": [7.0]}
+    for backend in ("numpy", "ptx"):
+        got = on_host(ricci.lang.loads("fn f<T>(t: T) -> T { t * 2 }", backend=backend).f(tree))
+        assert got == {"a.b": 2, "a": {"b": 6}, "c[0]": 10, "c": [14]}
+
+
 def test_each_thread_hears_of_its_own_wrong_indices(module, device):
     table, rounds = ricci.array(normal(5)), turns(300, 150)
 

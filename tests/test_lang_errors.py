@@ -425,6 +425,14 @@ def test_limits_that_depend_on_sizes_are_located_too(reference, text, words):
     assert function(1.0, dims={"N": 3}).shape == ()
 
 
+def test_turns_and_calls_are_not_operations(reference, monkeypatch):
+    monkeypatch.setattr(limits, "OPERATIONS", 100)
+    module = ricci.lang.loads("""fn once(x: f32) -> f32 { x + 1 }
+    fn f<N>(x: f32) -> f32 { for i in 0..N with h = x { once(h) } }""")
+    assert module.f(0.0, dims={"N": 100}).numpy() == 100
+    assert "over 100 operations" in refuses(lambda: module.f(0.0, dims={"N": 101}))
+
+
 def test_a_result_with_too_many_parts_is_refused(reference):
     lets = "let x = for i in 0..1000 { x };" * 3
     module = ricci.lang.loads(f"fn f(x: f32) -> [[[f32; 1000]; 1000]; 1000] {{ {lets} x }}")

@@ -239,6 +239,20 @@ def test_every_kind_of_instruction_assembles(reference, target):
         assert all(toolkit.ptxas(kernel.ptx, target) for kernel in plan_of(function).kernels)
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_masked_gradients_assemble(reference, target):
+    source = """fn loss<E>(w: E[128, 128], i: i32[128]) -> f32 {
+        let x = (gather(w, i) @ w)[:20, :8];
+        sum(f32(relu(causal_attention(x, x, x))))
+    }
+    fn f<E>(w: E[128, 128], i: i32[128]) -> E[128, 128] { grad(loss)(w, i) }"""
+    for dtype in ("f32", "bf16"):
+        function = ricci.lang.loads(source, backend="ptx").f
+        with compiling_for(target=target, sm_count=2):
+            function(normal(128, 128, dtype=dtype), indices(128, 128), donate="w")
+        assert all(toolkit.ptxas(kernel.ptx, target) for kernel in plan_of(function).kernels)
+
+
 @pytest.mark.parametrize("scalar", [2.0, np.array(2, "f4")], ids=["number", "array"])
 def test_a_stretched_scalar_can_be_reduced_and_multiplied(device, scalar):
     source = """

@@ -112,6 +112,7 @@ ATTENTIONS = {
     "chosen": f"softmax(where({FUTURE}, -inf, {SCORES})) @ v",
     "low": f"softmax(where({FUTURE}, -1e9, {SCORES})) @ v",
     "added": f"softmax({SCORES} + where({FUTURE} & true, -inf, 0)) @ v",
+    "joined": f"softmax(concat([where({FUTURE}, -inf, {SCORES}), q[:, :1] * 0 - 99], 1))[:, :T] @ v",
     "pooled": f"sum(softmax(where({FUTURE}, -inf, {SCORES}))[.., None] * v[None], axis = 1)",
 }
 

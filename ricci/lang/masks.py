@@ -33,11 +33,15 @@ class _Masker:
             return node
         mask = self.masks[node.inputs[position]]
         if node.primitive in _VIEWS:
-            whole = self.builder.broadcast(mask.is_seen, node.inputs[0].shape)
-            is_seen = self.builder.add(node.primitive, [whole], "bool", node.shape, *node.details)
+            stretched = self.builder.broadcast(mask.is_seen, node.inputs[0].shape)
+            is_seen = self.builder.add(node.primitive, [stretched], "bool", node.shape, *node.details)
             return self.noted(node, mask._replace(is_seen=is_seen))
         if node.function in ("cast", "stop_grad") and node.is_float:
             return self.noted(node, mask)
+        if node.primitive == "concat" and all(self.masks.get(x, mask).hidden == mask.hidden for x in node.inputs):
+            whole = _Mask(self.builder.constant(True, "bool"), 0)
+            parts = [self.builder.broadcast(self.masks.get(x, whole).is_seen, x.shape) for x in node.inputs]
+            return self.noted(node, mask._replace(is_seen=self.builder.concat(parts, node.details[0])))
         if node.primitive == "matmul":
             return self.product(node)
         return (self.of_score if mask.hidden else self.of_weight)(node, position, mask)

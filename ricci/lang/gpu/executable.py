@@ -43,7 +43,8 @@ class Executable:
         finally:
             loader.cancel()
         reports = any(kind == "faults" for launch in plan.launches for kind, _ in launch.operands)
-        self.sites = faults.Sites(name, program, dict(donated_outputs)) if reports else None
+        self.pending = faults.Pending()
+        self.sites = faults.Sites(name, program, donated_outputs, self.pending) if reports else None
         self.waits = tuple(tuple(launch.waits) for launch in plan.launches) if plan.has_branches else None
 
         fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in donated_outputs}
@@ -98,12 +99,12 @@ class Executable:
         else:
             batch.submit()
         # The kernels have only the record's address, and a serial for the sites.
-        may_report = self.sites and not keep_if_captured(arena, (record, self.sites))
-        if may_report and record and (is_prompt or not _MAIN_THREAD.is_alive()):  # exit handlers may have run
-            wait_for(arena)
-            record.check(is_prompt=True)
-        elif may_report and self.sites and self.donated_outputs:
-            self.sites.pending = arguments, results
+        if record and self.sites and not keep_if_captured(arena, (record, self.sites)):
+            if is_prompt or not _MAIN_THREAD.is_alive():  # the exit handler may have run already
+                wait_for(arena)
+                record.check(is_prompt=True)
+            elif self.donated_outputs:
+                self.pending[record] = arguments, results
         # Another library's arrays may have chosen the stream, and the arena knows which.
         for at, dtype in self.donated_dtypes.items():
             results.insert(at, self.pool.inherit(arguments[self.donated_outputs[at]], dtype, arena))
@@ -111,8 +112,7 @@ class Executable:
 
     def rest(self) -> None:
         self.pool.clear()
-        if self.sites:
-            self.sites.pending = None
+        self.pending.clear()
 
     def tensor_maps(self, values: list[Any], addresses: Sequence[int]) -> list[ricci.TensorMap]:
         maps = []

@@ -9,10 +9,12 @@ import atexit
 import contextlib
 import functools
 import itertools
+import multiprocessing.util
 import os
 import sys
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -33,13 +35,16 @@ _records: list[Record] = []  # they outlive their threads, whose kernels may rep
 _lock = new_lock()
 
 
+class Pending(dict["Record", tuple[list[Any], list[ricci.Array]]]):
+    """The arguments and results of each thread's latest call of a function that donates, while it may still report."""
+
+
 class Sites:
     """The lookups of one compiled function, whose kernels report its serial."""
 
-    def __init__(self, name: str, program: Program, donated_outputs: dict[int, int]) -> None:
+    def __init__(self, name: str, program: Program, donated_outputs: Mapping[int, int], pending: Pending) -> None:
         self.name, self.nodes, self.donated_outputs = name, program.nodes, donated_outputs
-        # The arguments and results of the latest call that donated, for as long as it may still report.
-        self.pending: tuple[list[Any], list[ricci.Array]] | None = None
+        self.pending = weakref.ref(pending)  # its arrays must go with the function, which this may outlive
         self.serial = next(_serials)
         _sites[self.serial] = weakref.ref(self, functools.partial(_sites.pop, self.serial))
 
@@ -50,12 +55,11 @@ class Sites:
         kept = "\nThat call left its donated arrays unchanged." * bool(self.donated_outputs)
         return out_of_range(lookup, index, place, when + kept)
 
-    def give_back(self) -> None:
-        """Opens the donated arrays again, since the caller may have dropped the results in their memory."""
-        pending, self.pending = self.pending, None
-        if pending:
+    def settle(self, record: Record, has_failed: bool) -> None:
+        """A failure opens the donated arrays again, since the caller may have dropped the results in their memory."""
+        if (call := (self.pending() or {}).pop(record, None)) and has_failed:
             for output, position in self.donated_outputs.items():
-                reopen(pending[0][position], pending[1][output])
+                reopen(call[0][position], call[1][output])
 
 
 class Record:
@@ -79,7 +83,7 @@ class Record:
         error = OutOfRange(f"The index {index} was outside its axis, in a call of a function that is now gone.")
         if (reference := _sites.get(serial)) and (sites := reference()):
             error = sites.error(node, index, position, is_prompt)
-            sites.give_back()
+            sites.settle(self, has_failed=not is_prompt)
         self.words[0] = 0
         try:
             raise error
@@ -112,13 +116,15 @@ def _unused_record(device: ricci.Device) -> Record:
             if record.device is device and not (record.thread.is_alive() or record.words[0]):
                 record.thread = threading.current_thread()
                 return record
+        if not _records and multiprocessing.parent_process():  # a forked worker ends without its exit handlers
+            multiprocessing.util.Finalize(None, _report_at_exit, exitpriority=0)
         _records.append(record := Record(device))
         return record
 
 
 def _check_after_wait(device: ricci.Device) -> None:
     if (record := record_for(device, None)) and record.latest:
-        record.latest.pending = None
+        record.latest.settle(record, has_failed=False)
 
 
 @atexit.register

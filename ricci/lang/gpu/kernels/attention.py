@@ -272,6 +272,10 @@ class _Sweep(Body):
 
 
 class Forward(_Sweep):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.resident_blocks = 4 if self.sizes.value_width <= 64 else 3  # or the second sweep would cost registers
+
     def sweep(self) -> Band:
         scope = self.scope
         code, q, k, v = self.code, self.matrix(0, True), self.matrix(1, False), self.matrix(2, False)
