@@ -184,6 +184,15 @@ def test_a_users_header_replaces_the_supplied_one(any_device, tmp_path):
     assert "saxpy" in ricci.compile(source, include=[tmp_path / "lib"])
 
 
+def test_supplied_headers_do_not_replace_those_inside_an_older_libcudacxx(reference, tmp_path, monkeypatch):
+    write(tmp_path / "cuda/std/detail/libcxx/include/cmath", "#define INNER 1\n")
+    write(tmp_path / "cuda/std/detail/libcxx/include/complex", '#include "cmath"\n')
+    older = nvrtc.Nvrtc(nvrtc.load()._path, [str(tmp_path)])
+    monkeypatch.setattr(nvrtc, "load", lambda: older)
+    source = "#include <cuda/std/detail/libcxx/include/complex>\n#include <cmath>\n"
+    assert "k" in ricci.compile(source + "__global__ void k(float* x) { *x = std::sqrt(*x) + INNER; }")
+
+
 def test_an_error_has_the_log_and_the_line(any_device, tmp_path):
     with pytest.raises(ricci.CompileError) as caught:
         ricci.compile(write(tmp_path / "k.cu", "\n\n__global__ void k() { oops = 1; }\n"))

@@ -8,8 +8,11 @@ import functools
 import importlib
 import os
 import re
+import shutil
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ricci.errors import CompileError
@@ -47,6 +50,11 @@ class Nvrtc:
         self.header_directories = tuple(header_directories)
         headers = [os.path.join(each, name) for each in header_directories for name in sorted(os.listdir(each))]
         self.header_names = frozenset(map(os.path.basename, headers))
+        # CUDA 12's libcu++ includes its own "cmath" and the like, and NVRTC would prefer ours if they were in memory.
+        inner = [f"{each}/cuda/std/detail/libcxx/include" for each in header_directories]
+        self._libcudacxx_names = {
+            name for each in inner if os.path.isfile(f"{each}/cmath") for name in os.listdir(each)
+        }
         # Patch releases share a version number, but installing one replaces these files and folders.
         self.identity = (self.version, [_stamp(each) for each in (path, *headers)])
 
@@ -60,16 +68,17 @@ class Nvrtc:
         subject = f"{expressions[-1]} in {name}" if expressions else name
         # To use the driver's cache, the worker would first start CUDA.
         options = [*options, "--no-cache"] if self.version >= (12, 9) else options
-        request = (
-            self._path,
-            _encode(source),
-            os.fsencode(name),
-            list(map(os.fsencode, options)),
-            {os.fsencode(header): _encode(text) for header, text in headers.items()},
-            list(map(_encode, expressions)),
-        )
+        in_memory = {name: text for name, text in headers.items() if name not in self._libcudacxx_names}
         try:
-            status, raw_log, ptx, cubin, symbols = nvrtc_process.run(*request)
+            with _searched_last({name: text for name, text in headers.items() if name not in in_memory}) as search:
+                status, raw_log, ptx, cubin, symbols = nvrtc_process.run(
+                    self._path,
+                    _encode(source),
+                    os.fsencode(name),
+                    list(map(os.fsencode, (*options, *search))),
+                    {os.fsencode(header): _encode(text) for header, text in in_memory.items()},
+                    list(map(_encode, expressions)),
+                )
         except nvrtc_process.Crashed as crash:
             status, printed = crash.args
             raise CompileError(
@@ -108,6 +117,21 @@ class Nvrtc:
 
     def _status_name(self, status: int) -> str:
         return str(self._library.nvrtcGetErrorString(status).decode())
+
+
+@contextlib.contextmanager
+def _searched_last(headers: Mapping[str, str]) -> Iterator[list[str]]:
+    """Yields the options under which NVRTC finds these headers only where no other file has their name."""
+    if not headers:
+        yield []
+        return
+    folder = tempfile.mkdtemp(prefix="ricci-")
+    try:
+        for name, text in headers.items():
+            Path(folder, name).write_bytes(_encode(f'#line 1 "{name}"\n{text}'))
+        yield [f"--include-path={folder}"]
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @functools.cache
