@@ -134,6 +134,23 @@ def test_types_that_cannot_be_learnt_must_be_declared(reference, monkeypatch):
     assert types(module.kernel("scale", "f32*, i32")) == ["f32*", "i32"]
 
 
+def test_a_kernel_that_the_compiler_does_not_describe_is_asked_for(reference, monkeypatch):
+    def read_as_from_nvrtc_12_4(ptx):
+        entries = real(ptx)
+        for entry in entries:
+            if entry.get(dwarf.Attribute.NAME) in ("plain", "mangled"):
+                entry.children.clear()
+        return entries
+
+    real = dwarf.read
+    monkeypatch.setattr(dwarf, "read", read_as_from_nvrtc_12_4)
+    module = ricci.compile(RECORDS + "// not in the cache")
+    for name in "plain", "mangled":
+        assert types(module[name]) == ["const void*", "f64*"]
+        with pytest.raises(ricci.ArgumentError, match="have 16 bytes"):
+            module[name][1, 4](particles(False), None)
+
+
 @pytest.mark.parametrize("signature", [None, "const void*, f64*"])
 @pytest.mark.parametrize("name", ["plain", "mangled", "generic<double>"])
 def test_records_must_have_the_structs_size(device, name, signature):

@@ -72,12 +72,15 @@ class Program:
 
         options = self._options(compiler, False, _for_debugging(self.request.options))
         failure = f"The debug information of {compiler} does not have them."
+        learnt = {}
         try:
             learnt = json.loads(self._compile(compiler, options, expressions, extract, "types"))
+            if probes := "".join(source_types.probe(symbol) for symbol in wanted if symbol not in learnt):
+                learnt |= json.loads(self._compile(compiler, options, expressions, extract, "types", probes))
         except CompileError as error:
-            learnt, failure = {}, f"Ricci learns them by compiling with -G, and then {error}"
+            failure = f"Ricci learns them by compiling with -G, and then {error}"
         except dwarf.Unreadable as error:
-            learnt, failure = {}, f"The debug information of {compiler} cannot be read, as {error}."
+            failure = f"The debug information of {compiler} cannot be read, as {error}."
         for symbol in wanted:
             types = [CppType(*each) for each in learnt.get(symbol, ())]
             entries[symbol] = source_types.attach(entries[symbol], types, failure)
@@ -90,6 +93,7 @@ class Program:
         expressions: list[str],
         extract: Callable[[nvrtc.Output], bytes],
         purpose: str = "code",
+        appendix: str = "",
     ) -> bytes:
         """What `extract` makes of the compiler's output, from the cache if it is there."""
         scan = self._scan(compiler)
@@ -98,7 +102,7 @@ class Program:
                 f"The headers of {self.request.name} have changed or moved since it was compiled, so more code "
                 "would not match the module. Call ricci.compile again."
             )
-        source, name, headers = self.request.source, self.request.name, _headers_in_memory(scan, compiler)
+        source, name, headers = self.request.source + appendix, self.request.name, _headers_in_memory(scan, compiler)
         if not scan.certain:
             return extract(compiler.compile(source, name, options, headers, expressions))
         inputs = source, name, options, sorted(headers.items()), expressions, scan.fingerprint

@@ -6,7 +6,7 @@ typedefs and templates produced them.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from ricci.interop import dwarf
 from ricci.interop.dwarf import Attribute, Die, Tag
@@ -14,6 +14,7 @@ from ricci.ptx.image import Entry
 from ricci.runtime import cpp_types, mangling
 from ricci.runtime.cpp_types import CppType, TypedEntry
 
+_PROBE = "ricci_types_of_"
 _POINTERS = (Tag.POINTER, Tag.REFERENCE, Tag.RVALUE_REFERENCE)
 # A pointer to rows, `float (*)[4]`, takes the arrays that `float*` takes.
 _TRANSPARENT = (Tag.TYPEDEF, Tag.CONST, Tag.VOLATILE, Tag.RESTRICT, Tag.ARRAY)
@@ -24,15 +25,28 @@ def are_needed(entry: Entry) -> bool:
     return None in _from_name(entry)
 
 
-def read(ptx: str, symbols: Collection[str]) -> dict[str, list[CppType]]:
-    """The types of these kernels' parameters, from PTX that was compiled with -G."""
+def probe(symbol: str) -> str:
+    """Source that makes the compiler describe a kernel, which NVRTC 12.4 does not if it all comes from one macro."""
+    return f'\n\nextern "C" __global__ void {_PROBE}{symbol}(decltype(&{mangling.readable(symbol)})) {{\n}}'
+
+
+def read(ptx: str, entries: Mapping[str, Entry]) -> dict[str, list[CppType]]:
+    """The types of the parameters, for each of the entries that this PTX from -G describes in full."""
     types = {}
     for die in dwarf.read(ptx):
         if die.tag == Tag.SUBPROGRAM and Attribute.LOW_PC in die.attributes:  # a definition
-            symbol = die.get(Attribute.MIPS_LINKAGE_NAME) or die.get(Attribute.LINKAGE_NAME) or die.get(Attribute.NAME)
-            if symbol in symbols:
-                types[symbol] = [_type(each.get(Attribute.TYPE)) for each in die.children if each.tag == Tag.PARAMETER]
+            name = die.get(Attribute.MIPS_LINKAGE_NAME) or die.get(Attribute.LINKAGE_NAME) or die.get(Attribute.NAME)
+            symbol, parameters = str(name).removeprefix(_PROBE), _parameters(die)
+            if symbol != name and parameters:
+                pointer, _ = _underlying(parameters[0])
+                parameters = _parameters(pointer and _underlying(pointer.get(Attribute.TYPE))[0])
+            if symbol in entries and len(parameters) == len(entries[symbol].parameters):
+                types[symbol] = list(map(_type, parameters))
     return types
+
+
+def _parameters(function: Die | None) -> list[Die | None]:
+    return [each.get(Attribute.TYPE) for each in function.children if each.tag == Tag.PARAMETER] if function else []
 
 
 def attach(entry: Entry, learnt: Sequence[CppType], failure: str) -> TypedEntry:
