@@ -57,7 +57,7 @@ class Sites:
 
     def settle(self, record: Record, has_failed: bool) -> None:
         """A failure opens the donated arrays again, since the caller may have dropped the results in their memory."""
-        if (call := (self.pending() or {}).pop(record, None)) and has_failed:
+        if (pending := self.pending()) and (call := pending.pop(record, None)) and has_failed:
             for output, position in self.donated_outputs.items():
                 reopen(call[0][position], call[1][output])
 
