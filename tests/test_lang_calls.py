@@ -7,6 +7,7 @@ import textwrap
 import warnings
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,7 +107,7 @@ def test_the_disk_cache_is_used_and_is_disposable(device, empty_cache, compilati
         return ricci.lang.loads(source, backend="ptx", **options).square(np.eye(5, dtype="f4")).numpy().trace()
 
     assert (call(), call(), len(compilations)) == (10, 10, 1)
-    for entry in empty_cache.glob("*/*"):
+    for entry in filter(Path.is_file, empty_cache.glob("*/*")):
         entry.write_bytes(entry.read_bytes()[:-9])
     assert (call(), call(tf32=False), call(SOURCE.replace("m + m", "m - m")), len(compilations)) == (10, 10, 0, 4)
 
