@@ -187,6 +187,14 @@ def test_complex_arrays_must_have_the_kernels_precision(device, name):
     np.testing.assert_array_equal(y.numpy(), values[::-1])
 
 
+@pytest.mark.parametrize("name", ["std64", "cu64", "own64"])
+def test_a_signature_cannot_change_a_complex_kernels_precision(reference, name):
+    module = ricci.compile(COMPLEX)
+    assert types(module.kernel(name, "const f32*, c64*")) == ["const f32*", "c64*"]
+    with pytest.raises(ricci.ArgumentError, match=r"says c128\*"):
+        module.kernel(name, "const c64*, c128*")
+
+
 def test_vectors_and_complex_numbers_arrive_by_value(device):
     y = ricci.zeros(9, "float64")
     ricci.compile(COMPLEX)["values"][1, 1](y, 0, (1, 2.5, -3), [4, 0, 0, 255], 6 - 7j, 8 + 9j)

@@ -205,6 +205,9 @@ def _agree(new: Param, old: Param) -> bool:
     if new._lane is not None:  # PTX carries small vectors in an integer
         return old._kind == "integer" and old.dtype is None
     if old._kind == "pointer" == new._kind:
+        if new.dtype and old._record_bytes and not old._moves_in_bulk:
+            declared = dtypes.BY_NAME[new.dtype]
+            return not declared.is_complex or declared.size == old._record_bytes
         return not (new.dtype and old.dtype) or _may_stand_for(dtypes.BY_NAME[new.dtype], dtypes.BY_NAME[old.dtype])
     if "float" in (new._kind, old._kind):
         # Compilers record a 16-bit float as the integer that carries it.

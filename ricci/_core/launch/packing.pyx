@@ -215,6 +215,11 @@ cdef bint is_real(object scalar) except -1:
     return scalar.dtype.kind in "biuf" or scalar.dtype.name.startswith(("bfloat", "float"))
 
 
+cdef bint is_raw(object scalar) except -1:
+    """Whether it is a record, or an unsigned integer that holds the bits of some lanes."""
+    return scalar.dtype.kind == "u" or (scalar.dtype.kind == "V" and not is_real(scalar))
+
+
 cdef double wide_integer(Slot* slot, object value) except? -1:
     """An integer of over 53 bits as a double, in such a way that narrowing it rounds only once."""
     excess = value.bit_length() - 53
@@ -251,8 +256,8 @@ cdef int pack_lanes(Slot* slot, object value, bint is_numpy_scalar, char* target
         items = (value.real, value.imag)
     elif slot.kind == COMPLEX and (isinstance(value, (int, float)) or (is_numpy_scalar and is_real(value))):
         items = (value, 0)
-    elif is_numpy_scalar and not value.dtype.hasobject and (value.dtype.kind in "iu" or not is_real(value)):
-        return pack_bytes(slot, value.tobytes(), value, target)  # a record, or the lanes' bits
+    elif is_numpy_scalar and not value.dtype.hasobject and is_raw(value):
+        return pack_bytes(slot, value.tobytes(), value, target)
     else:
         raise refusals.wrong_lanes(<str>slot.label, slot.kind == COMPLEX, slot.lanes, value)
     if len(items) != slot.lanes:

@@ -101,13 +101,9 @@ def wrong_dtype(label: str, expected_code: int, actual_code: int, array: object)
 
 
 def wrong_record(label: str, size: int, actual: int, code: int, array: object) -> ArgumentError:
-    if code in dtypes.BY_CODE:
-        items, remedy = f"{dtypes.name_of(code)} numbers", "Convert it to the kernel's precision"
-    else:
-        items, remedy = (
-            "records",
-            "Give the dtype the struct's fields, with np.dtype(fields, align=True) for C's padding",
-        )
+    items, remedy = "records", "Give the dtype the struct's fields, with np.dtype(fields, align=True) for C's padding"
+    if code != dtypes.OPAQUE:
+        items, remedy = f"complex{8 * actual} numbers", "Convert it to the kernel's precision"
     return ArgumentError(
         f"{label}: the kernel's elements have {counted(size, 'byte')}, but this {type_name(array)} holds {items} "
         f"of {actual:,}. {remedy}, or pass the data as uint8 if its bytes are meant."
