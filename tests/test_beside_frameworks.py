@@ -91,7 +91,7 @@ def test_neither_dropping_nor_the_next_allocation_waits(world, mix, make):
 def test_a_long_kernel_keeps_only_its_own_arrays_alive(world, mix):
     slow, quick, out = ricci.Stream(), ricci.Stream(), cell()
     arrays = [world.new("cupy", 1) for _ in range(2)]
-    watches = [weakref.ref(each.storage if world.is_simulated else each.data.mem) for each in arrays]
+    watches = [weakref.ref(each.storage if world.is_simulated else each) for each in arrays]
     mix(arrays[0], arrays[0], out, LONG, stream=slow)
     mix(arrays[1], arrays[1], arrays[1], stream=quick)
     arrays.clear()
@@ -152,7 +152,7 @@ def test_a_copy_to_the_host_is_refused_in_a_capture_and_does_not_ruin_it(world, 
 def test_a_graph_keeps_what_it_uses_for_exactly_as_long_as_it_lives(world, framework):
     code, out, theirs = schedules.Code(), cell(), world.new("cupy", 2)
     arrays = [cell(1), ricci.pinned(1, "int32").fill(4), code.module.symbol("total", "int32")]
-    watches = [weakref.ref(theirs.storage if world.is_simulated else theirs.data.mem)]
+    watches = [weakref.ref(theirs.storage if world.is_simulated else theirs)]
     watches += [weakref.ref(host_memory(each)[1]) for each in arrays]
     with world.capture(framework, graphs := []):
         code.module["mix"][1, 1](arrays[0], theirs, arrays[2], 0)

@@ -124,7 +124,7 @@ def test_a_captured_function_goes_with_its_graph(torch):
 def test_a_framework_can_wait_for_a_chosen_stream_inside_its_capture(torch):
     x, side, graph = torch.ones(4, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        ricci.templates.vector_add().kernel.configure(1, stream=side)(x, x, x, 4)
+        ricci.templates.vector_add().kernel.configure(1, 32, stream=side)(x, x, x, 4)
         torch.cuda.current_stream().wait_stream(side)
         x += 1
     graph.replay()

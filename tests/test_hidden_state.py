@@ -6,6 +6,7 @@ from support.echo import echo_ptx, writer_ptx
 
 import ricci
 import ricci.lang
+from ricci._core.memory.adapters import torch_table
 
 
 def shrunk(tensor, nbytes):
@@ -97,6 +98,22 @@ def test_a_view_that_ends_with_its_storage_is_taken(ones):
     x = ones().reshape(8, 8).cumsum(1)
     for view in (x[7], x[:, 7], x.T, x[7, 7], x[7, 7].expand(100), x[8:]):
         assert ricci.array(view).numpy().tolist() == view.tolist()
+
+
+@pytest.mark.parametrize("ndim", range(9))
+def test_tensors_of_any_rank_are_read_from_their_fields(torch, ones, ndim):
+    x = ones().repeat(5).cumsum(0)[3 : 3 + 2**ndim].reshape([2] * ndim)
+    for view in (ones(), x, x, x.permute(*reversed(range(ndim))) if ndim else x):
+        assert ricci.array(view).numpy().tolist() == view.tolist()
+    assert torch_table.reads_fields()
+
+
+def test_writing_a_copy_on_write_tensor_leaves_its_twin(torch, ones):
+    x, add = ones(), ricci.templates.vector_add()
+    add(x, x, x)
+    twin = torch._lazy_clone(x)
+    add(twin, twin, twin)
+    assert (x.tolist(), twin.tolist()) == ([2] * 64, [4] * 64)
 
 
 class Wrapper:

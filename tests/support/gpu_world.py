@@ -145,6 +145,7 @@ class World:
             return
         stream = cupy.cuda.get_current_stream()
         with stream if stream.ptr > 2 else cupy.cuda.Stream() as stream:
+            [cupy.empty(1, "i4") for _ in range(16)]  # fills this stream's pool, as a capture cannot allocate
             stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
             try:
                 yield

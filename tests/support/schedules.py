@@ -6,6 +6,7 @@ A program does what a careful user must, and no more: it makes a framework wait 
 import contextlib
 import ctypes
 import functools
+import gc
 import random
 
 import numpy as np
@@ -16,14 +17,15 @@ import ricci.lang
 _PAUSE = """.reg .u64 %a, %end, %now; .reg .s32 %x, %y, %z; .reg .pred %early;
     ld.param.u64 %end, [ns]; mov.u64 %now, %globaltimer; add.u64 %end, %end, %now;
     PAUSE: mov.u64 %now, %globaltimer; setp.lt.u64 %early, %now, %end; @%early bra PAUSE;"""
-PTX = f""".version 8.0
+WITHOUT_VARIABLES = f""".version 8.0
 .target sm_70
 .address_size 64
-.visible .global .s32 total;
 .visible .entry mix(.param .u64 a, .param .u64 b, .param .u64 out, .param .u64 ns) {{ {_PAUSE}
     ld.param.u64 %a, [a]; ld.volatile.global.s32 %x, [%a]; ld.param.u64 %a, [b]; ld.volatile.global.s32 %y, [%a];
     ld.param.u64 %a, [out]; ld.volatile.global.s32 %z, [%a];
     mad.lo.s32 %x, %x, 3, %y; mad.lo.s32 %x, %z, 7, %x; add.s32 %x, %x, 1; st.volatile.global.s32 [%a], %x; ret; }}
+"""
+PTX = f"""{WITHOUT_VARIABLES}.visible .global .s32 total;
 .visible .entry tally(.param .u64 a, .param .u64 ns) {{ {_PAUSE}
     ld.param.u64 %a, [a]; ld.volatile.global.s32 %x, [%a]; ld.volatile.global.s32 %y, [total];
     mad.lo.s32 %x, %y, 5, %x; st.volatile.global.s32 [total], %x; ret; }}
@@ -70,6 +72,7 @@ class Program:
         self.arrays, self.graphs, self.frozen, self.handles, self.staged = [], [], [], [], []
         self.streams = [ricci.Stream(), ricci.Stream()]
         self.recording = None  # during a capture: its framework, its steps and its cells
+        self.fork = self.brief = None  # of a capture: a stream that its user joined to it, and a module only it uses
         self.launched = []  # the cells that Ricci has been given since the latest capture began
         # Programs that keep to one stream and few kinds are the ones that take the fast paths.
         self.scatter = self.random.choice([0.1, 0.5, 0.8])
@@ -129,9 +132,11 @@ class Program:
         """Yields a value for `stream=`, and may also open a `with` block."""
         kinds = ["own", "block", *(["torch", "cupy", "handle", "per thread"] if by_option else [])]
         kind = self.random.choice(kinds[:3] if self.recording else kinds) if self.chance(self.scatter) else None
+        if self.fork and by_option and self.chance(0.4):
+            kind = "fork"
         self.note("on", kind)
-        if kind is None:
-            yield None
+        if kind in (None, "fork"):
+            yield kind and self.fork
             return
         if kind in ("own", "block"):
             stream = self.random.choice(self.streams)
@@ -204,7 +209,8 @@ class Program:
         x, y, z = a.cell, b.cell, out.cell
         if name == "peek":
             return code.module["peek"], [out], [z, total], lambda: (z, total.value)
-        return code.module["mix"], [a, b, out], [x, y, z], lambda: (z, 3 * x.value + y.value + 7 * z.value + 1)
+        mix = (code.module if self.brief is None else self.brief)["mix"]
+        return mix, [a, b, out], [x, y, z], lambda: (z, 3 * x.value + y.value + 7 * z.value + 1)
 
     def launch(self):
         way = self.random.choice(["plain", "plain", "plain", "replay", "batch", "graph"])
@@ -320,7 +326,10 @@ class Program:
         named = self.arrays.pop(self.random.randrange(len(self.arrays)))
         how = self.random.choice(["plainly", "resize", "replace"])
         is_alone = not named.cell.is_exported and all(each.cell is not named.cell for each in self.arrays)
-        if named.kind not in ("torch", "jax") or not is_alone or self.recording:
+        if named.kind == "pinned tensor" and how == "resize":
+            how = "replace"
+        is_alone &= all(each is not named.array for each in self.staged)
+        if named.kind not in ("torch", "jax", "pinned tensor") or not is_alone or self.recording:
             how = "plainly"
         elif how == "resize" and (named.kind == "jax" or named.cell.is_captured):
             how = "replace"
@@ -364,10 +373,25 @@ class Program:
         self.launched = []
         weights = {self.launch: 10, self.new: 3, self.drop: 3, self.update: 2, self.copy: 2, self.call: 2}
         weights |= {self.relaunch: 1, self.renew_stream: 1}
+        if self.chance(0.3):
+            self.handles.append(self.world.new_handle())
+            self.fork = self.handles[-1]
+        if self.chance(0.2):
+            self.brief = ricci.load(WITHOUT_VARIABLES)
+            assert self.brief["mix"].attributes
         with self.world.capture(framework, graphs := []):
+            if self.fork:
+                self.world.follow(self.fork, self.world.record(self.world.handle(framework)))
             for step in self.random.choices(list(weights), list(weights.values()), k=self.random.randint(1, 8)):
                 step()
-        self.recording = None
+            if self.fork:
+                self.world.follow(self.world.handle(framework), self.world.record(self.fork))
+        self.recording = self.fork = None
+        if self.brief is not None:
+            self.note("drop its module")
+            self.brief = None
+            gc.collect(0)
+            ricci.synchronize()  # which unloads what nobody keeps
         # Nobody can make JAX wait for another framework's replay.
         self.arrays = [each for each in self.arrays if each.kind != "jax view" or not each.cell.is_captured]
         for cell in recording[2]:

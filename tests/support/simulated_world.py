@@ -321,7 +321,7 @@ class World:
         if how == "resize":
             array.storage.resize_(0)
         else:
-            array.storage = Allocation(framework)
+            array.storage = Allocation("jax" if framework == "jax" else "torch")
 
     def used_on_host(self, address, writes):
         sim.host_use(address, writes)
@@ -358,7 +358,9 @@ class World:
         return sim.find(address) is None or sim.find(address).is_freed
 
     def verify(self):
-        """Raises for whatever the simulator has seen, and starts afresh."""
+        """Raises for whatever the simulator has seen, and starts afresh. Call it after `ricci.synchronize()`."""
         errors, sim.errors = sim.errors, []
+        if not sim.is_over(sim.everything):
+            errors.append("work is pending after a wait for the device")
         sim.forget_history()
         assert not errors, errors[0]

@@ -182,7 +182,8 @@ cdef int wait_for_earlier_work(Work work) except -1:
             stream.wait_stream(home.stream)
     if work.capture is not None:
         for operand in work.operands.items[:work.operands.count]:
-            inner_usage(work.capture, &operand).order(stream, operand.written)
+            for usage in inner_usages(work.capture, &operand):
+                (<Usage>usage).order(stream, operand.written)
     return 0
 
 
@@ -195,8 +196,12 @@ cdef bint is_new(StreamHandle stream, list seen) except -1:
     return True
 
 
-cdef inline Usage inner_usage(CaptureResources capture, Operand* operand):
-    return capture.usage_of(<Usage>operand.usage if operand.usage != NULL else None)
+cdef list inner_usages(CaptureResources capture, Operand* operand):
+    """Its records inside a capture, where all memory that other libraries can name shares one."""
+    cdef list usages = [capture.usage_of(<Usage>operand.usage)] if operand.usage != NULL else []
+    if has_other_names(operand):
+        usages.append(capture.usage_of(None))
+    return usages
 
 
 cdef inline bint has_other_names(Operand* operand) noexcept:
@@ -331,7 +336,8 @@ cdef int give_to_graph(Work work, object tick) except -1:
             keeper = (<Framework>operand.framework).keep_for_graph(
                 <object>operand.array, keeper, operand.address, capture.notes)
         capture.keep(keeper)
-        note_use(inner_usage(capture, &operand), work.stream.timeline, tick, operand.written)
+        for usage in inner_usages(capture, &operand):
+            note_use(<Usage>usage, work.stream.timeline, tick, operand.written)
     return 0
 
 

@@ -1,16 +1,16 @@
 """A stand-in for PyTorch's DLPack exchange table, which is quicker and accepts only tensors that are what they seem.
 
 PyTorch's own table copies the C++ tensor, and that one reference count costs more than all the reading. It also hides
-that a view is lazily negated or conjugated, or that its storage has shrunk. This one reads a tensor through the getters
-of PyTorch's stable C interface, if one with the same dispatch keys and dtype has passed `read_declined`. It declines
-any other.
+that a view is lazily negated or conjugated, or that its storage has shrunk. This one reads the fields of the C++
+tensor, if one with the same dispatch keys and dtype has passed `read_declined`, and declines any other. The fields
+are found by the values that PyTorch reports. If they are not, its public methods serve.
 """
 
 import sys
 
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int8_t, int32_t, int64_t, uint16_t, uint64_t
 
 from ricci._core.memory.dlpack cimport raise_pending
 
@@ -20,13 +20,23 @@ ctypedef int32_t (*Getter)(void* tensor, void* answer) noexcept
 ctypedef char** (*CounterGetter)(void* tensor) noexcept
 
 cdef enum:
-    DEVICE_INDEX, DTYPE, DIM, SIZES, STRIDES, DATA_PTR, STORAGE_OFFSET, STORAGE_SIZE, GETTERS
-
-cdef enum:
     SCALAR_TYPES = 64
     KEY_SETS = 8
+    INLINE_DIMS = 5
     SEARCHED_WORDS = 23  # of a TensorImpl, which is no smaller
+    STORAGE_WORD = 2  # in a TensorImpl
+    NBYTES_WORD = 6  # in a StorageImpl
     VERSION_OFFSET = 16  # in the counter, after its virtual table and its reference counts
+
+
+cdef struct Fields:  # a run of a TensorImpl's
+    size_t ndim
+    int64_t[2 * INLINE_DIMS] extents  # the sizes and then the strides, or a pointer to them if there are more
+    int64_t storage_offset
+    int64_t numel
+    uint16_t dtype
+    int8_t device_type
+    int8_t device_index
 
 
 cdef struct KeySet:  # dispatch keys tell the layout, the kind of device, and whether a view is lazy
@@ -36,12 +46,13 @@ cdef struct KeySet:  # dispatch keys tell the layout, the kind of device, and wh
 
 cdef Exchange own
 cdef Exchange* real = NULL
-cdef Getter[GETTERS] getters
+cdef Getter get_dtype = NULL, get_data = NULL
 cdef CounterGetter get_version_counter = NULL
 cdef KeySet[KEY_SETS] plain_key_sets
 cdef uint32_t[SCALAR_TYPES] dtypes  # DLPack's for each of PyTorch's; 0 until learnt
 cdef object tensor_type = None, parameter_type = None
-cdef size_t tensor_offset = 0, keys_index = 0  # in the Python object, and in the TensorImpl
+cdef size_t tensor_offset = 0  # in the Python object
+cdef size_t keys_index = 0, fields_index = 0, counter_index = 0  # words into the TensorImpl
 cdef bint has_getters = False
 
 
@@ -58,17 +69,17 @@ cdef Exchange* quickest(Exchange* table) except NULL:
         tensor_type, parameter_type, has_getters = torch.Tensor, torch.nn.Parameter, find_getters()
         if real == NULL:  # another thread may have got here first
             own, real = table[0], table
-            own.view = view_by_getters if has_getters else view_by_methods
+            own.view = view_by_fields if has_getters else view_by_methods
     return &own if table == real else table
 
 
 cdef bint can_find_version_counters() noexcept:
-    return tensor_offset and get_version_counter != NULL
+    return counter_index != 0
 
 
 cdef uint32_t* version_counter(PyObject* tensor) noexcept:
     """Where the tensor's version is, if PyTorch is laid out as expected. NULL for an inference tensor."""
-    cdef char* counter = get_version_counter(<char*>tensor + tensor_offset)[0]
+    cdef char* counter = (<char***>(<char*>tensor + tensor_offset))[0][counter_index]
     return <uint32_t*>(counter + VERSION_OFFSET) if counter != NULL else NULL
 
 
@@ -77,15 +88,14 @@ cdef inline bint is_plain(PyObject* value) noexcept:
 
 
 cdef bint find_getters() except -1:
-    global get_version_counter
+    global get_dtype, get_data, get_version_counter
     import ctypes
     import os
 
-    names = "device_index", "dtype", "dim", "sizes", "strides", "data_ptr", "storage_offset", "storage_size"
     try:
         library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
-        for index, name in enumerate(names):
-            getters[index] = <Getter><size_t>ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p).value
+        get_dtype = <Getter><size_t>ctypes.cast(library.aoti_torch_get_dtype, ctypes.c_void_p).value
+        get_data = <Getter><size_t>ctypes.cast(library.aoti_torch_get_data_ptr, ctypes.c_void_p).value
     except (OSError, AttributeError):
         return False
     function = getattr(library, "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE", None)
@@ -93,31 +103,29 @@ cdef bint find_getters() except -1:
     return True
 
 
-cdef int view_by_getters(PyObject* value, DLTensor* tensor) noexcept:
-    cdef int32_t dtype = -1
-    cdef int64_t ndim = 0, last = 0, nbytes = 0
+cdef int view_by_fields(PyObject* value, DLTensor* tensor) noexcept:
     cdef int axis, index = 0
     cdef void* handle = <char*>value + tensor_offset
     if not keys_index or not (is_plain(value) or PyObject_TypeCheck(<object>value, <PyTypeObject*>tensor_type)):
         return -1
-    while plain_key_sets[index].keys != (<uint64_t**>handle)[0][keys_index]:
+    cdef uint64_t* words = (<uint64_t**>handle)[0]
+    while plain_key_sets[index].keys != words[keys_index]:
         index += 1
         if index == KEY_SETS:
             return -1
-    if (
-        getters[DTYPE](handle, &dtype) or not 0 <= dtype < SCALAR_TYPES or not dtypes[dtype]
-        or getters[DATA_PTR](handle, &tensor.data)
-        or getters[SIZES](handle, &tensor.shape)
-        or getters[STRIDES](handle, &tensor.strides)
-        or getters[DIM](handle, &ndim)
-        or getters[DEVICE_INDEX](handle, &tensor.device_id)
-        or getters[STORAGE_OFFSET](handle, &last)
-        or getters[STORAGE_SIZE](handle, &nbytes)
-    ):
+    cdef Fields* fields = <Fields*>&words[fields_index]
+    # The address needs a call, because asking for it is what ends a copy-on-write storage's sharing.
+    if fields.dtype >= SCALAR_TYPES or not dtypes[fields.dtype] or get_data(handle, &tensor.data):
         return -1
-    tensor.ndim, tensor.byte_offset, tensor.device_id = ndim, 0, max(tensor.device_id, 0)
-    tensor.device_type, tensor.dtype = plain_key_sets[index].device_type, dtypes[dtype]
-    for axis in range(ndim):
+    cdef int64_t last = fields.storage_offset, nbytes = (<int64_t*>words[STORAGE_WORD])[NBYTES_WORD]
+    if fields.ndim <= INLINE_DIMS:
+        tensor.shape, tensor.strides = fields.extents, fields.extents + INLINE_DIMS
+    else:
+        tensor.shape = <int64_t*>fields.extents[0]
+        tensor.strides = tensor.shape + fields.ndim
+    tensor.ndim, tensor.byte_offset, tensor.device_id = fields.ndim, 0, max(fields.device_index, 0)
+    tensor.device_type, tensor.dtype = plain_key_sets[index].device_type, dtypes[fields.dtype]
+    for axis in range(tensor.ndim):
         if tensor.shape[axis] == 0:
             return 0 if is_plain(value) else -1  # a lazy module's parameter looks empty until it is asked
         last += (tensor.shape[axis] - 1) * tensor.strides[axis]
@@ -160,31 +168,33 @@ cdef str read_declined(Exchange* exchange, object value, DLTensor* tensor):
     if exchange != &own:
         return None
     problem = hidden_state(value)
-    if problem is None and own.view == view_by_getters and isinstance(value, tensor_type):
+    if problem is None and own.view == view_by_fields and isinstance(value, tensor_type):
         learn(value, tensor)
     return problem
 
 
 cdef int learn(object value, DLTensor* expected) except -1:
-    """Lets the getters read tensors like this one, if they agree with PyTorch's table on it."""
+    """Lets `view_by_fields` read tensors like this one, if it agrees with PyTorch's table on it."""
     cdef DLTensor found
-    cdef int32_t dtype = -1
     cdef int index = 0
     bindings = sys.modules["torch"]._C
     key_set = bindings._dispatch_keys(value) if hasattr(bindings, "_dispatch_keys") else None
     if key_set is not None and key_set.has(bindings.DispatchKey.Python):  # whose Python code has the last word
         return 0
-    if key_set is None or not locate_fields(value, key_set.raw_repr()):
+    if expected.data == NULL or (expected.ndim > INLINE_DIMS and not keys_index):  # it would not show the layout
+        return 0
+    if key_set is None or not (keys_index or locate_fields(value, key_set.raw_repr(), expected)):
         own.view = view_by_methods
         return 0
-    cdef void* handle = <char*><void*>value + tensor_offset
-    cdef uint64_t keys = (<uint64_t**>handle)[0][keys_index]
-    if expected.data == NULL or getters[DTYPE](handle, &dtype) or not 0 <= dtype < SCALAR_TYPES:
+    cdef uint64_t* words = <uint64_t*><size_t>value._cdata
+    cdef uint64_t keys = words[keys_index]
+    cdef uint16_t dtype = (<Fields*>&words[fields_index]).dtype
+    if dtype >= SCALAR_TYPES or keys != key_set.raw_repr():
         return 0
     while index < KEY_SETS - 1 and plain_key_sets[index].keys not in (0, keys):
         index += 1
     plain_key_sets[index], dtypes[dtype] = KeySet(keys, expected.device_type), expected.dtype
-    if view_by_getters(<PyObject*>value, &found) != 0 or not (
+    if view_by_fields(<PyObject*>value, &found) != 0 or not (
         found.data == <void*>(<char*>expected.data + expected.byte_offset)
         and found.ndim == expected.ndim
         and found.shape == expected.shape
@@ -195,15 +205,41 @@ cdef int learn(object value, DLTensor* expected) except -1:
     return 0
 
 
-cdef bint locate_fields(object value, uint64_t keys) except -1:
-    """Finds the C++ tensor in the Python object, and its dispatch keys in that, by the values that PyTorch reports."""
-    global tensor_offset, keys_index
-    cdef int word, index
-    cdef uint64_t* implementation = <uint64_t*><size_t>value._cdata
-    for word in range(2, min(tensor_type.__basicsize__ // 8, 4)):
-        if (<uint64_t**><void*>value)[word] == implementation:
-            for index in range(1, SEARCHED_WORDS):
-                if implementation[index] == keys and keys_index in (0, index):
-                    tensor_offset, keys_index = word * 8, index
-                    return True
-    return False
+cdef bint locate_fields(object value, uint64_t keys, DLTensor* expected) except -1:
+    """Finds the C++ tensor in the Python object, and its fields in that, by the values that PyTorch reports."""
+    global tensor_offset, keys_index, fields_index, counter_index
+    cdef int32_t dtype = -1
+    cdef uint64_t* words = <uint64_t*><size_t>value._cdata
+    cdef Fields* fields = <Fields*>(expected.shape - 1)  # PyTorch's table points into the tensor itself
+    storage = value.untyped_storage()
+    handle_word = find_word(<uint64_t*><void*>value, min(tensor_type.__basicsize__ // 8, 4), <size_t>words)
+    keys_word = find_word(words, SEARCHED_WORDS, keys)
+    if not (
+        handle_word
+        and words < <uint64_t*>fields
+        and <uint64_t*>(fields + 1) <= words + <size_t>keys_word
+        and (fields.storage_offset, fields.numel) == (value.storage_offset(), value.numel())
+        and get_dtype(&words, &dtype) == 0
+        and fields.dtype == dtype
+        and words[STORAGE_WORD] == storage._cdata
+        and (<int64_t*>words[STORAGE_WORD])[NBYTES_WORD] == storage.nbytes()
+    ):
+        return False
+    if get_version_counter != NULL and words < <uint64_t*>get_version_counter(&words) < <uint64_t*>fields:
+        counter_index = <uint64_t*>get_version_counter(&words) - words
+    tensor_offset, fields_index, keys_index = 8 * handle_word, <uint64_t*>fields - words, keys_word
+    return True
+
+
+cdef int find_word(uint64_t* words, int count, uint64_t wanted) noexcept:
+    """Its index, or 0 if it is not among those after the first."""
+    cdef int index
+    for index in range(1, count):
+        if words[index] == wanted:
+            return index
+    return 0
+
+
+def reads_fields():
+    """Whether tensors are read the quick way, which is known once one has been read."""
+    return keys_index != 0 and counter_index != 0 and own.view == view_by_fields
