@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 import time
 import weakref
@@ -25,6 +26,7 @@ from ricci.runtime.code import Code
 
 _REMEDY = "Look up every template right after ricci.compile, before using the module."
 _PATIENCE_SECONDS = 30.0
+_growing: set[weakref.ref[GrowingCode]] = set()
 
 
 class CompiledCode(Code):
@@ -53,6 +55,7 @@ class GrowingCode(CompiledCode):
         self._mover = new_lock()  # held by the thread that moves the variables
         super().__init__(build.image, name)
         self._analysis = Analysis(build.image)  # at once, so that it can never be of an earlier build
+        _growing.add(weakref.ref(self, _growing.discard))
 
     def function(self, on: Device, name: str) -> Function:
         with self._lock:
@@ -154,9 +157,8 @@ class GrowingCode(CompiledCode):
 
 
 def _await_launches(libraries: list[Library], refusal: str) -> None:
-    # Other threads are gone for good in a forked child, and once Python shuts down.
-    is_alone = len(sys._current_frames()) == 1 or sys.is_finalizing()
-    deadline = time.monotonic() + (0 if is_alone else _PATIENCE_SECONDS)
+    # Other threads never run again once Python shuts down.
+    deadline = time.monotonic() + (0 if sys.is_finalizing() else _PATIENCE_SECONDS)
     while any(library.is_being_launched for library in libraries):
         if any(library.is_being_launched_here for library in libraries):
             raise ArgumentError(f"{refusal}, and this signal handler or finalizer has interrupted a launch. {_REMEDY}")
@@ -169,3 +171,13 @@ def _points_into(contents: bytearray, variables: Iterable[tuple[int, bytearray]]
     words = np.frombuffer(contents, "uint64", len(contents) // 8)
     # `ndarray.any` imports a module, which a finalizer at exit cannot do.
     return any(np.count_nonzero((words >= start) & (words < start + len(each))) for start, each in variables)
+
+
+def _forget_launches_of_lost_threads() -> None:
+    for code in filter(None, [reference() for reference in list(_growing)]):
+        for library in code._libraries.values():
+            library.forget_other_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_launches_of_lost_threads)

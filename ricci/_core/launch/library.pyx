@@ -173,6 +173,13 @@ cdef class Library:
         cdef uint64_t calls = sum([(<Usage>usage).calls for usage in self.usages.values()])
         return calls != 0 and self.callers == calls * <uint64_t>PyThread_get_thread_ident()
 
+    def forget_other_threads(self):
+        """For a forked child, in which their calls will never return."""
+        if not self.is_being_launched_here:
+            self.callers = 0
+            for usage in self.usages.values():
+                (<Usage>usage).calls = 0
+
     @property
     def is_captured(self):
         """Whether a graph of another library uses the variables."""

@@ -16,6 +16,7 @@ from ricci._core.memory.adapters.cupy cimport read_cupy_stream
 from ricci._core.memory.adapters.torch cimport torch_has_started
 from ricci._core.memory.allocation cimport Allocation
 from ricci._core.memory.dlpack cimport DL_CUDA, Exchange
+from ricci._core.memory.donors cimport is_plainly_in_place
 from ricci._driver cimport CUcontext, CUstream, is_known_uncaptured
 
 
@@ -61,7 +62,8 @@ cdef inline bint is_on(OneStream* stream, Usage usage, bint writes) noexcept:
 
 cdef inline bint is_allocation_on(OneStream* stream, PyObject* allocation, bint writes) noexcept:
     return is_on(stream, (<Allocation>allocation).usage, writes) and (
-        stream.is_everyones or (<Allocation>allocation).framework is None
+        (<Allocation>allocation).framework is None
+        or (stream.is_everyones and is_plainly_in_place(<Allocation>allocation))
     )
 
 

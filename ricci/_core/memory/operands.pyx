@@ -8,6 +8,7 @@ from ricci._core.device.device cimport enter, leave
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.stream cimport device_for
 from ricci._core.memory.allocation cimport PINNED, Allocation, find_pinned
+from ricci._core.memory.donors cimport require_in_place
 from ricci._core.memory.views cimport HOST, OWN
 from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUcontext, CUdeviceptr, CUresult
 
@@ -28,6 +29,7 @@ cdef int add_operand(
     if allocation is None and on_host:
         allocation = find_pinned(view.address + view.low, view.address + view.high)
     elif allocation is not None and allocation.framework is not None:
+        require_in_place(allocation, label)
         framework, array = <PyObject*>allocation.framework, allocation.donor
     cdef Operand* operand = new_operand(operands, keeper if allocation is None else allocation, array)
     operand.framework, operand.usage = framework, <PyObject*>allocation.usage if allocation is not None else NULL

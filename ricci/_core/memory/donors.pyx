@@ -1,0 +1,51 @@
+"""Whether a result that lives in a donated tensor still has its memory. Holding a storage does not stop a resize."""
+
+from cpython.exc cimport PyErr_Clear
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from ricci._core.memory.dlpack cimport DLTensor
+from ricci._core.memory.views cimport (
+    FORM_EXCHANGE,
+    FORM_OLD_TORCH,
+    Reader,
+    View,
+    all_readers,
+    find_reader,
+    known_reader,
+    read_array,
+)
+
+from ricci.errors import ArgumentError
+
+
+cdef bint is_plainly_in_place(Allocation allocation) noexcept:
+    """For the express path. False leaves it to `require_in_place`."""
+    cdef DLTensor tensor
+    cdef Reader* reader = known_reader(all_readers(), <PyObject*>allocation.donor)
+    if reader == NULL or reader.form == FORM_OLD_TORCH:
+        return False
+    if reader.form != FORM_EXCHANGE:
+        return True
+    if reader.exchange.view(<PyObject*>allocation.donor, &tensor) != 0:
+        PyErr_Clear()
+        return False
+    return <uint64_t>tensor.data + tensor.byte_offset == allocation.memory.address
+
+
+cdef int require_in_place(Allocation allocation, str label) except -1:
+    cdef Reader reader
+    cdef View view
+    find_reader(allocation.donor, &reader)
+    if reader.form not in (FORM_EXCHANGE, FORM_OLD_TORCH):  # other arrays cannot be resized
+        return 0
+    try:
+        read_array(allocation.donor, &reader, &view, None, label)
+        if view.address == allocation.memory.address:
+            return 0
+    except ArgumentError:  # its storage is too short now
+        pass
+    raise ArgumentError(
+        f"{label}: this Array was in the memory of a donated tensor, whose storage has been freed or resized since. "
+        "Use the tensor, or copy the Array with ricci.array before resizing it."
+    )
