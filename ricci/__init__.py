@@ -3,7 +3,6 @@
 Importing this package starts no CUDA, and imports neither NumPy nor any framework.
 """
 
-import importlib
 import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
@@ -23,6 +22,7 @@ from ricci._core.launch.graph import Graph
 from ricci._core.launch.launcher import Launcher
 from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.views import strided
+from ricci._lazy import imported
 from ricci._version import __version__ as __version__
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
 
@@ -90,10 +90,10 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in ("templates", "lang"):
-        return importlib.import_module(f"ricci.{name}")
+        return imported(f"ricci.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ricci' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module(f"ricci.{_HOMES[name]}"), name))
+    return globals().setdefault(name, getattr(imported(f"ricci.{_HOMES[name]}"), name))
 
 
 def __dir__() -> list[str]:

@@ -1,26 +1,43 @@
-"""Libraries that are imported on first use, and then kept: an import inside a function fails in a finalizer at exit."""
+"""Imports on first use. Unlike an import inside a function, they also work in the last finalizers at exit."""
 
 import atexit
 import importlib
 import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["ml_dtypes", "np"]
+from ricci.errors import RicciError
+
+__all__ = ["imported", "ml_dtypes", "np"]
+
+_LIBRARIES = ("numpy", "ml_dtypes", "difflib")
+_kept: dict[str, ModuleType] = {}
+
+
+@atexit.register
+def _keep_modules() -> None:
+    """`sys.modules` is emptied before the last finalizers run."""
+    _kept.update(each for each in sys.modules.copy().items() if each[0] in _LIBRARIES or each[0].startswith("ricci."))
+
+
+def imported(name: str) -> ModuleType:
+    try:
+        return _kept.get(name) or importlib.import_module(name)
+    except ImportError:
+        if not sys.is_finalizing():
+            raise
+    raise RicciError(
+        f"This call needs {name}, and Python is too far into its exit to import it. "
+        "Make such a call once earlier, or make it from an atexit handler."
+    )
 
 
 class _Library:
     def __init__(self, name: str) -> None:
-        self._name, self._module = name, sys.modules.get(name)
-        atexit.register(self._keep)
-
-    def _keep(self) -> None:
-        """Others may have imported it, and `sys.modules` is emptied before the last finalizers run."""
-        self._module = self._module or sys.modules.get(self._name)
+        self._name = name
 
     def __getattr__(self, name: str) -> Any:
-        if self._module is None:
-            self._module = importlib.import_module(self._name)
-        return vars(self).setdefault(name, getattr(self._module, name))
+        return vars(self).setdefault(name, getattr(imported(self._name), name))
 
 
 if TYPE_CHECKING:

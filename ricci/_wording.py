@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from types import FrameType
 
+from ricci._lazy import imported
+
 
 def type_name(value: object) -> str:
     """The name users know a value's type by, such as `torch.Tensor` or `float`."""
@@ -40,9 +42,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
     """A sentence naming the nearest choice, with a leading space; empty when none is near."""
-    import difflib
-
-    nearest = difflib.get_close_matches(wrong, list(choices), n=1)
+    nearest = imported("difflib").get_close_matches(wrong, list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

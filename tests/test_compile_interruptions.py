@@ -185,7 +185,7 @@ def test_a_handler_anywhere_instantiates_or_is_refused(fresh, outer):
             found.copy_from(found.numpy() + 10)
         assert total(module) == 11 + added[0]
         outcomes.add(added[0])
-    assert outcomes == {0, 100}
+    assert outcomes == ({0, 100} if outer == "instantiate" else {100})
 
 
 @pytest.mark.parametrize("way", ["launch", "batch"])

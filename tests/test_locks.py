@@ -4,9 +4,9 @@ from support.standin import run_script
 
 SCRIPT = """
 import os, threading
-from ricci._locks import new_lock
+from ricci._locks import Lock
 
-theirs, mine, is_held, is_done = new_lock(), new_lock(), threading.Event(), threading.Event()
+theirs, mine, is_held, is_done = Lock(), Lock(), threading.Event(), threading.Event()
 
 def hold():
     with theirs:

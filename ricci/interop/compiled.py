@@ -7,7 +7,7 @@ from typing import Any
 
 from ricci._core.device.device import Device, device
 from ricci._core.memory.allocation import Allocation
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci._wording import suggestion
 from ricci.errors import ArgumentError, CompileError, NameNotFound, PtxError
 from ricci.interop import nvrtc, request
@@ -55,7 +55,7 @@ class CompiledModule(Module):
         self._homes = {symbol: home for home, symbol in instances.values()}
         self._all_entries = code.entries | {symbol: home.entries[symbol] for symbol, home in self._homes.items()}
         self._variable_names: dict[str, str] = {}  # the symbol for each C++ name
-        self._lock = new_lock()
+        self._lock = Lock()
 
     def close(self) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from ricci._core.device.device import Device, device
 from ricci._core.device.disposal import wait_sparing_captures
 from ricci._core.launch.library import Function, Library
 from ricci._core.memory.allocation import Allocation
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci.errors import ArgumentError, PtxError
 from ricci.interop.program import Build
 from ricci.ptx import fit
@@ -52,7 +52,7 @@ class GrowingCode(CompiledCode):
         self._lent: dict[weakref.ref[Allocation], str] = {}
         self._ever_lent: set[str] = set()
         self._is_moving = False  # so the libraries have a successor
-        self._mover = new_lock()  # held by the thread that moves the variables
+        self._mover = Lock()  # held by the thread that moves the variables
         super().__init__(build.image, name)
         self._analysis = Analysis(build.image)  # at once, so that it can never be of an earlier build
         _growing.add(weakref.ref(self, _growing.discard))
@@ -117,7 +117,7 @@ class GrowingCode(CompiledCode):
 
     def _require_settled(self) -> None:
         """The caller holds the lock, so a move that is under way was interrupted."""
-        if self._mover._is_owned():  # type: ignore[attr-defined]  # as `threading.Condition` asks
+        if self._mover.is_held_here:
             raise ArgumentError(
                 f"{self.name} cannot be used now: this signal handler or finalizer has interrupted the instantiation "
                 f"of a template, which moves its variables. {_REMEDY}"

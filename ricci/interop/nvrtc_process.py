@@ -14,11 +14,11 @@ import subprocess
 import sys
 from typing import IO, Any
 
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci.interop import nvrtc_worker
 
 # A fork waits for this. Its child would otherwise inherit a half-done import, or keep a new worker's pipes open.
-no_fork = new_lock()
+no_fork = Lock()
 _idle: list[_Worker] = []
 
 

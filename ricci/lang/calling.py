@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ricci
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci._trees import find_overlap, put_together, take_apart
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
@@ -111,7 +111,7 @@ class Caller:
         self.routes: dict[object, _Route] = {}
         self.cache: OrderedDict[object, Runner] = OrderedDict()
         self.recent: list[Runner | None] = [None]
-        self.lock = new_lock()
+        self.lock = Lock()
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         dims = donate = None

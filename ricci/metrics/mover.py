@@ -9,21 +9,21 @@ import sys
 import time
 import weakref
 
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci._ring import RingBase
 
 # The default ring holds 32,768 scalars, so it keeps up with one record a microsecond.
 _PERIOD_S = 0.02
 
 _rings: set[weakref.ref[RingBase]] = set()
-_lock = new_lock()
+_lock = Lock()
 _process: int | None = None  # in which the thread runs
 
 
 def watch(ring: RingBase) -> None:
     """Lasts until the ring is closed or dropped."""
     global _process
-    if sys.is_finalizing():  # The thread has stopped, and may have the lock.
+    if sys.is_finalizing():  # The thread has stopped.
         return
     with _lock:
         _rings.add(weakref.ref(ring, _rings.discard))

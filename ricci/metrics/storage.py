@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 
 from ricci._core.device.device import Device
 from ricci._lazy import np
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci._ring import Format
 from ricci.metrics.kernel import State
 from ricci.reference import launch
@@ -27,7 +26,7 @@ _spare_states: defaultdict[Device, list[Array]] = defaultdict(list)
 # A dropped ring must not wait, so it only joins `_abandoned`, and the device's next ring releases its storage.
 _unreleased: dict[weakref.ref[object], Storage] = {}
 _abandoned: defaultdict[Device, list[weakref.ref[object]]] = defaultdict(list)
-_lock, _NO_LOCK = new_lock(), contextlib.nullcontext()
+_lock, _NO_LOCK = Lock(), contextlib.nullcontext()
 
 
 class Storage:
@@ -52,7 +51,7 @@ class Storage:
         """Lets queued records finish, makes later ones do nothing, and gives the memory up. It may be repeated."""
         self._device.synchronize()  # outside the lock, which rings on other devices need too
         # On the reference device, `synchronize` does not wait for another thread's launch.
-        with _unless_at_exit(launch._turn) if self._device.is_reference else _NO_LOCK, _unless_at_exit(_lock):
+        with launch._turn if self._device.is_reference else _NO_LOCK, _lock:
             if self._is_releasing:  # by the call that this signal handler or finalizer has interrupted
                 return
             try:
@@ -70,14 +69,9 @@ class Storage:
 
     def when_idle(self, action: Callable[[], object]) -> None:
         """Calls it between the reference device's launches. A signal handler that interrupted one cannot wait."""
-        if not launch._turn._is_owned():  # type: ignore[attr-defined]
-            with _unless_at_exit(launch._turn):
+        if not launch._turn.is_held_here:
+            with launch._turn:
                 action()
-
-
-def _unless_at_exit(lock: contextlib.AbstractContextManager[object]) -> contextlib.AbstractContextManager[object]:
-    """At exit other threads stop where they are, and one may have the lock."""
-    return _NO_LOCK if sys.is_finalizing() else lock
 
 
 def _release_abandoned(device: Device) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ricci import _activity, _files
 from ricci._core.device.device import device
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError, NameNotFound, RicciError
 from ricci.profiler import summary, trace
@@ -23,7 +23,7 @@ _DISPLACED = (
 )
 _FORKED = "This profile was running when the process forked. Read it in the parent."
 
-_lock = new_lock()
+_lock = Lock()
 _running: Profile | None = None
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import sys
 import threading
 import time
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci.errors import PtxError
 from ricci.ptx.image import Dims
 from ricci.ptx.text import quote_line
@@ -53,7 +52,7 @@ class _LentArrays(threading.local):
 lent = _LentArrays()
 _serials = itertools.count(1)
 # One kernel runs at a time, which makes atomics atomic.
-_turn = new_lock()
+_turn = Lock()
 
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
@@ -63,8 +62,7 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
         shape = shape._replace(grid=(x, y, z))
     run = Run(kernel, shape, arguments, next(lent.turns, []))
     try:
-        # At exit other threads stop where they are, and one may have the lock.
-        with threading.RLock() if sys.is_finalizing() else _turn:
+        with _turn:
             start, began = time.time_ns(), time.perf_counter_ns()
             while (reason := run.machine.resume()) == Reason.REQUESTED:
                 requests.serve(run)

@@ -11,7 +11,7 @@ from ricci._core.launch.launcher import KernelBase
 from ricci._core.launch.library import Function, Library
 from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci.errors import ArgumentError, CudaError, PtxError
 from ricci.ptx import fit, isa
 from ricci.ptx.effects import Analysis
@@ -42,7 +42,7 @@ class Code:
         self._libraries: dict[Driver, Library] = {}
         self.orders_variables = True  # False for kernels that are written to share them across streams
         self._analysis: Analysis | None = None
-        self._lock = new_lock()
+        self._lock = Lock()
         library = self.library(self._first_suitable_device())
         self.entries = image.entries if image.entries is not None else self._ask_for_entries(library)
 

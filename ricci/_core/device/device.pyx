@@ -22,7 +22,8 @@ from ricci._driver cimport (
 
 from ricci import _remedies
 from ricci._core.device.attributes import DEVICE_ATTRIBUTES
-from ricci._locks import new_lock
+from ricci._lazy import imported
+from ricci._locks import Lock
 from ricci._values import as_integer
 from ricci._wording import callers_level, counted, describe, suggestion
 from ricci.errors import ArgumentError, CudaError
@@ -30,7 +31,7 @@ from ricci.ptx import isa
 
 cdef ContextStack blocks = new_context_stack("ricci.device", &launch_flags().device_blocks)
 cdef Synchronizer synchronizer = NULL
-cdef object discovery = new_lock()
+cdef object discovery = Lock()
 cdef Driver cuda = None
 cdef bint looked = False
 cdef list gpus = None
@@ -223,10 +224,9 @@ cpdef Driver cuda_driver():
     """NVIDIA's driver, opened on first use but not started; None where none is installed."""
     global cuda, looked
     if not looked:
-        from ricci import _libcuda
-
+        libcuda = imported("ricci._libcuda")
         with discovery:
-            opened = None if looked else _libcuda.open_library()
+            opened = None if looked else libcuda.open_library()
             if opened is not None:
                 cuda = Driver(opened.get_proc_address, opened.path)
             looked = True
@@ -239,9 +239,7 @@ cdef list find_gpus():
         if gpus is None:
             driver = cuda_driver()
             if driver is None:
-                from ricci import _libcuda
-
-                raise _libcuda.missing_driver()
+                raise imported("ricci._libcuda").missing_driver()
             gpus = [Device(FROM_DISCOVERY, driver, index) for index in range(driver.start())]
     return gpus
 
@@ -318,8 +316,7 @@ cpdef str device_setting():
 cdef Device reference():
     global reference_device
     if reference_device is None:
-        from ricci.reference import driver
-
+        driver = imported("ricci.reference.driver")
         with discovery:
             if reference_device is None:
                 reference_device = Device(FROM_DISCOVERY, driver.open_driver(), 0, True)

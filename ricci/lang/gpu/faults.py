@@ -23,7 +23,7 @@ import ricci
 from ricci._core.device.disposal import wait_sparing_captures
 from ricci._core.memory.output_pool import reopen
 from ricci._exit_status import fail_at_exit
-from ricci._locks import new_lock
+from ricci._locks import Lock
 from ricci.errors import CudaError, OutOfRange
 from ricci.lang.evaluate import out_of_range
 from ricci.lang.ssa import Program
@@ -32,7 +32,7 @@ _serials = itertools.count(1)
 # Not a WeakValueDictionary, whose callback is Python code, in which a Ctrl-C would be lost.
 _sites: dict[int, weakref.ref[Sites]] = {}
 _records: list[Record] = []  # they outlive their threads, whose kernels may report later
-_lock = new_lock()
+_lock = Lock()
 
 
 class Pending(dict["Record", tuple[list[Any], list[ricci.Array]]]):
