@@ -106,11 +106,11 @@ holder.start()
 holder.join()
 CALLS = [
     lambda: ricci.zeros(2, "int32").fill(3).numpy().tolist(),
-    lambda: ricci.array([1.5], dtype="bfloat16").numpy().tolist(),
+    lambda: ricci.empty(1, "bfloat16").fill(1.5).numpy().tolist(),
     lambda: ricci.pinned(1, "int8").shape,
     lambda: ricci.load(".version 8.0\\n.target sm_80\\n.address_size 64\\n.entry k() { ret; }")["k"][1, 1](),
     lambda: len(bytes(ricci.pack("u32 n", 1))),
-    lambda: ricci.templates.vector_add()(x := ricci.array([1], dtype="float32"), x, x) and None,
+    lambda: ricci.templates.vector_add()(x := ricci.zeros(1, "float32"), x, x) and None,
     lambda: ricci.MetricRing(32).drain(),
     lambda: ricci.Stream().record().synchronize(),
     lambda: ricci.device().attribute("warp_sise"),
