@@ -92,6 +92,16 @@ def test_what_cannot_be_written_in_place_is_refused_before_anything_is(module, f
     assert not m.any()
 
 
+def test_donated_views_may_interleave_but_not_overlap(module, full):
+    whole = full(0, (4, 8))
+    left = whole[:, :4]
+    for w, m in ((left, left), (left, whole[:, 3:7]), (whole.view(8, 4)[:4], left.T)):
+        with pytest.raises(ricci.ArgumentError, match="shares its memory"):
+            module.both(w, m, donate=("w", "m"))
+    module.both(whole[:, ::2], whole[:, 1::2], donate=("w", "m"))
+    assert whole.tolist() == [[1, 10] * 4] * 4
+
+
 def test_views_of_a_donated_array_see_the_new_values(module):
     for room in (ricci.zeros(17, "float32"), ricci.pinned(17, "float32")):
         module.both(room[1:].reshape(4, 4), np.zeros((4, 4), "f4"), donate="w")

@@ -78,11 +78,16 @@ class _Route:
             for output, position in runner.donated_outputs.items()
             if converters[position][1] and donation.is_written(leaves[position])
         ]
+        self.written = [at for at in runner.donated_outputs.values() if donation.is_written(leaves[at])]
+        self.written_views = [at for at in self.written if not leaves[at].is_dense]
 
     def call(self, given: list[Any], addresses: list[int]) -> Any:
         if self.order:
             given, addresses = [given[at] for at in self.order], [addresses[at] for at in self.order]
-        if self.donated and (pair := find_overlap(addresses, self.sizes, self.is_donated)):
+        pair = find_overlap(addresses, self.sizes, self.is_donated) if self.donated else None
+        if not pair and self.written_views:
+            pair = donation.find_shared(given, self.written_views, self.written)
+        if pair:
             first, second = (self.labels[position] for position in pair)
             raise ArgumentError(
                 f"{self.name}: `{first}` is donated, but shares its memory with `{second}`. Pass a copy of one of them."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from ricci._core.memory.transfer import Found, find_array, ready_on_host
 from ricci.errors import ArgumentError
 from ricci.lang.leaves import ANY_ARRAY, Leaf
 from ricci.runtime import host
+
+_MOST_OVERLAP_WORK: Any = 10_000  # after which NumPy assumes an overlap; its stubs know only -1 and 0
 
 
 def is_written(leaf: Leaf) -> bool:
@@ -34,6 +38,17 @@ def require_writable(function: str, leaf: Leaf, donor: Any) -> None:
             reason = f"cannot be written in place ({error})"
     if reason:
         raise ArgumentError(f"{function}: `{leaf.label}` {reason}. Leave `{leaf.parameter}` out of donate.")
+
+
+def find_shared(given: Sequence[Any], views: Iterable[int], written: Iterable[int]) -> tuple[int, int] | None:
+    """The positions of a strided view and of another written array that have an element in common, or None."""
+    found = {position: _found(given[position]) for position in written}
+    # NumPy only compares their addresses, so they may be on a GPU.
+    layouts = {position: host.view(each, host.dtype_of(each, ANY_ARRAY)) for position, each in found.items()}
+    for view, other in itertools.product(views, layouts):
+        if view != other and np.may_share_memory(layouts[view], layouts[other], max_work=_MOST_OVERLAP_WORK):
+            return view, other
+    return None
 
 
 def write_back(result: ricci.Array, donor: Any) -> None:
