@@ -16,6 +16,7 @@ from support.standin import run_python
 
 import ricci
 from ricci._core.memory.export import host_memory
+from ricci._core.memory.output_pool import OutputPool
 
 LONG = 300_000_000  # ns
 
@@ -168,6 +169,26 @@ def test_a_graph_keeps_what_it_uses_for_exactly_as_long_as_it_lives(world, frame
     for _ in range(200):  # the driver reports the graph's end on a thread of its own
         ricci.synchronize()
     assert [each() for each in watches] == [None] * 4
+
+
+@pytest.mark.parametrize("how", ["replace", "resize"])
+def test_a_result_in_a_donated_tensor_outlives_a_move_and_is_refused_after_a_resize(world, code, mix, how):
+    tensor, out, batch = world.new("torch", 1), cell(), ricci.Batch()
+    result = OutputPool(ricci.device(), ricci.Array, []).inherit(tensor, np.dtype("int32"), out)
+    batch.add(code["mix"][1, 1], result, result, out, 0)
+    graph = batch.graph()
+    calls = [lambda: mix(result, result, out), graph.launch]
+    for call in calls:
+        call()
+    world.take_storage("torch", tensor, how)
+    if how == "replace":
+        for call in calls:
+            call()
+    else:
+        for call in (*calls, result.numpy, result.__dlpack__, lambda: result[:1].fill(0)):
+            with pytest.raises(ricci.ArgumentError, match="donated tensor, whose storage has been freed or resized"):
+                call()
+    assert out.numpy()[0] == (2000 if how == "replace" else 40)
 
 
 def test_a_kernel_never_writes_a_jax_array(world, code, mix):

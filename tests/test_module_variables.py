@@ -6,6 +6,7 @@ import threading
 import pytest
 from support import toolkit
 from support.effort import turns
+from support.standin import run_script
 
 import ricci
 
@@ -68,6 +69,29 @@ def test_other_threads_lose_no_write(module, device):
         for thread in threads:
             thread.join()
     assert total(module) == sum(counts) and min(counts) > 0
+
+
+def test_a_child_forked_during_another_threads_launch_can_instantiate():
+    pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+    source = SOURCE + 'extern "C" __global__ void wait(volatile int* x) { total = x[1] = 5; while (!x[0]); }'
+    script = f"""
+import os, threading, time, numpy, ricci
+os.environ["RICCI_DEVICE"] = "cpu"
+module, words = ricci.compile({source!r}), numpy.zeros(2, "int32")
+def read():
+    return module.symbol("total", "int32").numpy()[0]
+threading.Thread(target=module["wait"][1, 1], args=[words], daemon=True).start()
+while not words[1]:
+    time.sleep(0.001)
+if not os.fork():
+    before = read()
+    module["add<2>"].configure(1, 1, shared=4)()
+    print(read() - before, flush=True)
+    os._exit(0)
+os.wait()
+words[0] = 1
+"""
+    assert run_script(script) == "2\n"
 
 
 def test_no_old_copy_stays_loaded(standin):
