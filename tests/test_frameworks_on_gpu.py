@@ -71,6 +71,15 @@ def test_storage_that_is_resized_under_a_launch_is_not_reused(torch, world, late
     assert address not in [each.data_ptr() for each in others] and out.numpy()[0] == 1
 
 
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_pinned_storage_that_is_resized_under_a_launch_is_not_reused(torch, late, is_chosen):
+    x, out = torch.ones(4096, dtype=torch.uint8, pin_memory=True), ricci.zeros(1, "int32")
+    late.configure(1, 1, stream=ricci.Stream() if is_chosen else None)(x, out, SLOW)
+    x.untyped_storage().resize_(0)
+    others = [torch.zeros(4096, dtype=torch.uint8, pin_memory=True) for _ in range(8)]
+    assert out.numpy()[0] == 1 and others
+
+
 def test_a_capture_reuses_its_temporaries_and_keeps_the_rest(torch):
     add, graph, addresses = ricci.templates.vector_add(), torch.cuda.CUDAGraph(), set()
     one = torch.ones(1 << 18, device="cuda")

@@ -326,8 +326,6 @@ class Program:
         named = self.arrays.pop(self.random.randrange(len(self.arrays)))
         how = self.random.choice(["plainly", "resize", "replace"])
         is_alone = not named.cell.is_exported and all(each.cell is not named.cell for each in self.arrays)
-        if named.kind == "pinned tensor" and how == "resize":
-            how = "replace"
         is_alone &= all(each is not named.array for each in self.staged)
         if named.kind not in ("torch", "jax", "pinned tensor") or not is_alone or self.recording:
             how = "plainly"

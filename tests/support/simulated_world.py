@@ -68,6 +68,9 @@ class Allocation:
     def nbytes(self):
         return 4 if self.address else 0
 
+    def resizable(self):
+        return not self.is_borrowed
+
     def resize_(self, nbytes):
         address, self.address = self.address, None
         if address is None or self.is_borrowed:
@@ -88,7 +91,7 @@ class Allocation:
 
 
 class TorchStream:
-    device_index = 0
+    device_index, device = 0, "cuda:0"
 
     def __init__(self, handle, is_wrapped=False):
         self.handle = self.cuda_stream = handle
@@ -124,6 +127,24 @@ class Tensor:
 
     def __dlpack_device__(self):
         return 2 if self.is_cuda else 1, 0
+
+
+class Byte:
+    """The view of a pinned storage that Ricci copies from."""
+
+    def set_(self, storage, offset, shape):
+        self.storage = storage
+        return self
+
+    def to(self, device, non_blocking):
+        self.storage.recorded.append(current["torch"].handle)
+
+
+@contextlib.contextmanager
+def torch_stream_block(stream):
+    before, current["torch"] = current["torch"], stream
+    yield
+    current["torch"] = before
 
 
 class CuPyStream:
@@ -191,12 +212,14 @@ def install_modules():
         current_stream=lambda index: current["torch"],
         default_stream=lambda index: TorchStream(0),
         ExternalStream=lambda handle, index: TorchStream(handle, is_wrapped=True),
+        stream=torch_stream_block,
         get_allocator_backend=lambda: "native",
         memory_snapshot=memory_snapshot,
     )
     autograd = types.SimpleNamespace(graph=types.SimpleNamespace(increment_version=increment_version))
     layers = types.SimpleNamespace(Parameter=Tensor)
-    module("torch", Tensor=Tensor, Stream=TorchStream, cuda=cuda, autograd=autograd, nn=layers)
+    torch = module("torch", Tensor=Tensor, Stream=TorchStream, cuda=cuda, autograd=autograd, nn=layers)
+    torch.empty, torch.uint8 = lambda *shape, **options: Byte(), "uint8"
     module("cupy", ndarray=CuPyArray)
     module("cupy.cuda", Stream=CuPyStream, get_current_stream=lambda index: current["cupy"])
 

@@ -50,7 +50,8 @@ CASES = {
     ],
     "memory/views.pyx": [('options["stream"] = <size_t>ready_on.handle or LEGACY_STREAM', 'options["stream"] = -1')],
     "memory/adapters/torch.pyx": [
-        ("tensor.record_stream(stream_object(immortal_follower(unordered)))", "pass"),
+        ("tensor.record_stream(stream_object(immortal_follower(stream)))", "pass"),
+        ("first.to(stream.device, non_blocking=True)", "pass"),
         ("        return tensor.untyped_storage()\n", "        return tensor\n"),
     ],
     "device/handles.pyx": [("timeline.follower.wait(timeline, timeline.queued)", "pass")],

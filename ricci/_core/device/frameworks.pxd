@@ -13,7 +13,7 @@ cdef class Framework:
     cdef StreamHandle current_stream(self, Device device)
     cdef tuple read_stream(self, object stream)
     cdef StreamHandle open_stream(self, object stream, Device device, size_t handle)
-    cdef object keep(self, object array, StreamHandle unordered)
+    cdef object keep(self, object array, StreamHandle stream, bint is_ordered)
     cdef object keep_for_graph(self, object array, object keeper, size_t address, dict notes)
     cdef int mark_written(self, object array) except -1
     cdef bint captures_elsewhere(self, Device device) except -1

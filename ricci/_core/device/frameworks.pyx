@@ -25,10 +25,10 @@ cdef class Framework:
         """The stream behind an object that `read_stream` has accepted."""
         return borrowed_stream(device, <CUstream>handle)
 
-    cdef object keep(self, object array, StreamHandle unordered):
+    cdef object keep(self, object array, StreamHandle stream, bint is_ordered):
         """An object that keeps the array's storage alive.
 
-        `unordered` is the stream that has work on it, unless the framework's own stream follows that work.
+        `stream` has work on it. `is_ordered` says whether the framework's own stream follows that work.
         """
         return array
 

@@ -318,8 +318,7 @@ cdef int hold_arrays(Work work, object tick) except -1:
             if operand.framework != NULL:
                 home = work.homes.get(<object>operand.framework)
                 is_ordered = home is None or same_stream(home.stream, work.stream) or follows(work, home)
-                kept.append(
-                    (<Framework>operand.framework).keep(<object>operand.array, None if is_ordered else work.stream))
+                kept.append((<Framework>operand.framework).keep(<object>operand.array, work.stream, is_ordered))
             elif operand.usage == NULL:
                 kept.append(<object>operand.keeper)
     finally:

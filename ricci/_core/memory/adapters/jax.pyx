@@ -38,7 +38,7 @@ cdef class Jax(Framework):
             compute_streams[device] = lasting_stream(device, <CUstream><size_t>handle, None) if handle else None
         return compute_streams.get(device)
 
-    cdef object keep(self, object array, StreamHandle unordered):
+    cdef object keep(self, object array, StreamHandle stream, bint is_ordered):
         return None
 
 

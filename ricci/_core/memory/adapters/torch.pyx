@@ -107,10 +107,13 @@ cdef class Torch(Framework):
         wrapped.add(handle)
         return borrowed_stream(device, <CUstream>(0 if handle == 1 else handle))
 
-    cdef object keep(self, object tensor, StreamHandle unordered):
+    cdef object keep(self, object tensor, StreamHandle stream, bint is_ordered):
         """The storage, since a tensor can be given another. That can be resized too, so the allocator is also told."""
-        if unordered is not None and tensor.is_cuda:
-            tensor.record_stream(stream_object(immortal_follower(unordered)))
+        if tensor.is_cuda:
+            if not is_ordered:
+                tensor.record_stream(stream_object(immortal_follower(stream)))
+        elif torch_has_started():
+            record_stream_of_pinned(tensor.untyped_storage(), stream_object(immortal_follower(stream)))
         return tensor.untyped_storage()
 
     cdef object keep_for_graph(self, object tensor, object keeper, size_t address, dict notes):
@@ -153,6 +156,16 @@ cdef object stream_object(StreamHandle stream):
             torch_cuda["ExternalStream"](key[1], key[0]) if key[1] else torch_cuda["default_stream"](key[0])
         )
     return stream_objects[key]
+
+
+cdef int record_stream_of_pinned(object storage, object stream) except -1:
+    """The allocator of pinned memory learns of a stream only from a copy, so this copies one byte."""
+    torch = modules["torch"]
+    if storage.resizable() and storage.nbytes():
+        with torch.cuda.stream(stream):
+            first = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, 0, (1,))
+            first.to(stream.device, non_blocking=True)
+    return 0
 
 
 cdef object find_segment(object segments, object address):
