@@ -175,3 +175,73 @@ def test_unused_queries_need_no_causal_mask(device, torch):
     q[5:], v[2, 3] = np.nan, np.inf
     assert_near(on_host(function((q, k, v))), want, 5e-3)
     assert "attention" in kinds_of(function)
+
+
+WEIGHTS = {
+    "dropped": ("where(iota(9) % 2 == 0, 2 * w, 0)", lambda w, torch: 2 * w * (torch.arange(6) % 2 == 0)),
+    "mixed": ("0.5 * w - -(w * w)", lambda w, torch: 0.5 * w + w * w),
+    "averaged": ("mean(stack([w, 3 * w]), axis = 0)", lambda w, torch: 2 * w),
+    "picked": ("gather(w, 2 - iota(3))", lambda w, torch: w.flip(0)),
+    "twice": ("exp(where(iota(9) < 8, 0.0, -inf)) * w", lambda w, torch: w),
+}
+
+
+@pytest.mark.parametrize(("weights", "expected"), WEIGHTS.values(), ids=WEIGHTS)
+def test_weights_stay_masked_through_what_keeps_them_zero(loads, torch, weights, expected):
+    body = f"let (s, v) = x; let w = softmax(where(iota(9) < 6, s, -inf)); sum(sin(({weights}) @ v))"
+    s, v = normal(3, 9), normal(9, 5)
+    want = by_torch(torch, lambda s, v: (expected(s[:, :6].softmax(1), torch) @ v[:6]).sin().sum(), s, v)
+    s[:, 6:], v[6:] = np.nan, np.nan
+    assert_near(on_host(loads(with_gradient("f32[3, 9], f32[9, 5]", body)).f((s, v))), want, 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("outside", "inside"),
+    [("x", "softmax(x) @ v"), ("softmax(x)", "x @ v"), ("softmax(x)", "sum(x[.., None] * v, axis = 1)")],
+)
+def test_a_mask_is_followed_into_the_argument_of_a_gradient(loads, torch, outside, inside):
+    function = loads(f"""fn loss(x: f32[3, 9], v: f32[9, 5]) -> f32 {{ sum(sin({inside})) }}
+    fn f(s: f32[3, 9], v: f32[9, 5]) -> (f32, f32[3, 9]) {{
+        let x = where(iota(9) < 6, s, -inf);
+        value_and_grad(loss)({outside}, v)
+    }}""").f
+    s, v, is_score = normal(3, 9), normal(9, 5), outside == "x"
+    x = torch.tensor(s).masked_fill(torch.arange(9) >= 6, -np.inf)
+    x = (x if is_score else x.softmax(1)).numpy()
+    value, (gradient, _) = by_torch(torch, lambda x, v: ((x.softmax(1) if is_score else x) @ v).sin().sum(), x, v)
+    v[7:], gradient[:, 7:] = np.nan, 0  # a masked weight keeps its own gradient where that is finite
+    assert_near(on_host(function(s, v)), (value, gradient), 5e-3)
+
+
+def test_a_row_that_is_all_masked_attends_to_nothing(loads, torch):
+    body = "let s = x.0 @ transpose(x.1); sum(sin(softmax(where(iota(5)[:, None] > iota(5)[None], s, -inf)) @ x.2 + 1))"
+    arrays = tuple(normal(5, 4, seed=seed) for seed in range(3))
+    value, gradients = by_torch(torch, lambda q, k, v: (causal(torch, 2 * q[1:], k, v) + 1).sin().sum(), *arrays)
+    arrays[0][0], arrays[1][4], arrays[2][4] = np.nan, np.nan, np.nan
+    got = loads(with_gradient("f32[5, 4], f32[5, 4], f32[5, 4]", body)).f(arrays)
+    assert_near(on_host(got), (np.asarray(value + 4 * np.sin(1), "f4"), gradients), 5e-3)
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_spoilt_query_reaches_only_the_columns_that_are_used(loads, is_causal):
+    attention = "causal_attention(q, k, v)" if is_causal else "softmax(q @ transpose(k)) @ v"
+    body = f"let (q, k, v) = x; sum(where(iota(4) < 3, {attention}, 0))"
+    q, k, v = (normal(9, 4, seed=seed) for seed in range(3))
+    q[5] = np.nan
+    _, (_, _, got) = on_host(loads(with_gradient("f32[9, 4], f32[9, 4], f32[9, 4]", body)).f((q, k, v)))
+    assert np.isnan(got[:, :3]).tolist() == [[row <= 5 or not is_causal] * 3 for row in range(9)]
+    assert not got[:, 3].any()
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_key_whose_scores_are_all_minus_infinity_has_no_effect(loads, torch, is_causal):
+    attention = "causal_attention(q, k, v)" if is_causal else "softmax(q @ transpose(k) / 2) @ v"
+    body = f"let (q, k, v) = x; sum(sin({attention})[:8] + 1)"
+    q, k, v = (normal(9, 4, seed=seed) for seed in range(3))
+    q[:, 0], k[3, 0] = 1, -1e9
+    attend = torch.nn.functional.scaled_dot_product_attention
+    want = by_torch(
+        torch, lambda *x: attend(*(each[None] for each in x), is_causal=is_causal)[0, :8].sin().add(1).sum(), q, k, v
+    )
+    k[3, 0] = -np.inf
+    assert_near(on_host(loads(with_gradient("f32[9, 4], f32[9, 4], f32[9, 4]", body)).f((q, k, v))), want, 5e-3)

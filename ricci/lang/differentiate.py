@@ -154,13 +154,14 @@ def _through_attention(builder: Builder, node: Node, position: int, gradient: Gr
         is_asked = builder.cast(builder.reduce("max", builder.cast(mask, "i32"), last), "bool")
         q, tops, totals = (m("where", is_asked, *each) for each in ((q, 0), (tops, math.inf), (totals, 0)))
         v = m("where", m("less", m("abs", v), math.inf), v, 0)  # one that was used has spoilt its mean
+        # The values' gradient skips a row of NaN weights, which reaches just the columns that are used through `g`.
+        g = m("where", m("and", mask, m("not", m("less", m("abs", totals), math.inf))), math.nan, g)
     # A row with all its weight on one key has no slope, but the rounding of its mean would give it one.
-    has_slope = builder.cast(m("not_equal", totals, 0), "f32")
-    inputs = [q, k, v, g, tops, totals, m("multiply", means, has_slope), has_slope]
+    inputs = [q, k, v, g, tops, totals, m("multiply", means, builder.cast(m("not_equal", totals, 0), "f32"))]
     has_unseen_keys = node.details[1] and k.shape[-2] > q.shape[-2]
     used = Used.UNLESS_ZERO if mask or has_unseen_keys else Used.EVERYWHERE
     if position == 0:
-        queries = builder.add("query_gradient", inputs, q.dtype, q.shape, *node.details)
+        queries = builder.add("query_gradient", inputs, q.dtype, q.shape, *node.details, bool(mask))
         return Gradient(m("where", is_asked, queries, 0), is_asked) if is_asked else Gradient(queries)
     keys = builder.add("key_gradient", inputs, k.dtype, k.shape, *node.details, bool(mask))
     return Gradient(keys if position == 1 else builder.add("value_gradient", [keys], v.dtype, v.shape), used)
@@ -171,9 +172,12 @@ def _through_product(builder: Builder, node: Node, position: int, g: Gradient) -
     masks = [mask for mask in node.inputs[3 - position :][:1] if number_in(mask) != 1]
     uses_other = builder.flipped(masks[0]) if masks else None
     used = Used.UNLESS_ZERO if masks else _merged(g.used, [len(node.shape) - 1 - position])
-    if position:
-        return Gradient(builder.matmul(other, g.value, uses_other, uses_g), used)
-    return Gradient(builder.matmul(g.value, other, uses_g, uses_other), used)
+    m, matmul = builder.map, builder.matmul
+    part = matmul(other, g.value, uses_other, uses_g) if position else matmul(g.value, other, uses_g, uses_other)
+    for is_seen in node.inputs[2 + position :][:1]:
+        if number_in(is_seen) != 1:  # a masked factor has a gradient, but takes no NaN from the terms that it drops
+            part = m("where", m("or", is_seen, m("less", m("abs", part), math.inf)), part, 0)
+    return Gradient(part, used)
 
 
 def _through_extreme(builder: Builder, node: Node, g: Gradient) -> Gradient:

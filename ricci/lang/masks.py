@@ -18,6 +18,7 @@ _VIEWS = ("reshape", "transpose", "slice", "broadcast")
 class _Mask(NamedTuple):
     is_seen: Node
     hidden: float  # the value elsewhere: 0 for a weight, -inf for a score, and _HIGHEST_MASK if that is not certain
+    has_gradient: bool = False  # whether a `grad` asks for that of the hidden weights too
 
 
 class _Masker:
@@ -33,9 +34,15 @@ class _Masker:
             return node
         mask = self.masks[node.inputs[position]]
         if node.primitive in _VIEWS:
-            stretched = self.builder.broadcast(mask.is_seen, node.inputs[0].shape)
-            is_seen = self.builder.add(node.primitive, [stretched], "bool", node.shape, *node.details)
+            is_seen = self.builder.add(
+                node.primitive, [self.stretched(node.inputs[0])], "bool", node.shape, *node.details
+            )
             return self.noted(node, mask._replace(is_seen=is_seen))
+        if node.primitive == "gather":
+            is_seen = self.builder.gather(self.stretched(node.inputs[0]), node.inputs[1], *node.details)
+            return self.noted(node, mask._replace(is_seen=is_seen))
+        if node.primitive == "variable":
+            return self.noted(node, mask._replace(has_gradient=not mask.hidden))
         if node.function in ("cast", "stop_grad") and node.is_float:
             return self.noted(node, mask)
         if node.primitive == "concat" and all(self.masks.get(x, mask).hidden == mask.hidden for x in node.inputs):
@@ -51,16 +58,32 @@ class _Masker:
             self.masks[node] = mask
         return node
 
+    def stretched(self, node: Node) -> Node:
+        return self.builder.broadcast(self.masks[node].is_seen, node.shape)
+
+    def weight(self, node: Node) -> _Mask | None:
+        return mask if (mask := self.masks.get(node)) and not mask.hidden else None
+
+    def joined(self, function: str, first: _Mask, second: _Mask) -> _Mask:
+        is_seen = self.builder.map(function, first.is_seen, second.is_seen)
+        return _Mask(is_seen, max(first.hidden, second.hidden), first.has_gradient or second.has_gradient)
+
     def forced(self, node: Node, mask: _Mask) -> Node:
-        return self.noted(self.builder.map("where", mask.is_seen, node, mask.hidden), mask)
+        m = self.builder.map
+        is_kept = m("or", mask.is_seen, m("equal", node, 0)) if mask.has_gradient else mask.is_seen
+        return self.noted(m("where", is_kept, node, mask.hidden), mask)
 
     def of_choice(self, condition: Node, *sides: Node) -> _Mask | None:
+        for side, other in (sides, sides[::-1]):
+            if number_in(other) == 0 and (mask := self.weight(side)):  # as in dropout
+                return mask
         masks = list(map(self.of_side, sides))
         hidden = {mask.hidden for mask in masks if mask}
         if not hidden or (0 in hidden and len(hidden) > 1):
             return None
         seen = [mask.is_seen if mask else self.builder.constant(True, "bool") for mask in masks]
-        return _Mask(self.builder.map("where", condition, *seen), max(hidden))
+        has_gradient = any(mask and mask.has_gradient for mask in masks)
+        return _Mask(self.builder.map("where", condition, *seen), max(hidden), has_gradient)
 
     def of_side(self, side: Node) -> _Mask | None:
         number = number_in(side)
@@ -78,7 +101,7 @@ class _Masker:
                 return self.forced(node, _Mask(is_seen, 0))
             case "add", _:
                 if (other := self.masks.get(node.inputs[1 - position])) and other.hidden:
-                    mask = _Mask(builder.map("and", mask.is_seen, other.is_seen), max(mask.hidden, other.hidden))
+                    mask = self.joined("and", mask, other)
                 return (self.forced if mask.hidden == -math.inf else self.noted)(node, mask)
             case "subtract", 0:
                 return self.noted(node, mask)
@@ -88,12 +111,21 @@ class _Masker:
         return node
 
     def of_weight(self, node: Node, position: int, mask: _Mask) -> Node:
-        if node.function == "multiply":
-            return self.forced(node, mask)
-        return self.noted(node, mask if (node.function, position) == ("divide", 0) else None)
+        builder, other = self.builder, self.weight(node.inputs[-1 - position])
+        match node.function, position:
+            case "multiply", _:
+                return self.forced(node, self.joined("and", mask, other) if other else mask)
+            case ("add" | "subtract", _) if other:
+                return self.noted(node, self.joined("or", mask, other))
+            case ("divide" | "negative" | "abs" | "sqrt", 0):
+                return self.noted(node, mask)
+            case "reduce", _ if len(node.shape) - 1 not in node.details[1]:  # over heads, say, and not over keys
+                counts = builder.reduce("max", builder.cast(self.stretched(node.inputs[0]), "i32"), node.details[1])
+                return self.noted(node, mask._replace(is_seen=builder.cast(counts, "bool")))
+        return node
 
     def product(self, node: Node) -> Node:
-        masks = [mask if (mask := self.masks.get(x)) and not mask.hidden else None for x in node.inputs]
+        masks = list(map(self.weight, node.inputs))
         if not any(masks):
             return node
         a, b = (self.forced(x, mask) if mask else x for x, mask in zip(node.inputs, masks, strict=True))

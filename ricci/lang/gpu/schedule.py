@@ -78,7 +78,8 @@ def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list
     scatters = {heights[group]: depths[group] for group in groups if group.kind == "scatter"}
     for group in groups:
         depth = scatters.get(heights[group])
-        if depth and group.kind == "map" and (depths[group] == depth - 1 or not group.sources):
+        is_zeros = not group.sources and any(later.kind == "scatter" for later in group.after)
+        if depth and group.kind == "map" and (depths[group] == depth - 1 or is_zeros):
             depths[group] = depth
     for group in sorted(groups, key=depths.__getitem__):
         # Only what nothing waits for may be held up by deeper groups.

@@ -91,17 +91,14 @@ def is_finite(code: Builder, x: Register) -> Register:
     return _is_within(code, x, math.inf)
 
 
-def zero_if_finite(code: Builder, values: Sequence[Register]) -> Register:
-    """And otherwise NaN."""
-    probes = [code.compute("mul.rn.f32", x, 0.0) for x in values[:4]]  # several, whose chains overlap
-    for at, x in enumerate(values[4:]):
-        probes[at % 4] = code.compute("fma.rn.f32", x, 0.0, probes[at % 4])
-    return functools.reduce(functools.partial(code.compute, "add.rn.f32"), probes)
-
-
-def any_in_block(code: Builder, probe: Register) -> Register:
-    """Whether any thread's `zero_if_finite` is NaN. It is a barrier too."""
-    return code.compute("bar.red.or.pred", 0, code.compute("setp.nan.f32", probe, probe))
+def may_be_spoilt(code: Builder, values: Sequence[Register]) -> Register:
+    """True if any is not finite. Huge ones may count too, since they are multiplied in pairs to spare instructions."""
+    pairs = list(zip(values[::2], values[1::2], strict=True))
+    probes = [code.compute("mul.rn.f32", *pair) for pair in pairs[:2]]  # two, whose chains overlap
+    for at, pair in enumerate(pairs[2:]):
+        probes[at % 2] = code.compute("fma.rn.f32", *pair, probes[at % 2])
+    total = functools.reduce(functools.partial(code.compute, "add.rn.f32"), probes)
+    return code.compute("setp.geu.f32", code.compute("abs.f32", total), math.inf)
 
 
 def _where(code: Builder, condition: Register, a: Register, b: Register, held: str) -> Register:

@@ -65,10 +65,10 @@ class _Sweep(Body):
         with scope.branch():  # so that no register is held for the second sweep
             sums = self.sweep()
         if self.sizes.is_causal or self.sizes.skips_queries:
-            probe = arithmetic.zero_if_finite(self.code, [x for patch in sums for x in patch])
-            with scope.when(arithmetic.any_in_block(self.code, probe)):
-                self.is_careful, scope.shared_bytes = True, 0
-                self.sweep()
+            with scope.usual_ending([x for patch in sums for x in patch]):
+                pass
+            self.is_careful, scope.shared_bytes = True, 0
+            self.sweep()
 
     @abc.abstractmethod
     def sweep(self) -> Band:
@@ -85,9 +85,9 @@ class _Sweep(Body):
         scope.mention(self.op)
 
     def matrix(self, position: int, is_own: bool) -> _Matrix:
-        """Of the inputs q, k, v and the result's gradient, or of the four that have one value for each query."""
+        """Of the inputs q, k, v and the result's gradient, or of the three that have one value for each query."""
         keys, values = self.sizes.key_width, self.sizes.value_width
-        width = (keys, keys, values, values, 1, 1, 1, 1)[position]
+        width = (keys, keys, values, values, 1, 1, 1)[position]
         length, rows = (self.own, _OWN) if is_own else (self.other, self.step)
         padded = ceiling(width, 8) * 8 if position < 4 else 1
         pitch = padded + 4 * (position < 4)
@@ -197,11 +197,8 @@ class _Sweep(Body):
     def by_row(self, values: Sequence[Register]) -> Band:
         return [[values[n // 2] for n in range(4)]] * (self.step // 8)
 
-    def set_aside(self, sums: Band, other: _Matrix, first: Index, is_signed: bool = False) -> None:
-        """Adds what is not finite to the rows that see it, and leaves 0, since the others' weights of 0 would not do.
-
-        It adds NaN if the weights may have either sign.
-        """
+    def set_aside(self, sums: Band, other: _Matrix, first: Index) -> None:
+        """Adds what is not finite to the rows that see it, and leaves 0, which the others' weights of 0 can take."""
         scope, code = self.scope, self.code
         if not (self.is_careful and self.sizes.is_causal):
             return
@@ -210,9 +207,16 @@ class _Sweep(Body):
             sees = [code.compute(comparison, scope.number(line), place) for line in self.lines]
             for at, n in itertools.product(range(len(sums)), range(2)):
                 x = code.compute("ld.shared.f32", other.tile.address(scope, row, self.lane % 4 * 2 + 8 * at + n))
-                x = code.compute("selp.f32", 0.0, math.nan if is_signed else x, arithmetic.is_finite(code, x))
+                x = code.compute("selp.f32", 0.0, x, arithmetic.is_finite(code, x))
                 for total, is_seen in zip(sums[at][n::2], sees, strict=True):
                     code.emit("add.f32", total, total, x, when=is_seen)
+        self.clear(other)
+
+    def clear(self, other: _Matrix) -> None:
+        """Leaves 0 for what is not finite. A query or a key has by now made each of its slopes NaN or 0."""
+        scope, code = self.scope, self.code
+        if not self.is_careful:
+            return
         code.emit("bar.sync", 0)
         with scope.repeat(self.step * other.padded // self.threads) as turn:
             position = turn * self.threads + self.thread
@@ -243,14 +247,17 @@ class _Sweep(Body):
         """The weights and the gradient of the scores, from that of the weights. Both are 0 where they are masked."""
         code, seen = self.code, self.seen(first)
         for at, n in itertools.product(range(len(scores)), range(4)):
-            (top, log_total, mean, has_slope), is_seen = (band[at][n] for band in statistics), seen(at, n)
+            (top, log_total, mean), is_seen = (band[at][n] for band in statistics), seen(at, n)
             if self.is_careful and self.sizes.skips_queries:
                 is_seen = self.scope.both(is_seen, code.compute("setp.neu.f32", top, math.inf))
             weight = self.power(scores[at][n], top, code.compute("neg.f32", log_total))
             weight = code.compute("selp.f32", weight, 0.0, is_seen) if is_seen else weight
+            has_slope = code.compute("selp.f32", 0.0, 1.0, code.compute("setp.eq.f32", log_total, 0.0))
             excess = code.compute("fma.rn.f32", products[at][n], has_slope, code.compute("neg.f32", mean))
             slope = code.compute("mul.f32", weight, excess)
             slope = code.compute("selp.f32", slope, 0.0, is_seen) if is_seen and self.is_careful else slope
+            if self.is_careful and self.sizes.skips_queries:
+                weight = code.compute("max.f32", weight, 0.0)  # the result's gradient has its NaN where it is used
             scores[at][n], products[at][n] = weight, slope
         return scores, products
 
@@ -322,7 +329,7 @@ class QueryGradient(_Sweep):
         sums = fragments.zeros(self.code, k.padded)
         with self.each_tile([q, g], [k, v]) as first:
             _, slopes = self.slopes(self.scores(q, k), self.scores(g, v), statistics, first)
-            self.set_aside(sums, k, first, is_signed=True)
+            self.clear(k)
             self.accumulate(sums, slopes, k)
         self.store(self.op, sums, [self.sizes.scale] * 2, k.width)
         return sums
@@ -334,13 +341,13 @@ class KeyGradient(_Sweep):
     owns_keys = True
 
     def sweep(self) -> Band:
-        q, k, v, g, *statistics = (self.matrix(position, position in (1, 2)) for position in range(8))
+        q, k, v, g, *statistics = (self.matrix(position, position in (1, 2)) for position in range(7))
         keys, values = fragments.zeros(self.code, k.padded), fragments.zeros(self.code, v.padded)
         with self.each_tile([k, v], [q, g, *statistics]) as first:
             columns = list(map(self.by_column, statistics))
             weights, slopes = self.slopes(self.scores(k, q), self.scores(v, g), columns, first)
             self.set_aside(values, g, first)
-            self.set_aside(keys, q, first, is_signed=True)
+            self.clear(q)
             self.accumulate(values, weights, g)
             self.accumulate(keys, slopes, q)
         self.store(self.op, keys, [self.sizes.scale] * 2, k.width)

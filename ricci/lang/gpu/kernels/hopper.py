@@ -195,8 +195,8 @@ class Hopper(Body):
         passes, chunk = 16 * team // WARP, lane % team
         is_spoilt = None
         if anchor.inputs[2:]:
-            probe = arithmetic.zero_if_finite(scope.code, [x for patch in sums for x in patch])
-            is_spoilt = scope.code.compute("vote.sync.any.pred", scope.code.compute("setp.nan.f32", probe, probe), -1)
+            own_is_spoilt = arithmetic.may_be_spoilt(scope.code, [x for patch in sums for x in patch])
+            is_spoilt = scope.code.compute("vote.sync.any.pred", own_is_spoilt, -1)
         for first in range(0, self.columns, _PIECE):
             matmul.put(scope, staging, sums[first // 8 :][: _PIECE // 8], lane, ZERO, ZERO)
             scope.code.emit("bar.warp.sync", -1)

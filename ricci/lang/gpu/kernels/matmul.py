@@ -187,13 +187,6 @@ class Matmul(Body):
                 self.layer * tile.rows + self.lines[0] + 16 * at,
                 self.lines[1],
             )
-        if self.op.inputs[2:] or (self.dtype == "f32" and scope.machine.tf32):
-            probe = arithmetic.zero_if_finite(scope.code, [x for band in sums for patch in band for x in patch])
-            with scope.when(arithmetic.any_in_block(scope.code, probe)):
-                self.mend_all(staging)
-        else:
-            scope.code.emit("bar.sync", 0)
-
         width = members.vector_width(scope.group, product.columns)
         width = min(width, tile.rows * tile.columns // self.threads)
         team = min(tile.columns // width, WARP)
@@ -201,14 +194,30 @@ class Matmul(Body):
         at_once = self.threads // team
         passes = tile.rows // at_once
         together = min(passes, max(_MOST_SPOTS // len(chunks), 1))
-        with scope.repeat(passes // together) as turn:
-            rows = []
-            for row in ((turn * together + n) * at_once + self.thread // team for n in range(together)):
-                rows.append(row_of(scope, self.slab, self.corner[0] + row, self.corner[1], chunks, width))
-                for part, chunk in zip(rows[-1].parts, chunks, strict=True):
-                    layers = [row + layer * tile.rows for layer in range(tile.deep)]
-                    part.values[self.op] = take(scope, staging, layers, chunk * width, width)
-            members.run(scope, rows, Team(self.thread, team))
+
+        def rows_at(turn: Index) -> list[tuple[Index, Row]]:
+            top, left = self.corner
+            places = ((turn * together + n) * at_once + self.thread // team for n in range(together))
+            return [(row, row_of(scope, self.slab, top + row, left, chunks, width)) for row in places]
+
+        def run_members() -> None:
+            with scope.repeat(passes // together) as turn:
+                rows = rows_at(turn)
+                for row, (_, parts) in rows:
+                    for part, chunk in zip(parts, chunks, strict=True):
+                        layers = [row + layer * tile.rows for layer in range(tile.deep)]
+                        part.values[self.op] = take(scope, staging, layers, chunk * width, width)
+                members.run(scope, [row for _, row in rows], Team(self.thread, team))
+
+        if self.op.inputs[2:] or (self.dtype == "f32" and scope.machine.tf32):
+            if passes == together:  # ptxas moves no load across the branch, where it would overlap the barrier
+                members.preload(scope, [row for _, row in rows_at(ZERO)])
+            with scope.usual_ending([x for band in sums for patch in band for x in patch]):
+                run_members()
+            self.mend_all(staging)
+        else:
+            scope.code.emit("bar.sync", 0)
+        run_members()
 
     def mend_all(self, staging: SharedTile) -> None:
         scope, tile = self.scope, self.tile
@@ -228,7 +237,9 @@ def mend(scope: Scope, layers: list[Address], slab: Index, row: Index, column: I
     code, op = scope.code, scope.group.anchor
     assert op
     batches, rows, columns, depth, _, share = op.details[0]
-    probe = arithmetic.zero_if_finite(code, [code.compute("ld.shared.f32", address) for address in layers])
+    probe = code.constant("f32", 0)
+    for address in layers:
+        code.emit("fma.rn.f32", probe, code.compute("ld.shared.f32", address), 0.0, probe)
     is_inside = scope.both(scope.is_below(row, rows), scope.is_below(column, columns))
     with scope.when(scope.both(code.compute("setp.nan.f32", probe, probe), is_inside)):
         first, batch, total = slab // batches * share, slab % batches, code.constant("f32", 0)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from ricci.lang.gpu.flatten import identity
 from ricci.lang.gpu.fusion import Group
-from ricci.lang.gpu.indices import Index, lanes
+from ricci.lang.gpu.indices import Index, lanes, through
 from ricci.lang.gpu.kernels import arithmetic
 from ricci.lang.gpu.kernels.arithmetic import HELD_AS
 from ricci.lang.gpu.kernels.scope import Scope, Values, spread
-from ricci.lang.gpu.operations import Op
+from ricci.lang.gpu.operations import Op, Ref
 from ricci.ptx.builder import Builder, Register
 
 WARP = 32
@@ -81,6 +81,26 @@ def run(scope: Scope, rows: Sequence[Row], team: Team) -> None:
                 is_first = scope.both(whole.is_inside, scope.is_below(team.thread % team.size, 1))
                 scope.store(op, whole.index, whole.values[op], is_first)
     scope.members, scope.is_inside = {}, None
+
+
+def preload(scope: Scope, rows: Sequence[Row]) -> None:
+    """Starts the plain loads that `run` will need."""
+    group = scope.group
+    for op in (op for op in group.members if op.kind in ("map", "row")):
+        for row in rows:
+            for each in row.parts if op.domain == group.size else [row.whole]:
+                _preload_inputs(scope, op, each.index, set())
+
+
+def _preload_inputs(scope: Scope, op: Op, index: Index, visited: set[tuple[Ref, Index]]) -> None:
+    for ref in op.inputs:
+        if ref.op in scope.group.members or (ref, index) in visited:
+            continue
+        visited.add((ref, index))
+        if ref.op in scope.storage.fusion.kept:
+            scope.read(ref, index)
+        elif ref.op.kind == "map":
+            _preload_inputs(scope, ref.op, through(ref.views, index), visited)
 
 
 def _enter(scope: Scope, row: Row, at: Spot) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -68,6 +69,20 @@ class Scope(Positions):
             text = printable(op.span.line_text.strip()[:_COMMENT_WIDTH])
             self.code.comment(f"{printable(op.span.file.name)}:{op.span.line}: {text}")
         self._line = line
+
+    @contextlib.contextmanager
+    def usual_ending(self, sums: Sequence[Register]) -> Iterator[None]:
+        """A barrier, and then code that ends the kernel unless any sum of the block may not be finite.
+
+        The rare code follows and never comes back, so the usual path neither jumps over it nor fetches it.
+        """
+        code, rare = self.code, self.code.label("not_finite")
+        is_spoilt = code.compute("bar.red.or.pred", 0, arithmetic.may_be_spoilt(code, sums))
+        code.emit("bra.uni", rare, when=is_spoilt)  # or ptxas guards each later shuffle against divergence
+        with self.branch():
+            yield
+        code.emit("ret")
+        code.place(rare)
 
     def constant(self, value: float, dtype: str) -> Register:
         if (key := (repr(value), dtype)) not in self.known:
