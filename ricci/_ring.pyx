@@ -89,12 +89,16 @@ cdef class RingBase:
     cdef bint accepts, may_drop
     cdef bytearray unread  # finished records that have left the ring
     cdef Py_ssize_t since_move  # the bytes recorded since then
+    cdef object batch  # the latest that was given a record
+    cdef Py_ssize_t batch_length  # just after that record
+    cdef dict earlier_batches  # the same of others
+    cdef bint missed_batch  # and `drain` is yet to say so
     cdef list kinds
     cdef dict by_form, by_name  # the second has the kind that each name had last
 
     def __cinit__(self):
         self.kinds, self.by_form, self.by_name = [], {}, {}
-        self.unread = bytearray()
+        self.unread, self.earlier_batches = bytearray(), {}
 
     def _attach(self, kernel, ArrayBase pinned not None, state, uint64_t generation, bint may_drop, record_type):
         self.ndarray, self.record_type, self.may_drop, self.process = np.ndarray, record_type, may_drop, getpid()
@@ -108,6 +112,9 @@ cdef class RingBase:
     def _detach(self):
         self._skip_stopped()
         read_dropped(self)
+        change_batch(self, None)
+        self.missed_batch |= bool(self.earlier_batches)
+        self.earlier_batches = {}
         self.host, self.allocation, self.accepts = NULL, None, False
 
     @property
@@ -194,6 +201,12 @@ cdef class RingBase:
             error = overflowed(self, lost)
             self.reported += lost
             raise error
+        if self.missed_batch:
+            self.missed_batch = False
+            raise RicciError(
+                "MetricRing.drain: the ring was closed while a batch still held records for it, so those are lost. "
+                "The next drain returns all the others. Submit the batch first, as by `with ring, batch:`."
+            )
         while True:
             taken, length = self.unread, len(self.unread)
             records = decode(self, taken, length)
@@ -307,6 +320,19 @@ cdef inline int launch(RingBase ring, Kind kind, object array, object step, obje
         kind.launcher(ring.state, key, step, array, kind.boxed_nbytes)
     else:
         batch.add(kind.launcher, ring.state, key, step, array, kind.boxed_nbytes)
+        if not ring.may_drop:
+            if batch is not ring.batch:
+                change_batch(ring, batch)
+            ring.batch_length = len(batch)
+    return 0
+
+
+cdef int change_batch(RingBase ring, object batch) except -1:
+    """Also forgets the batches that have become shorter, since those were submitted, frozen or discarded."""
+    if ring.batch is not None:
+        ring.earlier_batches[ring.batch] = ring.batch_length
+    ring.earlier_batches = {each: length for each, length in ring.earlier_batches.items() if len(each) >= length}
+    ring.batch = batch
     return 0
 
 

@@ -216,3 +216,24 @@ def test_pack_lays_vectors_out_as_the_compiler_does(reference):
 def test_machine_code_for_an_old_driver_has_the_types_too():
     script = f"import ricci; print(*ricci.compile({SCALE!r})['scale'].params)"
     assert run_script(script, STANDIN_VERSION=12000).split() == ["f32*", "i32"]
+
+
+def test_an_address_in_an_integer_may_be_declared_as_a_pointer(reference):
+    module = ricci.compile('#include <stdint.h>\nextern "C" __global__ void k(uintptr_t p, float*) { *(float*)p = 2; }')
+    x = np.zeros(1, "float32")
+    module.kernel("k", "f32*, f32*")[1, 1](x, None)
+    assert x == 2
+    with pytest.raises(ricci.ArgumentError, match="parameter 2: the signature says u64"):
+        module.kernel("k", "f32*, u64")  # in the wrong order
+
+
+@pytest.mark.parametrize("linkage", ["", 'extern "C"'])
+def test_pairs_of_halves_take_only_their_own_format(reference, linkage):
+    source = f"#include <cuda_bf16.h>\n{linkage} __global__ void k(const half2* x, nv_bfloat162* y)"
+    launch = ricci.compile(source + "{ *y = __float22bfloat162_rn(__half22float2(*x)); }")["k"][1, 1]
+    x, y = ricci.array(np.array([1, 2, 3], "float16")), ricci.zeros(2, "bfloat16")
+    for message, arguments in ("expected float16", (y, y)), ("expected bfloat16", (x, x)), ("of 4", (x[1:], y)):
+        with pytest.raises(ricci.ArgumentError, match=message):
+            launch(*arguments)
+    launch(x, y)
+    assert y.numpy().tolist() == [1, 2]

@@ -1,5 +1,6 @@
 """The `cutile_python_v1` convention: on PTX with cuTile's symbols, and on a cubin that cuTile exported."""
 
+import itertools
 import pickle
 import struct
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 from support.echo import echo_ptx
+from support.interrupting import interrupted
 
 import ricci
 from ricci.ptx import source
@@ -77,6 +79,7 @@ def test_a_stride_that_no_index_uses_is_made_to_fit(reference):
         (lambda: host()[:, :6], "axis 1 has extent 6, .* multiple of 4"),
         (lambda: host()[:, 1:5], "misaligned.*multiple of 16"),
         (lambda: as_strided(host(), (5, 16), (0, 4)), "elements are distinct"),
+        (lambda: as_strided(host(), (5, 16), (16, 4)), "elements are distinct"),
         (lambda: as_strided(host(), (2, 4), (18, 4)), "splits an element"),
         (lambda: as_strided(host(), (2**31, 4), (16, 4)), "extent of axis 0 .* overflows the index type i32"),
         (lambda: as_strided(host(), (2, 4), (2**33, 4)), "stride of axis 0 .* overflows"),
@@ -92,6 +95,37 @@ def test_arrays_that_break_an_assumption(reference, make, message):
     with pytest.raises(ricci.ArgumentError, match=rf"echo, argument 1 \(array<f32, 2> x\): .*{message}"):
         tile(make())
     assert tile.received() is None
+
+
+def three_vectors(forms, signature="const array<f32, 1> x, const array<f32, 1> y, array<f16, 1> out"):
+    module = ricci.load(echo_ptx(["u64", "u32", "u32"] * 3, "echo_Kt1_A1f32{}_A1f32{}_A1f16{}".format(*forms)))
+    return module.kernel("echo", signature, convention=V1)[1], module.symbol("received", "uint8")
+
+
+def test_arguments_overlap_only_as_their_alias_groups_allow(reference):
+    x, y = host((8,)), host((8,))
+    halves = x.view("float16")
+    (apart, received), (grouped, _) = three_vectors(["", "", ""]), three_vectors(["_g0", "_g1", "_g0g2"])
+    for launch, arguments in (apart, (x, y, halves)), (apart, (y, x[::2], halves[1::4])), (grouped, (y, x, halves)):
+        with pytest.raises(ricci.ArgumentError, match="argument 3 .* overlaps echo, argument [12].*alias_groups"):
+            launch(*arguments)
+    assert not received.numpy().any()
+    apart(x[::2], x[::2], halves[2::4])
+    assert received.numpy()[-1]
+    grouped(x, y, halves)
+
+
+def test_a_signal_handlers_call_hides_no_overlap(reference):
+    (launch, _), x, y = three_vectors(["", "", ""]), host((8,)), host((8,))
+    for place in itertools.count():
+        with (
+            interrupted("runtime/cutile.py", place, lambda: launch(y, y, x.view("float16"))) as results,
+            pytest.raises(ricci.ArgumentError, match="overlaps echo, argument 1"),
+        ):
+            launch(x, y, x.view("float16"))
+        if not results:
+            break
+    assert place > 3
 
 
 def test_a_wide_index_type(reference):

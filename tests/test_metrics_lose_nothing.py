@@ -179,3 +179,15 @@ os.wait()
 threading.Thread(target=late).start()
 atexit.register(Last)"""
     assert run_script(script, RICCI_DEVICE="cpu") == "[0, 1, 2, 3, 4]\n" * 7
+
+
+@pytest.mark.parametrize("overflow", ["raise", "drop"])
+def test_records_that_wait_in_a_batch_are_not_lost_in_silence(device, overflow):
+    x = ricci.zeros((), "float32")
+    with ricci.Batch() as late, ricci.MetricRing(overflow=overflow) as ring, ricci.Batch() as timely:
+        ring.record("x", x, 0, late)
+        ring.record("x", x, 1, timely)
+    if overflow == "raise":
+        with pytest.raises(ricci.RicciError, match="closed while a batch still held records"):
+            ring.drain()
+    assert steps(ring.drain()) == [1]

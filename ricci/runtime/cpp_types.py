@@ -68,6 +68,8 @@ def to_param(cpp: CppType) -> Param | None:
         return params.scalar(element) if element else vector
     if element:
         return params.pointer(element, const)
+    if vector and vector.dtype in ("float16", "bfloat16"):  # pairs of halves are for arithmetic, never for moving data
+        return params.pointer(dtypes.BY_NAME[vector.dtype], const, vector.size)
     if vector:
         # Kernels move all kinds of data as float4 and the like. But cuComplex is float2, and must not be split.
         alignment = 32 if name.endswith("_32a") else params.value_alignment(vector)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
+import threading
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ricci import dtypes
 from ricci._core.launch import refusals
 from ricci._core.launch.convention import Convention
-from ricci._core.memory.transfer import find_array
+from ricci._core.memory.transfer import Found, find_array
 from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.ptx.image import Entry
-from ricci.runtime import cutile_symbols
+from ricci.runtime import cutile_symbols, overlap
 from ricci.runtime import signature as signatures
 from ricci.runtime.code import Code
 from ricci.runtime.cutile_symbols import Assumptions
@@ -49,19 +50,41 @@ class _Declared:
         return cutile_symbols.array_type(self.param.type.removeprefix("const ").rstrip("*"), self.rank, self.index)
 
 
+class _Calls(threading.local):
+    """The arrays so far of each call that is being expanded. A signal handler's call goes on top."""
+
+    def __init__(self) -> None:
+        self.stack: list[list[overlap.Place]] = []
+
+
+_calls = _Calls()
+
+
 class _Array:
     """Expands an array, if the kernel's assumptions hold for it."""
 
     def __init__(self, label: str, pointer: Param, rank: int, index: Param, assumed: Assumptions) -> None:
         self.label, self.rank, self.index, self.assumed = label, rank, index, assumed
-        self.element = dtypes.BY_NAME[str(pointer.dtype)]
+        self.element, self.is_written = dtypes.BY_NAME[str(pointer.dtype)], pointer._written
+        self.code, self.size = self.element.code, self.element.size
+        self.indices = range(index._range[0], index._range[1] + 1)
+        self.is_first = self.is_last = True
+        self.apart: list[tuple[int, _Array]] = []  # earlier arrays that it must not overlap
+
+    def follow(self, earlier: list[_Array]) -> None:
+        for index, other in enumerate(earlier):
+            self.is_first = other.is_last = False
+            if (self.is_written or other.is_written) and not self.assumed.alias_groups & other.assumed.alias_groups:
+                self.apart.append((index, other))
 
     def __call__(self, value: object) -> list[object]:
+        stack = _calls.stack
+        places = [] if self.is_first else stack.pop()  # so that a refusal leaves nothing behind
         found = find_array(value, self.label)
         if found is None:
             raise self._error(f"expected an array, got {describe(value)}. An address has no shape: pass the array.")
-        if found.code != self.element.code:
-            raise refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
+        if found.code != self.code:
+            raise refusals.wrong_dtype(self.label, self.code, found.code, found.array)
         shape, given = found.shape, found.strides
         if len(shape) != self.rank:
             raise self._error(f"expected {counted(self.rank, 'axis', 'axes')}, got the shape {shape}. Reshape it.")
@@ -70,16 +93,36 @@ class _Array:
             extent = shape[axis]
             self._check_extent(axis, extent)
             if extent > 1 and not is_empty:
-                strides[axis] = self._checked_stride(axis, given[axis] if given else dense * self.element.size)
+                strides[axis] = self._checked_stride(axis, given[axis] if given else dense * self.size)
             else:
                 strides[axis] = self.assumed.axes[axis].some_stride()  # no index multiplies it
             dense *= extent
         low, high = found.span
-        self._check_fits("its furthest element's offset", max(-low, high - self.element.size) // self.element.size)
+        if (furthest := max(-low, high - self.size) // self.size) not in self.indices:
+            raise self._overflow("its furthest element's offset", furthest)
+        address = found.address
+        places.append((address + low, address + high, address, shape, given, self.size))
+        self._check_overlaps(found, places)
+        if not self.is_last:
+            stack.append(places)
         return [found.array, *shape, *strides]
 
+    def _check_overlaps(self, found: Found, places: list[overlap.Place]) -> None:
+        if not (found.contiguous or self.assumed.may_repeat) and overlap.repeats_elements(found, self.size):
+            raise self._error(
+                "it is broadcast or overlaps itself, but the kernel was exported for an array whose elements are "
+                "distinct. Pass a copy, or export the kernel with may_alias_internally=True."
+            )
+        for index, other in self.apart:
+            if overlap.share_elements(places[index], places[-1]):
+                raise self._error(
+                    f"it overlaps {other.label}, but the kernel was exported for separate arrays. Pass a copy, export "
+                    "both with a name in common in alias_groups, or declare both const if neither is written."
+                )
+
     def _check_extent(self, axis: int, extent: int) -> None:
-        self._check_fits(f"the extent of axis {axis}", extent)
+        if extent not in self.indices:
+            raise self._overflow(f"the extent of axis {axis}", extent)
         if extent % (divisor := self.assumed.axes[axis].extent_divisor):
             raise self._error(
                 f"axis {axis} has extent {extent:,}, but the kernel was exported for a multiple of {divisor}. "
@@ -87,27 +130,23 @@ class _Array:
             )
 
     def _checked_stride(self, axis: int, nbytes: int) -> int:
-        stride, rest = divmod(nbytes, self.element.size)
+        stride, rest = divmod(nbytes, self.size)
         if rest:
             raise self._error(f"axis {axis} has a stride of {nbytes} bytes, which splits an element. Pass a copy.")
-        self._check_fits(f"the stride of axis {axis}", stride)
-        wanted = self.assumed.axes[axis].broken_by(stride)
-        if not stride and not self.assumed.may_repeat:
-            wanted = "an array whose elements are distinct"
-        if wanted:
+        if stride not in self.indices:
+            raise self._overflow(f"the stride of axis {axis}", stride)
+        if wanted := self.assumed.axes[axis].broken_by(stride):
             raise self._error(
                 f"axis {axis} has stride {stride:,}, but the kernel was exported for {wanted}. "
                 "Pass a copy with that layout, or export the kernel without that constraint."
             )
         return stride
 
-    def _check_fits(self, what: str, value: int) -> None:
-        lowest, highest = self.index._range
-        if not lowest <= value <= highest:
-            raise self._error(
-                f"{what} is {value:,}, which overflows the index type {self.index.type}. "
-                "Export the kernel with index_dtype=int64, or pass a smaller array."
-            )
+    def _overflow(self, what: str, value: int) -> ArgumentError:
+        return self._error(
+            f"{what} is {value:,}, which overflows the index type {self.index.type}. "
+            "Export the kernel with index_dtype=int64, or pass a smaller array."
+        )
 
     def _error(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{self.label}: {problem}")
@@ -137,6 +176,7 @@ def make_kernel(code: Code, entry: Entry, signature: str | None) -> Kernel:
             own = [replace(each.param, _alignment=alignment, _strided=True), *[index] * (2 * each.rank)]
             argument = replace(argument, size=sum(param.size for param in own))
             expander = _Array(label, each.param, each.rank, index, assumed)
+            expander.follow([earlier for earlier in expanders if earlier])
         arguments.append(argument)
         expanders.append(expander)
         flat += own

@@ -14,7 +14,7 @@ _PARAMETER = re.compile(
     r"_S(?P<scalar>[a-z0-9]+)"
     r"|_(?P<list>L[0-9a-gi]*)?A(?P<rank>\d{1,2})(?P<element>[a-z][a-z0-9]*)"
     r"(?P<axes>(?:_[0-9a-f]+(?:[sitvl]_?\d+)+)*)"
-    r"(?:_(?=[pgiuw])(?:p(?P<alignment>[1-9]\d*))?(?:g[0-9a-f]+)*(?P<may_repeat>i)?(?P<index>[uw])?)?"
+    r"(?:_(?=[pgiuw])(?:p(?P<alignment>[1-9]\d*))?(?P<groups>(?:g[0-9a-f]+)*)(?P<may_repeat>i)?(?P<index>[uw])?)?"
 )
 _AXIS_GROUP = re.compile(r"_([0-9a-f]+)((?:[sitvl]_?\d+)+)")
 _PREDICATE = re.compile(r"([sitvl])(_?\d+)")
@@ -52,6 +52,7 @@ class Assumptions(NamedTuple):
     axes: tuple[Axis, ...]
     alignment: int
     may_repeat: bool  # two indices may name one element
+    alias_groups: frozenset[str]  # it may share elements only with arrays that are in one of these too
 
 
 class Spelt(NamedTuple):
@@ -66,7 +67,7 @@ def array_type(element: str, rank: int, index: str) -> str:
 
 
 def no_assumptions(rank: int) -> Assumptions:
-    return Assumptions((Axis(),) * rank, 1, True)
+    return Assumptions((Axis(),) * rank, 1, True, frozenset({"all"}))
 
 
 def function_name(symbol: str) -> str | None:
@@ -96,7 +97,8 @@ def _parameter(match: re.Match[str]) -> Spelt:
     rank = int(match["rank"])
     axes = tuple(_axis(match["axes"], axis) for axis in range(rank))
     alignment = int(match["alignment"] or 1)
-    assumptions = Assumptions(axes, alignment & -alignment, bool(match["may_repeat"]))
+    groups = frozenset((match["groups"] or "").split("g")[1:])
+    assumptions = Assumptions(axes, alignment & -alignment, bool(match["may_repeat"]), groups)
     element = _ELEMENTS.get(match["element"], match["element"])
     return Spelt(array_type(element, rank, _INDEX_TYPES[match["index"]]), assumptions)
 

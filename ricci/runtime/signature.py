@@ -212,6 +212,8 @@ def _agree(new: Param, old: Param) -> bool:
     if "float" in (new._kind, old._kind):
         # Compilers record a 16-bit float as the integer that carries it.
         return new.dtype == old.dtype or (new.size == 2 and old.dtype is None)
+    if new._kind == "pointer" and old.dtype == "uint64":  # an address that the source carries as a `uintptr_t`
+        return True
     return {new._kind, old._kind} != {"pointer", "integer"}
 
 

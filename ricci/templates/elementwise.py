@@ -13,9 +13,9 @@ from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register
+from ricci.runtime.overlap import extent, overlap
 from ricci.templates import elements, tuning
 from ricci.templates.elements import FLOATS, NUMBERS, SCALARS, element_for, held_type
-from ricci.templates.overlap import extent, overlap
 from ricci.templates.sweep import Place, Pointer, sweep_aligned
 from ricci.templates.template import Bound, Template, ceil_div
 

@@ -13,8 +13,8 @@ from ricci._wording import counted, describe
 from ricci.dtypes import BY_NAME, Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder
+from ricci.runtime.overlap import overlap
 from ricci.templates.elements import element_for
-from ricci.templates.overlap import overlap
 from ricci.templates.template import Bound, Template
 
 _ARGUMENTS = ("ring", "offset", "size", "id", "values", "count")

@@ -15,7 +15,7 @@ from ricci._wording import describe
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Builder
-from ricci.templates import overlap
+from ricci.runtime import overlap
 
 Bound = tuple[Any, ...]  # a launcher, then its arguments
 
@@ -107,7 +107,7 @@ class Template(ABC):
             raise ArgumentError(
                 f"{self._name}: out is broadcast or overlaps itself, so its elements share memory. Pass a real array."
             )
-        if not are_same and overlap.share_elements(x, out, size):
+        if not are_same and overlap.share_elements(overlap.place(x, size), overlap.place(out, size)):
             raise self._overlap_error("out", "x")
 
     def _form(self) -> Sequence[Element]:

@@ -17,6 +17,11 @@ class _Layout(NamedTuple):
     address: int
     shape: Sequence[int]
     strides: Sequence[int] | None
+    size: int  # of an element
+
+
+# An extent and then a layout, which keep no array alive. A plain tuple, since launches make them.
+Place = tuple[int, int, int, Sequence[int], Sequence[int] | None, int]
 
 
 def extent(found: Found) -> tuple[int, int]:
@@ -31,11 +36,13 @@ def overlap(first: Found, second: Found) -> bool:
     return max(start, other_start) < min(end, other_end)
 
 
-def share_elements(first: Found, second: Found, size: int) -> bool:
+def place(found: Found, size: int) -> Place:
+    return *extent(found), found.address, found.shape, found.strides, size
+
+
+def share_elements(first: Place, second: Place) -> bool:
     """Exact for views with gaps too, which may interleave as `x[::2]` and `x[1::2]` do."""
-    if not overlap(first, second):
-        return False
-    return _share(*(_Layout(each.address, each.shape, each.strides) for each in (first, second)), size=size)
+    return first[0] < second[1] and second[0] < first[1] and _share(_Layout(*first[2:]), _Layout(*second[2:]))
 
 
 def repeats_elements(found: Found, size: int) -> bool:
@@ -49,21 +56,21 @@ def repeats_elements(found: Found, size: int) -> bool:
         if length > 1 and stride < reach:
             # If two slices along this axis meet, then the first one meets a later one.
             strides, shape = [each for each, _ in inner], [each for _, each in inner]
-            later = _Layout(found.address + stride, [length - 1, *shape], [stride, *strides])
-            if _share(_Layout(found.address, shape, strides), later, size=size):
+            later = _Layout(found.address + stride, [length - 1, *shape], [stride, *strides], size)
+            if _share(_Layout(found.address, shape, strides, size), later):
                 return True
         inner.append((stride, length))
         reach += stride * (length - 1)
     return False
 
 
-def _share(*layouts: _Layout, size: int) -> bool:
+def _share(*layouts: _Layout) -> bool:
     first, second = (
         np.asarray(
             SimpleNamespace(
                 __array_interface__={
                     "version": 3,
-                    "typestr": f"|V{size}",
+                    "typestr": f"|V{each.size}",
                     "data": (each.address, True),
                     "shape": tuple(each.shape),
                     "strides": tuple(each.strides) if each.strides else None,
