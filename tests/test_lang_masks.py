@@ -59,6 +59,12 @@ def test_a_nan_that_is_used_reaches_the_gradient(loads, body):
     assert np.isnan(value) and np.isnan(gradient).tolist() == [False, True]
 
 
+def test_a_nan_in_a_slice_is_used_even_if_its_factor_is_zero(loads):
+    function = loads(with_gradient("f32[4]", "sum(0 * sqrt(x.0)[1:3])")).f
+    value, (gradient,) = on_host(function((np.array([-1, 4, -1, -1], "f4"),)))
+    assert np.isnan(value) and np.isnan(gradient).tolist() == [False, False, True, False]
+
+
 def test_second_gradients_are_masked_and_right_where_the_first_is_zero(loads):
     module = loads("""
     fn root(x: f32) -> f32 { where(x > 0, x * sqrt(x), 0) }
@@ -236,12 +242,12 @@ def test_a_spoilt_query_reaches_only_the_columns_that_are_used(loads, is_causal)
 @pytest.mark.parametrize("is_causal", [True, False])
 def test_a_key_whose_scores_are_all_minus_infinity_has_no_effect(loads, torch, is_causal):
     attention = "causal_attention(q, k, v)" if is_causal else "softmax(q @ transpose(k) / 2) @ v"
-    body = f"let (q, k, v) = x; sum(sin({attention})[:8] + 1)"
+    body = f"let (q, k, v) = x; sum(sin({attention})[:, :3] + 1)"
     q, k, v = (normal(9, 4, seed=seed) for seed in range(3))
     q[:, 0], k[3, 0] = 1, -1e9
     attend = torch.nn.functional.scaled_dot_product_attention
     want = by_torch(
-        torch, lambda *x: attend(*(each[None] for each in x), is_causal=is_causal)[0, :8].sin().add(1).sum(), q, k, v
+        torch, lambda *x: attend(*(each[None] for each in x), is_causal=is_causal)[0, :, :3].sin().add(1).sum(), q, k, v
     )
     k[3, 0] = -np.inf
     assert_near(on_host(loads(with_gradient("f32[9, 4], f32[9, 4], f32[9, 4]", body)).f((q, k, v))), want, 5e-3)

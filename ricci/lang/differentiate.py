@@ -161,7 +161,8 @@ def _through_attention(builder: Builder, node: Node, position: int, gradient: Gr
     has_unseen_keys = node.details[1] and k.shape[-2] > q.shape[-2]
     used = Used.UNLESS_ZERO if mask or has_unseen_keys else Used.EVERYWHERE
     if position == 0:
-        queries = builder.add("query_gradient", inputs, q.dtype, q.shape, *node.details, bool(mask))
+        drops_zeros = _merged(gradient.used, last) is Used.UNLESS_ZERO  # as the plain products would
+        queries = builder.add("query_gradient", inputs, q.dtype, q.shape, *node.details, drops_zeros)
         return Gradient(m("where", is_asked, queries, 0), is_asked) if is_asked else Gradient(queries)
     keys = builder.add("key_gradient", inputs, k.dtype, k.shape, *node.details, bool(mask))
     return Gradient(keys if position == 1 else builder.add("value_gradient", [keys], v.dtype, v.shape), used)
@@ -281,8 +282,16 @@ class _Sweep:
             if piece:
                 parts.append(piece.value)
                 end = start + piece.value.shape[axis]
-        is_whole = len(parts) == len(row) and all(piece.used is Used.EVERYWHERE for _, piece in row)
-        return Gradient(self.builder.concat(parts, axis), Used.EVERYWHERE if is_whole else Used.UNLESS_ZERO)
+        value, m = self.builder.concat(parts, axis), self.builder.map
+        first, lengths = row[0][0], [piece.value.shape[axis] for _, piece in row]
+        end = row[-1][0] + lengths[-1]
+        if end - first > sum(lengths) or any(piece.used is not Used.EVERYWHERE for _, piece in row):
+            return Gradient(value, Used.UNLESS_ZERO)
+        if len(parts) == len(row):
+            return Gradient(value)
+        count = node.shape[axis]
+        places = self.builder.reshape(self.builder.iota(count), with_extent((1,) * len(node.shape), axis, count))
+        return Gradient(value, m("and", m("greater_equal", places, first), m("less", places, end)))
 
     def run(self, nodes: list[Node], loss: Node, variables: set[Node]) -> None:
         builder, active = self.builder, set(variables)

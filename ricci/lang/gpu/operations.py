@@ -47,7 +47,7 @@ class Attention(NamedTuple):
     value_width: int
     scale: float
     is_causal: bool
-    skips_queries: bool = False  # those whose top score is given as infinity
+    skips_queries: bool = False  # those whose top score is given as infinity; a slope of 0 then takes no NaN either
 
 
 class Lookup(NamedTuple):
