@@ -237,3 +237,24 @@ def test_pairs_of_halves_take_only_their_own_format(reference, linkage):
             launch(*arguments)
     launch(x, y)
     assert y.numpy().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("vector", "lane", "taken", "refused"),
+    [
+        ("float3", "float32", ["uint8"], ["float64", "float16", "int32"]),
+        ("float4", "float32", ["float16", "int32"], ["float64", "int64"]),
+        ("float2", "float32", ["complex64", "bfloat16"], ["float64"]),
+        ("int3", "int32", [], ["int64", "float32"]),
+        ("uchar4", "uint8", ["uint32"], ["int64"]),
+        ("double2", "float64", ["complex128"], ["float32", "int64"]),
+    ],
+)
+def test_a_vector_pointer_refuses_numbers_that_cannot_be_meant(any_device, vector, lane, taken, refused):
+    module = ricci.compile(f'extern "C" __global__ void k({vector}* x) {{}}')
+    for dtype in (lane, *taken):
+        module["k"][1, 1](ricci.zeros(48, dtype))
+    for dtype in refused:
+        with pytest.raises(ricci.ArgumentError, match=f"expected {lane}, got .* {dtype}"):
+            module["k"][1, 1](ricci.zeros(48, dtype))
+        module.kernel("k", "void* x")[1, 1](ricci.zeros(48, dtype))

@@ -71,13 +71,24 @@ def to_param(cpp: CppType) -> Param | None:
     if vector and vector.dtype in ("float16", "bfloat16"):  # pairs of halves are for arithmetic, never for moving data
         return params.pointer(dtypes.BY_NAME[vector.dtype], const, vector.size)
     if vector:
-        # Kernels move all kinds of data as float4 and the like. But cuComplex is float2, and must not be split.
-        alignment = 32 if name.endswith("_32a") else params.value_alignment(vector)
-        in_bulk = name not in ("float2", "double2")
-        return replace(params.pointer(None, const, alignment), _record_bytes=vector.size, _moves_in_bulk=in_bulk)
+        return _vector_pointer(name, vector, const)
     if name.endswith("*"):
         return params.pointer(None, const, 8)
     return replace(params.pointer(None, const), _record_bytes=cpp.pointee_bytes)
+
+
+def _vector_pointer(name: str, vector: Param, const: bool) -> Param:
+    """Kernels move all kinds of narrow data as float4 and the like. NumPy's default, float64, is a mistake there."""
+    assert vector.dtype
+    lane = dtypes.BY_NAME[vector.dtype]
+    is_for_arithmetic = vector.size // lane.size in (1, 3) or lane.short == "f64"
+    return replace(
+        params.pointer(None, const, 32 if name.endswith("_32a") else params.value_alignment(vector)),
+        _record_bytes=vector.size,
+        _moves_in_bulk=name not in ("float2", "double2"),  # cuComplex is float2, and must not be split
+        _lane_dtype=vector.dtype,
+        _widest_number=1 if is_for_arithmetic else max(lane.size, 4),
+    )
 
 
 def needs_compiler(spelling: str, is_struct: bool) -> bool:

@@ -43,6 +43,9 @@ class Param:
     _lane: Param | None = None  # each part of a vector or of a complex number
     _record_bytes: int = 0  # the size of the struct that it points to, which records and complex arrays must match
     _moves_in_bulk: bool = False  # so it is enough that either size divides the other
+    # The plain numbers that such a pointer takes: those of this dtype, and any of at most so many bytes.
+    _lane_dtype: str = "uint8"
+    _widest_number: int = 255
 
     @property
     def _code(self) -> int:

@@ -30,7 +30,7 @@ cdef struct Slot:
     bint may_write  # as far as the signature and the code show
     bint may_be_strided
     uint32_t record_bytes  # of the struct that it points to; 0 if there is none, or its size is unknown
-    unsigned char moves_in_bulk
+    unsigned char moves_in_bulk, widest_number
     unsigned char lanes, lane_kind  # of a vector or a complex number, whose range and exponent are those of a lane
     PyObject* label
     PyObject* layout  # which owns this slot
@@ -55,13 +55,17 @@ cdef class Struct:
 
 
 cdef inline bint fits_record(Slot* slot, uint32_t dtype, int64_t item) noexcept:
-    """A pointer to a struct takes plain numbers as its raw memory. Records and complex numbers must have its size."""
+    """For a pointer to a struct or a vector. Records and complex numbers must have its size."""
     cdef int64_t size = slot.record_bytes
     if not size:
         return False
-    if item == size or (dtype != <uint32_t>-1 and dtype & 0xFF != DL_COMPLEX):  # -1 is `dtypes.OPAQUE`
-        return True
-    return slot.moves_in_bulk and item > 0 and (item % size == 0 or size % item == 0)
+    if is_plain_number(dtype):  # which it takes as raw memory
+        return item <= slot.widest_number
+    return item == size or (slot.moves_in_bulk and item > 0 and (item % size == 0 or size % item == 0))
+
+
+cdef inline bint is_plain_number(uint32_t dtype) noexcept:
+    return dtype != <uint32_t>-1 and dtype & 0xFF != DL_COMPLEX  # -1 is `dtypes.OPAQUE`
 
 
 cdef int pack_arguments(

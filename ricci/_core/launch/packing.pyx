@@ -60,7 +60,7 @@ cdef class Layout:
             slot.may_be_strided = param._strided
             if param._record_bytes:
                 slot.record_bytes, slot.moves_in_bulk = min(param._record_bytes, 0xFFFFFFFF), param._moves_in_bulk
-                slot.dtype = dtypes.BY_NAME["uint8"].code  # raw bytes always pass
+                slot.dtype, slot.widest_number = dtypes.BY_NAME[param._lane_dtype].code, param._widest_number
             if param._lane is not None:
                 slot.lanes, slot.lane_kind = param.size // param._lane.size, KINDS[param._lane._kind]
             self.count += 1
@@ -321,7 +321,7 @@ cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* targe
         find_reader(array, reader)
     keeper = read_array(array, reader, &view, <object>operands.stream, <str>slot.label)
     if slot.dtype and view.dtype != slot.dtype and not fits_record(slot, view.dtype, view.itemsize):
-        if slot.record_bytes:
+        if slot.record_bytes and not is_plain_number(view.dtype):
             raise refusals.wrong_record(<str>slot.label, slot.record_bytes, view.itemsize, view.dtype, array)
         raise refusals.wrong_dtype(<str>slot.label, slot.dtype, view.dtype, array)
     if not (view.contiguous or may_be_strided or slot.may_be_strided):
