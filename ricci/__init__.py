@@ -15,6 +15,7 @@ if importlib.util.find_spec("ricci._driver") is None:
         "leave this directory, which hides the installed copy."
     )
 
+from ricci._base.lazy import imported
 from ricci._core.device.device import Device, device, devices, synchronize
 from ricci._core.device.stream import Event, Stream
 from ricci._core.launch.batch import Batch
@@ -22,18 +23,17 @@ from ricci._core.launch.graph import Graph
 from ricci._core.launch.launcher import Launcher
 from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.views import strided
-from ricci._lazy import imported
 from ricci._version import __version__ as __version__
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
 
 if TYPE_CHECKING:
     from ricci import lang as lang
     from ricci import templates as templates
-    from ricci.interop.frontend import compile
     from ricci.interop.triton_kernel import from_triton
     from ricci.metrics.ring import MetricRing
     from ricci.profiler.benchmark import benchmark
     from ricci.profiler.profile import profile
+    from ricci.runtime.compiler.frontend import compile
     from ricci.runtime.kernel import Kernel
     from ricci.runtime.memory import Array, array, empty, pinned, zeros
     from ricci.runtime.module import Module, load
@@ -81,7 +81,7 @@ _HOMES = {
     "Kernel": "runtime.kernel",
     "MetricRing": "metrics.ring",
     "benchmark": "profiler.benchmark",
-    "compile": "interop.frontend",
+    "compile": "runtime.compiler.frontend",
     "from_triton": "interop.triton_kernel",
     "pack": "runtime.structs",
     "profile": "profiler.profile",

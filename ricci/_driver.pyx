@@ -5,7 +5,7 @@ import os
 
 from libc.stdint cimport uintptr_t
 
-from ricci import _remedies
+from ricci._base import remedies
 from ricci.errors import CudaError
 
 cdef bint started = False, forked = False, exiting = False
@@ -49,7 +49,7 @@ cdef class Driver:
             field = <void**>(<char*>&self.api + entry.offset)
             code = (<GetProcAddress>get_proc_address)(entry.name, field, entry.version, 0, &status)
             if code == CUDA_ERROR_STUB_LIBRARY:
-                advice = _remedies.startup_remedy(code, forked)
+                advice = remedies.startup_remedy(code, forked)
                 raise CudaError(f"{path} cannot run kernels. {advice}", code, "CUDA_ERROR_STUB_LIBRARY")
             if code != CUDA_SUCCESS or field[0] == NULL:
                 field[0] = <void*>not_supported
@@ -73,7 +73,7 @@ cdef class Driver:
         if code == CUDA_SUCCESS and count == 0:
             code = CUDA_ERROR_NO_DEVICE
         if code != CUDA_SUCCESS:
-            raise self.error(code, f"Starting the driver {self.path}", _remedies.startup_remedy(code, forked))
+            raise self.error(code, f"Starting the driver {self.path}", remedies.startup_remedy(code, forked))
         return count
 
     def error(self, int code, str doing, str remedy=None):
@@ -85,7 +85,7 @@ cdef class Driver:
         known_as = name.decode("ascii", "replace") if name else f"CUDA_ERROR_{code}"
         meaning = f" ({text.decode('ascii', 'replace')})" if text else ""
         if remedy is None:
-            remedy = _remedies.remedy(code, forked)
+            remedy = remedies.remedy(code, forked)
         return CudaError(f"{doing} failed with {known_as}{meaning}. {remedy}", code, known_as)
 
     cdef int check(self, CUresult code, str doing) except -1:

@@ -9,51 +9,51 @@ from pathlib import Path
 from typing import Any
 
 import ricci
-from ricci import _console
+from ricci._base import console
 
 __all__ = ["main"]
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from ricci.doctor import examine, findings
+    from ricci.tools.doctor import examine, findings
 
     found = examine.examine()
-    _console.show(findings.as_json(found) if options.json else findings.as_text(found))
+    console.show(findings.as_json(found) if options.json else findings.as_text(found))
     return 0 if found.ok else 1
 
 
 def _inspect(options: argparse.Namespace) -> int:
-    from ricci import inspection
+    from ricci.tools import inspection
 
     for line in inspection.describe(options.file):
-        _console.show(line)
+        console.show(line)
     return 0
 
 
 def _profile(options: argparse.Namespace) -> int:
-    from ricci.profiler import script
+    from ricci.tools import profile_script
 
     # One list, because argparse would take a `--` after the script for its own.
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    return script.run(command[0], command[1:], options.output, options.serialize)
+    return profile_script.run(command[0], command[1:], options.output, options.serialize)
 
 
 def _check(options: argparse.Namespace) -> int:
-    from ricci.lang import commands
+    from ricci.tools import language
 
-    return commands.check(options.files)
+    return language.check(options.files)
 
 
 def _run(options: argparse.Namespace) -> int:
-    from ricci.lang import commands
+    from ricci.tools import language
 
-    return commands.run(options.file, options.function, options.inputs, options.dim, options.output)
+    return language.run(options.file, options.function, options.inputs, options.dim, options.output)
 
 
 def _emit(options: argparse.Namespace) -> int:
-    from ricci.lang import commands
+    from ricci.tools import language
 
-    return commands.emit(options.file, options.function, options.dim, options.after, options.target, options.tf32)
+    return language.emit(options.file, options.function, options.dim, options.after, options.target, options.tf32)
 
 
 def _add_language(commands: argparse._SubParsersAction[_Parser]) -> None:
@@ -87,7 +87,7 @@ def _add_language(commands: argparse._SubParsersAction[_Parser]) -> None:
 class _Parser(argparse.ArgumentParser):
     def _print_message(self, message: str, file: Any = None) -> None:
         # argparse's own ignores a failed write, or leaves it for Python to report at exit.
-        (_console.show if file is sys.stdout else _console.complain)(message.removesuffix("\n"))
+        (console.show if file is sys.stdout else console.complain)(message.removesuffix("\n"))
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -128,6 +128,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = _parse(arguments)
         return int(options.run(options))
     except ricci.RicciError as error:
-        if not (isinstance(error, _console.OutputError) and error.reader_left):
-            _console.complain(f"ricci: {error}")
+        if not (isinstance(error, console.OutputError) and error.reader_left):
+            console.complain(f"ricci: {error}")
         return 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from ricci._lazy import ml_dtypes, np
-from ricci._wording import describe
+from ricci._base.lazy import ml_dtypes, np
+from ricci._base.wording import describe
 from ricci.errors import ArgumentError
 
 __all__: list[str] = []

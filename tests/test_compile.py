@@ -13,7 +13,7 @@ from support.compiling import isolate_cache, ptx_of, write
 from support.standin import run_script
 
 import ricci
-from ricci.interop import nvrtc, standard_headers
+from ricci.runtime.compiler import nvrtc, standard_headers
 
 SAXPY = """// für Café
 __global__ void saxpy(float a, const float* x, float* y, int n) {
@@ -47,7 +47,7 @@ def types(kernel):
 
 
 def test_importing_ricci_loads_no_compiler():
-    heavy = {"ctypes", "numpy", "cuda.pathfinder", "ricci.interop.nvrtc"}
+    heavy = {"ctypes", "numpy", "cuda.pathfinder", "ricci.runtime.compiler.nvrtc"}
     script = f"import sys; before = set(sys.modules); import ricci; print(set(sys.modules) - before & {heavy})"
     assert run_script(script).strip() == "set()"
 

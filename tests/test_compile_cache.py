@@ -9,7 +9,8 @@ from support.compiling import isolate_cache, ptx_of, write
 from support.standin import run_script
 
 import ricci
-from ricci.interop import cache, nvrtc
+from ricci._base import cache
+from ricci.runtime.compiler import nvrtc
 
 pytestmark = pytest.mark.usefixtures("any_device")
 
@@ -189,7 +190,7 @@ def test_a_stuck_process_only_delays_the_others(monkeypatch):
 def test_ranks_that_start_together_compile_once():
     script = f"""
 import time, ricci
-from ricci.interop.nvrtc import Nvrtc
+from ricci.runtime.compiler.nvrtc import Nvrtc
 real = Nvrtc.compile
 Nvrtc.compile = lambda *arguments: print("compiled") or time.sleep(1) or real(*arguments)
 print("store" in ricci.compile({SOURCE!r}))

@@ -12,15 +12,15 @@ from support.interrupting import ctrl_c_at_each_place, interrupted
 from support.standin import run_script
 
 import ricci
-from ricci.interop import nvrtc_process
-from ricci.interop.program import Program
+from ricci.runtime.compiler import nvrtc_process
+from ricci.runtime.compiler.program import Program
 
 COUNTING = "__device__ int total; template <int STEP> __global__ void add() { total += STEP; }"
 
 # The worker is paused, so the next compilation lasts until the test lets it go on.
 STUCK = """
 import os, signal, sys, threading, time, ricci
-from ricci.interop import nvrtc_process
+from ricci.runtime.compiler import nvrtc_process
 module = ricci.compile("__device__ int n; template <int N> __global__ void add() { n += N; }")
 (worker,) = nvrtc_process._idle
 worker.send_signal(signal.SIGSTOP)
@@ -155,7 +155,7 @@ def test_nvrtc_runs_where_there_is_no_python_to_start(reference, monkeypatch):
 
 def test_ctrl_c_anywhere_in_an_instantiation_loses_nothing(fresh):
     modules = [fresh()]
-    for _ in ctrl_c_at_each_place("interop", lambda: modules[0]["add<10>"]):
+    for _ in ctrl_c_at_each_place("runtime/compiler", lambda: modules[0]["add<10>"]):
         for step in 1, 10:
             modules[0][f"add<{step}>"][1, 1]()
         assert total(modules[0]) == 12
@@ -175,7 +175,7 @@ def test_a_handler_anywhere_instantiates_or_is_refused(fresh, outer):
     outcomes = set()
     for place in itertools.count():
         module = fresh()
-        with interrupted("interop", place, handler) as added:
+        with interrupted("runtime/compiler", place, handler) as added:
             found = module["add<10>"] if outer == "instantiate" else module.symbol("total", "int32")
         if not added:
             break

@@ -9,7 +9,7 @@ from support.foreign import InterfaceArray
 from support.standin import run_script
 
 import ricci
-from ricci.interop import dwarf
+from ricci.runtime.compiler import dwarf
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 

@@ -17,9 +17,8 @@ from support.interrupting import ctrl_c_at_each_place, interrupted
 from support.standin import run_script
 
 import ricci
-from ricci import _activity
+from ricci.profiler import _activity, own_kernels
 from ricci.profiler import cupti as binding
-from ricci.profiler import own_kernels
 
 TORCH_PROFILER = "torch.autograd.profiler"
 

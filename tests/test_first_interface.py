@@ -74,9 +74,9 @@ def test_bad_input(context):
 
 def test_without_a_driver_only_the_setting_gives_the_reference_device():
     script = """
-import os, ricci._libcuda
-ricci._libcuda.NAMES = ()
-ricci._libcuda.missing_driver = lambda: ricci.DriverNotFound("No driver.")
+import os, ricci._base.libcuda
+ricci._base.libcuda.NAMES = ()
+ricci._base.libcuda.missing_driver = lambda: ricci.DriverNotFound("No driver.")
 from ricci.runtime.cuda import CudaError, Driver
 try:
     Driver()

@@ -10,7 +10,7 @@ from fuzz import targets
 from support.lang import errors_of
 
 import ricci.lang
-from ricci.lang import diagnostics, limits
+from ricci.lang.frontend import diagnostics, limits
 
 HEADS = "fn f<B, T, H, K>"
 LAYER = "struct L<D> { w: f32[D, 4*D] }\n"

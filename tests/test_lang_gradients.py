@@ -11,7 +11,7 @@ from support.random_programs import RandomProgram
 from support.standin import ROOT
 
 import ricci.lang
-from ricci.lang import differentiate
+from ricci.lang.ir import differentiate
 
 pytestmark = pytest.mark.usefixtures("reference")
 

@@ -11,7 +11,7 @@ from support.lang import assert_close, each, on_host
 from support.standin import run_script
 
 import ricci.lang
-from ricci.lang import calling
+from ricci.lang.calls import calling
 
 MLP = """\
 struct Params { w1: f32[784, 256], b1: f32[256], w2: f32[256, 10], b2: f32[10] }

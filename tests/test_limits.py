@@ -11,8 +11,7 @@ from support.standin import ROOT
 
 import ricci
 from ricci import cli
-from ricci.ptx import limits
-from ricci.runtime import mangling
+from ricci.ptx import demangling, limits
 
 
 @pytest.mark.parametrize("read", [ricci.load, ricci.compile])
@@ -101,9 +100,9 @@ def doubling_symbol(levels):
 
 
 def test_a_mangled_name_that_doubles_is_left_mangled():
-    assert mangling.demangle(doubling_symbol(1)) == ("f", ["P<int, int>", "P<P<int, int>, P<int, int> >"])
-    assert mangling.demangle(doubling_symbol(9)).parameters[-1].count("int") == 2**10
-    assert mangling.readable(doubling_symbol(60)) == doubling_symbol(60)
+    assert demangling.demangle(doubling_symbol(1)) == ("f", ["P<int, int>", "P<P<int, int>, P<int, int> >"])
+    assert demangling.demangle(doubling_symbol(9)).parameters[-1].count("int") == 2**10
+    assert demangling.readable(doubling_symbol(60)) == doubling_symbol(60)
 
 
 def test_a_cubin_whose_sections_all_overlap():

@@ -4,7 +4,7 @@ from support.standin import run_script
 
 SCRIPT = """
 import os, threading
-from ricci._locks import Lock
+from ricci._base.locks import Lock
 
 theirs, mine, is_held, is_done = Lock(), Lock(), threading.Event(), threading.Event()
 

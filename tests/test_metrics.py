@@ -15,8 +15,8 @@ from support.standin import run_script
 
 import ricci
 from ricci import dtypes
-from ricci._ring import Format
 from ricci.metrics import storage
+from ricci.metrics._ring import Format
 from ricci.metrics.kernel import record_ptx
 
 

@@ -10,7 +10,7 @@ from support.interrupting import ctrl_c, ctrl_c_at_each_place, interrupted, sign
 from support.standin import run_script
 
 import ricci
-from ricci._ring import Format, Mark
+from ricci.metrics._ring import Format, Mark
 
 
 def steps(records):

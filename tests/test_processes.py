@@ -98,7 +98,7 @@ def test_ctrl_c_arrives_wherever_it_lands_and_leaks_nothing(standin, name):
 
 AT_EXIT = """
 import os, sys, threading, ricci
-from ricci._locks import Lock
+from ricci._base.locks import Lock
 
 lock = Lock()
 holder = threading.Thread(target=lock.acquire)  # which never releases it

@@ -11,7 +11,8 @@ from support.kernels import HEADER, ptx
 from support.standin import run_script
 
 import ricci
-from ricci.reference import heap, library
+from ricci.reference.driver import library
+from ricci.reference.run import heap
 
 COUNT = ptx("red.global.add.u32 [%d0], 1;")
 # Counts its start in word 1, waits for word 0, and counts its end in word 2.

@@ -13,7 +13,8 @@ from support.interrupting import ctrl_c_at_each_place
 from support.standin import ROOT, run_script
 
 import ricci
-from ricci import _files, cli
+from ricci import cli
+from ricci._base import files
 
 LAUNCH = "import ricci; ricci.templates.fill()(1, ricci.empty(4, 'float32'))"
 TABLE = "1 launch of 1 kernel"
@@ -27,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def save(path, data):
-    with _files.replacing(path) as file:
+    with files.replacing(path) as file:
         file.write(data)
 
 
@@ -61,13 +62,15 @@ def test_a_write_protected_file_stays(folder):
     with pytest.raises(PermissionError):
         save("kept", b"new")
     with pytest.raises(ricci.ArgumentError, match="write-protected"):
-        _files.require_writable(folder / "kept")
+        files.require_writable(folder / "kept")
     assert (folder / "kept").read_bytes() == b"old"
 
 
 def test_ctrl_c_at_any_point_leaves_the_old_file_or_the_new(folder):
     save("file", b"old")
-    found = {(folder / "file").read_bytes() for _ in ctrl_c_at_each_place("_files.py", lambda: save("file", b"new"))}
+    found = {
+        (folder / "file").read_bytes() for _ in ctrl_c_at_each_place("_base/files.py", lambda: save("file", b"new"))
+    }
     assert found == {b"old", b"new"} and names(folder) == {"file"}
 
 

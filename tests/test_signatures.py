@@ -12,8 +12,8 @@ from support.echo import HEADER, address, echo_ptx
 from support.standin import run_script
 
 import ricci
-from ricci.ptx import source
-from ricci.runtime import mangling, signature
+from ricci.ptx import demangling, source
+from ricci.runtime import signature
 
 CPP = """
 #include <cuda_fp16.h>
@@ -146,7 +146,7 @@ def test_a_demangled_name_is_freed_through_a_preloaded_allocator(tmp_path):
         'void free(void* block) { seen += block && !strncmp(block, "needle(int)", 12); __libc_free(block); }'
     )
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "free.so", "free.c"], cwd=tmp_path, check=True)
-    script = "import ctypes; from ricci.runtime import mangling; mangling.demangle('_Z6needlei')\n"
+    script = "import ctypes; from ricci.runtime import mangling; demangling.demangle('_Z6needlei')\n"
     script += "print(ctypes.c_int.in_dll(ctypes.CDLL(None), 'seen').value)"
     assert run_script(script, LD_PRELOAD=tmp_path / "free.so") == "1\n"
 
@@ -238,8 +238,8 @@ for name in "k", "_Z1kPf":
 
 
 def test_looking_up_every_name_demangles_each_only_a_few_times(reference, monkeypatch):
-    count, real, calls = 200, mangling.spelled_out, []
-    monkeypatch.setattr(mangling, "spelled_out", lambda symbol: calls.append(symbol) or real(symbol))
+    count, real, calls = 200, demangling.spelled_out, []
+    monkeypatch.setattr(demangling, "spelled_out", lambda symbol: calls.append(symbol) or real(symbol))
     module = ricci.load(HEADER + "".join(f".entry _Z1kILi{at}EEvv() {{ ret; }}\n" for at in range(count)))
     assert [module[f"k<{at}>"].name for at in range(count)] == module.kernels
     assert not any(f"other<{at}>" in module for at in range(count))

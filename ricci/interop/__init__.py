@@ -1,3 +1,1 @@
-"""Code from other compilers."""
-
-__all__: list[str] = []
+"""Kernels from other projects' compilers."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ricci import dtypes
-from ricci._wording import counted, describe
+from ricci._base.wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.interop import triton_constants, triton_descriptors
 from ricci.runtime import params

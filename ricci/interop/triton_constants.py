@@ -7,8 +7,8 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from ricci._values import as_integer
-from ricci._wording import describe, type_name
+from ricci._base.values import as_integer
+from ricci._base.wording import describe, type_name
 from ricci.errors import ArgumentError
 
 _DEEPEST = 32

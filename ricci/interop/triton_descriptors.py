@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from ricci import dtypes
+from ricci._base.wording import counted, describe
 from ricci._core.launch import refusals
 from ricci._core.launch.tensor_map import map_from_start
 from ricci._core.memory.transfer import Found, find_array
-from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.runtime import params, signature
 from ricci.runtime.params import Param

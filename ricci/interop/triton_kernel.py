@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ricci._base.wording import describe
 from ricci._core.device.device import Device
 from ricci._core.launch.convention import Convention
 from ricci._core.launch.library import Function
-from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.interop import triton_arguments
 from ricci.interop.triton_arguments import Argument, Specialization

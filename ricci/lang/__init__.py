@@ -1,6 +1,6 @@
 """A small tensor language, in which shape bugs are compile errors and gradients are a compiler pass."""
 
 from ricci.errors import CompileError
-from ricci.lang.module import Function, Module, load, loads
+from ricci.lang.calls.module import Function, Module, load, loads
 
 __all__ = ["CompileError", "Function", "Module", "load", "loads"]

@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from ricci._ring import Format, Mark
+from ricci.metrics._ring import Format, Mark
 from ricci.ptx.builder import Address, Builder, Register
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.module import load

@@ -9,8 +9,8 @@ import sys
 import time
 import weakref
 
-from ricci._locks import Lock
-from ricci._ring import RingBase
+from ricci._base.locks import Lock
+from ricci.metrics._ring import RingBase
 
 # The default ring holds 32,768 scalars, so it keeps up with one record a microsecond.
 _PERIOD_S = 0.02

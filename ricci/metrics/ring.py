@@ -5,12 +5,12 @@ from __future__ import annotations
 import numbers
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from ricci._base.wording import describe
 from ricci._core.device.device import Device, device
 from ricci._core.device.disposal import may_be_capturing
-from ricci._ring import Format, RingBase
-from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.metrics import mover
+from ricci.metrics._ring import Format, RingBase
 from ricci.metrics.kernel import record_kernel
 from ricci.metrics.storage import Storage
 

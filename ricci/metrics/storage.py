@@ -13,12 +13,12 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 
+from ricci._base.lazy import np
+from ricci._base.locks import Lock
 from ricci._core.device.device import Device
-from ricci._lazy import np
-from ricci._locks import Lock
-from ricci._ring import Format
+from ricci.metrics._ring import Format
 from ricci.metrics.kernel import State
-from ricci.reference import launch
+from ricci.reference.run import launch
 from ricci.runtime.memory import Array, empty, pinned
 
 _generations = itertools.count(1)

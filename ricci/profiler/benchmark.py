@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ricci._base.values import flag
+from ricci._base.wording import describe
 from ricci._core.device.device import device
 from ricci._core.device.stream import Event, follow_device, hold_back_device
 from ricci._core.launch.launcher import Launcher
-from ricci._values import flag
-from ricci._wording import describe
 from ricci.errors import ArgumentError
 from ricci.profiler import own_kernels
 from ricci.runtime.memory import Array, empty

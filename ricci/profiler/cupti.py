@@ -6,10 +6,9 @@ import contextlib
 import ctypes
 import sys
 
-from ricci import _activity
 from ricci._core.device.device import Device, devices
 from ricci.errors import RicciError
-from ricci.profiler import libcupti, own_kernels
+from ricci.profiler import _activity, libcupti, own_kernels
 
 KERNEL, CONCURRENT_KERNEL = 3, 10
 FLUSH_FORCED = 1

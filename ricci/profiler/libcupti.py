@@ -8,7 +8,7 @@ import importlib
 import os
 
 from ricci.errors import RicciError
-from ricci.interop.nvrtc import install_command
+from ricci.runtime.compiler.nvrtc import install_command
 
 _NAMES = ("libcupti.so.13", "libcupti.so.12")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ricci import _activity
+from ricci.profiler import _activity
 from ricci.runtime.module import Module, load
 
 CHECK, DELAY = _activity.OWN_KERNELS

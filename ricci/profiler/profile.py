@@ -7,15 +7,15 @@ import contextlib
 import os
 from typing import NoReturn
 
-from ricci import _activity, _files
+from ricci._base import files
+from ricci._base.locks import Lock
+from ricci._base.wording import counted, describe, suggestion
 from ricci._core.device.device import device
-from ricci._locks import Lock
-from ricci._wording import counted, describe, suggestion
 from ricci.errors import ArgumentError, NameNotFound, RicciError
-from ricci.profiler import summary, trace
+from ricci.profiler import _activity, summary, trace
 from ricci.profiler.cupti import Tracing
 from ricci.profiler.summary import KernelTimes
-from ricci.reference import observer
+from ricci.reference.run import observer
 
 _DISPLACED = (
     "CUPTI stopped reporting to this profile, so its counts would be too low. Most likely another profiler, such as "
@@ -151,7 +151,7 @@ class Profile(_activity.Scope):
             raise ArgumentError(f"save takes a path, such as 'trace.json'; got {describe(path)}.")
         dropped = self.dropped
         try:
-            with _files.replacing(path) as file:
+            with files.replacing(path) as file:
                 trace.write(file, self._tallies, dropped)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error

@@ -7,11 +7,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ricci import _activity
-from ricci._wording import counted, printable
-from ricci.profiler import own_kernels
+from ricci._base.wording import counted, printable
+from ricci.profiler import _activity, own_kernels
+from ricci.ptx import demangling
 from ricci.ptx.image import Dims
-from ricci.runtime import mangling
 
 _WIDEST_NAME = 72
 
@@ -43,7 +42,7 @@ def summarize(tally: _activity.Tally, on_cpu: bool) -> dict[int, KernelTimes]:
             continue
         times = sorted(memoryview(samples).cast("Q"))
         found[index] = KernelTimes(
-            name=mangling.readable(symbol),
+            name=demangling.readable(symbol),
             symbol=symbol,
             count=count,
             total_us=total / 1000,
@@ -64,7 +63,7 @@ def matches(kernel: KernelTimes, substring: str) -> bool:
         return True
     # Other tools show this part of a name, and ours leave it out.
     wanted = substring.replace("(anonymous namespace)::", "")
-    return bool(wanted) and wanted in (mangling.spelled_out(kernel.symbol) or "")
+    return bool(wanted) and wanted in (demangling.spelled_out(kernel.symbol) or "")
 
 
 def table(kernels: Sequence[KernelTimes], dropped: int) -> str:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
-from ricci import _activity
+from ricci.profiler import _activity
 from ricci.profiler.summary import KernelTimes, summarize
 
 _REFERENCE_PROCESS, _FIRST_GPU_PROCESS = 1, 2

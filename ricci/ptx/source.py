@@ -6,7 +6,7 @@ import io
 import os
 import re
 
-from ricci._wording import describe
+from ricci._base.wording import describe
 from ricci.errors import ArgumentError, PtxError, SourceNotFound
 from ricci.ptx import binary, fit, limits, parser, text
 from ricci.ptx.image import Image

@@ -6,7 +6,7 @@ import codecs
 import os
 import re
 
-from ricci._wording import printable
+from ricci._base.wording import printable
 from ricci.errors import PtxError
 
 _MARKS = (

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from ricci._base.locks import Lock
 from ricci._core.device.device import Device, device, devices
 from ricci._core.launch.launcher import KernelBase
 from ricci._core.launch.library import Function, Library
 from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
-from ricci._locks import Lock
 from ricci.errors import ArgumentError, CudaError, PtxError
 from ricci.ptx import fit, isa
 from ricci.ptx.effects import Analysis

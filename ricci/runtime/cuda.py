@@ -9,12 +9,17 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
-import ricci
+from ricci._base.libcuda import missing_driver
+from ricci._base.wording import counted, describe
 from ricci._core.device.device import Device, cuda_driver, device_setting
+from ricci._core.device.device import device as find_device
+from ricci._core.device.device import devices as find_devices
+from ricci._core.device.stream import Event
 from ricci._core.memory import transfer
-from ricci._libcuda import missing_driver
-from ricci._wording import counted, describe
 from ricci.errors import ArgumentError, CudaError, DriverNotFound, PtxError
+from ricci.runtime import module as modules
+from ricci.runtime.kernel import Kernel
+from ricci.runtime.memory import Array, empty
 
 __all__ = ["Context", "CudaError", "Device", "Driver", "DriverNotFound", "Module", "PtxError"]
 
@@ -24,7 +29,7 @@ class Driver:
 
     def __init__(self) -> None:
         self._is_reference = device_setting() == "cpu"
-        driver = ricci.device("cpu")._driver if self._is_reference else cuda_driver()
+        driver = find_device("cpu")._driver if self._is_reference else cuda_driver()
         if driver is None:
             raise DriverNotFound(f"{missing_driver()} To run on the CPU, set RICCI_DEVICE=cpu.")
         self._driver = driver
@@ -34,13 +39,13 @@ class Driver:
         return self._driver.version
 
     def devices(self) -> list[Device]:
-        return [ricci.device("cpu")] if self._is_reference else ricci.devices()
+        return [find_device("cpu")] if self._is_reference else find_devices()
 
     def context(self, device_index: int = 0) -> Context:
         index = _integer(device_index, "device_index")
         if self._is_reference and index:
             raise ArgumentError(f"There is no device {index}: RICCI_DEVICE=cpu gives one device. Use index 0.")
-        return Context(ricci.device("cpu" if self._is_reference else index))
+        return Context(find_device("cpu" if self._is_reference else index))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Driver, ()
@@ -53,10 +58,10 @@ class Driver:
 class Module:
     """Loaded PTX."""
 
-    def __init__(self, module: ricci.Module) -> None:
+    def __init__(self, module: modules.Module) -> None:
         self._module = module
 
-    def function(self, name: str) -> ricci.Kernel:
+    def function(self, name: str) -> Kernel:
         """A kernel for `Context.launch`."""
         # A ctypes value is passed as its bytes, so only sizes are checked.
         sizes = [param.size for param in self._module[name].params]
@@ -78,7 +83,7 @@ class Module:
 
 
 # Memory lives until it is freed, since a script may keep only its address.
-_allocations: dict[tuple[Device, int], ricci.Array] = {}
+_allocations: dict[tuple[Device, int], Array] = {}
 
 
 class Context:
@@ -90,11 +95,11 @@ class Context:
     def load_ptx(self, text: str | bytes) -> Module:
         with self.device:
             # As bytes, no text is taken for a path.
-            return Module(ricci.load(text.encode() if isinstance(text, str) else text))
+            return Module(modules.load(text.encode() if isinstance(text, str) else text))
 
     def alloc(self, nbytes: int) -> ctypes.c_uint64:
         with self.device:
-            memory = ricci.empty(max(_integer(nbytes, "nbytes"), 1), "uint8")
+            memory = empty(max(_integer(nbytes, "nbytes"), 1), "uint8")
         _allocations[self.device, memory.ptr] = memory
         return ctypes.c_uint64(memory.ptr)
 
@@ -115,9 +120,9 @@ class Context:
             with self.device:
                 transfer.download(_host(host_address, size), self._span(ptr, size, "to_host"))
 
-    def launch(self, fn: ricci.Kernel, grid: Any, block: Any, args: Iterable[Any], shared_bytes: int = 0) -> None:
+    def launch(self, fn: Kernel, grid: Any, block: Any, args: Iterable[Any], shared_bytes: int = 0) -> None:
         """`args` are ctypes values, each of its parameter's size."""
-        if not isinstance(fn, ricci.Kernel):
+        if not isinstance(fn, Kernel):
             raise ArgumentError(f"launch takes what Module.function returned; got {describe(fn)}.")
         if not isinstance(args, Iterable):
             raise ArgumentError(f"{fn.name}: args is a list of ctypes values; got {describe(args)}.")
@@ -133,7 +138,7 @@ class Context:
         if not callable(body):
             raise ArgumentError(f"time_ms takes a function that launches the work; got {describe(body)}.")
         count = _integer(repeat, "repeat", lowest=1)
-        with self.device, ricci.Event() as start, ricci.Event() as end:
+        with self.device, Event() as start, Event() as end:
             for _ in range(_integer(warmup, "warmup")):
                 body()
             self.synchronize()

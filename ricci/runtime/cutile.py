@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ricci import dtypes
+from ricci._base.wording import counted, describe
 from ricci._core.launch import refusals
 from ricci._core.launch.convention import Convention
 from ricci._core.memory.transfer import Found, find_array
-from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.ptx.image import Entry
 from ricci.runtime import cutile_symbols, overlap

@@ -7,9 +7,9 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ricci import dtypes
+from ricci._base.lazy import np
+from ricci._base.wording import describe, type_name
 from ricci._core.memory import interfaces, transfer
-from ricci._lazy import np
-from ricci._wording import describe, type_name
 from ricci.errors import ArgumentError
 from ricci.runtime import params, structs
 

@@ -6,17 +6,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from ricci._base.values import as_integer
+from ricci._base.wording import describe
 from ricci._core.device.device import Device, device
 from ricci._core.launch.convention import Convention
 from ricci._core.launch.executable import Loan
 from ricci._core.launch.launcher import KernelBase
 from ricci._core.launch.library import Function
 from ricci._core.launch.packing import Layout
-from ricci._values import as_integer
-from ricci._wording import describe
 from ricci.errors import ArgumentError, PtxError
+from ricci.ptx import demangling
 from ricci.ptx.image import Entry, Parameter
-from ricci.runtime import mangling
 from ricci.runtime import signature as signatures
 from ricci.runtime.code import Code
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
@@ -55,7 +55,7 @@ class Kernel(KernelBase):
         params: Sequence[Param] = signatures.resolve(entry, signature)
         if isinstance(source, Code):
             params = signatures.narrow_writes(params, source.analysis, entry.name, signature is not None)
-        demangled = mangling.demangle(entry.name)
+        demangled = demangling.demangle(entry.name)
         labels = signatures.labels(demangled.name if demangled else entry.name, "argument", params)
         kernel = cls._assemble(entry, params, params, labels, None)
         kernel._source, kernel._signature = source, signature

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ricci.runtime import cutile_symbols, mangling
+from ricci.ptx import demangling
+from ricci.runtime import cutile_symbols
 
 
 class KernelNames:
@@ -18,7 +19,7 @@ class KernelNames:
 
     def add(self, symbol: str) -> None:
         """Adding a symbol again changes nothing."""
-        self.readable[symbol] = full = cutile_symbols.function_name(symbol) or mangling.readable(symbol)
+        self.readable[symbol] = full = cutile_symbols.function_name(symbol) or demangling.readable(symbol)
         qualified, bracket, arguments = full.replace(" ", "").partition("<")
         for name in (qualified, qualified.rpartition("::")[2]):
             for spelling in (name, name + bracket + arguments):

@@ -7,12 +7,12 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from ricci import dtypes
+from ricci._base.lazy import np
+from ricci._base.values import as_integer, flag
+from ricci._base.wording import describe
 from ricci._core.device.device import device
 from ricci._core.memory import export, transfer
 from ricci._core.memory.allocation import ArrayBase, allocate, allocate_pinned
-from ricci._lazy import np
-from ricci._values import as_integer, flag
-from ricci._wording import describe
 from ricci.errors import ArgumentError, ExportError, OutOfRange
 from ricci.runtime import host
 from ricci.runtime.host import MAX_DIMS

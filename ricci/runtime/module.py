@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ricci import dtypes
+from ricci._base.wording import counted, describe, printable, suggestion
 from ricci._core.device.device import Device, device
 from ricci._core.memory.allocation import Allocation
-from ricci._wording import counted, describe, printable, suggestion
 from ricci.errors import ArgumentError, NameNotFound
+from ricci.ptx import demangling
 from ricci.ptx import source as sources
 from ricci.ptx.image import Entry
-from ricci.runtime import cutile, mangling
+from ricci.runtime import cutile
 from ricci.runtime.code import Code
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.kernel_names import KernelNames
@@ -105,9 +106,9 @@ class Module:
         if name in self._entries():
             return [name]
         names = self._names()
-        if not (matches := names.matching(name)) and not mangling.can_demangle():
+        if not (matches := names.matching(name)) and not demangling.can_demangle():
             for symbol in names.readable:
-                mangling.require_demangler(symbol)
+                demangling.require_demangler(symbol)
         return matches
 
     def _entry(self, name: object) -> Entry:

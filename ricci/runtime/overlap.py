@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from ricci._base.lazy import np
 from ricci._core.memory.transfer import Found
-from ricci._lazy import np
 
 # The exact question is NP-hard. Slices of one array take a few steps, and giving up counts as an overlap.
 _MOST_STEPS = 1_000_000

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ricci import dtypes
-from ricci._wording import counted, describe, suggestion
+from ricci._base.wording import counted, describe, suggestion
 from ricci.errors import ArgumentError
+from ricci.ptx import demangling
 from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry
-from ricci.runtime import cpp_types, mangling, params
+from ricci.runtime import cpp_types, params
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
 
 _FIELD = re.compile(
@@ -162,10 +163,10 @@ def _cpp_params(entry: Entry, is_declared: bool) -> list[Param | None] | None:
             return list(map(cpp_types.to_param, entry.types))
         if not is_declared:
             raise ArgumentError(
-                f"The types of {mangling.readable(entry.name)} are unknown. Declare them with "
+                f"The types of {demangling.readable(entry.name)} are unknown. Declare them with "
                 f"module.kernel(name, signature). {entry.failure}"
             )
-    return mangling.parameter_types(entry.name)
+    return demangling.parameter_types(entry.name)
 
 
 def narrow_writes(known: Sequence[Param], analysis: Analysis, kernel: str, trusts_pointers: bool) -> list[Param]:

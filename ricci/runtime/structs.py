@@ -6,9 +6,9 @@ import copyreg
 import functools
 from typing import Any, NamedTuple
 
+from ricci._base.wording import counted, describe
 from ricci._core.launch import refusals
 from ricci._core.launch.packing import Layout, Struct
-from ricci._wording import counted, describe
 from ricci.errors import ArgumentError
 from ricci.runtime import signature as signatures
 from ricci.runtime.params import Param, value_alignment

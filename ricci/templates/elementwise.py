@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import ricci
 from ricci import dtypes
+from ricci._core.launch.launcher import Launcher
 from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
@@ -64,7 +64,7 @@ class Elementwise(Template):
         code = _write(name, arguments, formula, prepare, lanes, unroll)
         super().__init__(code, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
 
-    def over(self, n: int) -> ricci.Launcher:
+    def over(self, n: int) -> Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
         return self.kernel[ceil_div(self._length(n), self._tile), self._threads]
 

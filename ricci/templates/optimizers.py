@@ -7,13 +7,13 @@ import math
 import numbers
 from typing import Any
 
-import ricci
 from ricci import dtypes
+from ricci._base.wording import describe, suggestion
 from ricci._core.memory import transfer
-from ricci._wording import describe, suggestion
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Builder, Register
+from ricci.runtime.kernel import Kernel
 from ricci.templates.elements import FLOATS, NUMBERS, convert, element_for, held_type
 from ricci.templates.elementwise import Argument, Elementwise, scalar_for
 from ricci.templates.template import Bound
@@ -61,7 +61,7 @@ class Adam(Elementwise):
         super().__init__("adam", arguments, functools.partial(_update, scalar, moments), prepare)
         self._arguments = [*arrays, "step"]
 
-    def _load(self) -> ricci.Kernel:
+    def _load(self) -> Kernel:
         kernel = super()._load()
         if not any(each.name == "step" and each.is_array for each in self._layout):
             kernel._keep_out_of_graphs(

@@ -9,8 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ricci
 from ricci import dtypes
+from ricci._core.device.device import Device
+from ricci._core.device.device import device as find_device
+from ricci._core.launch.launcher import Launcher
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register
@@ -126,11 +128,11 @@ class Reduction(Template):
         self._blocks_per_sm = tuning.REDUCTION_RESIDENT_BLOCKS * tuning.REDUCTION_WAVES
         super().__init__(k, [f"const {element.short}* x", f"{self._result.short}* out", "u64 n"], ["x", "out"])
 
-    def over(self, n: int) -> ricci.Launcher:
+    def over(self, n: int) -> Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
-        return self._launcher(self._length(n), ricci.device())
+        return self._launcher(self._length(n), find_device())
 
-    def _launcher(self, n: int, on: ricci.Device) -> ricci.Launcher:
+    def _launcher(self, n: int, on: Device) -> Launcher:
         blocks = min(ceil_div(n, self._tile), on.sm_count * self._blocks_per_sm, MOST_BLOCKS)
         return self.kernel[builtins.max(blocks, 1)]
 
@@ -139,7 +141,7 @@ class Reduction(Template):
         if math.prod(out.shape) != 1:
             raise ArgumentError(f"{self._name}: out has shape {out.shape}. Pass an array of one element.")
         n = math.prod(x.shape)
-        return self._launcher(n, x.device or out.device or ricci.device()), x.array, out.array, n
+        return self._launcher(n, x.device or out.device or find_device()), x.array, out.array, n
 
 
 _reduction = functools.cache(Reduction)

@@ -8,8 +8,8 @@ import math
 import numbers
 from typing import Any
 
+from ricci._base.wording import counted, describe
 from ricci._core.memory.transfer import Found
-from ricci._wording import counted, describe
 from ricci.dtypes import BY_NAME, Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder

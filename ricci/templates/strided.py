@@ -8,8 +8,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import ricci
 from ricci._core.memory.transfer import Found
+from ricci._core.memory.views import strided
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register, Symbol
@@ -61,7 +61,7 @@ class StridedCopy(Template):
         lanes = VECTOR_BYTES // size if has_runs and (x.address | out.address) % VECTOR_BYTES == 0 else 1
         launcher = self.kernel[ceil_div(n, self._tile * lanes), self._threads]
         table = b"".join(axis.record() for axis in axes).ljust(_TABLE_BYTES, b"\0")
-        return launcher, ricci.strided(x.array), ricci.strided(out.array), n, table, max(len(axes), 1), has_runs
+        return launcher, strided(x.array), strided(out.array), n, table, max(len(axes), 1), has_runs
 
     def _check_axes(self, axes: Sequence[Axis], x: Found, out: Found) -> None:
         size = self._element.size

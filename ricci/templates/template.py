@@ -7,15 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import ricci
+from ricci import templates
+from ricci._base.wording import describe
 from ricci._core.launch import refusals
 from ricci._core.memory import transfer
 from ricci._core.memory.transfer import Found
-from ricci._wording import describe
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Builder
 from ricci.runtime import overlap
+from ricci.runtime.kernel import Kernel
+from ricci.runtime.module import load
 
 Bound = tuple[Any, ...]  # a launcher, then its arguments
 
@@ -31,7 +33,7 @@ class Template(ABC):
 
     _element: Element
     _takes_strides = False
-    _kernel: ricci.Kernel | None = None
+    _kernel: Kernel | None = None
 
     def __init__(self, code: Builder, signature: Sequence[str], arguments: Sequence[str]) -> None:
         self.ptx = code.text()
@@ -40,15 +42,15 @@ class Template(ABC):
         self._arguments = arguments
 
     @property
-    def kernel(self) -> ricci.Kernel:
+    def kernel(self) -> Kernel:
         """The kernel with its declared types, loaded on first use."""
         # Not a cached_property, whose lock a forked child may find held. Threads that race each load their own.
         if self._kernel is None:
             self._kernel = self._load()
         return self._kernel
 
-    def _load(self) -> ricci.Kernel:
-        module = ricci.load(self.ptx)
+    def _load(self) -> Kernel:
+        module = load(self.ptx)
         module._code.orders_variables = False  # a reduction's scratch has a slot for each launch
         return module.kernel(self._name, self._signature)
 
@@ -115,7 +117,7 @@ class Template(ABC):
         return [self._element]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr(ricci.templates, self._name), tuple(each.name for each in self._form())
+        return getattr(templates, self._name), tuple(each.name for each in self._form())
 
     def __repr__(self) -> str:
         return f"<ricci.templates.Template {self._name}({self._signature})>"

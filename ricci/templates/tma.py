@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import ricci
+from ricci._core.launch.tensor_map import TensorMap
 from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
@@ -64,9 +64,9 @@ class Tiled(Template):
         band = ceil_div(down, bands)
         return self.kernel[bands * band * across], self._map("x", x), self._map("out", out), across, band
 
-    def _map(self, name: str, found: Found) -> ricci.TensorMap:
+    def _map(self, name: str, found: Found) -> TensorMap:
         try:
-            return ricci.TensorMap(found.array, self._box, swizzle=self._swizzle, l2_promotion=tuning.TMA_L2_PROMOTION)
+            return TensorMap(found.array, self._box, swizzle=self._swizzle, l2_promotion=tuning.TMA_L2_PROMOTION)
         except ArgumentError as error:
             raise ArgumentError(f"{self._name}, argument {name}: {str(error).removeprefix('TensorMap: ')}") from None
 

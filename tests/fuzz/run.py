@@ -10,7 +10,7 @@ import atheris
 with atheris.instrument_imports(include=["ricci"]):
     import targets
 
-    import ricci.reference.driver  # noqa: F401 (Ricci would import it later, uninstrumented)
+    import ricci.reference.driver.table  # noqa: F401 (Ricci would import it later, uninstrumented)
 
 
 MUTATORS = {targets.run_code: targets.mutated, targets.run_program: targets.mutated_program}

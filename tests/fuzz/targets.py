@@ -9,15 +9,15 @@ import numpy as np
 
 import ricci
 from ricci.errors import OutOfRange
-from ricci.lang import calling
+from ricci.lang.calls import calling
 from ricci.lang.checker import calls, program
-from ricci.lang.dims import Kind, Size
-from ricci.lang.evaluate import HELD_AS, Plan
-from ricci.lang.source import File
-from ricci.lang.specialize import flattened, tree_of
-from ricci.lang.types import Shape, Tensor, Tuple, substituted
-from ricci.ptx import source, text
-from ricci.runtime import cutile, cutile_symbols, mangling, signature
+from ricci.lang.checker.dims import Kind, Size
+from ricci.lang.checker.types import Shape, Tensor, Tuple, substituted
+from ricci.lang.frontend.source import File
+from ricci.lang.ir.evaluate import HELD_AS, Plan
+from ricci.lang.ir.specialize import flattened, tree_of
+from ricci.ptx import demangling, source, text
+from ricci.runtime import cutile, cutile_symbols, signature
 
 TESTS = Path(__file__).parents[1]
 SMALL_PTX = [path for path in sorted(TESTS.glob("corpus/*.ptx")) if path.stat().st_size < 32_000]
@@ -52,8 +52,8 @@ def read_signature(data):
 
 def read_symbol(data):
     symbol = data.decode("latin-1")
-    assert mangling.readable(symbol) is not None
-    assert all(param is None or param.size > 0 for param in mangling.parameter_types(symbol) or ())
+    assert demangling.readable(symbol) is not None
+    assert all(param is None or param.size > 0 for param in demangling.parameter_types(symbol) or ())
     with contextlib.suppress(ricci.ArgumentError):
         cutile_symbols.read(symbol)
 

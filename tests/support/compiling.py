@@ -3,7 +3,7 @@
 import pytest
 
 import ricci
-from ricci.interop import nvrtc
+from ricci.runtime.compiler import nvrtc
 
 
 def require_nvrtc():

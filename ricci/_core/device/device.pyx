@@ -20,12 +20,12 @@ from ricci._driver cimport (
     set_capture_mode,
 )
 
-from ricci import _remedies
+from ricci._base import remedies
 from ricci._core.device.attributes import DEVICE_ATTRIBUTES
-from ricci._lazy import imported
-from ricci._locks import Lock
-from ricci._values import as_integer
-from ricci._wording import callers_level, counted, describe, suggestion
+from ricci._base.lazy import imported
+from ricci._base.locks import Lock
+from ricci._base.values import as_integer
+from ricci._base.wording import callers_level, counted, describe, suggestion
 from ricci.errors import ArgumentError, CudaError
 from ricci.ptx import isa
 
@@ -166,7 +166,7 @@ cdef class Device:
             with nogil:
                 code = self.api.cuDevicePrimaryCtxRetain(&context, self.handle)
             if code != CUDA_SUCCESS:
-                raise self.driver.error(code, f"Creating a context on {self}", _remedies.for_context(code))
+                raise self.driver.error(code, f"Creating a context on {self}", remedies.for_context(code))
             self.context = context
         self.check(self.api.cuCtxSetCurrent(self.context), f"Selecting {self}")
         # A thread with no context means GPU 0, so leaving that one current changes nothing.
@@ -224,7 +224,7 @@ cpdef Driver cuda_driver():
     """NVIDIA's driver, opened on first use but not started; None where none is installed."""
     global cuda, looked
     if not looked:
-        libcuda = imported("ricci._libcuda")
+        libcuda = imported("ricci._base.libcuda")
         with discovery:
             opened = None if looked else libcuda.open_library()
             if opened is not None:
@@ -239,7 +239,7 @@ cdef list find_gpus():
         if gpus is None:
             driver = cuda_driver()
             if driver is None:
-                raise imported("ricci._libcuda").missing_driver()
+                raise imported("ricci._base.libcuda").missing_driver()
             gpus = [Device(FROM_DISCOVERY, driver, index) for index in range(driver.start())]
     return gpus
 
@@ -316,7 +316,7 @@ cpdef str device_setting():
 cdef Device reference():
     global reference_device
     if reference_device is None:
-        driver = imported("ricci.reference.driver")
+        driver = imported("ricci.reference.driver.table")
         with discovery:
             if reference_device is None:
                 reference_device = Device(FROM_DISCOVERY, driver.open_driver(), 0, True)

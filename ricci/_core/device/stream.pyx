@@ -10,8 +10,8 @@ from ricci._core.device.handles cimport borrowed_stream, default_stream, new_str
 from ricci._core.device.holds cimport release_finished
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, canonical, new_event, same_stream
 
-from ricci._values import as_integer, flag
-from ricci._wording import describe
+from ricci._base.values import as_integer, flag
+from ricci._base.wording import describe
 from ricci.errors import ArgumentError
 
 cdef ContextStack blocks = new_context_stack("ricci.stream", &launch_flags().stream_blocks)

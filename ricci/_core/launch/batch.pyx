@@ -17,7 +17,7 @@ from ricci._core.launch.recording cimport USE_HASH_BITS, Recording, Use
 from ricci._core.device.stream cimport chosen_stream, read_stream
 from ricci._core.memory.views cimport Readers, all_readers
 
-from ricci._wording import counted, describe
+from ricci._base.wording import counted, describe
 from ricci.errors import ArgumentError
 
 

@@ -21,7 +21,7 @@ from ricci._core.launch import unrepeatable
 from ricci._core.launch.bindings import Binding, Bindings
 from ricci._core.memory.transfer import find_array
 from ricci._core.memory.views import strided
-from ricci._wording import counted, describe
+from ricci._base.wording import counted, describe
 from ricci.errors import ArgumentError
 
 cdef object FROM_BATCH = object()

@@ -45,7 +45,7 @@ from ricci._core.memory.views cimport Readers, all_readers
 from ricci._driver cimport CUDA_SUCCESS, CUresult, CUstream
 
 from ricci._core.launch import refusals, unrepeatable
-from ricci import _remedies
+from ricci._base import remedies
 from ricci.errors import ArgumentError
 
 
@@ -443,7 +443,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
             with nogil:
                 code = device.api.cuStreamSynchronize(work.stream.handle)
         if code != CUDA_SUCCESS:
-            raise device.driver.error(code, f"Running {launcher.kernel.name}", _remedies.after_waiting(code))
+            raise device.driver.error(code, f"Running {launcher.kernel.name}", remedies.after_waiting(code))
     return 0
 
 

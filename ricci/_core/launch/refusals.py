@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ricci import dtypes
-from ricci._wording import counted, describe, type_name, with_article
+from ricci._base.wording import counted, describe, type_name, with_article
 from ricci.errors import ArgumentError
 
 _TORCH_CASTS = {

@@ -9,7 +9,7 @@ from ricci._core.launch.library cimport is_replaced
 from ricci._core.launch.packing cimport Slot
 from ricci._core.launch.shape cimport check_on_device
 
-from ricci import _remedies
+from ricci._base import remedies
 
 cdef enum:
     LAUNCHES_PER_SIGNAL_CHECK = 256
@@ -129,7 +129,7 @@ cdef class Sequence:
                             code = api.cuStreamSynchronize(stream)
                 if code != CUDA_SUCCESS:
                     doing = f"{'Running' if wait else 'Launching'} {<str>node.name}, launch {done} of {self.count}"
-                    raise self.device.driver.error(code, doing, _remedies.after_waiting(code) if wait else None)
+                    raise self.device.driver.error(code, doing, remedies.after_waiting(code) if wait else None)
         finally:
             free(pointers)
         return 0

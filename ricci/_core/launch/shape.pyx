@@ -13,8 +13,8 @@ from ricci._driver cimport (
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
 )
 
-from ricci._values import flag
-from ricci._wording import describe
+from ricci._base.values import flag
+from ricci._base.wording import describe
 from ricci.errors import ArgumentError
 
 cdef enum:

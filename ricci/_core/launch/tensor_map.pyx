@@ -45,7 +45,7 @@ from ricci._core.memory.views cimport (
 )
 
 from ricci import dtypes
-from ricci._wording import describe
+from ricci._base.wording import describe
 from ricci.errors import ArgumentError
 
 

@@ -26,7 +26,7 @@ from ricci._driver cimport (
     abandoned,
 )
 
-from ricci import _remedies
+from ricci._base import remedies
 from ricci.errors import ArgumentError, RicciError
 
 cdef enum:
@@ -254,7 +254,7 @@ def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
             pinned_starts.insert(position, <size_t>host)
             pinned_allocations.insert(position, <size_t><void*>allocation)
     if code != CUDA_SUCCESS:
-        remedy = _remedies.for_host_memory() if code == CUDA_ERROR_OUT_OF_MEMORY else None
+        remedy = remedies.for_host_memory() if code == CUDA_ERROR_OUT_OF_MEMORY else None
         raise device.driver.error(code, f"Pinning {nbytes:,} bytes of host memory", remedy)
     keep_for_capture(device, allocation)
     return allocation

@@ -12,7 +12,7 @@ from ricci._core.memory.donors cimport require_in_place
 from ricci._core.memory.views cimport HOST, OWN
 from ricci._driver cimport CUDA_ERROR_INVALID_VALUE, CUcontext, CUdeviceptr, CUresult
 
-from ricci._wording import type_name
+from ricci._base.wording import type_name
 from ricci.errors import ArgumentError
 
 

@@ -34,7 +34,7 @@ from ricci._core.device.stream cimport current_stream
 
 from ricci._core.memory import interfaces
 from ricci._core.memory.adapters import cupy, jax, torch  # no-cython-lint; each registers itself
-from ricci._wording import describe, type_name
+from ricci._base.wording import describe, type_name
 from ricci.errors import ArgumentError, RicciError
 
 cdef Readers readers

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ricci._wording import counted
-from ricci.lang import inference, syntax, types
-from ricci.lang.checker import elementwise, hints, notation
+from ricci._base.wording import counted
+from ricci.lang.checker import elementwise, hints, inference, notation, types
 from ricci.lang.checker.context import Context, Value
-from ricci.lang.diagnostics import Problem
-from ricci.lang.dims import ONE, Need, Size, product
-from ricci.lang.source import Span
-from ricci.lang.syntax import Node
-from ricci.lang.types import SCALAR, List, Shape, Tensor
+from ricci.lang.checker.dims import ONE, Need, Size, product
+from ricci.lang.checker.types import SCALAR, List, Shape, Tensor
+from ricci.lang.frontend import syntax
+from ricci.lang.frontend.diagnostics import Problem
+from ricci.lang.frontend.source import Span
+from ricci.lang.frontend.syntax import Node
 
 
 def axis_of(context: Context, node: Node, value: Value, shape: Shape) -> int:

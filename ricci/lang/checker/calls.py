@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from ricci.lang import inference, syntax, types
-from ricci.lang.checked import Item, Use
-from ricci.lang.checker import axes, elementwise, hints, indexing, notation
+from ricci.lang.checker import axes, elementwise, hints, indexing, inference, notation, types
+from ricci.lang.checker.checked import Item, Use
 from ricci.lang.checker.context import Checked, Context, Value, arguments_by_name
-from ricci.lang.diagnostics import Problem
-from ricci.lang.dims import Kind, Need, Variable
-from ricci.lang.source import Span
-from ricci.lang.syntax import Node
-from ricci.lang.types import Bound, Opaque, Tensor, Type
+from ricci.lang.checker.dims import Kind, Need, Variable
+from ricci.lang.checker.types import Bound, Opaque, Tensor, Type
+from ricci.lang.frontend import syntax
+from ricci.lang.frontend.diagnostics import Problem
+from ricci.lang.frontend.source import Span
+from ricci.lang.frontend.syntax import Node
 
 _ELEMENTWISE = {
     **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos", "abs"), "x"),

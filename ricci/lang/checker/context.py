@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ricci._wording import counted
-from ricci.lang import inference, limits, syntax
-from ricci.lang.checked import Item, Step
-from ricci.lang.checker import hints
-from ricci.lang.diagnostics import MOST_SHOWN, AlreadyReported, Note, Problem, nearest
-from ricci.lang.dims import Need, Variable
-from ricci.lang.source import Span
-from ricci.lang.types import Literal, Tensor, Type
+from ricci._base.wording import counted
+from ricci.lang.checker import hints, inference
+from ricci.lang.checker.checked import Item, Step
+from ricci.lang.checker.dims import Need, Variable
+from ricci.lang.checker.types import Literal, Tensor, Type
+from ricci.lang.frontend import limits, syntax
+from ricci.lang.frontend.diagnostics import MOST_SHOWN, AlreadyReported, Note, Problem, nearest
+from ricci.lang.frontend.source import Span
 
 
 class Value(NamedTuple):

@@ -6,13 +6,12 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from ricci.lang import inference, types
-from ricci.lang.checker import hints
+from ricci.lang.checker import hints, inference, types
 from ricci.lang.checker.context import Context, Value
-from ricci.lang.diagnostics import Problem
-from ricci.lang.dims import ONE, Need, Size
-from ricci.lang.source import Span
-from ricci.lang.types import Literal, Opaque, Shape, Tensor, Type, is_scalar
+from ricci.lang.checker.dims import ONE, Need, Size
+from ricci.lang.checker.types import Literal, Opaque, Shape, Tensor, Type, is_scalar
+from ricci.lang.frontend.diagnostics import Problem
+from ricci.lang.frontend.source import Span
 
 OPERATORS = {
     **{"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "%": "remainder", "&": "and", "|": "or"},

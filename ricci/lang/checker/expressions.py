@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
-from ricci._wording import counted
-from ricci.lang import limits, syntax, types
-from ricci.lang.checked import Loop
-from ricci.lang.checker import axes, calls, elementwise, indexing, notation
+from ricci._base.wording import counted
+from ricci.lang.checker import axes, calls, elementwise, indexing, notation, types
+from ricci.lang.checker.checked import Loop
 from ricci.lang.checker.context import Checked, Context, Value
-from ricci.lang.diagnostics import AlreadyReported, Problem, TooLarge, too_deep
-from ricci.lang.dims import ONE, ZERO, Kind, Size, Variable
-from ricci.lang.syntax import Node
-from ricci.lang.types import List, Literal, Tensor, Tuple, Type
+from ricci.lang.checker.dims import ONE, ZERO, Kind, Size, Variable
+from ricci.lang.checker.types import List, Literal, Tensor, Tuple, Type
+from ricci.lang.frontend import limits, syntax
+from ricci.lang.frontend.diagnostics import AlreadyReported, Problem, TooLarge, too_deep
+from ricci.lang.frontend.syntax import Node
 
 _WORDS = ("true", "false", "inf")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ricci._wording import counted
-from ricci.lang.dims import ONE, Size, product
-from ricci.lang.types import SCALAR, List, Shape, Tensor, Type
+from ricci._base.wording import counted
+from ricci.lang.checker.dims import ONE, Size, product
+from ricci.lang.checker.types import SCALAR, List, Shape, Tensor, Type
 
 
 def without_ones(shape: Shape) -> list[Size]:

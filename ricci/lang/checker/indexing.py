@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ricci._wording import counted
-from ricci.lang import syntax
+from ricci._base.wording import counted
 from ricci.lang.checker import axes, hints, notation
 from ricci.lang.checker.context import Context, Value
-from ricci.lang.diagnostics import Problem
-from ricci.lang.dims import ONE, ZERO, Size
-from ricci.lang.source import Span
-from ricci.lang.syntax import Node
-from ricci.lang.types import List, Shape, Struct, Tensor, Tuple, Type
+from ricci.lang.checker.dims import ONE, ZERO, Size
+from ricci.lang.checker.types import List, Shape, Struct, Tensor, Tuple, Type
+from ricci.lang.frontend import syntax
+from ricci.lang.frontend.diagnostics import Problem
+from ricci.lang.frontend.source import Span
+from ricci.lang.frontend.syntax import Node
 
 _METHODS = {"T": "Write `transpose(x)`.", "shape": "Name the dimensions in the signature, and use those names."}
 

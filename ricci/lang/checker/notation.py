@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ricci.lang import syntax, types
-from ricci.lang.checked import Item
+from ricci.lang.checker import types
+from ricci.lang.checker.checked import Item
 from ricci.lang.checker.context import Context, arguments_by_name
-from ricci.lang.diagnostics import Problem
-from ricci.lang.dims import Kind, Size, Variable
-from ricci.lang.types import ELEMENTS, Bound, Element, Literal, Shape, Type
+from ricci.lang.checker.dims import Kind, Size, Variable
+from ricci.lang.checker.types import ELEMENTS, Bound, Element, Literal, Shape, Type
+from ricci.lang.frontend import syntax
+from ricci.lang.frontend.diagnostics import Problem
 
 _ALIASES = {"float": "f32", "float32": "f32", "bfloat16": "bf16", "int": "i32", "int32": "i32", "usize": "i32"}
 

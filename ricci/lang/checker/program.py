@@ -8,13 +8,14 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from pathlib import Path
 
-from ricci.lang import inference, limits, parser, source, syntax, types
-from ricci.lang.checked import Item, Parameter, Step
+from ricci.lang.checker import inference, types
+from ricci.lang.checker.checked import Item, Parameter, Step
 from ricci.lang.checker.context import Value
+from ricci.lang.checker.dims import Kind, Size, Variable
 from ricci.lang.checker.expressions import Checker
-from ricci.lang.diagnostics import AlreadyReported, Problem, ProgramError, TooLarge, too_many_operations
-from ricci.lang.dims import Kind, Size, Variable
-from ricci.lang.source import File, Span
+from ricci.lang.frontend import limits, parser, source, syntax
+from ricci.lang.frontend.diagnostics import AlreadyReported, Problem, ProgramError, TooLarge, too_many_operations
+from ricci.lang.frontend.source import File, Span
 
 Scope = ChainMap[str, Item]
 PRELUDE = "<prelude>"

@@ -7,9 +7,9 @@ import hashlib
 from collections.abc import Callable, Collection, Hashable, Mapping
 from pathlib import Path
 
+from ricci._base import cache
+from ricci._base.wording import counted, printable
 from ricci._version import __version__
-from ricci._wording import counted, printable
-from ricci.interop import cache
 from ricci.lang.gpu.flatten import flatten
 from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
@@ -18,7 +18,7 @@ from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Kernel, Launch, Map, Operand, Plan
 from ricci.lang.gpu.schedule import schedule
 from ricci.lang.gpu.storage import Buffer, Storage
-from ricci.lang.ssa import Program
+from ricci.lang.ir.ssa import Program
 from ricci.ptx import builder
 
 # A graph with branches costs the host about 3 us more to launch. They must take this many kernels off the longest

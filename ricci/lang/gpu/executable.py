@@ -7,14 +7,17 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import ricci
 from ricci import dtypes
+from ricci._core.device.device import Device
+from ricci._core.launch.batch import Batch
+from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.output_pool import OutputPool, keep_if_captured, wait_for
 from ricci.lang.gpu import compiler, faults
 from ricci.lang.gpu.loading import Loader
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Operand
-from ricci.lang.ssa import Node, Program
+from ricci.lang.ir.ssa import Node, Program
+from ricci.runtime.memory import Array
 
 _BFLOAT16, _SWIZZLE_128, _PROMOTE_128 = 9, 3, 2  # in the driver's enums for tensor maps
 _MAIN_THREAD = threading.main_thread()
@@ -30,7 +33,7 @@ class Executable:
         self,
         name: str,
         program: Program,
-        device: ricci.Device,
+        device: Device,
         machine: Machine,
         numbers: Collection[int],
         donated_outputs: Mapping[int, int],
@@ -50,7 +53,7 @@ class Executable:
         fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in donated_outputs}
         forms = [_form(node.shape, node.dtype, node.size) for node in fresh.values()]
         forms.append(_form((plan.arena_bytes or 1,), "uint8", plan.arena_bytes or 1))
-        self.pool = OutputPool(device, ricci.Array, forms)
+        self.pool = OutputPool(device, Array, forms)
         self.donated_dtypes = {at: dtypes.to_numpy(program.outputs[at].dtype) for at in sorted(donated_outputs)}
 
         # A call lays out all that launches take in one list, in this order.
@@ -72,14 +75,14 @@ class Executable:
         ]
         self.scratch: tuple[int, Sequence[Any]] = 0, ()  # the latest arena's address, and those of its buffers
 
-    def buffers(self, arena: ricci.Array) -> Sequence[Any]:
+    def buffers(self, arena: Array) -> Sequence[Any]:
         start, addresses = self.scratch
         if start != arena.ptr:
             start = arena.ptr
             self.scratch = start, (addresses := [start + offset for offset, _ in self.plan.scratch])
         return addresses
 
-    def run(self, arguments: list[Any], addresses: Sequence[int], is_prompt: bool) -> list[ricci.Array]:
+    def run(self, arguments: list[Any], addresses: Sequence[int], is_prompt: bool) -> list[Array]:
         """Each argument is a number, or an array on the device that is dense and aligned.
 
         With `is_prompt`, it waits to see whether an index was wrong.
@@ -90,7 +93,7 @@ class Executable:
         values = [*self.fixed, record and record.address, *arguments, *results, arena, *self.buffers(arena)]
         if self.plan.maps:
             values += self.tensor_maps(values, addresses)
-        batch = ricci.Batch()
+        batch = Batch()
         add = batch.add
         for pick in self.pickers:
             add(*pick(values))
@@ -114,12 +117,12 @@ class Executable:
         self.pool.clear()
         self.pending.clear()
 
-    def tensor_maps(self, values: list[Any], addresses: Sequence[int]) -> list[ricci.TensorMap]:
+    def tensor_maps(self, values: list[Any], addresses: Sequence[int]) -> list[TensorMap]:
         maps = []
         with self.device:
             for (kind, at), offset, extents, strides, box in self.plan.maps:
                 holder = addresses[at] if kind == "argument" else values[self.places[kind, at]]
                 address = (holder if isinstance(holder, int) else holder.ptr) + offset
                 layout = extents, strides, box, (1, 1, 1)
-                maps.append(ricci.create_tensor_map(_BFLOAT16, 3, address, *layout, 0, _SWIZZLE_128, _PROMOTE_128, 0))
+                maps.append(create_tensor_map(_BFLOAT16, 3, address, *layout, 0, _SWIZZLE_128, _PROMOTE_128, 0))
         return maps

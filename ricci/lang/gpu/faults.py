@@ -19,14 +19,16 @@ from typing import Any
 
 import numpy as np
 
-import ricci
+from ricci._base.exit_status import fail_at_exit
+from ricci._base.locks import Lock
+from ricci._core.device.device import Device
 from ricci._core.device.disposal import wait_sparing_captures
 from ricci._core.memory.output_pool import reopen
-from ricci._exit_status import fail_at_exit
-from ricci._locks import Lock
 from ricci.errors import CudaError, OutOfRange
-from ricci.lang.evaluate import out_of_range
-from ricci.lang.ssa import Program
+from ricci.lang.ir.evaluate import out_of_range
+from ricci.lang.ir.ssa import Program
+from ricci.runtime import memory
+from ricci.runtime.memory import Array
 
 _serials = itertools.count(1)
 # Not a WeakValueDictionary, whose callback is Python code, in which a Ctrl-C would be lost.
@@ -35,7 +37,7 @@ _records: list[Record] = []  # they outlive their threads, whose kernels may rep
 _lock = Lock()
 
 
-class Pending(dict["Record", tuple[list[Any], list[ricci.Array]]]):
+class Pending(dict["Record", tuple[list[Any], list[Array]]]):
     """The arguments and results of each thread's latest call of a function that donates, while it may still report."""
 
 
@@ -63,9 +65,9 @@ class Sites:
 
 
 class Record:
-    def __init__(self, device: ricci.Device) -> None:
+    def __init__(self, device: Device) -> None:
         with device:
-            self.memory = ricci.pinned(4, "int32")
+            self.memory = memory.pinned(4, "int32")
         # The function's serial, the node's position, the index, and its position. The host reads it without waiting.
         self.words, self.address = np.asarray(self.memory).data, self.memory.ptr
         self.device, self.thread = device, threading.current_thread()
@@ -93,13 +95,13 @@ class Record:
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.records: dict[ricci.Device, Record] = {}
+        self.records: dict[Device, Record] = {}
 
 
 _local = _Local()
 
 
-def record_for(device: ricci.Device, sites: Sites | None) -> Record | None:
+def record_for(device: Device, sites: Sites | None) -> Record | None:
     """This thread's, checked. One is made only for a function that can report."""
     record = _local.records.get(device)
     if record:
@@ -110,7 +112,7 @@ def record_for(device: ricci.Device, sites: Sites | None) -> Record | None:
     return record
 
 
-def _unused_record(device: ricci.Device) -> Record:
+def _unused_record(device: Device) -> Record:
     with _lock:
         for record in _records:
             if record.device is device and not (record.thread.is_alive() or record.words[0]):
@@ -122,7 +124,7 @@ def _unused_record(device: ricci.Device) -> Record:
         return record
 
 
-def _check_after_wait(device: ricci.Device) -> None:
+def _check_after_wait(device: Device) -> None:
     if (record := record_for(device, None)) and record.latest:
         record.latest.settle(record, has_failed=False)
 

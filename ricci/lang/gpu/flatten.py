@@ -10,7 +10,7 @@ from ricci.lang.gpu import tiling
 from ricci.lang.gpu.indices import strides_of, views
 from ricci.lang.gpu.machine import Machine, Unsupported
 from ricci.lang.gpu.operations import COMPANIONS, Attention, Flow, Lookup, Op, Product, Ref
-from ricci.lang.ssa import Node, Program
+from ricci.lang.ir.ssa import Node, Program
 
 MOST_ELEMENTS = 2**31 - 2**20  # positions have 32 bits, and the last block's go past the end
 LONGEST_ROW = 32768  # that a block holds in its registers

@@ -7,8 +7,10 @@ import contextlib
 import os
 import threading
 
-import ricci
+from ricci._core.device.device import Device
+from ricci._core.launch.launcher import Launcher
 from ricci.lang.gpu.plan import Kernel
+from ricci.runtime.module import load
 
 _MOST_THREADS = 16
 # A signal handler may have interrupted code that holds a lock which the threads need. They are not awaited for ever.
@@ -21,10 +23,10 @@ class Loader:
     A thread pool would refuse work once the main thread has ended, and has locks that a signal handler cannot take.
     """
 
-    def __init__(self, device: ricci.Device) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
         self.kernels: list[Kernel] = []
-        self.launchers: dict[int, ricci.Launcher] = {}
+        self.launchers: dict[int, Launcher] = {}
         self.waiting: collections.deque[int] = collections.deque()
         self.threads: list[threading.Thread] = []
 
@@ -42,7 +44,7 @@ class Loader:
     def cancel(self) -> None:
         self.waiting.clear()
 
-    def finish(self) -> list[ricci.Launcher]:
+    def finish(self) -> list[Launcher]:
         while (position := self._next()) is not None:
             self._load(position)
         for thread in self.threads:
@@ -60,10 +62,10 @@ class Loader:
             while (position := self._next()) is not None:
                 self._load(position)
 
-    def _load(self, position: int) -> ricci.Launcher:
+    def _load(self, position: int) -> Launcher:
         if position not in self.launchers:
             kernel = self.kernels[position]
             with self.device:
-                loaded = ricci.load(kernel.ptx).kernel(kernel.name, kernel.signature)
+                loaded = load(kernel.ptx).kernel(kernel.name, kernel.signature)
                 self.launchers[position] = loaded.configure(kernel.blocks, kernel.threads, shared=kernel.shared_bytes)
         return self.launchers[position]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from ricci._wording import describe
+from ricci._base.wording import describe
 from ricci.errors import ArgumentError
 from ricci.ptx import isa
 
 if TYPE_CHECKING:
-    import ricci
+    from ricci._core.device.device import Device
 
 OLDEST = 80
 # The SMs, and the KiB of shared memory for a block, of a typical GPU: an A100, an H100, and an A10 for the rest.
@@ -36,7 +36,7 @@ def _generation(target: str) -> int:
     return int(target.removeprefix("sm_").rstrip("af"))
 
 
-def of_device(device: ricci.Device, tf32: bool) -> Machine:
+def of_device(device: Device, tf32: bool) -> Machine:
     if _generation(device.target) < OLDEST:
         raise Unsupported(f"it is {device.target}, and the kernels need sm_{OLDEST}")
     # Later GPUs run the PTX of sm_90, which every driver that knows them can read.

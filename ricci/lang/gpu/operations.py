@@ -22,8 +22,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ricci.lang.frontend.source import Span
 from ricci.lang.gpu.indices import Index, View, variable
-from ricci.lang.source import Span
 
 ITEM_BYTES = {"f32": 4, "bf16": 2, "i32": 4, "bool": 1, "i64": 8}
 COMPANIONS = ("top_scores", "log_totals", "unrounded", "value_gradient")  # written by the kernel of their one input

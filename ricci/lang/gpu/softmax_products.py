@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ricci.lang.ssa import Builder, Node, Program, number_in
+from ricci.lang.ir.ssa import Builder, Node, Program, number_in
 
 WIDEST_HEAD = 128
 # Whether each comparison of a query's position with a key's is true in the future, or just outside it.

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ricci._wording import describe, suggestion
+from ricci._base.wording import describe, suggestion
 from ricci.errors import ArgumentError
 from ricci.ptx.builder.values import SINK, TYPES, Address, Label, Operand, Register, Symbol, Type, literal
 

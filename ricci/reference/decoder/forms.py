@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ricci._wording import counted, suggestion
+from ricci._base.wording import counted, suggestion
 from ricci.ptx.syntax import Instruction, Malformed, Operand
 from ricci.reference.decoder.types import TYPES, Type
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import ricci.reference.instructions  # noqa: F401  (registers the rules)
 from ricci.ptx.syntax import Function, Instruction, Malformed, Variable
-from ricci.reference import _engine, hardware
+from ricci.reference import hardware
 from ricci.reference.decoder import accumulators, calls, ordering, specials
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import FIRST_PARAMETER, GAP, RESERVED_SHARED, Extent, aligned, next_address
@@ -16,6 +16,7 @@ from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.statics import Statics
 from ricci.reference.decoder.steps import Mark, Pool, Slot, Step
 from ricci.reference.decoder.types import Space
+from ricci.reference.engine import _engine
 
 _DYNAMIC_SHARED = "dynamic shared memory"
 _DYNAMIC_ALIGNMENT = 1024

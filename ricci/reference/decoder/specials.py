@@ -13,7 +13,7 @@ from ricci.reference.decoder.types import U32, U64
 
 if TYPE_CHECKING:
     from ricci.reference.decoder.routine import Routine
-    from ricci.reference.launch import Shape
+    from ricci.reference.run.launch import Shape
 
 _BY_AXIS = {
     "%tid": "thread_index",

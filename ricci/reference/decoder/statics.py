@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from ricci.ptx.bodies import Unit
 from ricci.ptx.parser import OPAQUE_HANDLES
 from ricci.ptx.syntax import Double, Function, Instruction, Malformed, Name, Operand, Scope, Single, Variable, Vector
-from ricci.reference import _memory
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import Extent, next_address, table_of
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.types import TYPES, Space
+from ricci.reference.driver import memory
 
 _FIRST_FUNCTION = 7 << 56  # in no space, so that reading a function faults
 PROTOTYPE_SHIFT = 32  # Functions whose addresses agree from this bit up are called alike.
@@ -25,7 +25,7 @@ class Statics:
         self.placed: dict[Variable, Extent] = {}
         self.scoped: dict[str, Variable] = {}  # the latest declared inside a function, by name
         self.constants: list[Extent] = []
-        self.blocks: dict[Variable, _memory.Block] = {}
+        self.blocks: dict[Variable, memory.Block] = {}
         self._constant_bytes = 0
         self._ready: set[Variable] = set()  # initialized, as are all that they point to
         self._function_numbers = {function: number for number, function in enumerate(unit.functions.values())}
@@ -97,7 +97,7 @@ class Statics:
         is_constant, nbytes = variable.space == "const", variable.nbytes
         if is_constant and self._constant_bytes + nbytes > _CONSTANT_BYTES:
             raise Malformed(f"{variable.name} takes the module past 64 KiB of .const memory. Use .global.")
-        block = _memory.Block(min(nbytes, 2**62), variable.alignment)
+        block = memory.Block(min(nbytes, 2**62), variable.alignment)
         if not block.address:
             raise Malformed(f"{variable.name} needs {nbytes:,} bytes, more than is free. Make it smaller.")
         start = next_address(self.constants, variable.alignment) if is_constant else block.address

@@ -16,7 +16,7 @@ from ricci._core.device.stream cimport captured_stream
 from ricci._core.device.timeline cimport StreamHandle
 from ricci._driver cimport CUstream
 
-from ricci._wording import callers_level
+from ricci._base.wording import callers_level
 
 cdef dict compute_streams = {}  # by device; None where JAX would not say
 

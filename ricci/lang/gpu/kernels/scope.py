@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ricci._wording import printable
+from ricci._base.wording import printable
 from ricci.lang.gpu.flatten import identity
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import Index, through

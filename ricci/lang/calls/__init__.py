@@ -1,0 +1,1 @@
+"""Calls from Python: matches values to a signature, and runs a back end."""

@@ -1,0 +1,92 @@
+"""Single arrays and numbers, on their way into a call and out of it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from ricci._base.wording import describe
+from ricci._core.device.device import Device
+from ricci._core.device.device import device as find_device
+from ricci._core.memory.transfer import find_array, has_started_gpus, ready_on_host
+from ricci.errors import ArgumentError
+from ricci.lang.frontend import limits
+from ricci.lang.ir.evaluate import no_memory
+from ricci.lang.ir.ssa import Node
+from ricci.runtime import host, memory
+from ricci.runtime.memory import Array
+
+_LARGEST = {"i32": limits.EXTENT, "f64": sys.float_info.max, "f32": 2.0**128 - 2.0**104, "bf16": 2.0**128 - 2.0**120}
+ANY_ARRAY = "an argument"
+
+
+class Leaf(NamedTuple):
+    """An array or a scalar among the arguments."""
+
+    value: Any
+    label: str = ""
+    parameter: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: Any = None
+    device: Device | None = None  # None for host memory
+    address: int = 0
+    is_dense: bool = True
+    is_readonly: bool = False
+    is_number: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.itemsize)
+
+
+def leaf_of(array: Any) -> Leaf:
+    found = find_array(array, ANY_ARRAY)
+    if found is None:
+        raise ArgumentError(f"{describe(array)} has only part of an array's interface. Pass a plain, dense array.")
+    device = None if isinstance(array, Array) and array._is_pinned else found.device
+    dtype = host.dtype_of(found, ANY_ARRAY)
+    return Leaf(array, "", "", found.shape, dtype, device, found.address, found.contiguous, found.readonly)
+
+
+def scalar(function: str, node: Node, value: Any) -> float:
+    """A number, as the input `node` holds it."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if node.dtype == "bool":
+        return int(value)
+    largest = _LARGEST[node.dtype]
+    if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
+        message = f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
+        raise ArgumentError(f"{function}: `{node.details[0]}` {message}")
+    return int(value) if node.dtype == "i32" else float(bfloat16(float(value)) if node.dtype == "bf16" else value)
+
+
+def on_host(array: Any) -> Any:
+    if isinstance(array, Array):
+        return np.asarray(array) if array._on_host else array.numpy()
+    if isinstance(array, np.ndarray):
+        if has_started_gpus() and (found := find_array(array, ANY_ARRAY)):
+            ready_on_host(found, False)  # it may be a view of memory that a kernel is writing
+        return np.asarray(array)
+    with find_device("cpu"):
+        return memory.array(array).numpy()
+
+
+def as_host_values(result: Any) -> Any:
+    """With NumPy's arrays and scalars for Ricci's."""
+    if isinstance(result, dict):
+        return {name: as_host_values(part) for name, part in result.items()}
+    if isinstance(result, list | tuple):
+        return type(result)(map(as_host_values, result))
+    return result.numpy()[()] if isinstance(result, Array) else result
+
+
+def to_array(value: Any, node: Node) -> Array:
+    try:
+        return memory.array(np.asarray(value, bfloat16 if node.dtype == "bf16" else None))
+    except MemoryError:
+        raise no_memory(node) from None

@@ -1,0 +1,142 @@
+"""A loaded program, and its functions as Python callables."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ricci._base.wording import describe, printable, suggestion
+from ricci.errors import ArgumentError, NameNotFound, RicciError, SourceNotFound
+from ricci.lang.calls.options import Options, read_options
+from ricci.lang.checker import program
+from ricci.lang.checker.checked import Item
+from ricci.lang.frontend import source
+
+if TYPE_CHECKING:
+    from ricci.lang.calls.calling import Caller
+
+_LOOKS_LIKE_CODE = re.compile(r"[\n{;]")
+_Self = TypeVar("_Self")
+
+
+class _Loaded:
+    """Nothing about it can change, so it is its own copy."""
+
+    def __copy__(self: _Self) -> _Self:
+        return self
+
+    def __deepcopy__(self: _Self, memo: object) -> _Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("A loaded program cannot be pickled. Send its path or its text, and load it there.")
+
+
+class Function(_Loaded):
+    """A function of a program. It is specialized once for each set of shapes that it is called with.
+
+    Arguments go by position or by name: arrays, numbers, dicts for structs, and lists or tuples. `dims={"H": 4}` gives
+    the dimensions that they do not determine. Results have the same forms, with `ricci.Array` for every tensor.
+    `donate=("p", "state")` gives up the arrays of those parameters, so that results can take their memory.
+    """
+
+    def __init__(self, item: Item, options: Options) -> None:
+        self.__name__, self._item, self._options = item.name, item, options
+        self._caller: Caller | None = None
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        try:
+            if self._caller is None:
+                from ricci.lang.calls.calling import Caller  # with NumPy, which checking alone does without
+
+                self._caller = Caller(self._item, self._options)
+            return self._caller.call(args, keywords)
+        except ImportError:
+            if not sys.is_finalizing():
+                raise
+            message = f"{self.__name__} needs a module, and Python is too far into its exit to import one."
+            raise RicciError(f"{message} Call it earlier, as from an atexit handler.") from None
+
+    def __repr__(self) -> str:
+        return f"<ricci.lang.Function {self._item}>"
+
+
+class _NoSuchName(NameNotFound, AttributeError):
+    pass
+
+
+class Module(_Loaded):
+    """The functions and constants of a program, its imports and the prelude, as attributes or by `module[name]`."""
+
+    def __init__(self, name: str, items: Mapping[str, Item], options: Options) -> None:
+        self.__name = name
+        ways = {"fn": options, "const": options._replace(backend="numpy")}
+        self.__functions = {
+            key: Function(item, ways[item.definition.keyword])
+            for key, item in items.items()
+            if item.definition.keyword in ways
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str) or name not in self.__functions:
+            hint = suggestion(str(name), self) or f" It has {', '.join(list(self)[::-1][:20])}."
+            raise _NoSuchName(f"{self.__name} has no function or constant {name!r}.{hint}")
+        function = self.__functions[name]
+        return function() if function._item.definition.keyword == "const" else function
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_Module__")):
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__functions)
+
+    def __dir__(self) -> list[str]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        return f"<ricci.lang.Module {self.__name}>"
+
+
+def read(path: str | os.PathLike[str]) -> source.File:
+    try:
+        return source.read(Path(path))
+    except source.Unreadable as reason:
+        raise SourceNotFound(
+            f"Cannot read {printable(str(path))[:200]}: {reason}. Pass the path of a .ri file."
+        ) from None
+
+
+def load(
+    path: str | os.PathLike[str], *, float64: bool = False, tf32: bool = True, backend: str | None = None
+) -> Module:
+    """Checks a `.ri` file, and raises `CompileError` with every mistake in it.
+
+    Parameters
+    ----------
+    float64 : bool
+        Makes the program's f32 float64, which suits a comparison with finite differences. It then runs with NumPy.
+    tf32 : bool
+        Whether `@` on a GPU may round its f32 operands to 11 bits, for the tensor cores.
+    backend : "ptx" or "numpy", optional
+        By default, PTX on a GPU and NumPy on the reference device.
+    """
+    if not isinstance(path, str | os.PathLike) or isinstance(os.fspath(path), bytes):
+        raise ArgumentError(f"ricci.lang.load takes a path, but got {describe(path)}. For source, use loads.")
+    if isinstance(path, str) and _LOOKS_LIKE_CODE.search(path) and not os.path.isfile(path):
+        return loads(path, float64=float64, tf32=tf32, backend=backend)
+    options, file = read_options(float64, tf32, backend), read(path)
+    return Module(file.name, program.check(file), options)
+
+
+def loads(text: str, *, float64: bool = False, tf32: bool = True, backend: str | None = None) -> Module:
+    """Like `load`, for source in a string. Its imports are relative to the working directory."""
+    if not isinstance(text, str):
+        raise ArgumentError(f"ricci.lang.loads takes source as a str, but got {describe(text)}. For a file, use load.")
+    options = read_options(float64, tf32, backend)
+    return Module("<source>", program.check(source.File("<source>", text, Path())), options)

@@ -1,0 +1,1 @@
+"""The intermediate representation, and the passes that every back end shares."""

@@ -1,0 +1,1 @@
+"""Explains the mistakes at which the engine stops."""

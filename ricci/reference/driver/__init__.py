@@ -1,0 +1,1 @@
+"""The reference device's table of driver entry points."""

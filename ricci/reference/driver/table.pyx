@@ -1,0 +1,37 @@
+"""The reference driver, as the compiled core sees it.
+
+It is compiled so that no signal handler can run between a failure and its report, or while loans are put back.
+"""
+
+import itertools
+
+from ricci._driver import Driver
+from ricci.errors import CudaError
+from ricci.reference.driver import code_calls
+from ricci.reference.driver import handles
+from ricci.reference.run import launch
+
+
+class ReferenceDriver(Driver):
+    def error(self, code, doing, remedy=None):
+        failure = handles.take_failure(code)
+        if failure is not None and not isinstance(failure, CudaError):
+            raise failure  # such as KeyboardInterrupt
+        return failure or super().error(code, doing, remedy)
+
+    def lend(self, *launches):
+        """Makes arrays (label, start, end, whether read-only) valid memory for this thread's next launches, in turn."""
+        self.loans = itertools.cycle([[launch.Lent(*each) for each in arrays] for arrays in launches])
+
+    @property
+    def loans(self):
+        """A caller of `lend` puts these back afterwards, since it may have interrupted another launch."""
+        return launch.lent.turns
+
+    @loans.setter
+    def loans(self, turns):
+        launch.lent.turns = turns
+
+
+def open_driver():
+    return ReferenceDriver(code_calls.GET_PROC_ADDRESS, "the reference driver")

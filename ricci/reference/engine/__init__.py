@@ -1,0 +1,1 @@
+"""The interpreter, in C. Start reading at machine.h."""

@@ -1,0 +1,1 @@
+"""One launch on the engine, and the services that it asks of Python."""

@@ -1,0 +1,38 @@
+"""The memory behind a kernel's `malloc`. Like a GPU's, it outlives launches and modules."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+from ricci.reference.driver import memory
+
+_CAPACITY = 8 << 20  # a GPU's default
+_OVERHEAD = 64
+
+live: dict[int, memory.Block] = {}  # by address
+recently_freed: collections.deque[tuple[int, int]] = collections.deque(maxlen=1024)
+_used = 0  # It changes together with `live`, with no call between at which Ctrl-C could land.
+
+
+def allocate(nbytes: int, taken: set[int]) -> int:
+    """The address, which is also added to `taken`; 0 if there is no room."""
+    global _used
+    if not 0 < nbytes <= _CAPACITY - _OVERHEAD - _used:
+        return 0
+    block = memory.Block(nbytes)
+    if block.address:
+        taken.add(block.address)
+        live[block.address] = block
+        _used += nbytes + _OVERHEAD
+    return block.address
+
+
+def release_all(addresses: Iterable[int]) -> None:
+    global _used
+    for address in addresses:
+        if address in live:
+            nbytes = live[address].nbytes
+            del live[address]
+            _used -= nbytes + _OVERHEAD
+            recently_freed.append((address, nbytes))

@@ -1,0 +1,1 @@
+"""`ricci.compile`: CUDA C++ through NVRTC, with its headers, types and templates."""

@@ -1,0 +1,202 @@
+"""`CompiledModule`: a module that still has its source, and so can instantiate templates."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ricci._base.locks import Lock
+from ricci._base.wording import suggestion
+from ricci._core.device.device import Device, device
+from ricci._core.memory.allocation import Allocation
+from ricci.errors import ArgumentError, CompileError, NameNotFound, PtxError
+from ricci.ptx import demangling
+from ricci.ptx.image import Entry
+from ricci.runtime.code import Code
+from ricci.runtime.compiler import nvrtc, request
+from ricci.runtime.compiler.growing_code import CompiledCode, GrowingCode
+from ricci.runtime.compiler.program import Build, Program
+from ricci.runtime.kernel_names import KernelNames
+from ricci.runtime.module import Module
+
+_CPP_NAME = re.compile(r"((?:::)?(?:[A-Za-z_]\w*::)*([A-Za-z_]\w*))(<[^;\"#\\]*>)?", re.ASCII)
+_NEEDLESS_SPACE = re.compile(r"(?<=[<,(:]) | (?=[<>,():])")
+
+
+def compile_module(source: object, options: object, include: object, arch: object) -> Module:
+    asked = request.read(source, options, include)
+    on = device()
+    program = Program(asked, None if arch is None else request.architecture(arch), on)
+    build = program.build()
+    try:
+        return CompiledModule(program, GrowingCode(build, asked.name), {})
+    except PtxError as error:
+        compiler = nvrtc.load()
+        if not program.needs_cubin or on._driver.version[0] >= compiler.version[0]:
+            raise
+        raise PtxError(
+            f"{error}\n{compiler} needs a CUDA {compiler.version[0]} driver. Update the driver, or uninstall "
+            f"nvidia-cuda-nvrtc and run {nvrtc.install_command('nvrtc-cu12')}.",
+            error.code,
+            error.name,
+            error.log,
+        ) from None
+
+
+class CompiledModule(Module):
+    """Compiled CUDA C++. `module["norm<float, 256>"]` instantiates a template."""
+
+    _code: GrowingCode
+
+    def __init__(self, program: Program, code: GrowingCode, instances: dict[str, tuple[Code, str]]) -> None:
+        super().__init__(code)
+        self._program = program
+        self._instances = instances  # the code and the symbol for each name expression
+        self._homes = {symbol: home for home, symbol in instances.values()}
+        self._all_entries = code.entries | {symbol: home.entries[symbol] for symbol, home in self._homes.items()}
+        self._variable_names: dict[str, str] = {}  # the symbol for each C++ name
+        self._lock = Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+            for code in list(self._homes.values()):
+                code.close()
+
+    def _entries(self) -> dict[str, Entry]:
+        return self._all_entries
+
+    def _names(self) -> KernelNames:
+        with self._lock:
+            if self._index is None:
+                self._index = KernelNames(self.kernels)
+            return self._index
+
+    def _find(self, name: str) -> tuple[Code, Entry]:
+        with self._lock:
+            self._code.require_open()
+            found = self._resolve(name)
+            if isinstance(found, Build):
+                ((expression, symbol),) = found.lowered.items()
+                home = self._home_of(symbol) or self._add(found)
+                self._code.require_open()
+                # In this order, each step is harmless without the next, as after Ctrl-C or in a forked child.
+                home = self._homes.setdefault(symbol, home)
+                self._all_entries[symbol] = home.entries[symbol]
+                self._names().add(symbol)
+                self._by_name = {}  # a short name may now be ambiguous
+                self._instances[expression] = home, symbol
+                return home, home.entries[symbol]
+            return self._home_of(found.name) or self._code, found
+
+    def _home_of(self, symbol: str) -> Code | None:
+        return self._homes.get(symbol) or (self._code if symbol in self._code.entries else None)
+
+    def _resolve(self, name: object) -> Entry | Build:
+        """The entry if the module has it already, or else a build that has it. Changes nothing."""
+        match = _parse(name)
+        if match is None or not match[3]:
+            return self._plain_entry(name)
+        expression, entries = match[0], self._entries()
+        if expression in self._instances:
+            return entries[self._instances[expression][1]]
+        same = [symbol for symbol in self._names().matching(expression) if _cpp_name(symbol) == expression]
+        if len(same) == 1:
+            return entries[same[0]]
+        try:
+            build = self._program.build([expression], self._all_entries)
+        except CompileError as error:
+            if not re.search(rf'identifier "{match[1].split("::")[0]}" is undefined|no member "{match[2]}"', error.log):
+                raise
+            if super().__contains__(name):  # the namespace was left out
+                return self._entry(name)
+            known = self._program.kernel_names
+            hint = " Give its namespace in full." if match[2] in known else suggestion(match[2], known)
+            raise NameNotFound(f"{self._code.name} has no kernel template {match[1]!r}.{hint}") from error
+        if build.lowered[expression] not in (build.image.entries or ()):
+            raise NameNotFound(f"{expression} is not a __global__ function defined in {self._code.name}.")
+        return build
+
+    def _plain_entry(self, name: object) -> Entry:
+        try:
+            return self._entry(name)
+        except NameNotFound as error:
+            compiled = {_cpp_name(symbol).partition("<")[0].rpartition("::")[2] for symbol in self.kernels}
+            templates = [each for each in self._program.kernel_names if each not in compiled]
+            if not templates:
+                raise
+            listed = ", ".join(f"{each}<...>" for each in templates[:12])
+            raise NameNotFound(f"{error} A template needs its arguments: {listed}.") from None
+
+    def _add(self, alone: Build) -> Code:
+        """Loads a build of one name expression, and returns the code that holds it."""
+        ((expression, symbol),) = alone.lowered.items()
+        if symbol not in alone.variables and not any(variable.used for variable in alone.variables.values()):
+            return CompiledCode(alone.image, self._code.name)
+        # Separate code would have its own copy of each variable.
+        while symbol not in self._code.entries and symbol not in self._code.build.variables:
+            base = self._code.build  # which a signal handler may replace meanwhile
+            known = self._all_entries | (alone.image.entries or {})
+            larger = self._program.build([*base.lowered, expression], known) if base.lowered else alone
+            if self._code.grow(base, larger, expression):
+                break
+        return self._code
+
+    def _variable(self, on: Device, name: str) -> Allocation | None:
+        match = _parse(name)
+        if match is None or not (match[3] or "::" in match[1]):
+            return super()._variable(on, name)
+        expression = f"&{match[0]}"
+        with self._lock:
+            self._code.require_open()
+            known = self._variable_names
+            if match[0] not in known:
+                known = self._variable_names = {_cpp_name(symbol): symbol for symbol in self._code.build.variables}
+            symbol = known.get(match[0]) or self._code.build.lowered.get(expression)
+            if symbol is None:
+                try:
+                    build = self._program.build([expression], self._all_entries)
+                except CompileError as error:
+                    if not error.log:
+                        raise
+                    raise NameNotFound(
+                        f"{self._code.name} has no __device__ or __constant__ variable {name!r}."
+                        f"{suggestion(name, known)}\n{error.log}"
+                    ) from None
+                symbol = build.lowered[expression]
+                if symbol in build.variables and symbol not in self._code.build.variables:
+                    self._add(build)
+            return super()._variable(on, symbol)
+
+    def __contains__(self, name: object) -> bool:
+        match = _parse(name)
+        if match is None or not match[3]:
+            return super().__contains__(name)
+        with self._lock:
+            try:
+                self._resolve(name)
+            except ArgumentError:
+                return False
+            except CompileError as error:
+                if not error.log:  # the compiler did not get to judge the name
+                    raise
+                return False
+            return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            return CompiledModule, (self._program, self._code, dict(self._instances))
+
+
+def _tidy(name: str) -> str:
+    return _NEEDLESS_SPACE.sub("", " ".join(name.split()))
+
+
+def _parse(name: object) -> re.Match[str] | None:
+    """Splits a C++ name into its qualified name, the last part of that, and its template arguments."""
+    tidy = _tidy(name) if isinstance(name, str) else ""
+    return _CPP_NAME.fullmatch(tidy) if tidy.isprintable() else None
+
+
+def _cpp_name(symbol: str) -> str:
+    return _tidy(demangling.readable(symbol))

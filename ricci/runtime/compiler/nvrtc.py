@@ -1,0 +1,201 @@
+"""Finds NVRTC and the toolkit's headers, and explains what NVRTC says."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ricci.errors import CompileError
+from ricci.ptx.isa import Version, dotted
+from ricci.runtime.compiler import nvrtc_process
+
+_INVALID_OPTION, _COMPILATION_FAILED = 5, 6
+_QUOTED_LINES = 60
+_FILE_DIRECTIVE = re.compile(rb'^(\s*\.file\s+\d+\s+")((?:[^"\\\n]|\\.)*)', re.MULTILINE)
+
+
+class Output(NamedTuple):
+    ptx: bytes
+    cubin: bytes  # empty unless the target was a real architecture
+    lowered: dict[str, str]  # the symbol for each name expression
+
+
+def install_command(extra: str) -> str:
+    return f'`pip install "/path/to/checkout[{extra}]"`, with the path of your copy of Ricci'
+
+
+class Nvrtc:
+    """One copy of the compiler, with the headers that go with it."""
+
+    def __init__(self, path: str, header_directories: Sequence[str]) -> None:
+        self._path, self._library = path, ctypes.CDLL(path)
+        self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
+        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+        self._call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+        architectures = (ctypes.c_int * count.value)()
+        self._call("nvrtcGetSupportedArchs", architectures)
+        self.version: Version = (major.value, minor.value)
+        self.architectures: list[int] = sorted(architectures)
+        self.header_directories = tuple(header_directories)
+        headers = [os.path.join(each, name) for each in header_directories for name in sorted(os.listdir(each))]
+        self.header_names = frozenset(map(os.path.basename, headers))
+        # CUDA 12's libcu++ includes its own "cmath" and the like, and NVRTC would prefer ours if they were in memory.
+        inner = [f"{each}/cuda/std/detail/libcxx/include" for each in header_directories]
+        self._libcudacxx_names = {
+            name for each in inner if os.path.isfile(f"{each}/cmath") for name in os.listdir(each)
+        }
+        # Patch releases share a version number, but installing one replaces these files and folders.
+        self.identity = (self.version, [_stamp(each) for each in (path, *headers)])
+
+    def __str__(self) -> str:
+        return f"NVRTC {dotted(self.version)}"
+
+    def compile(
+        self, source: str, name: str, options: Sequence[str], headers: Mapping[str, str], expressions: Sequence[str]
+    ) -> Output:
+        """Compiles `source`. `headers` are in memory, and `expressions` name what to instantiate."""
+        subject = f"{expressions[-1]} in {name}" if expressions else name
+        # To use the driver's cache, the worker would first start CUDA.
+        options = [*options, "--no-cache"] if self.version >= (12, 9) else options
+        in_memory = {name: text for name, text in headers.items() if name not in self._libcudacxx_names}
+        try:
+            with _searched_last({name: text for name, text in headers.items() if name not in in_memory}) as search:
+                status, raw_log, ptx, cubin, symbols = nvrtc_process.run(
+                    self._path,
+                    _encode(source),
+                    os.fsencode(name),
+                    list(map(os.fsencode, (*options, *search))),
+                    {os.fsencode(header): _encode(text) for header, text in in_memory.items()},
+                    list(map(_encode, expressions)),
+                )
+        except nvrtc_process.Crashed as crash:
+            status, printed = crash.args
+            raise CompileError(
+                f"{self} crashed or was killed on {subject} (exit status {status}). "
+                f"Simplify the code, or try another release of NVRTC.\n{_excerpt(printed)}"
+            ) from None
+        if status:
+            log = raw_log.decode("utf-8", "replace").strip()
+            raise CompileError(f"{self._verdict(status, subject, log)}\n{_excerpt(log)}", log)
+        # NVRTC writes a quote in a path as \", which ptxas and the driver cannot read.
+        ptx = _FILE_DIRECTIVE.sub(lambda match: match[1] + match[2].replace(b'\\"', b"\\042"), ptx)
+        return Output(
+            ptx, cubin, dict(zip(expressions, (each.decode("ascii", "replace") for each in symbols), strict=True))
+        )
+
+    def _verdict(self, status: int, subject: str, log: str) -> str:
+        if status == _INVALID_OPTION:
+            return f"{self} refuses an option for {subject}. Correct or remove it; NVRTC takes only some of nvcc's."
+        if status != _COMPILATION_FAILED:
+            return f"{self} failed on {subject} ({self._status_name(status)})."
+        remedy = ""
+        if "cannot open source file" in log or "could not open source file" in log:
+            remedy = " Pass the missing header's directory in include=[...], or remove it if only host code needs it."
+            if re.search(r'open source file "curand', log):
+                wheel = "nvidia-curand-cu12" if self.version[0] == 12 else "nvidia-curand"
+                remedy = f" cuRAND's headers are not installed. Run `pip install {wheel}`."
+            elif not self.header_directories:
+                remedy += f" For CUDA's own headers, run {install_command('nvrtc')}."
+        elif "host functions are not allowed" in log:
+            remedy = " NVRTC takes device code only: put host code inside #ifndef __CUDACC_RTC__."
+        return f"{subject} does not compile with {self}.{remedy}"
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise CompileError(f"{function} failed with {self._status_name(status)}.")
+
+    def _status_name(self, status: int) -> str:
+        return str(self._library.nvrtcGetErrorString(status).decode())
+
+
+@contextlib.contextmanager
+def _searched_last(headers: Mapping[str, str]) -> Iterator[list[str]]:
+    """Yields the options under which NVRTC finds these headers only where no other file has their name."""
+    if not headers:
+        yield []
+        return
+    folder = tempfile.mkdtemp(prefix="ricci-")
+    try:
+        for name, text in headers.items():
+            Path(folder, name).write_bytes(_encode(f'#line 1 "{name}"\n{text}'))
+        yield [f"--include-path={folder}"]
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@functools.cache
+def load() -> Nvrtc:
+    """The NVRTC of NVIDIA's wheels, of conda or of a CUDA toolkit."""
+    remedy = f"Run {install_command('nvrtc')}. With a CUDA 12 driver, use the extra nvrtc-cu12."
+    with nvrtc_process.no_fork:
+        try:
+            pathfinder = importlib.import_module("cuda.pathfinder")
+        except ImportError:
+            if sys.is_finalizing():
+                raise CompileError(
+                    "NVRTC cannot be loaded while Python shuts down. Call ricci.compile once earlier, or use atexit."
+                ) from None
+            raise CompileError(
+                f"ricci.compile needs cuda-pathfinder to find NVRTC, and it is missing. {remedy}"
+            ) from None
+        try:
+            path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+            return Nvrtc(path, _header_directories(pathfinder, path))
+        except (OSError, RuntimeError) as error:
+            raise CompileError(f"ricci.compile needs NVRTC, which cannot be loaded. {remedy}") from error
+
+
+def _header_directories(pathfinder: Any, library: str) -> list[str]:
+    # Headers beside the library come first: they are of its release, whatever else is installed.
+    root = os.path.dirname(os.path.dirname(library))
+    runtime = _first_with("cuda_fp16.h", f"{root}/include", f"{root}/../cuda_runtime/include")
+    runtime = runtime or _ask(pathfinder, "cudart")
+    if runtime is None:
+        return []
+    cccl = _first_with("cuda/std", f"{runtime}/cccl", runtime, f"{root}/../cuda_cccl/include")
+    cccl = cccl or _ask(pathfinder, "cccl")
+    # mma.h needs crt/. CUDA 12's wheels keep it with the compiler, and PyTorch's wheels leave it to the toolkit.
+    crt = _first_with("crt", runtime, f"{root}/../cuda_nvcc/include", *([cccl, f"{cccl}/.."] if cccl else []))
+    curand = _first_with("curand_kernel.h", runtime, f"{root}/../curand/include") or _ask(pathfinder, "curand")
+    return list(dict.fromkeys(filter(None, (runtime, cccl, crt, curand))))
+
+
+def _first_with(name: str, *directories: str) -> str | None:
+    return next((os.path.realpath(each) for each in directories if os.path.exists(f"{each}/{name}")), None)
+
+
+def _ask(pathfinder: Any, package: str) -> str | None:
+    # Before 1.2.3, pathfinder finds no headers.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if found := pathfinder.find_nvidia_header_directory(package):
+            return os.path.realpath(str(found))
+    return None
+
+
+def _excerpt(log: str) -> str:
+    lines = log.splitlines()
+    if len(lines) <= _QUOTED_LINES:
+        return log
+    # Warnings must not crowd out the first error.
+    first = next((index for index, line in enumerate(lines) if re.search(r"\berror\b[^:]*:", line)), 0)
+    return "\n".join([*lines[first : first + _QUOTED_LINES], f"The error's `log` has all {len(lines):,} lines."])
+
+
+def _stamp(path: str) -> tuple[str, int, int]:
+    status = os.stat(path) if os.path.exists(path) else os.lstat(path)
+    return path, status.st_size, status.st_mtime_ns
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "replace")

@@ -1,0 +1,117 @@
+"""Runs NVRTC in a process of its own, which is kept for the next compilation.
+
+Inside this process, NVRTC could not be stopped by Ctrl-C, a crash in it would end the program, and a child that was
+forked meanwhile would find its locks taken.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import marshal
+import os
+import subprocess
+import sys
+from typing import IO, Any
+
+from ricci._base.locks import Lock
+from ricci.runtime.compiler import nvrtc_worker
+
+# A fork waits for this. Its child would otherwise inherit a half-done import, or keep a new worker's pipes open.
+no_fork = Lock()
+_idle: list[_Worker] = []
+
+
+class Crashed(Exception):
+    """Its arguments are the worker's exit status, and what it printed as it started."""
+
+
+class _Worker(subprocess.Popen[bytes]):
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+    stderr: IO[bytes]
+
+    def __init__(self) -> None:
+        pipe = subprocess.PIPE
+        # In its own session it misses the terminal's Ctrl-C, which this program may choose to survive.
+        command = [sys.executable, "-S", nvrtc_worker.__file__]
+        super().__init__(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+
+    def ask(self, message: bytes) -> nvrtc_worker.Reply:
+        try:
+            self.stdin.write(message)
+            self.stdin.flush()
+            reply: nvrtc_worker.Reply = marshal.load(self.stdout)
+        except (EOFError, BrokenPipeError):
+            printed = self.stderr.read()
+            raise Crashed(self.wait(), printed.decode("utf-8", "replace").strip()) from None
+        return reply
+
+    def stop(self) -> None:
+        self.kill()
+        self.wait()
+        self.close_pipes()
+
+    def close_pipes(self) -> None:
+        for pipe in self.stdin, self.stdout, self.stderr:
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+
+def run(*request: Any) -> nvrtc_worker.Reply:
+    """The result of `nvrtc_worker.run`. Threads and signal handlers each get a worker of their own."""
+    worker = _idle_worker() or _new_worker()
+    if worker is None:
+        return nvrtc_worker.run(*request)
+    try:
+        reply = worker.ask(marshal.dumps((_working_directory(), request)))
+    except BaseException:
+        worker.stop()
+        raise
+    if _idle or sys.is_finalizing():
+        worker.stop()
+    else:
+        _idle.append(worker)
+    return reply
+
+
+def _working_directory() -> str:
+    """Where NVRTC looks for the headers of code that is given as text."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return os.sep
+
+
+def _idle_worker() -> _Worker | None:
+    with contextlib.suppress(IndexError):
+        while (worker := _idle.pop()).poll() is not None:
+            worker.close_pipes()
+        return worker
+    return None
+
+
+def _new_worker() -> _Worker | None:
+    """None where there is no Python to start, as in a frozen application or a server that embeds it."""
+    if os.path.basename(sys.executable or "").lower().startswith("python"):
+        with no_fork, contextlib.suppress(OSError):
+            return _Worker()
+    return None
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    while worker := _idle_worker():
+        worker.stop()
+
+
+def _disown_workers() -> None:
+    no_fork.release()
+    while _idle:
+        worker = _idle.pop()
+        worker.returncode = 0  # it is the parent's to wait for
+        worker.close_pipes()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_disown_workers)

@@ -1,0 +1,95 @@
+"""A layer imports only from itself and from those before it, in Python and in Cython."""
+
+import re
+
+import pytest
+from support.standin import ROOT
+
+PACKAGE = ROOT / "ricci"
+LAYERS = [
+    "_version",
+    "errors",
+    "_base",
+    "dtypes",
+    "_driver",
+    "ptx",
+    "_core.device",
+    "_core.memory",
+    "_core.launch",
+    "_core",
+    "_device",
+    "reference",
+    "runtime",
+    "templates",
+    "profiler",
+    "metrics",
+    "lang.frontend",
+    "lang.checker",
+    "lang.ir",
+    "lang.gpu",
+    "lang.calls",
+    "lang",
+    "interop",
+    "tools",
+    "__init__",
+    "cli",
+    "__main__",
+]
+SOURCES = sorted(each for each in PACKAGE.rglob("*") if each.suffix in (".py", ".pyx", ".pxd", ".pyi"))
+# The modules that imports name, wherever they stand, and those that `imported` or `import_module` is given.
+IMPORT = re.compile(
+    r"""^\ *from\ (?P<package>ricci[\w.]*|\.[\w.]*)\ c?import\ (?P<names>\([^)]*\)|.*)
+    | ^\ *c?import\ (?P<module>ricci[\w.]*) | \bimport(?:ed|_module)\("(?P<late>ricci[\w.]*)" """,
+    re.MULTILINE | re.VERBOSE,
+)
+
+
+def rank(module):
+    name = module.removeprefix("ricci").lstrip(".") or "__init__"
+    return next((at for at, layer in enumerate(LAYERS) if f"{name}.".startswith(f"{layer}.")), None)
+
+
+def is_module(name):
+    path = ROOT / name.replace(".", "/")
+    return path.name in {each.stem for each in path.parent.glob("*")}
+
+
+def imports(text):
+    for found in IMPORT.finditer(text):
+        if found["package"]:
+            for name in re.findall(r"(?:^|[(,])\s*(\w+)", found["names"]):
+                yield inner if is_module(inner := f"{found['package']}.{name}") else found["package"]
+        else:
+            yield found["module"] or found["late"]
+
+
+def upward_imports(module, text):
+    return [each for each in imports(text) if each.startswith(".") or rank(each) > rank(module)]
+
+
+def test_imports_point_down():
+    modules = {".".join(each.relative_to(ROOT).with_suffix("").parts) + each.suffix: each for each in SOURCES}
+    assert [name for name in modules if rank(name) is None] == [], "add the new layer to LAYERS"
+    upward = {name: upward_imports(name, path.read_text()) for name, path in modules.items()}
+    assert {name: found for name, found in upward.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import ricci",
+        "from ricci import Array",
+        "from ricci import dtypes, templates",
+        "    from ricci.runtime.kernel import (\n    Kernel,\n)",
+        "from ricci._core.launch.library cimport Function",
+        "cimport ricci._core.memory.views",
+        'imported("ricci.reference.driver.table")',
+        "from ..launch import shape",
+    ],
+)
+def test_each_way_of_importing_is_seen(line):
+    assert upward_imports("ricci._core.device.stream", line)
+
+
+def test_the_top_of_the_package_stays_small():
+    assert len([each for each in PACKAGE.iterdir() if each.is_file() and each.suffix != ".so"]) <= 16
