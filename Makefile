@@ -19,7 +19,7 @@ lint: $(VENV)/.developed
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint ricci  # it runs pycodestyle by name
 	$(BIN)/mypy
-	$(BIN)/stubtest --concise --ignore-disjoint-bases --allowlist tests/tools/not_in_stubs.txt $(COMPILED)
+	$(BIN)/stubtest --concise --ignore-disjoint-bases --allowlist tests/scripts/not_in_stubs.txt $(COMPILED)
 
 bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
@@ -32,14 +32,14 @@ soak: $(VENV)/.built
 
 sanitize: $(VENV)/.developed
 	$(BIN)/python -m pip install -q Cython setuptools
-	PYTHON=$(abspath $(BIN))/python tests/tools/sanitize.sh
+	PYTHON=$(abspath $(BIN))/python tests/scripts/sanitize.sh
 
 sanitize-gpu: $(VENV)/.developed
-	PYTHON=$(abspath $(BIN))/python tests/tools/sanitize_gpu.sh
+	PYTHON=$(abspath $(BIN))/python tests/scripts/sanitize_gpu.sh
 
 mutate: $(VENV)/.developed
 	$(BIN)/python -m pip install -q Cython setuptools
-	$(BIN)/python tests/tools/remove_each_wait.py
+	$(BIN)/python tests/scripts/remove_each_wait.py
 
 fuzz: $(VENV)/.developed
 	$(BIN)/python -m pip install -q atheris
@@ -47,7 +47,7 @@ fuzz: $(VENV)/.developed
 		$(BIN)/python tests/fuzz/run.py $$target || exit; done
 
 dist:
-	PYTHON=$(PYTHON) tests/tools/check_packages.sh
+	PYTHON=$(PYTHON) tests/scripts/check_packages.sh
 
 clean:
 	rm -rf $(VENV) build dist ricci.egg-info

@@ -13,9 +13,9 @@ from ricci.ptx import source
 
 MEGABYTE = 1_000_000
 MODELS = {
-    "nvcc": "tests/corpus/learning.ptx",
-    "nvcc -G": "tests/corpus/debug.ptx",
-    "Triton": "tests/corpus/t_softmax.ptx",
+    "nvcc": "tests/data/corpus/learning.ptx",
+    "nvcc -G": "tests/data/corpus/debug.ptx",
+    "Triton": "tests/data/corpus/t_softmax.ptx",
     "tiny kernels": "examples/saxpy.ptx",
 }
 

@@ -1,4 +1,4 @@
-"""What users stored with an earlier release opens whole. tests/data/stored/write.py wrote the files."""
+"""What users stored with an earlier release opens whole. tests/recorders/stored.py wrote the files."""
 
 import pickle
 import struct

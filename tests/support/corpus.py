@@ -1,4 +1,4 @@
-"""Runs the recorded cases in tests/corpus."""
+"""Runs the recorded cases in tests/data/corpus."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 
 import ricci
 
-DIRECTORY = Path(__file__).parents[1] / "corpus"
+DIRECTORY = Path(__file__).parents[1] / "data/corpus"
 CASES = {case["name"]: case for case in json.loads((DIRECTORY / "cases.json").read_text())}
 
 

@@ -1,0 +1,1 @@
+"""Scripts that write what is in tests/data, and the tables that they share with the tests."""
