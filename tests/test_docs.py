@@ -51,7 +51,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_error_that_the_language_page_shows(tmp_path, monkeypatch):
-    shown = re.search(r"```text\n(error: .*?)\n```", (ROOT / "docs/language.md").read_text(), re.DOTALL)[1]
+    shown = re.search(r"```text\n(error: .*?)\n```", (ROOT / "docs/guide/language.md").read_text(), re.DOTALL)[1]
     lines = dict(sorted(re.findall(r"^(\d) \| (.*)", shown, re.MULTILINE)))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "wrong.ri").write_text("\n".join([*lines.values(), "}"]))
@@ -61,5 +61,5 @@ def test_the_error_that_the_language_page_shows(tmp_path, monkeypatch):
 
 
 def test_the_language_page_lists_every_function():
-    page = (ROOT / "docs/language.md").read_text()
+    page = (ROOT / "docs/guide/language.md").read_text()
     assert [name for name in (*calls.NAMES, *ricci.lang.loads("")) if not re.search(rf"`{name}\b", page)] == []

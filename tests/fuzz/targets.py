@@ -144,7 +144,7 @@ SEEDS = {
     run_program: [
         *(path.read_bytes() for path in sorted(TESTS.parent.glob("examples/*.ri"))),
         *(TESTS.parent / "ricci/lang/prelude.ri").read_bytes().split(b"\n\n"),
-        *re.findall(rb"(?s)```rust(.*?)```", (TESTS.parent / "docs/language.md").read_bytes()),
+        *re.findall(rb"(?s)```rust(.*?)```", (TESTS.parent / "docs/guide/language.md").read_bytes()),
     ],
     run_code: [path.read_bytes() for path in SMALL_PTX],
 }

@@ -22,7 +22,7 @@ def where(device):
 @functools.cache
 def _recipe():
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)), names)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide/training.md").read_text(), re.DOTALL)), names)
     return names
 
 
