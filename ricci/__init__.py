@@ -17,6 +17,7 @@ if importlib.util.find_spec("ricci._driver") is None:
 
 from ricci._base.lazy import imported
 from ricci._core.device.device import Device, device, devices, synchronize
+from ricci._core.device.device import register_reference_driver as _register_reference_driver
 from ricci._core.device.stream import Event, Stream
 from ricci._core.launch.batch import Batch
 from ricci._core.launch.graph import Graph
@@ -73,6 +74,8 @@ __all__ = [
     "synchronize",
     "zeros",
 ]
+
+_register_reference_driver("ricci.reference.driver.table")
 
 # These are imported on first use, so that a command starts quickly.
 _HOMES = {

@@ -7,33 +7,11 @@ from support.standin import ROOT
 
 PACKAGE = ROOT / "ricci"
 LAYERS = [
-    "_version",
-    "errors",
-    "_base",
-    "dtypes",
-    "_driver",
-    "ptx",
-    "_core.device",
-    "_core.memory",
-    "_core.launch",
-    "_core",
-    "_device",
-    "reference",
-    "runtime",
-    "templates",
-    "profiler",
-    "metrics",
-    "lang.frontend",
-    "lang.checker",
-    "lang.ir",
-    "lang.gpu",
-    "lang.calls",
-    "lang",
-    "interop",
-    "tools",
-    "__init__",
-    "cli",
-    "__main__",
+    *("_version", "errors", "_base", "dtypes", "_driver", "ptx"),
+    *("_core.device", "_core.memory", "_core.launch", "_core", "_device"),
+    *("reference", "runtime", "templates", "profiler", "metrics"),
+    *("lang.frontend", "lang.checker", "lang.ir", "lang.gpu", "lang.calls", "lang"),
+    *("interop", "tools", "__init__", "cli", "__main__"),
 ]
 SOURCES = sorted(each for each in PACKAGE.rglob("*") if each.suffix in (".py", ".pyx", ".pxd", ".pyi"))
 # The modules that imports name, wherever they stand, and those that `imported` or `import_module` is given.

@@ -1,4 +1,4 @@
-"""Recovers a kernel's C++ name and parameter types from its mangled name."""
+"""Recovers a kernel's C++ name and the text of its parameters' types from its mangled name."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ricci.errors import RicciError
-from ricci.runtime import cpp_types
-from ricci.runtime.params import Param
 
 # The demangler refuses longer names, to protect its stack.
 _LONGEST_NAME = 1024
@@ -116,10 +114,3 @@ def demangle(symbol: str) -> Demangled | None:
     *head, tail = _split(text, "(")
     listed = [each for each in _split(tail[:-1], ",") if each]
     return Demangled("(".join(head).removeprefix("void "), listed)
-
-
-def parameter_types(symbol: str) -> list[Param | None] | None:
-    """None for a name that is not mangled; a None entry for a type that says nothing, such as a struct."""
-    require_demangler(symbol)
-    demangled = demangle(symbol)
-    return demangled and [cpp_types.to_param(cpp_types.CppType(each)) for each in demangled.parameters]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ricci import dtypes
+from ricci.ptx import demangling
 from ricci.ptx.image import Entry
 from ricci.runtime import params
 from ricci.runtime.params import Param
@@ -122,3 +123,10 @@ def _element(name: str) -> dtypes.Element | None:
 def _vector(name: str) -> Param | None:
     match = _VECTOR.fullmatch(name)
     return params.vector(dtypes.BY_SHORT[_LANES[match[1]]], int(match[2])) if match else None
+
+
+def from_symbol(symbol: str) -> list[Param | None] | None:
+    """None for a name that is not mangled; a None entry for a type that says nothing, such as a struct."""
+    demangling.require_demangler(symbol)
+    demangled = demangling.demangle(symbol)
+    return demangled and [to_param(CppType(each)) for each in demangled.parameters]

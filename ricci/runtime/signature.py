@@ -166,7 +166,7 @@ def _cpp_params(entry: Entry, is_declared: bool) -> list[Param | None] | None:
                 f"The types of {demangling.readable(entry.name)} are unknown. Declare them with "
                 f"module.kernel(name, signature). {entry.failure}"
             )
-    return demangling.parameter_types(entry.name)
+    return cpp_types.from_symbol(entry.name)
 
 
 def narrow_writes(known: Sequence[Param], analysis: Analysis, kernel: str, trusts_pointers: bool) -> list[Param]:

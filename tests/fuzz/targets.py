@@ -17,10 +17,10 @@ from ricci.lang.frontend.source import File
 from ricci.lang.ir.evaluate import HELD_AS, Plan
 from ricci.lang.ir.specialize import flattened, tree_of
 from ricci.ptx import demangling, source, text
-from ricci.runtime import cutile, cutile_symbols, signature
+from ricci.runtime import cpp_types, cutile, cutile_symbols, signature
 
 TESTS = Path(__file__).parents[1]
-SMALL_PTX = [path for path in sorted(TESTS.glob("corpus/*.ptx")) if path.stat().st_size < 32_000]
+SMALL_PTX = [path for path in sorted(TESTS.glob("data/corpus/*.ptx")) if path.stat().st_size < 32_000]
 SMALL_PTX.append(TESTS.parent / "examples/saxpy.ptx")
 
 _PLAINLY = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"', re.DOTALL)
@@ -53,7 +53,7 @@ def read_signature(data):
 def read_symbol(data):
     symbol = data.decode("latin-1")
     assert demangling.readable(symbol) is not None
-    assert all(param is None or param.size > 0 for param in demangling.parameter_types(symbol) or ())
+    assert all(param is None or param.size > 0 for param in cpp_types.from_symbol(symbol) or ())
     with contextlib.suppress(ricci.ArgumentError):
         cutile_symbols.read(symbol)
 
@@ -137,7 +137,7 @@ def mutated(ptx, chooser):
 
 
 SEEDS = {
-    read_code: [*(path.read_bytes() for path in SMALL_PTX), (TESTS / "foreign/cutile_sm90.cubin").read_bytes()],
+    read_code: [*(path.read_bytes() for path in SMALL_PTX), (TESTS / "data/foreign/cutile_sm90.cubin").read_bytes()],
     strip_comments: [b'a // b "c\n"d // e" /* f\n" */ g / "h'],
     read_signature: [b"f32 a, const bf16* x, bytes[24] s, tensormap m, void const* p", b"array<f32, 2, i64> x, i32 n"],
     read_symbol: [b"_ZN3ops4normIfLi256EEEvPKT_PS1_j", b"_Z1kP6float4PK6__halfS1_", b"add_Kt1_A1f32_1t1_p16_I16"],

@@ -36,6 +36,7 @@ cdef Driver cuda = None
 cdef bint looked = False
 cdef list gpus = None
 cdef Device reference_device = None
+cdef str reference_module = None
 cdef bint warned = False
 cdef Py_ssize_t next_slot = 0
 cdef object FROM_DISCOVERY = object()
@@ -313,10 +314,16 @@ cpdef str device_setting():
     return setting
 
 
+def register_reference_driver(str module):
+    """Names the module whose `open_driver` gives the reference device's driver. It is imported on first use."""
+    global reference_module
+    reference_module = module
+
+
 cdef Device reference():
     global reference_device
     if reference_device is None:
-        driver = imported("ricci.reference.driver.table")
+        driver = imported(reference_module)
         with discovery:
             if reference_device is None:
                 reference_device = Device(FROM_DISCOVERY, driver.open_driver(), 0, True)
