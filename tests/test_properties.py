@@ -234,7 +234,7 @@ def test_any_map_of_a_view_describes_that_view(standin, backing):
 
 @pytest.mark.parametrize("form", ["ptx", "cubin"])
 def test_truncated_code_is_refused_or_has_whole_kernels(device, form):
-    ptx = (targets.TESTS / "corpus/nvcc.ptx").read_text()
+    ptx = (targets.TESTS / "data/corpus/nvcc.ptx").read_text()
     whole = ptx.encode() if form == "ptx" else toolkit.ptxas(ptx, device.target)
     if form == "cubin" and device.is_reference:
         pytest.skip("the reference device runs no cubin")

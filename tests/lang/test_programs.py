@@ -294,7 +294,7 @@ def test_a_bf16_result_that_does_not_fit_in_memory(reference, monkeypatch):
     def refuse(value):
         raise MemoryError
 
-    monkeypatch.setattr(ricci, "array", refuse)
+    monkeypatch.setattr("ricci.runtime.memory.array", refuse)
     with pytest.raises(ricci.RicciError, match=r"no memory for bf16\[4\]"):
         ricci.lang.loads("fn f() -> bf16[4] { zeros(bf16[4]) }").f()
 

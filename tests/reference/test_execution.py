@@ -174,7 +174,7 @@ def test_hand_written_ptx():
 
 
 def test_matrices_move_between_shared_memory_and_lanes():
-    kernel = from_cuda("""KERNEL k(unsigned* out) {
+    kernel = from_cuda("""KERNEL k(int* out) {
       __shared__ __align__(16) unsigned short from[4][8][8], to[4][8][8];
       int lane = threadIdx.x;
       for (int i = lane; i < 256; i += 32) (&from[0][0][0])[i] = i;

@@ -146,7 +146,7 @@ def test_a_demangled_name_is_freed_through_a_preloaded_allocator(tmp_path):
         'void free(void* block) { seen += block && !strncmp(block, "needle(int)", 12); __libc_free(block); }'
     )
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "free.so", "free.c"], cwd=tmp_path, check=True)
-    script = "import ctypes; from ricci.runtime import mangling; demangling.demangle('_Z6needlei')\n"
+    script = "import ctypes; from ricci.ptx import demangling; demangling.demangle('_Z6needlei')\n"
     script += "print(ctypes.c_int.in_dll(ctypes.CDLL(None), 'seen').value)"
     assert run_script(script, LD_PRELOAD=tmp_path / "free.so") == "1\n"
 

@@ -13,7 +13,7 @@ import ricci.lang
 
 pytestmark = pytest.mark.gpu
 
-LATE = """KERNEL k(const unsigned char* x, int* y, long long cycles) {
+LATE = """KERNEL k(const void* x, int* y, long long cycles) {
     for (long long start = clock64(); clock64() - start < cycles;);
     *y = *(const volatile unsigned char*)x;
 }"""
