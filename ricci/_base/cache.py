@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ricci._base import settings
+
 if sys.platform != "win32":
     import fcntl
 
@@ -25,7 +27,7 @@ _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("RICCI_CACHE_DIR"):
+    if chosen := settings.cache_dir():
         return Path(os.path.expanduser(chosen), _FORMAT)
     base = os.environ.get("XDG_CACHE_HOME", "")
     return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "ricci", _FORMAT)

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import NamedTuple
 
+from ricci._base import settings
 from ricci.errors import DriverNotFound
 
 # Never plain libcuda.so: that name usually finds the toolkit's stub.
@@ -20,14 +21,14 @@ class Opened(NamedTuple):
 
 def open_library() -> Opened | None:
     """Opens the driver. Returns None where none is installed, and raises if one is but is unusable."""
-    chosen = os.environ.get("RICCI_LIBCUDA")
+    chosen = settings.libcuda()
     for name in (chosen,) if chosen else NAMES:
         try:
             library = ctypes.CDLL(name)
         except OSError as error:
             if chosen:
                 raise DriverNotFound(
-                    f"RICCI_LIBCUDA names {chosen}, which cannot be opened: {error}. Correct it or unset it."
+                    f"{settings.LIBCUDA} names {chosen}, which cannot be opened: {error}. Correct it or unset it."
                 ) from None
             if isinstance(error, FileNotFoundError) or str(error).startswith(f"{name}: cannot open shared"):
                 continue
@@ -48,7 +49,7 @@ def missing_driver() -> DriverNotFound:
 
 def _entry_point(library: ctypes.CDLL, name: str) -> Opened:
     if not hasattr(library, "cuInit"):
-        raise DriverNotFound(f"{name} is not an NVIDIA driver library. Point RICCI_LIBCUDA at libcuda.so.1.")
+        raise DriverNotFound(f"{name} is not an NVIDIA driver library. Point {settings.LIBCUDA} at libcuda.so.1.")
     if not hasattr(library, "cuGetProcAddress_v2"):
         version = ctypes.c_int(0)
         known = hasattr(library, "cuDriverGetVersion") and not library.cuDriverGetVersion(ctypes.byref(version))

@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import os
 
+from ricci._base import settings
 from ricci.errors import RicciError
 from ricci.runtime.compiler.nvrtc import install_command
 
@@ -14,17 +15,19 @@ _NAMES = ("libcupti.so.13", "libcupti.so.12")
 
 
 def open_library() -> ctypes.CDLL:
-    chosen = os.environ.get("RICCI_LIBCUPTI")
+    chosen = settings.libcupti()
     if not chosen:
         return _already_loaded() or _installed()
     try:
         library = ctypes.CDLL(chosen)
     except OSError as error:
         raise RicciError(
-            f"RICCI_LIBCUPTI names {chosen}, which cannot be opened: {error}. Correct it or unset it."
+            f"{settings.LIBCUPTI} names {chosen}, which cannot be opened: {error}. Correct it or unset it."
         ) from None
     if not hasattr(library, "cuptiActivityGetNextRecord"):
-        raise RicciError(f"RICCI_LIBCUPTI names {chosen}, which is not CUPTI. Point it at {_NAMES[0]} or unset it.")
+        raise RicciError(
+            f"{settings.LIBCUPTI} names {chosen}, which is not CUPTI. Point it at {_NAMES[0]} or unset it."
+        )
     return library
 
 

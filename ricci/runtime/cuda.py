@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
+from ricci._base import settings
 from ricci._base.libcuda import missing_driver
 from ricci._base.wording import counted, describe
-from ricci._core.device.device import Device, cuda_driver, device_setting
+from ricci._core.device.device import Device, cuda_driver
 from ricci._core.device.device import device as find_device
 from ricci._core.device.device import devices as find_devices
 from ricci._core.device.stream import Event
@@ -28,7 +29,7 @@ class Driver:
     """NVIDIA's driver, or with `RICCI_DEVICE=cpu` the reference device's. It never falls back by itself."""
 
     def __init__(self) -> None:
-        self._is_reference = device_setting() == "cpu"
+        self._is_reference = settings.device() == "cpu"
         driver = find_device("cpu")._driver if self._is_reference else cuda_driver()
         if driver is None:
             raise DriverNotFound(f"{missing_driver()} To run on the CPU, set RICCI_DEVICE=cpu.")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from ricci._base import settings
 from ricci._base.wording import callers_level
 from ricci._core.device.device import Device
 from ricci.errors import ArgumentError
@@ -75,7 +75,7 @@ class PtxRunner:
         self.donated_outputs, target = pair(program), machine.of_device(device, tf32)
         self.executable = executable.Executable(name, program, device, target, numbers, self.donated_outputs)
         self.lookups, self.indexing = _uses_as_indices(program)
-        self.always_waits = device.is_reference or os.environ.get("RICCI_SYNC", "0") not in ("", "0")
+        self.always_waits = device.is_reference or settings.waits_after_each_launch
         self.is_first = True
 
     def converter(self, position: int, leaf: Leaf) -> Converter | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import platform
 
-from ricci._base import libcuda
-from ricci._core.device.device import Device, cuda_driver, device_setting
+from ricci._base import libcuda, settings
+from ricci._core.device.device import Device, cuda_driver
 from ricci._core.device.device import device as find_device
 from ricci._core.device.device import devices as find_devices
 from ricci._version import __version__
@@ -21,7 +21,7 @@ _EXERCISES = {"vector add": exercises.vector_add, "launch cost": exercises.launc
 def examine() -> Findings:
     findings = Findings(__version__, platform.python_version())
     try:
-        setting, driver = device_setting(), cuda_driver()
+        setting, driver = settings.device(), cuda_driver()
         if driver is None or setting == "cpu":
             _examine_reference(findings, setting, has_driver=driver is not None)
         if driver is None:

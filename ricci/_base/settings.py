@@ -1,0 +1,36 @@
+"""Every RICCI_* environment variable. Each is read at each use, but for RICCI_SYNC. An empty one counts as unset."""
+
+from __future__ import annotations
+
+from os import environ
+
+from ricci.errors import ArgumentError
+
+DEVICE = "RICCI_DEVICE"
+CACHE_DIR = "RICCI_CACHE_DIR"
+LIBCUDA = "RICCI_LIBCUDA"
+LIBCUPTI = "RICCI_LIBCUPTI"
+SYNC = "RICCI_SYNC"
+
+# Read once, so that a launch only tests a flag.
+waits_after_each_launch = environ.get(SYNC, "0") not in ("", "0")
+
+
+def device() -> str:
+    """The kind of device to use by default: "cpu", "cuda", or "" to let Ricci choose."""
+    kind = environ.get(DEVICE, "").strip().lower()
+    if kind not in ("", "cpu", "cuda"):
+        raise ArgumentError(f"{DEVICE} is {kind!r}. Set it to cpu or cuda, or unset it.")
+    return kind
+
+
+def cache_dir() -> str | None:
+    return environ.get(CACHE_DIR) or None
+
+
+def libcuda() -> str | None:
+    return environ.get(LIBCUDA) or None
+
+
+def libcupti() -> str | None:
+    return environ.get(LIBCUPTI) or None
