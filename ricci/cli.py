@@ -18,7 +18,7 @@ def _doctor(options: argparse.Namespace) -> int:
     from ricci.tools.doctor import examine, findings
 
     found = examine.examine()
-    console.show(findings.as_json(found) if options.json else findings.as_text(found))
+    console.print_result(findings.as_json(found) if options.json else findings.as_text(found))
     return 0 if found.ok else 1
 
 
@@ -26,7 +26,7 @@ def _inspect(options: argparse.Namespace) -> int:
     from ricci.tools import inspection
 
     for line in inspection.describe(options.file):
-        console.show(line)
+        console.print_result(line)
     return 0
 
 
@@ -87,7 +87,7 @@ def _add_language(commands: argparse._SubParsersAction[_Parser]) -> None:
 class _Parser(argparse.ArgumentParser):
     def _print_message(self, message: str, file: Any = None) -> None:
         # argparse's own ignores a failed write, or leaves it for Python to report at exit.
-        (console.show if file is sys.stdout else console.complain)(message.removesuffix("\n"))
+        (console.print_result if file is sys.stdout else console.print_error)(message.removesuffix("\n"))
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -128,6 +128,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = _parse(arguments)
         return int(options.run(options))
     except ricci.RicciError as error:
-        if not (isinstance(error, console.OutputError) and error.reader_left):
-            console.complain(f"ricci: {error}")
+        if not (isinstance(error, console.OutputError) and error.is_broken_pipe):
+            console.print_error(f"ricci: {error}")
         return 1

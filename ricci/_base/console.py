@@ -17,15 +17,15 @@ class OutputError(RicciError):
         reason = "it is closed, or takes no text" if cause is None else cause.strerror or str(cause)
         super().__init__(f"Cannot write to standard output: {reason}. Send it somewhere else.")
         self.was_closed = cause is None
-        self.reader_left = isinstance(cause, BrokenPipeError)  # as after `| head`, which needs no message
+        self.is_broken_pipe = isinstance(cause, BrokenPipeError)  # as after `| head`, which needs no message
 
 
-def show(text: str) -> None:
+def print_result(text: str) -> None:
     """Prints a command's result."""
     write(sys.stdout, f"{text}\n")
 
 
-def complain(text: object) -> None:
+def print_error(text: object) -> None:
     """Prints on standard error. If that fails, the exit status must speak alone."""
     with contextlib.suppress(OutputError):
         write(getattr(sys, "stderr", None), f"{text}\n")

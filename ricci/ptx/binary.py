@@ -11,6 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ricci._base.encoding import decode
 from ricci.errors import PtxError
 from ricci.ptx import parser, text, variables
 from ricci.ptx.image import Dims, Entry, Image, Parameter
@@ -222,7 +223,7 @@ def open_fatbin(data: bytes) -> tuple[Image, list[Image]]:
         if kind == _MEMBER_PTX:
             version = (major, minor)
         if kind in (_MEMBER_PTX, _MEMBER_CUBIN) and not flags & _COMPRESSED:
-            readable.append(parser.parse(text.decode(body)) if kind == _MEMBER_PTX else read_cubin(body))
+            readable.append(parser.parse(decode(body)) if kind == _MEMBER_PTX else read_cubin(body))
     if not members:
         raise _damaged("the fatbin is empty")
     whole = Image(

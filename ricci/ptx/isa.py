@@ -18,7 +18,7 @@ RELEASES: dict[Version, tuple[Version, int | None]] = {
 }
 
 # The driver's codes for "this code is wrong", as opposed to "the driver is in trouble".
-REFUSALS = frozenset({200, 209, 218, 222, 300, 302, 303})
+INVALID_CODE_ERRORS = frozenset({200, 209, 218, 222, 300, 302, 303})
 
 _FIRST_VERSION: dict[Version, str] = {
     (2, 0): "20 21",

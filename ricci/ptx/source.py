@@ -6,9 +6,10 @@ import io
 import os
 import re
 
+from ricci._base.encoding import decode
 from ricci._base.wording import describe
 from ricci.errors import ArgumentError, PtxError, SourceNotFound
-from ricci.ptx import binary, fit, limits, parser, text
+from ricci.ptx import binary, compatibility, limits, parser
 from ricci.ptx.image import Image
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str]
@@ -29,7 +30,7 @@ def read(source: Source) -> tuple[Image, str]:
         try:
             return from_bytes(read_file(path)), path
         except PtxError as error:
-            raise fit.named(error, path) from None
+            raise compatibility.with_source_name(error, path) from None
     if isinstance(source, bytes | bytearray | memoryview):
         image = from_bytes(bytes(source))
         return image, f"<{image.format}>"
@@ -41,7 +42,7 @@ def from_bytes(data: bytes) -> Image:
         return binary.read_cubin(data)
     if data.startswith(binary.FATBIN_MAGIC):
         return binary.read_fatbin(data)
-    return parser.parse(text.decode(data))
+    return parser.parse(decode(data))
 
 
 def is_file(candidate: str) -> bool:

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 
 from ricci._base.wording import printable
 from ricci.errors import PtxError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Debug data may embed the text of another language, which counts as a comment here.
 _EMBEDDED_SOURCE = r"\.source_begin[ \t]*(?=\n).*?(?:\n[ \t]*\.source_end\b|\Z)"
 _COMMENT_OR_STRING = re.compile(rf'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"|{_EMBEDDED_SOURCE}', re.DOTALL)
@@ -24,21 +17,6 @@ _ESCAPE = re.compile(rb'\\([0-3][0-7]{2}|[\\"abfnrtv])')
 _LINE_COMMENT = re.compile(r"//[^\n]*")
 _FOREIGN = re.compile(r"[^\x01-\x7f]")
 _FOREIGN_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
-
-
-def decode(data: bytes) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or a one-byte code page."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return _decode_wide(data, encoding)
-    if len(data) >= 4 and (data[0] == 0) != (data[1] == 0):
-        return _decode_wide(data, "utf-16-le" if data[0] else "utf-16-be")
-    return data.decode("utf-8", "replace")
-
-
-def _decode_wide(data: bytes, encoding: str) -> str:
-    # A one-byte NUL after wide text is not a character; the incremental decoder leaves it unread.
-    return codecs.getincrementaldecoder(encoding)("replace").decode(data)
 
 
 def normalize(text: str) -> str:

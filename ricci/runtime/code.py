@@ -13,7 +13,7 @@ from ricci._core.launch.library import Function, Library
 from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
 from ricci.errors import ArgumentError, CudaError, PtxError
-from ricci.ptx import fit, isa
+from ricci.ptx import compatibility, isa
 from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry, Image, Parameter
 
@@ -95,8 +95,10 @@ class Code:
 
     def _misfit(self, on: Device) -> PtxError | None:
         # The reference device has reasons of its own, and gives them.
-        error = None if on.is_reference else fit.architecture_error(self.image, str(on), on.compute_capability)
-        return error and fit.named(error, self.name)
+        error = (
+            None if on.is_reference else compatibility.architecture_error(self.image, str(on), on.compute_capability)
+        )
+        return error and compatibility.with_source_name(error, self.name)
 
     def _first_suitable_device(self) -> Device:
         current = device()
@@ -108,11 +110,11 @@ class Code:
         try:
             library.load(next(iter(self.image.entries or ()), "none"))
         except PtxError as error:
-            raise fit.named(error, self.name) from None
+            raise compatibility.with_source_name(error, self.name) from None
         except CudaError as failure:
-            if failure.code not in isa.REFUSALS:
+            if failure.code not in isa.INVALID_CODE_ERRORS:
                 raise
-            raise fit.load_error(self.image, self.name, driver.version, failure, library.log) from None
+            raise compatibility.load_error(self.image, self.name, driver.version, failure, library.log) from None
         return library
 
     def _ask_for_entries(self, library: Library) -> dict[str, Entry]:

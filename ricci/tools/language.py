@@ -29,9 +29,9 @@ def _reporting(command: Callable[P, None]) -> Callable[P, int]:
         try:
             command(*args, **keywords)
         except ProgramError as error:
-            console.complain(error.text(_wants_colour()))
+            console.print_error(error.text(_wants_colour()))
         except ArgumentError as error:
-            console.complain(f"ricci: {error}")
+            console.print_error(f"ricci: {error}")
         else:
             return 0
         return 1
@@ -91,7 +91,7 @@ def emit(path: Path, function: str, dims: Sequence[str], after: str | None, targ
             lines = calling.compiled(item, bindings, until=after or "simplify").listing()
         else:
             lines = [_ptx(item, calling.compiled(item, bindings, attention=tf32), target, tf32).rstrip()]
-    console.show("\n".join(lines))
+    console.print_result("\n".join(lines))
 
 
 def _ptx(item: checked.Item, compiled: Program, target: str, tf32: bool) -> str:
@@ -107,12 +107,12 @@ def _ptx(item: checked.Item, compiled: Program, target: str, tf32: bool) -> str:
 def run(path: Path, function: str, inputs: Sequence[str], dims: Sequence[str], output: Path | None) -> None:
     from ricci._core.device.device import device as find_device
     from ricci.lang.calls import calling
-    from ricci.tools import array_files
+    from ricci.tools import argument_files, result_files
 
     item = _function(path, function)
     if output is not None:
-        array_files.check_output(output, item.type)
-    arguments = array_files.read_arguments(item, inputs)
+        result_files.check_output(output, item.type)
+    arguments = argument_files.read_arguments(item, inputs)
     with find_device("cpu"):
         result = calling.Caller(item, Options()).with_dims((), arguments, _dims(dims), _ADD_DIM)
-    array_files.write(result, output)
+    result_files.write(result, output)

@@ -50,7 +50,7 @@ def _execute(script: str) -> int:
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
-        console.complain(request.code)
+        console.print_error(request.code)
         return 1
     except Exception as error:
         frames = error.__traceback__
@@ -76,9 +76,9 @@ def _report(profile: Profile, output: Path | None) -> bool:
     if lines:
         with _noting(problems):
             _print("\n".join(lines))
-    told = (each for each in problems if not (isinstance(each, console.OutputError) and each.reader_left))
+    told = (each for each in problems if not (isinstance(each, console.OutputError) and each.is_broken_pipe))
     for problem in dict.fromkeys(map(str, told)):
-        console.complain(f"ricci: {problem}")
+        console.print_error(f"ricci: {problem}")
     return not problems
 
 
@@ -87,8 +87,8 @@ def _print(report: str) -> None:
         console.flush(getattr(sys, "stdout", None))  # The script may have put another on the same file.
         console.write(sys.__stdout__, f"{report}\n")
     except console.OutputError as error:
-        if not error.reader_left:
-            console.complain(report)  # It may have taken hours to measure.
+        if not error.is_broken_pipe:
+            console.print_error(report)  # It may have taken hours to measure.
         if not error.was_closed:
             raise
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import ricci
+from ricci._base.encoding import decode
 from ricci.errors import OutOfRange
 from ricci.lang.calls import calling
 from ricci.lang.checker import calls, program
@@ -91,7 +92,7 @@ def run_code(data):
 def run_program(data):
     """Checks a program in the language, and runs its functions on zeros. What passes the checker must run."""
     with contextlib.suppress(ricci.CompileError):
-        for item in program.check(File("fuzzed", text.decode(data), TESTS / "nowhere")).maps[0].values():
+        for item in program.check(File("fuzzed", decode(data), TESTS / "nowhere")).maps[0].values():
             choices = {Kind.DIMENSION: Size.of(2), Kind.ELEMENT: "f32", Kind.SHAPE: Shape(None, (Size.of(3),))}
             bindings = {each: choices.get(each.kind, Tuple((Tensor("bf16"),))) for each in item.generics.values()}
             if item.definition.keyword != "fn":

@@ -121,7 +121,7 @@ cdef class Device:
                 code = self.api.cuLibraryGetKernel(&kernel, library, "probe")
                 self.api.cuLibraryUnload(library)
             set_capture_mode(self.api, mode)
-        if <int>code not in isa.REFUSALS:
+        if <int>code not in isa.INVALID_CODE_ERRORS:
             self.check(code, "Probing the PTX compiler")
         return code == CUDA_SUCCESS
 

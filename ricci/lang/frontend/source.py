@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ricci._base.encoding import decode
 from ricci.lang.frontend import limits
-from ricci.ptx.text import decode
 
 
 class File:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from ricci._base.encoding import decode
 from ricci.errors import PtxError
-from ricci.ptx import binary, fit, isa, parser, text
+from ricci.ptx import binary, compatibility, isa, parser
 from ricci.ptx.bodies import Unit
 from ricci.ptx.image import Dims, Image
 from ricci.reference import hardware
@@ -78,7 +79,7 @@ def _ptx_in(data: bytes) -> Image:
     if data.startswith(binary.ELF_MAGIC):
         raise _no_ptx("a cubin holds a GPU's machine code", "Load the PTX instead (nvcc -ptx)")
     if not data.startswith(binary.FATBIN_MAGIC):
-        return _checked(parser.parse(text.decode(data)))
+        return _checked(parser.parse(decode(data)))
     whole, members = binary.open_fatbin(data)
     choices = [each for each in members if each.format == "PTX"]
     if not choices and whole.ptx_targets:
@@ -96,7 +97,7 @@ def _no_ptx(reason: str, remedy: str) -> PtxError:
 def _checked(image: Image) -> Image:
     """Refuses what a GPU's driver would."""
     assert image.version is not None
-    if error := fit.architecture_error(image, "the reference device", hardware.CAPABILITY):
+    if error := compatibility.architecture_error(image, "the reference device", hardware.CAPABILITY):
         raise error
     target, newest = image.ptx_targets[0], max(isa.RELEASES)
     if image.version > newest or (image.version >= min(isa.RELEASES) and image.version not in isa.RELEASES):
@@ -108,6 +109,6 @@ def _checked(image: Image) -> Image:
         )
     if isa.minimum_version(target) is None:
         raise PtxError(f"{target} is not a PTX target. Use sm_90, or an older one.")
-    if reason := fit.too_old_for_target(image):
+    if reason := compatibility.too_old_for_target(image):
         raise PtxError(reason)
     return image

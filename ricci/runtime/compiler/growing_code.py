@@ -18,7 +18,7 @@ from ricci._core.device.disposal import wait_sparing_captures
 from ricci._core.launch.library import Function, Library
 from ricci._core.memory.allocation import Allocation
 from ricci.errors import ArgumentError, PtxError
-from ricci.ptx import fit
+from ricci.ptx import compatibility
 from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Image
 from ricci.runtime.code import Code
@@ -36,7 +36,7 @@ class CompiledCode(Code):
         try:
             super().__init__(image, name)
         except PtxError:
-            if not fit.architecture_error(image, "", device().compute_capability):
+            if not compatibility.architecture_error(image, "", device().compute_capability):
                 raise
             self.entries = image.entries or {}
 

@@ -12,8 +12,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from ricci._base.encoding import decode
 from ricci.errors import CompileError
-from ricci.ptx.text import decode
 
 _GAP = r"(?:[^\S\n]|/\*(?:[^*]|\*(?!/))*\*/)*"
 _INCLUDE = re.compile(

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ricci._base.encoding import decode
 from ricci._base.wording import describe
 from ricci.errors import ArgumentError, SourceNotFound
 from ricci.ptx import binary, limits, text
@@ -72,7 +73,7 @@ def _read_source(source: object) -> tuple[str, str]:
         data = sources.read_file(path)
         if data.startswith((binary.ELF_MAGIC, binary.FATBIN_MAGIC)):
             raise ArgumentError(f"{path} is compiled already. Use ricci.load.")
-        code, name = text.decode(data), _absolute(path)
+        code, name = decode(data), _absolute(path)
     else:
         raise ArgumentError(f"Expected CUDA C++ as a string, or a path; got {describe(source)}.")
     code = includes.plain(code)

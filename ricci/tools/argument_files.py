@@ -1,33 +1,28 @@
-"""Arguments and results in .npy and .npz files. An .npz names a struct's parts with dots, as in `layers.0.w`."""
+"""Reads the arguments of `ricci run`. An .npz file names a struct's parts with dots, as in `layers.0.w`."""
 
 from __future__ import annotations
 
 import io
 import os
 import re
-import types
-import zipfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ricci._base import console, files
 from ricci._base.wording import printable, suggestion
 from ricci.errors import ArgumentError
 from ricci.lang.checker.checked import Item
-from ricci.lang.checker.types import List, Opaque, Struct, Tensor, Tuple, Type
+from ricci.lang.checker.types import List, Struct, Tensor, Tuple, Type
 from ricci.lang.frontend import limits
-from ricci.runtime.memory import Array
+from ricci.tools.result_files import SINGLE_RESULT
 
-Arrays = dict[str, Any]  # by their names in an .npz, less the start that has been used up
+Arrays = dict[str, Any]  # by their names in an .npz, without the prefix that selected them
 
 _WORDS = {"true": True, "false": False}
 _DTYPES: dict[object, Any] = {"f32": np.dtype(np.float32), "bf16": np.dtype(bfloat16), "i32": np.dtype(np.int32)}
 _UNNAMED = re.compile(r"arr_\d+")  # what np.savez calls its positional arguments
-_RESULT = "result"
 _FORMS = "Give a number, or a .npy or .npz file."
 
 
@@ -37,7 +32,7 @@ def read_arguments(item: Item, inputs: Sequence[str]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for text in inputs:
         name, equals, rest = text.partition("=")
-        # A folder may be called `epoch=3`.
+        # A path may contain `=` too, as in `epoch=3/weights.npz`.
         is_path = _is_file(text) and not (name in waiting and _is_file(rest))
         is_named = bool(equals) and name.isidentifier() and not is_path
         given = {name: _read(rest)} if is_named else _assigned(item, text, waiting)
@@ -63,12 +58,12 @@ def _assigned(item: Item, text: str, waiting: dict[str, Type]) -> dict[str, Any]
         named = _grouped(value, "./")
         count = sum(bool(_UNNAMED.fullmatch(name)) and name not in parameters for name in named)
         numbered = [f"arr_{index}" for index in range(count)]
-        # The next parameter's fields win over parameters with the same names, unless those are all there.
+        # If the names are the fields of the next parameter, the file is that struct, unless they name every parameter.
         are_fields = isinstance(following, Struct) and named.keys() == set(following.names) != parameters
         has_next = isinstance(following, Struct) and next(iter(waiting)) in named.keys() - set(following.names)
         if has_next or (named.keys() <= parameters and not are_fields):
             unnamed = []
-        elif not isinstance(following, Tensor) or list(value) == [_RESULT]:
+        elif not isinstance(following, Tensor) or list(value) == [SINGLE_RESULT]:
             unnamed, named = [value], {}
         else:
             unnamed = [named.pop(name) for name in numbered if name in named]
@@ -154,7 +149,7 @@ def _as_declared(value: Any, type: Type | None, label: str, source: str, depth: 
         raise ArgumentError(
             f"`{label}` is one array, but {source} gives it {_listed(list(value))}. Choose one, as in FILE.npz:NAME."
         )
-    # Where any struct will do, a slash stays part of a name, so that the result has the names of the input.
+    # A generic parameter keeps the slashes in its names, so that the result is saved under the input's names.
     groups = _grouped(value, "./" if isinstance(type, Struct | List | Tuple) else ".")
     prefix = "arr_" if isinstance(type, List | Tuple) and "arr_0" in groups else ""
     numbers = [f"{prefix}{index}" for index in range(len(groups))]
@@ -193,46 +188,3 @@ def _converted(array: Any, type: Type | None, label: str) -> Any:
             f"{label} holds {array[lost][0]}, which {element} cannot. Convert the array to {converted.dtype} yourself."
         )
     return converted
-
-
-def check_output(path: Path, result: Type) -> None:
-    suffix = path.suffix.lower()
-    if suffix != ".npz" and not (suffix == ".npy" and isinstance(result, Tensor | Opaque)):
-        choices = ".npy or .npz" if isinstance(result, Tensor) else ".npz"
-        raise ArgumentError(f"Cannot write {result} to {path}. Name a {choices} file.")
-    files.require_writable(path)
-
-
-def _named(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Array):
-        array = value.numpy()
-        # NumPy would save bfloat16 as raw bytes.
-        yield ".".join(path) or _RESULT, array.astype(np.float32) if array.dtype == bfloat16 else array
-        return
-    for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _named(part, (*path, str(key)))
-
-
-def write(result: Any, path: Path | None) -> None:
-    arrays = dict(_named(result))
-    if path is None:
-        for name, array in arrays.items():
-            line = f"{printable(name)}: {array.dtype}{list(array.shape) or ''} = {array}"
-            console.show(line.replace(" = [[", " =\n[["))
-        return
-    is_single = path.suffix.lower() == ".npy"
-    if is_single and not isinstance(result, Array):
-        raise ArgumentError(f"The result has several parts, which {path} cannot hold. Name an .npz file.")
-    try:
-        with files.replacing(path) as stream:
-            if is_single:
-                # Given a real file, NumPy writes it from C, which cannot use a pipe and loses the cause of a failure.
-                np.save(types.SimpleNamespace(write=stream.write), arrays[_RESULT])
-                return
-            # np.savez would take a field called `file` for its own argument.
-            with zipfile.ZipFile(stream, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-    except OSError as error:
-        raise ArgumentError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

@@ -12,7 +12,7 @@ _UNSUPPORTED_VERSION = 222
 _LINE_IN_LOG = re.compile(r"line (\d{1,9})")
 
 
-def named(error: PtxError, name: str) -> PtxError:
+def with_source_name(error: PtxError, name: str) -> PtxError:
     return PtxError(f"{name}: {error}", error.code, error.name, error.log or str(error))
 
 
