@@ -12,7 +12,7 @@ RESERVED_SHARED = 1 << 10
 LOCAL_BYTES = 512 << 10
 PARAMETER_BYTES = 32764
 
-# Those of `ricci._core.device.attributes` that are left out are 0.
+# A device attribute that is not listed here reads as 0.
 ATTRIBUTES = {
     "max_threads_per_block": 1024,
     "max_block_dim_x": 1024,

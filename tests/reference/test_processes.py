@@ -134,7 +134,7 @@ def test_ctrl_c_at_every_place_of_a_launch_arrives_and_leaks_nothing(reference, 
 
 @pytest.mark.parametrize("handler", ["ctrl_c", "launch"])
 def test_a_variable_gets_its_first_value_once_whatever_interrupts(reference, monkeypatch, handler):
-    monkeypatch.setattr(library, "_MOST_BYTES_CHECKED_AT_LOAD", 0)  # as in a large module
+    monkeypatch.setattr(library, "_MAX_BYTES_CHECKED_AT_LOAD", 0)  # as in a large module
     code = (
         HEADER
         + """.entry first() { ret; }

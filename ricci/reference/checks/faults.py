@@ -12,9 +12,9 @@ from ricci.errors import CudaError
 from ricci.ptx import demangling
 from ricci.ptx.syntax import Location
 from ricci.ptx.text import quote_line
-from ricci.reference.decoder.layout import Extent
-from ricci.reference.decoder.program import MOST_STACK_BYTES, RECURSION_DEPTH, Program
-from ricci.reference.decoder.steps import Step
+from ricci.reference.decoder.layout import NamedRegion
+from ricci.reference.decoder.ops import Op
+from ricci.reference.decoder.program import MAX_STACK_BYTES, RECURSION_DEPTH, Program
 from ricci.reference.decoder.types import Space
 from ricci.reference.engine._engine import Reason
 from ricci.reference.run import heap
@@ -31,7 +31,7 @@ INVALID_PC = 718, "CUDA_ERROR_INVALID_PC"
 LAUNCH_FAILED = 719, "CUDA_ERROR_LAUNCH_FAILED"
 
 _SPACE_NAMES = {Space.SHARED: "shared", Space.LOCAL: "local", Space.CONST: "constant", Space.PARAM: "parameter"}
-_NEAR = 1 << 20  # how close to something other than an argument an address must be for that to be named
+_NEAR = 1 << 20  # a report names memory other than an argument only within this distance of the address
 _NULL_PAGE = 1 << 16
 
 
@@ -41,11 +41,11 @@ def kernel_name(program: Program) -> str:
 
 def fault(run: Run, code: tuple[int, str], what: str, thread: int | None = None) -> CudaError:
     """The error for what a thread of the stopped warp did."""
-    step = run.program.steps[run.machine.step]
+    op = run.program.ops[run.machine.op_index]
     index = _thread_index(run, run.machine.threads[0] if thread is None else thread)
     return CudaError(
-        f"{kernel_name(run.program)}, {_place(run, step)}, block {run.machine.block_index}, thread {index}: {what}\n"
-        + quote_line(run.statics.unit.text, step.origin.line),
+        f"{kernel_name(run.program)}, {_place(run, op)}, block {run.machine.block_index}, thread {index}: {what}\n"
+        + quote_line(run.module.unit.text, op.origin.line),
         *code,
     )
 
@@ -59,15 +59,15 @@ def explain(run: Run, reason: Reason) -> CudaError:
             "CUDA_ERROR_OUT_OF_MEMORY",
         )
     machine = run.machine
-    step, thread = run.program.steps[machine.step], machine.threads[0]
+    op, thread = run.program.ops[machine.op_index], machine.threads[0]
     if reason == Reason.DEADLOCK:
         return fault(run, LAUNCH_FAILED, _deadlock(run))
     if reason == Reason.BAD_BARRIER:
-        number, count = (machine.value(thread, slot) % 2**32 for slot in step.slots[:2])
+        number, count = (machine.value(thread, slot) % 2**32 for slot in op.slots[:2])
         what = f"barrier {number} for {count} threads. Use a barrier from 0 to 15, and a multiple of 32 threads."
         return fault(run, ILLEGAL_INSTRUCTION, what)
     if reason == Reason.NOT_A_MEMBER:
-        members = machine.value(thread, step.slots[0]) % 2**32
+        members = machine.value(thread, op.slots[0]) % 2**32
         what = (
             f"lane {thread % 32} is not in the member mask {members:#010x}. Add it, or keep it from this instruction."
         )
@@ -84,7 +84,7 @@ def explain(run: Run, reason: Reason) -> CudaError:
         )
         return fault(run, LAUNCH_FAILED, what)
     if reason == Reason.MISUSE:
-        return fault(run, ILLEGAL_INSTRUCTION, machine.complaint)
+        return fault(run, ILLEGAL_INSTRUCTION, machine.message)
     if reason == Reason.STUCK_ON_MBARRIER:
         arrivals, nbytes = machine.missing
         copies = f"waits for {counted(nbytes, 'more byte')}" if nbytes >= 0 else f"got {-nbytes:,} bytes too many"
@@ -103,14 +103,14 @@ def bad_access(run: Run, reason: Reason) -> CudaError:
     space = Space(number)
     depth = run.machine.value(run.machine.threads[0], run.program.frame) / max(run.program.stack_bytes, 1)
     if space == Space.LOCAL and run.program.is_recursive and depth > 0.9:
-        is_full = run.program.stack_bytes == MOST_STACK_BYTES
-        limit = f"{MOST_STACK_BYTES >> 20} MiB of" if is_full else f"{RECURSION_DEPTH} or more"
+        is_full = run.program.stack_bytes == MAX_STACK_BYTES
+        limit = f"{MAX_STACK_BYTES >> 20} MiB of" if is_full else f"{RECURSION_DEPTH} or more"
         return fault(run, STACK_ERROR, f"the stack overflowed, after {limit} nested calls. Bound the recursion.")
     access = f"{'write' if write else 'read'} of {counted(nbytes, 'byte')} at {address:#x}"
     access += f" in {_SPACE_NAMES[space]} memory" if space in _SPACE_NAMES else ""
     if space != Space.GLOBAL:
         address = (address + 2**31) % 2**32 - 2**31  # so that a negative index reads as one
-    where = _surroundings(run, space, address, nbytes)
+    where = _describe_address(run, space, address, nbytes)
     if reason == Reason.MISALIGNED:
         what = f"misaligned {access}, {where}. The address must be a multiple of {alignment}: align it."
         return fault(run, MISALIGNED_ADDRESS, what)
@@ -124,7 +124,7 @@ def bad_access(run: Run, reason: Reason) -> CudaError:
     return fault(run, ILLEGAL_ADDRESS, f"out-of-bounds {access}, {where}. {remedy}")
 
 
-def _surroundings(run: Run, space: Space, address: int, nbytes: int) -> str:
+def _describe_address(run: Run, space: Space, address: int, nbytes: int) -> str:
     """Where an address lies, relative to the nearest thing that has a name."""
     if space != Space.GLOBAL:
         return _relative(address, nbytes, list(_variables(run, space))) or "of which the kernel has none"
@@ -136,63 +136,63 @@ def _surroundings(run: Run, space: Space, address: int, nbytes: int) -> str:
     return f"through a null pointer; it is {nearest}" if address < _NULL_PAGE else nearest
 
 
-def _variables(run: Run, space: Space) -> Iterator[Extent]:
-    extents = {Space.SHARED: run.shared, Space.CONST: run.statics.constants, Space.PARAM: run.program.parameters}
-    for each in extents.get(space, run.program.local):
+def _variables(run: Run, space: Space) -> Iterator[NamedRegion]:
+    regions = {Space.SHARED: run.shared, Space.CONST: run.module.constants, Space.PARAM: run.program.parameters}
+    for each in regions.get(space, run.program.local):
         if each.nbytes or each.start == run.program.dynamic_shared_start:
             yield each._replace(name=demangling.readable(each.name))
 
 
-def _arguments(run: Run) -> Iterator[Extent]:
+def _arguments(run: Run) -> Iterator[NamedRegion]:
     for each in run.arrays:
         name = each.label.removeprefix(f"{kernel_name(run.program)}, ")
-        yield Extent(name, Space.GLOBAL, each.start, each.end - each.start)
+        yield NamedRegion(name, Space.GLOBAL, each.start, each.end - each.start)
     for position, data in enumerate(run.arguments, 1):
         address = int.from_bytes(data, "little")
         found = run.allocations.holding(address) if len(data) == 8 else None
         if found and not any(each.start <= address < each.end for each in run.arrays):
             start, end = found
-            yield Extent(f"the array that argument {position} points into", Space.GLOBAL, start, end - start)
+            yield NamedRegion(f"the array that argument {position} points into", Space.GLOBAL, start, end - start)
 
 
-def _others(run: Run, address: int) -> Iterator[Extent]:
-    # Copies, since a signal handler or another thread may add to these.
-    for each in list(run.statics.placed.values()):
-        yield Extent(f"the variable {demangling.readable(each.name)}", Space.GLOBAL, each.host, each.nbytes)
-    for block in list(heap.live.values()):
-        yield Extent("a block from malloc", Space.GLOBAL, block.address, block.nbytes)
+def _others(run: Run, address: int) -> Iterator[NamedRegion]:
+    # Iterate over copies, because a signal handler or another thread may add entries.
+    for each in list(run.module.placed.values()):
+        yield NamedRegion(f"the variable {demangling.readable(each.name)}", Space.GLOBAL, each.host, each.nbytes)
+    for allocation in list(heap.live.values()):
+        yield NamedRegion("a block from malloc", Space.GLOBAL, allocation.address, allocation.nbytes)
     for start, nbytes in list(heap.recently_freed):
         if start not in heap.live:
-            yield Extent("a block from malloc that has been freed", Space.GLOBAL, start, nbytes)
+            yield NamedRegion("a block from malloc that has been freed", Space.GLOBAL, start, nbytes)
     for start, end in run.allocations.around(address):
-        yield Extent("an array that the launch was not given", Space.GLOBAL, start, end - start)
+        yield NamedRegion("an array that the launch was not given", Space.GLOBAL, start, end - start)
 
 
-def _distance(address: int, nbytes: int, extent: Extent) -> int:
-    return max(extent.start - address, address + nbytes - extent.end, 0)
+def _distance(address: int, nbytes: int, region: NamedRegion) -> int:
+    return max(region.start - address, address + nbytes - region.end, 0)
 
 
-def _relative(address: int, nbytes: int, extents: list[Extent]) -> str | None:
-    # Running off an end is far more common than starting too early, so an end within its own length wins.
-    def rank(each: Extent) -> tuple[bool, bool, int]:
+def _relative(address: int, nbytes: int, regions: list[NamedRegion]) -> str | None:
+    # Overruns are far more common than underruns, so prefer a region that the address passes by at most its size.
+    def rank(each: NamedRegion) -> tuple[bool, bool, int]:
         distance = _distance(address, nbytes, each)
         return distance > 0, not (address >= each.start and distance <= each.nbytes), distance
 
-    if not extents:
+    if not regions:
         return None
-    extent = min(extents, key=rank)
-    named, offset = f"{extent.name}, which has {counted(extent.nbytes, 'byte')}", address - extent.start
+    region = min(regions, key=rank)
+    named, offset = f"{region.name}, which has {counted(region.nbytes, 'byte')}", address - region.start
     if offset < 0:
         return f"{counted(-offset, 'byte')} before the start of {named}"
-    if offset + nbytes <= extent.nbytes:
-        return f"{counted(offset, 'byte')} into {extent.name}"
-    if offset < extent.nbytes:
-        return f"reaching {counted(offset + nbytes - extent.nbytes, 'byte')} past the end of {named}"
-    return f"{counted(offset - extent.nbytes, 'byte')} past the end of {named}"
+    if offset + nbytes <= region.nbytes:
+        return f"{counted(offset, 'byte')} into {region.name}"
+    if offset < region.nbytes:
+        return f"reaching {counted(offset + nbytes - region.nbytes, 'byte')} past the end of {named}"
+    return f"{counted(offset - region.nbytes, 'byte')} past the end of {named}"
 
 
 def _deadlock(run: Run) -> str:
-    waits = collections.Counter(_wait(run, thread, run.program.steps[at]) for thread, at in run.machine.waits().items())
+    waits = collections.Counter(_wait(run, thread, run.program.ops[at]) for thread, at in run.machine.waits().items())
     listed = "; ".join(f"{counted(count, 'thread')} at {what}" for what, count in waits.most_common(6))
     exited = run.shape.block[0] * run.shape.block[1] * run.shape.block[2] - sum(waits.values())
     gone = f"; and {exited:,} exited" if exited else ""
@@ -202,32 +202,32 @@ def _deadlock(run: Run) -> str:
     )
 
 
-def _wait(run: Run, thread: int, step: Step) -> str:
-    if step.name == "cluster.wait":
-        return f"the cluster's barrier on {_place(run, step)}"
-    if step.name == "barrier" and step.origin.name.startswith("wgmma"):
-        return f"wgmma on {_place(run, step)}, waiting for the rest of the warpgroup"
-    first = run.machine.value(thread, step.slots[0]) % 2**32
-    if step.name != "barrier":
-        return f"{step.origin.name} on {_place(run, step)}, waiting for the lanes {first:#010x}"
-    count = run.machine.value(thread, step.slots[1]) % 2**32
-    return f"barrier {first} on {_place(run, step)}, waiting for {counted(count, 'thread') if count else 'all threads'}"
+def _wait(run: Run, thread: int, op: Op) -> str:
+    if op.name == "cluster.wait":
+        return f"the cluster's barrier on {_place(run, op)}"
+    if op.name == "barrier" and op.origin.name.startswith("wgmma"):
+        return f"wgmma on {_place(run, op)}, waiting for the rest of the warpgroup"
+    first = run.machine.value(thread, op.slots[0]) % 2**32
+    if op.name != "barrier":
+        return f"{op.origin.name} on {_place(run, op)}, waiting for the lanes {first:#010x}"
+    count = run.machine.value(thread, op.slots[1]) % 2**32
+    return f"barrier {first} on {_place(run, op)}, waiting for {counted(count, 'thread') if count else 'all threads'}"
 
 
-def _place(run: Run, step: Step) -> str:
+def _place(run: Run, op: Op) -> str:
     def source(location: Location) -> str:
-        name = file_name(run.statics.unit.files().get(location.file, f"file {location.file}"))
+        name = file_name(run.module.unit.files().get(location.file, f"file {location.file}"))
         return f"{name}:{location.line}" if location.line else name  # line 0 is code that belongs to no one line
 
-    location = step.origin.location
+    location = op.origin.location
     if location is None:
-        return f"PTX line {step.origin.line}"
+        return f"PTX line {op.origin.line}"
     inlined = f", inlined at {source(location.inlined_at)}" if location.inlined_at else ""
-    return f"PTX line {step.origin.line} ({source(location)}{inlined})"
+    return f"PTX line {op.origin.line} ({source(location)}{inlined})"
 
 
 def file_name(path: str) -> str:
-    """The compiler puts its working directory before the name of a source or a header that was only in memory."""
+    """The path to show. For a source that was only in memory, it drops the directory that the compiler made up."""
     directory, name = os.path.split(path)
     if not os.path.exists(path) and (name.startswith("<") or os.path.isdir(directory)):
         path = name

@@ -6,23 +6,23 @@ import collections
 import dataclasses
 from typing import TYPE_CHECKING
 
-from ricci.reference.decoder.steps import Mark, Slot, Step, Use
+from ricci.reference.decoder.ops import JumpTarget, Op, Slot, Use
 
 if TYPE_CHECKING:
     from ricci.reference.decoder.routine import Routine
 
-# A compiler may put these anywhere, and NVIDIA's assembler makes them vanish.
+# Copying an accumulator is not a use of it: compilers do so at any point, and ptxas removes the copy.
 _COPIES = ("mov", "selp", "st.local", "st.param")
 
 
 def _name(use: Use) -> str:
-    return use.first_step.origin.name if isinstance(use.first_step, Step) else ""
+    return use.first_op.origin.name if isinstance(use.first_op, Op) else ""
 
 
-def _promotions(uses: list[Use]) -> set[Step | Mark]:
-    """Triton adds up fp8 products in f32 before it commits them, and leaves the wait to NVIDIA's assembler."""
-    found: set[Step | Mark] = set()
-    since_product: list[Step | Mark] | None = None
+def _promotions(uses: list[Use]) -> set[Op | JumpTarget]:
+    """The f32 additions between an fp8 `wgmma` and its commit. Triton emits them, and relies on ptxas to add a wait."""
+    found: set[Op | JumpTarget] = set()
+    since_product: list[Op | JumpTarget] | None = None
     for use in uses:
         name = _name(use)
         if name.startswith("wgmma.mma_async") and (".e4m3" in name or ".e5m2" in name):
@@ -32,12 +32,12 @@ def _promotions(uses: list[Use]) -> set[Step | Mark]:
                 found.update(since_product)
             since_product = None
         elif since_product is not None and name in ("add.f32", "add.rn.f32"):
-            since_product.append(use.first_step)
+            since_product.append(use.first_op)
     return found
 
 
-def guard(routine: Routine) -> None:
-    """Puts a check before each of them."""
+def insert_wait_checks(routine: Routine) -> None:
+    """Puts a run-time check before each instruction that may read an accumulator."""
     copied_to: dict[Slot, list[Slot]] = collections.defaultdict(list)
     unvisited: list[Slot] = []
     for use in routine.uses:
@@ -52,15 +52,15 @@ def guard(routine: Routine) -> None:
             results.add(slot)
             unvisited += copied_to[slot]
     promotions = _promotions(routine.uses)
-    checks: dict[Step | Mark, Step] = {
-        use.first_step: dataclasses.replace(
-            use.first_step, name="wgmma.require_landed", slots=read, facts=(), returns_to=None
+    checks: dict[Op | JumpTarget, Op] = {
+        use.first_op: dataclasses.replace(
+            use.first_op, name="wgmma.require_complete", slots=read, immediates=(), returns_to=None
         )
         for use in routine.uses
         if (read := [slot for slot in use.read if slot in results])
-        and isinstance(use.first_step, Step)
+        and isinstance(use.first_op, Op)
         and not _name(use).startswith(_COPIES)
-        and use.first_step not in promotions
+        and use.first_op not in promotions
     }
     if checks:
         routine.body[:] = [each for item in routine.body for each in (checks.get(item), item) if each]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     Rule = Callable[[Routine, "Form"], None]
 
-# The rest of the ISA, as opposed to words that are not PTX at all.
+# Opcodes that are valid PTX but have no rule. Any other unknown opcode is a mistake in the PTX.
 UNIMPLEMENTED = frozenset(
     "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem "  # noqa: SIM905
     "tcgen05 clusterlaunchcontrol fabric spcompress spdecompress "
@@ -41,7 +41,7 @@ class Form:
         self.given = instruction.operands
 
     def take(self, *choices: str) -> str | None:
-        """The first modifier that is one of `choices`, if any."""
+        """Removes and returns the first modifier that is one of `choices`, if any."""
         for word in self.modifiers:
             if word in choices:
                 self.modifiers.remove(word)
@@ -57,7 +57,7 @@ class Form:
         return word
 
     def mode(self, *choices: str) -> int:
-        """The position of the one of `choices` that is there."""
+        """Takes a required modifier, and returns its index in `choices`."""
         return choices.index(self.need(*choices))
 
     def flags(self, **values: int) -> int:
@@ -74,7 +74,7 @@ class Form:
         return TYPES[self.types.pop(0)]
 
     def operands(self, *counts: int) -> tuple[Operand, ...]:
-        """Call it once every modifier has been taken."""
+        """The operands, of which there must be one of `counts`. Refuses the instruction if a modifier is left."""
         if self.types or self.modifiers:
             raise Unsupported(self.name)
         if len(self.given) not in counts:

@@ -12,35 +12,35 @@ from ricci.reference.decoder.types import Space
 FIRST_ADDRESS = 1024
 # Left unused after each variable, so that running off its end is caught.
 GAP = 128
-# Above all local memory, which holds the parameters of device functions.
+# Kernel parameters start above all local addresses, because device functions keep their parameters in local memory.
 FIRST_PARAMETER = 1 << 30
 
 
-class Extent(NamedTuple):
+class NamedRegion(NamedTuple):
     """Named memory, for checking accesses and for explaining bad ones."""
 
     name: str
     space: Space
     start: int
     nbytes: int
-    host: int = 0  # where it really is, if that differs
+    host: int = 0  # the host address; for shared and local memory, the offset in the block's or the thread's buffer
 
     @property
     def end(self) -> int:
         return self.start + self.nbytes
 
 
-RESERVED_SHARED = Extent("the shared memory of cooperative groups", Space.SHARED, 256, 512, 256)
+RESERVED_SHARED = NamedRegion("the shared memory of cooperative groups", Space.SHARED, 256, 512, 256)
 
 
-def table_of(extents: Iterable[Extent]) -> bytes:
+def table_of(regions: Iterable[NamedRegion]) -> bytes:
     """The engine's `Table`."""
-    return array("Q", [word for each in extents for word in (each.start, each.end, each.host)]).tobytes()
+    return array("Q", [word for each in regions for word in (each.start, each.end, each.host)]).tobytes()
 
 
 def aligned(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
 
-def next_address(placed: list[Extent], alignment: int, first: int = FIRST_ADDRESS) -> int:
+def next_address(placed: list[NamedRegion], alignment: int, first: int = FIRST_ADDRESS) -> int:
     return aligned(placed[-1].end + GAP if placed else first, alignment)

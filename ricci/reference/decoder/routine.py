@@ -1,4 +1,4 @@
-"""One function being decoded: its frame and scopes, and what rules use to name operands and emit steps."""
+"""One function being decoded: its frame and scopes, and what rules use to name operands and emit operations."""
 
 from __future__ import annotations
 
@@ -21,43 +21,43 @@ from ricci.ptx.syntax import (
     Variable,
     Vector,
 )
-from ricci.reference.decoder import specials
+from ricci.reference.decoder import special_registers
 from ricci.reference.decoder.forms import Form, Unsupported, rule_for
-from ricci.reference.decoder.layout import Extent, aligned
+from ricci.reference.decoder.layout import NamedRegion, aligned
 from ricci.reference.decoder.literals import bits_of
-from ricci.reference.decoder.names import Meaning, Names, Placed, Register
-from ricci.reference.decoder.steps import Mark, Slot, Step, Use
+from ricci.reference.decoder.ops import JumpTarget, Op, Slot, Use
+from ricci.reference.decoder.symbols import MemoryVariable, Register, Symbol, SymbolTable
 from ricci.reference.decoder.types import B16, PRED, Space, Type
 
 if TYPE_CHECKING:
-    from ricci.reference.decoder.program import Builder
+    from ricci.reference.decoder.program import KernelBuilder
 
 SINK = Name("_")
 _GAP_IN_FRAME = 16  # between a kernel's local variables, to catch an overrun
 
 
 class Routine:
-    def __init__(self, builder: Builder, function: Function) -> None:
+    def __init__(self, builder: KernelBuilder, function: Function) -> None:
         self.builder = builder
         self.pool = builder.pool
         self.function = function
-        self.names = Names(self.pool)
-        self.body: list[Step | Mark] = []
-        self.entry, self.ending = Mark(), Mark()
+        self.symbols = SymbolTable(self.pool)
+        self.body: list[Op | JumpTarget] = []
+        self.entry, self.epilogue = JumpTarget(), JumpTarget()
         self.callees: list[Routine] = []
-        self.variables: list[Extent] = []
+        self.variables: list[NamedRegion] = []
         self.frame_bytes, self.frame_alignment = 0, 16
         self.instruction = Instruction(function.name, (), None, function.line, None)
         self.uses: list[Use] = []  # noted only in a module with wgmma
         self._temporaries = 0
         self._read: list[Slot] = []
         self._written: list[Slot] = []
-        self.names.open()
+        self.symbols.open()
 
     # Statements
 
     def decode(self, scope: Scope) -> None:
-        self.names.open()
+        self.symbols.open()
         # Labels first, since a branch may go forward.
         for statement in sorted(scope.statements, key=lambda each: not isinstance(each, Label)):
             if not isinstance(statement, Label):
@@ -68,7 +68,7 @@ class Routine:
                 self.decode(statement)
             else:
                 self._checked(statement)
-        self.names.close()
+        self.symbols.close()
 
     def _checked(self, statement: Instruction | Label | Variable, declare_label: bool = False) -> None:
         try:
@@ -77,7 +77,7 @@ class Routine:
             elif isinstance(statement, Variable):
                 self.declare(statement)
             elif declare_label:
-                self.names.declare(statement.name, Mark() if statement.targets is None else statement)
+                self.symbols.declare(statement.name, JumpTarget() if statement.targets is None else statement)
             elif statement.targets is None:
                 self.body.append(self.label(Name(statement.name)))
         except Malformed as error:
@@ -87,20 +87,20 @@ class Routine:
 
     def declare(self, variable: Variable) -> None:
         if variable.space == "reg":
-            self.names.declare_register(variable)
+            self.symbols.declare_register(variable)
         elif variable.space in ("local", "param"):
-            self.names.declare(variable.name, self.in_frame(variable))
+            self.symbols.declare(variable.name, self.in_frame(variable))
         else:
-            self.names.declare(variable.name, variable)
-            self.builder.statics.scoped[variable.name] = variable
+            self.symbols.declare(variable.name, variable)
+            self.builder.module.scoped[variable.name] = variable
 
-    def in_frame(self, variable: Variable) -> Placed:
+    def in_frame(self, variable: Variable) -> MemoryVariable:
         if self.function.is_kernel and self.variables:
             self.frame_bytes += _GAP_IN_FRAME
         offset = self.reserve(variable.nbytes, variable.alignment)
         name = "the thread's local arrays" if variable.name.startswith("__local_depot") else variable.name
-        self.variables.append(Extent(name, Space.LOCAL, offset, variable.nbytes, offset))
-        return Placed(variable, Space.LOCAL, self.pool.frame, offset)
+        self.variables.append(NamedRegion(name, Space.LOCAL, offset, variable.nbytes, offset))
+        return MemoryVariable(variable, Space.LOCAL, self.pool.frame, offset)
 
     def reserve(self, nbytes: int, alignment: int) -> int:
         offset = aligned(self.frame_bytes, alignment)
@@ -114,41 +114,45 @@ class Routine:
         if instruction.unreadable:
             raise Malformed(instruction.unreadable)
         decode(self, form)
-        if self.builder.statics.has_wgmma and len(self.body) > start:
+        if self.builder.module.has_wgmma and len(self.body) > start:
             self.uses.append(Use(self.body[start], self._read, self._written))
         if instruction.guard is None or len(self.body) == start:
             return
         guard = self.read(Name(instruction.guard.name), PRED)
         only = self.body[start]
-        if len(self.body) == start + 1 and isinstance(only, Step):
+        if len(self.body) == start + 1 and isinstance(only, Op):
             only.guard, only.guard_negated = guard, instruction.guard.negated
         else:
-            # Going round them is right even if one of the steps writes the guard.
-            after = Mark()
-            self.body.insert(start, Step("jump", (), (after,), instruction, guard, not instruction.guard.negated))
+            # Jump over the operations. Guarding each one would go wrong if an earlier one wrote the predicate.
+            after = JumpTarget()
+            self.body.insert(start, Op("jump", (), (after,), instruction, guard, not instruction.guard.negated))
             self.body.append(after)
 
-    # Steps
+    # Operations
 
-    def emit(self, name: str, *slots: Slot, facts: Sequence[int | Mark] = (), guard: Slot | None = None) -> Step:
-        step = Step(name, slots, facts, self.instruction, guard)
-        self.body.append(step)
-        return step
+    def emit(
+        self, name: str, *slots: Slot, immediates: Sequence[int | JumpTarget] = (), guard: Slot | None = None
+    ) -> Op:
+        op = Op(name, slots, immediates, self.instruction, guard)
+        self.body.append(op)
+        return op
 
     def temporary(self) -> Slot:
         self._temporaries += 1
         return self.pool.temporary(self._temporaries - 1)
 
-    def compute(self, name: str, *sources: Slot, facts: Sequence[int] = ()) -> Slot:
-        """Emits a step whose result is a temporary."""
+    def compute(self, name: str, *sources: Slot, immediates: Sequence[int] = ()) -> Slot:
+        """Emits an operation whose result is a temporary."""
         result = self.temporary()
-        self.emit(name, result, *sources, facts=facts)
+        self.emit(name, result, *sources, immediates=immediates)
         return result
 
-    def apply(self, name: str, operands: Sequence[Operand], types: Sequence[Type], facts: Sequence[int] = ()) -> None:
-        """Emits an instruction that is one step: a result, then sources."""
+    def apply(
+        self, name: str, operands: Sequence[Operand], types: Sequence[Type], immediates: Sequence[int] = ()
+    ) -> None:
+        """Emits one operation from an instruction's operands: the result, then the sources."""
         sources = map(self.read, operands[1:], types[1:])
-        self.emit(name, self.write(operands[0], types[0]), *sources, facts=facts)
+        self.emit(name, self.write(operands[0], types[0]), *sources, immediates=immediates)
 
     def constant(self, value: int) -> Slot:
         return self.pool.constant(value % 2**64)
@@ -177,12 +181,12 @@ class Routine:
         """A source that may also be a special register or an address."""
         if not isinstance(operand, Name):
             return self.read(operand, type, wide)
-        meaning = self.find(operand.name)
-        if isinstance(meaning, Placed):
-            return self.plus(meaning.base, meaning.offset + _displacement(operand, meaning))
-        if meaning is None and (function := self.builder.unit.functions.get(operand.name)):
-            return self.constant(self.builder.statics.function_address(function))
-        special = specials.read(self, operand.name) if meaning is None else None
+        symbol = self.find(operand.name)
+        if isinstance(symbol, MemoryVariable):
+            return self.plus(symbol.base, symbol.offset + _displacement(operand, symbol))
+        if symbol is None and (function := self.builder.unit.functions.get(operand.name)):
+            return self.constant(self.builder.module.function_address(function))
+        special = special_registers.read(self, operand.name) if symbol is None else None
         return self.read(operand, type, wide) if special is None else special
 
     def write(self, operand: Operand, type: Type, wide: bool = False) -> Slot:
@@ -213,7 +217,7 @@ class Routine:
             raise Malformed(f"{self.instruction.name} takes {count} in braces here, not {len(items)}.")
         if type.bits == 128:
             return [slot for item in items for slot in self._halves(item, type, written)]
-        # In braces, integer and float registers mix.
+        # A vector may mix integer and float registers.
         loose = type if count == 1 or type.kind == "p" else type._replace(kind="b")
         access = self.write if written else self.read_any
         return [access(item, loose if isinstance(item, Name) else type, True) for item in items]
@@ -230,7 +234,7 @@ class Routine:
             raise Malformed(f"{self.instruction.name} needs a .{type.name} register where it has something else.")
         found = self.find(operand.name)
         if not isinstance(found, Register) or found.width > 1:
-            known = found or operand.name in self.builder.unit.functions or specials.exists(operand.name)
+            known = found or operand.name in self.builder.unit.functions or special_registers.exists(operand.name)
             problem = "is not a plain register. Move it into one." if known else "is not declared. Add a .reg for it."
             raise Malformed(f"{operand.name[:200]} {problem}")
         declared = found.type
@@ -240,42 +244,42 @@ class Routine:
             raise Malformed(f"{self.instruction.name} needs .{type.name}, but {operand.name} is .{declared.name}.")
         return found
 
-    def label(self, operand: Operand) -> Mark:
+    def label(self, operand: Operand) -> JumpTarget:
         found = self.find(operand.name) if isinstance(operand, Name) else None
-        if not isinstance(found, Mark):
+        if not isinstance(found, JumpTarget):
             raise Malformed(f"{operand.name[:200] if isinstance(operand, Name) else 'the target'} is not a label here.")
         return found
 
     def address(self, operand: Operand, space: Space) -> tuple[Slot, list[int]]:
-        """The base, and the first facts of a memory operation: its space, offset and address mask."""
-        if isinstance(operand, Indexed) and isinstance(array := self.find(operand.name), Placed):
+        """The base, and the first immediates of a memory operation: its space, offset and address mask."""
+        if isinstance(operand, Indexed) and isinstance(array := self.find(operand.name), MemoryVariable):
             index = self.read(operand.position, self.register(operand.position, B16, True).type._replace(kind="b"))
             base = self.compute(
-                "mad.wide", index, self.constant(array.variable.element_bytes), array.base, facts=(32, 1)
+                "mad.wide", index, self.constant(array.variable.element_bytes), array.base, immediates=(32, 1)
             )
             return base, [array.space, array.offset, -1 if array.space == Space.GLOBAL else 0xFFFFFFFF]
-        if isinstance(operand, Name) and isinstance(self.find(operand.name), Placed):
+        if isinstance(operand, Name) and isinstance(self.find(operand.name), MemoryVariable):
             operand = Address(operand._replace(offset=0), operand.offset)
         if not isinstance(operand, Address) or operand.coordinates:
             raise Malformed(f"{self.instruction.name} needs an address in square brackets.")
         base, offset = self.constant(0), operand.offset
-        meaning = self.find(operand.base.name) if operand.base else None
-        if operand.base and isinstance(meaning, Placed):
+        symbol = self.find(operand.base.name) if operand.base else None
+        if operand.base and isinstance(symbol, MemoryVariable):
             wanted = Space.SHARED if space == Space.CLUSTER else space
-            if wanted not in (Space.GENERIC, meaning.space) and wanted.name.lower() != meaning.variable.space:
-                raise Malformed(f"{operand.base.name} is in .{meaning.variable.space} memory. Use that space.")
-            space, base = space if space == Space.CLUSTER else meaning.space, meaning.base
-            offset += meaning.offset + _displacement(operand.base, meaning)
+            if wanted not in (Space.GENERIC, symbol.space) and wanted.name.lower() != symbol.variable.space:
+                raise Malformed(f"{operand.base.name} is in .{symbol.variable.space} memory. Use that space.")
+            space, base = space if space == Space.CLUSTER else symbol.space, symbol.base
+            offset += symbol.offset + _displacement(operand.base, symbol)
         elif operand.base:
-            bits = 64 if space <= Space.GLOBAL or not isinstance(meaning, Register) else max(meaning.type.bits, 16)
+            bits = 64 if space <= Space.GLOBAL or not isinstance(symbol, Register) else max(symbol.type.bits, 16)
             base = self.read(operand.base, Type(f"u{min(bits, 64)}", min(bits, 64), "u"))
             base = self.compute("and", base, self.constant(0xFFFF)) if bits == 16 else base
         return base, [space, offset, -1 if space <= Space.GLOBAL else 0xFFFFFFFF]
 
-    def find(self, name: str) -> Meaning | None:
-        meaning = self.names.find(name) or self.builder.unit.variables.get(name)
-        return self.builder.place(meaning) if isinstance(meaning, Variable) else meaning
+    def find(self, name: str) -> Symbol | None:
+        symbol = self.symbols.find(name) or self.builder.unit.variables.get(name)
+        return self.builder.place(symbol) if isinstance(symbol, Variable) else symbol
 
 
-def _displacement(name: Name, placed: Placed) -> int:
+def _displacement(name: Name, placed: MemoryVariable) -> int:
     return name.offset + name.element * placed.variable.element_bytes * placed.variable.width

@@ -12,7 +12,7 @@ class Space(enum.IntEnum):
 
     @property
     def window(self) -> int:
-        """What turns an address in this space into a generic one."""
+        """The base of this space's window in the generic address space."""
         return (Space.SHARED if self == Space.CLUSTER else self) << 56 if self > Space.GLOBAL else 0
 
 
@@ -37,7 +37,7 @@ class Type(NamedTuple):
 
     @property
     def integer(self) -> tuple[int, int]:
-        """The engine's two facts for an integer type, or for one half of a pair."""
+        """The two immediates that describe an integer type, or half of a packed one: its width, and whether signed."""
         return self.bits >> self.is_pair, self.kind == "s"
 
     @property

@@ -27,7 +27,7 @@ from ricci._driver cimport (
 )
 from ricci.reference.driver.device_calls cimport fill_device_calls
 from ricci.reference.driver.graph_calls cimport fill_graph_calls
-from ricci.reference.driver.handles cimport behind, drop_handle, failed, handle_of, read_arguments
+from ricci.reference.driver.handles cimport object_of, drop_handle, failed, handle_of, read_arguments
 from ricci.reference.driver.tensor_map_calls cimport fill_tensor_map_calls
 
 from ricci.reference.run.launch import Shape, launch
@@ -59,13 +59,13 @@ cdef CUresult unload(CUlibrary library) noexcept with gil:
     loaded = drop_handle(library)
     for kernel in loaded.kernels.values():
         drop_handle(<void*>kernel)
-    loaded.statics.blocks.clear()
+    loaded.module.storage.clear()
     return CUDA_SUCCESS
 
 
 cdef CUresult find_kernel(CUkernel* kernel, CUlibrary library, const char* name) noexcept with gil:
     try:
-        found = behind(library).kernel(name.decode())
+        found = object_of(library).kernel(name.decode())
         if found is None:
             return CUDA_ERROR_NOT_FOUND
         kernel[0] = <CUkernel>handle_of(found)
@@ -78,7 +78,7 @@ cdef CUresult find_variable(
     CUdeviceptr* address, size_t* nbytes, CUlibrary library, const char* name
 ) noexcept with gil:
     try:
-        found = behind(library).variable(name.decode())
+        found = object_of(library).variable(name.decode())
         if found is None:
             return CUDA_ERROR_NOT_FOUND
         address[0], nbytes[0] = found.host, found.nbytes
@@ -94,19 +94,19 @@ cdef CUresult function_of(CUfunction* function, CUkernel kernel) noexcept nogil:
 
 cdef CUresult get_attribute(int* value, CUfunction_attribute attribute, CUfunction function) noexcept with gil:
     try:
-        value[0] = behind(function).attributes.get(attribute, 0)
+        value[0] = object_of(function).attributes.get(attribute, 0)
     except BaseException as error:
         return failed(error)
     return CUDA_SUCCESS
 
 
 cdef CUresult set_attribute(CUfunction function, CUfunction_attribute attribute, int value) noexcept nogil:
-    return CUDA_SUCCESS  # the opt-ins: nothing here needs one
+    return CUDA_SUCCESS  # these opt in to more shared memory or larger clusters, which are always allowed here
 
 
 cdef CUresult occupancy(int* blocks, CUfunction function, int threads, size_t shared) noexcept with gil:
     try:
-        blocks[0] = behind(function).blocks_per_sm(threads, shared)
+        blocks[0] = object_of(function).blocks_per_sm(threads, shared)
     except BaseException as error:
         return failed(error)
     return CUDA_SUCCESS
@@ -122,7 +122,7 @@ cdef CUresult launch_with_config(
 ) noexcept with gil:
     cdef CUlaunchAttribute attribute
     try:
-        kernel = behind(function)
+        kernel = object_of(function)
         cluster, cooperative = kernel.required_cluster, False
         for attribute in config.attrs[:config.numAttrs]:
             if attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:

@@ -1,6 +1,6 @@
 """The reference driver's entry points for graphs, which Ricci makes only of kernel nodes.
 
-A graph is a list of nodes, which run in the order they were added, and so is an executable.
+A graph and an executable graph are both lists of nodes, which run in the order they were added.
 """
 
 from ricci._driver cimport (
@@ -15,7 +15,7 @@ from ricci._driver cimport (
     CUresult,
     CUstream,
 )
-from ricci.reference.driver.handles cimport behind, drop_handle, failed, handle_of, read_arguments
+from ricci.reference.driver.handles cimport object_of, drop_handle, failed, handle_of, read_arguments
 
 from ricci.reference.run.launch import Shape, launch
 
@@ -28,7 +28,7 @@ cdef class Node:
 
 cdef Node new_node(const CUDA_KERNEL_NODE_PARAMS* params, Node earlier):
     cdef Node node = Node()
-    node.kernel = behind(params.func)
+    node.kernel = object_of(params.func)
     grid = params.gridDimX, params.gridDimY, params.gridDimZ
     block = params.blockDimX, params.blockDimY, params.blockDimZ
     options = (node.kernel.required_cluster, False) if earlier is None else earlier.shape[3:]
@@ -46,7 +46,7 @@ cdef CUresult add_node(
     CUgraphNode* handle, CUgraph graph, const CUgraphNode* before, size_t count, const CUDA_KERNEL_NODE_PARAMS* params
 ) noexcept with gil:
     try:
-        nodes, node = behind(graph), new_node(params, None)
+        nodes, node = object_of(graph), new_node(params, None)
         node.position = len(nodes)
         nodes.append(node)
         handle[0] = <CUgraphNode><void*>node
@@ -70,7 +70,7 @@ cdef CUresult set_attribute(
 
 
 cdef CUresult instantiate(CUgraphExec* executable, CUgraph graph, unsigned long long flags) noexcept with gil:
-    executable[0] = <CUgraphExec>handle_of(list(behind(graph)))
+    executable[0] = <CUgraphExec>handle_of(list(object_of(graph)))
     return CUDA_SUCCESS
 
 
@@ -78,7 +78,7 @@ cdef CUresult update_node(
     CUgraphExec executable, CUgraphNode handle, const CUDA_KERNEL_NODE_PARAMS* params
 ) noexcept with gil:
     try:
-        behind(executable)[(<Node><void*>handle).position] = new_node(params, <Node><void*>handle)
+        object_of(executable)[(<Node><void*>handle).position] = new_node(params, <Node><void*>handle)
     except BaseException as error:
         return failed(error)
     return CUDA_SUCCESS
@@ -87,7 +87,7 @@ cdef CUresult update_node(
 cdef CUresult launch_graph(CUgraphExec executable, CUstream stream) noexcept with gil:
     cdef Node node
     try:
-        for node in behind(executable):
+        for node in object_of(executable):
             launch(node.kernel, node.shape, node.arguments)
     except BaseException as error:
         return failed(error)

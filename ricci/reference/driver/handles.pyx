@@ -11,7 +11,7 @@ cdef object failures = local()
 
 
 def take_failure(int code):
-    """What this thread's last call raised, which says more than its code; None for any other failure."""
+    """The exception behind this thread's last failed call, if that call returned `code`; otherwise None."""
     failed_with, error = vars(failures).pop("last", (None, None))
     return error if failed_with == code else None
 
@@ -27,7 +27,7 @@ cdef size_t handle_of(object thing) except 0:
     return id(thing)
 
 
-cdef object behind(const void* handle):
+cdef object object_of(const void* handle):
     if <size_t>handle not in handles:
         raise CudaError(
             f"{<size_t>handle:#x} is not a handle of the reference device, which runs only PTX that it has loaded.",
@@ -43,4 +43,4 @@ cdef object drop_handle(const void* handle):
 
 cdef list read_arguments(object kernel, void** parameters):
     cdef Py_ssize_t index
-    return [(<char*>parameters[index])[:extent.nbytes] for index, extent in enumerate(kernel.program.parameters)]
+    return [(<char*>parameters[index])[:region.nbytes] for index, region in enumerate(kernel.program.parameters)]

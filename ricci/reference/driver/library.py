@@ -10,23 +10,23 @@ from ricci.ptx import binary, compatibility, isa, parser
 from ricci.ptx.bodies import Unit
 from ricci.ptx.image import Dims, Image
 from ricci.reference import hardware
-from ricci.reference.decoder.layout import Extent
-from ricci.reference.decoder.program import Builder, Program
-from ricci.reference.decoder.statics import Statics
+from ricci.reference.decoder.layout import NamedRegion
+from ricci.reference.decoder.module import LoadedModule
+from ricci.reference.decoder.program import KernelBuilder, Program
 
 LARGEST_CLUSTER = 16
 # A larger module has each kernel decoded, and so checked, when it is first used.
-_MOST_BYTES_CHECKED_AT_LOAD = 1 << 20
+_MAX_BYTES_CHECKED_AT_LOAD = 1 << 20
 # Each kernel decodes what it calls anew. After so many times the module's length, the rest wait for their first use.
-_MOST_READINGS_AT_LOAD = 8
+_DECODING_BUDGET_AT_LOAD = 8
 
 # CUfunction_attribute
 _MAX_THREADS, _SHARED_BYTES, _LOCAL_BYTES, _CLUSTER_MUST_BE_SET, _REQUIRED_CLUSTER = 0, 1, 3, 10, 11
 
 
 class Kernel:
-    def __init__(self, statics: Statics, program: Program) -> None:
-        self.statics = statics
+    def __init__(self, module: LoadedModule, program: Program) -> None:
+        self.module = module
         self.program = program
         directives = program.kernel.directives
         x, y, z, *_ = (*directives.get("reqnctapercluster", (0,)), 1, 1, 1)
@@ -34,7 +34,7 @@ class Kernel:
         self.grid_counts_clusters = "blocksareclusters" in directives
         if self.grid_counts_clusters and not (self.required_cluster and "reqntid" in directives):
             message = ".blocksareclusters needs .reqntid and .reqnctapercluster. Add them."
-            raise statics.unit.error(program.kernel.line, message)
+            raise module.unit.error(program.kernel.line, message)
         self.attributes = {
             _MAX_THREADS: min(math.prod(directives.get("maxntid", (1024,))), 1024),
             _SHARED_BYTES: program.static_shared_bytes,
@@ -50,29 +50,29 @@ class Kernel:
 class Library:
     def __init__(self, data: bytes) -> None:
         source = _ptx_in(data).data.decode("ascii")
-        self.statics = Statics(Unit(source))
+        self.module = LoadedModule(Unit(source))
         self.kernels: dict[str, Kernel] = {}
         try:
-            self.statics.place_all()
-            budget = _MOST_READINGS_AT_LOAD * len(source) if len(source) <= _MOST_BYTES_CHECKED_AT_LOAD else 0
-            for name in self.statics.unit.functions:
+            self.module.place_all()
+            budget = _DECODING_BUDGET_AT_LOAD * len(source) if len(source) <= _MAX_BYTES_CHECKED_AT_LOAD else 0
+            for name in self.module.unit.functions:
                 if budget > 0 and (kernel := self.kernel(name)):
                     budget -= kernel.program.source_bytes
         except BaseException:
-            self.statics.blocks.clear()
+            self.module.storage.clear()
             raise
 
     def kernel(self, name: str) -> Kernel | None:
-        function = self.statics.unit.functions.get(name)
+        function = self.module.unit.functions.get(name)
         if function is None or not function.is_kernel or not function.body:
             return None
         if name not in self.kernels:
-            self.kernels.setdefault(name, Kernel(self.statics, Builder(self.statics, function).build()))
+            self.kernels.setdefault(name, Kernel(self.module, KernelBuilder(self.module, function).build()))
         return self.kernels[name]
 
-    def variable(self, name: str) -> Extent | None:
-        variable = self.statics.unit.variables.get(name)
-        return self.statics.placed.get(variable) if variable else None
+    def variable(self, name: str) -> NamedRegion | None:
+        variable = self.module.unit.variables.get(name)
+        return self.module.placed.get(variable) if variable else None
 
 
 def _ptx_in(data: bytes) -> Image:

@@ -1,8 +1,8 @@
 from typing import final
 
 @final
-class Block:
-    def __new__(cls, nbytes: int, alignment: int = 1) -> Block: ...
+class MemoryRange:
+    def __new__(cls, nbytes: int, alignment: int = 1) -> MemoryRange: ...
     @property
     def address(self) -> int: ...
     @property

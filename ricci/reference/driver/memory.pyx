@@ -26,11 +26,11 @@ cdef extern from "reference/engine/regions.h":
 cdef enum:
     ALIGNMENT = 512
     # Unused bytes on both sides, so that an overrun is caught before it reaches the next buffer.
-    LEAST_MARGIN = 1 << 10
-    MOST_MARGIN = 1 << 20
+    MIN_MARGIN = 1 << 10
+    MAX_MARGIN = 1 << 20
     # New arrays hold NaNs, so that reading what was never written shows. Huge ones stay untouched instead.
     POISON = 0xFF
-    MOST_POISONED = 1 << 28
+    MAX_POISONED_BYTES = 1 << 28
 
 cdef Node root = None
 cdef uint64_t in_use = 0, total = 0, last_priority = 0
@@ -50,7 +50,7 @@ cdef class Buffer:
 @cython.final
 @cython.no_gc
 cdef class Node:
-    """Of a treap."""
+    """A node of an immutable treap of buffers."""
 
     cdef Tree tree
     cdef Buffer buffer
@@ -117,9 +117,9 @@ cdef uint64_t new_buffer(uint64_t nbytes, uint64_t alignment, bint poisoned) exc
     if nbytes > capacity() - in_use:
         return 0
     cdef Buffer buffer = Buffer.__new__(Buffer)
-    cdef uint64_t margin = min(max(nbytes, <uint64_t>LEAST_MARGIN), <uint64_t>MOST_MARGIN)
+    cdef uint64_t margin = min(max(nbytes, <uint64_t>MIN_MARGIN), <uint64_t>MAX_MARGIN)
     alignment = max(alignment, <uint64_t>ALIGNMENT)
-    poisoned = poisoned and nbytes <= MOST_POISONED
+    poisoned = poisoned and nbytes <= MAX_POISONED_BYTES
     cdef uint64_t room = nbytes + 2 * margin + alignment
     buffer.storage = malloc(room) if poisoned else calloc(room, 1)
     if buffer.storage == NULL:
@@ -149,7 +149,7 @@ cdef bint is_allocated(uint64_t address, uint64_t nbytes) except -1:
 
 
 @cython.final
-cdef class Block:
+cdef class MemoryRange:
     """Zeroed memory that is freed with this object, so that Ctrl-C cannot leak it. With no room, `address` is 0."""
 
     cdef readonly uint64_t address, nbytes
@@ -172,7 +172,7 @@ cdef class Block:
 
 @cython.final
 cdef class Snapshot:
-    """All buffers of this moment, which it keeps alive whoever frees them."""
+    """The buffers that exist now. They stay alive while the snapshot does, even if they are freed."""
 
     cdef Node root
 
@@ -190,7 +190,7 @@ cdef class Snapshot:
         return None if region == NULL else (region.start, region.end)
 
     def around(self, uint64_t address):
-        """The start and end of some buffers, among which are the nearest on both sides."""
+        """The (start, end) of the buffers on the search path, which include the nearest on each side."""
         cdef Node node = self.root
         found = []
         while node is not None:

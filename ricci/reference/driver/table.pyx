@@ -21,7 +21,7 @@ class ReferenceDriver(Driver):
 
     def lend(self, *launches):
         """Makes arrays (label, start, end, whether read-only) valid memory for this thread's next launches, in turn."""
-        self.loans = itertools.cycle([[launch.Lent(*each) for each in arrays] for arrays in launches])
+        self.loans = itertools.cycle([[launch.LentArray(*each) for each in arrays] for arrays in launches])
 
     @property
     def loans(self):

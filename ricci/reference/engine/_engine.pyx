@@ -27,7 +27,7 @@ cdef extern from "reference/engine/access.h" nogil:
     ctypedef struct Op:
         OpKind kind
         const int64_t* slots
-        const int64_t* facts
+        const int64_t* immediates
         int64_t slot_count, guard
         bint guarded, guard_negated
 
@@ -65,12 +65,12 @@ cdef extern from "reference/engine/access.h" nogil:
         Space space
         uint64_t address, nbytes, alignment
         bint write
-        const char* complaint
+        const char* message
 
     ctypedef struct Launch:
         const Op* ops
         Lanes* constants
-        uint64_t op_count, entry, register_count, local_bytes, shared_bytes, most_resident
+        uint64_t op_count, entry, register_count, local_bytes, shared_bytes, max_resident
         bint cooperative
         uint32_t[3] grid
         uint32_t[3] block
@@ -119,7 +119,7 @@ OPERATIONS = list_operations()
 
 @cython.final
 cdef class Code:
-    """Operations, each given as words: its kind, how it is guarded, the guard, two counts, the slots, the facts."""
+    """Operations, each as words: its kind, how it is guarded, the guard, two counts, the slots, the immediates."""
 
     cdef Op* ops
     cdef const int64_t[::1] words
@@ -137,7 +137,7 @@ cdef class Code:
             op.kind = (<const OpKind*><size_t>words[at])[0]
             op.guarded, op.guard_negated, op.guard = words[at + 1] != 0, words[at + 1] == 2, words[at + 2]
             op.slot_count, op.slots = words[at + 3], &words[at + 4] + 1
-            op.facts = op.slots + op.slot_count
+            op.immediates = op.slots + op.slot_count
             for index in range(op.slot_count):
                 if not -constant_count <= op.slots[index] < register_count:
                     raise ValueError(f"{op.kind.name.decode()} names a slot that does not exist")
@@ -158,7 +158,7 @@ cdef class Machine:
 
     def __cinit__(
         self, Code code not None, entry, const uint64_t[::1] constants not None, *, grid, block, cluster,
-        local_bytes, shared_bytes, cooperative, most_resident,
+        local_bytes, shared_bytes, cooperative, max_resident,
     ):
         cdef Launch* launch = &self.launch
         cdef Py_ssize_t index
@@ -172,7 +172,7 @@ cdef class Machine:
         launch.ops, launch.op_count, launch.register_count = code.ops, code.count, code.register_count
         launch.entry, launch.local_bytes, launch.shared_bytes = entry, local_bytes, shared_bytes
         launch.grid, launch.block, launch.cluster = grid, block, cluster
-        launch.cooperative, launch.most_resident = cooperative, most_resident
+        launch.cooperative, launch.max_resident = cooperative, max_resident
         ricci_begin(launch)
 
     def __dealloc__(self):
@@ -210,7 +210,7 @@ cdef class Machine:
         return self.launch.stop.warp
 
     @property
-    def step(self):
+    def op_index(self):
         return self.launch.stop.op - self.launch.ops
 
     @property
@@ -230,8 +230,8 @@ cdef class Machine:
         return stop.space, stop.address, stop.nbytes, stop.alignment, stop.write
 
     @property
-    def complaint(self):
-        return self.launch.stop.complaint.decode() if self.launch.stop.complaint else ""
+    def message(self):
+        return self.launch.stop.message.decode() if self.launch.stop.message else ""
 
     @property
     def missing(self):
@@ -251,7 +251,7 @@ cdef class Machine:
         return None if host == NULL else host[:nbytes]
 
     def waits(self):
-        """In a deadlock, the step at which each live thread of the block waits."""
+        """In a deadlock, the index of the operation at which each live thread of the block waits."""
         cdef Warp* warps = self.stopped().block.warps
         cdef int number, lane
         found = {}

@@ -4,7 +4,7 @@
 
 #include "machine.h"
 
-/* One instruction's access, with the region that it last hit, since its lanes mostly share one. */
+/* One instruction's access. It caches the region that it last hit, because its lanes mostly share one. */
 typedef struct {
     Warp* warp;
     const Op* op;
@@ -28,7 +28,7 @@ static inline uint8_t* locate(Access* access, uint32_t lane, uint64_t address) {
 }
 
 /* As on an H100, a shared address has its block's rank in the top byte, so it means the same in every block of the
- * cluster. In a cluster it also has a mark, which tells block 0's addresses from bare offsets. */
+ * cluster. In a cluster, RANK_MARK is set too, so that block 0's addresses differ from bare offsets. */
 enum { RANK_SHIFT = 24, RANKS = 0x40, RANK_MARK = 0x40 };
 
 static inline uint32_t rank_in_address(uint64_t address) { return address >> RANK_SHIFT & (RANKS - 1); }
@@ -38,16 +38,16 @@ static inline uint32_t in_block(const Warp* warp, uint32_t address, uint32_t ran
     return (address & (uint32_t)low_bits(RANK_SHIFT)) | top << RANK_SHIFT;
 }
 
-/* The first facts of every memory operation. Operand 0 is the address register. */
-enum { SPACE, OFFSET, ADDRESS_MASK, ELEMENTS, FIRST_OTHER_FACT };
+/* The first immediates of every memory operation. Operand 0 is the address register. */
+enum { SPACE, OFFSET, ADDRESS_MASK, ELEMENTS, FIRST_OTHER_IMMEDIATE };
 
 static inline uint64_t address_in(const Op* op, uint64_t base) {
-    return (base + op->facts[OFFSET]) & op->facts[ADDRESS_MASK];
+    return (base + op->immediates[OFFSET]) & op->immediates[ADDRESS_MASK];
 }
 
 static inline Access access_of(Warp* warp, const Op* op, uint64_t element_bytes, bool write) {
-    uint64_t nbytes = element_bytes * op->facts[ELEMENTS];
-    Access access = {warp, op, (Space)op->facts[SPACE], nbytes, nbytes, write};
+    uint64_t nbytes = element_bytes * op->immediates[ELEMENTS];
+    Access access = {warp, op, (Space)op->immediates[SPACE], nbytes, nbytes, write};
     return access;
 }
 

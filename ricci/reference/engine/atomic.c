@@ -10,8 +10,8 @@ enum { ADD, MIN, MAX, AND, OR, XOR, INCREMENT, DECREMENT, EXCHANGE, COMPARE_AND_
 static uint64_t integer_update(uint64_t old, uint64_t value, int64_t operation, Integer type) {
     switch (operation) {
         case ADD: return old + value;
-        case MIN: return ranked(value, type) < ranked(old, type) ? value : old;
-        case MAX: return ranked(value, type) > ranked(old, type) ? value : old;
+        case MIN: return sort_key(value, type) < sort_key(old, type) ? value : old;
+        case MAX: return sort_key(value, type) > sort_key(old, type) ? value : old;
         case AND: return old & value;
         case OR: return old | value;
         case XOR: return old ^ value;
@@ -24,7 +24,7 @@ static uint64_t integer_update(uint64_t old, uint64_t value, int64_t operation, 
 static uint64_t float_update(uint64_t old, uint64_t value, const Reduction* how, Space space) {
     FormatId id = (FormatId)how->format;
     int64_t operation = how->operation;
-    if (operation != ADD) return extreme(old, value, id, 0, operation == MAX);
+    if (operation != ADD) return min_or_max(old, value, id, 0, operation == MAX);
     if (id == F64 && space == GLOBAL && (is_nan(old, id) || is_nan(value, id))) return is_nan(value, id) ? value : old;
     if (id == F64) return double_result(to_double(old) + to_double(value), old, value, value);
     if (id != F32) return narrowed(odd_fma(widened(old, id), 1, widened(value, id)), id, NEAREST_EVEN);
@@ -41,29 +41,29 @@ uint64_t ricci_reduced(uint64_t old, uint64_t value, const Reduction* how, Space
 }
 
 HANDLER(atomic) {
-    enum { MOST_ELEMENTS = 8 };
-    const int64_t* facts = op->facts;
-    const Reduction* how = (const Reduction*)(facts + FIRST_OTHER_FACT);
+    enum { MAX_ELEMENTS = 8 };
+    const int64_t* immediates = op->immediates;
+    const Reduction* how = (const Reduction*)(immediates + FIRST_OTHER_IMMEDIATE);
     size_t size = how->bits / 8;
     uint64_t all = low_bits(how->bits);
     bool swaps = how->operation == COMPARE_AND_SWAP;
     Access access = access_of(warp, op, size, true);
     EACH(lane, mask) {
-        uint64_t old[MOST_ELEMENTS] = {0};
+        uint64_t old[MAX_ELEMENTS] = {0};
         bool expected = true;
         uint8_t* host = locate(&access, lane, address_in(op, OPERAND(0)[lane]));
         if (!host) return false;
-        for (int index = 0; index < facts[ELEMENTS]; index++) {
+        for (int index = 0; index < immediates[ELEMENTS]; index++) {
             memcpy(&old[index], host + index * size, size);
             expected &= !swaps || old[index] == (OPERAND(2 + 3 * index)[lane] & all);
         }
-        for (int index = 0; expected && index < facts[ELEMENTS]; index++) {
+        for (int index = 0; expected && index < immediates[ELEMENTS]; index++) {
             uint64_t fresh =
                 ricci_reduced(old[index], OPERAND(2 + swaps + 3 * index)[lane] & all, how, access.found_in) & all;
             memcpy(host + index * size, &fresh, size);
             warp->launch->changes += fresh != old[index];
         }
-        for (int index = 0; index < facts[ELEMENTS]; index++) OPERAND(1 + 3 * index)[lane] = old[index];
+        for (int index = 0; index < immediates[ELEMENTS]; index++) OPERAND(1 + 3 * index)[lane] = old[index];
     }
     warp->polled |= POLLED_MEMORY | POLLED_ATOMICALLY;
     return true;

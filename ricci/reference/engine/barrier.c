@@ -4,13 +4,13 @@
 #include "machine.h"
 
 enum { ID, COUNT, VOTE, RESULT }; /* operands */
-enum { ARRIVE, SYNC, COUNT_VOTES, ALL_VOTES, ANY_VOTES, WARPGROUP }; /* the one fact */
+enum { ARRIVE, SYNC, COUNT_VOTES, ALL_VOTES, ANY_VOTES, WARPGROUP }; /* the one immediate */
 
 static void release(Block* block, Barrier* barrier) {
     EACH(number, barrier->waiting) {
         Warp* warp = &block->warps[number];
         EACH(lane, warp->at_barrier) {
-            int64_t mode = waited_at(warp, lane)->facts[0];
+            int64_t mode = waited_at(warp, lane)->immediates[0];
             if (mode < COUNT_VOTES || mode == WARPGROUP) continue;
             OPERAND_OF(lane, RESULT) = mode == COUNT_VOTES ? barrier->votes
                                        : mode == ALL_VOTES ? barrier->votes == barrier->voters
@@ -26,7 +26,7 @@ static void release_if_complete(Block* block, Barrier* barrier) {
     if (barrier->arrived && barrier->arrived >= expected) release(block, barrier);
 }
 
-bool ricci_settle_barriers(Warp* warp) {
+bool ricci_release_barriers(Warp* warp) {
     Block* block = warp->block;
     if (!warp->live) {
         for (int id = 0; id < BARRIERS; id++) release_if_complete(block, &block->barriers[id]);
@@ -39,17 +39,17 @@ bool ricci_settle_barriers(Warp* warp) {
     EACH(lane, warp->live) {
         if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* stuck, which the scheduler reports */
     }
-    if (waited_at(warp, leader)->facts[0] == WARPGROUP) id = BARRIERS + warp->number / WARPGROUP_WARPS;
+    if (waited_at(warp, leader)->immediates[0] == WARPGROUP) id = BARRIERS + warp->number / WARPGROUP_WARPS;
     Barrier* barrier = &block->barriers[id];
     if (count && barrier->expected && count != barrier->expected)
-        return complain(warp, waited_at(warp, leader), leader,
-                        "warps give this barrier different thread counts. Match them.");
+        return report_misuse(warp, waited_at(warp, leader), leader,
+                             "warps give this barrier different thread counts. Match them.");
     barrier->arrived += WARP_SIZE, barrier->expected = count;
     EACH(lane, warp->live) {
-        if (waited_at(warp, lane)->facts[0] < COUNT_VOTES || id >= BARRIERS) continue;
+        if (waited_at(warp, lane)->immediates[0] < COUNT_VOTES || id >= BARRIERS) continue;
         barrier->voters++, barrier->votes += OPERAND_OF(lane, VOTE) & 1;
     }
-    if (waited_at(warp, leader)->facts[0] == ARRIVE) {
+    if (waited_at(warp, leader)->immediates[0] == ARRIVE) {
         warp->at_barrier = 0;
     } else {
         warp->arrived = true, barrier->waiting |= 1u << warp->number;
@@ -60,7 +60,7 @@ bool ricci_settle_barriers(Warp* warp) {
 
 HANDLER(barrier) {
     warp->at_barrier |= mask;
-    return ricci_settle_barriers(warp);
+    return ricci_release_barriers(warp);
 }
 
 const OpKind ricci_barrier_ops[] = {{"barrier", barrier, true}, {NULL}};

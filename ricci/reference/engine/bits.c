@@ -1,10 +1,10 @@
-/* Logic, shifts and bit fields. The first two facts are the type, and the third is a mode. */
+/* Logic, shifts and bit fields. The first two immediates are the type, and the third is a mode. */
 #include "machine.h"
 
-#define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->facts), value)
+#define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->immediates), value)
 /* PTX says that only the low byte of a position or length counts, but on a GPU that holds only for 32 bits. */
-#define FIELD(count) (type.bits == 64 ? (uint32_t)(count) : (count)&0xFF)
-#define MODE (op->facts[2])
+#define FIELD(count) (type.bits == 64 ? (uint32_t)(count) : (count) & 0xFF)
+#define MODE (op->immediates[2])
 
 static inline uint64_t shifted_right(uint64_t value, uint64_t distance, Integer type) {
     uint64_t fill = value & type.sign ? UINT64_MAX : 0;
@@ -65,17 +65,17 @@ static inline uint64_t permuted(uint64_t bytes, uint64_t selector, uint64_t name
     return result;
 }
 
-LANEWISE(both, 2, , a& b)
-LANEWISE(either, 2, , a | b)
-LANEWISE(differing, 2, , a ^ b)
-LANEWISE(inverted, 1, , ~a)
+LANEWISE(bitwise_and, 2, , a& b)
+LANEWISE(bitwise_or, 2, , a | b)
+LANEWISE(bitwise_xor, 2, , a ^ b)
+LANEWISE(bitwise_not, 1, , ~a)
 TYPED(is_zero, 1, !(a & type.mask))
 LANEWISE(truth_table, 4, , looked_up(a, b, c, e))
 LANEWISE(shift_left, 2, , shifted_left(a, (uint32_t)b))
 TYPED(shift_right, 2, shifted_right(a, (uint32_t)b, type))
 LANEWISE(funnel_left, 3, , joined(a, b) << limited(c, MODE) >> 32)
 LANEWISE(funnel_right, 3, , joined(a, b) >> limited(c, MODE))
-TYPED(count_ones, 1, ones(a& type.mask))
+TYPED(count_ones, 1, popcount(a& type.mask))
 TYPED(count_leading_zeros, 1, type.bits - bit_length(a & type.mask))
 TYPED(reverse, 1, reversed(a, type.bits))
 TYPED(find_top_bit, 1, top_bit(a, type, MODE))
@@ -95,19 +95,30 @@ static uint64_t carryless_product(uint64_t a, uint64_t b, bool high) {
     return half;
 }
 
-LANEWISE(carryless_mad, 3, , carryless_product(a, b, op->facts[0]) ^ c)
+LANEWISE(carryless_mad, 3, , carryless_product(a, b, op->immediates[0]) ^ c)
 
 const OpKind ricci_bit_ops[] = {
-    {"and", both},          {"or", either},
-    {"xor", differing},     {"not", inverted},
-    {"cnot", is_zero},      {"lop3", truth_table},
-    {"shl", shift_left},    {"shr", shift_right},
-    {"shf.l", funnel_left}, {"shf.r", funnel_right},
-    {"popc", count_ones},   {"clz", count_leading_zeros},
-    {"brev", reverse},      {"bfind", find_top_bit},
-    {"fns", find_nth},      {"bfe", extract},
-    {"bfi", insert},        {"deposit", deposit},
-    {"szext", extend},      {"bmsk", make_mask},
-    {"prmt", permute},      {"clmad", carryless_mad},
+    {"and", bitwise_and},
+    {"or", bitwise_or},
+    {"xor", bitwise_xor},
+    {"not", bitwise_not},
+    {"cnot", is_zero},
+    {"lop3", truth_table},
+    {"shl", shift_left},
+    {"shr", shift_right},
+    {"shf.l", funnel_left},
+    {"shf.r", funnel_right},
+    {"popc", count_ones},
+    {"clz", count_leading_zeros},
+    {"brev", reverse},
+    {"bfind", find_top_bit},
+    {"fns", find_nth},
+    {"bfe", extract},
+    {"bfi", insert},
+    {"deposit", deposit},
+    {"szext", extend},
+    {"bmsk", make_mask},
+    {"prmt", permute},
+    {"clmad", carryless_mad},
     {NULL},
 };

@@ -1,7 +1,7 @@
 /* The barrier of a cluster, and addresses in the shared memory of its other blocks. */
 #include "access.h"
 
-void ricci_settle_cluster(Launch* launch, Cluster* cluster) {
+void ricci_release_cluster_barrier(Launch* launch, Cluster* cluster) {
     uint32_t count = launch->blocks_per_cluster * launch->warps_per_block;
     for (uint32_t index = count; index--;)
         if (cluster->warps[index].live & ~cluster->warps[index].arrived_at_cluster) return;
@@ -12,17 +12,18 @@ void ricci_settle_cluster(Launch* launch, Cluster* cluster) {
 
 HANDLER(arrive) {
     if (warp->owes_cluster_wait & mask)
-        return complain(warp, op, lowest_bit(warp->owes_cluster_wait & mask),
-                        "this thread arrives at the cluster's barrier twice. Run barrier.cluster.wait in between.");
+        return report_misuse(
+            warp, op, lowest_bit(warp->owes_cluster_wait & mask),
+            "this thread arrives at the cluster's barrier twice. Run barrier.cluster.wait in between.");
     warp->arrived_at_cluster |= mask, warp->owes_cluster_wait |= mask;
     warp->block->cluster->has_arrivals = true;
-    ricci_settle_cluster(warp->launch, warp->block->cluster);
+    ricci_release_cluster_barrier(warp->launch, warp->block->cluster);
     return true;
 }
 
 HANDLER(wait) {
     if (mask & ~warp->owes_cluster_wait)
-        return complain(
+        return report_misuse(
             warp, op, lowest_bit(mask & ~warp->owes_cluster_wait),
             "this thread waits at the cluster's barrier without arriving. Run barrier.cluster.arrive first.");
     warp->at_cluster |= mask & warp->arrived_at_cluster, warp->owes_cluster_wait &= ~mask;

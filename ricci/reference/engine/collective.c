@@ -1,37 +1,37 @@
-/* Operations across a warp. Operand 0 names the lanes that take part, and fact 0 is the variant.
+/* Operations across a warp. Operand 0 is the member mask, and immediate 0 is the variant.
  *
- * A lane waits until each of those has exited or waits at the same variant with the same lanes. */
+ * A lane waits until every member has exited, or waits at the same variant with the same mask. */
 #include "machine.h"
 
-#define FACTS (waited_at(warp, lowest_bit(members))->facts)
+#define IMMEDIATES (waited_at(warp, lowest_bit(members))->immediates)
 
-bool ricci_settle_collectives(Warp* warp) {
-    for (uint32_t unseen = warp->gathering; unseen;) {
+bool ricci_release_collectives(Warp* warp) {
+    for (uint32_t unseen = warp->at_collective; unseen;) {
         const Op* op = waited_at(warp, lowest_bit(unseen));
         uint32_t wanted = (uint32_t)OPERAND_OF(lowest_bit(unseen), 0), present = 0;
         EACH(lane, unseen) {
             const Op* other = waited_at(warp, lane);
-            bool alike = other == op || (!op->kind.aligned && other->kind.together == op->kind.together &&
-                                         other->facts[0] == op->facts[0]);
+            bool alike = other == op || (!op->kind.aligned && other->kind.collective == op->kind.collective &&
+                                         other->immediates[0] == op->immediates[0]);
             if (alike && (uint32_t)OPERAND_OF(lane, 0) == wanted) present |= 1u << lane;
         }
         unseen &= ~present;
         if (wanted & warp->live & ~present) continue;
         if (op->kind.aligned && present != UINT32_MAX) return stop(warp, op, present, PARTIAL_WARP);
-        if (!op->kind.together(warp, present)) return false;
-        warp->gathering &= ~present;
+        if (!op->kind.collective(warp, present)) return false;
+        warp->at_collective &= ~present;
     }
     return true;
 }
 
-bool ricci_gather(Warp* warp, const Op* op, uint32_t mask) {
+bool ricci_wait_for_members(Warp* warp, const Op* op, uint32_t mask) {
     const uint64_t* wanted = OPERAND(0);
     EACH(lane, mask) {
         if (wanted[lane] >> lane & 1) continue;
         return stop(warp, op, 1u << lane, NOT_A_MEMBER);
     }
-    warp->gathering |= mask;
-    return ricci_settle_collectives(warp);
+    warp->at_collective |= mask;
+    return ricci_release_collectives(warp);
 }
 
 COLLECTIVE(synchronize) { return true; }
@@ -39,7 +39,7 @@ COLLECTIVE(synchronize) { return true; }
 /* Operands: members, result, whether the source lane was in range, value, lane or distance, limits. */
 COLLECTIVE(shuffle) {
     enum { UP, DOWN, BUTTERFLY, INDEX };
-    int64_t mode = FACTS[0];
+    int64_t mode = IMMEDIATES[0];
     Lanes values = {0};
     EACH(lane, members) values[lane] = OPERAND_OF(lane, 3);
     EACH(lane, members) {
@@ -60,33 +60,35 @@ COLLECTIVE(shuffle) {
 /* Operands: members, result, predicate. */
 COLLECTIVE(vote) {
     enum { BALLOT, ALL, ANY, UNIFORM };
-    int64_t mode = FACTS[0];
-    uint32_t ayes = 0;
-    EACH(lane, members) ayes |= (uint32_t)(OPERAND_OF(lane, 2) & 1) << lane;
-    uint32_t result = mode == BALLOT ? ayes : mode == ANY ? ayes != 0 : ayes == members || (mode == UNIFORM && !ayes);
+    int64_t mode = IMMEDIATES[0];
+    uint32_t ballot = 0;
+    EACH(lane, members) ballot |= (uint32_t)(OPERAND_OF(lane, 2) & 1) << lane;
+    uint32_t result = mode == BALLOT ? ballot
+                      : mode == ANY  ? ballot != 0
+                                     : ballot == members || (mode == UNIFORM && !ballot);
     EACH(lane, members) OPERAND_OF(lane, 1) = result;
     return true;
 }
 
-/* Operands: members, result, whether all match, value. Facts: whether all must match; the width. */
+/* Operands: members, result, whether all match, value. Immediates: whether all must match; the width. */
 COLLECTIVE(match) {
-    const int64_t* facts = FACTS;
+    const int64_t* immediates = IMMEDIATES;
     Lanes values;
-    EACH(lane, members) values[lane] = OPERAND_OF(lane, 3) & low_bits(facts[1]);
+    EACH(lane, members) values[lane] = OPERAND_OF(lane, 3) & low_bits(immediates[1]);
     EACH(lane, members) {
         uint32_t peers = 0;
         EACH(other, members) peers |= (uint32_t)(values[other] == values[lane]) << other;
-        OPERAND_OF(lane, 1) = facts[0] && peers != members ? 0 : peers;
+        OPERAND_OF(lane, 1) = immediates[0] && peers != members ? 0 : peers;
         OPERAND_OF(lane, 2) = peers == members;
     }
     return true;
 }
 
-/* Operands: members, result, value. Facts: the operation; the integer type. */
+/* Operands: members, result, value. Immediates: the operation; the integer type. */
 COLLECTIVE(reduce) {
     enum { ADD, MIN, MAX, AND, OR, XOR };
-    int64_t mode = FACTS[0];
-    Integer type = integer_type(FACTS + 1);
+    int64_t mode = IMMEDIATES[0];
+    Integer type = integer_type(IMMEDIATES + 1);
     uint64_t total = OPERAND_OF(lowest_bit(members), 2);
     EACH(lane, members & (members - 1)) {
         uint64_t value = OPERAND_OF(lane, 2);
@@ -95,7 +97,7 @@ COLLECTIVE(reduce) {
             case AND: total &= value; break;
             case OR: total |= value; break;
             case XOR: total ^= value; break;
-            default: total = (ranked(value, type) < ranked(total, type)) == (mode == MIN) ? value : total;
+            default: total = (sort_key(value, type) < sort_key(total, type)) == (mode == MIN) ? value : total;
         }
     }
     EACH(lane, members) OPERAND_OF(lane, 1) = total;
@@ -116,12 +118,12 @@ HANDLER(active_mask) {
 }
 
 const OpKind ricci_collective_ops[] = {
-    {"synchronize", ricci_gather, true, synchronize},
-    {"shuffle", ricci_gather, true, shuffle},
-    {"vote", ricci_gather, true, vote},
-    {"match", ricci_gather, true, match},
-    {"reduce", ricci_gather, true, reduce},
-    {"elect", ricci_gather, true, elect},
+    {"bar.warp.sync", ricci_wait_for_members, true, synchronize},
+    {"shfl", ricci_wait_for_members, true, shuffle},
+    {"vote", ricci_wait_for_members, true, vote},
+    {"match", ricci_wait_for_members, true, match},
+    {"redux", ricci_wait_for_members, true, reduce},
+    {"elect", ricci_wait_for_members, true, elect},
     {"active_mask", active_mask},
     {NULL},
 };

@@ -1,8 +1,8 @@
-/* Branches, and the end of a thread. Each lane's `next` has already moved past the operation. */
+/* Branches, and the end of a thread. Each lane's `pc` has already moved past the operation. */
 #include "machine.h"
 
-/* Lanes in a loop let the others of their warp pass after so many rounds: 16 on a lock or an mbarrier, 512 on a
- * flag, and 65,536 otherwise. Until then, the others wait to meet them again. */
+/* Lanes that have left a loop wait to reconverge with those still in it. In case the loop is waiting for them, they
+ * run on after 16 iterations of spinning on a lock or an mbarrier, 512 on a flag, or 65,536 of any other loop. */
 enum { STARVATION_LIMIT = 1 << 16, COST_OF_CONTENDING = 1 << 12, COST_OF_WATCHING = 1 << 7 };
 enum { POLLING_LOOPS_PER_TURN = 64 };
 
@@ -24,10 +24,10 @@ static void note_loop(Warp* warp, uint32_t looping) {
     }
 }
 
-/* Facts: the target. */
+/* Immediates: the target. */
 HANDLER(jump) {
-    EACH(lane, mask) warp->next[lane] = (uint32_t)op->facts[0];
-    if (&warp->launch->ops[op->facts[0]] <= op) note_loop(warp, mask);
+    EACH(lane, mask) warp->pc[lane] = (uint32_t)op->immediates[0];
+    if (&warp->launch->ops[op->immediates[0]] <= op) note_loop(warp, mask);
     return true;
 }
 
@@ -36,7 +36,7 @@ HANDLER(jump_indirect) {
     const uint64_t* target = OPERAND(0);
     EACH(lane, mask) {
         if (target[lane] >= warp->launch->op_count) return stop(warp, op, 1u << lane, BAD_JUMP);
-        warp->next[lane] = (uint32_t)target[lane];
+        warp->pc[lane] = (uint32_t)target[lane];
     }
     return true;
 }
@@ -45,19 +45,19 @@ HANDLER(exit_thread) {
     warp->live &= ~mask;
     if (!warp->live) warp->block->live_warps--, warp->block->cluster->live_warps--;
     if (!warp->block->live_warps && ricci_is_copied_from(warp->launch, warp->block))
-        return complain(warp, op, lowest_bit(mask),
-                        "the block exits while a copy from its shared memory is under way. "
-                        "Wait for the copy in the block that gets it, then synchronize the cluster.");
-    if (warp->block->cluster->has_arrivals) ricci_settle_cluster(warp->launch, warp->block->cluster);
-    return ricci_settle_collectives(warp) && ricci_settle_barriers(warp);
+        return report_misuse(warp, op, lowest_bit(mask),
+                             "the block exits while a copy from its shared memory is under way. "
+                             "Wait for the copy in the block that gets it, then synchronize the cluster.");
+    if (warp->block->cluster->has_arrivals) ricci_release_cluster_barrier(warp->launch, warp->block->cluster);
+    return ricci_release_collectives(warp) && ricci_release_barriers(warp);
 }
 
 HANDLER(ask_host) { return stop(warp, op, mask, REQUESTED); }
 
 /* Threads run one at a time, so a fence or a sleep is only a sign that they may be waiting.
- * Fact: whether it follows a load. */
+ * Immediate: whether it follows a load. */
 HANDLER(note_poll) {
-    warp->polled |= op->facts[0] ? POLLED_MEMORY : SLEPT;
+    warp->polled |= op->immediates[0] ? POLLED_MEMORY : SLEPT;
     return true;
 }
 

@@ -1,9 +1,9 @@
-/* Conversions. Facts: the target type and the source type (two facts each), flags, the rounding. */
+/* Conversions. Immediates: the target type and the source type (two immediates each), flags, the rounding. */
 #include "formats.h"
 
-enum { TARGET = 0, SOURCE = 2, FLAGS = 4, ROUNDING, TO_WHOLE };
+enum { TARGET = 0, SOURCE = 2, FLAGS = 4, ROUNDING, TO_INTEGER };
 
-static inline double whole(double value, Rounding rounding) {
+static inline double round_to_integer(double value, Rounding rounding) {
     return rounding == TOWARD_ZERO ? trunc(value)
            : rounding == DOWNWARD  ? floor(value)
            : rounding == UPWARD    ? ceil(value)
@@ -17,17 +17,18 @@ static inline uint64_t integer_to_integer(uint64_t bits, Integer from, Integer t
     return value > highest ? highest : value;
 }
 
-static inline uint64_t integer_to_float(uint64_t bits, Integer from, const int64_t* facts) {
+static inline uint64_t integer_to_float(uint64_t bits, Integer from, const int64_t* immediates) {
     uint64_t value = extended(bits, from);
     bool negative = from.sign && (int64_t)value < 0;
-    FormatId to = (FormatId)facts[TARGET];
-    return finished(rounded(negative, negative ? 0 - value : value, 0, to, (Rounding)facts[ROUNDING]), to,
-                    facts[FLAGS]);
+    FormatId to = (FormatId)immediates[TARGET];
+    return finished(rounded(negative, negative ? 0 - value : value, 0, to, (Rounding)immediates[ROUNDING]), to,
+                    immediates[FLAGS]);
 }
 
-static inline uint64_t float_to_integer(uint64_t bits, Integer to, const int64_t* facts) {
-    FormatId from = (FormatId)facts[SOURCE];
-    double value = whole(widened(flushed(bits, from, facts[FLAGS] & FLUSH_SOURCE), from), (Rounding)facts[ROUNDING]);
+static inline uint64_t float_to_integer(uint64_t bits, Integer to, const int64_t* immediates) {
+    FormatId from = (FormatId)immediates[SOURCE];
+    double value = round_to_integer(widened(flushed(bits, from, immediates[FLAGS] & FLUSH_SOURCE), from),
+                                    (Rounding)immediates[ROUNDING]);
     if (value != value) return from == F64 || to.bits == 64 ? extended(UINT64_C(1) << (to.bits - 1), to) : 0;
     if (value <= -(double)to.sign) return 0 - to.sign;
     if (value >= (double)(to.mask - to.sign)) return to.mask - to.sign;
@@ -43,30 +44,30 @@ static inline uint64_t converted_nan(uint64_t bits, FormatId from, FormatId to) 
     return (bits & sign_bit(from) ? sign_bit(to) : 0) | (FORMATS[to].largest + 1) | payload;
 }
 
-static inline uint64_t float_to_float(uint64_t bits, const int64_t* facts) {
-    FormatId from = (FormatId)facts[SOURCE], to = (FormatId)facts[TARGET];
-    Rounding rounding = (Rounding)facts[ROUNDING];
-    double value = widened(flushed(bits, from, facts[FLAGS] & FLUSH_SOURCE), from);
-    if (facts[TO_WHOLE]) value = whole(value, rounding);
+static inline uint64_t float_to_float(uint64_t bits, const int64_t* immediates) {
+    FormatId from = (FormatId)immediates[SOURCE], to = (FormatId)immediates[TARGET];
+    Rounding rounding = (Rounding)immediates[ROUNDING];
+    double value = widened(flushed(bits, from, immediates[FLAGS] & FLUSH_SOURCE), from);
+    if (immediates[TO_INTEGER]) value = round_to_integer(value, rounding);
     if (value == value) {
-        bits = result_of(value, to, rounding, facts[FLAGS]);
+        bits = result_of(value, to, rounding, immediates[FLAGS]);
     } else if (to == TF32 && rounding == NEAREST_AWAY) {
         /* A GPU does this one with integers, and so merely truncates a NaN. */
-        bits = ((uint32_t)bits >> 13) - (facts[FLAGS] & FINITE ? 1 : 0);
+        bits = ((uint32_t)bits >> 13) - (immediates[FLAGS] & FINITE ? 1 : 0);
     } else {
-        bits = finished(converted_nan(facts[FLAGS] & FLUSH_SOURCE ? canonical_nan(from) : bits, from, to), to,
-                        facts[FLAGS]);
+        bits = finished(converted_nan(immediates[FLAGS] & FLUSH_SOURCE ? canonical_nan(from) : bits, from, to), to,
+                        immediates[FLAGS]);
     }
     return to == TF32 ? bits << 13 : bits;
 }
 
-#define TYPE(name, position) Integer name = integer_type(op->facts + position)
+#define TYPE(name, position) Integer name = integer_type(op->immediates + position)
 
 LANEWISE(between_integers, 1, TYPE(from, SOURCE);
-         TYPE(to, TARGET), integer_to_integer(a, from, to, op->facts[FLAGS] & SATURATE))
-LANEWISE(from_integer, 1, TYPE(from, SOURCE), integer_to_float(a, from, op->facts))
-LANEWISE(to_integer, 1, TYPE(to, TARGET), float_to_integer(a, to, op->facts))
-LANEWISE(between_floats, 1, , float_to_float(a, op->facts))
+         TYPE(to, TARGET), integer_to_integer(a, from, to, op->immediates[FLAGS] & SATURATE))
+LANEWISE(from_integer, 1, TYPE(from, SOURCE), integer_to_float(a, from, op->immediates))
+LANEWISE(to_integer, 1, TYPE(to, TARGET), float_to_integer(a, to, op->immediates))
+LANEWISE(between_floats, 1, , float_to_float(a, op->immediates))
 
 const OpKind ricci_convert_ops[] = {
     {"integer_to_integer", between_integers},

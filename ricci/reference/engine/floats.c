@@ -1,51 +1,52 @@
-/* Floating-point arithmetic. Facts: the format, flags, and the rounding or the comparison.
+/* Floating-point arithmetic. Immediates: the format, flags, and the rounding or the comparison.
  *
  * An approximate instruction gives the correctly rounded value, which lies within the error that PTX allows it. */
 #include <fenv.h>
 
 #include "formats.h"
 
-#define FORMAT_AND_FLAGS                  \
-    FormatId id = (FormatId)op->facts[0]; \
-    int64_t flags = op->facts[1];         \
+#define FORMAT_AND_FLAGS                       \
+    FormatId id = (FormatId)op->immediates[0]; \
+    int64_t flags = op->immediates[1];         \
     (void)id
 
 static bool with_rounding(Handler compute, Warp* warp, const Op* op, uint32_t mask) {
     static const int modes[] = {FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD};
-    if (op->facts[2] == NEAREST_EVEN) return compute(warp, op, mask);
+    if (op->immediates[2] == NEAREST_EVEN) return compute(warp, op, mask);
     /* Called through a volatile pointer, so that no arithmetic moves past a change of mode. */
     volatile Handler opaque = compute;
-    fesetround(modes[op->facts[2]]);
+    fesetround(modes[op->immediates[2]]);
     opaque(warp, op, mask);
     fesetround(FE_TONEAREST);
     return true;
 }
 
-/* `single` is the result times `scale`, from the sources x, y and z. */
-#define ROUNDED(name, sources, single, twice)                                                                   \
-    static inline uint64_t name##_scaled(uint64_t a, uint64_t b, uint64_t c, bool flush, float scale) {         \
-        float x = to_float(flushed(a, F32, flush)), y = to_float(flushed(b, F32, flush));                       \
-        float z = to_float(flushed(c, F32, flush));                                                             \
-        return (void)y, (void)z, single_result(single);                                                         \
-    }                                                                                                           \
-    static inline uint64_t name##_with_flags(uint64_t a, uint64_t b, uint64_t c, int64_t flags) {               \
-        uint64_t bits = name##_scaled(a, b, c, flags & FLUSH, 1);                                               \
-        if (may_be_tiny(bits, F32, flags) && is_twice_tiny(name##_scaled(a, b, c, true, 2), F32)) bits--;       \
-        return finished(bits, F32, flags);                                                                      \
-    }                                                                                                           \
-    LANEWISE(name##_plain, sources, , name##_scaled(a, b, c, false, 1))                                         \
-    LANEWISE(name##_flagged, sources, , name##_with_flags(a, b, c, op->facts[1]))                               \
-    LANEWISE(name##_double, sources, , double_result(twice, a, b, c))                                           \
-    HANDLER(name##_f32) { return with_rounding(op->facts[1] ? name##_flagged : name##_plain, warp, op, mask); } \
+/* Defines the f32 and f64 handlers of a correctly rounded operation. `f32` is the f32 result times `scale`, from
+ * the sources x, y and z; `f64` is the f64 result. */
+#define ROUNDED(name, sources, f32, f64)                                                                             \
+    static inline uint64_t name##_scaled(uint64_t a, uint64_t b, uint64_t c, bool flush, float scale) {              \
+        float x = to_float(flushed(a, F32, flush)), y = to_float(flushed(b, F32, flush));                            \
+        float z = to_float(flushed(c, F32, flush));                                                                  \
+        return (void)y, (void)z, single_result(f32);                                                                 \
+    }                                                                                                                \
+    static inline uint64_t name##_with_flags(uint64_t a, uint64_t b, uint64_t c, int64_t flags) {                    \
+        uint64_t bits = name##_scaled(a, b, c, flags & FLUSH, 1);                                                    \
+        if (may_be_tiny(bits, F32, flags) && is_twice_tiny(name##_scaled(a, b, c, true, 2), F32)) bits--;            \
+        return finished(bits, F32, flags);                                                                           \
+    }                                                                                                                \
+    LANEWISE(name##_plain, sources, , name##_scaled(a, b, c, false, 1))                                              \
+    LANEWISE(name##_flagged, sources, , name##_with_flags(a, b, c, op->immediates[1]))                               \
+    LANEWISE(name##_double, sources, , double_result(f64, a, b, c))                                                  \
+    HANDLER(name##_f32) { return with_rounding(op->immediates[1] ? name##_flagged : name##_plain, warp, op, mask); } \
     HANDLER(name##_f64) { return with_rounding(name##_double, warp, op, mask); }
 
 ROUNDED(add, 2, (x + y) * scale, to_double(a) + to_double(b))
 ROUNDED(sub, 2, (x - y) * scale, to_double(a) - to_double(b))
 ROUNDED(mul, 2, scale * x * y, to_double(a) * to_double(b))
-ROUNDED(div, 2, scale * x / y, to_double(a) / to_double(b))
-ROUNDED(fma, 3, fmaf(scale * x, y, scale * z), fma(to_double(a), to_double(b), to_double(c)))
+ROUNDED(div, 2, scale* x / y, to_double(a) / to_double(b))
+ROUNDED(fma, 3, fmaf(scale* x, y, scale* z), fma(to_double(a), to_double(b), to_double(c)))
 ROUNDED(rcp, 1, scale / x, 1 / to_double(a))
-ROUNDED(sqrt, 1, scale * sqrtf(x), sqrt(to_double(a)))
+ROUNDED(sqrt, 1, scale* sqrtf(x), sqrt(to_double(a)))
 
 /* An operation on any format, done for each half of a pair. */
 #define ANY_FORMAT(name, sources, value)                                                                              \
@@ -53,11 +54,11 @@ ROUNDED(sqrt, 1, scale * sqrtf(x), sqrt(to_double(a)))
         return (value);                                                                                               \
     }                                                                                                                 \
     LANEWISE(name, sources, FORMAT_AND_FLAGS,                                                                         \
-             flags & PAIR                                                                                              \
+             flags& PAIR                                                                                              \
                  ? (name##_one(a, b, c, id, flags) & 0xFFFF) | name##_one(a >> 16, b >> 16, c >> 16, id, flags) << 16 \
                  : name##_one(a, b, c, id, flags))
 
-#define IN(x) widened(flushed(x, id, flags & FLUSH), id)
+#define IN(x) widened(flushed(x, id, flags& FLUSH), id)
 #define HALF(name, sources, x, y, z) ANY_FORMAT(name, sources, result_of(odd_fma(x, y, z), id, NEAREST_EVEN, flags))
 #define APPROXIMATE(name, sources, value) ANY_FORMAT(name, sources, result_of(value, id, NEAREST_EVEN, flags))
 
@@ -77,8 +78,8 @@ APPROXIMATE(logarithm, 1, log2(IN(a)))
 APPROXIMATE(hyperbolic_tangent, 1, tanh(IN(a)))
 APPROXIMATE(reciprocal_root, 1, 1 / sqrt(IN(a)))
 LANEWISE(reciprocal_root_f64, 1, , double_result(1 / sqrt(to_double(a)), a, a, a))
-/* It multiplies by a reciprocal, which is flushed when the divisor is above 2^126. */
-APPROXIMATE(quick_quotient, 2, fabs(IN(b)) > 0x1p126 ? IN(a) * copysign(0, IN(b)) : IN(a) / IN(b))
+/* div.approx multiplies by a reciprocal, which is flushed when the divisor is above 2^126. */
+APPROXIMATE(approximate_quotient, 2, fabs(IN(b)) > 0x1p126 ? IN(a) * copysign(0, IN(b)) : IN(a) / IN(b))
 
 /* The flushing double-precision approximations read and write only the upper word. */
 static inline double upper_word(uint64_t bits) { return to_double(flushed(bits, F64, true) & ~low_bits(32)); }
@@ -99,12 +100,12 @@ static inline uint64_t with_sign(uint64_t bits, uint64_t sign, FormatId id, int6
 ANY_FORMAT(absolute, 1, with_sign(a, 0, id, flags))
 ANY_FORMAT(negated, 1, with_sign(a, ~a, id, flags))
 ANY_FORMAT(sign_copied, 2, (a & sign_bit(id)) | magnitude(b, id))
-ANY_FORMAT(minimum, 2, extreme(a, b, id, flags, false))
-ANY_FORMAT(maximum, 2, extreme(a, b, id, flags, true))
+ANY_FORMAT(minimum, 2, min_or_max(a, b, id, flags, false))
+ANY_FORMAT(maximum, 2, min_or_max(a, b, id, flags, true))
 
 static inline bool holds(double a, double b, int64_t outcomes) { return OUTCOME(a, b) & outcomes; }
 
-LANEWISE(compare, 2, FORMAT_AND_FLAGS, holds(IN(a), IN(b), op->facts[2]))
+LANEWISE(compare, 2, FORMAT_AND_FLAGS, holds(IN(a), IN(b), op->immediates[2]))
 
 enum { ZERO = 1, SUBNORMAL = 2, NORMAL = 4, INFINITE = 8, NOT_A_NUMBER = 16 };
 
@@ -114,7 +115,7 @@ static inline int class_of(uint64_t bits, FormatId id) {
     return size >> FORMATS[id].fraction_bits ? NORMAL : size ? SUBNORMAL : ZERO;
 }
 
-LANEWISE(classify, 1, , (class_of(a, (FormatId)op->facts[0]) & op->facts[2]) != 0)
+LANEWISE(classify, 1, , (class_of(a, (FormatId)op->immediates[0]) & op->immediates[2]) != 0)
 
 const OpKind ricci_float_ops[] = {
     {"add.f32", add_f32},
@@ -131,7 +132,7 @@ const OpKind ricci_float_ops[] = {
     {"fma.half", fma_half},
     {"div.f32", div_f32},
     {"div.f64", div_f64},
-    {"div.approx", quick_quotient},
+    {"div.approx", approximate_quotient},
     {"rcp.f32", rcp_f32},
     {"rcp.f64", rcp_f64},
     {"rcp.coarse", coarse_reciprocal},
@@ -151,6 +152,6 @@ const OpKind ricci_float_ops[] = {
     {"min.float", minimum},
     {"max.float", maximum},
     {"compare.float", compare},
-    {"classify", classify},
+    {"testp", classify},
     {NULL},
 };

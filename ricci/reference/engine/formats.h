@@ -25,7 +25,7 @@ enum {
 
 typedef struct {
     int exponent_bits, fraction_bits;
-    uint64_t largest; /* finite magnitude */
+    uint64_t largest; /* the bits of the largest finite value */
 } Format;
 
 static const Format FORMATS[] = {
@@ -126,7 +126,7 @@ static inline uint64_t finished(uint64_t bits, FormatId id, int64_t flags) {
 }
 
 /* .ftz flushes what would be subnormal if the exponent had no lower limit. That matters only for a result that was
- * rounded up to the least normal number, and computing twice the value tells. */
+ * rounded up to the smallest normal number. To tell, compute the result doubled, where the limit has no effect. */
 static inline bool may_be_tiny(uint64_t bits, FormatId id, int64_t flags) {
     return flags & FLUSH && magnitude(bits, id) == UINT64_C(1) << FORMATS[id].fraction_bits;
 }
@@ -159,7 +159,7 @@ static inline uint64_t double_result(double value, uint64_t a, uint64_t b, uint6
     return (is_nan(b, F64) ? b : is_nan(c, F64) ? c : is_nan(a, F64) ? a : DEFAULT_NAN_64) | QUIET_BIT_64;
 }
 
-static inline uint64_t extreme(uint64_t a, uint64_t b, FormatId id, int64_t flags, bool greatest) {
+static inline uint64_t min_or_max(uint64_t a, uint64_t b, FormatId id, int64_t flags, bool greatest) {
     uint64_t sign = sign_bit(id), all = sign | (sign - 1), forced_sign = (a ^ b) & sign;
     bool a_is_nan = is_nan(a, id), b_is_nan = is_nan(b, id);
     if (flags & KEEP_NAN ? a_is_nan || b_is_nan : a_is_nan && b_is_nan)

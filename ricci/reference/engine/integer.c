@@ -1,7 +1,7 @@
-/* Integer arithmetic. The first two facts, where it matters, are the type. */
+/* Integer arithmetic. The first two immediates, where it matters, are the type. */
 #include "machine.h"
 
-#define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->facts), value)
+#define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->immediates), value)
 #define X(value) ((int64_t)extended(value, type))
 
 static inline uint64_t high_product(uint64_t a, uint64_t b, Integer type) {
@@ -26,28 +26,28 @@ static inline uint64_t remainder_of(uint64_t a, uint64_t b, Integer type) {
 static inline bool holds(uint64_t a, uint64_t b, int64_t outcomes) { return OUTCOME(a, b) & outcomes; }
 
 LANEWISE(move, 1, , a)
-LANEWISE(choose, 3, , c & 1 ? a : b)
+LANEWISE(selected, 3, , c & 1 ? a : b)
 LANEWISE(add, 2, , a + b)
 LANEWISE(subtract, 2, , a - b)
 LANEWISE(negate, 1, , 0 - a)
-LANEWISE(multiply, 2, , a * b)
-LANEWISE(multiply_add, 3, , a * b + c)
+LANEWISE(multiply, 2, , a* b)
+LANEWISE(multiply_add, 3, , a* b + c)
 TYPED(multiply_add_wide, 3, extended(a, type) * extended(b, type) + c)
 TYPED(multiply_add_high, 3, high_product(a, b, type) + c)
 TYPED(add_saturating, 2, saturated(X(a) + X(b), type))
 TYPED(subtract_saturating, 2, saturated(X(a) - X(b), type))
 TYPED(divide, 2, quotient(a, b, type))
 TYPED(modulo, 2, remainder_of(a, b, type))
-TYPED(absolute, 1, a & type.sign ? 0 - a : a)
-TYPED(minimum, 2, ranked(a, type) < ranked(b, type) ? a : b)
-TYPED(maximum, 2, ranked(a, type) > ranked(b, type) ? a : b)
-TYPED(add_distance, 3, c + (ranked(a, type) < ranked(b, type) ? b - a : a - b))
-/* Fact 2: the outcomes. */
-TYPED(compare, 2, holds(ranked(a, type), ranked(b, type), op->facts[2]))
+TYPED(absolute, 1, a& type.sign ? 0 - a : a)
+TYPED(minimum, 2, sort_key(a, type) < sort_key(b, type) ? a : b)
+TYPED(maximum, 2, sort_key(a, type) > sort_key(b, type) ? a : b)
+TYPED(add_absolute_difference, 3, c + (sort_key(a, type) < sort_key(b, type) ? b - a : a - b))
+/* Immediate 2: the outcomes. */
+TYPED(compare, 2, holds(sort_key(a, type), sort_key(b, type), op->immediates[2]))
 
 /* Operands: sum, carry out, two terms, carry in. */
 HANDLER(add_with_carry) {
-    uint64_t all = low_bits(op->facts[0]);
+    uint64_t all = low_bits(op->immediates[0]);
     EACH(lane, mask) {
         uint64_t a = OPERAND(2)[lane] & all, carry = OPERAND(4)[lane] & 1, sum = (a + OPERAND(3)[lane] + carry) & all;
         OPERAND(0)[lane] = sum;
@@ -56,44 +56,44 @@ HANDLER(add_with_carry) {
     return true;
 }
 
-/* Facts: the types of the parts of a and of b; the first part of b to use. */
-static inline uint64_t dot_product(uint64_t a, uint64_t b, uint64_t sum, const int64_t* facts) {
-    Integer left = integer_type(facts), right = integer_type(facts + 2);
+/* Immediates: the types of the parts of a and of b; the first part of b to use. */
+static inline uint64_t dot_product(uint64_t a, uint64_t b, uint64_t sum, const int64_t* immediates) {
+    Integer left = integer_type(immediates), right = integer_type(immediates + 2);
     for (uint64_t part = 0; part < 32 / left.bits; part++)
-        sum += extended(a >> part * left.bits, left) * extended(b >> (facts[4] + part) * 8, right);
+        sum += extended(a >> part * left.bits, left) * extended(b >> (immediates[4] + part) * 8, right);
     return sum;
 }
 
-LANEWISE(dot, 3, , dot_product(a, b, c, op->facts))
+LANEWISE(dot, 3, , dot_product(a, b, c, op->immediates))
 
-/* Facts: the types of the parts of the result, of a and of b; the operation; its ending; the outcomes to test. */
-static inline uint64_t each_part(uint64_t a, uint64_t b, uint64_t c, const int64_t* facts) {
+/* Immediates: the types of the parts of the result, of a and of b; the operation; its ending; the outcomes to test. */
+static inline uint64_t simd_result(uint64_t a, uint64_t b, uint64_t c, const int64_t* immediates) {
     enum { ADD, SUBTRACT, AVERAGE, DISTANCE, MIN, MAX, COMPARE };
     enum { WRAP, SATURATE, ACCUMULATE };
-    Integer part = integer_type(facts), left = integer_type(facts + 2), right = integer_type(facts + 4);
-    uint64_t result = facts[7] == ACCUMULATE ? c : 0;
+    Integer part = integer_type(immediates), left = integer_type(immediates + 2), right = integer_type(immediates + 4);
+    uint64_t result = immediates[7] == ACCUMULATE ? c : 0;
     for (uint64_t at = 0; at < 32; at += part.bits) {
         int64_t x = extended(a >> at, left), y = extended(b >> at, right), value;
-        switch (facts[6]) {
+        switch (immediates[6]) {
             case ADD: value = x + y; break;
             case SUBTRACT: value = x - y; break;
             case AVERAGE: value = (x + y + (x + y >= 0)) >> 1; break;
             case DISTANCE: value = x < y ? y - x : x - y; break;
             case MIN: value = x < y ? x : y; break;
             case MAX: value = x < y ? y : x; break;
-            default: value = (OUTCOME(x, y) & facts[8]) != 0;
+            default: value = (OUTCOME(x, y) & immediates[8]) != 0;
         }
-        if (facts[7] == SATURATE) value = saturated(value, part);
-        result += facts[7] == ACCUMULATE ? (uint64_t)value : (value & part.mask) << at;
+        if (immediates[7] == SATURATE) value = saturated(value, part);
+        result += immediates[7] == ACCUMULATE ? (uint64_t)value : (value & part.mask) << at;
     }
     return result;
 }
 
-LANEWISE(packed, 3, , each_part(a, b, c, op->facts))
+LANEWISE(simd, 3, , simd_result(a, b, c, op->immediates))
 
 const OpKind ricci_integer_ops[] = {
     {"move", move},
-    {"choose", choose},
+    {"select", selected},
     {"add", add},
     {"sub", subtract},
     {"neg", negate},
@@ -108,10 +108,10 @@ const OpKind ricci_integer_ops[] = {
     {"abs", absolute},
     {"min", minimum},
     {"max", maximum},
-    {"sad", add_distance},
+    {"sad", add_absolute_difference},
     {"compare", compare},
     {"add_with_carry", add_with_carry},
     {"dot", dot},
-    {"packed", packed},
+    {"simd", simd},
     {NULL},
 };

@@ -25,21 +25,21 @@ typedef bool (*Collective)(Warp* warp, uint32_t members);
 typedef struct {
     const char* name;
     Handler run;
-    bool steers; /* it moves lanes, or makes them wait */
-    Collective together;
+    bool changes_flow; /* it may branch, make lanes wait, or end them */
+    Collective collective;
     bool aligned; /* all 32 lanes must be at this very instruction */
 } OpKind;
 
 struct Op {
     OpKind kind;
     const int64_t* slots; /* operands: a register, or the complement of a constant's index */
-    const int64_t* facts; /* what the decoder worked out; each handler lists its own */
+    const int64_t* immediates; /* constants from the decoder; each handler's comment lists its own */
     int64_t slot_count;
     int64_t guard; /* a slot, if `guarded` */
     bool guarded, guard_negated;
 };
 
-/* A generic address is a host address, or else a space's number in the top byte over a 32-bit offset.
+/* A generic address is either a host address, or a space's number in the top byte plus a 32-bit offset.
  * An access to CLUSTER may reach any block's shared memory, and one to SHARED only its own block's. */
 typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONSTANT, PARAMETER, CLUSTER } Space;
 enum { SPACE_SHIFT = 56 };
@@ -59,7 +59,7 @@ typedef enum {
     BAD_JUMP,
     NO_MEMORY,
     PARTIAL_WARP,
-    MISUSE, /* which `Stop.complaint` explains */
+    MISUSE, /* which `Stop.message` explains */
     STUCK_ON_MBARRIER,
     LIVELOCK,
 } Reason;
@@ -72,7 +72,7 @@ typedef struct {
     Space space;
     uint64_t address, nbytes, alignment;
     bool write;
-    const char* complaint;
+    const char* message;
 } Stop;
 
 typedef struct {
@@ -83,31 +83,31 @@ typedef struct {
 
 typedef struct Launch Launch;
 typedef struct Cluster Cluster;
-typedef struct Transfer Transfer;
+typedef struct AsyncCopy AsyncCopy;
 typedef struct Matrices Matrices;
-typedef struct PendingProduct PendingProduct;
+typedef struct PendingWgmma PendingWgmma;
 
-/* Asynchronous copies that have not landed, oldest first. */
+/* Asynchronous copies that have not completed, oldest first. */
 typedef struct {
-    Transfer *first, **end;
-    uint64_t issued, landed, commits;
-} Queue;
+    AsyncCopy *first, **end;
+    uint64_t issued, completed, commits;
+} CopyQueue;
 
-enum { PLAIN_GROUPS, BULK_GROUPS, GROUP_KINDS };
+enum { CP_ASYNC_GROUPS, BULK_GROUPS, GROUP_KINDS };
 
 /* A warp's `wgmma` products that have not been waited for, oldest first. The counts are of groups. */
 typedef struct {
-    PendingProduct *first, **end;
-    uint64_t commits, landed;
-} Products;
+    PendingWgmma *first, **end;
+    uint64_t commits, completed;
+} WgmmaQueue;
 
-/* What a loop has looked at since it last went round. */
+/* Signs, in a loop's current iteration, that it is waiting for another thread. */
 enum { SLEPT = 1, POLLED_MEMORY = 2, POLLED_MBARRIER = 4, POLLED_ATOMICALLY = 8 };
 
 typedef struct {
     const Op* op;
     uint32_t lane;
-    int64_t arrivals, bytes; /* that the mbarrier still lacked */
+    int64_t arrivals, bytes; /* what the mbarrier's phase still lacked */
 } FailedWait;
 
 typedef struct {
@@ -115,8 +115,9 @@ typedef struct {
     Warp* warps;
     uint8_t* shared;
     uint32_t index[3], rank, live_warps;
-    Barrier barriers[BARRIERS + MAX_THREADS / WARP_SIZE / WARPGROUP_WARPS]; /* then one for each warpgroup */
-    Queue incoming; /* copies that an mbarrier of this block counts */
+    Barrier
+        barriers[BARRIERS + MAX_THREADS / WARP_SIZE / WARPGROUP_WARPS]; /* the named barriers, then the warpgroups' */
+    CopyQueue incoming; /* copies that an mbarrier of this block counts */
 } Block;
 
 struct Warp {
@@ -125,29 +126,35 @@ struct Warp {
     Lanes *registers, *constants;
     uint8_t* local;
     uint32_t number;
-    uint32_t live, gathering, at_barrier; /* lanes: not exited; waiting for other lanes; waiting for the block */
-    uint32_t at_cluster, arrived_at_cluster; /* lanes: waiting for the cluster's barrier; counted in its phase */
-    uint32_t owes_cluster_wait;
-    uint32_t parked; /* lanes that have looped for so long that the others go first */
-    bool arrived, yielded, stuck_on_mbarrier;
+    /* Masks of lanes. */
+    uint32_t live; /* have not exited */
+    uint32_t at_collective; /* wait for other lanes, at a shuffle for example */
+    uint32_t at_barrier; /* wait at a barrier of the block */
+    uint32_t at_cluster; /* wait at the cluster's barrier */
+    uint32_t arrived_at_cluster; /* have arrived in that barrier's current phase */
+    uint32_t owes_cluster_wait; /* have arrived there, and not yet run barrier.cluster.wait */
+    uint32_t parked; /* have looped for so long that the other lanes go first */
+    bool arrived; /* the block's barrier has counted this warp */
+    /* For detecting spin loops; see control.c. */
+    bool yielded, stuck_on_mbarrier;
     uint32_t polled, polling_loops, starvation;
     uint64_t changes_seen;
-    uint32_t next[WARP_SIZE]; /* each lane's next operation */
+    uint32_t pc[WARP_SIZE]; /* the index of each lane's next operation */
     FailedWait failed_wait;
-    Queue groups[GROUP_KINDS][WARP_SIZE];
-    Products products;
+    CopyQueue groups[GROUP_KINDS][WARP_SIZE];
+    WgmmaQueue wgmmas;
 };
 
 /* The blocks that start and end together: one, unless the launch has clusters. */
 struct Cluster {
-    Cluster* following;
+    Cluster* next;
     Block* blocks;
     Warp* warps;
     void* storage;
     uint64_t serial;
     uint32_t index[3], live_warps;
-    uint32_t stuck_turns; /* in a row, in which nothing happened but waiting for mbarriers */
-    bool has_transfers, has_arrivals;
+    uint32_t stuck_turns; /* consecutive turns in which its warps only spun on mbarriers */
+    bool has_async_work, has_arrivals;
 };
 
 struct Launch {
@@ -157,7 +164,7 @@ struct Launch {
     uint64_t op_count, entry, register_count;
     uint64_t local_bytes, shared_bytes;
     uint32_t grid[3], block[3], cluster[3];
-    uint64_t most_resident; /* clusters */
+    uint64_t max_resident; /* clusters */
     bool cooperative;
     const Tree* allocated;
     Table tables[TABLES];
@@ -173,7 +180,7 @@ struct Launch {
     Cluster** turn; /* the link to the cluster that runs next */
     uint32_t next_warp;
     bool ran, advanced; /* in this cluster's turn */
-    uint64_t changes_seen, rounds, polling_rounds, idle_rounds, digest;
+    uint64_t changes_seen, rounds, polling_rounds, idle_rounds, checksum;
 };
 
 void ricci_begin(Launch* launch);
@@ -184,20 +191,20 @@ extern const OpKind* const ricci_op_tables[];
 
 extern const OpKind ricci_control_ops[], ricci_barrier_ops[], ricci_collective_ops[], ricci_special_ops[],
     ricci_memory_ops[], ricci_atomic_ops[], ricci_integer_ops[], ricci_bit_ops[], ricci_float_ops[],
-    ricci_convert_ops[], ricci_matrix_move_ops[], ricci_transfer_ops[], ricci_mbarrier_ops[], ricci_tensor_copy_ops[],
-    ricci_fragment_ops[], ricci_warpgroup_ops[], ricci_cluster_ops[], ricci_map_edit_ops[];
+    ricci_convert_ops[], ricci_matrix_move_ops[], ricci_async_copy_ops[], ricci_mbarrier_ops[], ricci_tensor_copy_ops[],
+    ricci_mma_ops[], ricci_wgmma_ops[], ricci_cluster_ops[], ricci_tensor_map_ops[];
 
-/* Lets go of the lanes whose wait is over. Call it when lanes start to wait, or exit. */
-bool ricci_settle_collectives(Warp* warp);
-/* The handler of every collective operation. Operand 0 names the lanes that take part. */
-bool ricci_gather(Warp* warp, const Op* op, uint32_t mask);
-bool ricci_settle_barriers(Warp* warp);
-void ricci_settle_cluster(Launch* launch, Cluster* cluster);
-void ricci_finish_products(Warp* warp);
-/* Whether a copy from this block's shared memory has yet to land in another block. */
+/* The ricci_release functions wake the lanes whose wait is over. Call them when lanes start to wait, or exit. */
+bool ricci_release_collectives(Warp* warp);
+/* The handler of every collective operation. Operand 0 is the member mask. */
+bool ricci_wait_for_members(Warp* warp, const Op* op, uint32_t mask);
+bool ricci_release_barriers(Warp* warp);
+void ricci_release_cluster_barrier(Launch* launch, Cluster* cluster);
+void ricci_discard_wgmmas(Warp* warp);
+/* Whether a copy from this block's shared memory to another block is still pending. */
 bool ricci_is_copied_from(const Launch* launch, const Block* block);
-/* Empties a cluster's queues. If `land`, its stores still arrive. */
-void ricci_finish_transfers(Launch* launch, Cluster* cluster, bool land);
+/* Empties a cluster's queues. Pending bulk stores take effect if `completes_stores`; all else is dropped. */
+void ricci_finish_async_work(Launch* launch, Cluster* cluster, bool completes_stores);
 
 #ifdef __GNUC__
 static inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
@@ -207,7 +214,7 @@ static inline int bit_length(uint64_t bits) { return bits ? 1 + bit_length(bits 
 static inline int lowest_bit(uint32_t bits) { return bit_length(bits & (0 - bits)) - 1; }
 #endif
 
-static inline uint64_t ones(uint64_t value) {
+static inline uint64_t popcount(uint64_t value) {
     uint64_t count = 0;
     for (; value; value &= value - 1) count++;
     return count;
@@ -220,10 +227,10 @@ static inline uint64_t* slot(const Warp* warp, int64_t index) {
 }
 
 /* The operation at which a lane waits. */
-static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->launch->ops[warp->next[lane] - 1]; }
+static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->launch->ops[warp->pc[lane] - 1]; }
 
 static inline uint32_t runnable(const Warp* warp) {
-    return warp->live & ~warp->gathering & ~warp->at_barrier & ~warp->at_cluster;
+    return warp->live & ~warp->at_collective & ~warp->at_barrier & ~warp->at_cluster;
 }
 
 static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason) {
@@ -232,8 +239,8 @@ static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason)
     return false;
 }
 
-static inline bool complain(Warp* warp, const Op* op, uint32_t lane, const char* complaint) {
-    warp->launch->stop.complaint = complaint;
+static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const char* message) {
+    warp->launch->stop.message = message;
     return stop(warp, op, 1u << lane, MISUSE);
 }
 
@@ -277,19 +284,19 @@ static inline bool complain(Warp* warp, const Op* op, uint32_t lane, const char*
         return true;                                                                           \
     }
 
-/* An integer type, as two facts: its width, and whether it is signed. */
+/* An integer type, as two immediates: its width, and whether it is signed. */
 typedef struct {
     uint64_t bits, mask, sign;
 } Integer;
 
-static inline Integer integer_type(const int64_t* facts) {
-    Integer type = {facts[0], low_bits(facts[0]), facts[1] ? UINT64_C(1) << (facts[0] - 1) : 0};
+static inline Integer integer_type(const int64_t* immediates) {
+    Integer type = {immediates[0], low_bits(immediates[0]), immediates[1] ? UINT64_C(1) << (immediates[0] - 1) : 0};
     return type;
 }
 
 static inline uint64_t extended(uint64_t value, Integer type) { return ((value & type.mask) ^ type.sign) - type.sign; }
 /* A key whose unsigned order is the order of the type's values. */
-static inline uint64_t ranked(uint64_t value, Integer type) { return (value & type.mask) ^ type.sign; }
+static inline uint64_t sort_key(uint64_t value, Integer type) { return (value & type.mask) ^ type.sign; }
 
 static inline int64_t clamped(int64_t value, int64_t lowest, int64_t highest) {
     return value < lowest ? lowest : value > highest ? highest : value;

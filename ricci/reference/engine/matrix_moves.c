@@ -1,12 +1,13 @@
 /* 8x8 matrices of 16-bit values, spread over a warp: each lane holds two neighbours in a row.
  *
- * Operands: members, the address of a row, a register for each matrix. Facts: those of an access; whether to transpose.
+ * Operands: members, the address of a row, a register for each matrix. Immediates: those of an access; whether to
+ * transpose.
  */
 #include <string.h>
 
 #include "access.h"
 
-enum { SIDE = 8, TRANSPOSE = FIRST_OTHER_FACT };
+enum { SIDE = 8, TRANSPOSE = FIRST_OTHER_IMMEDIATE };
 
 typedef uint16_t Matrix[SIDE][SIDE];
 
@@ -35,12 +36,12 @@ static bool move_matrices(Warp* warp, bool store) {
         if (!(rows[lane] = locate(&access, lane, address_in(op, OPERAND(1)[lane])))) return false;
     for (int index = 0; index < count; index++) {
         Matrix matrix;
-        if (store) from_lanes(matrix, OPERAND(2 + index), op->facts[TRANSPOSE]);
+        if (store) from_lanes(matrix, OPERAND(2 + index), op->immediates[TRANSPOSE]);
         for (int row = 0; row < SIDE; row++) {
             uint8_t* host = rows[index * SIDE + row];
             memcpy(store ? host : (uint8_t*)matrix[row], store ? (uint8_t*)matrix[row] : host, sizeof(matrix[row]));
         }
-        if (!store) to_lanes(OPERAND(2 + index), matrix, op->facts[TRANSPOSE]);
+        if (!store) to_lanes(OPERAND(2 + index), matrix, op->immediates[TRANSPOSE]);
     }
     warp->launch->changes += store;
     return true;
@@ -59,8 +60,8 @@ COLLECTIVE(transpose_matrix) {
 }
 
 const OpKind ricci_matrix_move_ops[] = {
-    {"ldmatrix", ricci_gather, true, load_matrices, true},
-    {"stmatrix", ricci_gather, true, store_matrices, true},
-    {"movmatrix", ricci_gather, true, transpose_matrix, true},
+    {"ldmatrix", ricci_wait_for_members, true, load_matrices, true},
+    {"stmatrix", ricci_wait_for_members, true, store_matrices, true},
+    {"movmatrix", ricci_wait_for_members, true, transpose_matrix, true},
     {NULL},
 };

@@ -1,11 +1,11 @@
 /* Barriers that live in shared memory, and count both arrivals and the bytes of asynchronous copies.
  *
- * Operand 0 is the address, and the first facts are those of an access. */
+ * Operand 0 is the address, and the first immediates are those of an access. */
 #include <string.h>
 
-#include "transfers.h"
+#include "async_copy.h"
 
-enum { LIMIT = 1 << 20, VALID = 1, MODE = FIRST_OTHER_FACT };
+enum { LIMIT = 1 << 20, VALID = 1, MODE = FIRST_OTHER_IMMEDIATE };
 enum { DROPS = 1, MUST_NOT_COMPLETE = 2 }; /* the mode of an arrival */
 
 typedef struct {
@@ -24,7 +24,7 @@ static uint64_t word_at(const uint8_t* host) {
     return memcpy(&word, host, 8), word;
 }
 
-/* Starts the next phase if this one is complete. */
+/* Writes the mbarrier's state, and starts the next phase if this one is complete. */
 static void store(Launch* launch, uint8_t* host, State state) {
     if (!state.pending && !state.bytes) state.phase ^= 1, state.pending = state.expected;
     uint64_t word = state.pending | state.expected << 20 | (state.bytes & low_bits(21)) << 40;
@@ -40,47 +40,49 @@ typedef struct {
 
 static Found locate_barrier(Access access, uint32_t lane, uint64_t address, bool must_be_valid) {
     uint8_t* host = ricci_locate(&access, lane, address);
-    const char* complaint = NULL;
-    if (host && access.found_in != SHARED) complaint = "an mbarrier must be in shared memory. Move it there.";
+    const char* message = NULL;
+    if (host && access.found_in != SHARED) message = "an mbarrier must be in shared memory. Move it there.";
     else if (host && must_be_valid && unpacked(word_at(host)).mark != VALID)
-        complaint =
+        message =
             access.owner == access.warp->block
                 ? "this mbarrier is not initialized, or was overwritten. Run mbarrier.init, then synchronize the block."
                 : "this mbarrier of another block is not initialized. Run mbarrier.init, then synchronize the cluster.";
-    if (complaint) complain(access.warp, access.op, lane, complaint);
-    return (Found){complaint ? NULL : host, access.owner};
+    if (message) report_misuse(access.warp, access.op, lane, message);
+    return (Found){message ? NULL : host, access.owner};
 }
 
 static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
     Access access = access_of(warp, op, 8, true);
     uint64_t address = address_in(op, OPERAND(0)[lane]);
-    if (access.space == SHARED && address >> RANK_SHIFT) access.space = CLUSTER; /* for the closer complaint below */
+    if (access.space == SHARED && address >> RANK_SHIFT)
+        access.space = CLUSTER; /* to reach the clearer message below */
     Found found = locate_barrier(access, lane, address, must_be_valid);
     if (!found.host || found.owner == warp->block) return found.host;
-    return complain(warp, op, lane, "a thread may only arrive at an mbarrier of another block. Use its own."), NULL;
+    return report_misuse(warp, op, lane, "a thread may only arrive at an mbarrier of another block. Use its own."),
+           NULL;
 }
 
-Transfer* ricci_issue_counted(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target) {
+AsyncCopy* ricci_issue_with_mbarrier(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target) {
     Found found = locate_barrier((Access){warp, op, CLUSTER, 8, 8, true}, lane, (uint32_t)barrier, true);
     if (found.host && found.owner != target)
-        return complain(warp, op, lane, "the mbarrier is not in the block that is written to. Map both."), NULL;
-    Transfer* transfer = found.host ? ricci_issue(warp, op, &found.owner->incoming) : NULL;
-    if (transfer) transfer->barrier = found.host;
-    return transfer;
+        return report_misuse(warp, op, lane, "the mbarrier is not in the block that is written to. Map both."), NULL;
+    AsyncCopy* copy = found.host ? ricci_issue(warp, op, &found.owner->incoming) : NULL;
+    if (copy) copy->barrier = found.host;
+    return copy;
 }
 
-/* Lands the copies that this barrier counts, oldest first, until its phase ends. */
-static void land_for(Warp* warp, Block* owner, uint8_t* host) {
-    Queue* queue = &owner->incoming;
+/* Completes the copies that this barrier counts, oldest first, until its phase ends. */
+static void complete_copies(Warp* warp, Block* owner, uint8_t* host) {
+    CopyQueue* queue = &owner->incoming;
     uint64_t phase = unpacked(word_at(host)).phase;
-    for (Transfer** link = &queue->first; *link && unpacked(word_at(host)).phase == phase;) {
-        Transfer done = **link;
+    for (AsyncCopy** link = &queue->first; *link && unpacked(word_at(host)).phase == phase;) {
+        AsyncCopy done = **link;
         if (done.barrier != host) {
-            link = &(*link)->following;
+            link = &(*link)->next;
             continue;
         }
-        if (done.then_arrive) ricci_land_first(warp->launch, done.then_arrive, done.issued_before);
-        ricci_land(warp->launch, queue, link);
+        if (done.then_arrive) ricci_complete_first(warp->launch, done.then_arrive, done.issued_before);
+        ricci_complete(warp->launch, queue, link);
         State state = unpacked(word_at(host));
         state.bytes -= done.nbytes, state.pending -= done.then_arrive && state.pending;
         store(warp->launch, host, state);
@@ -94,7 +96,7 @@ HANDLER(initialize) {
         uint8_t* host = operand_barrier(warp, op, lane, false);
         if (!host) return false;
         if (!count || count >= LIMIT)
-            return complain(warp, op, lane, "an mbarrier's count must be from 1 to 2^20 - 1.");
+            return report_misuse(warp, op, lane, "an mbarrier's count must be from 1 to 2^20 - 1.");
         store(warp->launch, host, (State){count, count, 0, 0, VALID});
     }
     return true;
@@ -116,43 +118,44 @@ HANDLER(arrive) {
         Found found = locate_barrier(access_of(warp, op, 8, true), lane, address_in(op, OPERAND(0)[lane]), true);
         uint8_t* host = found.host;
         if (!host) return false;
-        if (count > unpacked(word_at(host)).pending) land_for(warp, found.owner, host);
+        if (count > unpacked(word_at(host)).pending) complete_copies(warp, found.owner, host);
         State state = unpacked(word_at(host));
         OPERAND(1)[lane] = word_at(host);
-        state.pending -= count, state.bytes += bytes, state.expected -= op->facts[MODE] & DROPS ? count : 0;
+        state.pending -= count, state.bytes += bytes, state.expected -= op->immediates[MODE] & DROPS ? count : 0;
         if (state.pending < 0 || state.expected < 0)
-            return complain(warp, op, lane, "more arrivals than this phase of the mbarrier expects. Check its count.");
+            return report_misuse(warp, op, lane,
+                                 "more arrivals than this phase of the mbarrier expects. Check its count.");
         if (state.bytes <= -LIMIT || state.bytes >= LIMIT)
-            return complain(warp, op, lane, "an mbarrier counts up to 2^20 - 1 bytes. Expect fewer in one phase.");
-        if (op->facts[MODE] & MUST_NOT_COMPLETE && !state.pending && !state.bytes)
-            return complain(warp, op, lane, "this arrival completes the phase. Leave .noComplete out.");
+            return report_misuse(warp, op, lane, "an mbarrier counts up to 2^20 - 1 bytes. Expect fewer in one phase.");
+        if (op->immediates[MODE] & MUST_NOT_COMPLETE && !state.pending && !state.bytes)
+            return report_misuse(warp, op, lane, "this arrival completes the phase. Leave .noComplete out.");
         store(warp->launch, host, state);
     }
     return true;
 }
 
-/* Arrives once the thread's copies so far have landed. The mode is whether to expect that arrival on top. */
+/* Arrives once the thread's copies so far have completed. Without .noinc (the mode), the pending count rises by one. */
 HANDLER(arrive_after_copies) {
     EACH(lane, mask) {
         uint8_t* host = operand_barrier(warp, op, lane, true);
-        Transfer* transfer = host ? ricci_issue(warp, op, &warp->block->incoming) : NULL;
-        if (!transfer) return false;
-        transfer->barrier = host, transfer->then_arrive = &warp->groups[PLAIN_GROUPS][lane];
-        transfer->issued_before = transfer->then_arrive->issued;
+        AsyncCopy* copy = host ? ricci_issue(warp, op, &warp->block->incoming) : NULL;
+        if (!copy) return false;
+        copy->barrier = host, copy->then_arrive = &warp->groups[CP_ASYNC_GROUPS][lane];
+        copy->issued_before = copy->then_arrive->issued;
         State state = unpacked(word_at(host));
-        state.pending += op->facts[MODE] && state.pending < LIMIT - 1;
+        state.pending += op->immediates[MODE] && state.pending < LIMIT - 1;
         store(warp->launch, host, state);
     }
     return true;
 }
 
-/* Operands from 1: whether the phase is over; a state, or if the mode says so, the phase's parity. */
+/* Operands from 1: the result; the state that an arrival returned or, with .parity (the mode), the phase's parity. */
 HANDLER(test_phase) {
     EACH(lane, mask) {
-        uint64_t phase = op->facts[MODE] ? OPERAND(2)[lane] & 1 : unpacked(OPERAND(2)[lane]).phase;
+        uint64_t phase = op->immediates[MODE] ? OPERAND(2)[lane] & 1 : unpacked(OPERAND(2)[lane]).phase;
         uint8_t* host = operand_barrier(warp, op, lane, true);
         if (!host) return false;
-        if (unpacked(word_at(host)).phase == phase) land_for(warp, warp->block, host);
+        if (unpacked(word_at(host)).phase == phase) complete_copies(warp, warp->block, host);
         State state = unpacked(word_at(host));
         if ((OPERAND(1)[lane] = state.phase != phase)) continue;
         warp->polled |= POLLED_MBARRIER;

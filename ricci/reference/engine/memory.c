@@ -33,24 +33,23 @@ static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
     bool is_own_only = access->space == SHARED;
     /* A GPU takes a bare offset in an access to the block's own memory, and cooperative groups rely on that. */
     if (top >= 2 * RANK_MARK || (!top && is_own_only)) return true;
-    const char* complaint = NULL;
+    const char* message = NULL;
     if (rank == warp->block->rank) {
         *address = offset;
     } else if (offset >= launch->shared_bytes) {
         *address -= in_block(warp, 0, warp->block->rank); /* an index so wrong that it changed the top byte */
     } else if (rank >= launch->blocks_per_cluster) {
-        complaint =
-            "this address is in a block that the cluster does not have. Check the rank, and configure(cluster=).";
+        message = "this address is in a block that the cluster does not have. Check the rank, and configure(cluster=).";
     } else if (is_own_only) {
-        complaint =
+        message =
             "this address is in another block of the cluster, but the instruction reaches only the block's own "
             "shared memory. Use .shared::cluster or a generic address.";
     } else if (!warp->block->cluster->blocks[rank].live_warps) {
-        complaint = "this address is in the shared memory of a block that has exited. Synchronize the cluster last.";
+        message = "this address is in the shared memory of a block that has exited. Synchronize the cluster last.";
     } else {
         access->owner = &warp->block->cluster->blocks[rank], *address = offset;
     }
-    return !complaint || complain(warp, access->op, lane, complaint);
+    return !message || report_misuse(warp, access->op, lane, message);
 }
 
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
@@ -58,7 +57,7 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     const Table* tables = warp->launch->tables;
     Space space = access->space;
     uint64_t address = given, nbytes = access->nbytes;
-    /* Half a window early, so that an index just below a variable is still reported in its space. */
+    /* Round to the nearest window, so that a negative index is still reported in its variable's space. */
     uint64_t window = (given + (UINT64_C(1) << (SPACE_SHIFT - 1))) >> SPACE_SHIFT;
     /* A kernel's parameters also count as global memory. */
     if (space == GENERIC || (space == GLOBAL && window == PARAMETER)) {
@@ -101,9 +100,9 @@ static bool locate_lanes(Access* access, uint32_t mask, uint8_t** hosts) {
     const uint64_t* base = slot(access->warp, op->slots[0]);
     int first = lowest_bit(mask);
     if (!ricci_locate(access, first, address_in(op, base[first]))) return false;
-    /* Mostly, all lie in the first lane's region. */
+    /* Fast path: every lane's address is in the first lane's region. */
     const Access region = *access;
-    const uint64_t offset = op->facts[OFFSET], address_mask = op->facts[ADDRESS_MASK];
+    const uint64_t offset = op->immediates[OFFSET], address_mask = op->immediates[ADDRESS_MASK];
     uint64_t outside = 0, all_bits = 0;
     ALL_OR_EACH(lane, mask, {
         uint64_t address = (base[lane] + offset) & address_mask, into = address - region.start;
@@ -118,7 +117,7 @@ static bool locate_lanes(Access* access, uint32_t mask, uint8_t** hosts) {
 }
 
 /* Operands: the address, then each element. */
-#define TRANSFER(name, Element, write, statement)                            \
+#define LOAD_OR_STORE(name, Element, write, statement)                       \
     HANDLER(name) {                                                          \
         uint8_t* hosts[WARP_SIZE];                                           \
         Access access = access_of(warp, op, sizeof(Element), write);         \
@@ -135,9 +134,9 @@ static bool locate_lanes(Access* access, uint32_t mask, uint8_t** hosts) {
         return true;                                                         \
     }
 #define LOAD(name, Element) \
-    TRANSFER(name, Element, false, (memcpy(&value, host, sizeof(value)), lanes[lane] = (uint64_t)value))
+    LOAD_OR_STORE(name, Element, false, (memcpy(&value, host, sizeof(value)), lanes[lane] = (uint64_t)value))
 #define STORE(name, Element) \
-    TRANSFER(name, Element, true, (value = (Element)lanes[lane], memcpy(host, &value, sizeof(value))))
+    LOAD_OR_STORE(name, Element, true, (value = (Element)lanes[lane], memcpy(host, &value, sizeof(value))))
 
 LOAD(load_u8, uint8_t)
 LOAD(load_s8, int8_t)
@@ -151,30 +150,30 @@ STORE(store_16, uint16_t)
 STORE(store_32, uint32_t)
 STORE(store_64, uint64_t)
 
-/* Operand `which` is a frame, and the fact of the same number an offset in it. */
+/* Operand `which` is a frame, and the immediate of the same number an offset in it. */
 static uint8_t* locate_in_frame(Warp* warp, const Op* op, uint32_t lane, int which, uint64_t nbytes) {
     Access access = byte_access(warp, op, LOCAL, nbytes, true);
-    return ricci_locate(&access, lane, OPERAND(which)[lane] + op->facts[which]);
+    return ricci_locate(&access, lane, OPERAND(which)[lane] + op->immediates[which]);
 }
 
-/* Operands: the frames to copy to and from. Facts: the offsets in them, and the size. */
+/* Operands: the frames to copy to and from. Immediates: the offsets in them, and the size. */
 HANDLER(copy_between_frames) {
     EACH(lane, mask) {
-        uint8_t* target = locate_in_frame(warp, op, lane, 0, op->facts[2]);
-        uint8_t* source = target ? locate_in_frame(warp, op, lane, 1, op->facts[2]) : NULL;
+        uint8_t* target = locate_in_frame(warp, op, lane, 0, op->immediates[2]);
+        uint8_t* source = target ? locate_in_frame(warp, op, lane, 1, op->immediates[2]) : NULL;
         if (!source) return false;
-        memmove(target, source, op->facts[2]);
+        memmove(target, source, op->immediates[2]);
     }
     return true;
 }
 
-/* Operands: the frame, then the registers. Facts: their offset in the frame; whether to save or restore them. */
+/* Operands: the frame, then the registers. Immediates: their offset in the frame; whether to save or restore them. */
 HANDLER(spill) {
     EACH(lane, mask) {
         uint8_t* saved = locate_in_frame(warp, op, lane, 0, 8 * (op->slot_count - 1));
         if (!saved) return false;
         for (int64_t index = 1; index < op->slot_count; index++, saved += 8) {
-            if (op->facts[1]) memcpy(saved, &OPERAND(index)[lane], 8);
+            if (op->immediates[1]) memcpy(saved, &OPERAND(index)[lane], 8);
             else memcpy(&OPERAND(index)[lane], saved, 8);
         }
     }

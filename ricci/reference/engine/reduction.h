@@ -4,7 +4,7 @@
 
 #include "machine.h"
 
-/* Laid over an operation's facts. */
+/* Laid over an operation's immediates. */
 typedef struct {
     int64_t operation, bits, is_signed, format, flags;
 } Reduction;

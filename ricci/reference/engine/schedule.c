@@ -1,6 +1,6 @@
 /* Decides what runs next.
  *
- * Within a warp, the lanes at the earliest operation go first, so diverged lanes meet again. Warps take
+ * Within a warp, the lanes with the lowest pc go first, so diverged lanes reconverge. Warps take
  * turns. One cluster is resident at a time, and more only when the resident ones seem to wait for others. */
 #include <fenv.h>
 #include <stdlib.h>
@@ -11,12 +11,12 @@
 enum {
     STEPS_PER_TURN = 1 << 14,
     STEPS_PER_PAUSE = 1 << 18,
-    /* Rounds in which no cluster ends, before twice as many are let in. */
+    /* After so many rounds in which no cluster ends, the number of resident clusters doubles. */
     POLLING_ROUNDS_BEFORE_DOUBLING = 32,
     ROUNDS_BEFORE_DOUBLING = 256,
-    IDLE_ROUNDS_BETWEEN_DIGESTS = 256,
+    IDLE_ROUNDS_BETWEEN_CHECKSUMS = 256,
     RESERVED_SHARED = 1024, /* zeros, for cooperative groups */
-    MOST_POISONED_LOCAL = 4096,
+    MAX_POISONED_LOCAL_BYTES = 4096,
     STUCK_TURNS_BEFORE_REPORT = 1 << 14,
     POISON = 0xFF, /* a NaN in every float type, so that reading unwritten shared memory shows */
 };
@@ -33,13 +33,13 @@ const OpKind* const ricci_op_tables[] = {
     ricci_float_ops,
     ricci_convert_ops,
     ricci_matrix_move_ops,
-    ricci_transfer_ops,
+    ricci_async_copy_ops,
     ricci_mbarrier_ops,
     ricci_tensor_copy_ops,
-    ricci_fragment_ops,
-    ricci_warpgroup_ops,
+    ricci_mma_ops,
+    ricci_wgmma_ops,
     ricci_cluster_ops,
-    ricci_map_edit_ops,
+    ricci_tensor_map_ops,
     NULL,
 };
 
@@ -58,11 +58,11 @@ static bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin) 
         const Op* op = &ops[at];
         mask = op->guarded ? group & passing_guard(warp, op) : group;
         if (!mask) continue;
-        if (op->kind.steers) break;
+        if (op->kind.changes_flow) break;
         if (!op->kind.run(warp, op, mask)) return false;
     }
     warp->launch->steps += at - first + 1;
-    ALL_OR_EACH(lane, group, warp->next[lane] = at + (at != rejoin))
+    ALL_OR_EACH(lane, group, warp->pc[lane] = at + (at != rejoin))
     return at == rejoin || ops[at].kind.run(warp, &ops[at], mask);
 }
 
@@ -77,10 +77,10 @@ static bool run_warp(Warp* warp) {
             continue;
         }
         uint32_t spread = 0;
-        for (int lane = 1; lane < WARP_SIZE; lane++) spread |= warp->next[lane] ^ warp->next[0];
-        if (!spread) earliest = warp->next[0], group = ready;
+        for (int lane = 1; lane < WARP_SIZE; lane++) spread |= warp->pc[lane] ^ warp->pc[0];
+        if (!spread) earliest = warp->pc[0], group = ready;
         EACH(lane, spread ? ready : 0) {
-            uint32_t at = warp->next[lane];
+            uint32_t at = warp->pc[lane];
             if (at == earliest) {
                 group |= 1u << lane;
             } else if (at < earliest) {
@@ -96,10 +96,10 @@ static bool run_warp(Warp* warp) {
 
 static void free_clusters(Launch* launch, Cluster* cluster) {
     while (cluster) {
-        Cluster* following = cluster->following;
-        ricci_finish_transfers(launch, cluster, false);
+        Cluster* next = cluster->next;
+        ricci_finish_async_work(launch, cluster, false);
         free(cluster->blocks), free(cluster->warps), free(cluster->storage), free(cluster);
-        cluster = following;
+        cluster = next;
     }
 }
 
@@ -147,17 +147,18 @@ static void reset_block(Launch* launch, Block* block) {
         Warp* warp = &block->warps[number];
         warp->live = (uint32_t)low_bits(threads - number * WARP_SIZE);
         warp->parked = warp->starvation = warp->arrived_at_cluster = warp->owes_cluster_wait = 0;
-        if (launch->local_bytes <= MOST_POISONED_LOCAL) memset(warp->local, POISON, launch->local_bytes * WARP_SIZE);
-        for (int lane = 0; lane < WARP_SIZE; lane++) warp->next[lane] = (uint32_t)launch->entry;
+        if (launch->local_bytes <= MAX_POISONED_LOCAL_BYTES)
+            memset(warp->local, POISON, launch->local_bytes * WARP_SIZE);
+        for (int lane = 0; lane < WARP_SIZE; lane++) warp->pc[lane] = (uint32_t)launch->entry;
     }
 }
 
 /* Starts up to `count` more clusters. */
 static bool admit(Launch* launch, uint64_t count) {
-    for (; count && launch->started < launch->cluster_count && launch->resident < launch->most_resident; count--) {
+    for (; count && launch->started < launch->cluster_count && launch->resident < launch->max_resident; count--) {
         Cluster* cluster = launch->spare ? launch->spare : new_cluster(launch);
         if (!cluster) return false;
-        launch->spare = cluster->following;
+        launch->spare = cluster->next;
         uint64_t position = cluster->serial = launch->started++;
         for (int axis = 0; axis < 3; axis++) {
             uint32_t extent = launch->grid[axis] / launch->cluster[axis];
@@ -165,42 +166,43 @@ static bool admit(Launch* launch, uint64_t count) {
         }
         cluster->live_warps = launch->blocks_per_cluster * launch->warps_per_block;
         for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++) reset_block(launch, &cluster->blocks[rank]);
-        cluster->following = NULL;
+        cluster->next = NULL;
         *launch->turn = cluster;
-        launch->turn = &cluster->following;
+        launch->turn = &cluster->next;
         launch->resident++;
     }
     return true;
 }
 
-static uint64_t digest_of_registers(const Launch* launch) {
-    uint64_t digest = 0;
-    for (const Cluster* cluster = launch->first; cluster; cluster = cluster->following)
+static uint64_t checksum_of_registers(const Launch* launch) {
+    uint64_t checksum = 0;
+    for (const Cluster* cluster = launch->first; cluster; cluster = cluster->next)
         for (uint32_t index = 0; index < launch->blocks_per_cluster * launch->warps_per_block; index++) {
             const Warp* warp = &cluster->warps[index];
             for (uint64_t at = 0; runnable(warp) && at < launch->register_count; at++)
                 for (int lane = 0; lane < WARP_SIZE; lane++)
-                    digest = digest * 0x100000001B3 + warp->registers[at][lane];
-            digest = digest * 0x100000001B3 + runnable(warp);
+                    checksum = checksum * 0x100000001B3 + warp->registers[at][lane];
+            checksum = checksum * 0x100000001B3 + runnable(warp);
         }
-    return digest | 1;
+    return checksum | 1;
 }
 
 /* In a cooperative grid: whether neither memory nor any register has changed for hundreds of rounds. */
 static bool is_livelocked(Launch* launch) {
     launch->idle_rounds = launch->polled && launch->changes == launch->changes_seen ? launch->idle_rounds + 1 : 0;
-    if (!launch->idle_rounds) launch->digest = 0;
-    if (!launch->cooperative || !launch->idle_rounds || launch->idle_rounds % IDLE_ROUNDS_BETWEEN_DIGESTS) return false;
-    uint64_t earlier = launch->digest;
-    return (launch->digest = digest_of_registers(launch)) == earlier;
+    if (!launch->idle_rounds) launch->checksum = 0;
+    if (!launch->cooperative || !launch->idle_rounds || launch->idle_rounds % IDLE_ROUNDS_BETWEEN_CHECKSUMS)
+        return false;
+    uint64_t earlier = launch->checksum;
+    return (launch->checksum = checksum_of_registers(launch)) == earlier;
 }
 
 static Reason report_livelock(Launch* launch) {
-    for (Cluster* cluster = launch->first; cluster; cluster = cluster->following)
+    for (Cluster* cluster = launch->first; cluster; cluster = cluster->next)
         for (uint32_t index = 0; index < launch->blocks_per_cluster * launch->warps_per_block; index++) {
             Warp* warp = &cluster->warps[index];
             if (!runnable(warp)) continue;
-            stop(warp, &launch->ops[warp->next[lowest_bit(runnable(warp))]], runnable(warp), LIVELOCK);
+            stop(warp, &launch->ops[warp->pc[lowest_bit(runnable(warp))]], runnable(warp), LIVELOCK);
             return LIVELOCK;
         }
     return PAUSED;
@@ -226,12 +228,12 @@ static void end_turn(Launch* launch, Cluster* cluster) {
     cluster->stuck_turns = launch->advanced ? 0 : cluster->stuck_turns + 1;
     launch->next_warp = 0, launch->ran = launch->advanced = false;
     if (cluster->live_warps) {
-        launch->turn = &cluster->following;
+        launch->turn = &cluster->next;
         return;
     }
-    ricci_finish_transfers(launch, cluster, true);
-    *launch->turn = cluster->following;
-    cluster->following = launch->spare, launch->spare = cluster;
+    ricci_finish_async_work(launch, cluster, true);
+    *launch->turn = cluster->next;
+    cluster->next = launch->spare, launch->spare = cluster;
     launch->resident--, launch->rounds = launch->polling_rounds = 0;
 }
 

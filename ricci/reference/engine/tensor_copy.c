@@ -1,13 +1,13 @@
 /* Copies between a tensor and a tile in shared memory, laid out as an H100 does it.
  *
  * Operands: the map, the tile, the mbarrier of a load, the blocks of a multicast, the coordinates, then the offsets
- * of an im2col load. Facts: the rank; whether it loads, is im2col, multicasts; the operation of a reduction, or -1;
- * the tile's space. */
+ * of an im2col load. Immediates: the rank; whether it loads, is im2col, multicasts; the operation of a reduction, or
+ * -1; the tile's space. */
 #include <string.h>
 
+#include "async_copy.h"
 #include "formats.h"
 #include "tensor_map.h"
-#include "transfers.h"
 
 enum { MAP, TILE, BARRIER, BLOCKS, COORDINATES };
 enum { RANK, LOADS, IM2COL, MULTICASTS, OPERATION, TILE_SPACE };
@@ -21,14 +21,14 @@ typedef struct {
     const Op* op;
     uint32_t lane;
     EncodedMap map;
-    Transfer* transfer;
+    AsyncCopy* copy;
     Access shared, global;
-    uint64_t tile, filled; /* its address, and how far the rows so far reach */
+    uint64_t tile, filled; /* the tile's shared address, and how many of its bytes are done */
     int64_t unit; /* the bytes of one step along axis 0: an element, or a slice if interleaved */
-} Copy;
+} BoxCopy;
 
 /* A kernel can put anything in a map, so the rules that bound a copy are checked at each use. */
-static const char* flaw(const EncodedMap* map) {
+static const char* map_error(const EncodedMap* map) {
     if (map->mark != TENSOR_MAP_MARK)
         return "this is not a tensor map of the reference device. Make it with that current.";
     if (map->data_type >= DATA_TYPES || map->interleave > 2 || map->swizzle > 3)
@@ -48,48 +48,47 @@ static const char* flaw(const EncodedMap* map) {
 }
 
 /* Moves the next 16 bytes of the tile, of which the first `inside` lie in the tensor. */
-static bool move_chunk(Copy* copy, uint64_t address, int64_t inside) {
-    uint64_t at = copy->tile + copy->filled;
-    at ^= (at >> 7 & low_bits(copy->map.swizzle)) << 4;
-    uint8_t *shared = locate(&copy->shared, copy->lane, at), *global = NULL;
-    copy->filled += CHUNK, copy->transfer->nbytes += CHUNK;
+static bool move_chunk(BoxCopy* box, uint64_t address, int64_t inside) {
+    uint64_t at = box->tile + box->filled;
+    at ^= (at >> 7 & low_bits(box->map.swizzle)) << 4;
+    uint8_t *shared = locate(&box->shared, box->lane, at), *global = NULL;
+    box->filled += CHUNK, box->copy->nbytes += CHUNK;
     if (!shared) return false;
     /* A store writes all of a chunk that the end of a row cuts through. */
-    if (inside && !copy->op->facts[LOADS]) inside = CHUNK;
+    if (inside && !box->op->immediates[LOADS]) inside = CHUNK;
     if (inside) {
-        Access partial = {copy->warp, copy->op, GLOBAL, inside, CHUNK};
-        if (!(global = locate(inside == CHUNK ? &copy->global : &partial, copy->lane, address))) return false;
+        Access partial = {box->warp, box->op, GLOBAL, inside, CHUNK};
+        if (!(global = locate(inside == CHUNK ? &box->global : &partial, box->lane, address))) return false;
     }
-    if (!copy->op->facts[LOADS])
-        return !inside || ricci_add_piece(copy->warp, copy->op, copy->transfer, global, shared, CHUNK);
-    return (!inside || ricci_add_piece(copy->warp, copy->op, copy->transfer, shared, global, inside)) &&
-           (inside == CHUNK ||
-            ricci_add_piece(copy->warp, copy->op, copy->transfer, shared + inside, NULL, CHUNK - inside));
+    if (!box->op->immediates[LOADS])
+        return !inside || ricci_add_segment(box->warp, box->op, box->copy, global, shared, CHUNK);
+    return (!inside || ricci_add_segment(box->warp, box->op, box->copy, shared, global, inside)) &&
+           (inside == CHUNK || ricci_add_segment(box->warp, box->op, box->copy, shared + inside, NULL, CHUNK - inside));
 }
 
 /* Moves `count` units along axis 0, starting from `index`. */
-static bool move_run(Copy* copy, const int64_t* index, int64_t count) {
-    const EncodedMap* map = &copy->map;
+static bool move_run(BoxCopy* box, const int64_t* index, int64_t count) {
+    const EncodedMap* map = &box->map;
     uint64_t row = map->address;
-    int64_t row_bytes = (map->last_indices[0] + INT64_C(1)) * copy->unit;
+    int64_t row_bytes = (map->last_indices[0] + INT64_C(1)) * box->unit;
     for (int axis = 1; axis < map->rank; axis++) {
         if (index[axis] < 0 || index[axis] > map->last_indices[axis]) row_bytes = 0;
         row += index[axis] * map->strides[axis - 1];
     }
-    for (int64_t at = index[0] * copy->unit; at < (index[0] + count) * copy->unit; at += CHUNK)
-        if (!move_chunk(copy, row + at, at < 0 ? 0 : clamped(row_bytes - at, 0, CHUNK))) return false;
+    for (int64_t at = index[0] * box->unit; at < (index[0] + count) * box->unit; at += CHUNK)
+        if (!move_chunk(box, row + at, at < 0 ? 0 : clamped(row_bytes - at, 0, CHUNK))) return false;
     /* A swizzled row takes the whole span, however short it is. */
     uint64_t span = map->swizzle && !map->interleave ? CHUNK << map->swizzle : 1;
-    copy->filled = (copy->filled + span - 1) / span * span;
+    box->filled = (box->filled + span - 1) / span * span;
     return true;
 }
 
-static bool move_box(Copy* copy, const int64_t* start) {
-    const EncodedMap* map = &copy->map;
+static bool move_box(BoxCopy* box, const int64_t* start) {
+    const EncodedMap* map = &box->map;
     int64_t index[5];
     memcpy(index, start, sizeof(index));
     for (int axis = 0; axis < map->rank;) {
-        if (!move_run(copy, index, map->interleave ? 1 : map->box[0])) return false;
+        if (!move_run(box, index, map->interleave ? 1 : map->box[0])) return false;
         for (axis = !map->interleave; axis < map->rank; index[axis] = start[axis], axis++) {
             /* An interleaved copy takes one slice of the channels, whatever its box says. */
             int64_t extent = map->interleave && axis == map->rank - 2 ? 1 : map->box[axis];
@@ -99,12 +98,12 @@ static bool move_box(Copy* copy, const int64_t* start) {
     return true;
 }
 
-static bool move_pixels(Copy* copy, int64_t* position, const int64_t* offsets) {
-    const EncodedMap* map = &copy->map;
+static bool move_pixels(BoxCopy* box, int64_t* position, const int64_t* offsets) {
+    const EncodedMap* map = &box->map;
     for (int pixel = 0; pixel < map->box[1]; pixel++) {
         int64_t index[5];
         for (int axis = 0; axis < map->rank; axis++) index[axis] = position[axis] + offsets[axis];
-        if (!move_run(copy, index, map->box[0])) return false;
+        if (!move_run(box, index, map->box[0])) return false;
         for (int axis = 1; axis < map->rank; axis++) {
             position[axis] += map->element_strides[axis];
             if (axis == map->rank - 1 || position[axis] <= (int64_t)map->last_indices[axis] + map->upper[axis - 1])
@@ -115,59 +114,61 @@ static bool move_pixels(Copy* copy, int64_t* position, const int64_t* offsets) {
     return true;
 }
 
-static const char* objection(const Copy* copy, const int64_t* start) {
-    const EncodedMap* map = &copy->map;
-    const int64_t* facts = copy->op->facts;
-    if (map->rank != facts[RANK]) return "the tensor map has another rank than this instruction. Match them.";
-    if (map->is_im2col != facts[IM2COL])
+static const char* copy_error(const BoxCopy* box, const int64_t* start) {
+    const EncodedMap* map = &box->map;
+    const int64_t* immediates = box->op->immediates;
+    if (map->rank != immediates[RANK]) return "the tensor map has another rank than this instruction. Match them.";
+    if (map->is_im2col != immediates[IM2COL])
         return "one of the map and the instruction is im2col, and one tiled. Match them.";
     if (map->is_im2col && map->interleave) return "interleaved im2col maps are not implemented here. Use a GPU.";
-    if (start[0] * copy->unit % CHUNK) return "the innermost coordinate must be a multiple of 16 bytes. Round it down.";
+    if (start[0] * box->unit % CHUNK) return "the innermost coordinate must be a multiple of 16 bytes. Round it down.";
     for (int axis = 0; axis < map->rank; axis++)
-        if (!facts[LOADS] && start[axis] < 0) return "a store cannot start at a negative coordinate. Clip the tile.";
+        if (!immediates[LOADS] && start[axis] < 0)
+            return "a store cannot start at a negative coordinate. Clip the tile.";
     return NULL;
 }
 
 static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t block) {
-    bool loads = op->facts[LOADS];
-    Copy copy = {warp, op, lane};
-    Space space = (Space)op->facts[TILE_SPACE];
+    bool loads = op->immediates[LOADS];
+    BoxCopy box = {warp, op, lane};
+    Space space = (Space)op->immediates[TILE_SPACE];
     Access descriptor = {warp, op, GENERIC, 128, 64}, tile = {warp, op, space, 0, TILE_ALIGNMENT, loads};
     const uint8_t* encoded = ricci_locate(&descriptor, lane, OPERAND(MAP)[lane]);
     if (!encoded) return false;
-    memcpy(&copy.map, encoded, sizeof(copy.map));
-    if (flaw(&copy.map)) return complain(warp, op, lane, flaw(&copy.map));
-    int64_t start[5] = {0}, offsets[5] = {0}, rank = op->facts[RANK];
+    memcpy(&box.map, encoded, sizeof(box.map));
+    if (map_error(&box.map)) return report_misuse(warp, op, lane, map_error(&box.map));
+    int64_t start[5] = {0}, offsets[5] = {0}, rank = op->immediates[RANK];
     for (int axis = 0; axis < rank; axis++) start[axis] = (int32_t)OPERAND(COORDINATES + axis)[lane];
     for (int64_t at = COORDINATES + rank; at < op->slot_count; at++)
         offsets[at - COORDINATES - rank + 1] = (uint16_t)OPERAND(at)[lane];
-    copy.unit = copy.map.interleave ? 8 << copy.map.interleave : ELEMENT_BYTES[copy.map.data_type];
-    if (objection(&copy, start)) return complain(warp, op, lane, objection(&copy, start));
+    box.unit = box.map.interleave ? 8 << box.map.interleave : ELEMENT_BYTES[box.map.data_type];
+    if (copy_error(&box, start)) return report_misuse(warp, op, lane, copy_error(&box, start));
     uint32_t barrier = (uint32_t)OPERAND(BARRIER)[lane];
-    copy.tile = (uint32_t)OPERAND(TILE)[lane], tile.nbytes = CHUNK;
-    if (op->facts[MULTICASTS]) copy.tile = in_block(warp, copy.tile, block), barrier = in_block(warp, barrier, block);
-    if (!ricci_locate(&tile, lane, copy.tile)) return false;
-    copy.shared = (Access){warp, op, space, CHUNK, CHUNK, loads};
-    copy.global = (Access){warp, op, GLOBAL, CHUNK, CHUNK, !loads};
-    copy.transfer = loads ? ricci_issue_counted(warp, op, lane, barrier, tile.owner)
-                          : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
-    if (!copy.transfer) return false;
-    copy.transfer->fill = copy.map.nan_fill ? NAN_FILL : 0;
-    copy.transfer->to_tf32 = loads && copy.map.data_type >= FIRST_TF32;
-    int type = copy.map.data_type;
-    if (op->facts[OPERATION] >= 0)
-        copy.transfer->reduction = (Reduction){op->facts[OPERATION], 8 * ELEMENT_BYTES[type],
-                                               type == INT32 || type == INT64, ELEMENT_FORMATS[type]};
-    return copy.map.is_im2col ? move_pixels(&copy, start, offsets) : move_box(&copy, start);
+    box.tile = (uint32_t)OPERAND(TILE)[lane], tile.nbytes = CHUNK;
+    if (op->immediates[MULTICASTS])
+        box.tile = in_block(warp, box.tile, block), barrier = in_block(warp, barrier, block);
+    if (!ricci_locate(&tile, lane, box.tile)) return false;
+    box.shared = (Access){warp, op, space, CHUNK, CHUNK, loads};
+    box.global = (Access){warp, op, GLOBAL, CHUNK, CHUNK, !loads};
+    box.copy = loads ? ricci_issue_with_mbarrier(warp, op, lane, barrier, tile.owner)
+                     : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
+    if (!box.copy) return false;
+    box.copy->fill = box.map.nan_fill ? NAN_FILL : 0;
+    box.copy->to_tf32 = loads && box.map.data_type >= FIRST_TF32;
+    int type = box.map.data_type;
+    if (op->immediates[OPERATION] >= 0)
+        box.copy->reduction = (Reduction){op->immediates[OPERATION], 8 * ELEMENT_BYTES[type],
+                                          type == INT32 || type == INT64, ELEMENT_FORMATS[type]};
+    return box.map.is_im2col ? move_pixels(&box, start, offsets) : move_box(&box, start);
 }
 
 HANDLER(copy_tensor) {
     EACH(lane, mask) {
-        EACH_RANK(block, warp, op->facts[MULTICASTS], OPERAND(BLOCKS)[lane]) {
+        EACH_RANK(block, warp, op->immediates[MULTICASTS], OPERAND(BLOCKS)[lane]) {
             if (!copy_for_lane(warp, op, lane, block)) return false;
         }
     }
     return true;
 }
 
-const OpKind ricci_tensor_copy_ops[] = {{"copy_tensor", copy_tensor}, {NULL}};
+const OpKind ricci_tensor_copy_ops[] = {{"cp.async.bulk.tensor", copy_tensor}, {NULL}};

@@ -11,9 +11,9 @@ from ricci.reference.instructions import (  # noqa: F401
     logic,
     matrix_moves,
     memory,
+    mma,
     moves,
-    products,
     synchronization,
     tensor_maps,
-    warpgroups,
+    wgmma,
 )

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from ricci.ptx.syntax import Address, Malformed, Name, Operand, Pair
 from ricci.reference.decoder.forms import Form, Unsupported, rule
-from ricci.reference.decoder.names import Register
+from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
-from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.symbols import Register
 from ricci.reference.decoder.types import B16, B32, B64, PRED, U32, Space
 from ricci.reference.instructions.memory import (
     ATOMIC_OPERATIONS,
     CACHE_HINTS,
     SPACES,
+    effective_address,
     reduction,
     take_space,
-    whole_address,
 )
 
-_PLAIN_GROUPS, _BULK_GROUPS = range(2)
+_CP_ASYNC_GROUPS, _BULK_GROUPS = range(2)
 _DROPS, _MUST_NOT_COMPLETE = 1, 2
 _SHARED = ("shared", "shared::cta", "shared::cluster")
 _ORDERING_OF_A_COPY = "weak|relaxed|cta|cluster|gpu|sys"
@@ -39,8 +39,8 @@ def mbarrier(code: Routine, form: Form) -> None:
 
 
 def _emit(code: Routine, name: str, address: Operand, space: Space, *slots: Slot, mode: int = 0) -> None:
-    base, facts = code.address(address, space)
-    code.emit(f"mbarrier.{name}", base, *slots, facts=[*facts, 1, mode])
+    base, immediates = code.address(address, space)
+    code.emit(f"mbarrier.{name}", base, *slots, immediates=[*immediates, 1, mode])
 
 
 def _set_up(code: Routine, form: Form, action: str, space: Space) -> None:
@@ -59,7 +59,9 @@ def _arrive(code: Routine, form: Form, action: str, space: Space) -> None:
     state, address, *given = form.operands(3) if expects or mode else form.operands(2, 3)
     number = code.read(given[0], U32) if given else code.constant(1)
     counts = (code.constant(1), number) if expects else (number, code.constant(0))
-    _emit(code, "arrive", address, space, code.write(state, B64), *counts, mode=mode | _DROPS * (action != "arrive"))
+    if action == "arrive_drop":
+        mode |= _DROPS
+    _emit(code, "arrive", address, space, code.write(state, B64), *counts, mode=mode)
 
 
 def _wait(code: Routine, form: Form, action: str, space: Space) -> None:
@@ -87,7 +89,7 @@ def copy(code: Routine, form: Form) -> None:
     form.need("async")
     is_bulk = bool(form.need("bulk") if operation else form.take("bulk"))
     if action := form.take("commit_group", "wait_group", *(() if is_bulk else ("wait_all",))):
-        _group(code, form, action, _BULK_GROUPS if is_bulk else _PLAIN_GROUPS)
+        _group(code, form, action, _BULK_GROUPS if is_bulk else _CP_ASYNC_GROUPS)
     elif is_bulk:
         _copy_in_bulk(code, form, operation)
     elif form.take("mbarrier"):
@@ -105,14 +107,14 @@ def copy(code: Routine, form: Form) -> None:
 
 def _group(code: Routine, form: Form, action: str, kind: int) -> None:
     if action == "wait_group" and kind == _BULK_GROUPS:
-        form.take("read", "sync_restrict::proxy::async")  # reading the source and writing the target are one step here
+        form.take("read", "sync_restrict::proxy::async")  # here, a copy reads and writes at the same moment
     pending, *_ = *form.operands(action == "wait_group"), 0
     if not isinstance(pending, int) or not 0 <= pending < 2**31:
         raise Malformed("the number of groups must be a constant, 0 or more.")
     if action != "wait_group":
-        code.emit("commit_group", facts=[kind])
+        code.emit("commit_group", immediates=[kind])
     if action != "commit_group":
-        code.emit("wait_for_groups", facts=[kind, pending])
+        code.emit("wait_group", immediates=[kind, pending])
 
 
 def _copy_for_thread(code: Routine, form: Form) -> None:
@@ -124,13 +126,13 @@ def _copy_for_thread(code: Routine, form: Form) -> None:
     if not isinstance(size, int) or size not in (4, 8, 16):
         raise Malformed("cp.async copies 4, 8 or 16 bytes.")
     limit = rest[0] if len(rest) > policies else size
-    meaning = code.find(limit.name) if isinstance(limit, Name) else None
-    if isinstance(meaning, Register) and meaning.type is PRED:
-        read = code.compute("choose", code.constant(0), code.constant(size), code.read(limit, PRED))
+    symbol = code.find(limit.name) if isinstance(limit, Name) else None
+    if isinstance(symbol, Register) and symbol.type is PRED:
+        read = code.compute("select", code.constant(0), code.constant(size), code.read(limit, PRED))
     else:
         read = code.read(limit, U32)
-    ends = whole_address(code, target, Space.SHARED)[0], whole_address(code, source, Space.GLOBAL)[0]
-    code.emit("copy_async", *ends, read, facts=[Space.SHARED, Space.GLOBAL, size])
+    ends = effective_address(code, target, Space.SHARED)[0], effective_address(code, source, Space.GLOBAL)[0]
+    code.emit("cp.async", *ends, read, immediates=[Space.SHARED, Space.GLOBAL, size])
 
 
 def _copy_in_bulk(code: Routine, form: Form, operation: str | None) -> None:
@@ -152,10 +154,10 @@ def _copy_in_bulk(code: Routine, form: Form, operation: str | None) -> None:
         form.type("b128")  # the size of what a relaxed copy moves at once
     type = form.type("b32 u32 s32 b64 u64 s64 f16 bf16 f32 f64") if operation else B32
     to, origin, size, *rest = form.operands(3 + loads + multicasts + policies)
-    slots = [whole_address(code, to, target)[0], whole_address(code, origin, source)[0], code.read(size, U32)]
-    slots.append(whole_address(code, rest[0], Space.SHARED)[0] if loads else code.constant(0))
+    slots = [effective_address(code, to, target)[0], effective_address(code, origin, source)[0], code.read(size, U32)]
+    slots.append(effective_address(code, rest[0], Space.SHARED)[0] if loads else code.constant(0))
     slots.append(code.read(rest[1], B16) if multicasts else code.constant(0))
-    code.emit("copy_bulk", *slots, facts=[target, source, multicasts, *reduction(operation, type)])
+    code.emit("cp.async.bulk", *slots, immediates=[target, source, multicasts, *reduction(operation, type)])
 
 
 def _copy_tensor(
@@ -167,12 +169,12 @@ def _copy_tensor(
     tile, tensor = operands[:2] if loads else operands[1::-1]
     if not isinstance(tensor, Address) or len(tensor.coordinates) != 1 or (is_im2col and rank < 3):
         raise Malformed("expected [map, {coordinates}], of rank 3 or more for im2col.")
-    address, space = whole_address(code, tensor._replace(coordinates=()), Space.GENERIC)
-    slots = [code.plus(address, space.window), whole_address(code, tile, Space.SHARED)[0]]
-    slots.append(whole_address(code, operands[2], Space.SHARED)[0] if loads else code.constant(0))
+    address, space = effective_address(code, tensor._replace(coordinates=()), Space.GENERIC)
+    slots = [code.plus(address, space.window), effective_address(code, tile, Space.SHARED)[0]]
+    slots.append(effective_address(code, operands[2], Space.SHARED)[0] if loads else code.constant(0))
     slots.append(code.read(operands[3 + is_im2col], B16) if multicasts else code.constant(0))
     slots += code.elements(tensor.coordinates[0], rank, B32, written=False)
     if loads and is_im2col:
         slots += code.elements(operands[3], rank - 2, B16, written=False)
     reduces = ATOMIC_OPERATIONS.index(operation) if operation else -1
-    code.emit("copy_tensor", *slots, facts=[rank, loads, is_im2col, multicasts, reduces, tile_space])
+    code.emit("cp.async.bulk.tensor", *slots, immediates=[rank, loads, is_im2col, multicasts, reduces, tile_space])

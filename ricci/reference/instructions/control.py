@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 from ricci.ptx.syntax import Function, Group, Label, Malformed, Name, Operand
 from ricci.reference.decoder import calls
 from ricci.reference.decoder.forms import Form, Unsupported, rule
-from ricci.reference.decoder.names import Placed, Register
+from ricci.reference.decoder.module import PROTOTYPE_SHIFT
+from ricci.reference.decoder.ops import JumpTarget, Slot
 from ricci.reference.decoder.routine import Routine
-from ricci.reference.decoder.statics import PROTOTYPE_SHIFT
-from ricci.reference.decoder.steps import Mark, Slot
+from ricci.reference.decoder.symbols import MemoryVariable, Register
 from ricci.reference.decoder.types import U32, U64, Type
-from ricci.reference.instructions.comparisons import ORDERINGS
+from ricci.reference.instructions.comparisons import COMPARISONS
 
 if TYPE_CHECKING:
-    from ricci.reference.decoder.program import Builder
+    from ricci.reference.decoder.program import KernelBuilder
 
 
 @rule("bra")
 def branch(code: Routine, form: Form) -> None:
     form.take("uni")
-    code.emit("jump", facts=[code.label(form.operands(1)[0])])
+    code.emit("jump", immediates=[code.label(form.operands(1)[0])])
 
 
 @rule("brx")
@@ -36,29 +36,29 @@ def branch_by_index(code: Routine, form: Form) -> None:
     cases = {number: code.label(Name(target)) for number, target in enumerate(listed.targets)}
     value = code.read(index, U32)
     _jump_by(code, value, U32, cases)
-    _refuse(code, value, "branch index")
+    _fault(code, value, "branch index")
 
 
-def _jump_by(code: Routine, value: Slot, type: Type, cases: dict[int, Mark]) -> None:
+def _jump_by(code: Routine, value: Slot, type: Type, cases: dict[int, JumpTarget]) -> None:
     matches = code.temporary()
     for key, target in cases.items():
-        code.emit("compare", matches, value, code.constant(key), facts=(*type.integer, ORDERINGS["eq"]))
-        code.emit("jump", facts=[target], guard=matches)
+        code.emit("compare", matches, value, code.constant(key), immediates=(*type.integer, COMPARISONS["eq"]))
+        code.emit("jump", immediates=[target], guard=matches)
 
 
-def _refuse(code: Routine, value: Slot, complaint: str) -> None:
-    code.emit("stop", value).request = complaint
+def _fault(code: Routine, value: Slot, message: str) -> None:
+    code.emit("stop", value).request = message
     code.emit("exit")
 
 
 @rule("ret exit")
-def leave(code: Routine, form: Form) -> None:
+def return_or_exit(code: Routine, form: Form) -> None:
     form.take("uni")
     form.operands(0)
     if form.opcode == "exit" or code.function.is_kernel:
         code.emit("exit")
     else:
-        code.emit("jump", facts=[code.ending])
+        code.emit("jump", immediates=[code.epilogue])
 
 
 @rule("trap brkpt")
@@ -85,8 +85,8 @@ def call(code: Routine, form: Form) -> None:
         raise Malformed(f"this call does not match the results and parameters of {function.name}.")
     if function.body:
         calls.call(code, code.builder.routine(function), results, arguments)
-    elif calls.HOST_FUNCTIONS.get(function.name) == calls.sizes(function):
-        calls.call_host(code, function, results, arguments)
+    elif calls.SYSTEM_CALLS.get(function.name) == calls.sizes(function):
+        calls.call_system(code, function, results, arguments)
     else:
         raise Unsupported(f"the external function {function.name}")
 
@@ -100,35 +100,35 @@ def _take_group(operands: list[Operand]) -> Sequence[Operand]:
 
 
 def _call_indirectly(code: Routine, address: Slot, results: Sequence[Operand], arguments: Sequence[Operand]) -> None:
-    """The address tells the function's prototype, for which the call is set up. A dispatcher does the rest."""
-    builder, refusal, after = code.builder, Mark(), Mark()
+    """Branches on the prototype in the address, builds that prototype's frame, and calls its dispatcher."""
+    builder, bad_address, after = code.builder, JumpTarget(), JumpTarget()
     fitting = {
         prototype: functions
-        for prototype, functions in builder.statics.pointed_to().items()
+        for prototype, functions in builder.module.address_taken().items()
         if _fits(code, functions[0], results, arguments)
     }
-    cases = {prototype: Mark() for prototype in fitting}
+    cases = {prototype: JumpTarget() for prototype in fitting}
     code.emit("move", builder.called_address, address)
-    code.emit("move", builder.way_to_refusal, code.pool.constant(refusal))
-    _jump_by(code, code.compute("shr", address, code.constant(PROTOTYPE_SHIFT), facts=U64.integer), U64, cases)
-    code.body.append(refusal)
-    _refuse(code, address, "function pointer")
-    for prototype, mark in cases.items():
+    code.emit("move", builder.bad_address_handler, code.pool.constant(bad_address))
+    _jump_by(code, code.compute("shr", address, code.constant(PROTOTYPE_SHIFT), immediates=U64.integer), U64, cases)
+    code.body.append(bad_address)
+    _fault(code, address, "function pointer")
+    for prototype, case in cases.items():
         if prototype not in builder.dispatchers:
             builder.dispatchers[prototype] = _dispatcher(builder, fitting[prototype])
-        code.body.append(mark)
+        code.body.append(case)
         calls.call(code, builder.dispatchers[prototype], results, arguments)
-        code.emit("jump", facts=[after])
+        code.emit("jump", immediates=[after])
     code.body.append(after)
 
 
-def _dispatcher(builder: Builder, functions: list[Function]) -> Routine:
-    """Hands its frame to the one that was called. All calls share it, or code would grow as calls times functions."""
+def _dispatcher(builder: KernelBuilder, functions: list[Function]) -> Routine:
+    """Jumps to whichever of `functions` was called. Call sites share it, so code does not grow as sites x functions."""
     code = Routine(builder, functions[0])
     code.callees += map(builder.routine, functions)
-    entries = {builder.statics.function_address(each.function): each.entry for each in code.callees}
+    entries = {builder.module.function_address(each.function): each.entry for each in code.callees}
     _jump_by(code, builder.called_address, U64, entries)
-    code.emit("jump_indirect", builder.way_to_refusal)
+    code.emit("jump_indirect", builder.bad_address_handler)
     return code
 
 
@@ -136,9 +136,9 @@ def _fits(code: Routine, function: Function, results: Sequence[Operand], argumen
     if (len(results), len(arguments)) != (len(function.results), len(function.parameters)):
         return False
     for operand, variable in zip((*results, *arguments), function.results + function.parameters, strict=True):
-        meaning = code.find(operand.name) if isinstance(operand, Name) else None
-        if isinstance(meaning, Placed) and meaning.variable.nbytes != variable.nbytes:
+        symbol = code.find(operand.name) if isinstance(operand, Name) else None
+        if isinstance(symbol, MemoryVariable) and symbol.variable.nbytes != variable.nbytes:
             return False
-        if isinstance(meaning, Register) and (variable.extents or -(-meaning.type.bits // 8) != variable.element_bytes):
+        if isinstance(symbol, Register) and (variable.extents or -(-symbol.type.bits // 8) != variable.element_bytes):
             return False
     return True

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
-from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B32, FLOATS, INTEGERS, ROUNDINGS, S32, Flag, Format, Type
 
 _TYPES = f"u8 s8 {INTEGERS} {FLOATS} tf32 e4m3x2 e5m2x2"
-_TO_WHOLE = ("rni", "rzi", "rmi", "rpi")
-# These only move bits, so a NaN keeps its payload.
+_TO_INTEGER = ("rni", "rzi", "rmi", "rpi")
+# These conversions only move bits, so a NaN keeps its payload.
 _COPIES = (("f32", "f32"), ("f64", "f64"), ("bf16", "f32"))
 
 
-def _facts(type: Type) -> tuple[int, int]:
+def _immediates(type: Type) -> tuple[int, int]:
     return type.integer if type.format is None else (type.format, 0)
 
 
@@ -22,36 +22,47 @@ def convert(code: Routine, form: Form) -> None:
     if form.take("pack"):
         return _pack_integers(code, form)
     target, source = form.type(_TYPES), form.type(_TYPES)
-    to_whole = form.take(*_TO_WHOLE) if source.kind == "f" else None
-    rounding = to_whole[:2] if to_whole else form.take(*ROUNDINGS) if target.kind == "f" else None
-    if source.kind == "f" and target.kind != "f" and not to_whole:
-        form.need(*_TO_WHOLE)
+    to_integer = form.take(*_TO_INTEGER) if source.kind == "f" else None
+    rounding = to_integer[:2] if to_integer else form.take(*ROUNDINGS) if target.kind == "f" else None
+    if source.kind == "f" and target.kind != "f" and not to_integer:
+        form.need(*_TO_INTEGER)
     if target.kind == "f" and not rounding and (source.kind != "f" or target.bits < source.bits):
         form.need(*ROUNDINGS[:4])
     flags = form.flags(sat=Flag.SATURATE)
     if source.kind == target.kind == "f":
         flags |= form.flags(relu=Flag.RELU, satfinite=Flag.FINITE)
     if form.take("ftz"):
-        flushes_source = source.format == Format.F32 and target.name != "f16"  # as an H100 has it
-        flags |= Flag.FLUSH * (target.format == Format.F32) | Flag.FLUSH_SOURCE * flushes_source
+        flushes_source = (
+            source.format == Format.F32 and target.name != "f16"
+        )  # an H100 does not flush it on the way to f16
+        if target.format == Format.F32:
+            flags |= Flag.FLUSH
+        if flushes_source:
+            flags |= Flag.FLUSH_SOURCE
     name = "_to_".join("float" if each.kind == "f" else "integer" for each in (source, target))
-    facts = (*_facts(target), *_facts(source), flags, ROUNDINGS.index(rounding or "rn"), bool(to_whole))
+    immediates = (
+        *_immediates(target),
+        *_immediates(source),
+        flags,
+        ROUNDINGS.index(rounding or "rn"),
+        bool(to_integer),
+    )
     if not target.is_pair:
         if source.is_pair:
             raise Unsupported(form.name)
         result, value = form.operands(2)
         written, read = code.write(result, target, True), code.read_any(value, source, True)
-        if not flags and not to_whole and (source.name, target.name) in _COPIES:
+        if not flags and not to_integer and (source.name, target.name) in _COPIES:
             shift, width = code.constant(target.bits - source.bits), code.constant(source.bits)
             code.emit("deposit", written, read, code.constant(0), shift, width)
         else:
-            code.emit(name, written, read, facts=facts)
+            code.emit(name, written, read, immediates=immediates)
         return
     result, *values = form.operands(2 if source.is_pair else 3)
     halves = [code.read(each, source, True) for each in values]
     if source.is_pair:
-        halves.insert(0, code.compute("shr", halves[0], code.constant(source.bits // 2), facts=B32.integer))
-    high, low = (code.compute(name, each, facts=facts) for each in halves)
+        halves.insert(0, code.compute("shr", halves[0], code.constant(source.bits // 2), immediates=B32.integer))
+    high, low = (code.compute(name, each, immediates=immediates) for each in halves)
     width = code.constant(target.bits // 2)
     code.emit("deposit", code.write(result, target, True), high, low, width, width)
 
@@ -65,7 +76,7 @@ def _pack_integers(code: Routine, form: Form) -> None:
     width = code.constant(part.bits)
     packed: Slot = code.read(rest[0], B32) if rest else code.constant(0)
     for value in (a, b):
-        facts = (*part.integer, *S32.integer, Flag.SATURATE)
-        narrow = code.compute("integer_to_integer", code.read(value, S32), facts=facts)
+        immediates = (*part.integer, *S32.integer, Flag.SATURATE)
+        narrow = code.compute("integer_to_integer", code.read(value, S32), immediates=immediates)
         packed = code.compute("deposit", narrow, code.compute("shl", packed, width), code.constant(0), width)
     code.emit("move", code.write(result, B32), packed)

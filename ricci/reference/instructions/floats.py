@@ -24,8 +24,8 @@ def _flush(form: Form, type: Type) -> int:
 
 
 def _apply(code: Routine, form: Form, name: str, type: Type, count: int, flags: int, rounding: str = "rn") -> None:
-    facts = (type.format or 0, flags | Flag.PAIR * type.is_pair, ROUNDINGS.index(rounding))
-    code.apply(name, form.operands(count), [type] * count, facts)
+    immediates = (type.format or 0, flags | Flag.PAIR if type.is_pair else flags, ROUNDINGS.index(rounding))
+    code.apply(name, form.operands(count), [type] * count, immediates)
 
 
 @rule("add sub mul fma mad", FLOATS)
@@ -41,7 +41,7 @@ def arithmetic(code: Routine, form: Form) -> None:
 
 
 @rule("div rcp sqrt rsqrt", "f32 f64")
-def quotient_or_root(code: Routine, form: Form) -> None:
+def divide_or_root(code: Routine, form: Form) -> None:
     type, opcode = form.type("f32 f64"), form.opcode
     loose = ("approx", "full") if opcode == "div" else ("approx",)
     precision = form.need(*loose) if opcode == "rsqrt" else form.need(*loose, *_DIRECTED)
@@ -73,7 +73,7 @@ def copy_sign(code: Routine, form: Form) -> None:
 
 
 @rule("min max", FLOATS)
-def extreme(code: Routine, form: Form) -> None:
+def min_or_max(code: Routine, form: Form) -> None:
     type = form.type(FLOATS)
     flags = _flush(form, type)
     if type.format != Format.F64:
@@ -86,4 +86,4 @@ def extreme(code: Routine, form: Form) -> None:
 @rule("testp")
 def classify(code: Routine, form: Form) -> None:
     type, classes = form.type("f32 f64"), _CLASSES[form.need(*_CLASSES)]
-    code.apply("classify", form.operands(2), (PRED, type), (type.format or 0, 0, classes))
+    code.apply("testp", form.operands(2), (PRED, type), (type.format or 0, 0, classes))

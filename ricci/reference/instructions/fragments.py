@@ -6,8 +6,8 @@ import enum
 from typing import NamedTuple
 
 from ricci.ptx.syntax import Operand
+from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
-from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B32, B64, Format, Type
 
 Offset = tuple[int, int]  # in rows and in columns
@@ -18,18 +18,18 @@ def _doublings(first: int, limit: int) -> list[int]:
     return [first << bit for bit in range(_INDEX_BITS + 1) if first << bit < limit]
 
 
-def down(first: int, limit: int) -> list[Offset]:
-    return [(step, 0) for step in _doublings(first, limit)]
+def row_offsets(first: int, limit: int) -> list[Offset]:
+    return [(stride, 0) for stride in _doublings(first, limit)]
 
 
-def across(first: int, limit: int) -> list[Offset]:
-    return [(0, step) for step in _doublings(first, limit)]
+def column_offsets(first: int, limit: int) -> list[Offset]:
+    return [(0, stride) for stride in _doublings(first, limit)]
 
 
 class Fragment(NamedTuple):
     """Each bit of a lane's number, and of an element's index in the lane, adds an offset to its place.
 
-    B is transposed, so that its rows run along K as those of A do. Single bits count in bytes.
+    B is transposed, so that its rows run along K as those of A do. A `.b1` matrix is measured in bytes.
     """
 
     type: Type
@@ -44,10 +44,17 @@ class Fragment(NamedTuple):
         return element_bits(self.type)
 
     @property
-    def facts(self) -> list[int]:
-        steps = [row * self.columns + column for row, column in (*self.by_lane, *self.by_index)]
+    def immediates(self) -> list[int]:
+        strides = [row * self.columns + column for row, column in (*self.by_lane, *self.by_index)]
         format = -1 if self.type.format is None else self.type.format
-        return [self.bits, format, self.type.kind == "s", self.registers, *steps, *[0] * (5 + _INDEX_BITS - len(steps))]
+        return [
+            self.bits,
+            format,
+            self.type.kind == "s",
+            self.registers,
+            *strides,
+            *[0] * (5 + _INDEX_BITS - len(strides)),
+        ]
 
     def transposed(self) -> Fragment:
         by_lane, by_index = ([(column, row) for row, column in each] for each in (self.by_lane, self.by_index))
@@ -66,20 +73,20 @@ def spread(type: Type, rows: int, columns: int, by_lane: list[Offset], by_index:
     return Fragment(type, rows, columns, by_lane, by_index, rows * columns * min(element_bits(type), 32) // 1024)
 
 
-def factor(type: Type, rows: int, k: int, is_tall: bool) -> Fragment:
-    """A or B. The hardware's first factor is tall: its registers go eight rows down before they go along K."""
+def multiplicand(type: Type, rows: int, k: int, is_tall: bool) -> Fragment:
+    """A or B. In the hardware's first operand (`is_tall`), registers advance eight rows before they advance in K."""
     run = max(32 // element_bits(type), 1)
     outer = (
-        [*down(8, min(rows, 16)), *across(4 * run, k), *down(16, rows)]
+        [*row_offsets(8, min(rows, 16)), *column_offsets(4 * run, k), *row_offsets(16, rows)]
         if is_tall
-        else [*across(4 * run, k), *down(8, rows)]
+        else [*column_offsets(4 * run, k), *row_offsets(8, rows)]
     )
-    return spread(type, rows, k, [*across(run, 4 * run), *down(1, 8)], [*across(1, run), *outer])
+    return spread(type, rows, k, [*column_offsets(run, 4 * run), *row_offsets(1, 8)], [*column_offsets(1, run), *outer])
 
 
 def accumulator(type: Type, m: int, n: int) -> Fragment:
-    by_index = [(0, 1), *down(8, min(m, 16)), *across(8, n), *down(16, m)]
-    return spread(type, m, n, [*across(2, 8), *down(1, 8)], by_index)
+    by_index = [(0, 1), *row_offsets(8, min(m, 16)), *column_offsets(8, n), *row_offsets(16, m)]
+    return spread(type, m, n, [*column_offsets(2, 8), *row_offsets(1, 8)], by_index)
 
 
 class Method(enum.IntEnum):
@@ -87,10 +94,10 @@ class Method(enum.IntEnum):
 
 
 class Arithmetic(NamedTuple):
-    """The fields of the engine's `Product` that say how it adds."""
+    """The fields of the engine's `Matmul` that say how products are accumulated; see matmul.h."""
 
     method: Method
-    block: int = 0
+    k_block: int = 0
     kept_bits: int = 25
     result_bits: int = 23
     format: int = -1
@@ -111,5 +118,5 @@ def usual_arithmetic(a: Fragment, c: Fragment, d: Fragment, bit_operation: str |
     return Arithmetic(Method.ALIGNED_SUM, a.columns, format=format)
 
 
-def product_facts(how: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment) -> list[int]:
-    return [d.rows, d.columns, a.columns, *how, *a.facts, *b.facts, *c.facts, *d.facts]
+def matmul_immediates(arithmetic: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment) -> list[int]:
+    return [d.rows, d.columns, a.columns, *arithmetic, *a.immediates, *b.immediates, *c.immediates, *d.immediates]

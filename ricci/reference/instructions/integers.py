@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ricci.ptx.syntax import Name, Operand
 from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
-from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B32, INTEGERS, S32, SIGNED, U64, Type
-from ricci.reference.instructions.comparisons import ORDERINGS
+from ricci.reference.instructions.comparisons import COMPARISONS
 
 _PAIRS = "u16x2 s16x2"
-_PACKED_OPERATIONS = ("add", "sub", "avrg", "absdiff", "min", "max", "set")
+_SIMD_OPERATIONS = ("add", "sub", "avrg", "absdiff", "min", "max", "set")
 _WRAP, _SATURATE, _ACCUMULATE = range(3)
 
 
@@ -27,7 +27,7 @@ def change_sign(code: Routine, form: Form) -> None:
 
 
 @rule("sad")
-def add_distance(code: Routine, form: Form) -> None:
+def add_absolute_difference(code: Routine, form: Form) -> None:
     type = form.type(INTEGERS)
     code.apply("sad", form.operands(4), [type] * 4, type.integer)
 
@@ -47,7 +47,7 @@ def add(code: Routine, form: Form) -> None:
 
 def _add_with_carry(code: Routine, result: Operand, type: Type, terms: tuple[Slot, ...], carries: bool) -> None:
     carry_out = code.pool.carry if carries else code.pool.sink
-    code.emit("add_with_carry", code.write(result, type), carry_out, *terms, facts=type.integer)
+    code.emit("add_with_carry", code.write(result, type), carry_out, *terms, immediates=type.integer)
 
 
 @rule("mul mad madc", INTEGERS)
@@ -63,11 +63,11 @@ def multiply(code: Routine, form: Form) -> None:
     factors, zero = (code.read(a, type), code.read(b, type)), code.constant(0)
     term = code.read(addend[0], wide) if adds else zero
     if not (carries or saturates or form.opcode == "madc"):
-        code.emit(name, code.write(result, wide), *factors, term, facts=type.integer)
+        code.emit(name, code.write(result, wide), *factors, term, immediates=type.integer)
         return
-    product = code.compute(name, *factors, zero, facts=type.integer)
+    product = code.compute(name, *factors, zero, immediates=type.integer)
     if saturates:
-        code.emit("add.sat", code.write(result, type), product, term, facts=type.integer)
+        code.emit("add.sat", code.write(result, type), product, term, immediates=type.integer)
     else:
         _add_with_carry(
             code, result, wide, (product, term, code.pool.carry if form.opcode == "madc" else zero), carries
@@ -86,25 +86,25 @@ def multiply_24_bits(code: Routine, form: Form) -> None:
     saturates = adds and high and type is S32 and form.take("sat")
     result, a, b, *addend = form.operands(3 + adds)
     zero = code.constant(0)
-    product = code.compute("mad.wide", code.read(a, type), code.read(b, type), zero, facts=(24, type is S32))
-    part = code.compute("shr", product, code.constant(16 * high), facts=U64.integer)
+    product = code.compute("mad.wide", code.read(a, type), code.read(b, type), zero, immediates=(24, type is S32))
+    part = code.compute("shr", product, code.constant(16 if high else 0), immediates=U64.integer)
     term = code.read(addend[0], type) if adds else zero
-    code.emit("add.sat" if saturates else "add", code.write(result, type), part, term, facts=type.integer)
+    code.emit("add.sat" if saturates else "add", code.write(result, type), part, term, immediates=type.integer)
 
 
 @rule("min max", f"{INTEGERS} {_PAIRS}")
 @rule("add", _PAIRS)
-def extreme_or_pairwise(code: Routine, form: Form) -> None:
+def min_max_or_packed_add(code: Routine, form: Form) -> None:
     type = form.type(f"{INTEGERS} {_PAIRS}")
     relu = form.opcode != "add" and type.name in ("s32", "s16x2") and form.take("relu")
     result, a, b = form.operands(3)
 
     def emit(opcode: str, target: Slot, left: Slot, right: Slot) -> None:
         if type.is_pair:
-            facts = (*type.integer * 3, _PACKED_OPERATIONS.index(opcode), _WRAP)
-            code.emit("packed", target, left, right, right, facts=facts)
+            immediates = (*type.integer * 3, _SIMD_OPERATIONS.index(opcode), _WRAP)
+            code.emit("simd", target, left, right, right, immediates=immediates)
         else:
-            code.emit(opcode, target, left, right, facts=type.integer)
+            code.emit(opcode, target, left, right, immediates=type.integer)
 
     target = code.write(result, type)
     emit(form.opcode, target, code.read(a, type), code.read(b, type))
@@ -119,14 +119,15 @@ def dot_product(code: Routine, form: Form) -> None:
     code.apply("dot", form.operands(4), [B32] * 4, (bits, left is S32, 8, right is S32, first))
 
 
-@rule(" ".join(f"v{operation}{parts}" for operation in _PACKED_OPERATIONS for parts in (2, 4)))
-def each_part(code: Routine, form: Form) -> None:
+@rule(" ".join(f"v{operation}{parts}" for operation in _SIMD_OPERATIONS for parts in (2, 4)))
+def simd_video(code: Routine, form: Form) -> None:
     operation, bits = form.opcode[1:-1], 32 // int(form.opcode[-1])
-    signs = [False] * (operation == "set") + [form.type("u32 s32") is S32 for _ in range(3 - (operation == "set"))]
-    outcomes = ORDERINGS[form.need(*ORDERINGS)] if operation == "set" else 0
+    result_is_signed = operation != "set" and form.type("u32 s32") is S32
+    signs = [result_is_signed, form.type("u32 s32") is S32, form.type("u32 s32") is S32]
+    outcomes = COMPARISONS[form.need(*COMPARISONS)] if operation == "set" else 0
     ending = _ACCUMULATE if form.take("add") else _SATURATE if operation != "set" and form.take("sat") else _WRAP
     operands = form.operands(4)
     if any(isinstance(each, Name) and "." in each.name for each in operands):
         raise Unsupported(f"{form.name} with part selectors")
-    types = [fact for signed in signs for fact in (bits, signed)]
-    code.apply("packed", operands, [B32] * 4, (*types, _PACKED_OPERATIONS.index(operation), ending, outcomes))
+    types = [immediate for signed in signs for immediate in (bits, signed)]
+    code.apply("simd", operands, [B32] * 4, (*types, _SIMD_OPERATIONS.index(operation), ending, outcomes))

@@ -62,7 +62,7 @@ def truth_table(code: Routine, form: Form) -> None:
         return code.apply("lop3", form.operands(5), [B32] * 5)
     results, *sources, other = form.operands(6)
     value = code.compute("lop3", *(code.read(each, B32) for each in sources))
-    nonzero = code.compute("not", code.compute("cnot", value, facts=B32.integer))
+    nonzero = code.compute("not", code.compute("cnot", value, immediates=B32.integer))
     result, predicate = code.write_both(results, B32, PRED)
     code.emit(combine, predicate, nonzero, code.read(other, PRED))
     code.emit("move", result, value)

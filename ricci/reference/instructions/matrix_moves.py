@@ -21,10 +21,11 @@ def load_or_store(code: Routine, form: Form) -> None:
     _take_shape(form)
     count, transpose, space = int(form.need("x1", "x2", "x4")[1]), bool(form.take("trans")), take_space(form)
     loads = form.opcode == "ldmatrix"
-    data, address = form.operands(2)[:: 1 if loads else -1]
-    base, facts = code.address(address, space)
+    first, second = form.operands(2)
+    data, address = (first, second) if loads else (second, first)
+    base, immediates = code.address(address, space)
     slots = code.elements(data, count, B32, written=loads)
-    code.emit(form.opcode, code.constant(-1), base, *slots, facts=[*facts, _ROW_ELEMENTS, transpose])
+    code.emit(form.opcode, code.constant(-1), base, *slots, immediates=[*immediates, _ROW_ELEMENTS, transpose])
 
 
 @rule("movmatrix")

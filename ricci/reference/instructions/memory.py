@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ricci.ptx.syntax import Malformed, Operand
 from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import SINK, Routine
-from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Flag, Space, Type
 
 SPACES = {
@@ -59,14 +59,14 @@ def load_or_store(code: Routine, form: Form) -> None:
     ordered, policies = _take_hints(form)
     first, second, *_ = form.operands(2 + policies)
     data, address = (first, second) if loads else (second, first)
-    base, facts = code.address(address, space)
-    if not loads and facts[0] == Space.CONST:
+    base, immediates = code.address(address, space)
+    if not loads and immediates[0] == Space.CONST:
         raise Malformed("constant memory cannot be written. Use .global.")
     slots, bits = code.elements(data, width, type, written=loads), min(type.bits, 64)
     name = f"load.{'s' if type.kind == 's' else 'u'}{bits}" if loads else f"store.{bits}"
-    code.emit(name, base, *slots, facts=[*facts, len(slots)])
+    code.emit(name, base, *slots, immediates=[*immediates, len(slots)])
     if loads and ordered:
-        code.emit("poll", facts=[True])
+        code.emit("poll", immediates=[True])
 
 
 @rule("atom red")
@@ -81,14 +81,14 @@ def atomic(code: Routine, form: Form) -> None:
         raise Malformed("a vector atomic takes up to 16 bytes of floats.")
     returns, swaps = form.opcode == "atom", operation == "cas"
     operands = form.operands(2 + returns + swaps + policies)
-    base, facts = code.address(operands[returns], space)
+    base, immediates = code.address(operands[returns], space)
     values = code.elements(operands[returns + 1], width, type, written=False)
     replacements = code.elements(operands[returns + 2], width, type, written=False) if swaps else values
     results = [code.pool.sink] * len(values)
     if returns and operands[0] != SINK:
         results = code.elements(operands[0], width, type, written=True)
     slots = [slot for triple in zip(results, values, replacements, strict=True) for slot in triple]
-    code.emit("atomic", base, *slots, facts=[*facts, len(values), *reduction(operation, type, flags)])
+    code.emit("atomic", base, *slots, immediates=[*immediates, len(values), *reduction(operation, type, flags)])
 
 
 def reduction(operation: str | None, type: Type, flags: int = 0) -> list[int]:
@@ -96,12 +96,13 @@ def reduction(operation: str | None, type: Type, flags: int = 0) -> list[int]:
     if operation is None:
         return [0] * 5
     format = -1 if type.format is None else type.format
-    flags |= Flag.PAIR * type.is_pair
+    if type.is_pair:
+        flags |= Flag.PAIR
     return [ATOMIC_OPERATIONS.index(operation), min(type.bits, 64), type.kind == "s", format, flags]
 
 
-def whole_address(code: Routine, operand: Operand, space: Space) -> tuple[Slot, Space]:
-    """For an operation that takes an address with its offset added."""
+def effective_address(code: Routine, operand: Operand, space: Space) -> tuple[Slot, Space]:
+    """The base plus the offset, in one slot, and the space that it is in."""
     base, (found, offset, mask) = code.address(operand, space)
     return code.compute("and", code.plus(base, offset), code.constant(mask)), Space(found)
 
@@ -114,9 +115,9 @@ def _store_to_cluster(code: Routine, form: Form, operation: str | None) -> None:
     if width * type.bits > 128 or space not in (Space.GENERIC, Space.SHARED, Space.CLUSTER):
         raise Unsupported(form.name)
     target, data, barrier = form.operands(3)
-    addresses = (whole_address(code, each, space)[0] for each in (target, barrier))
+    addresses = (effective_address(code, each, space)[0] for each in (target, barrier))
     values = code.elements(data, width, type, written=False)
-    code.emit("store_async", *addresses, *values, facts=[type.bits // 8, *reduction(operation, type)])
+    code.emit("st.async", *addresses, *values, immediates=[type.bits // 8, *reduction(operation, type)])
 
 
 @rule("prefetch prefetchu applypriority discard")

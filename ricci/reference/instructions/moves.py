@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ricci.ptx.syntax import Malformed, Name, Operand, Vector
-from ricci.reference.decoder import specials
+from ricci.reference.decoder import special_registers
 from ricci.reference.decoder.forms import Form, rule
-from ricci.reference.decoder.names import Placed, Register
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.symbols import MemoryVariable, Register
 from ricci.reference.decoder.types import BITS, INTEGERS, PRED, TYPES, U64, Space, Type
 from ricci.reference.instructions.memory import take_space, take_width
 
@@ -15,7 +15,7 @@ from ricci.reference.instructions.memory import take_space, take_width
 def move(code: Routine, form: Form) -> None:
     width, type = take_width(form), form.type(f"pred {BITS} b128 {INTEGERS} f32 f64")
     target, source = form.operands(2)
-    if width == 4 and isinstance(source, Name) and specials.exists(f"{source.name}.x"):
+    if width == 4 and isinstance(source, Name) and special_registers.exists(f"{source.name}.x"):
         source = Vector((*(Name(f"{source.name}.{axis}") for axis in "xyz"), 0))
     if width == 1 and (parts := _part_count(code, source)) > 1:
         _pack(code, target, source, type, parts)
@@ -32,8 +32,8 @@ def move(code: Routine, form: Form) -> None:
 def _part_count(code: Routine, operand: Operand) -> int:
     if isinstance(operand, Vector):
         return len(operand.items)
-    meaning = code.names.find(operand.name) if isinstance(operand, Name) else None
-    return meaning.width if isinstance(meaning, Register) else 1
+    symbol = code.symbols.find(operand.name) if isinstance(operand, Name) else None
+    return symbol.width if isinstance(symbol, Register) else 1
 
 
 def _part_type(type: Type, parts: int) -> Type:
@@ -61,15 +61,15 @@ def _unpack(code: Routine, target: Operand, source: Operand, type: Type, parts: 
     words = code.elements(source, 1, type, written=False)
     for position, slot in enumerate(code.elements(target, parts, part, written=True)):
         word, shift = divmod(position * part.bits, 64)
-        code.emit("shr", slot, words[word], code.constant(shift), facts=U64.integer)
+        code.emit("shr", slot, words[word], code.constant(shift), immediates=U64.integer)
 
 
 @rule("cvta")
 def convert_address(code: Routine, form: Form) -> None:
     to_space, space, type = form.take("to"), take_space(form), form.type("u32 u64")
     result, source = form.operands(2)
-    meaning = code.find(source.name) if isinstance(source, Name) else None
-    space = meaning.space if isinstance(meaning, Placed) else space
+    symbol = code.find(source.name) if isinstance(source, Name) else None
+    space = symbol.space if isinstance(symbol, MemoryVariable) else space
     address = code.read_any(source, type)
     if to_space:
         code.emit("sub", code.write(result, type), address, code.constant(space.window))
@@ -84,9 +84,9 @@ def is_in_space(code: Routine, form: Form) -> None:
     space = take_space(form)
     result, address = form.operands(2)
     value = code.read(address, U64)
-    window = code.compute("shr", value, code.constant(56), facts=U64.integer)
+    window = code.compute("shr", value, code.constant(56), immediates=U64.integer)
     if space == Space.SHARED:
-        window = code.compute("choose", window, code.constant(Space.GENERIC), code.compute("is_in_own_block", value))
+        window = code.compute("select", window, code.constant(Space.GENERIC), code.compute("is_in_own_block", value))
     # Parameters count as global too.
     windows = 1 << (space.window >> 56) if space > Space.GLOBAL else 1 | 1 << Space.PARAM
-    code.emit("shr", code.write(result, PRED), code.constant(windows), window, facts=U64.integer)
+    code.emit("shr", code.write(result, PRED), code.constant(windows), window, immediates=U64.integer)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ricci.ptx.syntax import Operand
 from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
-from ricci.reference.decoder.steps import Slot
 from ricci.reference.decoder.types import B32, PRED, U32
 from ricci.reference.instructions import clusters
 
@@ -16,7 +16,7 @@ _ARRIVE, _SYNC, _FIRST_REDUCTION = range(3)
 def barrier(code: Routine, form: Form) -> None:
     if form.opcode == "bar" and form.take("warp"):
         form.need("sync")
-        code.emit("synchronize", code.read(form.operands(1)[0], B32), facts=[0])
+        code.emit("bar.warp.sync", code.read(form.operands(1)[0], B32), immediates=[0])
         return
     if form.opcode == "barrier" and form.take("cluster"):
         return clusters.barrier(code, form)
@@ -31,11 +31,11 @@ def barrier(code: Routine, form: Form) -> None:
     else:
         operands = list(form.operands(2) if mode == _ARRIVE else form.operands(1, 2))
     number, count, *_ = *operands, 0
-    code.emit("barrier", code.read(number, U32), code.read(count, U32), *extra, facts=[mode])
+    code.emit("barrier", code.read(number, U32), code.read(count, U32), *extra, immediates=[mode])
 
 
 def _members(code: Routine, form: Form, count: int) -> tuple[Slot, tuple[Operand, ...]]:
-    """The lanes that take part, and the other operands. Code for GPUs before sm_70 may leave them implied."""
+    """The member mask, and the other operands. Without `.sync`, as before sm_70, the mask is the active lanes."""
     if not form.take("sync") and form.opcode in ("shfl", "vote"):
         operands = form.operands(count)
         return code.compute("active_mask"), operands
@@ -48,7 +48,7 @@ def shuffle(code: Routine, form: Form) -> None:
     mode, type = form.mode("up", "down", "bfly", "idx"), form.type("b32")
     members, (results, *sources) = _members(code, form, 4)
     slots = [code.read(each, type) for each in sources]
-    code.emit("shuffle", members, *code.write_both(results, type, PRED), *slots, facts=[mode])
+    code.emit("shfl", members, *code.write_both(results, type, PRED), *slots, immediates=[mode])
 
 
 @rule("vote")
@@ -56,27 +56,29 @@ def vote(code: Routine, form: Form) -> None:
     mode = form.mode("ballot", "all", "any", "uni")
     type = form.type("pred" if mode else "b32")
     members, (result, predicate) = _members(code, form, 2)
-    code.emit("vote", members, code.write(result, type), code.read(predicate, PRED), facts=[mode])
+    code.emit("vote", members, code.write(result, type), code.read(predicate, PRED), immediates=[mode])
 
 
 @rule("match")
 def match(code: Routine, form: Form) -> None:
     mode, type = form.mode("any", "all"), form.type("b32 b64")
     members, (results, value) = _members(code, form, 2)
-    code.emit("match", members, *code.write_both(results, B32, PRED), code.read(value, type), facts=[mode, type.bits])
+    code.emit(
+        "match", members, *code.write_both(results, B32, PRED), code.read(value, type), immediates=[mode, type.bits]
+    )
 
 
 @rule("redux")
 def reduce(code: Routine, form: Form) -> None:
     mode, type = form.mode("add", "min", "max", "and", "or", "xor"), form.type("u32 s32 b32")
     members, (result, value) = _members(code, form, 2)
-    code.emit("reduce", members, code.write(result, type), code.read(value, type), facts=[mode, *type.integer])
+    code.emit("redux", members, code.write(result, type), code.read(value, type), immediates=[mode, *type.integer])
 
 
 @rule("elect")
 def elect(code: Routine, form: Form) -> None:
     members, (results,) = _members(code, form, 1)
-    code.emit("elect", members, *code.write_both(results, B32, PRED), facts=[0])
+    code.emit("elect", members, *code.write_both(results, B32, PRED), immediates=[0])
 
 
 @rule("activemask")
@@ -92,7 +94,7 @@ def fence(code: Routine, form: Form) -> None:
     form.drop("proxy|alias|async(::generic)?|global|shared::(cta|cluster)")
     acquires_map = form.take("tensormap::generic") and "acquire" in form.name
     form.operands(2 if acquires_map else 0)
-    code.emit("poll", facts=[False])
+    code.emit("poll", immediates=[False])
 
 
 @rule("nanosleep")
@@ -100,18 +102,18 @@ def sleep(code: Routine, form: Form) -> None:
     """PTX allows a sleep of no time."""
     type = form.type("u32")
     code.read(form.operands(1)[0], type)
-    code.emit("poll", facts=[False])
+    code.emit("poll", immediates=[False])
 
 
 @rule("griddepcontrol")
-def order_grids(code: Routine, form: Form) -> None:
-    """The grid before has finished, and the one after need not start early."""
+def grid_dependency(code: Routine, form: Form) -> None:
+    """Does nothing: kernels run one at a time, so the previous grid has always finished."""
     form.need("wait", "launch_dependents")
     form.operands(0)
 
 
 @rule("pmevent")
 def count_event(code: Routine, form: Form) -> None:
-    """Only a profiler would see it."""
+    """Does nothing: there are no performance monitors."""
     form.take("mask")
     form.operands(1)

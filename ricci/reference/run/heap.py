@@ -10,9 +10,9 @@ from ricci.reference.driver import memory
 _CAPACITY = 8 << 20  # a GPU's default
 _OVERHEAD = 64
 
-live: dict[int, memory.Block] = {}  # by address
+live: dict[int, memory.MemoryRange] = {}  # by address
 recently_freed: collections.deque[tuple[int, int]] = collections.deque(maxlen=1024)
-_used = 0  # It changes together with `live`, with no call between at which Ctrl-C could land.
+_used = 0  # Keep its updates next to those of `live`: Ctrl-C could interrupt a call between them.
 
 
 def allocate(nbytes: int, taken: set[int]) -> int:
@@ -20,12 +20,12 @@ def allocate(nbytes: int, taken: set[int]) -> int:
     global _used
     if not 0 < nbytes <= _CAPACITY - _OVERHEAD - _used:
         return 0
-    block = memory.Block(nbytes)
-    if block.address:
-        taken.add(block.address)
-        live[block.address] = block
+    allocation = memory.MemoryRange(nbytes)
+    if allocation.address:
+        taken.add(allocation.address)
+        live[allocation.address] = allocation
         _used += nbytes + _OVERHEAD
-    return block.address
+    return allocation.address
 
 
 def release_all(addresses: Iterable[int]) -> None:

@@ -17,13 +17,13 @@ from ricci.ptx.image import Dims
 from ricci.ptx.text import quote_line
 from ricci.reference import hardware
 from ricci.reference.checks import faults
-from ricci.reference.decoder import specials
-from ricci.reference.decoder.layout import Extent, table_of
+from ricci.reference.decoder import special_registers
+from ricci.reference.decoder.layout import NamedRegion, table_of
 from ricci.reference.decoder.types import Space
 from ricci.reference.driver import memory
 from ricci.reference.driver.library import Kernel
 from ricci.reference.engine._engine import Machine, Reason
-from ricci.reference.run import heap, observer, requests
+from ricci.reference.run import heap, observer, system_calls
 from ricci.reference.run.output import Output
 
 # The engine's tables.
@@ -39,7 +39,7 @@ class Shape(NamedTuple):
     cooperative: bool
 
 
-class Lent(NamedTuple):
+class LentArray(NamedTuple):
     """An array among the launch's arguments."""
 
     label: str
@@ -49,7 +49,7 @@ class Lent(NamedTuple):
 
 
 class _LentArrays(threading.local):
-    turns: Iterator[list[Lent]] = iter(())
+    turns: Iterator[list[LentArray]] = iter(())
 
 
 lent = _LentArrays()
@@ -68,12 +68,12 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
         with _turn:
             start, began = time.time_ns(), time.perf_counter_ns()
             while (reason := run.machine.resume()) == Reason.REQUESTED:
-                requests.serve(run)
+                system_calls.serve(run)
             end = start + time.perf_counter_ns() - began
             if reason != Reason.FINISHED:
                 raise faults.explain(run, reason)
     except BaseException:
-        heap.release_all(run.taken_from_heap)  # nothing is left that would free them
+        heap.release_all(run.taken_from_heap)  # the kernel was stopped before it could free them
         raise
     finally:
         run.close()
@@ -85,21 +85,21 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
 class Run:
     """A launch under way, with all the memory that it may touch."""
 
-    def __init__(self, kernel: Kernel, shape: Shape, arguments: list[bytes], arrays: list[Lent]) -> None:
+    def __init__(self, kernel: Kernel, shape: Shape, arguments: list[bytes], arrays: list[LentArray]) -> None:
         program = self.program = kernel.program
-        self.statics, self.shape, self.arguments, self.arrays = kernel.statics, shape, arguments, arrays
-        self._workspace = memory.Block(_GRID_BARRIER_BYTES) if shape.cooperative else None
+        self.module, self.shape, self.arguments, self.arrays = kernel.module, shape, arguments, arrays
+        self._workspace = memory.MemoryRange(_GRID_BARRIER_BYTES) if shape.cooperative else None
         self.taken_from_heap: set[int] = set()
         self.output = Output()
         self._snapshots: list[memory.Snapshot] = []
         self._argument_bytes = array("B", b"".join(arguments))
-        dynamic = Extent("dynamic shared memory", Space.SHARED, program.dynamic_shared_start, shape.shared)
+        dynamic = NamedRegion("dynamic shared memory", Space.SHARED, program.dynamic_shared_start, shape.shared)
         self.shared = [*program.shared, dynamic._replace(host=dynamic.start)]
 
         constants = array("Q", program.constants)
         if program.launch_constants:
             workspace = self._workspace.address if self._workspace else 0
-            values = specials.of_launch(shape, program.static_shared_bytes, next(_serials), workspace)
+            values = special_registers.of_launch(shape, program.static_shared_bytes, next(_serials), workspace)
             for name, slot in program.launch_constants.items():
                 constants[~slot] = values[name]
         cluster = shape.cluster or (1, 1, 1)
@@ -115,13 +115,13 @@ class Run:
             local_bytes=program.stack_bytes,
             shared_bytes=dynamic.end,
             cooperative=shape.cooperative,
-            most_resident=resident,
+            max_resident=resident,
         )
         hosts = itertools.accumulate(map(len, arguments), initial=self._argument_bytes.buffer_info()[0])
         parameters = [each._replace(host=host) for each, host in zip(program.parameters, hosts, strict=False)]
-        for which, extents in ((_SHARED, self.shared), (_PARAMETERS, parameters), (_LOCAL, program.local)):
-            self.machine.set_table(which, table_of(extents))
-        self.machine.set_table(_CONSTANT, self.statics.constant_table())
+        for which, regions in ((_SHARED, self.shared), (_PARAMETERS, parameters), (_LOCAL, program.local)):
+            self.machine.set_table(which, table_of(regions))
+        self.machine.set_table(_CONSTANT, self.module.constant_table())
         self.machine.set_table(_LENT, _merged(each for each in arrays if not each.readonly))
         self.machine.set_table(_LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
         self.note_allocations()
@@ -137,21 +137,21 @@ class Run:
         self.machine.set_allocated(self.allocations.tree)
 
     def close(self) -> None:
-        """Frees its memory now, since a traceback may keep this object."""
+        """Frees the launch's memory now, because a traceback may keep this object alive."""
         self.machine.close()
         self._snapshots, self._workspace = [], None
         self.output.finish()
 
 
-def _merged(arrays: Iterable[Lent]) -> bytes:
-    """Arguments may overlap, and the engine's regions may not."""
+def _merged(arrays: Iterable[LentArray]) -> bytes:
+    """A table with overlapping arrays merged, because the engine needs disjoint regions."""
     spans: list[list[int]] = []
     for start, end in sorted((each.start, each.end) for each in arrays):
         if spans and start < spans[-1][1]:
             spans[-1][1] = max(spans[-1][1], end)
         else:
             spans.append([start, end])
-    return table_of(Extent("", Space.GLOBAL, start, end - start, start) for start, end in spans)
+    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, start) for start, end in spans)
 
 
 def _refuse_unsupported(kernel: Kernel) -> None:
@@ -159,11 +159,12 @@ def _refuse_unsupported(kernel: Kernel) -> None:
     if not found:
         return
     (what, line), others = found[0], [f"{name[:100]} (line {line})" for name, line in found[1:6]]
-    also = f" Nor does it implement {', '.join(others)}{' and more' * (len(found) > 6)}." if others else ""
+    more = " and more" if len(found) > 6 else ""
+    also = f" Nor does it implement {', '.join(others)}{more}." if others else ""
     raise PtxError(
         f"{faults.kernel_name(kernel.program)}, PTX line {line}: the reference device does not implement {what[:200]}, "
         f"so nothing was run.{also} If the PTX is valid, run this kernel on a GPU.\n"
-        + quote_line(kernel.statics.unit.text, line),
+        + quote_line(kernel.module.unit.text, line),
         801,
         "CUDA_ERROR_NOT_SUPPORTED",
     )

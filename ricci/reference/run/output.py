@@ -1,4 +1,4 @@
-"""Where a kernel's `printf` goes. As on a GPU, a stdout that takes nothing does not stop the kernel."""
+"""Where a kernel's `printf` goes. As on a GPU, a closed or full stdout does not stop the kernel."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Output:
-    """Of one launch, whose calls may each print a part of a character."""
+    """One launch's output. It decodes incrementally, because two calls may each print part of a character."""
 
     def __init__(self) -> None:
         self._decoder: codecs.IncrementalDecoder | None = None
@@ -32,7 +32,7 @@ class Output:
         except ValueError:  # closed
             pass
         except OSError as error:
-            if error.errno is None:  # not the system's, such as a signal handler's TimeoutError
+            if error.errno is None:  # not from the operating system: a signal handler's TimeoutError, for example
                 raise
 
     def finish(self) -> None:
@@ -51,7 +51,7 @@ def _write_text(stream: TextIO, text: str) -> None:
 
 
 def _write_to_file(stream: TextIO, data: bytes) -> None:
-    """The bytes themselves, as from a GPU. None stay in a buffer, which a fork would print twice."""
+    """Writes the raw bytes, as a GPU does. They bypass Python's buffer, which a forked child would flush again."""
     try:
         stream.flush()
     except RuntimeError as error:
@@ -61,6 +61,6 @@ def _write_to_file(stream: TextIO, data: bytes) -> None:
 
 
 def _require_reentry(error: RuntimeError) -> None:
-    """Python's buffer refuses a signal handler that has interrupted it."""
+    """Raises `error`, unless it only says that a signal handler interrupted a write to the same buffer."""
     if "reentrant call" not in str(error):
         raise error

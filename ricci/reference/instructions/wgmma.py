@@ -6,8 +6,8 @@ from ricci.ptx.syntax import Malformed, Operand, Vector
 from ricci.reference.decoder.forms import Form, Unsupported, rule
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.types import B64, PRED, Format
-from ricci.reference.instructions.fragments import accumulator, factor, product_facts
-from ricci.reference.instructions.products import take_arithmetic, take_shape, take_types
+from ricci.reference.instructions.fragments import accumulator, matmul_immediates, multiplicand
+from ricci.reference.instructions.mma import take_arithmetic, take_shape, take_types
 
 _THREADS, _ROWS_PER_WARP = 128, 16
 _WARPGROUP_BARRIER = 5  # the engine's mode
@@ -24,8 +24,8 @@ def warpgroup(code: Routine, form: Form) -> None:
     pending, *_ = *form.operands(action == "wait_group"), 0
     if not isinstance(pending, int) or not 0 <= pending < 2**31:
         raise Malformed("the number of groups must be a constant, 0 or more.")
-    name = {"fence": "synchronize", "commit_group": "wgmma.commit", "wait_group": "wgmma.wait"}[action]
-    code.emit(name, code.constant(-1), facts=[pending])
+    name = {"fence": "bar.warp.sync", "commit_group": "wgmma.commit", "wait_group": "wgmma.wait"}[action]
+    code.emit(name, code.constant(-1), immediates=[pending])
 
 
 def _choice(operand: Operand, choices: tuple[int, int], what: str) -> int:
@@ -39,32 +39,36 @@ def _multiply(code: Routine, form: Form) -> None:
     if a_type.bits in (4, 64):
         raise Unsupported(form.name)
     _, n, k = take_shape(form, " ".join(f"m64n{n}k{256 // a_type.bits}" for n in range(8, 257, 8)), a_type)
-    a, b = factor(a_type, _ROWS_PER_WARP, k, is_tall=True), factor(b_type, 8, k, is_tall=False)
+    a, b = multiplicand(a_type, _ROWS_PER_WARP, k, is_tall=True), multiplicand(b_type, 8, k, is_tall=False)
     d = accumulator(d_type, _ROWS_PER_WARP, n)
-    how = take_arithmetic(form, a, d, d)
+    arithmetic = take_arithmetic(form, a, d, d)
     if a_type.format in (Format.E4M3, Format.E5M2):
-        how = how._replace(kept_bits=_FP8_FRACTION_BITS, result_bits=_FP8_FRACTION_BITS)
+        arithmetic = arithmetic._replace(kept_bits=_FP8_FRACTION_BITS, result_bits=_FP8_FRACTION_BITS)
     in_registers = len(form.given) > 1 and isinstance(form.given[1], Vector)
-    signs, transposes = 2 * (a_type.kind == "f"), (2 - in_registers) * (a_type.bits == 16)
+    # The trailing operands: imm-scale-a and -b for floats, then imm-trans for each 16-bit matrix in shared memory.
+    signs = 2 if a_type.kind == "f" else 0
+    transposes = (1 if in_registers else 2) if a_type.bits == 16 else 0
     sums, a_operand, b_descriptor, uses_d, *constants = form.operands(4 + signs + transposes)
-    how = how._replace(negates=sum(_choice(each, (1, -1), "a factor's sign") for each in constants[:signs]) == 1)
+    arithmetic = arithmetic._replace(
+        negates=sum(_choice(each, (1, -1), "a factor's sign") for each in constants[:signs]) == 1
+    )
     *_, transposes_a, transposes_b = 0, 0, *(_choice(each, (0, 1), "a transposition") for each in constants[signs:])
     slots = [code.constant(0) if in_registers else code.read(a_operand, B64), code.read(b_descriptor, B64)]
     slots += code.read(uses_d, PRED), *d.slots(code, sums, written=True)
     slots += a.slots(code, a_operand, written=False) if in_registers else ()
-    facts = product_facts(how, a if in_registers else a._replace(registers=0), b, d, d)
-    code.emit("wgmma", code.constant(-1), *slots, facts=[transposes_a, transposes_b, *facts])
-    # One warp's wait frees the operands of all four, so none may get ahead.
-    code.emit("barrier", code.constant(0), code.constant(_THREADS), facts=[_WARPGROUP_BARRIER])
+    immediates = matmul_immediates(arithmetic, a if in_registers else a._replace(registers=0), b, d, d)
+    code.emit("wgmma", code.constant(-1), *slots, immediates=[transposes_a, transposes_b, *immediates])
+    # One warp's wait releases the shared operands of all four, so all must have issued before any goes on.
+    code.emit("barrier", code.constant(0), code.constant(_THREADS), immediates=[_WARPGROUP_BARRIER])
 
 
 @rule("setmaxnreg")
 def set_register_count(code: Routine, form: Form) -> None:
-    """Registers are not scarce here."""
+    """Only synchronizes the warp, because this device has no limit on registers."""
     for choices in (("inc", "dec"), ("sync",), ("aligned",)):
         form.need(*choices)
     form.type("u32")
     (count,) = form.operands(1)
     if not isinstance(count, int) or count not in range(24, 257, 8):
         raise Malformed("the number of registers is a constant multiple of 8, from 24 to 256.")
-    code.emit("synchronize", code.constant(-1), facts=[0])
+    code.emit("bar.warp.sync", code.constant(-1), immediates=[0])

@@ -1,4 +1,4 @@
-/* The special registers that vary within a launch. The others are constants. Fact 0 is the axis, if any. */
+/* The special registers that vary within a launch. The others are constants. Immediate 0 is the axis, if any. */
 #include <time.h>
 
 #include "machine.h"
@@ -9,14 +9,14 @@
         ALL_OR_EACH(lane, mask, result[lane] = (value)) \
         return true;                                    \
     }
-#define AXIS (op->facts[0])
+#define AXIS (op->immediates[0])
 
 SPECIAL(thread_index, warp->launch->thread_index[AXIS][warp->number * WARP_SIZE + lane])
 SPECIAL(block_index, warp->block->index[AXIS])
 SPECIAL(cluster_index, warp->block->cluster->index[AXIS])
 SPECIAL(index_in_cluster, warp->block->index[AXIS] % warp->launch->cluster[AXIS])
 SPECIAL(rank_in_cluster, warp->block->rank)
-SPECIAL(block_serial, warp->block->cluster->serial * warp->launch->blocks_per_cluster + warp->block->rank)
+SPECIAL(linear_block_index, warp->block->cluster->serial * warp->launch->blocks_per_cluster + warp->block->rank)
 SPECIAL(warp_number, warp->number)
 SPECIAL(lane_number, lane)
 
@@ -29,9 +29,14 @@ HANDLER(nanoseconds) {
 }
 
 const OpKind ricci_special_ops[] = {
-    {"thread_index", thread_index},       {"block_index", block_index},
-    {"cluster_index", cluster_index},     {"index_in_cluster", index_in_cluster},
-    {"rank_in_cluster", rank_in_cluster}, {"block_serial", block_serial},
-    {"warp_number", warp_number},         {"lane_number", lane_number},
-    {"nanoseconds", nanoseconds},         {NULL},
+    {"%tid", thread_index},
+    {"%ctaid", block_index},
+    {"%clusterid", cluster_index},
+    {"%cluster_ctaid", index_in_cluster},
+    {"%cluster_ctarank", rank_in_cluster},
+    {"linear_block_index", linear_block_index},
+    {"%warpid", warp_number},
+    {"%laneid", lane_number},
+    {"%globaltimer", nanoseconds},
+    {NULL},
 };

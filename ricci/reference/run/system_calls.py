@@ -18,21 +18,21 @@ if TYPE_CHECKING:
 
 def serve(run: Run) -> None:
     machine = run.machine
-    step = run.program.steps[machine.step]
+    op = run.program.ops[machine.op_index]
     for thread in machine.threads:
-        values = [machine.value(thread, slot) for slot in step.slots]
-        if step.request in _FUNCTIONS:
-            machine.set_value(thread, step.slots[0], _FUNCTIONS[step.request](run, thread, *values[1:]) % 2**64)
-        elif step.request == "trap":
+        values = [machine.value(thread, slot) for slot in op.slots]
+        if op.request in _FUNCTIONS:
+            machine.set_value(thread, op.slots[0], _FUNCTIONS[op.request](run, thread, *values[1:]) % 2**64)
+        elif op.request == "trap":
             hint = ""
             if "%envreg2" in run.program.launch_constants and not run.shape.cooperative:
                 hint = " A grid-wide barrier does this without configure(cooperative=True)."
-            raise faults.fault(run, faults.LAUNCH_FAILED, f"the kernel ran {step.origin.name}.{hint}")
+            raise faults.fault(run, faults.LAUNCH_FAILED, f"the kernel ran {op.origin.name}.{hint}")
         else:
-            value = values[0] % 2**32 if step.request == "branch index" else values[0]
-            what = f"the {step.request} {value:#x} leads to none of the possible targets. Check where it comes from."
+            value = values[0] % 2**32 if op.request == "branch index" else values[0]
+            what = f"the {op.request} {value:#x} leads to none of the possible targets. Check where it comes from."
             raise faults.fault(run, faults.INVALID_PC, what)
-    if step.request in ("malloc", "free"):
+    if op.request in ("malloc", "free"):
         run.note_allocations()
 
 

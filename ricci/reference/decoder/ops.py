@@ -12,40 +12,40 @@ Slot = int  # a register, or the complement of a constant's index
 
 
 @dataclass(eq=False)
-class Mark:
-    """A place between steps. `index` is known once they have been put in order."""
+class JumpTarget:
+    """A position in the code. `index` is set once the operations are in their final order."""
 
     index: int = -1
 
 
 @dataclass(eq=False)
-class Step:
+class Op:
     name: str
     slots: Sequence[Slot]
-    facts: Sequence[int | Mark]
+    immediates: Sequence[int | JumpTarget]
     origin: Instruction
     guard: Slot | None = None
     guard_negated: bool = False
     request: str = ""  # what a `stop` asks of the host
-    returns_to: Mark | None = None  # set on the jump into a function, and placed just after it
+    returns_to: JumpTarget | None = None  # for the jump into a function: the position just after it
 
 
 class Use(NamedTuple):
     """The registers that one instruction reads and writes."""
 
-    first_step: Step | Mark
+    first_op: Op | JumpTarget
     read: list[Slot]
     written: list[Slot]
 
 
-class Pool:
-    """Hands out slots for one kernel."""
+class SlotPool:
+    """Allocates the registers and constants of one kernel."""
 
     def __init__(self) -> None:
         self.register_count = 0
-        self.constants: list[int | Mark] = []
+        self.constants: list[int | JumpTarget] = []
         self.named: dict[object, Slot] = {}
-        self._by_value: dict[int | Mark, Slot] = {}
+        self._by_value: dict[int | JumpTarget, Slot] = {}
         self._temporaries: list[Slot] = []
         self.sink, self.carry, self.frame = self.registers(3)
 
@@ -54,12 +54,12 @@ class Pool:
         return range(self.register_count - count, self.register_count)
 
     def temporary(self, number: int) -> Slot:
-        """Shared by all instructions, since none keeps one."""
+        """A scratch register. All instructions share these, because no value in one outlives its instruction."""
         while number >= len(self._temporaries):
             self._temporaries += self.registers(1)
         return self._temporaries[number]
 
-    def constant(self, value: int | Mark) -> Slot:
+    def constant(self, value: int | JumpTarget) -> Slot:
         if value not in self._by_value:
             self._by_value[value] = ~len(self.constants)
             self.constants.append(value)
@@ -72,6 +72,6 @@ class Pool:
             self.constants.append(0)
         return self.named[name]
 
-    def settle(self, name: object, value: int) -> None:
+    def resolve(self, name: object, value: int) -> None:
         if name in self.named:
             self.constants[~self.named.pop(name)] = value

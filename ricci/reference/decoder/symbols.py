@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ricci.ptx.syntax import Label, Malformed, Variable
-from ricci.reference.decoder.steps import Mark, Pool, Slot
+from ricci.reference.decoder.ops import JumpTarget, Slot, SlotPool
 from ricci.reference.decoder.types import TYPES, Space, Type
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})")
@@ -20,7 +20,7 @@ class Register(NamedTuple):
     width: int = 1
 
 
-class Placed(NamedTuple):
+class MemoryVariable(NamedTuple):
     """A variable whose address is `base` plus `offset`."""
 
     variable: Variable
@@ -29,31 +29,31 @@ class Placed(NamedTuple):
     offset: int
 
 
-Meaning = Register | Placed | Variable | Mark | Label
+Symbol = Register | MemoryVariable | Variable | JumpTarget | Label
 
 
 @dataclass
-class _Level:
-    names: dict[str, Meaning] = field(default_factory=dict)
+class _Scope:
+    names: dict[str, Symbol] = field(default_factory=dict)
     families: dict[str, Variable] = field(default_factory=dict)  # %r<100>, whose members get slots when first used
 
 
-class Names:
-    def __init__(self, pool: Pool) -> None:
+class SymbolTable:
+    def __init__(self, pool: SlotPool) -> None:
         self.owned: list[Slot] = []
         self._pool = pool
-        self._levels: list[_Level] = []
+        self._scopes: list[_Scope] = []
 
     def open(self) -> None:
-        self._levels.append(_Level())
+        self._scopes.append(_Scope())
 
     def close(self) -> None:
-        self._levels.pop()
+        self._scopes.pop()
 
-    def declare(self, name: str, meaning: Meaning) -> None:
-        if name in self._levels[-1].names:
+    def declare(self, name: str, symbol: Symbol) -> None:
+        if name in self._scopes[-1].names:
             raise Malformed(f"{name} is declared twice. Rename one.")
-        self._levels[-1].names[name] = meaning
+        self._scopes[-1].names[name] = symbol
 
     def declare_register(self, variable: Variable) -> None:
         if variable.type not in TYPES or variable.extents:
@@ -61,15 +61,15 @@ class Names:
         if variable.count is None:
             self.declare(variable.name, self._new_register(variable))
         else:
-            self._levels[-1].families[variable.name] = variable
+            self._scopes[-1].families[variable.name] = variable
 
-    def find(self, name: str) -> Meaning | None:
-        for level in reversed(self._levels):
-            if name in level.names:
-                return level.names[name]
-            if level.families and (family := _family(level, name)):
-                level.names[name] = self._new_register(family)
-                return level.names[name]
+    def find(self, name: str) -> Symbol | None:
+        for scope in reversed(self._scopes):
+            if name in scope.names:
+                return scope.names[name]
+            if scope.families and (family := _family(scope, name)):
+                scope.names[name] = self._new_register(family)
+                return scope.names[name]
         whole, _, part = name.partition(".")
         vector = self.find(whole) if part in ("x", "y", "z", "w", "r", "g", "b", "a") else None
         if isinstance(vector, Register) and "xyzwrgba".index(part) % 4 < vector.width > 1:
@@ -83,14 +83,14 @@ class Names:
         return Register(type, slots, 1 if type.bits == 128 else variable.width)
 
 
-def _family(level: _Level, name: str) -> Variable | None:
+def _family(scope: _Scope, name: str) -> Variable | None:
     numbered = _NUMBERED.fullmatch(name)
     if not numbered:
         return None
     stem, digits = numbered.groups()
     # The family's own name may end in digits.
     for split in range(len(digits)):
-        family = level.families.get(stem + digits[:split])
+        family = scope.families.get(stem + digits[:split])
         if family and int(digits[split:]) < (family.count or 0):
             return family
     return None

@@ -8,25 +8,19 @@ from typing import TYPE_CHECKING
 
 from ricci.reference import hardware
 from ricci.reference.decoder.forms import Unsupported
-from ricci.reference.decoder.steps import Slot
+from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.types import U32, U64
 
 if TYPE_CHECKING:
     from ricci.reference.decoder.routine import Routine
     from ricci.reference.run.launch import Shape
 
-_BY_AXIS = {
-    "%tid": "thread_index",
-    "%ctaid": "block_index",
-    "%clusterid": "cluster_index",
-    "%cluster_ctaid": "index_in_cluster",
-}
+_BY_AXIS = ("%tid", "%ctaid", "%clusterid", "%cluster_ctaid")
+# The registers that an operation computes: the operation, and the axis.
 _VARYING: dict[str, tuple[str, int]] = {
-    **{f"{name}.{letter}": (step, axis) for name, step in _BY_AXIS.items() for axis, letter in enumerate("xyz")},
-    "%laneid": ("lane_number", 0),
-    "%warpid": ("warp_number", 0),
-    "%cluster_ctarank": ("rank_in_cluster", 0),
-    **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), ("nanoseconds", 0)),
+    **{f"{name}.{letter}": (name, axis) for name in _BY_AXIS for axis, letter in enumerate("xyz")},
+    **{name: (name, 0) for name in ("%laneid", "%warpid", "%cluster_ctarank")},
+    **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), ("%globaltimer", 0)),
 }
 _FIXED = {"%nwarpid": hardware.WARPS_PER_SM, "%nsmid": hardware.SM_COUNT}
 _PER_LAUNCH = re.compile(
@@ -47,9 +41,9 @@ def exists(name: str) -> bool:
 
 
 def read(code: Routine, name: str) -> Slot | None:
-    """None if there is no such special register."""
+    """The slot that holds the register's value, or None if there is no such special register."""
     if name in _VARYING:
-        return code.compute(_VARYING[name][0], facts=[_VARYING[name][1]])
+        return code.compute(_VARYING[name][0], immediates=[_VARYING[name][1]])
     if name in _FIXED:
         return code.constant(_FIXED[name])
     if name == RESERVED_OFFSET:
@@ -57,12 +51,14 @@ def read(code: Routine, name: str) -> Slot | None:
     if _PER_LAUNCH.fullmatch(name):
         return code.pool.deferred(name)
     if name == "%smid":
-        return code.compute("rem", code.compute("block_serial"), code.constant(hardware.SM_COUNT), facts=U32.integer)
+        return code.compute(
+            "rem", code.compute("linear_block_index"), code.constant(hardware.SM_COUNT), immediates=U32.integer
+        )
     if name in ("%clock_hi", "%globaltimer_hi"):
-        return code.compute("shr", code.compute("nanoseconds"), code.constant(32), facts=U64.integer)
+        return code.compute("shr", code.compute("%globaltimer"), code.constant(32), immediates=U64.integer)
     if name in _DERIVED:
         shifted, added = _LANE_MASKS[name[-2:]]
-        return code.plus(code.compute("shl", code.constant(shifted), code.compute("lane_number")), added)
+        return code.plus(code.compute("shl", code.constant(shifted), code.compute("%laneid")), added)
     if _OTHERS.fullmatch(name):
         raise Unsupported(f"the special register {name}")
     return None

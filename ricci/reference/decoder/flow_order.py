@@ -1,4 +1,4 @@
-"""Orders a function's blocks so that running the earliest lanes first makes diverged lanes meet again.
+"""Orders a function's basic blocks so that running the earliest lanes first makes diverged lanes meet again.
 
 Compilers move rare paths to the end. Here every block follows those that lead to it, and a loop precedes its exits.
 """
@@ -9,16 +9,18 @@ import itertools
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from ricci.reference.decoder.steps import Mark, Step
+from ricci.reference.decoder.ops import JumpTarget, Op
 
 Node = TypeVar("Node", bound=Hashable)
 
 _ENDS_A_BLOCK = ("jump", "jump_indirect", "exit")
-_DEEPEST_LOOP = 16  # any order is correct, so deeper nests are not worth quadratic time
+_MAX_LOOP_DEPTH = 16  # any order is correct, so deeper nests are not worth quadratic time
 
 
-def cycles(roots: Iterable[Node], edges: Mapping[Node, Sequence[Node]], within: Collection[Node]) -> list[list[Node]]:
-    """The strongly connected components that `roots` reach, last first, each starting with its way in."""
+def strongly_connected_components(
+    roots: Iterable[Node], edges: Mapping[Node, Sequence[Node]], within: Collection[Node]
+) -> list[list[Node]]:
+    """Those that `roots` reach, in reverse topological order. Each starts with the node by which it is entered."""
     found: list[list[Node]] = []
     number: dict[Node, int] = {}
     lowest: dict[Node, int] = {}  # only for nodes still on the stack
@@ -44,49 +46,49 @@ def cycles(roots: Iterable[Node], edges: Mapping[Node, Sequence[Node]], within: 
     return found
 
 
-def in_flow_order(body: Sequence[Step | Mark]) -> list[Step | Mark]:
-    """The same code, without what is unreachable. `body` starts with a mark and cannot run off its end."""
+def in_flow_order(body: Sequence[Op | JumpTarget]) -> list[Op | JumpTarget]:
+    """The same code, without what is unreachable. `body` starts with a jump target and cannot run off its end."""
     blocks = _split(body)
     following = dict(itertools.pairwise(blocks))
-    falls_to = {head: following[head] for head, steps in blocks.items() if not steps or _may_continue(steps[-1])}
+    falls_to = {head: following[head] for head, ops in blocks.items() if not ops or _may_continue(ops[-1])}
     edges = {
-        head: [*(_target(steps[-1]) if steps else ()), *([falls_to[head]] if head in falls_to else ())]
-        for head, steps in blocks.items()
+        head: [*(_target(ops[-1]) if ops else ()), *([falls_to[head]] if head in falls_to else ())]
+        for head, ops in blocks.items()
     }
-    order: list[Mark] = []
-    pending = [(loop, 0) for loop in cycles([next(iter(blocks))], edges, blocks)]
+    order: list[JumpTarget] = []
+    pending = [(loop, 0) for loop in strongly_connected_components([next(iter(blocks))], edges, blocks)]
     while pending:
         (head, *rest), depth = pending.pop()
-        if depth < _DEEPEST_LOOP:
+        if depth < _MAX_LOOP_DEPTH:
             order.append(head)
-            pending += [(loop, depth + 1) for loop in cycles(edges[head], edges, set(rest))]
+            pending += [(loop, depth + 1) for loop in strongly_connected_components(edges[head], edges, set(rest))]
         else:
             order += [head, *rest]
-    origin = next(step.origin for step in body if isinstance(step, Step))
-    result: list[Step | Mark] = []
+    origin = next(op.origin for op in body if isinstance(op, Op))
+    result: list[Op | JumpTarget] = []
     for head, after in itertools.zip_longest(order, order[1:]):
         result += [head, *blocks[head]]
         if falls_to.get(head, after) is not after:
-            result.append(Step("jump", (), (falls_to[head],), blocks[head][-1].origin if blocks[head] else origin))
+            result.append(Op("jump", (), (falls_to[head],), blocks[head][-1].origin if blocks[head] else origin))
     return result
 
 
-def _split(body: Sequence[Step | Mark]) -> dict[Mark, list[Step]]:
-    blocks: dict[Mark, list[Step]] = {}
-    current: list[Step] = []
+def _split(body: Sequence[Op | JumpTarget]) -> dict[JumpTarget, list[Op]]:
+    blocks: dict[JumpTarget, list[Op]] = {}
+    current: list[Op] = []
     for item in body:
-        if isinstance(item, Mark):
+        if isinstance(item, JumpTarget):
             current = blocks[item] = []
             continue
         if current and current[-1].name in _ENDS_A_BLOCK and not current[-1].returns_to:
-            current = blocks[Mark()] = []
+            current = blocks[JumpTarget()] = []
         current.append(item)
     return blocks
 
 
-def _may_continue(step: Step) -> bool:
-    return step.name not in _ENDS_A_BLOCK or step.guard is not None or step.returns_to is not None
+def _may_continue(op: Op) -> bool:
+    return op.name not in _ENDS_A_BLOCK or op.guard is not None or op.returns_to is not None
 
 
-def _target(step: Step) -> list[Mark]:
-    return [each for each in step.facts if isinstance(each, Mark)] if not step.returns_to else []
+def _target(op: Op) -> list[JumpTarget]:
+    return [each for each in op.immediates if isinstance(each, JumpTarget)] if not op.returns_to else []

@@ -12,17 +12,17 @@ from ricci.reference.instructions.fragments import (
     Fragment,
     Method,
     accumulator,
-    across,
-    down,
-    factor,
-    product_facts,
+    column_offsets,
+    matmul_immediates,
+    multiplicand,
+    row_offsets,
     spread,
     usual_arithmetic,
 )
 from ricci.reference.instructions.memory import take_space
 
 _WIDE_TILES = "m16n16k16 m8n32k16 m32n8k16"
-# For factors of these types: those of their accumulators, the shapes of mma, and the shapes of wmma.
+# By the type of A and B: the accumulator's types, the shapes of mma, and the shapes of wmma.
 _FAMILIES = {
     "f16": ("f16 f32", "m8n8k4 m16n8k8 m16n8k16", _WIDE_TILES),
     "bf16": ("f32", "m16n8k8 m16n8k16", _WIDE_TILES),
@@ -33,11 +33,11 @@ _FAMILIES = {
     "s4 u4": ("s32", "m8n8k32 m16n8k32 m16n8k64", "m8n8k32"),
     "b1": ("s32", "m8n8k128 m16n8k128 m16n8k256", "m8n8k128"),
 }
-_FACTORS, _ACCUMULATORS = " ".join(_FAMILIES), "f16 f32 f64 s32"
+_MULTIPLICANDS, _ACCUMULATORS = " ".join(_FAMILIES), "f16 f32 f64 s32"
 
 
 def take_shape(form: Form, allowed: str, type: Type) -> tuple[int, int, int]:
-    """(m, n, k), with single bits counted in bytes."""
+    """(m, n, k). For `.b1`, k is in bytes."""
     form.need("sync")
     form.take("aligned")
     m, n, k = map(int, re.findall(r"\d+", form.need(*allowed.split())))
@@ -45,8 +45,8 @@ def take_shape(form: Form, allowed: str, type: Type) -> tuple[int, int, int]:
 
 
 def take_types(form: Form, has_c: bool) -> tuple[Type, Type, Type, Type, tuple[str, str, str]]:
-    """Those of D, A, B and C, and their family."""
-    d, a = form.type(_ACCUMULATORS), form.type(_FACTORS)
+    """The types of D, A, B and C, and their entry in `_FAMILIES`."""
+    d, a = form.type(_ACCUMULATORS), form.type(_MULTIPLICANDS)
     factors = next(each for each in _FAMILIES if a.name in each.split())
     if d.name not in _FAMILIES[factors][0].split():
         raise Unsupported(form.name)
@@ -55,19 +55,21 @@ def take_types(form: Form, has_c: bool) -> tuple[Type, Type, Type, Type, tuple[s
 
 def take_arithmetic(form: Form, a: Fragment, c: Fragment, d: Fragment) -> Arithmetic:
     bit_operation = form.need("popc") and form.need("and", "xor") if a.type.bits == 1 else None
-    how = usual_arithmetic(a, c, d, bit_operation)
-    if how.format == Format.F64:
-        return how._replace(rounding=ROUNDINGS.index(form.take(*ROUNDINGS[:4]) or "rn"))
-    return how._replace(saturates=how.method == Method.INTEGER_SUM and bool(form.take("satfinite")))
+    arithmetic = usual_arithmetic(a, c, d, bit_operation)
+    if arithmetic.format == Format.F64:
+        return arithmetic._replace(rounding=ROUNDINGS.index(form.take(*ROUNDINGS[:4]) or "rn"))
+    return arithmetic._replace(saturates=arithmetic.method == Method.INTEGER_SUM and bool(form.take("satfinite")))
 
 
-def _emit(code: Routine, form: Form, how: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment) -> None:
+def _emit(
+    code: Routine, form: Form, arithmetic: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment
+) -> None:
     slots = [
         slot
         for position, (fragment, operand) in enumerate(zip((d, a, b, c), form.operands(4), strict=True))
         for slot in fragment.slots(code, operand, written=not position)
     ]
-    code.emit("mma", code.constant(-1), *slots, facts=product_facts(how, a, b, c, d))
+    code.emit("mma", code.constant(-1), *slots, immediates=matmul_immediates(arithmetic, a, b, c, d))
 
 
 @rule("mma")
@@ -76,21 +78,21 @@ def multiply(code: Routine, form: Form) -> None:
     m, n, k = take_shape(form, shapes, a_type)
     layouts = form.need("row", "col"), form.need("row", "col")
     if a_type.format == Format.F16 and k == 4:
-        return _multiply_in_quads(code, form, layouts, a_type, c_type, d_type)
+        return _multiply_in_quad_pairs(code, form, layouts, a_type, c_type, d_type)
     if layouts != ("row", "col"):
         raise Unsupported(form.name)
-    a, b = factor(a_type, m, k, is_tall=True), factor(b_type, n, k, is_tall=False)
+    a, b = multiplicand(a_type, m, k, is_tall=True), multiplicand(b_type, n, k, is_tall=False)
     c, d = accumulator(c_type, m, n), accumulator(d_type, m, n)
-    how = take_arithmetic(form, a, c, d)
+    arithmetic = take_arithmetic(form, a, c, d)
     if a_type.format in (Format.E4M3, Format.E5M2):
         # An H100 widens to f16, and multiplies the low halves of the registers and then the high ones.
         a, b = (_halves_apart(each) for each in (a, b))
-        how = how._replace(block=k // 2, widens=True, adds_c_last=True)
-    _emit(code, form, how, a, b, c, d)
+        arithmetic = arithmetic._replace(k_block=k // 2, widens=True, adds_c_last=True)
+    _emit(code, form, arithmetic, a, b, c, d)
 
 
 def _halves_apart(fragment: Fragment) -> Fragment:
-    """With K in another order."""
+    """Reorders K so that the low halves of all registers come before the high halves."""
     by_lane, by_index = (
         [(row, fragment.columns // 2 if column == 2 else column // 2 if column > 2 else column) for row, column in each]
         for each in (fragment.by_lane, fragment.by_index)
@@ -98,23 +100,25 @@ def _halves_apart(fragment: Fragment) -> Fragment:
     return fragment._replace(by_lane=by_lane, by_index=by_index)
 
 
-def _multiply_in_quads(
+def _multiply_in_quad_pairs(
     code: Routine, form: Form, layouts: tuple[str, str], a_type: Type, c_type: Type, d_type: Type
 ) -> None:
     """Volta's form: four products of 8 rows, here one below the other. An H100 does them in plain f32."""
-    rest = [*down(8, 32), (4, 0)]
+    rest = [*row_offsets(8, 32), (4, 0)]
 
     def side(along_k: bool) -> Fragment:
-        first, second = (down(1, 4), across(1, 4)) if along_k else (across(1, 4), down(1, 4))
+        first, second = (
+            (row_offsets(1, 4), column_offsets(1, 4)) if along_k else (column_offsets(1, 4), row_offsets(1, 4))
+        )
         return spread(a_type, 32, 4, [*first, *rest], second)
 
     def sums(type: Type) -> Fragment:
         if type.format == Format.F16:
-            return spread(type, 32, 8, [*down(1, 4), *rest], across(1, 8))
+            return spread(type, 32, 8, [*row_offsets(1, 4), *rest], column_offsets(1, 8))
         return spread(type, 32, 8, [(1, 0), (0, 2), *rest], [(0, 1), (2, 0), (0, 4)])
 
-    how = Arithmetic(Method.FUSED_CHAIN, block=4 if d_type.bits == 32 else 2, format=Format.F32, rows_per_b=8)
-    _emit(code, form, how, side(layouts[0] == "row"), side(layouts[1] == "col"), sums(c_type), sums(d_type))
+    arithmetic = Arithmetic(Method.FUSED_CHAIN, k_block=4 if d_type.bits == 32 else 2, format=Format.F32, rows_per_b=8)
+    _emit(code, form, arithmetic, side(layouts[0] == "row"), side(layouts[1] == "col"), sums(c_type), sums(d_type))
 
 
 def _tile(which: str, type: Type, m: int, n: int, k: int) -> Fragment:
@@ -122,8 +126,10 @@ def _tile(which: str, type: Type, m: int, n: int, k: int) -> Fragment:
     is_swapped = n == 32  # the hardware's product is taller than it is wide, so it computes the transpose
     if which in "cd":
         return accumulator(type, n, m).transposed() if is_swapped else accumulator(type, m, n)
-    tile = factor(type, m if which == "a" else n, k, is_tall=(which == "a") != is_swapped)
-    return tile._replace(registers=8) if type.format == Format.F16 else tile  # with elements held more than once
+    tile = multiplicand(type, m if which == "a" else n, k, is_tall=(which == "a") != is_swapped)
+    return (
+        tile._replace(registers=8) if type.format == Format.F16 else tile
+    )  # f16 fragments repeat elements to fill 8 registers
 
 
 @rule("wmma")
@@ -140,12 +146,12 @@ def use_tile(code: Routine, form: Form) -> None:
     a, b, c, d = (
         _tile(which, type, *shape) for which, type in zip("abcd", (a_type, b_type, c_type, d_type), strict=True)
     )
-    how = take_arithmetic(form, a, c, d)
-    _emit(code, form, how._replace(block=4) if a_type.format == Format.TF32 else how, a, b, c, d)
+    arithmetic = take_arithmetic(form, a, c, d)
+    _emit(code, form, arithmetic._replace(k_block=4) if a_type.format == Format.TF32 else arithmetic, a, b, c, d)
 
 
 def _move_tile(code: Routine, form: Form, which: str) -> None:
-    type = form.type(_FACTORS if which in "ab" else _ACCUMULATORS)
+    type = form.type(_MULTIPLICANDS if which in "ab" else _ACCUMULATORS)
     shapes = [
         shapes
         for factors, (accumulators, _, shapes) in _FAMILIES.items()
@@ -161,11 +167,15 @@ def _move_tile(code: Routine, form: Form, which: str) -> None:
     data, address = (second, first) if writes else (first, second)
     stride_shift = max(8 // type.bits, 1).bit_length() - 1
     if type.bits == 4:
-        tile = factor(type._replace(bits=8), tile.rows, tile.columns // 2, is_tall=False)
-    base, facts = code.address(address, space)
+        tile = multiplicand(type._replace(bits=8), tile.rows, tile.columns // 2, is_tall=False)
+    base, immediates = code.address(address, space)
     run = 1 << next(bit for bit, offset in enumerate([*tile.by_index, None]) if offset != (0, 1 << bit))
-    # From shared memory, a GPU loads factors of 16 bits a row at a time.
-    alignment = 16 if which in "ab" and type.bits == 16 and facts[0] == Space.SHARED else run * tile.bits // 8
+    # From shared memory, a GPU loads a 16-bit A or B a row at a time.
+    alignment = 16 if which in "ab" and type.bits == 16 and immediates[0] == Space.SHARED else run * tile.bits // 8
     stride_slot = code.read(stride[0], U32) if stride else code.constant(tile.columns << stride_shift)
     slots = code.constant(-1), base, stride_slot, *tile.slots(code, data, written=not writes)
-    code.emit("wmma.move", *slots, facts=[*facts, 1, writes, tile.columns, alignment, stride_shift, *tile.facts])
+    code.emit(
+        "wmma.move",
+        *slots,
+        immediates=[*immediates, 1, writes, tile.columns, alignment, stride_shift, *tile.immediates],
+    )

@@ -1,8 +1,8 @@
-/* Matrices in a warp's registers: `mma` and `wmma`. Operand 0 names the whole warp. */
+/* Matrices in a warp's registers: `mma` and `wmma`. Operand 0 is the member mask, which is the whole warp. */
 #include <stdlib.h>
 
 #include "access.h"
-#include "products.h"
+#include "matmul.h"
 
 Matrices* ricci_matrices(Warp* warp, const Op* op) {
     Launch* launch = warp->launch;
@@ -15,12 +15,12 @@ Matrices* ricci_matrices(Warp* warp, const Op* op) {
     do {                                                                                         \
         int64_t per_register = elements_per_register(fragment), lane_parts[WARP_SIZE];           \
         for (uint32_t lane = 0; lane < WARP_SIZE; lane++)                                        \
-            lane_parts[lane] = sum_of_steps((fragment)->lane_steps, lane);                       \
+            lane_parts[lane] = sum_of_strides((fragment)->lane_strides, lane);                   \
         /* Backwards, since a GPU reads only the first copy of an element that is held twice. */ \
         for (int64_t index = (fragment)->registers * per_register - 1; index >= 0; index--) {    \
             uint64_t* lanes = slot(warp, (slots)[index / per_register]);                         \
             int64_t shift = index % per_register * (fragment)->bits;                             \
-            int64_t index_part = sum_of_steps((fragment)->index_steps, (uint32_t)index);         \
+            int64_t index_part = sum_of_strides((fragment)->index_strides, (uint32_t)index);     \
             for (uint32_t lane = 0; lane < WARP_SIZE; lane++) {                                  \
                 int64_t position = lane_parts[lane] + index_part;                                \
                 __VA_ARGS__;                                                                     \
@@ -44,22 +44,22 @@ void ricci_to_registers(Warp* warp, const int64_t* slots, const Fragment* fragme
         lanes[lane] = with_element((uint32_t)lanes[lane] | tag << 32, matrix[position], fragment->bits, shift));
 }
 
-/* Operands from 1: the registers of D, A, B and C. Facts: a `Product`. */
+/* Operands from 1: the registers of D, A, B and C. Immediates: a `Matmul`. */
 COLLECTIVE(multiply) {
     const Op* op = waited_at(warp, 0);
-    const Product* product = (const Product*)op->facts;
-    const int64_t *d = op->slots + 1, *a = d + product->d.registers, *b = a + product->a.registers;
-    Matrices* all = ricci_matrices(warp, op);
-    if (!all) return false;
-    ricci_from_registers(warp, a, &product->a, all->a);
-    ricci_from_registers(warp, b, &product->b, all->b);
-    ricci_from_registers(warp, b + product->b.registers, &product->c, all->c);
-    ricci_multiply(warp->launch, product);
-    ricci_to_registers(warp, d, &product->d, all->c, 0);
+    const Matmul* matmul = (const Matmul*)op->immediates;
+    const int64_t *d = op->slots + 1, *a = d + matmul->d.registers, *b = a + matmul->a.registers;
+    Matrices* matrices = ricci_matrices(warp, op);
+    if (!matrices) return false;
+    ricci_from_registers(warp, a, &matmul->a, matrices->a);
+    ricci_from_registers(warp, b, &matmul->b, matrices->b);
+    ricci_from_registers(warp, b + matmul->b.registers, &matmul->c, matrices->c);
+    ricci_multiply(warp->launch, matmul);
+    ricci_to_registers(warp, d, &matmul->d, matrices->c, 0);
     return true;
 }
 
-/* The facts of a load or a store, after those of an access. A line is a row or a column, whichever is dense. */
+/* The immediates of a load or a store, after those of an access. A line is a row or a column, whichever is dense. */
 typedef struct {
     int64_t writes, line_length;
     int64_t alignment; /* of each line: the GPU moves this many bytes at once */
@@ -70,14 +70,15 @@ typedef struct {
 /* Operands from 1: the address, the stride in elements, the registers. */
 COLLECTIVE(load_or_store) {
     const Op* op = waited_at(warp, 0);
-    const Placement* placement = (const Placement*)(op->facts + FIRST_OTHER_FACT);
+    const Placement* placement = (const Placement*)(op->immediates + FIRST_OTHER_IMMEDIATE);
     const Fragment* fragment = &placement->fragment;
     const uint64_t *bases = OPERAND(1), *strides = OPERAND(2);
     int64_t size = fragment->bits / 8, length = placement->line_length;
     Access access = access_of(warp, op, size, placement->writes);
     for (uint32_t lane = 1; lane < WARP_SIZE; lane++)
         if (address_in(op, bases[lane]) != address_in(op, bases[0]) || (uint32_t)strides[lane] != (uint32_t)strides[0])
-            return complain(warp, op, lane, "lanes give different addresses or strides. Give the whole warp one tile.");
+            return report_misuse(warp, op, lane,
+                                 "lanes give different addresses or strides. Give the whole warp one tile.");
     uint64_t base = bases[0], pitch = ((uint64_t)(uint32_t)strides[0] >> placement->stride_shift) * size;
     for (int line = 0; line < 2; line++) {
         Access start = {warp, op, access.space, size, placement->alignment, access.write};
@@ -95,8 +96,8 @@ COLLECTIVE(load_or_store) {
     return true;
 }
 
-const OpKind ricci_fragment_ops[] = {
-    {"mma", ricci_gather, true, multiply, true},
-    {"wmma.move", ricci_gather, true, load_or_store, true},
+const OpKind ricci_mma_ops[] = {
+    {"mma", ricci_wait_for_members, true, multiply, true},
+    {"wmma.move", ricci_wait_for_members, true, load_or_store, true},
     {NULL},
 };

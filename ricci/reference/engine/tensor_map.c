@@ -1,10 +1,11 @@
 /* `tensormap.replace`, with which a kernel makes tensor maps of its own. */
+#include "tensor_map.h"
+
 #include <string.h>
 
 #include "access.h"
-#include "tensor_map.h"
 
-enum { FIELD = FIRST_OTHER_FACT, AXIS };
+enum { FIELD = FIRST_OTHER_IMMEDIATE, AXIS };
 enum { ADDRESS, RANK, BOX, EXTENT, STRIDE, ELEMENT_STRIDE, DATA_TYPE, INTERLEAVE, SWIZZLE, FILL };
 
 /* PTX orders three of the data types in another way than the driver. */
@@ -12,16 +13,16 @@ static uint8_t drivers_data_type(uint64_t type) { return type == 8 ? 10 : type =
 
 /* Operands: the map's address, the new value. */
 HANDLER(replace_field) {
-    int64_t axis = op->facts[AXIS];
+    int64_t axis = op->immediates[AXIS];
     EACH(lane, mask) {
-        Access access = {warp, op, (Space)op->facts[SPACE], 128, 64, true};
+        Access access = {warp, op, (Space)op->immediates[SPACE], 128, 64, true};
         uint8_t* host = ricci_locate(&access, lane, address_in(op, OPERAND(0)[lane]));
         uint64_t value = OPERAND(1)[lane];
         EncodedMap map;
         if (!host) return false;
         memcpy(&map, host, sizeof(map));
         map.mark = TENSOR_MAP_MARK;
-        switch (op->facts[FIELD]) {
+        switch (op->immediates[FIELD]) {
             case ADDRESS: map.address = value; break;
             case RANK: map.rank = value + 1; break;
             case BOX: map.box[axis] = clamped((uint32_t)value, 0, UINT16_MAX); break;
@@ -42,7 +43,7 @@ HANDLER(replace_field) {
 }
 
 /* Operands: the target in global memory, the source in shared memory. */
-HANDLER(publish_map) {
+HANDLER(copy_map) {
     Access target = {warp, op, GLOBAL, 128, 64, true}, source = {warp, op, SHARED, 128, 64};
     int lane = lowest_bit(mask);
     uint8_t* to = ricci_locate(&target, lane, OPERAND(0)[lane]);
@@ -51,4 +52,4 @@ HANDLER(publish_map) {
     return from != NULL;
 }
 
-const OpKind ricci_map_edit_ops[] = {{"tensormap.replace", replace_field}, {"tensormap.copy", publish_map}, {NULL}};
+const OpKind ricci_tensor_map_ops[] = {{"tensormap.replace", replace_field}, {"tensormap.copy", copy_map}, {NULL}};

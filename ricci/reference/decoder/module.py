@@ -8,29 +8,29 @@ from ricci.ptx.bodies import Unit
 from ricci.ptx.parser import OPAQUE_HANDLES
 from ricci.ptx.syntax import Double, Function, Instruction, Malformed, Name, Operand, Scope, Single, Variable, Vector
 from ricci.reference.decoder.forms import Unsupported
-from ricci.reference.decoder.layout import Extent, next_address, table_of
+from ricci.reference.decoder.layout import NamedRegion, next_address, table_of
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.types import TYPES, Space
 from ricci.reference.driver import memory
 
-_FIRST_FUNCTION = 7 << 56  # in no space, so that reading a function faults
-PROTOTYPE_SHIFT = 32  # Functions whose addresses agree from this bit up are called alike.
+_FIRST_FUNCTION = 7 << 56  # outside every state space, so that a load from a function's address faults
+PROTOTYPE_SHIFT = 32  # the bits of a function's address from here up identify its prototype
 _CONSTANT_BYTES = 64 << 10
 
 
-class Statics:
+class LoadedModule:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.has_wgmma = "wgmma" in unit.text
-        self.placed: dict[Variable, Extent] = {}
-        self.scoped: dict[str, Variable] = {}  # the latest declared inside a function, by name
-        self.constants: list[Extent] = []
-        self.blocks: dict[Variable, memory.Block] = {}
+        self.placed: dict[Variable, NamedRegion] = {}
+        self.scoped: dict[str, Variable] = {}  # declared inside functions; the latest of each name
+        self.constants: list[NamedRegion] = []
+        self.storage: dict[Variable, memory.MemoryRange] = {}
         self._constant_bytes = 0
-        self._ready: set[Variable] = set()  # initialized, as are all that they point to
+        self._ready: set[Variable] = set()  # initialized, together with every variable that they point to
         self._function_numbers = {function: number for number, function in enumerate(unit.functions.values())}
         self._prototypes: dict[object, int] = {}
-        self._pointed_to: dict[int, list[Function]] | None = None
+        self._address_taken: dict[int, list[Function]] | None = None
         self._constant_table = 0, b""
 
     def place_all(self) -> None:
@@ -39,15 +39,15 @@ class Statics:
             for variable in self.unit.variables.values()
             if variable.space in ("global", "const") and not variable.external and variable.type in TYPES
         ]
-        for step in (self._place, self.extent):
+        for stage in (self._place, self.region):
             for variable in variables:
                 try:
-                    step(variable)
+                    stage(variable)
                 except (Malformed, Unsupported) as error:
                     raise self.unit.error(variable.line, error) from None
 
-    def extent(self, variable: Variable) -> Extent:
-        """One that is declared inside a function is made here. What Ctrl-C leaves undone, the next call does."""
+    def region(self, variable: Variable) -> NamedRegion:
+        """Allocates and initializes the variable on first use. If Ctrl-C interrupts that, the next call finishes it."""
         pending, done = [variable], set()
         while pending:
             if (each := pending.pop()) not in self._ready and each not in done:
@@ -71,9 +71,9 @@ class Statics:
         number = self._prototypes.setdefault(prototype, self._function_numbers[function])
         return _FIRST_FUNCTION + (number << PROTOTYPE_SHIFT) + 16 * self._function_numbers[function]
 
-    def pointed_to(self) -> dict[int, list[Function]]:
+    def address_taken(self) -> dict[int, list[Function]]:
         """The functions whose address is taken, which an indirect call may reach, by prototype."""
-        if self._pointed_to is None:
+        if self._address_taken is None:
             defined = {name: function for name, function in self.unit.functions.items() if function.body}
             operands = [variable.initializer for variable in self.unit.variables.values()]
             for function in defined.values():
@@ -84,10 +84,10 @@ class Statics:
             for function in taken:
                 if not function.is_kernel:
                     found.setdefault(self.function_address(function) >> PROTOTYPE_SHIFT, []).append(function)
-            self._pointed_to = found
-        return self._pointed_to
+            self._address_taken = found
+        return self._address_taken
 
-    def _place(self, variable: Variable) -> Extent:
+    def _place(self, variable: Variable) -> NamedRegion:
         if variable in self.placed:
             return self.placed[variable]
         if variable.type in OPAQUE_HANDLES or variable.space == "tex":
@@ -97,20 +97,20 @@ class Statics:
         is_constant, nbytes = variable.space == "const", variable.nbytes
         if is_constant and self._constant_bytes + nbytes > _CONSTANT_BYTES:
             raise Malformed(f"{variable.name} takes the module past 64 KiB of .const memory. Use .global.")
-        block = memory.Block(min(nbytes, 2**62), variable.alignment)
-        if not block.address:
+        allocation = memory.MemoryRange(min(nbytes, 2**62), variable.alignment)
+        if not allocation.address:
             raise Malformed(f"{variable.name} needs {nbytes:,} bytes, more than is free. Make it smaller.")
-        start = next_address(self.constants, variable.alignment) if is_constant else block.address
-        extent = Extent(variable.name, Space[variable.space.upper()], start, nbytes, block.address)
-        if variable not in self.placed:  # by a signal handler, meanwhile
-            self.blocks[variable], self.placed[variable] = block, extent
+        start = next_address(self.constants, variable.alignment) if is_constant else allocation.address
+        region = NamedRegion(variable.name, Space[variable.space.upper()], start, nbytes, allocation.address)
+        if variable not in self.placed:  # a signal handler may have placed it meanwhile
+            self.storage[variable], self.placed[variable] = allocation, region
             if is_constant:
                 self._constant_bytes += nbytes
-                self.constants.append(extent)
+                self.constants.append(region)
         return self.placed[variable]
 
     def _initialize(self, variable: Variable, targets: list[Variable]) -> None:
-        """Adds the variables that it points to to `targets`."""
+        """Writes the initializer, and appends each variable whose address it holds to `targets`."""
         if variable.initializer is None:
             return
         # Like NVIDIA's compiler, and unlike C, this does not pad a short row.
@@ -118,7 +118,7 @@ class Statics:
         if len(values) * size > variable.nbytes:
             raise Malformed(f"the initializer of {variable.name} is longer than the variable. Enlarge it.")
         words = (self._bits(value, variable, targets) % (1 << 8 * size) for value in values)
-        self.blocks[variable].initialize(b"".join(word.to_bytes(size, "little") for word in words))
+        self.storage[variable].initialize(b"".join(word.to_bytes(size, "little") for word in words))
 
     def _bits(self, value: Operand | None, variable: Variable, targets: list[Variable]) -> int:
         if isinstance(value, int | Single | Double):
@@ -132,8 +132,10 @@ class Statics:
             "const",
         ):
             targets.append(target)
-            extent = self._place(target)
-            address = extent.start + value.element * target.element_bytes + extent.space.window * value.generic
+            region = self._place(target)
+            address = region.start + value.element * target.element_bytes
+            if value.generic:
+                address += region.space.window
         else:
             raise Malformed(f"{value.name} is no .global or .const variable, and no function. Declare it.")
         address += value.offset

@@ -1,0 +1,48 @@
+/* Asynchronous copies. Each is checked when it is issued, and completes only when a thread waits for it, so that a
+ * missing wait gives a wrong answer here too. */
+#ifndef RICCI_ASYNC_COPY_H
+#define RICCI_ASYNC_COPY_H
+
+#include "access.h"
+#include "reduction.h"
+
+typedef struct {
+    uint8_t* to;
+    const uint8_t* from; /* NULL to fill */
+    size_t nbytes;
+} Segment;
+
+struct AsyncCopy {
+    AsyncCopy* next;
+    uint64_t group; /* the number of commits before it */
+    uint8_t* barrier; /* the mbarrier that counts its bytes */
+    uint64_t nbytes;
+    const Block* source; /* if it reads shared memory for another block */
+    CopyQueue* then_arrive; /* for cp.async.mbarrier.arrive: the thread's queue, which this arrival waits for */
+    uint64_t issued_before; /* how many copies of that queue it waits for */
+    uint8_t values[16]; /* the source of st.async and red.async */
+    Reduction reduction; /* with `bits` 0 for a plain copy */
+    uint16_t fill;
+    bool to_tf32;
+    uintptr_t lowest, highest; /* bounds of what the segments write */
+    size_t count, capacity;
+    Segment* segments;
+};
+
+/* Appends an empty copy to a queue; NULL, with the machine stopped, if there is no memory. */
+AsyncCopy* ricci_issue(Warp* warp, const Op* op, CopyQueue* queue);
+bool ricci_add_segment(Warp* warp, const Op* op, AsyncCopy* copy, uint8_t* to, const uint8_t* from, size_t nbytes);
+/* Completes the copy that `link` points to, and frees it. */
+void ricci_complete(Launch* launch, CopyQueue* queue, AsyncCopy** link);
+void ricci_complete_first(Launch* launch, CopyQueue* queue, uint64_t count);
+
+/* Whether a copy that has not completed will write this byte. */
+bool ricci_will_write(const CopyQueue* queue, const uint8_t* host);
+
+/* Issues a copy into `target`'s shared memory, which the mbarrier at a shared or generic address counts. */
+AsyncCopy* ricci_issue_with_mbarrier(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target);
+
+/* Loops over the blocks that a multicast mask names, or over the warp's own block. */
+#define EACH_RANK(each, warp, multicasts, ranks) EACH(each, multicasts ? (uint16_t)(ranks) : 1u << (warp)->block->rank)
+
+#endif

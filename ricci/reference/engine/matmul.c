@@ -1,0 +1,121 @@
+/* The arithmetic of an H100's tensor cores. */
+#include "matmul.h"
+
+#include <fenv.h>
+
+enum { NO_EXPONENT = -10000 }; /* of zero, which takes no part in aligning */
+
+static double value_of(uint64_t bits, FormatId id) { return widened(id == TF32 ? bits >> 13 : bits, id); }
+
+/* The exponent as it is encoded: a subnormal number is not normalized. */
+static int32_t exponent_of(uint64_t bits, FormatId id) {
+    uint64_t size = magnitude(id == TF32 ? bits >> 13 : bits, id);
+    int32_t field = (int32_t)(size >> FORMATS[id].fraction_bits);
+    return size ? (field ? field : 1) - bias(id) : NO_EXPONENT;
+}
+
+static double power_of_two(int exponent) { return to_double((uint64_t)(exponent + 1023) << 52); }
+
+typedef struct {
+    const double *a, *b;
+    const int32_t *a_exponents, *b_exponents;
+} Terms;
+
+/* Products are exact. They and `c` are aligned to the largest exponent, cut off there, and added without error. */
+static uint64_t add_block(const Matmul* matmul, Terms terms, int64_t first, uint64_t c) {
+    FormatId id = (FormatId)matmul->format;
+    double c_value = widened(c, id), plain = c_value;
+    int32_t top = exponent_of(c, id);
+    for (int64_t k = first; k < first + matmul->k_block; k++) {
+        int32_t exponent = terms.a_exponents[k] + terms.b_exponents[k];
+        top = exponent > top ? exponent : top;
+        plain += terms.a[k] * terms.b[k];
+    }
+    if (!isfinite(plain)) return narrowed(plain, id, NEAREST_EVEN);
+    if (top < NO_EXPONENT / 2) return 0;
+    int unit = top - (int)matmul->kept_bits;
+    double scale = power_of_two(-unit);
+    int64_t sum = (int32_t)(c_value * scale);
+    for (int64_t k = first; k < first + matmul->k_block; k++) sum += (int32_t)(terms.a[k] * terms.b[k] * scale);
+    uint64_t size = sum < 0 ? -sum : sum;
+    if (id == F16) return rounded(sum < 0, size, unit, id, NEAREST_EVEN);
+    if (size && unit + bit_length(size) > bias(id) + 1)
+        return narrowed(sum < 0 ? -INFINITY : INFINITY, id, TOWARD_ZERO);
+    return rounded(sum < 0, size, unit, id, TOWARD_ZERO) & ~low_bits(FORMATS[id].fraction_bits - matmul->result_bits);
+}
+
+static uint64_t converted(uint64_t bits, int64_t from, int64_t to) {
+    return from == to ? bits : narrowed(widened(bits, (FormatId)from), (FormatId)to, NEAREST_EVEN);
+}
+
+static uint64_t float_element(const Matmul* matmul, Terms terms, uint64_t c) {
+    FormatId id = (FormatId)matmul->format;
+    c = converted(c, matmul->c.format, id);
+    uint64_t sum = matmul->adds_c_last ? 0 : c;
+    if (matmul->method == ALIGNED_SUM) {
+        for (int64_t k = 0; k < matmul->k; k += matmul->k_block) {
+            sum = add_block(matmul, terms, k, sum);
+            if (!magnitude(sum, id)) sum = 0; /* never negative */
+        }
+    } else {
+        for (int64_t k = 0; k < matmul->k;) {
+            float chain = matmul->k_block == matmul->k ? 0.0f : -0.0f;
+            for (int64_t end = k + matmul->k_block; k < end; k++)
+                chain = fmaf((float)terms.a[k], (float)terms.b[k], chain);
+            sum = single_result(to_float(sum) + chain);
+        }
+    }
+    if (matmul->adds_c_last) sum = narrowed(odd_fma(widened(sum, id), 1, widened(c, id)), id, NEAREST_EVEN);
+    return converted(sum, id, matmul->d.format);
+}
+
+static uint64_t double_element(const Matmul* matmul, const uint64_t* a, const uint64_t* b, uint64_t c) {
+    for (int64_t k = 0; k < matmul->k; k++)
+        c = double_result(fma(to_double(a[k]), to_double(b[k]), to_double(c)), a[k], b[k], c);
+    return c;
+}
+
+static uint64_t integer_element(const Matmul* matmul, const uint64_t* a, const uint64_t* b, uint64_t c) {
+    Integer a_type = integer_type((int64_t[]){matmul->a.bits, matmul->a.is_signed});
+    Integer b_type = integer_type((int64_t[]){matmul->b.bits, matmul->b.is_signed});
+    int64_t sum = (int32_t)c;
+    for (int64_t k = 0; k < matmul->k; k++) {
+        if (matmul->method == INTEGER_SUM) sum += (int64_t)extended(a[k], a_type) * (int64_t)extended(b[k], b_type);
+        else sum += popcount(matmul->method == COUNT_AND ? a[k] & b[k] : a[k] ^ b[k]);
+    }
+    return matmul->saturates ? clamped(sum, INT32_MIN, INT32_MAX) : sum;
+}
+
+static void decode(const Matmul* matmul, const uint64_t* bits, int64_t count, int64_t format, double sign,
+                   double* values, int32_t* exponents) {
+    int64_t seen_as = matmul->widens ? F16 : format;
+    for (int64_t at = 0; at < count; at++) {
+        values[at] = sign * value_of(bits[at], (FormatId)format);
+        exponents[at] = exponent_of(converted(bits[at], format, seen_as), (FormatId)seen_as);
+    }
+}
+
+void ricci_multiply(Launch* launch, const Matmul* matmul) {
+    static const int host_rounding[] = {FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD};
+    Matrices* matrices = launch->matrices;
+    int64_t m = matmul->m, n = matmul->n, k = matmul->k, per_b = matmul->rows_per_b ? matmul->rows_per_b : m;
+    bool is_integer = matmul->format == NOT_A_FLOAT, is_double = matmul->format == F64;
+    if (!is_integer && !is_double) {
+        decode(matmul, matrices->a, m * k, matmul->a.format, matmul->negates ? -1 : 1, matrices->a_values,
+               matrices->a_exponents);
+        decode(matmul, matrices->b, m / per_b * n * k, matmul->b.format, 1, matrices->b_values, matrices->b_exponents);
+    }
+    if (is_double) fesetround(host_rounding[matmul->rounding]);
+    for (int64_t row = 0; row < m; row++)
+        for (int64_t column = 0; column < n; column++) {
+            int64_t a = row * k, b = (row / per_b * n + column) * k;
+            Terms terms = {matrices->a_values + a, matrices->b_values + b, matrices->a_exponents + a,
+                           matrices->b_exponents + b};
+            uint64_t* c = &matrices->c[row * n + column];
+            *c = is_integer  ? integer_element(matmul, matrices->a + a, matrices->b + b, *c)
+                 : is_double ? double_element(matmul, matrices->a + a, matrices->b + b, *c)
+                             : float_element(matmul, terms, *c);
+        }
+    if (is_double) fesetround(FE_TONEAREST);
+    launch->steps += m * n * k / 256;
+}

@@ -1,0 +1,170 @@
+/* `wgmma`: each of four warps multiplies 16 rows, with operands that descriptors find in shared memory.
+ *
+ * Compilers copy accumulators from register to register while a product is under way, so it is computed when it is
+ * issued. Until it is waited for, its results carry a tag in their upper 32 bits, which makes any use but a copy an
+ * error, and its operands in shared memory must not change. */
+#include <stdlib.h>
+
+#include "async_copy.h"
+#include "matmul.h"
+
+enum { ROWS = 16, ROW_BYTES = 32, CHUNK = 16, CORE_ROWS = 8 };
+enum { GROUP_BITS = 20, TAG = 0xD1A };
+
+typedef struct {
+    int64_t transposes_a, transposes_b;
+    Matmul matmul; /* whose `a` has no registers if A is in shared memory */
+} WgmmaImmediates;
+
+enum { A_DESCRIPTOR = 1, B_DESCRIPTOR, USES_D, REGISTERS }; /* operands; the registers are those of D, then of A */
+
+struct PendingWgmma {
+    PendingWgmma* next;
+    const Op* op;
+    uint64_t group, a_descriptor, b_descriptor, checksum;
+};
+
+/* The address of a 16-byte chunk: a part of one row, or if `transposed`, of eight rows at one k. */
+static uint64_t chunk_address(uint64_t descriptor, bool transposed, uint64_t row, uint64_t k, uint64_t size) {
+    uint64_t start = (descriptor & 0x3FFF) << 4, base_offset = descriptor >> 49 & 7;
+    uint64_t leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
+    uint64_t span = descriptor >> 62 ? 256 >> (descriptor >> 62) : CHUNK; /* of the swizzle */
+    uint64_t line = transposed ? k : row, along = (transposed ? row : k) * size;
+    bool swaps = transposed && span == CHUNK;
+    uint64_t address = start + line % CORE_ROWS * span + line / CORE_ROWS * (swaps ? leading : stride);
+    address += along % span + along / span * (swaps ? stride : leading);
+    return (address ^ (((address >> 7) - base_offset) & (span / CHUNK - 1)) << 4) & 0x3FFFF;
+}
+
+/* Folds an operand into `checksum`, and unless `matrix` is NULL, copies it there. */
+static bool read_operand(Warp* warp, const Op* op, uint64_t descriptor, bool is_a, uint64_t* matrix,
+                         uint64_t* checksum) {
+    const WgmmaImmediates* immediates = (const WgmmaImmediates*)op->immediates;
+    const Matmul* matmul = &immediates->matmul;
+    bool transposed = is_a ? immediates->transposes_a : immediates->transposes_b;
+    int64_t size = matmul->b.bits / 8, per_chunk = CHUNK / size, rows = is_a ? ROWS : matmul->n;
+    int64_t first_row = is_a ? warp->number % WARPGROUP_WARPS * ROWS : 0;
+    Access access = {warp, op, SHARED, CHUNK, CHUNK};
+    for (int64_t row = 0; row < rows; row += transposed ? per_chunk : 1)
+        for (int64_t k = 0; k < matmul->k; k += transposed ? 1 : per_chunk) {
+            uint64_t words[2];
+            const uint8_t* host = locate(&access, 0, chunk_address(descriptor, transposed, first_row + row, k, size));
+            if (!host) return false;
+            memcpy(words, host, CHUNK);
+            for (int half = 0; half < 2; half++)
+                *checksum = ((*checksum ^ *checksum >> 31) + words[half]) * 0x100000001B3;
+            for (int64_t at = 0; matrix && at < per_chunk; at++)
+                matrix[row * matmul->k + k + at * (transposed ? matmul->k : 1)] =
+                    words[at * size / 8] >> at * size % 8 * 8 & low_bits(8 * size);
+        }
+    return true;
+}
+
+static bool read_operands(Warp* warp, const PendingWgmma* pending, Matrices* matrices, uint64_t* checksum) {
+    bool a_is_shared = !((const WgmmaImmediates*)pending->op->immediates)->matmul.a.registers;
+    *checksum = 0;
+    return (!a_is_shared ||
+            read_operand(warp, pending->op, pending->a_descriptor, true, matrices ? matrices->a : NULL, checksum)) &&
+           read_operand(warp, pending->op, pending->b_descriptor, false, matrices ? matrices->b : NULL, checksum);
+}
+
+/* Looks only at an operand's start, since a kernel may let rows that it does not need run into other buffers. */
+static bool is_being_copied_over(Warp* warp, const PendingWgmma* pending) {
+    uint64_t descriptors[] = {pending->b_descriptor, pending->a_descriptor};
+    Access access = {warp, pending->op, SHARED, CHUNK, CHUNK};
+    for (int which = 0; which < (((const WgmmaImmediates*)pending->op->immediates)->matmul.a.registers ? 1 : 2);
+         which++) {
+        const uint8_t* start = locate(&access, 0, chunk_address(descriptors[which], false, 0, 0, 1));
+        if (start && ricci_will_write(&warp->block->incoming, start)) return true;
+    }
+    return false;
+}
+
+COLLECTIVE(multiply) {
+    const Op* op = waited_at(warp, 0);
+    const Matmul* matmul = &((const WgmmaImmediates*)op->immediates)->matmul;
+    const int64_t* d = op->slots + REGISTERS;
+    WgmmaQueue* queue = &warp->wgmmas;
+    if ((warp->number | (WARPGROUP_WARPS - 1)) >= warp->launch->warps_per_block)
+        return report_misuse(warp, op, 0, "this needs a whole warpgroup of 128 threads. Use a block that has one.");
+    const uint64_t *as = OPERAND(A_DESCRIPTOR), *bs = OPERAND(B_DESCRIPTOR);
+    for (uint32_t lane = 1; lane < WARP_SIZE; lane++)
+        if (as[lane] != as[0] || bs[lane] != bs[0])
+            return report_misuse(warp, op, lane,
+                                 "lanes give different descriptors. Give the whole warpgroup the same.");
+    Matrices* matrices = ricci_matrices(warp, op);
+    PendingWgmma* pending = matrices ? malloc(sizeof(PendingWgmma)) : NULL;
+    if (!pending) return stop(warp, op, 1, NO_MEMORY);
+    *pending = (PendingWgmma){NULL, op, queue->commits, as[0], bs[0]};
+    *(queue->first ? queue->end : &queue->first) = pending, queue->end = &pending->next;
+    warp->block->cluster->has_async_work = true, warp->launch->changes++;
+    if (!read_operands(warp, pending, matrices, &pending->checksum)) return false;
+    ricci_from_registers(warp, d + matmul->d.registers, &matmul->a, matrices->a);
+    if (OPERAND(USES_D)[0] & 1) ricci_from_registers(warp, d, &matmul->d, matrices->c);
+    else memset(matrices->c, 0, ROWS * matmul->n * sizeof(uint64_t));
+    ricci_multiply(warp->launch, matmul);
+    uint64_t tag = (uint64_t)TAG << GROUP_BITS | (queue->commits & low_bits(GROUP_BITS));
+    ricci_to_registers(warp, d, &matmul->d, matrices->c, tag);
+    return true;
+}
+
+COLLECTIVE(commit) { return warp->wgmmas.commits++, true; }
+
+static void drop_oldest(WgmmaQueue* queue) {
+    PendingWgmma* oldest = queue->first;
+    queue->first = oldest->next;
+    free(oldest);
+}
+
+/* Immediate: how many of the latest groups may stay pending. */
+COLLECTIVE(wait) {
+    WgmmaQueue* own = &warp->wgmmas;
+    uint64_t pending = waited_at(warp, 0)->immediates[0], checksum;
+    if (own->commits - own->completed > pending) own->completed = own->commits - pending;
+    /* Once one warp has waited, the operands are free for all four. */
+    for (uint32_t number = warp->number & -WARPGROUP_WARPS, end = number + WARPGROUP_WARPS; number < end; number++) {
+        Warp* member = number < warp->launch->warps_per_block ? &warp->block->warps[number] : warp;
+        for (WgmmaQueue* queue = &member->wgmmas; queue->first && queue->first->group < own->completed;) {
+            if (!read_operands(member, queue->first, NULL, &checksum)) return false;
+            if (checksum != queue->first->checksum)
+                return report_misuse(
+                    member, queue->first->op, 0,
+                    "an operand in shared memory changed while this was under way. Wait for the copies "
+                    "into it first, and run wgmma.wait_group before it is written again.");
+            if (is_being_copied_over(member, queue->first))
+                return report_misuse(member, queue->first->op, 0,
+                                     "a copy into an operand was under way at the same time as this. Wait for the copy "
+                                     "first, and run wgmma.wait_group before the operand's stage is freed.");
+            drop_oldest(queue);
+        }
+    }
+    return true;
+}
+
+/* Operands: the registers that the next instruction reads, and that may hold results. */
+HANDLER(require_complete) {
+    const WgmmaQueue* queue = &warp->wgmmas;
+    for (int64_t index = 0; index < op->slot_count; index++) {
+        uint64_t tag = OPERAND(index)[lowest_bit(mask)] >> 32;
+        bool is_pending = ((tag - queue->completed) & low_bits(GROUP_BITS)) <= queue->commits - queue->completed;
+        if (tag >> GROUP_BITS == TAG && is_pending && queue->first)
+            return report_misuse(warp, op, lowest_bit(mask),
+                                 "this reads the result of a wgmma that is still under way. "
+                                 "Run wgmma.commit_group and wgmma.wait_group first.");
+    }
+    return true;
+}
+
+void ricci_discard_wgmmas(Warp* warp) {
+    while (warp->wgmmas.first) drop_oldest(&warp->wgmmas);
+    /* The next block reuses these registers, and its warps must count alike. */
+    warp->wgmmas.completed = warp->wgmmas.commits = warp->launch->steps;
+}
+
+const OpKind ricci_wgmma_ops[] = {
+    {"wgmma", ricci_wait_for_members, true, multiply, true},
+    {"wgmma.commit", ricci_wait_for_members, true, commit, true},
+    {"wgmma.wait", ricci_wait_for_members, true, wait, true},
+    {"wgmma.require_complete", require_complete},
+    {NULL},
+};
