@@ -15,7 +15,7 @@ from ricci.lang.checker import calls, program
 from ricci.lang.checker.dims import Kind, Size
 from ricci.lang.checker.types import Shape, Tensor, Tuple, substituted
 from ricci.lang.frontend.source import File
-from ricci.lang.ir.evaluate import HELD_AS, Plan
+from ricci.lang.ir.evaluate import HELD_AS, Interpreter
 from ricci.lang.ir.specialize import flattened, tree_of
 from ricci.ptx import demangling, source, text
 from ricci.runtime import cpp_types, cutile, cutile_symbols, signature
@@ -102,7 +102,7 @@ def run_program(data):
                 continue
             zeros = [np.zeros(node.shape, HELD_AS[node.dtype]) for node in compiled.nodes if node.primitive == "input"]
             with contextlib.suppress(OutOfRange):
-                got = [(each.dtype, each.shape) for each in Plan(compiled).run(zeros)]
+                got = [(each.dtype, each.shape) for each in Interpreter(compiled).run(zeros)]
                 declared = tree_of(
                     substituted(item.type, bindings), lambda _, element, shape: [HELD_AS[element], shape]
                 )

@@ -346,7 +346,7 @@ def test_a_first_call_after_the_main_thread_has_ended():
 
 
 def test_what_cannot_be_compiled_runs_on_the_cpu_with_a_warning(standin, monkeypatch, empty_cache):
-    monkeypatch.setattr(flatten, "MOST_ELEMENTS", 3)
+    monkeypatch.setattr(flatten, "MAX_ELEMENTS", 3)
     with ricci.device(0):
         with pytest.warns(UserWarning, match="more than 3 elements. It runs on the CPU"):
             assert ricci.lang.loads(SOURCE).scale(normal(4), 2).device == ricci.device(0)

@@ -9,7 +9,7 @@ from support.lang_ptx import compare, compiling_for, kinds_of, normal, plan_of
 
 import ricci.lang
 from ricci.lang.gpu import machine, tiling
-from ricci.lang.gpu.operations import Product
+from ricci.lang.gpu.operations import Matmul
 
 WAYS = {"tf32": ("f32", True, 1e-3), "exact": ("f32", False, 3e-6), "bf16": ("bf16", True, 1e-2)}
 
@@ -74,8 +74,8 @@ def test_a_long_depth_is_split_between_blocks(device, way):
 def test_no_step_runs_from_one_split_into_the_next(dtype):
     hopper = machine.of_target("sm_90a", True)
     for rows, depth in itertools.product((2, 16, 64, 256), range(1000, 60_000, 1111)):
-        split = tiling.with_splits(Product(1, rows, 16, depth), dtype, hopper)
-        assert split.splits == 1 or split.share % tiling.best_tile(split, dtype, hopper, False).step(dtype) == 0
+        split = tiling.with_splits(Matmul(1, rows, 16, depth), dtype, hopper)
+        assert split.splits == 1 or split.k_per_split % tiling.best_tile(split, dtype, hopper, False).step(dtype) == 0
 
 
 @pytest.mark.parametrize("after", ["gelu(a @ b + c)", "layernorm(a @ b, c, c)", "softmax(0.1 * (a @ b))"])

@@ -223,7 +223,7 @@ def test_imports_and_constants(reference, tmp_path, monkeypatch):
 def test_each_shape_is_specialized_once(mlp, monkeypatch):
     made, compiled = [], calling.compiled
     monkeypatch.setattr(calling, "compiled", lambda *args: made.append(args) or compiled(*args))
-    monkeypatch.setattr(calling, "MOST_SPECIALIZATIONS", 2)
+    monkeypatch.setattr(calling, "MAX_SPECIALIZATIONS", 2)
 
     def step(rows):
         with ricci.device("cpu"):

@@ -25,7 +25,7 @@ from ricci import dtypes
 from ricci.errors import ArgumentError
 
 cdef enum:
-    MOST_DEPTH = 40
+    MAX_DEPTH = 40
     ALIGNMENT = 16
 
 cdef unsigned opaque = dtypes.OPAQUE
@@ -39,7 +39,7 @@ def take_apart(tuple values):
     """
     cdef Walk walk = Walk.__new__(Walk)
     try:
-        if not walk.visit(values, MOST_DEPTH):
+        if not walk.visit(values, MAX_DEPTH):
             return None
     except ArgumentError:
         return None

@@ -31,7 +31,7 @@ _SCALARS = [Tensor(element) for element in _NUMPY_NAMES]
 
 # What a value looks like, cheap to make and to hash: ("array", element, shape), ("number", is_float),
 # ("length", n), ("dict", names, looks), ("list", looks) or ("tuple", looks).
-Look = tuple[Any, ...]
+Form = tuple[Any, ...]
 
 
 class Piece(NamedTuple):
@@ -39,11 +39,11 @@ class Piece(NamedTuple):
 
     label: str
     pattern: Type
-    look: Look
+    form: Form
 
 
 class Arguments:
-    """Those of one call, taken apart along the signature."""
+    """The arguments of one call, taken apart along the signature."""
 
     def __init__(self, item: Item, values: Sequence[Any], float64: bool) -> None:
         self.item, self.float = item, np.dtype(np.float64 if float64 else np.float32)
@@ -55,9 +55,9 @@ class Arguments:
             self._read(parameter.name, parameter.type, value)
 
     @property
-    def forms(self) -> tuple[Look, ...]:
-        """Whatever the generics may depend on. So `1` and `0.5` are alike, where an f32 is declared."""
-        return tuple(piece.look for piece in self.pieces if piece.pattern not in _SCALARS)
+    def forms(self) -> tuple[Form, ...]:
+        """The forms that the generics may depend on. Scalars of a fixed type are left out, so `1` and `0.5` match."""
+        return tuple(piece.form for piece in self.pieces if piece.pattern not in _SCALARS)
 
     def _refusal(self, label: str, text: str) -> ArgumentError:
         return ArgumentError(f"{self.item.name}: `{label}` {text}")
@@ -94,7 +94,7 @@ class Arguments:
                 raise self._refusal(label, f"has the key {key!r}, which {pattern.name} does not.{hint}")
             raise self._refusal(label, f"lacks {', '.join(missing)}. Pass every field of {pattern.name}.")
 
-    def _anything(self, label: str, value: Any, depth: int) -> Look:
+    def _anything(self, label: str, value: Any, depth: int) -> Form:
         if not depth:
             raise self._refusal(label, f"is nested more than {limits.TYPE_NESTING} deep. Make it flatter.")
         if isinstance(value, Mapping):
@@ -103,11 +103,11 @@ class Arguments:
             names = tuple(sorted(value))
             return "dict", names, tuple(self._anything(f"{label}.{name}", value[name], depth - 1) for name in names)
         if isinstance(value, list | tuple):
-            looks = tuple(self._anything(f"{label}[{index}]", item, depth - 1) for index, item in enumerate(value))
-            return "list" if isinstance(value, list) else "tuple", looks
+            forms = tuple(self._anything(f"{label}[{index}]", item, depth - 1) for index, item in enumerate(value))
+            return "list" if isinstance(value, list) else "tuple", forms
         return self._leaf(label, value, None)
 
-    def _leaf(self, label: str, value: Any, pattern: Tensor | None) -> Look:
+    def _leaf(self, label: str, value: Any, pattern: Tensor | None) -> Form:
         if type(value) not in _USUAL and isinstance(value, numbers.Real) and not isinstance(value, bool | np.float32):
             self.leaves.append(Leaf(value, label, self.parameter, is_number=True))
             return "number", not isinstance(value, numbers.Integral)
@@ -145,7 +145,7 @@ class Arguments:
 
     def bindings(self, given: types.Bindings, remedy: str) -> dict[Variable, Bound]:
         try:
-            pairs = [(piece.pattern, _type_of(piece.look)) for piece in self.pieces]
+            pairs = [(piece.pattern, _type_of(piece.form)) for piece in self.pieces]
             solved = inference.Inference(self.item.generics.values(), given, pairs)
             for at, (pattern, actual) in enumerate(pairs):
                 if found := solved.difference(pattern, actual):
@@ -205,15 +205,15 @@ def signature_order(item: Item, values: Sequence[Any]) -> list[int]:
     ]
 
 
-def _type_of(look: Look) -> Type:
-    kind, first, *rest = look
+def _type_of(form: Form) -> Type:
+    kind, first, *rest = form
     if kind == "array":
         return Tensor(first, Shape(None, tuple(map(Size.of, rest[0]))))
     if kind == "number":
         return Literal(first)
     if kind == "length":
         return List(_NOTHING, Size.of(first))
-    parts = tuple(inference.default(_type_of(each)) for each in look[-1])
+    parts = tuple(inference.default(_type_of(each)) for each in form[-1])
     return Struct("", None, (), first, parts) if kind == "dict" else Tuple(parts, kind == "list")
 
 
@@ -236,7 +236,7 @@ def require_all(item: Item, bindings: types.Bindings, remedy: str) -> None:
     if missing := [name for name, variable in item.generics.items() if variable not in bindings]:
         is_size = item.generics[missing[0]].kind is Kind.DIMENSION
         how = remedy.format(missing[0]) if is_size else "Call it from a function that gives it."
-        others = f" Nor does anything determine {', '.join(missing[1:])}." * bool(missing[1:])
+        others = f" Nor does anything determine {', '.join(missing[1:])}." if missing[1:] else ""
         raise ArgumentError(f"{item.name}: nothing that was given determines {missing[0]}. {how}{others}")
 
 

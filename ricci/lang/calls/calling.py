@@ -29,8 +29,8 @@ from ricci.lang.ir.specialize import bounded, literal_value, specialize
 from ricci.lang.ir.ssa import Program
 from ricci.runtime.memory import Array
 
-MOST_SPECIALIZATIONS = 256  # of one function
-_MOST_WITH_SPARES = 4  # of those, the latest keep memory for their next call
+MAX_SPECIALIZATIONS = 256  # of one function
+_MAX_WITH_SPARES = 4  # only the latest specializations keep memory for their next call
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def compiled(
     with _located(item):
         program = specialize(item, bindings, float64)
         if attention:
-            from ricci.lang.gpu.softmax_products import with_attention
+            from ricci.lang.gpu.find_attention import with_attention
 
             with contextlib.suppress(SecondGradient, Problem, TooLarge):  # the plain form has all gradients
                 return simplify(differentiate(with_masks(with_attention(program))))
@@ -59,15 +59,15 @@ def compiled(
 
 
 class _Route:
-    """All that is the same for calls whose arguments have the same forms."""
+    """The decisions that are made once for all calls whose arguments have the same forms."""
 
     def __init__(
         self, name: str, key: object, runner: Runner, leaves: list[Leaf], donated: Sequence[int], skeleton: Any
     ) -> None:
         self.name, self.runner, self.skeleton, self.donated = name, runner, skeleton, donated
-        self.key = key  # of the runner
+        self.key = key  # the runner's, in the caller's cache
         self.labels = [leaf.label for leaf in leaves]
-        self.order: list[int] | None = None  # of the leaves in the signature, if they come in another
+        self.order: list[int] | None = None  # puts the leaves in the signature's order, if a dict has another
         converters = [(position, runner.converter(position, leaf)) for position, leaf in enumerate(leaves)]
         self.converters = [(position, convert) for position, convert in converters if convert]
         self.from_host = {position for position, leaf in enumerate(leaves) if leaf.device is None}
@@ -177,9 +177,9 @@ class Caller:
                 compile = functools.partial(compiled, item, bindings, self.options.float64)
                 runner = runners.make(item.name, compile, device, self.options, numbers, pair)
             self.cache[key] = runner
-            if len(self.cache) > MOST_SPECIALIZATIONS or len(self.routes) > 4 * MOST_SPECIALIZATIONS:
+            if len(self.cache) > MAX_SPECIALIZATIONS or len(self.routes) > 4 * MAX_SPECIALIZATIONS:
                 self.routes = {}  # each is soon found again
-            if len(self.cache) > MOST_SPECIALIZATIONS:
+            if len(self.cache) > MAX_SPECIALIZATIONS:
                 self.cache.popitem(last=False)
         return _Route(item.name, key, runner, leaves, donated, skeleton)
 
@@ -188,8 +188,8 @@ class Caller:
             if key in self.cache:
                 self.cache.move_to_end(key)
             self.recent = [*(each for each in self.recent if each is not runner), runner]
-            if len(self.recent) > _MOST_WITH_SPARES and (oldest := self.recent.pop(0)):
-                oldest.rest()
+            if len(self.recent) > _MAX_WITH_SPARES and (oldest := self.recent.pop(0)):
+                oldest.release_spares()
 
     def read_donate(self, donate: object) -> tuple[str, ...]:
         names = (donate,) if isinstance(donate, str) else donate

@@ -15,7 +15,7 @@ from ricci.lang.calls.leaves import ANY_ARRAY, Leaf
 from ricci.runtime import host, memory
 from ricci.runtime.memory import Array
 
-_MOST_OVERLAP_WORK: Any = 10_000  # after which NumPy assumes an overlap; its stubs know only -1 and 0
+_MAX_OVERLAP_WORK: Any = 10_000  # after which NumPy assumes an overlap; its stubs know only -1 and 0
 
 
 def is_written(leaf: Leaf) -> bool:
@@ -47,7 +47,7 @@ def find_shared(given: Sequence[Any], views: Iterable[int], written: Iterable[in
     # NumPy only compares their addresses, so they may be on a GPU.
     layouts = {position: host.view(each, host.dtype_of(each, ANY_ARRAY)) for position, each in found.items()}
     for view, other in itertools.product(views, layouts):
-        if view != other and np.may_share_memory(layouts[view], layouts[other], max_work=_MOST_OVERLAP_WORK):
+        if view != other and np.may_share_memory(layouts[view], layouts[other], max_work=_MAX_OVERLAP_WORK):
             return view, other
     return None
 

@@ -61,7 +61,7 @@ def scalar(function: str, node: Node, value: Any) -> float:
     largest = _LARGEST[node.dtype]
     if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
         message = f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
-        raise ArgumentError(f"{function}: `{node.details[0]}` {message}")
+        raise ArgumentError(f"{function}: `{node.attributes[0]}` {message}")
     return int(value) if node.dtype == "i32" else float(bfloat16(float(value)) if node.dtype == "bf16" else value)
 
 
@@ -77,7 +77,7 @@ def on_host(array: Any) -> Any:
 
 
 def as_host_values(result: Any) -> Any:
-    """With NumPy's arrays and scalars for Ricci's."""
+    """The same nest, with each Ricci array replaced by a NumPy array or scalar."""
     if isinstance(result, dict):
         return {name: as_host_values(part) for name, part in result.items()}
     if isinstance(result, list | tuple):

@@ -39,9 +39,7 @@ class _Loaded:
 class Function(_Loaded):
     """A function of a program. It is specialized once for each set of shapes that it is called with.
 
-    Arguments go by position or by name: arrays, numbers, dicts for structs, and lists or tuples. `dims={"H": 4}` gives
-    the dimensions that they do not determine. Results have the same forms, with `ricci.Array` for every tensor.
-    `donate=("p", "state")` gives up the arrays of those parameters, so that results can take their memory.
+    Get one from a `Module`, and call it like a Python function.
     """
 
     def __init__(self, item: Item, options: Options) -> None:
@@ -49,6 +47,29 @@ class Function(_Loaded):
         self._caller: Caller | None = None
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        """Runs the function. On a GPU, it queues the work on the current stream and returns.
+
+        Parameters
+        ----------
+        *args, **keywords
+            The arguments, by position or by name: arrays, numbers, dicts for structs, and lists or tuples.
+        dims : dict, optional
+            The dimensions that the arguments do not determine, as in ``{"H": 4}``.
+        donate : str or tuple of str, optional
+            The parameters whose arrays are given up, so that results can take their memory.
+
+        Returns
+        -------
+        object
+            The result in the same forms, with a `ricci.Array` for every tensor.
+
+        Raises
+        ------
+        ArgumentError
+            If an argument does not fit the signature.
+        IndexError
+            If a lookup is out of range. On a GPU, a later call may raise it.
+        """
         try:
             if self._caller is None:
                 from ricci.lang.calls.calling import Caller  # with NumPy, which checking alone does without
@@ -115,16 +136,30 @@ def read(path: str | os.PathLike[str]) -> source.File:
 def load(
     path: str | os.PathLike[str], *, float64: bool = False, tf32: bool = True, backend: str | None = None
 ) -> Module:
-    """Checks a `.ri` file, and raises `CompileError` with every mistake in it.
+    """Loads and checks a `.ri` file.
 
     Parameters
     ----------
+    path : str or path-like
+        The file. Its imports are relative to it.
     float64 : bool
         Makes the program's f32 float64, which suits a comparison with finite differences. It then runs with NumPy.
     tf32 : bool
         Whether `@` on a GPU may round its f32 operands to 11 bits, for the tensor cores.
     backend : "ptx" or "numpy", optional
         By default, PTX on a GPU and NumPy on the reference device.
+
+    Returns
+    -------
+    Module
+        The functions and constants that the file can see.
+
+    Raises
+    ------
+    CompileError
+        With every mistake in the program.
+    SourceNotFound
+        If the file cannot be read.
     """
     if not isinstance(path, str | os.PathLike) or isinstance(os.fspath(path), bytes):
         raise ArgumentError(f"ricci.lang.load takes a path, but got {describe(path)}. For source, use loads.")
@@ -135,7 +170,25 @@ def load(
 
 
 def loads(text: str, *, float64: bool = False, tf32: bool = True, backend: str | None = None) -> Module:
-    """Like `load`, for source in a string. Its imports are relative to the working directory."""
+    """Loads and checks a program from a string.
+
+    Parameters
+    ----------
+    text : str
+        The source. Its imports are relative to the working directory.
+    float64, tf32, backend
+        As for `load`.
+
+    Returns
+    -------
+    Module
+        The functions and constants that the source can see.
+
+    Raises
+    ------
+    CompileError
+        With every mistake in the program.
+    """
     if not isinstance(text, str):
         raise ArgumentError(f"ricci.lang.loads takes source as a str, but got {describe(text)}. For a file, use load.")
     options = read_options(float64, tf32, backend)

@@ -36,7 +36,7 @@ def donated_outputs(
     donors = {position for position in donated if position not in numbers}
     if not donors:
         return {}
-    judge = _Judge(program, numbers, donors)
+    dependencies = _Dependencies(program, numbers, donors)
     given, made = [_part(each, program.nodes) for each in arguments], [_part(results, program.outputs)]
     pairs: dict[int, int] = {}
     for height in range(max(part.height for part in (*given, *made)), -1, -1):
@@ -47,7 +47,7 @@ def donated_outputs(
                     by_form[part.form][side].append(part)
         taken: set[int] = set()
         for olds, news in by_form.values():
-            for old, new in judge.align(olds, news):
+            for old, new in dependencies.align(olds, news):
                 pairs.update(zip(new.positions, old.positions, strict=True))
                 taken |= {id(old), id(new)}
         given, made = (list(_split(parts, height, taken)) for parts in (given, made))
@@ -82,7 +82,7 @@ def _with_leftovers(program: Program, pairs: dict[int, int], donors: set[int]) -
     return pairs
 
 
-class _Judge:
+class _Dependencies:
     """Knows, as a bit for each input, what each output depends on and what it is an update of.
 
     A value is an update of another if it is that one scaled, with something added or taken away.
@@ -117,7 +117,9 @@ class _Judge:
                 updates, depends = links[row][column]
                 (a, b, c, d), rest = below[column + 1]
                 paired = (a + updates, b + 1, c + is_sole, d + is_donated[row]), (olds[row], news[column], rest)
-                best[column] = max([paired] * depends + [best[column + 1], below[column]], key=lambda each: each[0])
+                best[column] = max(
+                    [*([paired] if depends else []), best[column + 1], below[column]], key=lambda each: each[0]
+                )
             below = best
         chosen, chain = [], below[0][1]
         while chain:

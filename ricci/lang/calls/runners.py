@@ -17,7 +17,7 @@ from ricci.errors import ArgumentError
 from ricci.lang.calls import leaves
 from ricci.lang.calls.leaves import Leaf
 from ricci.lang.calls.options import Options
-from ricci.lang.ir.evaluate import HELD_AS, Plan, check_indices
+from ricci.lang.ir.evaluate import HELD_AS, Interpreter, check_indices
 from ricci.lang.ir.ssa import Node, Program
 from ricci.runtime import memory
 from ricci.runtime.memory import Array
@@ -31,17 +31,17 @@ class Runner(Protocol):
     donated_outputs: dict[int, int]  # the donated input that each result must end up in, by their positions
 
     def converter(self, position: int, leaf: Leaf) -> Converter | None:
-        """For that input, and for anything like `leaf`. None if it can be taken as it is."""
+        """Prepares arguments like `leaf` for the input at `position`. None if they can be used as they are."""
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[Array]: ...
 
-    def rest(self) -> None:
+    def release_spares(self) -> None:
         """Lets go of spare memory."""
 
 
 class NumPyRunner:
     def __init__(self, name: str, program: Program, device: Device, pair: Pairing) -> None:
-        self.name, self.program, self.device, self.plan = name, program, device, Plan(program)
+        self.name, self.program, self.device, self.interpreter = name, program, device, Interpreter(program)
         self.donated_outputs = pair(program)
 
     def converter(self, position: int, leaf: Leaf) -> Converter:
@@ -51,11 +51,11 @@ class NumPyRunner:
         return lambda value: leaves.on_host(value).astype(HELD_AS[node.dtype], copy=False)
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[Array]:
-        values = self.plan.run(arguments)
+        values = self.interpreter.run(arguments)
         with self.device:
             return list(map(leaves.to_array, values, self.program.outputs))
 
-    def rest(self) -> None:
+    def release_spares(self) -> None:
         pass
 
 
@@ -101,7 +101,7 @@ class PtxRunner:
             with self.device:
                 return memory.array(array)
         except ArgumentError as error:
-            raise ArgumentError(f"{self.name}: `{node.details[0]}` needs a copy. {error}") from None
+            raise ArgumentError(f"{self.name}: `{node.attributes[0]}` needs a copy. {error}") from None
 
     def dense_copy(self, node: Node, array: Any) -> Array:
         from ricci import templates
@@ -115,12 +115,12 @@ class PtxRunner:
         return self.copy(node, array)
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[Array]:
-        is_prompt = self.is_first or self.always_waits or not self.indexing.isdisjoint(from_host)
+        is_synchronous = self.is_first or self.always_waits or not self.indexing.isdisjoint(from_host)
         self.is_first = False
-        return self.executable.run(arguments, addresses, is_prompt)
+        return self.executable.run(arguments, addresses, is_synchronous)
 
-    def rest(self) -> None:
-        self.executable.rest()
+    def release_spares(self) -> None:
+        self.executable.release_spares()
 
 
 def _uses_as_indices(program: Program) -> tuple[dict[Node, list[Node]], set[int]]:

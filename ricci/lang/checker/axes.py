@@ -80,7 +80,7 @@ def matmul(context: Context, left: Value, right: Value, span: Span) -> Value:
     is_matrix = len(columns) > 1
     if (b.shape.pack and not is_matrix) or (a.shape.pack and len(rows) == 1 and (len(columns) > 2 or b.shape.pack)):
         raise refuse("it is not known which axes are those of the matrices", "Name the last two in the signature.")
-    inner = columns[-1 - is_matrix]
+    inner = columns[-2 if is_matrix else -1]
     if rows[-1] != inner:
         hint = hints.for_sizes(rows[-1], inner)
         if rows[-1] == columns[-1]:
@@ -88,7 +88,7 @@ def matmul(context: Context, left: Value, right: Value, span: Span) -> Value:
         elif rows[-2:-1] == (inner,):
             hint = "The left side would fit after a `transpose`."
         elif len(rows) == len(columns) == 1 or columns[-1] == rows[0]:
-            hint += " Or are the sides swapped?" * is_matrix
+            hint += " Or are the sides swapped?" if is_matrix else ""
         raise refuse(f"the inner axes are {rows[-1]} and {inner}", hint)
     batches = Shape(a.shape.pack, rows[:-2]), Shape(b.shape.pack, columns[:-2])
     if hint := elementwise.why_not_broadcast(*batches):
@@ -97,14 +97,14 @@ def matmul(context: Context, left: Value, right: Value, span: Span) -> Value:
         raise refuse("the element types differ", "Casts are explicit. Write `f32(x)` or `bf16(x)`.")
     context.require(left, Need.FLOATS, "`@`", left.span)
     pack, batch = elementwise.broadcast(batches)
-    shape = Shape(pack, batch + rows[-2:-1] + columns[-1:] * is_matrix)
+    shape = Shape(pack, batch + rows[-2:-1] + (columns[-1:] if is_matrix else ()))
     return context.emit("matmul", [left, right], Tensor(a.element, shape), span)._replace(
         origin=left.span.to(right.span)
     )
 
 
 def _regroups(before: list[Size], after: list[Size]) -> tuple[list[Size], list[Size]] | None:
-    """The axes at which a reshape stops being splits and merges, if it does. They have the same product."""
+    """The axes that a reshape would mix, before and after. None if it only splits and merges."""
     while before:
         for whole, parts in ((before, after), (after, before)):
             count = next((n for n in range(1, len(parts) + 1) if product(parts[:n]) == whole[0]), 0)

@@ -57,7 +57,8 @@ def _given(node: syntax.Call, name: syntax.Name, parameters: str) -> dict[str, N
     if name.generics:
         raise Problem(f"`{name.name}` has no generics", name.generics[0].span, "Remove them.")
     names, optional = parameters.replace("|", "").split(), parameters.partition("|")[2].split()
-    usage = f"It is called as `{name.name}({', '.join(each + ' = ...' * (each in optional) for each in names)})`."
+    shown = (f"{each} = ..." if each in optional else each for each in names)
+    usage = f"It is called as `{name.name}({', '.join(shown)})`."
     found = arguments_by_name(node.arguments, f"`{name.name}`", names, optional, node.span, usage)
     return {each: found[each] for each in names if each in found}
 
@@ -173,7 +174,7 @@ def _hint(found: inference.Difference, solved: inference.Inference) -> str:
 
 
 def _without_generics(type: Type, item: Item, explicit: types.Bindings) -> Type | None:
-    """What guides the literals in an argument, if its element types are known before the other arguments."""
+    """The parameter's type, which guides literals in its argument. None if its elements are still to be inferred."""
     type = types.substituted(type, explicit)
     variables = (each for each in inference.elements_of(type) if isinstance(each, Variable))
     return None if any(item.generics.get(each.name) is each for each in variables) else type

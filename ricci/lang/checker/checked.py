@@ -13,12 +13,12 @@ from ricci.lang.frontend.source import Span
 
 
 class Step(NamedTuple):
-    """Reads slots and fills one. `specialize` says what each kind does, and what its details are."""
+    """Reads slots and fills one. `specialize` says what each kind does, and what its attributes are."""
 
     slot: int
     kind: str
     inputs: tuple[int, ...]
-    details: tuple[Any, ...]
+    attributes: tuple[Any, ...]
     type: Type
     span: Span
 
@@ -55,11 +55,11 @@ class Item:
     generics: dict[str, Variable] = field(default_factory=dict)
     parameters: list[Parameter] = field(default_factory=list)  # or fields
     type: Type = field(default_factory=lambda: Tuple(()))  # of the result
-    is_declared: bool = False  # so far, and without a mistake
+    is_declared: bool = False  # whether its signature has been checked, and had no mistake
     steps: list[Step] = field(default_factory=list)
     result: int = -1
     uses: list[Use] = field(default_factory=list)
-    inlined_steps: int = 0  # at least
+    inlined_steps: int = 0  # a lower bound, once calls are inlined
     depth: int = 0  # of calls and loops
 
     @property
@@ -67,7 +67,7 @@ class Item:
         return self.definition.name
 
     def __str__(self) -> str:
-        names = [".." * (variable.kind is Kind.SHAPE) + name for name, variable in self.generics.items()]
+        names = [f"..{name}" if variable.kind is Kind.SHAPE else name for name, variable in self.generics.items()]
         generics = f"<{', '.join(names)}>" if names else ""
         parameters = ", ".join(f"{each.name}: {each.type}" for each in self.parameters)
         return f"{self.name}{generics}({parameters}) -> {self.type}"
@@ -82,18 +82,18 @@ def listing(item: Item) -> Iterator[str]:
 
 def _block(steps: list[Step], result: int, indent: str) -> Iterator[str]:
     for step in steps:
-        words = [*map(_detail, step.details), *(f"%{slot}" for slot in step.inputs)]
+        words = [*map(_shown, step.attributes), *(f"%{slot}" for slot in step.inputs)]
         yield f"{indent}%{step.slot}: {step.type} = {step.kind} {' '.join(words)}".rstrip()
         if step.kind == "for":
-            yield from _block(step.details[0].steps, step.details[0].result, indent + "    ")
+            yield from _block(step.attributes[0].steps, step.attributes[0].result, indent + "    ")
     yield f"{indent}%{result}"
 
 
-def _detail(detail: object) -> str:
-    if isinstance(detail, Use):
-        bindings = ", ".join(f"{variable} = {bound}" for variable, bound in detail.bindings.items())
-        return detail.callee.name + (f"<{bindings}>" if bindings else "")
-    if isinstance(detail, Loop):
-        carried = "" if detail.carried is None else f" with %{detail.carried}"
-        return f"{detail.counter or f'%{detail.item}'}{carried}, {detail.count} times:"
-    return f"[{', '.join(map(_detail, detail))}]" if isinstance(detail, tuple) else str(detail)
+def _shown(attribute: object) -> str:
+    if isinstance(attribute, Use):
+        bindings = ", ".join(f"{variable} = {bound}" for variable, bound in attribute.bindings.items())
+        return attribute.callee.name + (f"<{bindings}>" if bindings else "")
+    if isinstance(attribute, Loop):
+        carried = "" if attribute.carried is None else f" with %{attribute.carried}"
+        return f"{attribute.counter or f'%{attribute.item}'}{carried}, {attribute.count} times:"
+    return f"[{', '.join(map(_shown, attribute))}]" if isinstance(attribute, tuple) else str(attribute)

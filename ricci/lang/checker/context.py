@@ -15,7 +15,7 @@ from ricci.lang.checker.checked import Item, Step
 from ricci.lang.checker.dims import Need, Variable
 from ricci.lang.checker.types import Literal, Tensor, Type
 from ricci.lang.frontend import limits, syntax
-from ricci.lang.frontend.diagnostics import MOST_SHOWN, AlreadyReported, Note, Problem, nearest
+from ricci.lang.frontend.diagnostics import MAX_SHOWN, AlreadyReported, Note, Problem, nearest
 from ricci.lang.frontend.source import Span
 
 
@@ -52,9 +52,9 @@ class Context(abc.ABC):
         self.slots += 1
         return self.slots - 1
 
-    def emit(self, kind: str, inputs: Sequence[Value], type: Type, span: Span, *details: Any) -> Value:
+    def emit(self, kind: str, inputs: Sequence[Value], type: Type, span: Span, *attributes: Any) -> Value:
         slots = tuple(map(self.slot_of, inputs))
-        self.steps.append(Step(self.new_slot(), kind, slots, details, type, span))
+        self.steps.append(Step(self.new_slot(), kind, slots, attributes, type, span))
         return Value(type, self.slots - 1, span, next((each.origin for each in inputs if each.type == type), span))
 
     def slot_of(self, value: Value) -> int:
@@ -74,7 +74,7 @@ class Context(abc.ABC):
 
     def nearest(self, wrong: str, *choices: Iterable[str], otherwise: str) -> str:
         """Gives up after as many mistakes as are shown, since each search reads every name."""
-        return nearest(wrong, itertools.chain(*choices), otherwise) if len(self.problems) < MOST_SHOWN else otherwise
+        return nearest(wrong, itertools.chain(*choices), otherwise) if len(self.problems) < MAX_SHOWN else otherwise
 
     def settled(self, value: Value, expected: Type | None = None) -> Value:
         """Gives a literal the expected type if it can have it, and otherwise f32 or i32."""
@@ -97,7 +97,7 @@ class Context(abc.ABC):
         for element in inference.elements_of(value.type):
             if not inference.meets(element, need):
                 message = f"{user} needs {need.name.lower()}, but {role} is {value.type}"
-                notes = [value.note("it")] * (value.origin != span)
+                notes = [value.note("it")] if value.origin != span else []
                 raise Problem(message, span, "Cast it, as in `f32(x)`.", notes)
             if isinstance(element, Variable) and element.need < need:
                 element.need, element.needed_at = need, span
@@ -117,7 +117,7 @@ class Context(abc.ABC):
     def conform(self, value: Value, expected: Type, because: Note) -> Value:
         value = self.settled(value, expected)
         if found := inference.difference(expected, value.type):
-            notes = [because] + [value.note("the value")] * (value.origin != value.span)
+            notes = [because, value.note("the value")] if value.origin != value.span else [because]
             raise Problem(str(found), value.span, hints.for_types(found.expected, found.actual), notes)
         return value
 

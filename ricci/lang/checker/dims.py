@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ricci.lang.frontend.source import Span
 
-_MOST_TERMS = _HIGHEST_DEGREE = 16
+_MAX_TERMS = _HIGHEST_DEGREE = 16
 _serials = itertools.count()
 
 
@@ -43,11 +43,11 @@ class Variable:
         return self.name
 
 
-Product = tuple[Variable, ...]
+Monomial = tuple[Variable, ...]
 
 
 class Term(NamedTuple):
-    variables: Product
+    variables: Monomial
     factor: int
 
 
@@ -57,7 +57,7 @@ class Size:
     __slots__ = ("terms", "variables")
 
     def __init__(self, terms: Iterable[tuple[Iterable[Variable], int]]) -> None:
-        factors: dict[Product, int] = {}
+        factors: dict[Monomial, int] = {}
         for variables, factor in terms:
             product = tuple(sorted(variables))
             factors[product] = factors.get(product, 0) + factor
@@ -105,7 +105,7 @@ class Size:
 
     @property
     def is_manageable(self) -> bool:
-        return len(self.terms) <= _MOST_TERMS and all(
+        return len(self.terms) <= _MAX_TERMS and all(
             len(variables) <= _HIGHEST_DEGREE and abs(factor) < 2**63 for variables, factor in self.terms
         )
 
@@ -116,7 +116,7 @@ class Size:
             return whole
         terms = []
         for variables, factor in self.terms:
-            parts: list[tuple[Product, int]] = [((), factor)]
+            parts: list[tuple[Monomial, int]] = [((), factor)]
             for variable in variables:
                 value = values.get(variable)
                 by = value.terms if isinstance(value, Size) else (((variable,), 1),)
@@ -126,7 +126,7 @@ class Size:
 
     @property
     def is_never_negative(self) -> bool:
-        """Provably so, given that every dimension is 1 or more."""
+        """Whether it is provably 0 or more, given that every dimension is 1 or more."""
         least = self
         while counters := [each for each in least.variables if each.extremes]:
             counter = max(counters)  # an inner loop's range may depend on an outer loop's counter
@@ -150,7 +150,8 @@ class Size:
             return (" - " if term.factor < 0 else " + ") + "*".join(map(str, [*factor, *term.variables]))
 
         text = "".join(map(shown, sorted(self.terms, key=lambda term: -len(term.variables))))
-        return ("-" * text.startswith(" -") + text[3:]) or "0"
+        sign = "-" if text.startswith(" -") else ""
+        return sign + text[3:] or "0"
 
 
 def _has_other_counter(term: Term, counter: Variable) -> bool:

@@ -17,7 +17,7 @@ OPERATORS = {
     **{"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "%": "remainder", "&": "and", "|": "or"},
     **{"==": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"},
 }
-_TESTS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _LOGIC = ("and", "or", "not")
 _NEEDS = {
     **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos", "pow"), Need.FLOATS),
@@ -49,7 +49,7 @@ def apply(
             message = f"{shown} needs bool, but this is {value.type}"
             raise Problem(message, value.span, "Compare it with something, as in `x != 0`.", [value.note("it")])
     if all(isinstance(each.type, Literal) for each in operands[first:]):
-        if function not in ("where", *_TESTS):
+        if function not in ("where", *_COMPARISONS):
             return _fold(context, function, operands, span)
         widest = max(range(first, len(operands)), key=lambda at: getattr(operands[at].type, "is_float", False))
         wanted = Tensor(expected.element) if first and isinstance(expected, Tensor) else None
@@ -61,7 +61,7 @@ def apply(
         _match_elements(context, shown, operands[lead], other, span, operands)
     type = _joined(shown, operands, lead, span)
     return context.emit(
-        "map", operands, types.with_element(type, "bool") if function in _TESTS else type, span, function, lead
+        "map", operands, types.with_element(type, "bool") if function in _COMPARISONS else type, span, function, lead
     )
 
 

@@ -99,7 +99,7 @@ def index(context: Context, node: syntax.Index) -> Value:
             kept.append(ONE)
             continue
         windows.append(_window(context, item, dims[axis], whole))
-        kept += [windows[-1][1]] * isinstance(item, syntax.Range)
+        kept += [windows[-1][1]] if isinstance(item, syntax.Range) else []
         axis += 1
     return context.emit("slice", [whole], Tensor(type.element, Shape(pack, tuple(kept))), node.span, *windows)
 

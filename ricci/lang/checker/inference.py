@@ -37,7 +37,7 @@ def accepts(type: Type, literal: Literal) -> bool:
 
 
 def meets(element: Element, need: Need) -> bool:
-    """A generic can, and its callers are then held to it."""
+    """Whether an element type meets the need. A generic always does, and passes the need on to its callers."""
     return isinstance(element, Variable) or element in FLOATS or need <= (element == "i32")
 
 
@@ -116,11 +116,11 @@ class Inference:
         mentioned: list[object] = [pattern.variable] if isinstance(pattern, Opaque) else []
         sizes = [each for each in _arguments(pattern) if isinstance(each, Size)]
         if isinstance(pattern, Tensor) and isinstance(found.actual, Tensor) and isinstance(found.expected, Tensor):
-            mentioned += [pattern.element] * (found.expected.element != found.actual.element)
+            mentioned += [pattern.element] if found.expected.element != found.actual.element else []
             theirs = itertools.chain(reversed(found.actual.shape.dims), itertools.repeat(None))
             pairs = zip(reversed(pattern.shape.dims), theirs, strict=False)
             sizes = [dim for dim, other in pairs if dim.substituted(self.bindings) != other]
-            mentioned += [pattern.shape.pack] * (not sizes and found.expected.shape != found.actual.shape)
+            mentioned += [pattern.shape.pack] if not sizes and found.expected.shape != found.actual.shape else []
         mentioned += [variable for size in sizes for variable in size.variables]
         return [each for each in dict.fromkeys(mentioned) if isinstance(each, Variable) and each in self.bindings]
 

@@ -131,7 +131,7 @@ def struct_named(context: Context, name: syntax.Name) -> Item:
 def generics_given(context: Context, name: syntax.Name, item: Item, optional: bool) -> dict[Variable, Bound]:
     names = list(item.generics)
     usage = f"It is declared as `{item.name}<{', '.join(names)}>`." if names else "It has no generics."
-    given = arguments_by_name(name.generics, f"`{item.name}`", names, names * optional, name.span, usage)
+    given = arguments_by_name(name.generics, f"`{item.name}`", names, names if optional else [], name.span, usage)
     return {item.generics[each]: _bound_of(context, node, item.generics[each].kind) for each, node in given.items()}
 
 

@@ -249,10 +249,10 @@ def _cost(steps: list[Step]) -> tuple[int, int]:
     for step in steps:
         inner = below = 0
         if step.kind == "call":
-            inner, below = step.details[0].callee.inlined_steps, step.details[0].callee.depth + 1
+            inner, below = step.attributes[0].callee.inlined_steps, step.attributes[0].callee.depth + 1
         elif step.kind == "for":
-            each, below = _cost(step.details[0].steps)
-            inner, below = (each + 1) * (step.details[0].count.constant or 1), below + 1
+            each, below = _cost(step.attributes[0].steps)
+            inner, below = (each + 1) * (step.attributes[0].count.constant or 1), below + 1
         count, depth = count + inner + 1, max(depth, below)
         if count > limits.STEPS:
             raise too_many_operations().at(step.span)

@@ -100,7 +100,7 @@ class Tuple(Type):
         return self.items
 
     def __str__(self) -> str:
-        return f"({', '.join(map(str, self.items))}{',' * (len(self.items) == 1)})"
+        return f"({', '.join(map(str, self.items))}{',' if len(self.items) == 1 else ''})"
 
 
 @dataclass
@@ -146,7 +146,7 @@ class Struct(Type):
 
 
 def labelled_parts(type: Type) -> Iterator[tuple[str, Type]]:
-    """Each with how it is reached. A list has one."""
+    """Each part with its label, such as `.w` or `[0]`. A list has one part, its item."""
     for index, part in enumerate(type.parts):
         yield f".{type.names[index]}" if isinstance(type, Struct) else f"[{index}]", part
 

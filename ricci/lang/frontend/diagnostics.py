@@ -11,7 +11,7 @@ from ricci.lang.frontend import limits
 from ricci.lang.frontend.source import Span
 
 Note = tuple[str, Span]
-MOST_SHOWN = 50
+MAX_SHOWN = 50
 _LINE_WIDTH, _MESSAGE_WIDTH = 160, 600
 _RED, _GREEN, _BLUE, _BOLD = "1;31", "1;32", "1;34", "1"
 
@@ -39,9 +39,9 @@ class ProgramError(CompileError):
         self.log = str(self)
 
     def text(self, coloured: bool) -> str:
-        reports = [_render(problem, coloured) for problem in self.problems[:MOST_SHOWN]]
+        reports = [_render(problem, coloured) for problem in self.problems[:MAX_SHOWN]]
         if len(self.problems) > 1:
-            cut = f", of which these are the first {MOST_SHOWN}" if len(self.problems) > MOST_SHOWN else ""
+            cut = f", of which these are the first {MAX_SHOWN}" if len(self.problems) > MAX_SHOWN else ""
             reports.append(f"{counted(len(self.problems), 'error')}{cut}.")
         return "\n\n".join(reports)
 
@@ -80,7 +80,7 @@ def _shown(text: str) -> str:
 
 
 def _sentence(text: str) -> str:
-    return _shown(text[:_MESSAGE_WIDTH]) + "..." * (len(text) > _MESSAGE_WIDTH)
+    return _shown(text[:_MESSAGE_WIDTH]) + ("..." if len(text) > _MESSAGE_WIDTH else "")
 
 
 def _width(text: str) -> int:

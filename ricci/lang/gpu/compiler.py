@@ -15,7 +15,7 @@ from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
 from ricci.lang.gpu.kernels import assembly
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.plan import Kernel, Launch, Map, Operand, Plan
+from ricci.lang.gpu.plan import Kernel, Launch, Operand, Plan, TensorMapLayout
 from ricci.lang.gpu.schedule import schedule
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.lang.ir.ssa import Program
@@ -38,8 +38,8 @@ def _plan(
     donated_outputs: Mapping[int, int],
     announce: Callable[[Kernel, builder.Builder], object],
 ) -> Plan:
-    flow = flatten(program, machine, numbers, donated_outputs)
-    storage = Storage(flow, Fusion(kept_values(flow), machine, flow.audits), donated_outputs)
+    graph = flatten(program, machine, numbers, donated_outputs)
+    storage = Storage(graph, Fusion(kept_values(graph), machine, graph.index_checks), donated_outputs)
     parts = {group: assembly.part_of(group, storage) for group in storage.fusion.groups}
     order = schedule(storage, lambda group: len(parts[group].parameters))
     scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
@@ -63,9 +63,9 @@ def _plan(
         for (kind, position), alignment in zip(operands, known[key][1], strict=True):
             if kind == "argument":
                 plan.alignments[position] = max(plan.alignments[position], alignment)
-        for buffer, offset, *layout in assembly.body_of(lead, storage).maps:
+        for buffer, offset, *layout in assembly.emitter_of(lead, storage).maps:
             operands.append(("map", len(plan.maps)))
-            plan.maps.append(Map(_operand(buffer), offset, *map(list, layout)))
+            plan.maps.append(TensorMapLayout(_operand(buffer), offset, *map(list, layout)))
         plan.launches.append(Launch(known[key][0], operands, waits, str((lead.anchor or lead.members[-1]).span)))
     return plan
 
@@ -110,20 +110,17 @@ def module_text(title: str, program: Program, machine: Machine) -> str:
         kind, position = operand
         if kind == "scratch":
             return f"arena+{plan.scratch[position][0]}"
-        return (
-            str(inputs[position].details[0])
-            if kind == "argument"
-            else f"{kind} {position}"
-            if kind in ("result", "map")
-            else kind
-        )
+        if kind == "argument":
+            return str(inputs[position].attributes[0])
+        return f"{kind} {position}" if kind in ("result", "map") else kind
 
     summary = f"{counted(len(plan.launches), 'launch', 'launches')} of {counted(len(plan.kernels), 'kernel')}"
     lines = [f"{title}: {summary}, with an arena of {plan.arena_bytes:,} bytes."]
     for number, launch in enumerate(plan.launches):
         kernel = plan.kernels[launch.kernel]
-        shape = f"{kernel.blocks}, {kernel.threads}" + f", shared={kernel.shared_bytes}" * bool(kernel.shared_bytes)
-        after = f", after {', '.join(map(str, launch.waits))}" * bool(launch.waits)
+        shared = f", shared={kernel.shared_bytes}" if kernel.shared_bytes else ""
+        shape = f"{kernel.blocks}, {kernel.threads}{shared}"
+        after = f", after {', '.join(map(str, launch.waits))}" if launch.waits else ""
         lines += ["", f"{number}: {launch.line}{after}"]
         lines.append(f"    {kernel.name}[{shape}](arena, {', '.join(map(spelled, launch.operands))})")
     heading = "".join(f"// {printable(line)}".rstrip() + "\n" for line in lines)

@@ -19,7 +19,8 @@ from ricci.lang.gpu.plan import Operand
 from ricci.lang.ir.ssa import Node, Program
 from ricci.runtime.memory import Array
 
-_BFLOAT16, _SWIZZLE_128, _PROMOTE_128 = 9, 3, 2  # in the driver's enums for tensor maps
+# Values of the driver's enums for tensor maps.
+_BFLOAT16, _INTERLEAVE_NONE, _SWIZZLE_128, _L2_PROMOTION_128, _FILL_ZEROS = 9, 0, 3, 2, 0
 _MAIN_THREAD = threading.main_thread()
 
 
@@ -56,7 +57,7 @@ class Executable:
         self.pool = OutputPool(device, Array, forms)
         self.donated_dtypes = {at: dtypes.to_numpy(program.outputs[at].dtype) for at in sorted(donated_outputs)}
 
-        # A call lays out all that launches take in one list, in this order.
+        # Each call puts every launch argument in one list, in this order. A picker takes one launch's from it.
         self.fixed = [*launchers, self.sites and self.sites.serial]
         order: list[Operand] = [
             *(("kernel", at) for at in range(len(launchers))),
@@ -82,10 +83,10 @@ class Executable:
             self.scratch = start, (addresses := [start + offset for offset, _ in self.plan.scratch])
         return addresses
 
-    def run(self, arguments: list[Any], addresses: Sequence[int], is_prompt: bool) -> list[Array]:
+    def run(self, arguments: list[Any], addresses: Sequence[int], is_synchronous: bool) -> list[Array]:
         """Each argument is a number, or an array on the device that is dense and aligned.
 
-        With `is_prompt`, it waits to see whether an index was wrong.
+        With `is_synchronous`, it waits to see whether an index was wrong.
         """
         record = faults.record_for(self.device, self.sites)
         results = self.pool.take(record.check if record else None)
@@ -101,11 +102,11 @@ class Executable:
             batch._submit_branches(self.waits)
         else:
             batch.submit()
-        # The kernels have only the record's address, and a serial for the sites.
+        # A captured graph must keep both alive, since the kernels hold only an address and a serial.
         if record and self.sites and not keep_if_captured(arena, (record, self.sites)):
-            if is_prompt or not _MAIN_THREAD.is_alive():  # the exit handler may have run already
+            if is_synchronous or not _MAIN_THREAD.is_alive():  # the exit handler may have run already
                 wait_for(arena)
-                record.check(is_prompt=True)
+                record.check(is_synchronous=True)
             elif self.donated_outputs:
                 self.pending[record] = arguments, results
         # Another library's arrays may have chosen the stream, and the arena knows which.
@@ -113,7 +114,7 @@ class Executable:
             results.insert(at, self.pool.inherit(arguments[self.donated_outputs[at]], dtype, arena))
         return results
 
-    def rest(self) -> None:
+    def release_spares(self) -> None:
         self.pool.clear()
         self.pending.clear()
 
@@ -124,5 +125,6 @@ class Executable:
                 holder = addresses[at] if kind == "argument" else values[self.places[kind, at]]
                 address = (holder if isinstance(holder, int) else holder.ptr) + offset
                 layout = extents, strides, box, (1, 1, 1)
-                maps.append(create_tensor_map(_BFLOAT16, 3, address, *layout, 0, _SWIZZLE_128, _PROMOTE_128, 0))
+                modes = _INTERLEAVE_NONE, _SWIZZLE_128, _L2_PROMOTION_128, _FILL_ZEROS
+                maps.append(create_tensor_map(_BFLOAT16, len(extents), address, *layout, *modes))
         return maps

@@ -50,15 +50,15 @@ class Sites:
         self.serial = next(_serials)
         _sites[self.serial] = weakref.ref(self, functools.partial(_sites.pop, self.serial))
 
-    def error(self, node: int, index: int, position: int, is_prompt: bool) -> OutOfRange:
+    def error(self, node: int, index: int, position: int, is_synchronous: bool) -> OutOfRange:
         lookup = self.nodes[node]
         place = [int(each) for each in np.unravel_index(position, lookup.inputs[1].shape)]
-        when = "" if is_prompt else f"\nThis was in an earlier call of {self.name}, whose results are not valid."
-        kept = "\nThat call left its donated arrays unchanged." * bool(self.donated_outputs)
+        when = "" if is_synchronous else f"\nThis was in an earlier call of {self.name}, whose results are not valid."
+        kept = "\nThat call left its donated arrays unchanged." if self.donated_outputs else ""
         return out_of_range(lookup, index, place, when + kept)
 
-    def settle(self, record: Record, has_failed: bool) -> None:
-        """A failure opens the donated arrays again, since the caller may have dropped the results in their memory."""
+    def end_donation(self, record: Record, has_failed: bool) -> None:
+        """Forgets the call. If it failed, reopens its donated arrays, since the caller may have dropped the results."""
         if (pending := self.pending()) and (call := pending.pop(record, None)) and has_failed:
             for output, position in self.donated_outputs.items():
                 reopen(call[0][position], call[1][output])
@@ -74,8 +74,8 @@ class Record:
         self.latest: Sites | None = None  # kept, since its function may be gone before the report is read
         device._check_after_wait = _check_after_wait
 
-    def check(self, is_prompt: bool = False) -> None:
-        """Raises once for whatever has been reported. `is_prompt` if only the call at hand can have done that."""
+    def check(self, is_synchronous: bool = False) -> None:
+        """Raises once for whatever has been reported. `is_synchronous` says that the current call reported it."""
         if not self.words[0]:
             return
         wait_sparing_captures(self.device)  # or the same kernel could report again
@@ -84,8 +84,8 @@ class Record:
             return
         error = OutOfRange(f"The index {index} was outside its axis, in a call of a function that is now gone.")
         if (reference := _sites.get(serial)) and (sites := reference()):
-            error = sites.error(node, index, position, is_prompt)
-            sites.settle(self, has_failed=not is_prompt)
+            error = sites.error(node, index, position, is_synchronous)
+            sites.end_donation(self, has_failed=not is_synchronous)
         self.words[0] = 0
         try:
             raise error
@@ -102,7 +102,7 @@ _local = _Local()
 
 
 def record_for(device: Device, sites: Sites | None) -> Record | None:
-    """This thread's, checked. One is made only for a function that can report."""
+    """This thread's record, once any error in it has been raised. Only a function with lookups makes one."""
     record = _local.records.get(device)
     if record:
         record.check()
@@ -126,7 +126,7 @@ def _unused_record(device: Device) -> Record:
 
 def _check_after_wait(device: Device) -> None:
     if (record := record_for(device, None)) and record.latest:
-        record.latest.settle(record, has_failed=False)
+        record.latest.end_donation(record, has_failed=False)
 
 
 @atexit.register

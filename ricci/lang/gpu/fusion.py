@@ -1,4 +1,4 @@
-"""Gathers the kept values into groups, each of which one kernel can work out without going through memory."""
+"""Gathers the kept values into groups, each of which one kernel can compute without going through memory."""
 
 from __future__ import annotations
 
@@ -9,17 +9,20 @@ from dataclasses import dataclass, field
 from ricci.lang.gpu import tiling
 from ricci.lang.gpu.inlining import Read
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.operations import ATTENTIONS, COMPANIONS, Op
+from ricci.lang.gpu.operations import ATTENTIONS, FURTHER_RESULTS, Op
 
 _ANCHORS = ("matmul", "scatter", *ATTENTIONS)
-_MOST_COST = 600  # of one group, which keeps its kernel quick to compile
-_MOST_ARRAYS = 56
-_MOST_SIBLINGS = 4  # that are tried for each source
+_MAX_COST = 600  # of one group, so that its kernel is quick to compile
+_MAX_ARRAYS = 56
+_MAX_SIBLINGS = 4  # other readers of the same source, with which an operation tries to fuse
 
 
 @dataclass(eq=False, repr=False)
 class Group:
-    """Its threads go through `size` positions. With `columns` those are rows, and a member may have one value a row."""
+    """The operations of one kernel, whose threads cover `size` positions.
+
+    If it reduces rows, `columns` is their length, and a member may have one value for each row.
+    """
 
     members: list[Op]
     size: int
@@ -29,7 +32,7 @@ class Group:
     sources: set[Op] = field(default_factory=set)
     before: set[Group] = field(default_factory=set)
     after: set[Group] = field(default_factory=set)
-    # With one bit for each group that there has been.
+    # Bit sets over the original one-member groups: those merged into this one, and those that must run before it.
     bits: int = 0
     ancestors: int = 0
 
@@ -53,18 +56,18 @@ def _inherit(first: Group, ancestors: int) -> None:
 
 
 class Fusion:
-    def __init__(self, kept: dict[Op, Read], machine: Machine, audits: Collection[Op]) -> None:
+    def __init__(self, kept: dict[Op, Read], machine: Machine, index_checks: Collection[Op]) -> None:
         self.kept, self.machine = kept, machine
         self.group_of: dict[Op, Group] = {}
         self.readers: dict[Op, list[Op]] = collections.defaultdict(list)
         for op in kept:
-            if op.kind in COMPANIONS:
+            if op.kind in FURTHER_RESULTS:
                 self.group_of[op] = self.group_of[op.inputs[0].op]
                 self.group_of[op].members.append(op)
             elif op.kind not in ("argument", "concat"):
                 self.start(op)
                 self.fuse(op)
-                if op in audits:  # it spares a launch to join any sum of that length, such as the loss
+                if op in index_checks:  # saves a launch by joining a reduction of that length, such as the loss
                     for group in [group for group in self.groups if (group.size, group.columns) == (op.domain,) * 2]:
                         self.merge(group, self.group_of[op])
 
@@ -78,9 +81,9 @@ class Fusion:
         return [] if op.kind == "argument" else [self.group_of[op]]
 
     def start(self, op: Op) -> Group:
-        """A group of its own."""
+        """Puts `op` in a new group."""
         read = self.kept[op]
-        columns, anchor = op.details[1] if op.kind == "row" else 0, op if op.kind in _ANCHORS else None
+        columns, anchor = op.attributes[1] if op.kind == "row" else 0, op if op.kind in _ANCHORS else None
         group = Group([op], op.domain, columns, anchor, read.cost, set(read.sources), bits=1 << len(self.group_of))
         self.group_of[op] = group
         for source in read.sources:
@@ -93,13 +96,13 @@ class Fusion:
         if op.kind in _ANCHORS:
             return
         sources = self.kept[op].sources
-        # The largest spare the most memory traffic, and the latest delay nothing.
+        # Try the largest source first, which saves the most traffic, and then the latest, which delays nothing.
         ranked = sorted(sources, key=lambda source: (source.size, source.position), reverse=True)
         for source in ranked:
             if source in self.group_of and sources[source]:
                 self.merge(self.group_of[source], self.group_of[op])
         for source in ranked:
-            for sibling in self.readers[source][-_MOST_SIBLINGS:] if source.size >= op.domain else ():
+            for sibling in self.readers[source][-_MAX_SIBLINGS:] if source.size >= op.domain else ():
                 if sibling.domain == op.domain and not self.group_of[sibling].anchor:
                     self.merge(self.group_of[sibling], self.group_of[op])
 
@@ -125,9 +128,9 @@ class Fusion:
             _inherit(group, first.ancestors | first.bits)
 
     def fits(self, first: Group, second: Group) -> bool:
-        """Whether one kernel's threads can go through both."""
+        """Whether one kernel can cover the domains of both groups, within the limits."""
         arrays = len(first.sources | second.sources) + len(first.members) + len(second.members)
-        if (first.anchor and second.anchor) or first.cost + second.cost > _MOST_COST or arrays > _MOST_ARRAYS:
+        if (first.anchor and second.anchor) or first.cost + second.cost > _MAX_COST or arrays > _MAX_ARRAYS:
             return False
         size, columns = max(first.size, second.size), first.columns or second.columns
         for group in (first, second):
@@ -138,11 +141,11 @@ class Fusion:
         anchor = first.anchor or second.anchor
         if anchor is None or anchor.kind != "matmul":
             return anchor is None
-        product, dtype = anchor.details[0], anchor.inputs[0].op.dtype
-        return not columns or (columns == product.columns and tiling.can_hold_rows(product, dtype, self.machine))
+        sizes, dtype = anchor.attributes[0], anchor.inputs[0].op.dtype
+        return not columns or (columns == sizes.n and tiling.can_hold_rows(sizes, dtype, self.machine))
 
     def can_precede(self, first: Group, second: Group) -> bool:
-        """Whether all that `second` needs of `first` is in the thread, or the row, that needs it."""
+        """Whether `second` reads the values of `first` only in the thread, or the row, that computed them."""
         if not second.ancestors & first.bits:
             return True
         if any(group.ancestors & first.bits for group in second.before - {first}):

@@ -20,11 +20,11 @@ _shared = functools.lru_cache(maxsize=1 << 14)  # equal atoms are one object, un
 @dataclass(eq=False, frozen=True, slots=True, repr=False)
 class Atom:
     kind: str  # variable or lane; or the quotient, remainder or minimum of `operand` and `number`
-    most: int
+    upper_bound: int
     operand: Index | None = None
     number: int = 0
-    width: int = 1  # of the lane that it depends on
-    age: int = field(default_factory=_serials.__next__)  # of its newest variable
+    width: int = 1  # the vector width, if it depends on the lane
+    age: int = field(default_factory=_serials.__next__)  # when its newest variable was made
     serial: int = field(default_factory=_serials.__next__)
 
 
@@ -36,17 +36,17 @@ class Index:
     constant: int = 0
 
     @property
-    def most(self) -> int:
-        return self.constant + sum(atom.most * factor for atom, factor in self.terms)
+    def upper_bound(self) -> int:
+        return self.constant + sum(atom.upper_bound * factor for atom, factor in self.terms)
 
     @property
     def width(self) -> int:
-        """How many lanes it stands for."""
+        """The vector width: how many positions it stands for."""
         return max([atom.width for atom, _ in self.terms], default=1)
 
     @property
     def run(self) -> int:
-        """How many lanes at a time lie side by side, from a multiple of that many."""
+        """The widest aligned vector access: how many lanes at a time have consecutive positions."""
         moving = [(atom.kind, factor) for atom, factor in self.terms if atom.width > 1]
         if moving != [("lane", 1)]:
             return 1
@@ -77,8 +77,8 @@ class Index:
         return _divided(self, number)[1]
 
     def clamped(self, limit: int) -> Index:
-        """Itself where it is below `limit`, and elsewhere some other position that is."""
-        if self.most < limit:
+        """An index that equals this one wherever that is below `limit`, and is always below `limit`."""
+        if self.upper_bound < limit:
             return self
         if (width := self.run) > 1 and limit % width == 0:
             return (self // width).clamped(limit // width) * width + self % width
@@ -91,7 +91,7 @@ ZERO = Index()
 
 
 def _of(atom: Atom) -> Index:
-    return Index(((atom, 1),)) if atom.most else ZERO
+    return Index(((atom, 1),)) if atom.upper_bound else ZERO
 
 
 def variable(extent: int) -> Index:
@@ -106,12 +106,12 @@ def lanes(width: int) -> Index:
 
 @_shared
 def _derived(kind: str, operand: Index, number: int) -> Index:
-    most = {"quotient": operand.most // number, "remainder": number - 1, "minimum": number}[kind]
-    return _of(Atom(kind, most, operand, number, operand.width, operand.terms[-1][0].age))
+    upper_bound = {"quotient": operand.upper_bound // number, "remainder": number - 1, "minimum": number}[kind]
+    return _of(Atom(kind, upper_bound, operand, number, operand.width, operand.terms[-1][0].age))
 
 
 def _split(index: Index, number: int) -> tuple[Index, Index]:
-    """`a` and `b` such that it is `a * number + b`."""
+    """`a` and `b` such that `index == a * number + b`."""
     whole = tuple([(atom, factor // number) for atom, factor in index.terms if factor % number == 0])
     rest = tuple([term for term in index.terms if term[1] % number])
     return Index(whole, index.constant // number), Index(rest, index.constant % number)
@@ -120,12 +120,12 @@ def _split(index: Index, number: int) -> tuple[Index, Index]:
 @_shared
 def _divided(index: Index, number: int) -> tuple[Index, Index]:
     whole, rest = _split(index, number)
-    if rest.most < number:
+    if rest.upper_bound < number:
         return whole, rest
     # Small terms that cannot carry stay outside the division.
     for step in sorted({math.gcd(factor, number) for _, factor in rest.terms} - {1}, reverse=True):
         high, low = _split(rest, step)
-        if low.most < step:
+        if low.upper_bound < step:
             quotient, remainder = _divided(high, number // step)
             return whole + quotient, remainder * step + low
     return whole + _derived("quotient", rest, number), _derived("remainder", rest, number)

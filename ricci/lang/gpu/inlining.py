@@ -1,4 +1,4 @@
-"""Decides which values exist once, and which are worked out again wherever they are read."""
+"""Decides which values are kept, which means computed once, and which are recomputed wherever they are read."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import collections
 from typing import NamedTuple
 
 from ricci.lang.gpu.indices import Index, View, through, variable
-from ricci.lang.gpu.operations import ATTENTIONS, Flow, Op
+from ricci.lang.gpu.operations import ATTENTIONS, Op, OpGraph
 
 _INLINED = ("number", "constant", "iota", "map", "checked", "gather", "pad")
 # Roughly in instructions.
 _COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14, "sin": 20, "cos": 20, "pow": 35}
 _COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4, "to_fixed": 12, "from_fixed": 12}
 _LOAD = 2
-# Of one inlined expression: its cost, its operations, and the views on the way to any of them.
-_MOST_COST, _MOST_PARTS, _MOST_VIEWS = 150, 48, 6
-# Its cost, if it has several readers, or if a broadcast would have each element worked out many times.
-_MOST_IF_SHARED, _MOST_IF_REPEATED = 60, 12
+# Limits on one inlined expression: its cost, its operations, and the views on the way to any of them.
+_MAX_COST, _MAX_PARTS, _MAX_VIEWS = 150, 48, 6
+# Lower limits on its cost: if it has several readers, and if a broadcast would recompute each element many times.
+_MAX_IF_SHARED, _MAX_IF_REPEATED = 60, 12
 
 # An operation, with the views and lookups on the way to it. Each way to it is another computation.
 _Part = tuple[Op, tuple[View | Op, ...]]
@@ -30,11 +30,11 @@ class Read(NamedTuple):
     cost: int
 
 
-def kept_values(flow: Flow) -> dict[Op, Read]:
-    """In order, and with the arguments."""
+def kept_values(graph: OpGraph) -> dict[Op, Read]:
+    """The kept operations in program order, the arguments included."""
     readers: dict[Op, set[tuple[Op, tuple[View, ...]]]] = collections.defaultdict(set)
-    required, repeated = set(flow.results), set[Op]()
-    for op in flow.ops:
+    required, repeated = set(graph.results), set[Op]()
+    for op in graph.ops:
         for ref in op.inputs:
             readers[ref.op].add((op, ref.views))
             if op.kind in ATTENTIONS or any(view.repeats for view in ref.views):
@@ -46,7 +46,7 @@ def kept_values(flow: Flow) -> dict[Op, Read]:
 
     kept: dict[Op, Read] = {}
     parts: dict[Op, set[_Part]] = {}
-    for op in flow.ops:
+    for op in graph.ops:
         own: set[_Part] = set()
         for ref in op.inputs:
             way = ((op,) if op.kind in ("gather", "pad") else ()) + (ref.views if ref.op.size > 1 else ())
@@ -55,12 +55,12 @@ def kept_values(flow: Flow) -> dict[Op, Read]:
         if (
             op.kind not in _INLINED
             or op in required
-            or op.home
+            or op.destination
             or op.is_kept
-            or cost > (_MOST_IF_REPEATED if op in repeated else _MOST_COST)
-            or len(own) > _MOST_PARTS
-            or any(len(way) > _MOST_VIEWS for _, way in own)
-            or (len(readers[op]) > 1 and (cost > _MOST_IF_SHARED or _streams(op, own, kept) > 1))
+            or cost > (_MAX_IF_REPEATED if op in repeated else _MAX_COST)
+            or len(own) > _MAX_PARTS
+            or any(len(way) > _MAX_VIEWS for _, way in own)
+            or (len(readers[op]) > 1 and (cost > _MAX_IF_SHARED or _streams(op, own, kept) > 1))
         ):
             kept[op], own = Read(_sources(op, kept), cost), set()
         parts[op] = own | {(op, ())}
@@ -68,7 +68,7 @@ def kept_values(flow: Flow) -> dict[Op, Read]:
 
 
 def _streams(op: Op, parts: set[_Part], kept: dict[Op, Read]) -> int:
-    """How many arrays of its own size it takes to work it out again. Keeping it takes one."""
+    """How many full-size arrays a reader must load to recompute `op`. If `op` is kept, that is one."""
     return sum(x.size >= op.size and (x in kept or x.kind == "gather") for x, _ in parts) + 2 * (op.kind == "gather")
 
 

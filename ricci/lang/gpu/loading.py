@@ -12,7 +12,7 @@ from ricci._core.launch.launcher import Launcher
 from ricci.lang.gpu.plan import Kernel
 from ricci.runtime.module import load
 
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 # A signal handler may have interrupted code that holds a lock which the threads need. They are not awaited for ever.
 _PATIENCE_SECONDS = 10
 
@@ -36,7 +36,7 @@ class Loader:
             return
         self.waiting.append(len(self.kernels) - 1)
         self.threads = [thread for thread in self.threads if thread.is_alive()]
-        if len(self.threads) < min(os.cpu_count() or 1, _MOST_THREADS):
+        if len(self.threads) < min(os.cpu_count() or 1, _MAX_THREADS):
             with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
                 (thread := threading.Thread(target=self._work, name="ricci.lang loader")).start()
                 self.threads.append(thread)

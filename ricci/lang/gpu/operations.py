@@ -10,10 +10,10 @@
 | pad | a row's length; the new one; the filling | |
 | row | the reduction; a count | Reduces each run of `count` elements, with threads that work together. |
 | serial | the same | Reduces `count` slabs, in a loop of each thread. |
-| matmul | `Product` | Gives one slab for each split. Masks are as in `ssa`. |
+| matmul | `Matmul` | Gives one slab for each split. Masks are as in `ssa`. |
 | concat | | Nothing, for its inputs are written straight into it. |
 | attention | `Attention` | |
-| top_scores, log_totals, unrounded | | From its kernel: each softmax's shift and denominator, and the result in f32 |
+| row_max, logsumexp, unrounded | | From its kernel: each softmax's shift and denominator, and the result in f32 |
 | query_gradient, key_gradient, value_gradient | the same | The last two come from one kernel. |
 """
 
@@ -26,17 +26,17 @@ from ricci.lang.frontend.source import Span
 from ricci.lang.gpu.indices import Index, View, variable
 
 ITEM_BYTES = {"f32": 4, "bf16": 2, "i32": 4, "bool": 1, "i64": 8}
-COMPANIONS = ("top_scores", "log_totals", "unrounded", "value_gradient")  # written by the kernel of their one input
+FURTHER_RESULTS = ("row_max", "logsumexp", "unrounded", "value_gradient")  # written by the kernel of their one input
 ATTENTIONS = ("attention", "query_gradient", "key_gradient")
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     batch: int
-    rows: int
-    columns: int
-    depth: int
-    splits: int = 1
-    share: int = 0  # of the depth, for each split
+    m: int
+    n: int
+    k: int
+    splits: int = 1  # how many blocks share the k axis (split-K)
+    k_per_split: int = 0
 
 
 class Attention(NamedTuple):
@@ -72,25 +72,25 @@ class Ref(NamedTuple):
 class Op:
     kind: str
     inputs: tuple[Ref, ...]
-    details: tuple[Any, ...]
+    attributes: tuple[Any, ...]
     dtype: str
     size: int
     span: Span
     position: int = 0
     is_kept: bool = False  # however cheap it is to work out again
-    home: Ref | None = None  # the concat or scatter that it is written into
+    destination: Ref | None = None  # the concat or scatter that it is written into
 
     @property
     def function(self) -> str:
-        return str(self.details[0]) if self.kind in ("map", "row", "serial") else self.kind
+        return str(self.attributes[0]) if self.kind in ("map", "row", "serial") else self.kind
 
     @property
     def domain(self) -> int:
         """How many positions its threads go through."""
         if self.kind == "row":
-            return int(self.size * self.details[1])
+            return int(self.size * self.attributes[1])
         if self.kind == "scatter":
-            return int(self.size // self.details[0].rows * self.details[0].indices)
+            return int(self.size // self.attributes[0].rows * self.attributes[0].indices)
         return self.size
 
     def operands_at(self, position: Index) -> list[tuple[Ref, Index]]:
@@ -98,18 +98,18 @@ class Op:
         if self.kind in ("map", "checked", "row"):
             return [(ref, position) for ref in self.inputs]
         if self.kind == "serial":
-            return [(self.inputs[0], variable(self.details[1]) * self.size + position)]
+            return [(self.inputs[0], variable(self.attributes[1]) * self.size + position)]
         if self.kind == "pad":
-            length, padded, _ = self.details
+            length, padded, _ = self.attributes
             return [(self.inputs[0], position // padded * length + (position % padded).clamped(length))]
         if self.kind == "gather":
-            lookup: Lookup = self.details[0]
+            lookup: Lookup = self.attributes[0]
             which, start = lookup.parts(position)
             return [(self.inputs[0], start + variable(lookup.rows) * lookup.width), (self.inputs[1], which)]
         return [(ref, variable(1 << 31)) for ref in self.inputs]
 
 
-class Flow(NamedTuple):
+class OpGraph(NamedTuple):
     ops: list[Op]  # the program's inputs first, and each after those that it reads
     results: list[Op]  # all different, and none an input
-    audits: list[Op]  # which find whether any index is wrong
+    index_checks: list[Op]  # which find whether any index is wrong

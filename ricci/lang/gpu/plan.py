@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     line: str
 
 
-class Map(NamedTuple):
+class TensorMapLayout(NamedTuple):
     operand: Operand
     offset: int
     extents: list[int]
@@ -36,7 +36,7 @@ class Map(NamedTuple):
 class Plan(NamedTuple):
     kernels: list[Kernel]
     launches: list[Launch]
-    maps: list[Map]
+    maps: list[TensorMapLayout]
     scratch: list[tuple[int, int]]  # each buffer's offset in the arena, and its bytes
     arena_bytes: int
     alignments: list[int]  # that each argument needs
@@ -48,6 +48,6 @@ class Plan(NamedTuple):
     @staticmethod
     def from_bytes(stored: bytes) -> Plan:
         fields: list[Any] = json.loads(stored)
-        for at, kind in enumerate((Kernel, Launch, Map)):
+        for at, kind in enumerate((Kernel, Launch, TensorMapLayout)):
             fields[at] = [kind(*each) for each in fields[at]]
         return Plan(*fields)

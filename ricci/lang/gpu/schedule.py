@@ -11,14 +11,14 @@ from typing import NamedTuple
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.storage import Buffer, Storage
 
-_MOST_PARAMETERS = 120  # more would leave a launch's quick path
+_MAX_PARAMETERS = 120  # a launch with more takes the slower general path
 _ALIGNMENT = 256
 # For this many launches after its last use, a small buffer is not reused if that would make one wait for another.
-_PATIENCE = 16
+_REUSE_DELAY = 16
 _SMALL_BYTES = 16 << 20
 _FAMILIES = {"map": "map", "scatter": "map", "query_gradient": "gradient", "key_gradient": "gradient"}
 
-Pack = list[Group]
+Pack = list[Group]  # independent groups that share one launch (horizontal fusion)
 
 
 class Schedule(NamedTuple):
@@ -47,7 +47,7 @@ def _predecessors(packs: Sequence[Pack]) -> list[set[int]]:
 
 
 def _in_order(packs: Sequence[Pack]) -> list[Pack]:
-    """As near to the program's own order as they allow, which tends to keep few values alive."""
+    """A topological order that stays near the program's own, which tends to keep few values alive."""
     missing, followers = _predecessors(packs), collections.defaultdict(list)
     for index, earlier in enumerate(missing):
         for each in earlier:
@@ -66,7 +66,7 @@ def _in_order(packs: Sequence[Pack]) -> list[Pack]:
 
 
 def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list[Pack]:
-    """Groups that are equally far from the end cannot need each other."""
+    """Packs groups that are equally far from the program's end, since those cannot depend on each other."""
     depths, heights = dict[Group, int](), dict[Group, int]()
     for group in groups:
         depths[group] = 1 + max(map(depths.__getitem__, group.before), default=0)
@@ -74,7 +74,7 @@ def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list
         heights[group] = 1 + max(map(heights.__getitem__, group.after), default=0)
     packs: list[Pack] = []
     unfilled: dict[object, Pack] = {}
-    # A scatter takes along what would cost a launch just before it, and the zeros for the next one.
+    # To save launches, a scatter's pack also takes the maps just before it, and the zero fill of the next scatter.
     scatters = {heights[group]: depths[group] for group in groups if group.kind == "scatter"}
     for group in groups:
         depth = scatters.get(heights[group])
@@ -82,9 +82,9 @@ def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list
         if depth and group.kind == "map" and (depths[group] == depth - 1 or is_zeros):
             depths[group] = depth
     for group in sorted(groups, key=depths.__getitem__):
-        # Only what nothing waits for may be held up by deeper groups.
+        # A group may be delayed by deeper ones only if nothing waits for it.
         key = _FAMILIES.get(group.kind, group), heights[group], depths[group] if group.after else None
-        if key not in unfilled or sum(map(parameters, [*unfilled[key], group])) > _MOST_PARAMETERS:
+        if key not in unfilled or sum(map(parameters, [*unfilled[key], group])) > _MAX_PARAMETERS:
             packs.append([])
             unfilled[key] = packs[-1]
         unfilled[key].append(group)
@@ -105,7 +105,7 @@ class _Arena:
                     self.users[buffer].append(index)
         self.waits = _predecessors(packs)
         self.spans: dict[Buffer, range] = {}
-        self.present: list[Buffer] = []  # those that nothing has covered yet, by their start
+        self.present: list[Buffer] = []  # the buffers that no later one has overwritten, by offset
         self.ancestors: list[int] = []
         for index, pack in enumerate(packs):
             for buffer in (each for group in pack for each in storage.written(group)):
@@ -153,5 +153,5 @@ class _Arena:
         users = self.users[buffer]
         if users[-1] >= index:
             return True
-        recent = (user for user in users if user >= index - _PATIENCE)
+        recent = (user for user in users if user >= index - _REUSE_DELAY)
         return buffer.nbytes < _SMALL_BYTES and not all(finished >> user & 1 for user in recent)

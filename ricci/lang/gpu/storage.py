@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ricci.lang.gpu.fusion import Fusion, Group
 from ricci.lang.gpu.indices import View
 from ricci.lang.gpu.inlining import Read
-from ricci.lang.gpu.operations import ITEM_BYTES, Flow, Op, Ref
+from ricci.lang.gpu.operations import ITEM_BYTES, Op, OpGraph, Ref
 
 
 @dataclass(eq=False, slots=True)
@@ -28,13 +28,13 @@ class Place(NamedTuple):
 class Storage:
     """`donated_outputs` gives the position of the argument that a result must end up in, by the result's own."""
 
-    def __init__(self, flow: Flow, fusion: Fusion, donated_outputs: Mapping[int, int]) -> None:
+    def __init__(self, graph: OpGraph, fusion: Fusion, donated_outputs: Mapping[int, int]) -> None:
         self.fusion = fusion
         self.faults, self.serial = Buffer("faults", 0, 0), Buffer("serial", 0, 0)
         self.scratch: list[Buffer] = []
         self.places = {
-            op: Place(Buffer(op.kind, op.details[0], _nbytes(op)))
-            for op in flow.ops
+            op: Place(Buffer(op.kind, op.attributes[0], _nbytes(op)))
+            for op in graph.ops
             if op.kind in ("argument", "number")
         }
         inputs = list(self.places)
@@ -42,26 +42,26 @@ class Storage:
         for group in fusion.groups:
             for source in group.sources:
                 self.users[source].append(group)
-        for position, op in enumerate(flow.results):
+        for position, op in enumerate(graph.results):
             if position in donated_outputs:
-                self.bequeath(inputs[donated_outputs[position]], op, len(flow.ops) + position)
+                self.donate(inputs[donated_outputs[position]], op, len(graph.ops) + position)
             else:
                 self.places[op] = Place(Buffer("result", position, _nbytes(op)))
         for op in fusion.kept:
-            if op.home or self.users[op]:
+            if op.destination or self.users[op]:
                 self.place(op)
 
     def place(self, op: Op) -> Place:
         if op not in self.places:
-            if op.home:
-                buffer, views = self.place(op.home.op)
-                self.places[op] = Place(buffer, op.home.views + views)
+            if op.destination:
+                buffer, views = self.place(op.destination.op)
+                self.places[op] = Place(buffer, op.destination.views + views)
             else:
                 self.scratch.append(Buffer("scratch", len(self.scratch), _nbytes(op)))
                 self.places[op] = Place(self.scratch[-1])
         return self.places[op]
 
-    def bequeath(self, donor: Op, result: Op, position: int) -> None:
+    def donate(self, donor: Op, result: Op, position: int) -> None:
         if not self.can_overwrite(donor, result):
             self.place(result)
             copy = Op("map", (Ref(result),), ("copy",), result.dtype, result.size, result.span, position)
@@ -74,7 +74,7 @@ class Storage:
                 writer.follow(reader)
 
     def can_overwrite(self, donor: Op, result: Op) -> bool:
-        """Whether its own kernel reads each element only in the thread that writes it, and all others can go first."""
+        """Whether the writer reads the donor only where it writes, and every other reader can run before it."""
         if result.kind in ("concat", "scatter"):
             return False
         writer = self.fusion.group_of[result]

@@ -6,17 +6,17 @@ import functools
 from typing import NamedTuple
 
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.operations import ITEM_BYTES, Product
+from ricci.lang.gpu.operations import ITEM_BYTES, Matmul
 
 WARPS = 8
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
-_MOST_STAGES = 4
+_MAX_STAGES = 4
 # Fitted to the GPT of bench/train.py on an H100: in cycles, and in bytes or multiplications for each cycle.
-_KERNEL = 1500  # one more in a graph
-_FIRST_LOAD = 500
-_STEP = 60
+_LAUNCH_CYCLES = 1500  # one more in a graph
+_FIRST_LOAD_CYCLES = 500
+_STEP_CYCLES = 60
 _INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 64, 4000, 128
-_MULTIPLICATIONS = {"exact": 80, "f32": 700, "bf16": 1400}
+_FMAS_PER_CYCLE = {"exact": 80, "f32": 700, "bf16": 1400}
 
 
 class Tile(NamedTuple):
@@ -24,16 +24,16 @@ class Tile(NamedTuple):
 
     rows: int
     columns: int
-    down: int
-    across: int
+    warps_m: int
+    warps_n: int
 
     @property
-    def deep(self) -> int:
-        return WARPS // (self.down * self.across)
+    def warps_k(self) -> int:
+        return WARPS // (self.warps_m * self.warps_n)
 
     def step(self, dtype: str) -> int:
         """The depth that it loads at a time."""
-        return max(128, 64 * self.deep) // ITEM_BYTES[dtype]
+        return max(128, 64 * self.warps_k) // ITEM_BYTES[dtype]
 
     def stage_bytes(self, dtype: str) -> int:
         """At most, with padding."""
@@ -45,7 +45,7 @@ class Tile(NamedTuple):
         most, shared = (
             room // self.stage_bytes(dtype) for room in (machine.shared_bytes, machine.shared_bytes // 2 - 1024)
         )
-        return min(_MOST_STAGES, shared if shared >= (2 if blocks > machine.sm_count else 4) else most)
+        return min(_MAX_STAGES, shared if shared >= (2 if blocks > machine.sm_count else 4) else most)
 
 
 _TILES = [
@@ -55,59 +55,59 @@ _TILES = [
 ]
 
 
-def ceiling(count: int, step: int) -> int:
+def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
-def blocks_of(product: Product, rows: int, columns: int) -> int:
-    return product.batch * product.splits * ceiling(product.rows, rows) * ceiling(product.columns, columns)
+def blocks_of(matmul: Matmul, rows: int, columns: int) -> int:
+    return matmul.batch * matmul.splits * ceil_div(matmul.m, rows) * ceil_div(matmul.n, columns)
 
 
-def _cycles(product: Product, tile: Tile, dtype: str, machine: Machine) -> float:
-    blocks, steps = blocks_of(product, tile.rows, tile.columns), ceiling(product.share, tile.step(dtype))
-    depth, area = steps * tile.step(dtype), tile.rows * tile.columns
-    line = depth * ITEM_BYTES[dtype]
-    loaded = (min(tile.rows, product.rows) + min(tile.columns, product.columns)) * line
-    shared = (tile.rows * (tile.across + 1) + tile.columns * (tile.down + 1)) * line
-    rate = _MULTIPLICATIONS["exact" if dtype == "f32" and not machine.tf32 else dtype]
-    block = max(loaded / _INTO_SM, shared / _OUT_OF_SHARED, area * depth / rate) + steps * _STEP
-    block += area * (tile.deep * 8 / _OUT_OF_SHARED + 4 / _INTO_SM)
-    waves = ceiling(blocks, machine.sm_count)
-    cycles = max(waves * block, blocks * loaded / _OUT_OF_L2) + ceiling(waves, 2) * _FIRST_LOAD
-    return cycles + (_KERNEL + blocks * area * 8 / _OUT_OF_L2 if product.splits > 1 else 0)
+def _cycles(matmul: Matmul, tile: Tile, dtype: str, machine: Machine) -> float:
+    blocks, steps = blocks_of(matmul, tile.rows, tile.columns), ceil_div(matmul.k_per_split, tile.step(dtype))
+    k, area = steps * tile.step(dtype), tile.rows * tile.columns
+    line = k * ITEM_BYTES[dtype]
+    loaded = (min(tile.rows, matmul.m) + min(tile.columns, matmul.n)) * line
+    shared = (tile.rows * (tile.warps_n + 1) + tile.columns * (tile.warps_m + 1)) * line
+    rate = _FMAS_PER_CYCLE["exact" if dtype == "f32" and not machine.tf32 else dtype]
+    block = max(loaded / _INTO_SM, shared / _OUT_OF_SHARED, area * k / rate) + steps * _STEP_CYCLES
+    block += area * (tile.warps_k * 8 / _OUT_OF_SHARED + 4 / _INTO_SM)
+    waves = ceil_div(blocks, machine.sm_count)
+    cycles = max(waves * block, blocks * loaded / _OUT_OF_L2) + ceil_div(waves, 2) * _FIRST_LOAD_CYCLES
+    return cycles + (_LAUNCH_CYCLES + blocks * area * 8 / _OUT_OF_L2 if matmul.splits > 1 else 0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _best(product: Product, dtype: str, machine: Machine, whole_rows: bool) -> tuple[float, Tile]:
-    tiles = [tile for tile in _TILES if tile.columns >= product.columns * whole_rows]
+def _best(matmul: Matmul, dtype: str, machine: Machine, whole_rows: bool) -> tuple[float, Tile]:
+    tiles = [tile for tile in _TILES if tile.columns >= matmul.n * whole_rows]
     fitting = [tile for tile in tiles if tile.stages(dtype, machine, 1) >= 2]
-    return min(((_cycles(product, tile, dtype, machine), tile) for tile in fitting), default=(float("inf"), _TILES[0]))
+    return min(((_cycles(matmul, tile, dtype, machine), tile) for tile in fitting), default=(float("inf"), _TILES[0]))
 
 
-def best_tile(product: Product, dtype: str, machine: Machine, whole_rows: bool) -> Tile:
-    return _best(product, dtype, machine, whole_rows)[1]
+def best_tile(matmul: Matmul, dtype: str, machine: Machine, whole_rows: bool) -> Tile:
+    return _best(matmul, dtype, machine, whole_rows)[1]
 
 
-def can_hold_rows(product: Product, dtype: str, machine: Machine) -> bool:
+def can_hold_rows(matmul: Matmul, dtype: str, machine: Machine) -> bool:
     """Whether tiles of whole rows cost less than the kernel that they would spare."""
-    cycles, tile = _best(product, dtype, machine, True)
-    if suits_hopper(product, dtype, machine) or blocks_of(product, tile.rows, tile.columns) > machine.sm_count:
+    cycles, tile = _best(matmul, dtype, machine, True)
+    if suits_wgmma(matmul, dtype, machine) or blocks_of(matmul, tile.rows, tile.columns) > machine.sm_count:
         return False  # many rows go faster through a kernel with more threads on each SM
-    return cycles <= _best(product, dtype, machine, False)[0] + _KERNEL
+    return cycles <= _best(matmul, dtype, machine, False)[0] + _LAUNCH_CYCLES
 
 
-def suits_hopper(product: Product, dtype: str, machine: Machine) -> bool:
-    is_large = min(product.rows, product.columns, product.depth) >= 128
-    fills = 2 * blocks_of(product, 128, 128) >= machine.sm_count
-    return machine.target == "sm_90a" and dtype == "bf16" and is_large and fills and product.splits == 1
+def suits_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> bool:
+    is_large = min(matmul.m, matmul.n, matmul.k) >= 128
+    fills = 2 * blocks_of(matmul, 128, 128) >= machine.sm_count
+    return machine.target == "sm_90a" and dtype == "bf16" and is_large and fills and matmul.splits == 1
 
 
-def with_splits(product: Product, dtype: str, machine: Machine) -> Product:
+def with_splits(matmul: Matmul, dtype: str, machine: Machine) -> Matmul:
     """Splits the depth between blocks, if the result alone has too few tiles to fill the GPU."""
-    choices = [product._replace(share=product.depth)]
+    choices = [matmul._replace(k_per_split=matmul.k)]
     step = max(tile.step(dtype) for tile in _TILES)  # or a split's last step would run into the next split
-    for splits in () if suits_hopper(product, dtype, machine) else _SPLITS:
-        share = ceiling(product.depth, splits * step) * step
-        if share < product.depth and blocks_of(product, 128, 128) < machine.sm_count:
-            choices.append(product._replace(splits=ceiling(product.depth, share), share=share))
+    for splits in () if suits_wgmma(matmul, dtype, machine) else _SPLITS:
+        k_per_split = ceil_div(matmul.k, splits * step) * step
+        if k_per_split < matmul.k and blocks_of(matmul, 128, 128) < machine.sm_count:
+            choices.append(matmul._replace(splits=ceil_div(matmul.k, k_per_split), k_per_split=k_per_split))
     return min(choices, key=lambda choice: _best(choice, dtype, machine, False)[0])

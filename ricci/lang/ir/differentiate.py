@@ -148,7 +148,7 @@ def _through_attention(builder: Builder, node: Node, position: int, gradient: Gr
     result = node if node.dtype == "f32" else builder.add("unrounded", [node], "f32", node.shape)
     products = m("multiply", m("tf32", builder.cast(g, "f32")), result)
     means = builder.reduce("sum", _cleaned(builder, products, gradient), last)
-    tops, totals = (builder.add(kind, [node], "f32", means.shape) for kind in ("top_scores", "log_totals"))
+    tops, totals = (builder.add(kind, [node], "f32", means.shape) for kind in ("row_max", "logsumexp"))
     is_asked = None
     if mask := _mask(builder, gradient):
         is_asked = builder.cast(builder.reduce("max", builder.cast(mask, "i32"), last), "bool")
@@ -158,20 +158,20 @@ def _through_attention(builder: Builder, node: Node, position: int, gradient: Gr
         g = m("where", m("and", mask, m("not", m("less", m("abs", totals), math.inf))), math.nan, g)
     # A row with all its weight on one key has no slope, but the rounding of its mean would give it one.
     inputs = [q, k, v, g, tops, totals, m("multiply", means, builder.cast(m("not_equal", totals, 0), "f32"))]
-    has_unseen_keys = node.details[1] and k.shape[-2] > q.shape[-2]
+    has_unseen_keys = node.attributes[1] and k.shape[-2] > q.shape[-2]
     used = Used.UNLESS_ZERO if mask or has_unseen_keys else Used.EVERYWHERE
     if position == 0:
         drops_zeros = _merged(gradient.used, last) is Used.UNLESS_ZERO  # as the plain products would
-        queries = builder.add("query_gradient", inputs, q.dtype, q.shape, *node.details, drops_zeros)
+        queries = builder.add("query_gradient", inputs, q.dtype, q.shape, *node.attributes, drops_zeros)
         return Gradient(m("where", is_asked, queries, 0), is_asked) if is_asked else Gradient(queries)
-    keys = builder.add("key_gradient", inputs, k.dtype, k.shape, *node.details, bool(mask))
+    keys = builder.add("key_gradient", inputs, k.dtype, k.shape, *node.attributes, bool(mask))
     return Gradient(keys if position == 1 else builder.add("value_gradient", [keys], v.dtype, v.shape), used)
 
 
 def _through_product(builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
-    other, uses_g = builder.flipped(node.inputs[1 - position]), _mask(builder, g)
+    other, uses_g = builder.matrix_transpose(node.inputs[1 - position]), _mask(builder, g)
     masks = [mask for mask in node.inputs[3 - position :][:1] if number_in(mask) != 1]
-    uses_other = builder.flipped(masks[0]) if masks else None
+    uses_other = builder.matrix_transpose(masks[0]) if masks else None
     used = Used.UNLESS_ZERO if masks else _merged(g.used, [len(node.shape) - 1 - position])
     m, matmul = builder.map, builder.matmul
     part = matmul(other, g.value, uses_other, uses_g) if position else matmul(g.value, other, uses_g, uses_other)
@@ -185,7 +185,7 @@ def _through_extreme(builder: Builder, node: Node, g: Gradient) -> Gradient:
     """Ties share equally."""
     x, m = node.inputs[0], builder.map
     is_equal = m("equal", x, node)
-    ties = builder.reduce("sum", builder.cast(is_equal, x.dtype), node.details[1])
+    ties = builder.reduce("sum", builder.cast(is_equal, x.dtype), node.attributes[1])
     is_chosen = m("or", is_equal, m("not_equal", x, x))
     part = m("where", is_chosen, _unless_nan(m, m("divide", g.value, ties), node), 0)
     return Gradient(_cleaned(builder, part, g), _narrowed(builder, g.used, is_chosen))
@@ -211,7 +211,7 @@ def _through_map(builder: Builder, node: Node, position: int, g: Gradient) -> Gr
 
 def _pulled_back(builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
     """What the gradient `g` of a node adds to that of one of its inputs."""
-    x, details = node.inputs[position], node.details
+    x, attributes = node.inputs[position], node.attributes
     match node.function:
         case "cast":
             return Gradient(builder.cast(g.value, x.dtype), g.used)
@@ -220,19 +220,19 @@ def _pulled_back(builder: Builder, node: Node, position: int, g: Gradient) -> Gr
         case "broadcast":
             return _summed_to(builder, g, x.shape)
         case "transpose":
-            order = [details[0].index(axis) for axis in range(len(x.shape))]
+            order = [attributes[0].index(axis) for axis in range(len(x.shape))]
             return _viewed(builder, g, lambda each: builder.transpose(each, order))
-        case "reduce" if details[0] == "sum":
+        case "reduce" if attributes[0] == "sum":
             return Gradient(builder.broadcast(g.value, x.shape), g.used)
         case "reduce":
             return _through_extreme(builder, node, g)
         case "matmul":
             return _through_product(builder, node, position, g)
         case "gather":
-            return Gradient(builder.scatter(g.value, node.inputs[1], details[0], x.shape), Used.UNLESS_ZERO)
+            return Gradient(builder.scatter(g.value, node.inputs[1], attributes[0], x.shape), Used.UNLESS_ZERO)
         case "scatter":
             used = g.used if g.used is Used.EVERYWHERE else Used.UNLESS_ZERO
-            return Gradient(builder.gather(g.value, node.inputs[1], details[0]), used)
+            return Gradient(builder.gather(g.value, node.inputs[1], attributes[0]), used)
         case "attention":
             return _through_attention(builder, node, position, g)
     if node.function not in _MAPS:
@@ -305,9 +305,9 @@ class _Sweep:
             if (g := self.total(node)) is None or node in variables:
                 continue
             if node.primitive == "slice":
-                self.pieces[node.inputs[0]].setdefault(node.details[0], []).append((node.details[1], g))
+                self.pieces[node.inputs[0]].setdefault(node.attributes[0], []).append((node.attributes[1], g))
             elif node.primitive == "concat":
-                axis = node.details[0]
+                axis = node.attributes[0]
                 starts = itertools.accumulate((x.shape[axis] for x in node.inputs), initial=0)
                 for x, start in zip(node.inputs, starts, strict=False):
                     if x in active:
@@ -334,11 +334,11 @@ def differentiate(program: Program) -> Program:
             if node.primitive != "gradient":
                 new[node] = builder.copy(node, inputs)
                 if node.primitive == "variable":
-                    starts.setdefault(node.details[0], len(builder.nodes) - 1)
-                    variables[node.details[0]].add(new[node])
+                    starts.setdefault(node.attributes[0], len(builder.nodes) - 1)
+                    variables[node.attributes[0]].add(new[node])
                 continue
             loss, variable = inputs
-            group = variable.details[0]
+            group = variable.attributes[0]
             if group not in sweeps:
                 sweeps[group] = _Sweep(builder)
                 sweeps[group].run(builder.nodes[starts[group] :], loss, variables[group])

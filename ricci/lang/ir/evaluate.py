@@ -23,7 +23,7 @@ HELD_AS = {"f64": np.float64, "f32": np.float32, "bf16": np.float32, "i32": np.i
 _RENAMED = {"remainder": "fmod", "pow": "power", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
 _REDUCTIONS = {"max": np.maximum, "min": np.minimum}
 _VIEWS = ("reshape", "transpose", "slice", "broadcast", "variable", "stop_grad")
-_MOST_FIXED = 1 << 14  # elements
+_MAX_FIXED = 1 << 14  # elements
 Kernel = Callable[..., Any]
 
 
@@ -85,12 +85,12 @@ def _map(node: Node) -> Kernel:
         return _divide_integers
     if node.function == "cast":
         return _to_integer if node.dtype == "i32" else lambda x: x.astype(HELD_AS[node.dtype])
-    zeros = [each.primitive == "constant" and repr(each.details[0]) == "0.0" for each in node.inputs[1:]]
+    zeros = [each.primitive == "constant" and repr(each.attributes[0]) == "0.0" for each in node.inputs[1:]]
     return functools.partial(_masked, zeros[1]) if any(zeros) else np.where
 
 
 def _rows_of_table(lookup: Node) -> int:
-    return int((lookup.inputs[0] if lookup.primitive == "gather" else lookup).shape[lookup.details[0]])
+    return int((lookup.inputs[0] if lookup.primitive == "gather" else lookup).shape[lookup.attributes[0]])
 
 
 def check_indices(lookup: Node, indices: Any) -> None:
@@ -107,7 +107,7 @@ def out_of_range(node: Node, index: int, place: list[int], more: str = "") -> Ou
 
 def _row_finder(node: Node, table: tuple[int, ...]) -> Kernel:
     """From indices to the rows that they name, once the table's batch axes and its indexed axis are merged."""
-    batch, count = node.details[0], table[node.details[0]]
+    batch, count = node.attributes[0], table[node.attributes[0]]
     firsts = np.arange(0, math.prod(table[: batch + 1]), count)[:, None]
 
     def rows(indices: Any) -> Any:
@@ -119,12 +119,12 @@ def _row_finder(node: Node, table: tuple[int, ...]) -> Kernel:
 
 def _gather(node: Node) -> Kernel:
     shape = node.inputs[0].shape
-    rows, width = _row_finder(node, shape), math.prod(shape[node.details[0] + 1 :])
+    rows, width = _row_finder(node, shape), math.prod(shape[node.attributes[0] + 1 :])
     return lambda table, indices: table.reshape(-1, width).take(rows(indices), 0).reshape(node.shape)
 
 
 def _scatter(node: Node) -> Kernel:
-    rows, width = _row_finder(node, node.shape), math.prod(node.shape[node.details[0] + 1 :])
+    rows, width = _row_finder(node, node.shape), math.prod(node.shape[node.attributes[0] + 1 :])
 
     def scatter(values: Any, indices: Any) -> Any:
         result, places = np.zeros(node.shape, values.dtype), rows(indices)
@@ -138,10 +138,10 @@ def _scatter(node: Node) -> Kernel:
 
 
 def _exact_kernel(node: Node) -> Kernel:
-    details, shape, dtype = node.details, node.shape, HELD_AS[node.dtype]
+    attributes, shape, dtype = node.attributes, node.shape, HELD_AS[node.dtype]
     match node.primitive:
         case "constant":
-            return lambda: np.array(details[0], dtype)
+            return lambda: np.array(attributes[0], dtype)
         case "iota":
             return lambda: np.arange(shape[0], dtype=dtype)
         case "map":
@@ -151,19 +151,19 @@ def _exact_kernel(node: Node) -> Kernel:
         case "reshape" | "variable" | "stop_grad":
             return operator.methodcaller("reshape", shape)
         case "transpose":
-            return operator.methodcaller("transpose", details[0])
+            return operator.methodcaller("transpose", attributes[0])
         case "slice":
-            axis, start = details
+            axis, start = attributes
             window = (*[slice(None)] * axis, slice(start, start + shape[axis]))
             return operator.itemgetter(window)
         case "concat":
-            return lambda *parts: np.concatenate(parts, details[0])
-        case "reduce" if details[0] == "sum":
-            return functools.partial(sums.total, axes=details[1])
+            return lambda *parts: np.concatenate(parts, attributes[0])
+        case "reduce" if attributes[0] == "sum":
+            return functools.partial(sums.total, axes=attributes[1])
         case "reduce":
-            return functools.partial(_REDUCTIONS[details[0]].reduce, axis=details[1], dtype=dtype, keepdims=True)
+            return functools.partial(_REDUCTIONS[attributes[0]].reduce, axis=attributes[1], dtype=dtype, keepdims=True)
         case "matmul":
-            return sums.masked_product if node.inputs[2:] else sums.product
+            return sums.masked_matmul if node.inputs[2:] else sums.matmul
     return {"gather": _gather, "scatter": _scatter}[node.primitive](node)
 
 
@@ -199,7 +199,7 @@ def _spare_operands(program: Program, kept: set[Node]) -> dict[Node, Node]:
     }
 
 
-class Plan:
+class Interpreter:
     """A program, ready to run. A temporary is freed after its last use, or written over by it."""
 
     def __init__(self, program: Program) -> None:
@@ -209,7 +209,7 @@ class Plan:
         # What is small and needs no input is worked out once.
         fixed: dict[Node, Any] = {}
         for node in nodes:
-            if node.primitive != "input" and node.size <= _MOST_FIXED and all(x in fixed for x in node.inputs):
+            if node.primitive != "input" and node.size <= _MAX_FIXED and all(x in fixed for x in node.inputs):
                 fixed[node] = None
         kept = {*fixed, *(node for node in nodes if node.primitive == "input")}
         last_reader = {x: node for node in nodes for x in node.inputs} | dict.fromkeys(program.outputs)

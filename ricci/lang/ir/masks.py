@@ -35,11 +35,11 @@ class _Masker:
         mask = self.masks[node.inputs[position]]
         if node.primitive in _VIEWS:
             is_seen = self.builder.add(
-                node.primitive, [self.stretched(node.inputs[0])], "bool", node.shape, *node.details
+                node.primitive, [self.stretched(node.inputs[0])], "bool", node.shape, *node.attributes
             )
             return self.noted(node, mask._replace(is_seen=is_seen))
         if node.primitive == "gather":
-            is_seen = self.builder.gather(self.stretched(node.inputs[0]), node.inputs[1], *node.details)
+            is_seen = self.builder.gather(self.stretched(node.inputs[0]), node.inputs[1], *node.attributes)
             return self.noted(node, mask._replace(is_seen=is_seen))
         if node.primitive == "variable":
             return self.noted(node, mask._replace(has_gradient=not mask.hidden))
@@ -48,7 +48,7 @@ class _Masker:
         if node.primitive == "concat" and all(self.masks.get(x, mask).hidden == mask.hidden for x in node.inputs):
             whole = _Mask(self.builder.constant(True, "bool"), 0)
             parts = [self.builder.broadcast(self.masks.get(x, whole).is_seen, x.shape) for x in node.inputs]
-            return self.noted(node, mask._replace(is_seen=self.builder.concat(parts, node.details[0])))
+            return self.noted(node, mask._replace(is_seen=self.builder.concat(parts, node.attributes[0])))
         if node.primitive == "matmul":
             return self.product(node)
         return (self.of_score if mask.hidden else self.of_weight)(node, position, mask)
@@ -119,8 +119,8 @@ class _Masker:
                 return self.noted(node, self.joined("or", mask, other))
             case ("divide" | "negative" | "abs" | "sqrt", 0):
                 return self.noted(node, mask)
-            case "reduce", _ if len(node.shape) - 1 not in node.details[1]:  # over heads, say, and not over keys
-                counts = builder.reduce("max", builder.cast(self.stretched(node.inputs[0]), "i32"), node.details[1])
+            case "reduce", _ if len(node.shape) - 1 not in node.attributes[1]:  # over heads, say, and not over keys
+                counts = builder.reduce("max", builder.cast(self.stretched(node.inputs[0]), "i32"), node.attributes[1])
                 return self.noted(node, mask._replace(is_seen=builder.cast(counts, "bool")))
         return node
 
@@ -133,7 +133,7 @@ class _Masker:
 
 
 def with_masks(program: Program) -> Program:
-    if not any(node.primitive == "constant" and node.details[0] <= _HIGHEST_MASK for node in program.nodes):
+    if not any(node.primitive == "constant" and node.attributes[0] <= _HIGHEST_MASK for node in program.nodes):
         return program
     builder, new = Builder(program.nodes[0].span), dict[Node, Node]()
     masker = _Masker(builder)

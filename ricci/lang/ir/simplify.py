@@ -11,7 +11,7 @@ from ricci.lang.ir.ssa import Builder, Node, Program, Shape
 
 
 def _value(node: Node) -> Any:
-    return node.details[0] if node.primitive == "constant" else None
+    return node.attributes[0] if node.primitive == "constant" else None
 
 
 class _Simplifier(Builder):
@@ -21,14 +21,14 @@ class _Simplifier(Builder):
         super().__init__(program.nodes[0].span)
         self.known: dict[tuple[Any, ...], Node] = {}
 
-    def add(self, primitive: str, inputs: Sequence[Node], dtype: str, shape: Shape, *details: Any) -> Node:
+    def add(self, primitive: str, inputs: Sequence[Node], dtype: str, shape: Shape, *attributes: Any) -> Node:
         if primitive == "input":  # two may have the same name, as the keys "a.b" and "a", "b" do
-            return super().add(primitive, inputs, dtype, shape, *details)
-        if simpler := self.rewritten(Node(primitive, tuple(inputs), details, dtype, shape, self.span)):
+            return super().add(primitive, inputs, dtype, shape, *attributes)
+        if simpler := self.rewritten(Node(primitive, tuple(inputs), attributes, dtype, shape, self.span)):
             return simpler
-        key = primitive, *inputs, dtype, shape, repr(details)  # repr tells -0.0 from 0.0
+        key = primitive, *inputs, dtype, shape, repr(attributes)  # repr tells -0.0 from 0.0
         if key not in self.known:
-            self.known[key] = super().add(primitive, inputs, dtype, shape, *details)
+            self.known[key] = super().add(primitive, inputs, dtype, shape, *attributes)
         return self.known[key]
 
     def rewritten(self, node: Node) -> Node | None:
@@ -50,7 +50,7 @@ class _Simplifier(Builder):
             case "broadcast" if x.primitive == "broadcast":
                 return self.broadcast(x.inputs[0], node.shape)
             case "transpose" if x.primitive == "transpose":
-                return self.transpose(x.inputs[0], [x.details[0][axis] for axis in node.details[0]])
+                return self.transpose(x.inputs[0], [x.attributes[0][axis] for axis in node.attributes[0]])
         return None
 
     def rewritten_map(self, node: Node) -> Node | None:

@@ -13,7 +13,7 @@ from ricci.lang.checker.program import PRELUDE
 from ricci.lang.checker.types import Bindings, Bound, List, Tensor, Type
 from ricci.lang.frontend import limits
 from ricci.lang.frontend.diagnostics import TooLarge, too_many_operations
-from ricci.lang.ir import lowering
+from ricci.lang.ir import built_ins
 from ricci.lang.ir.evaluate import fold
 from ricci.lang.ir.ssa import Builder, Node, Program, Shape
 
@@ -108,11 +108,11 @@ class _Inliner:
             self.spend(1)
             inputs = [slots[slot] for slot in step.inputs]
             if step.kind == "call":
-                use: Use = step.details[0]
+                use: Use = step.attributes[0]
                 given = {variable: types.substituted_bound(bound, bindings) for variable, bound in use.bindings.items()}
                 slots[step.slot] = self.run(use.callee.steps, dict(enumerate(inputs)), use.callee.result, given)
             elif step.kind == "for":
-                slots[step.slot] = self.unroll(step.details[0], inputs, slots, bindings)
+                slots[step.slot] = self.unroll(step.attributes[0], inputs, slots, bindings)
             else:
                 slots[step.slot] = self.apply(step, inputs, bindings)
         self.builder.span = caller
@@ -133,24 +133,24 @@ class _Inliner:
         return tuple(results) if loop.carried is None else results[-1]
 
     def apply(self, step: Step, inputs: list[Tree], bindings: Bindings) -> Tree:
-        builder, details = self.builder, _with_numbers(step.details, bindings)
+        builder, attributes = self.builder, _with_numbers(step.attributes, bindings)
         match step.kind:
             case "number":
-                return details[0]
+                return attributes[0]
             case "fold":
-                value = fold(details[0], [float(each) for each in inputs])
+                value = fold(attributes[0], [float(each) for each in inputs])
                 return value if step.type == types.Literal(True) or not math.isfinite(value) else int(value)
             case "pack":
                 return tuple(inputs)
             case "part":
-                return inputs[0][details[0]]
+                return inputs[0][attributes[0]]
             case "sublist":
-                return inputs[0][details[0] : details[0] + details[1]]
+                return inputs[0][attributes[0] : attributes[0] + attributes[1]]
             case "repeat":
                 self.spend(count_parts(types.substituted(step.type, bindings)))
-                return (inputs[0],) * details[0]
+                return (inputs[0],) * attributes[0]
             case "map":
-                return self.each(lambda *operands: self.map(details[0], details[1], operands), *inputs)
+                return self.each(lambda *operands: self.map(attributes[0], attributes[1], operands), *inputs)
             case "stop_grad":
                 return self.each(lambda x: builder.add("stop_grad", [x], x.dtype, x.shape), inputs[0])
             case "variable":
@@ -159,7 +159,7 @@ class _Inliner:
             case "gradient":
                 return self.each(lambda loss, x: builder.add("gradient", [loss, x], x.dtype, x.shape), *inputs)
             case "total":
-                return lowering.total(builder, list(flattened(self.each(lambda x: x, inputs[0]))), self.wide)
+                return built_ins.total(builder, list(flattened(self.each(lambda x: x, inputs[0]))), self.wide)
         type = types.substituted(step.type, bindings)
         if step.kind == "zeros":
             self.spend(count_parts(type))
@@ -168,7 +168,9 @@ class _Inliner:
             dtypes = tree_of(type, lambda _, element, shape: self.dtype(element))
             return self.each(lambda x, dtype: self.converted(x, dtype, step.kind == "cast"), inputs[0], dtypes)
         shape = tree_of(type, lambda _, element, shape: list(shape))
-        return builder.reshape(lowering.RULES[step.kind](builder, tuple(shape), *inputs, details=details), tuple(shape))
+        return builder.reshape(
+            built_ins.RULES[step.kind](builder, tuple(shape), *inputs, attributes=attributes), tuple(shape)
+        )
 
     def converted(self, x: Node | float, dtype: str, is_explicit: bool = False) -> Node:
         if isinstance(x, Node):
@@ -188,7 +190,7 @@ class _Inliner:
         )
 
 
-def _with_numbers(detail: Any, bindings: Bindings) -> Any:
-    if isinstance(detail, tuple):
-        return tuple(_with_numbers(each, bindings) for each in detail)
-    return number(detail.substituted(bindings)) if isinstance(detail, Size) else detail
+def _with_numbers(attribute: Any, bindings: Bindings) -> Any:
+    if isinstance(attribute, tuple):
+        return tuple(_with_numbers(each, bindings) for each in attribute)
+    return number(attribute.substituted(bindings)) if isinstance(attribute, Size) else attribute

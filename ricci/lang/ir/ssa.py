@@ -28,7 +28,7 @@ from ricci.lang.frontend.diagnostics import TooLarge, too_many_operations
 from ricci.lang.frontend.source import Span
 
 Shape = tuple[int, ...]
-TESTS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 # These compute nothing, and do not count as operations.
 _FREE = frozenset(("input", "constant", "reshape", "broadcast", "variable", "gradient", "stop_grad"))
 
@@ -37,7 +37,7 @@ _FREE = frozenset(("input", "constant", "reshape", "broadcast", "variable", "gra
 class Node:
     primitive: str
     inputs: tuple[Node, ...]
-    details: tuple[Any, ...]
+    attributes: tuple[Any, ...]
     dtype: str
     shape: Shape
     span: Span
@@ -53,7 +53,7 @@ class Node:
     @property
     def function(self) -> str:
         """What it does, with a map's function for its name."""
-        return str(self.details[0]) if self.primitive == "map" else self.primitive
+        return str(self.attributes[0]) if self.primitive == "map" else self.primitive
 
 
 class Program(NamedTuple):
@@ -70,10 +70,10 @@ class Program(NamedTuple):
     def listing(self) -> Iterator[str]:
         names = {node: f"%{index}" for index, node in enumerate(self.nodes)}
         for node in self.nodes:
-            details = (
-                list(each) if isinstance(each, tuple) else each for each in node.details[node.primitive == "map" :]
+            attributes = (
+                list(each) if isinstance(each, tuple) else each for each in node.attributes[node.primitive == "map" :]
             )
-            words = " ".join([node.function, *map(names.__getitem__, node.inputs), *map(str, details)])
+            words = " ".join([node.function, *map(names.__getitem__, node.inputs), *map(str, attributes)])
             line = f"{names[node]}: {node.dtype}{list(node.shape) or ''} = {words}"
             yield f"{line:<64} // {node.span}"
         yield f"return {', '.join(map(names.__getitem__, self.outputs))}"
@@ -87,18 +87,18 @@ class Builder:
         self.span = span  # of whatever is added next
         self.operations = 0
 
-    def add(self, primitive: str, inputs: Sequence[Node], dtype: str, shape: Shape, *details: Any) -> Node:
+    def add(self, primitive: str, inputs: Sequence[Node], dtype: str, shape: Shape, *attributes: Any) -> Node:
         self.operations += primitive not in _FREE
         if self.operations > limits.OPERATIONS or len(self.nodes) >= limits.STEPS:
             raise too_many_operations()
         if len(shape) > limits.AXES + 1 or math.prod(shape) > limits.ELEMENTS:
             most = f"Keep to {limits.AXES} axes and {limits.ELEMENTS:,} elements."
             raise TooLarge(f"{dtype}{list(shape)} is too large", most)
-        self.nodes.append(Node(primitive, tuple(inputs), details, dtype, shape, self.span))
+        self.nodes.append(Node(primitive, tuple(inputs), attributes, dtype, shape, self.span))
         return self.nodes[-1]
 
     def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
-        return self.add(node.primitive, inputs, node.dtype, node.shape, *node.details)
+        return self.add(node.primitive, inputs, node.dtype, node.shape, *node.attributes)
 
     def constant(self, value: float, dtype: str, shape: Shape = ()) -> Node:
         exact = bool(value) if dtype == "bool" else int(value) if dtype == "i32" else float(value)
@@ -114,9 +114,9 @@ class Builder:
         """A number takes the type of the last node."""
         dtype = next(each.dtype for each in reversed(operands) if isinstance(each, Node))
         nodes = [each if isinstance(each, Node) else self.constant(each, dtype) for each in operands]
-        shape = joined([each.shape for each in nodes])
+        shape = broadcast_shapes([each.shape for each in nodes])
         inputs = [self.with_rank(each, len(shape)) for each in nodes]
-        return self.add("map", inputs, "bool" if function in TESTS else dtype, shape, function)
+        return self.add("map", inputs, "bool" if function in COMPARISONS else dtype, shape, function)
 
     def cast(self, x: Node, dtype: str) -> Node:
         return x if x.dtype == dtype else self.add("map", [x], dtype, x.shape, "cast")
@@ -133,7 +133,7 @@ class Builder:
             return x
         return self.add("transpose", [x], x.dtype, tuple(x.shape[axis] for axis in order), tuple(order))
 
-    def flipped(self, x: Node) -> Node:
+    def matrix_transpose(self, x: Node) -> Node:
         *batch, rows, columns = range(len(x.shape))
         return self.transpose(x, [*batch, columns, rows])
 
@@ -168,13 +168,13 @@ def number_in(node: Node) -> float | None:
     """The value of a constant, however it is stretched."""
     while node.primitive in ("broadcast", "reshape") or (node.function == "cast" and node.is_float):
         node = node.inputs[0]
-    return float(node.details[0]) if node.primitive == "constant" else None
+    return float(node.attributes[0]) if node.primitive == "constant" else None
 
 
 def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-def joined(shapes: Sequence[Shape]) -> Shape:
+def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     return tuple(map(max, zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)))

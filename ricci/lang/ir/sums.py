@@ -21,7 +21,7 @@ def total(x: Any, axes: tuple[int, ...]) -> Any:
     return np.add.reduce(x, axes, np.float64, keepdims=True).astype(np.float32)
 
 
-def product(a: Any, b: Any) -> Any:
+def matmul(a: Any, b: Any) -> Any:
     """A long inner axis is cut into blocks, whose products take far less memory than the operands."""
     block = max(_SHORTEST_BLOCK, 32 * min(a.shape[-2], b.shape[-1]))
     count = a.shape[-1] // block
@@ -34,9 +34,9 @@ def product(a: Any, b: Any) -> Any:
     return (sums + np.matmul(a[..., end:], b[..., end:, :])).astype(np.float32)
 
 
-def masked_product(a: Any, b: Any, uses_a: Any, uses_b: Any) -> Any:
+def masked_matmul(a: Any, b: Any, uses_a: Any, uses_b: Any) -> Any:
     """Without the terms whose factor is not used, and is therefore 0. Only a NaN in the plain product needs work."""
-    plain = product(a, b)
+    plain = matmul(a, b)
     if not np.isnan(plain).any():
         return plain
     used = [np.broadcast_to(mask, x.shape) for mask, x in ((uses_a, a), (uses_b, b))]
@@ -50,4 +50,4 @@ def masked_product(a: Any, b: Any, uses_a: Any, uses_b: Any) -> Any:
 
     count, balance = over_other_terms(1, 1), over_other_terms(*signs)
     others = np.where(count == 0, 0, np.where(abs(balance) == count, balance * np.inf, np.nan))
-    return product(np.where(finite[0], a, 0), np.where(finite[1], b, 0)) + others.astype(plain.dtype)
+    return matmul(np.where(finite[0], a, 0), np.where(finite[1], b, 0)) + others.astype(plain.dtype)

@@ -1,6 +1,6 @@
 """Each elementwise function, on registers. bf16 is held as f32.
 
-Sums and products name their rounding, so that they are never contracted. A value that two kernels work out must have
+`add` and `mul` name their rounding, so that ptxas never contracts them. A value that two kernels compute must have
 the same bits in both, or `x == max(x)` could fail.
 """
 
@@ -16,12 +16,20 @@ from ricci.ptx.builder import Builder, Register
 HELD_AS = {"f32": "f32", "bf16": "f32", "i32": "s32", "bool": "pred", "i64": "s64"}
 LOG2_E = 1 / math.log(2)
 Value = Register | float
+_SIGN_AND_EXPONENT, _TF32_BITS = 0xFF800000, 0xFFFFE000  # masks for an f32
 _BITS_OF_ROOT_OF_HALF = 0x3FE6A09E667F3BCD
 _TWO_OVER_PI = 0xA2F9836_E4E4415_29FC275_7D1F534_DDC0DB6_295993C_439041F  # its first 196 bits
 # Of 28 bits each, so that their products with an f32 are exact in double precision.
 _PIECES_OF_TWO_OVER_PI = [(_TWO_OVER_PI >> 168 - 28 * n & 0xFFFFFFF) / 2 ** (28 * n + 28) for n in range(7)]
 
-_TESTS = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
+_COMPARISONS = {
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+}
 _ONE_INSTRUCTION = {
     "f32": {
         **{"add": "add.rn", "subtract": "sub.rn", "multiply": "mul.rn", "negative": "neg", "abs": "abs"},
@@ -34,7 +42,7 @@ _ONE_INSTRUCTION = {
     "pred": {"and": "and", "or": "or", "not": "not", "not_equal": "xor"},
 }
 _REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
-# Whose result is one of the operands, or has only another sign.
+# These need no rounding to bf16, because they give one of their operands, at most with another sign.
 EXACT = ("copy", "where", "negative", "abs", "maximum", "minimum")
 
 
@@ -53,8 +61,8 @@ def apply(code: Builder, function: str, operands: Sequence[Register], dtype: str
         return code.compute(f"{opcode}.{held}", *operands)
     if (function, held) == ("equal", "pred"):
         return code.compute("not.pred", code.compute("xor.pred", *operands))
-    if test := _TESTS.get(function):
-        return code.compute(f"setp.{test}{'u' * ((test, held) == ('ne', 'f32'))}.{held}", *operands)
+    if test := _COMPARISONS.get(function):
+        return code.compute(f"setp.{test}{'u' if (test, held) == ('ne', 'f32') else ''}.{held}", *operands)
     if held == "s32":
         answer = code.compute({"divide": "div.s32", "remainder": "rem.s32"}[function], *operands)
         return code.compute("selp.s32", answer, 0, code.compute("setp.ne.s32", operands[1], 0))
@@ -66,14 +74,14 @@ def combine(code: Builder, reduction: str, a: Register, b: Register, dtype: str)
 
 
 def to_bf16(code: Builder, high: Value, low: Value = 0.0) -> Register:
-    """Two in one register. Without `low`, that is also `high` as an f32."""
+    """Packs two bf16 in one register. Without `low`, the register also reads as an f32 that holds `high`."""
     pair = code.register("b32")
     code.emit("cvt.rn.bf16x2.f32", pair, high, low)
     return pair
 
 
 def to_tf32(code: Builder, x: Register, generation: int) -> Register:
-    """The tensor cores would cut the last bits off, which makes every product a little too small.
+    """Rounds to TF32. The tensor cores would truncate, which makes every product a little too small.
 
     The very largest numbers round to infinity.
     """
@@ -82,19 +90,19 @@ def to_tf32(code: Builder, x: Register, generation: int) -> Register:
     return rounded
 
 
-def before_cut(code: Builder, x: Register) -> Register:
-    """Adds half of TF32's last place, so that the cut rounds. One instruction slower, but it never overflows."""
-    return code.compute("fma.rz.f32", code.compute("and.b32", x, 0xFF800000), 2.0**-11, x)
+def round_for_truncation(code: Builder, x: Register) -> Register:
+    """Adds half an ulp of TF32, so that truncation rounds. It is slower than `to_tf32`, but never overflows."""
+    return code.compute("fma.rz.f32", code.compute("and.b32", x, _SIGN_AND_EXPONENT), 2.0**-11, x)
 
 
 def is_finite(code: Builder, x: Register) -> Register:
     return _is_within(code, x, math.inf)
 
 
-def may_be_spoilt(code: Builder, values: Sequence[Register]) -> Register:
-    """True if any is not finite. Huge ones may count too, since they are multiplied in pairs to spare instructions."""
+def any_non_finite(code: Builder, values: Sequence[Register]) -> Register:
+    """True if any value is not finite, and perhaps if some are huge: they are multiplied in pairs to save work."""
     pairs = list(zip(values[::2], values[1::2], strict=True))
-    probes = [code.compute("mul.rn.f32", *pair) for pair in pairs[:2]]  # two, whose chains overlap
+    probes = [code.compute("mul.rn.f32", *pair) for pair in pairs[:2]]  # two chains hide the latency
     for at, pair in enumerate(pairs[2:]):
         probes[at % 2] = code.compute("fma.rn.f32", *pair, probes[at % 2])
     total = functools.reduce(functools.partial(code.compute, "add.rn.f32"), probes)
@@ -140,7 +148,7 @@ def _is_within(code: Builder, x: Register, bound: float) -> Register:
 
 
 def _divide(code: Builder, a: Register, b: Register) -> Register:
-    """One correction makes exact quotients exact. `div.rn` would branch, for a zero too."""
+    """`div.full` and one Newton step, which is exact wherever f32 can hold the quotient. `div.rn` would branch."""
     rough = code.compute("div.full.f32", a, b)
     residue = code.compute("fma.rn.f32", code.compute("neg.f32", rough), b, a)
     better = code.compute("fma.rn.f32", residue, code.compute("rcp.approx.ftz.f32", b), rough)
@@ -151,7 +159,7 @@ def _divide(code: Builder, a: Register, b: Register) -> Register:
 def _remainder(code: Builder, a: Register, b: Register) -> Register:
     wide_a, wide_b = (code.compute("cvt.f64.f32", x) for x in (a, b))
     left = wide_a
-    # Each turn takes off up to 29 bits of the quotient, which times the 24 of `b` are exact.
+    # Each iteration removes up to 29 bits of the quotient. Their product with the 24 bits of `b` is exact in f64.
     with code.loop("remainder") as end:
         quotient = code.compute("div.rz.f64", left, wide_b)
         leading = code.compute("and.b64", quotient, -(1 << 24))
@@ -200,7 +208,7 @@ def _tanh(code: Builder, x: Register) -> Register:
 
 
 def _quarter_turns(code: Builder, x: Register) -> tuple[Register, Register]:
-    """The nearest whole number of them, give or take full turns, and the rest. Both are in double precision."""
+    """Range reduction: x / (pi/2) as the nearest whole number, right modulo 4, and the rest. Both are f64."""
     wide, head = code.compute("cvt.f64.f32", x), 2 / math.pi
     nearest = code.compute("cvt.rni.f64.f64", code.compute("mul.rn.f64", wide, head))
     rest = code.compute("fma.rn.f64", wide, head, code.compute("neg.f64", nearest))
@@ -218,8 +226,8 @@ def _quarter_turns(code: Builder, x: Register) -> tuple[Register, Register]:
     return nearest, rest
 
 
-def _wave(code: Builder, x: Register, phase: int) -> Register:
-    """The sine of `x` plus so many quarter turns."""
+def _sine(code: Builder, x: Register, phase: int) -> Register:
+    """sin(x + phase * pi/2)."""
     nearest, rest = _quarter_turns(code, x)
     angle = code.compute("cvt.rn.f32.f64", code.compute("mul.rn.f64", rest, math.pi / 2))
     sine = _odd_series(code, angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)])
@@ -247,9 +255,9 @@ def _pow(code: Builder, a: Register, b: Register) -> Register:
     return code.compute("selp.f32", 1.0, result, code.compute("setp.eq.f32", b, 0.0))
 
 
-# These are in no program: the back end adds them.
+# Functions that the compiler adds, and that no source can name.
 _INTERNAL: dict[str, Callable[..., Register]] = {
-    "tf32": lambda code, x: code.compute("and.b32", before_cut(code, x), 0xFFFFE000),
+    "tf32": lambda code, x: code.compute("and.b32", round_for_truncation(code, x), _TF32_BITS),
     "is_outside": lambda code, x, limit: code.compute("selp.s32", 1, 0, code.compute("setp.ge.u32", x, limit)),
     "magnitude": fixed_point.magnitude,
     "to_fixed": fixed_point.to_fixed,
@@ -261,7 +269,7 @@ _FLOATS: dict[str, Callable[..., Register]] = {
     "exp": _exp,
     "log": _log,
     "tanh": _tanh,
-    "sin": lambda code, x: _wave(code, x, 0),
-    "cos": lambda code, x: _wave(code, x, 1),
+    "sin": lambda code, x: _sine(code, x, 0),
+    "cos": lambda code, x: _sine(code, x, 1),
     "pow": _pow,
 }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.kernels import attention, hopper, matmul, sweeps
-from ricci.lang.gpu.kernels.body import Body
+from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.scope import WIDEST_ACCESS, Scope
 from ricci.lang.gpu.operations import Op
 from ricci.lang.gpu.storage import Buffer, Storage
@@ -21,7 +21,7 @@ _ATTENTIONS |= {"key_gradient": attention.KeyGradient}
 
 class Part(NamedTuple):
     group: Group
-    pattern: Hashable  # all that its code depends on
+    pattern: Hashable  # equal for two groups exactly if they can share their code
     parameters: dict[Buffer, tuple[str, str]]  # each with its type in PTX, and in a signature
 
 
@@ -50,26 +50,26 @@ def part_of(group: Group, storage: Storage) -> Part:
 
     def visit(op: Op) -> int:
         if op not in numbers:
-            facts: Hashable = None
+            key: Hashable = None
             if op in storage.fusion.kept and op not in group.members:
-                facts = "loaded"
+                key = "loaded"
             elif op.kind != "number":
-                facts = op.kind, repr(op.details), tuple((visit(ref.op), ref.views) for ref in op.inputs)
-            if op.kind == "checked" and facts != "loaded":
+                key = op.kind, repr(op.attributes), tuple((visit(ref.op), ref.views) for ref in op.inputs)
+            if op.kind == "checked" and key != "loaded":
                 note(storage.faults, "i32")
                 note(storage.serial, "i32")
             place = storage.places.get(op)
             numbers[op] = len(pattern)
-            pattern.append((facts, op.dtype, op.size, place and (note(place.buffer, op.dtype), place.views)))
+            pattern.append((key, op.dtype, op.size, place and (note(place.buffer, op.dtype), place.views)))
         return numbers[op]
 
     members = tuple(map(visit, group.members))
     return Part(group, (members, tuple(pattern)), parameters)
 
 
-def body_of(group: Group, storage: Storage) -> Body:
+def emitter_of(group: Group, storage: Storage) -> Emitter:
     if group.kind == "matmul":
-        return hopper.body_for(group, storage) or matmul.Matmul(group, storage)
+        return hopper.emitter_for(group, storage) or matmul.MmaMatmul(group, storage)
     if group.kind in _ATTENTIONS:
         return _ATTENTIONS[group.kind](group)
     if group.kind == "rows":
@@ -79,10 +79,10 @@ def body_of(group: Group, storage: Storage) -> Body:
 
 def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
     """The first parameter is the arena, which is there to be ordered and kept alive. Tensor maps come last."""
-    firsts: dict[Hashable, tuple[Part, Body]] = {}
+    firsts: dict[Hashable, tuple[Part, Emitter]] = {}
     for part in parts:
         if part.pattern not in firsts:
-            firsts[part.pattern] = part, body_of(part.group, storage)
+            firsts[part.pattern] = part, emitter_of(part.group, storage)
     lead = firsts[parts[0].pattern][1]
     code = Builder(name, storage.fusion.machine.target, lead.threads, lead.resident_blocks)
     memory = code.shared("shared", None, 1024)
@@ -107,13 +107,13 @@ def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
             code.emit("sub.u32", block, block, blocks)
 
     scopes = {}
-    for pattern, (part, body) in firsts.items():
+    for pattern, (part, emitter) in firsts.items():
         if labels:
             code.place(labels[pattern])
         parameters = dict(zip(part.parameters, registers[pattern], strict=True))
         scopes[pattern] = scope = Scope(code, storage, part.group, parameters, memory)
-        scope.alignments |= {tiles.buffer: WIDEST_ACCESS for tiles in body.maps}
-        body.write(scope, scope.variable(block, body.blocks), scope.variable(thread, body.threads))
+        scope.alignments |= {layout.buffer: WIDEST_ACCESS for layout in emitter.maps}
+        emitter.write(scope, scope.variable(block, emitter.blocks), scope.variable(thread, emitter.threads))
         if len(scopes) < len(firsts):
             code.emit("ret")
     types = [

@@ -1,6 +1,7 @@
-"""Terms of a sum as 64-bit integers, in which the largest has a given number of bits.
+"""Fixed point for atomic sums, which then do not depend on the order of their terms.
 
-That one is known by its `magnitude`, the peak. If it is not finite, the halves of the sum count the two infinities.
+A term is a 64-bit integer, scaled so that the largest term has `bits` bits. `peak` is that term's `magnitude`. If the
+peak is not finite, the two halves of the integer count the positive and the negative infinities instead.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ _F32_BIAS, _F64_BIAS = 127, 1023
 
 
 def magnitude(code: Builder, x: Register) -> Register:
-    """An integer that grows with it, and is largest for NaN."""
+    """The bits of abs(x). As integers they have the same order, with NaN the largest."""
     return code.compute("and.b32", x, 0x7FFFFFFF)
 
 
 def _unit(code: Builder, peak: Register, bits: Register, power: int) -> Register:
-    """What 1 stands for, to the power of 1 or -1."""
+    """The value of the integer 1, as an f64. With a `power` of -1, its reciprocal."""
     exponent = code.compute("sub.s32", code.compute("shr.u32", peak, 23), bits)
     field = code.compute("mad.lo.s32", exponent, power, _F64_BIAS + power * (1 - _F32_BIAS))
     return code.compute("shl.b64", code.compute("cvt.u64.u32", field), 52)

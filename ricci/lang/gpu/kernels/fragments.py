@@ -9,49 +9,45 @@ from ricci.lang.gpu.indices import Index
 from ricci.lang.gpu.kernels.scope import Scope
 from ricci.ptx.builder import Address, Builder, Register
 
-SLICE_BYTES = 32  # of the depth, in one instruction
-# Of 16 lines and one slice: the half of the lines and the half of the slice that each register comes from.
+SLICE_BYTES = 32  # along k, in one mma instruction
+# A fragment covers 16 lines and one slice of k. Each of its four registers holds (this half of the lines, this of k).
 LEFT = ((0, 0), (1, 0), (0, 1), (1, 1))
 RIGHT = ((0, 0), (0, 1), (1, 0), (1, 1))
 _INSTRUCTIONS = {4: "m16n8k8.row.col.f32.tf32.tf32.f32", 2: "m16n8k16.row.col.f32.bf16.bf16.f32"}
 
 
 class SharedTile(NamedTuple):
-    """Its lines are the rows of a left operand, or the columns of a right one."""
+    """A tile in shared memory. A line is a row of a left operand, or a column of a right one."""
 
     start: Index  # in bytes
     pitch: int  # in elements
     itemsize: int
-    is_along_depth: bool  # which way its elements lie side by side
+    is_k_major: bool  # whether elements are contiguous along k
 
-    def address(self, scope: Scope, line: Index, depth: Index) -> Address:
-        outer, inner = (line, depth) if self.is_along_depth else (depth, line)
+    def address(self, scope: Scope, line: Index, k: Index) -> Address:
+        outer, inner = (line, k) if self.is_k_major else (k, line)
         return scope.in_shared(self.start + (outer * self.pitch + inner) * self.itemsize)
 
     def fragment(
-        self, scope: Scope, lane: Index, line: Index, depth: Index, order: Sequence[tuple[int, int]]
+        self, scope: Scope, lane: Index, line: Index, k: Index, order: Sequence[tuple[int, int]]
     ) -> list[Register]:
         code, half = scope.code, SLICE_BYTES // 2 // self.itemsize
-        if not self.is_along_depth and self.itemsize == 4:  # which ldmatrix cannot turn
-            line, depth = line + lane // 4, depth + lane % 4
-            return [
-                code.compute("ld.shared.b32", self.address(scope, line + 8 * i, depth + half * j)) for i, j in order
-            ]
+        if not self.is_k_major and self.itemsize == 4:  # ldmatrix transposes only 16-bit elements
+            line, k = line + lane // 4, k + lane % 4
+            return [code.compute("ld.shared.b32", self.address(scope, line + 8 * i, k + half * j)) for i, j in order]
         halves = (lane // 8 % 2, lane // 16) if order == LEFT else (lane // 16, lane // 8 % 2)
-        line, depth = line + halves[0] * 8, depth + halves[1] * half
+        line, k = line + halves[0] * 8, k + halves[1] * half
         registers = [code.register("b32") for _ in order]
-        if self.is_along_depth:
-            code.emit(
-                "ldmatrix.sync.aligned.m8n8.x4.shared.b16", registers, self.address(scope, line + lane % 8, depth)
-            )
+        if self.is_k_major:
+            code.emit("ldmatrix.sync.aligned.m8n8.x4.shared.b16", registers, self.address(scope, line + lane % 8, k))
         else:
-            address = self.address(scope, line, depth + lane % 8)
+            address = self.address(scope, line, k + lane % 8)
             code.emit("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", registers, address)
         return registers
 
 
 def zeros(code: Builder, columns: int) -> list[list[Register]]:
-    """Sums for 16 rows. Of each 8 columns, a thread has two in row `lane // 4`, and two in the row 8 below."""
+    """Accumulators for 16 rows. Of each 8 columns, a thread has two in row `lane // 4`, and two 8 rows below."""
     return [[code.constant("f32", 0) for _ in range(4)] for _ in range(0, columns, 8)]
 
 

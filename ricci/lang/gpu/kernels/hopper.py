@@ -1,6 +1,6 @@
-"""A large bf16 product on Hopper. One thread fetches tiles with TMA, and two warpgroups multiply them with `wgmma`.
+"""A large bf16 matmul on Hopper. One thread fetches tiles with TMA, and two warpgroups multiply them with `wgmma`.
 
-There is one block for each SM, and it takes tiles in turn, so that the next one's loads overlap this one's stores.
+The kernel is persistent: each SM's one block loops over tiles, so a tile's loads overlap the last one's stores.
 """
 
 from __future__ import annotations
@@ -13,75 +13,84 @@ from ricci.lang.gpu import tiling
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index, variable
 from ricci.lang.gpu.kernels import arithmetic, fragments, matmul, members
-from ricci.lang.gpu.kernels.body import Body, Tiles
+from ricci.lang.gpu.kernels.emitter import Emitter, TensorMapLayout
 from ricci.lang.gpu.kernels.fragments import SharedTile
-from ricci.lang.gpu.kernels.members import WARP, Team
+from ricci.lang.gpu.kernels.members import WARP, RowThreads
 from ricci.lang.gpu.kernels.scope import Scope
-from ricci.lang.gpu.operations import Product
+from ricci.lang.gpu.operations import Matmul
 from ricci.lang.gpu.storage import Storage
-from ricci.lang.gpu.tiling import ceiling
+from ricci.lang.gpu.tiling import ceil_div
 from ricci.ptx.builder import SINK, Address, Register
 
 _WARPGROUP = 128
-_ROWS = 128  # of a tile, half for each warpgroup
-_SPAN = 64  # elements in the 128 bytes that are swizzled together, which is also the depth of a stage
+_ROWS = 128  # in a tile; each consumer warpgroup takes half
+_SPAN = 64  # elements in the 128 bytes that are swizzled together, which is also the k of one stage
 _LINE_BYTES = 2 * _SPAN
 _RING_BYTES = 192 << 10
-_BAND = 16  # rows of tiles that are gone through together, so that their operands stay in L2
+_MAX_GROUP_M = 16  # the tile order is swizzled in groups of this many tile rows, so that operands stay in L2
 _PIECE = 32  # columns that a warp stores at a time
-_PITCH = _PIECE + 8
+_PITCH = _PIECE + 8  # of the epilogue's staging tile, padded against bank conflicts
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # for each thread; the three warpgroups share 65,536
+
+
+def matrix_descriptor(swizzle: int, stride_bytes: int, leading_bytes: int) -> int:
+    """A wgmma shared memory descriptor without its address, which goes in bits 0 to 13. Offsets are in 16 bytes."""
+    mode = {0: 0, 128: 1, 64: 2, 32: 3}[swizzle]
+    return (mode << 62) | (stride_bytes // 16 << 32) | (leading_bytes // 16 << 16)
 
 
 class _Side(NamedTuple):
-    tiles: Tiles
-    is_along_depth: bool
+    """How TMA loads one operand."""
+
+    layout: TensorMapLayout
+    is_k_major: bool
     has_batch: bool
 
 
 def _side(operand: matmul.Operand, lines: int) -> _Side | None:
-    """None unless a tensor map can describe it."""
-    product: Product = operand.matmul.details[0]
-    place = [variable(extent) for extent in (product.batch, operand.lines, product.depth)]
+    """None if no tensor map can describe the operand's layout."""
+    sizes: Matmul = operand.matmul.attributes[0]
+    place = [variable(extent) for extent in (sizes.batch, operand.lines, sizes.k)]
     buffer, index = operand.locate(*place)
     factors = dict(index.terms)
-    batch, line, depth = (factors.pop(each.terms[0][0], 0) if each.terms else 0 for each in place)
-    is_along_depth = depth == 1
-    (inner, unit), (outer, pitch) = sorted([(operand.lines, line), (product.depth, depth)], key=lambda axis: axis[1])
+    batch, line, k = (factors.pop(each.terms[0][0], 0) if each.terms else 0 for each in place)
+    is_k_major = k == 1
+    (inner, unit), (outer, pitch) = sorted([(operand.lines, line), (sizes.k, k)], key=lambda axis: axis[1])
     if factors or unit != 1 or pitch < inner or 0 < batch < outer * pitch or (pitch | batch | index.constant) % 8:
         return None
-    extents, strides = (inner, outer, product.batch if batch else 1), (2 * pitch, 2 * (batch or outer * pitch))
-    box = _SPAN, lines if is_along_depth else _SPAN, 1
-    return _Side(Tiles(buffer, 2 * index.constant, extents, strides, box), is_along_depth, batch > 0)
+    extents, strides = (inner, outer, sizes.batch if batch else 1), (2 * pitch, 2 * (batch or outer * pitch))
+    box = _SPAN, lines if is_k_major else _SPAN, 1
+    return _Side(TensorMapLayout(buffer, 2 * index.constant, extents, strides, box), is_k_major, batch > 0)
 
 
-def body_for(group: Group, storage: Storage) -> Hopper | None:
+def emitter_for(group: Group, storage: Storage) -> WgmmaMatmul | None:
     assert group.anchor
-    product, machine = group.anchor.details[0], storage.fusion.machine
-    if not tiling.suits_hopper(product, group.anchor.inputs[0].op.dtype, machine):
+    sizes, machine = group.anchor.attributes[0], storage.fusion.machine
+    if not tiling.suits_wgmma(sizes, group.anchor.inputs[0].op.dtype, machine):
         return None
     # A wide tile does twice the work in about 1.7 times as long.
-    wide, narrow = (ceiling(tiling.blocks_of(product, _ROWS, n), machine.sm_count) for n in (256, 128))
+    wide, narrow = (ceil_div(tiling.blocks_of(sizes, _ROWS, n), machine.sm_count) for n in (256, 128))
     columns = 256 if 1.7 * wide <= narrow else 128
     left, right = (_side(matmul.Operand(storage, group.anchor, side), n) for side, n in enumerate((_ROWS, columns)))
-    return Hopper(product, (left, right), columns, machine.sm_count) if left and right else None
+    return WgmmaMatmul(sizes, (left, right), columns, machine.sm_count) if left and right else None
 
 
-class Hopper(Body):
+class WgmmaMatmul(Emitter):
     threads = 3 * _WARPGROUP
     resident_blocks = 1
 
-    def __init__(self, product: Product, sides: tuple[_Side, _Side], columns: int, sm_count: int) -> None:
-        self.product, self.sides, self.columns = product, sides, columns
-        self.maps = tuple(side.tiles for side in sides)
-        self.tiles = tiling.blocks_of(product, _ROWS, columns)
+    def __init__(self, sizes: Matmul, sides: tuple[_Side, _Side], columns: int, sm_count: int) -> None:
+        self.sizes, self.sides, self.columns = sizes, sides, columns
+        self.maps = tuple(side.layout for side in sides)
+        self.tiles = tiling.blocks_of(sizes, _ROWS, columns)
         self.blocks = min(self.tiles, sm_count)
         self.stage_bytes = (_ROWS + columns) * _LINE_BYTES
-        self.stages, self.steps = _RING_BYTES // self.stage_bytes, ceiling(product.depth, _SPAN)
+        self.stages, self.steps = _RING_BYTES // self.stage_bytes, ceil_div(sizes.k, _SPAN)
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         assert scope.group.anchor
         self.scope, self.block, code = scope, block, scope.code
-        scope.mention(scope.group.anchor)
+        scope.comment_source(scope.group.anchor)
         scope.reserve(_RING_BYTES)
         self.full, self.empty = scope.reserve(8 * self.stages), scope.reserve(8 * self.stages)
         with scope.when(scope.is_below(thread, self.stages)):
@@ -93,25 +102,25 @@ class Hopper(Body):
         # ptxas honours setmaxnreg only in the two arms of one branch.
         consumers, end = code.label("multiply"), code.label("done")
         code.emit("bra", consumers, when=scope.is_below(thread, 2 * _WARPGROUP))
-        code.emit("setmaxnreg.dec.sync.aligned.u32", 40)
+        code.emit("setmaxnreg.dec.sync.aligned.u32", _PRODUCER_REGISTERS)
         with scope.when(scope.is_below(thread, 2 * _WARPGROUP + 1)):
             self.fetch()
         code.emit("bra", end)
         code.place(consumers)
-        code.emit("setmaxnreg.inc.sync.aligned.u32", 232)
+        code.emit("setmaxnreg.inc.sync.aligned.u32", _CONSUMER_REGISTERS)
         self.multiply(scope.variable(scope.register(thread), 2 * _WARPGROUP))
         code.place(end)
 
     @contextlib.contextmanager
     def each_tile(self) -> Iterator[tuple[Index, Index, Index]]:
-        """Yields its batch, its first row and its first column."""
+        """Loops over this block's tiles, and yields each one's batch, first row and first column."""
         scope = self.scope
-        down, across = ceiling(self.product.rows, _ROWS), ceiling(self.product.columns, self.columns)
-        band = max(count for count in range(1, _BAND + 1) if down % count == 0)
+        tiles_m, tiles_n = ceil_div(self.sizes.m, _ROWS), ceil_div(self.sizes.n, self.columns)
+        group_m = max(count for count in range(1, _MAX_GROUP_M + 1) if tiles_m % count == 0)
         with scope.branch(), scope.code.for_("u32", scope.number(self.block), self.tiles, self.blocks) as counter:
             tile = scope.variable(counter, self.tiles)
-            row = tile // (band * across) % (down // band) * band + tile % band
-            yield tile // (down * across), row * _ROWS, tile // band % across * self.columns
+            row = tile // (group_m * tiles_n) % (tiles_m // group_m) * group_m + tile % group_m
+            yield tile // (tiles_m * tiles_n), row * _ROWS, tile // group_m % tiles_n * self.columns
 
     def wait(self, barriers: int, slot: Index, parity: Register) -> None:
         code, is_over = self.scope.code, self.scope.code.register("pred")
@@ -136,29 +145,29 @@ class Hopper(Body):
             full = scope.in_shared(slot * 8 + self.full)
             code.emit("mbarrier.arrive.expect_tx.shared.b64", SINK, full, self.stage_bytes)
             for which, (side, lines) in enumerate(zip(self.sides, (_ROWS, self.columns), strict=True)):
-                for first in range(0, lines, side.tiles.box[1]):
-                    place = [corner[which] + first, step * _SPAN][:: -1 if side.is_along_depth else 1]
-                    coordinates = [scope.register(each) for each in (*place, batch * side.has_batch)]
+                for first in range(0, lines, side.layout.box[1]):
+                    place = [corner[which] + first, step * _SPAN][:: -1 if side.is_k_major else 1]
+                    coordinates = [scope.register(each) for each in (*place, batch if side.has_batch else ZERO)]
                     target = scope.in_shared(slot * self.stage_bytes + (which * _ROWS + first) * _LINE_BYTES)
                     opcode = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                     code.emit(opcode, target, Address(maps[which], 0, coordinates), full)
             self.advance()
 
     def descriptors(self, start: Index, side: _Side) -> list[Register]:
-        """One for each 16 of a stage's depth. Groups of eight lines are 1024 bytes apart, and swizzled by 128."""
+        """The descriptors of one operand in one stage: one for each wgmma, which takes 16 of k."""
         code, address = self.scope.code, self.scope.in_shared(start)
-        between_boxes = 16 if side.is_along_depth else _SPAN * _LINE_BYTES
-        fixed = 1 << 62 | 1024 >> 4 << 32 | between_boxes >> 4 << 16
+        between_boxes = 16 if side.is_k_major else _SPAN * _LINE_BYTES
+        fixed = matrix_descriptor(swizzle=128, stride_bytes=8 * _LINE_BYTES, leading_bytes=between_boxes)
         assert isinstance(address.base, Register)
         base = code.compute("cvt.u64.u32", code.compute("bfe.u32", address.base, 4, 14))
-        stride = 32 if side.is_along_depth else 16 * _LINE_BYTES
+        stride = 32 if side.is_k_major else 16 * _LINE_BYTES
         return [code.compute("add.u64", base, fixed + (address.offset + n * stride >> 4)) for n in range(_SPAN // 16)]
 
     def multiply(self, thread: Index) -> None:
         scope, code = self.scope, self.scope.code
         half, is_leader = thread // _WARPGROUP, scope.is_below(thread % _WARPGROUP, 1)
         sums, previous = fragments.zeros(code, self.columns), code.constant("u32", 0, "previous")
-        turned = [int(not side.is_along_depth) for side in self.sides]
+        transposes = [int(not side.is_k_major) for side in self.sides]
 
         def release(when: Register | None) -> None:
             address = scope.in_shared(scope.variable(previous, self.stages) * 8 + self.empty)
@@ -174,7 +183,15 @@ class Hopper(Body):
                 code.emit("wgmma.fence.sync.aligned")
                 for n, pair in enumerate(zip(left, right, strict=True)):
                     opcode = f"wgmma.mma_async.sync.aligned.m64n{self.columns}k16.f32.bf16.bf16"
-                    code.emit(opcode, [x for patch in sums for x in patch], *pair, 1 if n else is_later, 1, 1, *turned)
+                    code.emit(
+                        opcode,
+                        [x for fragment in sums for x in fragment],
+                        *pair,
+                        1 if n else is_later,
+                        1,
+                        1,
+                        *transposes,
+                    )
                 code.emit("wgmma.commit_group.sync.aligned")
                 code.emit("wgmma.wait_group.sync.aligned", 1)
                 release(scope.both(is_leader, is_later))
@@ -185,32 +202,32 @@ class Hopper(Body):
             self.finish(sums, thread, batch, row + thread // WARP * 16, column)
 
     def finish(self, sums: list[list[Register]], thread: Index, batch: Index, row: Index, column: Index) -> None:
-        """Each warp turns its 16 rows in its own shared memory, so that it stores whole sectors."""
+        """The epilogue. Each warp passes its 16 rows through shared memory, so that it stores whole sectors."""
         scope, lane, anchor = self.scope, thread % WARP, self.scope.group.anchor
         assert anchor
         start = scope.reserve(_ROWS * _PITCH * 4)
         staging = SharedTile(thread // WARP * (16 * _PITCH * 4) + start, _PITCH, 4, True)
-        width = members.vector_width(scope.group, self.product.columns)
-        team = _PIECE // width
-        passes, chunk = 16 * team // WARP, lane % team
-        is_spoilt = None
+        width = members.vector_width(scope.group, self.sizes.n)
+        row_threads = _PIECE // width
+        passes, chunk = 16 * row_threads // WARP, lane % row_threads
+        has_non_finite = None
         if anchor.inputs[2:]:
-            own_is_spoilt = arithmetic.may_be_spoilt(scope.code, [x for patch in sums for x in patch])
-            is_spoilt = scope.code.compute("vote.sync.any.pred", own_is_spoilt, -1)
+            in_this_thread = arithmetic.any_non_finite(scope.code, [x for fragment in sums for x in fragment])
+            has_non_finite = scope.code.compute("vote.sync.any.pred", in_this_thread, -1)
         for first in range(0, self.columns, _PIECE):
-            matmul.put(scope, staging, sums[first // 8 :][: _PIECE // 8], lane, ZERO, ZERO)
+            matmul.store_accumulators(scope, staging, sums[first // 8 :][: _PIECE // 8], lane, ZERO, ZERO)
             scope.code.emit("bar.warp.sync", -1)
-            if is_spoilt:
-                with scope.when(is_spoilt):
+            if has_non_finite:
+                with scope.when(has_non_finite):
                     with scope.repeat(16) as line:
-                        matmul.mend(
+                        matmul.recompute(
                             scope, [staging.address(scope, line, lane)], batch, row + line, column + first + lane
                         )
                     scope.code.emit("bar.warp.sync", -1)
             with scope.repeat(passes // 2) as turn:
                 rows = []
-                for own in ((turn * 2 + n) * (WARP // team) + lane // team for n in range(2)):
+                for own in ((turn * 2 + n) * (WARP // row_threads) + lane // row_threads for n in range(2)):
                     rows.append(matmul.row_of(scope, batch, row + own, column + first, [chunk], width))
-                    rows[-1].parts[0].values[anchor] = matmul.take(scope, staging, [own], chunk * width, width)
-                members.run(scope, rows, Team(thread, team))
+                    rows[-1].parts[0].values[anchor] = matmul.load_sums(scope, staging, [own], chunk * width, width)
+                members.run(scope, rows, RowThreads(thread, row_threads))
             scope.code.emit("bar.warp.sync", -1)

@@ -1,4 +1,4 @@
-"""Works out a group's members at the positions that one thread holds, and stores those that are needed elsewhere."""
+"""Computes a group's members at the positions that one thread holds, and stores those that other kernels read."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import Index, lanes, through
 from ricci.lang.gpu.kernels import arithmetic
 from ricci.lang.gpu.kernels.arithmetic import HELD_AS
-from ricci.lang.gpu.kernels.scope import Scope, Values, spread
+from ricci.lang.gpu.kernels.scope import Scope, Values, splat
 from ricci.lang.gpu.operations import Op, Ref
 from ricci.ptx.builder import Builder, Register
 
 WARP = 32
+_ALL_LANES = 0xFFFFFFFF
 
 
 @dataclass(slots=True)
-class Spot:
-    """A position of the domain, or a row. One outside the domain has the index of one inside, and stores nothing."""
+class Chunk:
+    """Adjacent positions that one thread holds, or a row. Past the end, the index is clamped and nothing is stored."""
 
     index: Index
     is_inside: Register | None
@@ -30,11 +31,11 @@ class Spot:
 
 
 class Row(NamedTuple):
-    whole: Spot
-    parts: list[Spot]
+    whole: Chunk
+    parts: list[Chunk]
 
 
-class Team(NamedTuple):
+class RowThreads(NamedTuple):
     """The neighbouring threads that share a row."""
 
     thread: Index  # in the block
@@ -42,32 +43,34 @@ class Team(NamedTuple):
 
 
 def vector_width(group: Group, extent: int) -> int:
-    """The elements that a thread takes side by side, along an axis of that extent."""
+    """How many adjacent elements a thread takes along an axis of that extent."""
     is_narrow = any(op.dtype == "bf16" and op.size >= group.size for op in (*group.members, *group.sources))
     return math.gcd(extent, 8 if is_narrow else 4)
 
 
-def spot(scope: Scope, chunk: Index, chunks: int, width: int, start: Index, is_inside: Register | None = None) -> Spot:
-    """The one of so many runs of `width` elements that lie from `start`."""
+def chunk_at(
+    scope: Scope, chunk: Index, chunks: int, width: int, start: Index, is_inside: Register | None = None
+) -> Chunk:
+    """Number `chunk` of the `chunks` vectors of `width` elements that begin at `start`."""
     index = start + chunk.clamped(chunks) * width + lanes(width)
-    return Spot(index, scope.both(is_inside, scope.is_below(chunk, chunks)))
+    return Chunk(index, scope.both(is_inside, scope.is_below(chunk, chunks)))
 
 
 def shuffled(code: Builder, reduction: str, value: Register, dtype: str, threads: int) -> Register:
-    """The reduction over so many neighbours in a warp, which all get the same bits."""
+    """A butterfly reduction over `threads` adjacent lanes of a warp, which all get the same bits."""
     for step in range(threads.bit_length() - 1):
-        other = code.compute("shfl.sync.bfly.b32", value, 1 << step, WARP - 1, 0xFFFFFFFF)
+        other = code.compute("shfl.sync.bfly.b32", value, 1 << step, WARP - 1, _ALL_LANES)
         value = arithmetic.combine(code, reduction, value, other, dtype)
     return value
 
 
-def run(scope: Scope, rows: Sequence[Row], team: Team) -> None:
+def run(scope: Scope, rows: Sequence[Row], row_threads: RowThreads) -> None:
     """All loads come before any store, so that they overlap, and so that a result may overwrite its argument."""
     group = scope.group
     for op in group.members:
         for row in rows if op is not group.anchor else ():
             if op.kind == "row":
-                row.whole.values[op] = _reduce(scope, op, row, team)
+                row.whole.values[op] = _reduce(scope, op, row, row_threads)
             else:
                 for each in row.parts if op.size == group.size else [row.whole]:
                     _enter(scope, row, each)
@@ -78,7 +81,7 @@ def run(scope: Scope, rows: Sequence[Row], team: Team) -> None:
                 for part in parts:
                     scope.store(op, part.index, part.values[op], part.is_inside)
             else:
-                is_first = scope.both(whole.is_inside, scope.is_below(team.thread % team.size, 1))
+                is_first = scope.both(whole.is_inside, scope.is_below(row_threads.thread % row_threads.size, 1))
                 scope.store(op, whole.index, whole.values[op], is_first)
     scope.members, scope.is_inside = {}, None
 
@@ -103,11 +106,11 @@ def _preload_inputs(scope: Scope, op: Op, index: Index, visited: set[tuple[Ref, 
             _preload_inputs(scope, ref.op, through(ref.views, index), visited)
 
 
-def _enter(scope: Scope, row: Row, at: Spot) -> None:
+def _enter(scope: Scope, row: Row, at: Chunk) -> None:
     scope.members, scope.is_inside = row.whole.values | at.values, at.is_inside
 
 
-def _reduce(scope: Scope, op: Op, row: Row, team: Team) -> Values:
+def _reduce(scope: Scope, op: Op, row: Row, row_threads: RowThreads) -> Values:
     code, reduction, held = scope.code, op.function, HELD_AS[op.dtype]
 
     def combine(a: Register, b: Register) -> Register:
@@ -116,14 +119,14 @@ def _reduce(scope: Scope, op: Op, row: Row, team: Team) -> Values:
     totals = []
     for part in row.parts:
         _enter(scope, row, part)
-        values = spread(scope.read(op.inputs[0], part.index), part.index.width)
-        scope.mention(op)
+        values = splat(scope.read(op.inputs[0], part.index), part.index.width)
+        scope.comment_source(op)
         totals.append(functools.reduce(combine, values))
         if part.is_inside != row.whole.is_inside and part.is_inside:
             totals[-1] = code.compute(f"selp.{held}", totals[-1], identity(reduction, op.dtype), part.is_inside)
-    total = shuffled(code, reduction, functools.reduce(combine, totals), op.dtype, min(team.size, WARP))
-    if team.size > WARP:
-        warps, warp, lane = team.size // WARP, team.thread // WARP, team.thread % WARP
+    total = shuffled(code, reduction, functools.reduce(combine, totals), op.dtype, min(row_threads.size, WARP))
+    if row_threads.size > WARP:
+        warps, warp, lane = row_threads.size // WARP, row_threads.thread // WARP, row_threads.thread % WARP
         start = scope.reserve(4 * WARP)
         code.emit(f"st.shared.{held}", scope.in_shared(warp * 4 + start), total, when=scope.is_below(lane, 1))
         code.emit("bar.sync", 0)

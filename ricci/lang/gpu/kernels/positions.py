@@ -1,4 +1,4 @@
-"""Puts indices in registers, and works each part out once."""
+"""Emits the arithmetic of indices, and computes each part only once."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from ricci.lang.gpu.indices import ZERO, Atom, Index, variable
 from ricci.ptx.builder import Address, Builder, Register, Symbol
 
-_MOST_OFFSET = 1 << 23  # that fits in an instruction
+_MAX_OFFSET = 1 << 23  # that fits in an instruction
 
 
 class Positions:
@@ -19,7 +19,7 @@ class Positions:
 
     @contextlib.contextmanager
     def branch(self) -> Iterator[None]:
-        """For code that may be skipped, so that nothing later relies on it."""
+        """Surrounds code that may be skipped: the registers that it computes are forgotten afterwards."""
         outside = dict(self.known)
         yield
         self.known = outside
@@ -31,7 +31,7 @@ class Positions:
 
     @contextlib.contextmanager
     def repeat(self, count: int) -> Iterator[Index]:
-        """Yields the turn."""
+        """A loop of `count` iterations, which yields its counter."""
         if count == 1:
             yield ZERO
             return
@@ -61,8 +61,8 @@ class Positions:
         return self.code.constant("u32", number) if isinstance(number, int) else number
 
     def is_below(self, index: Index, limit: int) -> Register | None:
-        """None if it always is."""
-        if index.most < limit:
+        """A predicate for `index < limit`, or None if that always holds."""
+        if index.upper_bound < limit:
             return None
         if (key := (index, "<", limit)) not in self.known:
             self.known[key] = self.code.compute("setp.lt.u32", self.number(index), limit)
@@ -73,8 +73,8 @@ class Positions:
         return self.code.compute("and.pred", first, second) if first and second else first or second
 
     def address(self, base: Register, index: Index, itemsize: int) -> Address:
-        """In global memory."""
-        offset = index.constant * itemsize % _MOST_OFFSET
+        """The address of an element in global memory."""
+        offset = index.constant * itemsize % _MAX_OFFSET
         rest = Index(index.terms, index.constant - offset // itemsize)
         if (key := (base, rest, itemsize)) not in self.known:
             is_zero = rest == ZERO

@@ -1,4 +1,4 @@
-"""Works out any value at any position: by loading it if it is kept, and otherwise from its operands."""
+"""Gives any value at any position: by a load if it is kept, and otherwise by computing it from its operands."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def vector(count: int) -> str:
     return f".v{count}" if count > 1 else ""
 
 
-def spread(values: Values, width: int) -> Values:
+def splat(values: Values, width: int) -> Values:
     return values if len(values) == width else [values[0]] * width
 
 
@@ -45,17 +45,17 @@ class Scope(Positions):
         self.storage, self.group, self.parameters, self.memory = storage, group, parameters, memory
         self.machine = storage.fusion.machine
         self.overwritten = set(storage.written(group))
-        self.alignments: dict[Buffer, int] = {}  # that its accesses rely on
+        self.alignments: dict[Buffer, int] = {}  # in bytes, which the vector loads and stores rely on
         self.shared_bytes = 0
-        # For the position at hand: the members so far, and whether it is a real one or only fills a block.
+        # At the current position: the members computed so far, and whether it lies inside the domain.
         self.members: Mapping[Op, Values] = {}
         self.is_inside: Register | None = None
-        self._lane: int | None = None  # the only one that is being worked out
+        self._lane: int | None = None  # set while a gather goes through its lanes one by one
         self._unrounded: dict[Register, Register] = {}
         self._line: object = None
 
     def reserve(self, nbytes: int) -> int:
-        """The offset of more shared memory."""
+        """Reserves shared memory, and gives its offset."""
         start = self.shared_bytes
         self.shared_bytes += nbytes + -nbytes % WIDEST_ACCESS
         return start
@@ -63,22 +63,22 @@ class Scope(Positions):
     def in_shared(self, offset: Index) -> Address:
         return self.shared(self.memory, offset)
 
-    def mention(self, op: Op) -> None:
-        """Points at its source line."""
+    def comment_source(self, op: Op) -> None:
+        """Quotes the operation's source line in a PTX comment, unless the last comment did."""
         if (line := (op.span.file, op.span.line)) != self._line:
             text = printable(op.span.line_text.strip()[:_COMMENT_WIDTH])
             self.code.comment(f"{printable(op.span.file.name)}:{op.span.line}: {text}")
         self._line = line
 
     @contextlib.contextmanager
-    def usual_ending(self, sums: Sequence[Register]) -> Iterator[None]:
-        """A barrier, and then code that ends the kernel unless any sum of the block may not be finite.
+    def exit_if_finite(self, sums: Sequence[Register]) -> Iterator[None]:
+        """A block-wide vote. If all `sums` are finite, the enclosed code runs and the kernel returns.
 
         The rare code follows and never comes back, so the usual path neither jumps over it nor fetches it.
         """
         code, rare = self.code, self.code.label("not_finite")
-        is_spoilt = code.compute("bar.red.or.pred", 0, arithmetic.may_be_spoilt(code, sums))
-        code.emit("bra.uni", rare, when=is_spoilt)  # or ptxas guards each later shuffle against divergence
+        has_non_finite = code.compute("bar.red.or.pred", 0, arithmetic.any_non_finite(code, sums))
+        code.emit("bra.uni", rare, when=has_non_finite)  # or ptxas guards each later shuffle against divergence
         with self.branch():
             yield
         code.emit("ret")
@@ -97,7 +97,7 @@ class Scope(Positions):
 
     def read(self, ref: Ref, index: Index) -> Values:
         op = ref.op
-        if op in self.members:  # fusion has seen to it that the position is this one
+        if op in self.members:  # fusion ensures that a member is read only at the current position
             values = self.members[op]
             return values if self._lane is None or len(values) == 1 else [values[self._lane]]
         index = through(ref.views, index)
@@ -113,7 +113,7 @@ class Scope(Positions):
                 value = self.parameters[self.storage.places[op].buffer]
                 return [self.code.compute("setp.ne.s32", value, 0) if op.dtype == "bool" else value]
             case "constant":
-                return [self.constant(op.details[0], op.dtype)]
+                return [self.constant(op.attributes[0], op.dtype)]
             case "iota":
                 return [self.register(index.at(lane)) for lane in range(index.width)]
             case "map":
@@ -163,7 +163,7 @@ class Scope(Positions):
 
     def store(self, op: Op, index: Index, values: Values, when: Register | None) -> None:
         code, (buffer, index) = self.code, self.locate(op, index)
-        count, values = _run(index, op.dtype), spread(values, index.width)
+        count, values = _run(index, op.dtype), splat(values, index.width)
         for lane in range(0, index.width, count):
             address = self.access(buffer, index.at(lane), op.dtype, count)
             part, type = list(values[lane : lane + count]), HELD_AS[op.dtype]
@@ -178,18 +178,20 @@ class Scope(Positions):
     def _map(self, op: Op, index: Index) -> Values:
         operands = [self.read(ref, index) for ref in op.inputs]
         width, dtype = max(map(len, operands)), op.inputs[-1].op.dtype
-        self.mention(op)
-        columns = zip(*(spread(values, width) for values in operands), strict=True)
+        self.comment_source(op)
+        columns = zip(*(splat(values, width) for values in operands), strict=True)
         values = [arithmetic.apply(self.code, op.function, column, dtype, op.dtype) for column in columns]
         return values if op.function in arithmetic.EXACT else self.rounded(values, op.dtype)
 
     def _serial(self, op: Op, index: Index) -> Values:
-        reduction, count = op.details
+        reduction, count = op.attributes
         turns, held = count // _UNROLLED, HELD_AS[op.dtype]
 
-        def combined(totals: Values | None, first: Index, slabs: int) -> Values:
-            parts = [spread(self.read(op.inputs[0], (first + n) * op.size + index), index.width) for n in range(slabs)]
-            self.mention(op)
+        def combined(totals: Values | None, first: Index, partials: int) -> Values:
+            parts = [
+                splat(self.read(op.inputs[0], (first + n) * op.size + index), index.width) for n in range(partials)
+            ]
+            self.comment_source(op)
             totals = totals or parts.pop(0)
             for part in parts:
                 pairs = zip(totals, part, strict=True)
@@ -205,15 +207,15 @@ class Scope(Positions):
         return self.rounded(combined(totals, Index((), turns * _UNROLLED), count % _UNROLLED), op.dtype)
 
     def _pad(self, op: Op, index: Index) -> Values:
-        length, padded, filling = op.details
-        values = spread(self.read(*op.operands_at(index)[0]), index.width)
+        length, padded, filling = op.attributes
+        values = splat(self.read(*op.operands_at(index)[0]), index.width)
         tests = [self.is_below((index % padded).at(lane), length) for lane in range(index.width)]
         other, opcode = self.constant(filling, op.dtype), f"selp.{HELD_AS[op.dtype]}"
         return [self.code.compute(opcode, x, other, test) if test else x for x, test in zip(values, tests, strict=True)]
 
     def _checked(self, op: Op, index: Index) -> Values:
-        code, (limit, node), values = self.code, op.details, self.read(op.inputs[0], index)
-        self.mention(op)
+        code, (limit, node), values = self.code, op.attributes, self.read(op.inputs[0], index)
+        self.comment_source(op)
         for lane, value in enumerate(values):
             is_wrong = self.both(code.compute("setp.ge.u32", value, limit), self.is_inside)
             record = [self.parameters[self.storage.serial], node, value, self.number(index.at(lane))]
@@ -221,10 +223,10 @@ class Scope(Positions):
         return values
 
     def _gather(self, op: Op, index: Index) -> Values:
-        lookup: Lookup = op.details[0]
+        lookup: Lookup = op.attributes[0]
         which, start = lookup.parts(index)
         rows = self.read(op.inputs[1], which)
-        self.mention(op)
+        self.comment_source(op)
         if len(rows) == 1:
             return self._row(op, start, rows[0])
         values: list[Register] = []
@@ -236,7 +238,7 @@ class Scope(Positions):
 
     def _row(self, op: Op, start: Index, row: Register) -> Values:
         """A wrong index reads the last row, and gives NaN, 0 or false."""
-        code, lookup = self.code, op.details[0]
+        code, lookup = self.code, op.attributes[0]
         safe = self.variable(code.compute("min.u32", row, lookup.rows - 1), lookup.rows)
         values = self.read(op.inputs[0], start + safe * lookup.width)
         is_right = code.compute("setp.lt.u32", row, lookup.rows)

@@ -11,17 +11,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ricci.lang.ir.ssa import Builder, Node, Shape, joined
+from ricci.lang.ir.ssa import Builder, Node, Shape, broadcast_shapes
 
-Details = tuple[Any, ...]
+Attributes = tuple[Any, ...]
 
 
 def _widened(builder: Builder, x: Node) -> Node:
     return builder.cast(x, "f32") if x.dtype == "bf16" else x
 
 
-def _reduce(builder: Builder, shape: Shape, x: Node, details: Details) -> Node:
-    kind, given = details
+def _reduce(builder: Builder, shape: Shape, x: Node, attributes: Attributes) -> Node:
+    kind, given = attributes
     rank = len(x.shape)
     axes = range(rank) if given is None else [rank + axis for axis in given]
     if kind == "mean":
@@ -40,38 +40,38 @@ def total(builder: Builder, parts: Sequence[Node], dtype: str) -> Node:
     return functools.reduce(functools.partial(builder.map, "add"), sums) if sums else builder.constant(0, dtype)
 
 
-def _matmul(builder: Builder, shape: Shape, a: Node, b: Node, details: Details) -> Node:
+def _matmul(builder: Builder, shape: Shape, a: Node, b: Node, attributes: Attributes) -> Node:
     b = builder.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
-    a, depth = builder.with_rank(a, 2), a.shape[-1]
+    a, k = builder.with_rank(a, 2), a.shape[-1]
     # With one matrix for the whole batch, one large product is faster, and so is that matrix's gradient.
     if len(b.shape) == 2 or math.prod(b.shape[:-2]) == 1 < math.prod(a.shape[:-2]):
-        return builder.matmul(builder.reshape(a, (a.size // depth, depth)), builder.reshape(b, b.shape[-2:]))
+        return builder.matmul(builder.reshape(a, (a.size // k, k)), builder.reshape(b, b.shape[-2:]))
     if math.prod(a.shape[:-2]) == b.shape[-1] == 1 < math.prod(b.shape[:-2]):
-        turned = builder.flipped(builder.reshape(a, a.shape[-2:]))
-        return builder.matmul(builder.reshape(b, (b.size // depth, depth)), turned)
-    batch = joined([a.shape[:-2], b.shape[:-2]])
+        transposed = builder.matrix_transpose(builder.reshape(a, a.shape[-2:]))
+        return builder.matmul(builder.reshape(b, (b.size // k, k)), transposed)
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
     return builder.matmul(*(builder.broadcast(x, batch + x.shape[-2:]) for x in (a, b)))
 
 
-def _transpose(builder: Builder, shape: Shape, x: Node, details: Details) -> Node:
+def _transpose(builder: Builder, shape: Shape, x: Node, attributes: Attributes) -> Node:
     rank = len(x.shape)
-    return builder.transpose(x, [*range(rank - len(details[0])), *(rank + axis for axis in details[0])])
+    return builder.transpose(x, [*range(rank - len(attributes[0])), *(rank + axis for axis in attributes[0])])
 
 
-def _slice(builder: Builder, shape: Shape, x: Node, details: Details) -> Node:
-    for axis, (start, length) in enumerate(details, len(x.shape) - len(details)):
+def _slice(builder: Builder, shape: Shape, x: Node, attributes: Attributes) -> Node:
+    for axis, (start, length) in enumerate(attributes, len(x.shape) - len(attributes)):
         x = builder.slice(x, axis, start, length)
     return x
 
 
-def _stack(builder: Builder, shape: Shape, items: Sequence[Node], details: Details) -> Node:
-    axis = len(shape) + details[0]
+def _stack(builder: Builder, shape: Shape, items: Sequence[Node], attributes: Attributes) -> Node:
+    axis = len(shape) + attributes[0]
     return builder.concat([builder.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in items], axis)
 
 
-def _gather(builder: Builder, shape: Shape, table: Node, indices: Node, details: Details) -> Node:
+def _gather(builder: Builder, shape: Shape, table: Node, indices: Node, attributes: Attributes) -> Node:
     rank, count = len(table.shape), len(indices.shape)
-    axis = rank + details[0]
+    axis = rank + attributes[0]
     rows = builder.gather(builder.transpose(table, [axis, *range(axis), *range(axis + 1, rank)]), indices, 0)
     return builder.transpose(rows, [*range(count, count + axis), *range(count), *range(count + axis, len(shape))])
 
@@ -79,12 +79,12 @@ def _gather(builder: Builder, shape: Shape, table: Node, indices: Node, details:
 RULES: dict[str, Callable[..., Node]] = {
     "reduce": _reduce,
     "matmul": _matmul,
-    "reshape": lambda builder, shape, x, details: x,
+    "reshape": lambda builder, shape, x, attributes: x,
     "transpose": _transpose,
     "slice": _slice,
     "stack": _stack,
-    "concat": lambda builder, shape, *parts, details: builder.concat(parts, len(shape) + details[0]),
-    "iota": lambda builder, shape, details: builder.iota(shape[0]),
+    "concat": lambda builder, shape, *parts, attributes: builder.concat(parts, len(shape) + attributes[0]),
+    "iota": lambda builder, shape, attributes: builder.iota(shape[0]),
     "gather": _gather,
-    "pick": lambda builder, shape, x, indices, details: builder.gather(x, indices, len(shape)),
+    "pick": lambda builder, shape, x, indices, attributes: builder.gather(x, indices, len(shape)),
 }

@@ -1,4 +1,4 @@
-"""What every kind of kernel has."""
+"""The base of the classes that write each kind of kernel."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ricci.ptx.builder import Symbol
 
 
-class Tiles(NamedTuple):
+class TensorMapLayout(NamedTuple):
     """A bf16 tensor map to be made at each call, in the driver's terms: the innermost axis first, strides in bytes."""
 
     buffer: Buffer
@@ -22,13 +22,13 @@ class Tiles(NamedTuple):
     box: tuple[int, ...]
 
 
-class Body(abc.ABC):
-    """The code for one group."""
+class Emitter(abc.ABC):
+    """Chooses the launch shape for one group, and writes its code."""
 
     threads: int
     blocks: int
     resident_blocks: int | None = None
-    maps: tuple[Tiles, ...] = ()
+    maps: tuple[TensorMapLayout, ...] = ()
     map_parameters: tuple[Symbol, ...] = ()  # set before `write`
 
     @abc.abstractmethod

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ricci.lang.ir.ssa import Builder, Node, Program, number_in
 
 WIDEST_HEAD = 128
-# Whether each comparison of a query's position with a key's is true in the future, or just outside it.
+# For a comparison and the side that holds the query's position: True if it marks the later keys, False if the others.
 _ABOUT_FUTURE = {("less", 0): True, ("greater", 1): True, ("greater_equal", 0): False, ("less_equal", 1): False}
 
 
@@ -44,7 +44,7 @@ def _plain(node: Node) -> Node:
 
 
 def _over_last_axis(node: Node, reduction: str) -> Node | None:
-    is_that = node.primitive == "reduce" and node.details == (reduction, (len(node.shape) - 1,))
+    is_that = node.primitive == "reduce" and node.attributes == (reduction, (len(node.shape) - 1,))
     return node.inputs[0] if is_that else None
 
 
@@ -79,7 +79,7 @@ def _counted_axis(node: Node) -> int | None:
 
 
 def _causally_masked(node: Node, shape: tuple[int, ...]) -> Node | None:
-    """What it is outside the future, if it is -inf there."""
+    """`x`, if the node is `where(key is later than query, -inf, x)` in any spelling."""
     if node.function != "where":
         return None
     test = _without_leading_ones(node.inputs[0])
@@ -110,10 +110,10 @@ def _attention(builder: Builder, node: Node) -> Node | None:
     source = _softmax_input(weights)
     if not source or not (scores := _scores(source)):
         return None
-    (q, factor), turned = _unscaled(scores.product.inputs[0]), scores.product.inputs[1]
+    (q, factor), keys_transposed = _unscaled(scores.product.inputs[0]), scores.product.inputs[1]
     if max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD:
         return None
-    inputs = [q, builder.flipped(turned), v]
+    inputs = [q, builder.matrix_transpose(keys_transposed), v]
     return builder.add("attention", inputs, node.dtype, node.shape, scores.scale * factor, scores.is_causal)
 
 
