@@ -15,10 +15,10 @@ __all__ = ["main"]
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from ricci.tools.doctor import examine, findings
+    from ricci.tools.doctor import examine, report
 
     found = examine.examine()
-    console.print_result(findings.as_json(found) if options.json else findings.as_text(found))
+    console.print_result(report.as_json(found) if options.json else report.as_text(found))
     return 0 if found.ok else 1
 
 

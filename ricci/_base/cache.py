@@ -16,14 +16,14 @@ from ricci._base import settings
 if sys.platform != "win32":
     import fcntl
 
-MOST_BYTES = 512 << 20
-PATIENCE_SECONDS = 120.0
+MAX_BYTES = 512 << 20
+TIMEOUT_SECONDS = 120.0
 
 _FORMAT = "compile-v1"
 _CHECKSUM_BYTES = 32
 _BLOCK_BYTES = 4096
-_TALLY_UNIT_BYTES = 1024
-_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
+_COUNTER_UNIT_BYTES = 1024
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 
 
 def directory() -> Path:
@@ -33,9 +33,9 @@ def directory() -> Path:
     return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "ricci", _FORMAT)
 
 
-def key_of(*facts: object) -> str:
+def key_of(*parts: object) -> str:
     """The key for strings and numbers, in any nest of lists and tuples."""
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def read(key: str) -> bytes | None:
@@ -55,17 +55,17 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, payload: bytes) -> None:
     folder = directory()
-    draft = folder / f"{key}.{os.urandom(8).hex()}.tmp"
+    temporary = folder / f"{key}.{os.urandom(8).hex()}.tmp"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(key, payload) + payload)
-        os.replace(draft, folder / key)
+        temporary.write_bytes(_checksum(key, payload) + payload)
+        os.replace(temporary, folder / key)
         _count(folder, _CHECKSUM_BYTES + len(payload))
     except OSError:
         pass
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def turn(key: str) -> Iterator[None]:
                 folder.mkdir(parents=True, exist_ok=True)
                 # Keys share 256 files, because removing a lock file would race with its next user.
                 lock = held.enter_context((folder / key[:2]).open("ab"))
-                deadline = time.monotonic() + PATIENCE_SECONDS
+                deadline = time.monotonic() + TIMEOUT_SECONDS
                 while time.monotonic() < deadline:
                     try:
                         # Such a lock belongs to the process: a signal handler does not wait for the call that it
@@ -95,28 +95,28 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 def _count(folder: Path, nbytes: int) -> None:
-    """Adds an entry to the tally, and lists the folder only when that is new or over the limit.
+    """Adds an entry to the counter, and lists the folder only when that is new or over the limit.
 
-    The tally is a file whose length is the cache's size in KiB, so that processes can add to it without a lock.
+    The counter is a file whose length is the cache's size in KiB, so that processes can add to it without a lock.
     """
     (folder / "locks").mkdir(exist_ok=True)
-    with (folder / "locks" / "tally").open("ab", buffering=0) as tally:
-        is_new = tally.tell() == 0
-        tally.write(bytes(-(-max(nbytes, _BLOCK_BYTES) // _TALLY_UNIT_BYTES)))
-        if is_new or tally.tell() * _TALLY_UNIT_BYTES > MOST_BYTES:
-            tally.truncate(-(-_trim(folder) // _TALLY_UNIT_BYTES))
+    with (folder / "locks" / "tally").open("ab", buffering=0) as counter:
+        is_new = counter.tell() == 0
+        counter.write(bytes(-(-max(nbytes, _BLOCK_BYTES) // _COUNTER_UNIT_BYTES)))
+        if is_new or counter.tell() * _COUNTER_UNIT_BYTES > MAX_BYTES:
+            counter.truncate(-(-_trim(folder) // _COUNTER_UNIT_BYTES))
 
 
 def _trim(folder: Path) -> int:
     """Leaves a tenth of the limit free, so that the next listing is far off. Returns the bytes that remain."""
     entries = []
-    for name in filter(_OURS.fullmatch, os.listdir(folder)):
+    for name in filter(_ENTRY_NAME.fullmatch, os.listdir(folder)):
         with contextlib.suppress(FileNotFoundError):
             status = (folder / name).stat()
             entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), name))
     total = sum(size for _, size, _ in entries)
     for _, size, name in sorted(entries):
-        if total <= MOST_BYTES * 0.9:
+        if total <= MAX_BYTES * 0.9:
             break
         (folder / name).unlink(missing_ok=True)
         total -= size

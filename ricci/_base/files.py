@@ -22,17 +22,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         return
     if target.exists():
         target.open("ab").close()  # Renaming would ignore that the old file is write-protected.
-    draft = target.with_name(f".ricci-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".ricci-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as stream:
+        with temporary.open("xb") as stream:
             with contextlib.suppress(OSError):  # There is no old file, or the file system has no modes.
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        os.replace(draft, target)
+        os.replace(temporary, target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def require_writable(path: Path) -> None:

@@ -1,3 +1,5 @@
 """Stored pickles of a compiled module name this module."""
 
-from ricci.runtime.compiler.growing_code import GrowingCode as GrowingCode
+from ricci.runtime.compiler.reloadable_code import ReloadableCode
+
+GrowingCode = ReloadableCode

@@ -11,7 +11,7 @@ from ricci._base.values import as_integer
 from ricci._base.wording import describe, type_name
 from ricci.errors import ArgumentError
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +31,7 @@ def canonical(value: Any, depth: int = 0) -> object:
     if value is None or type(value) in (bool, int, float, str):
         return value
     kind = type_name(value)
-    if depth < _DEEPEST and not isinstance(value, enum.Enum):
+    if depth < _MAX_DEPTH and not isinstance(value, enum.Enum):
         if type(value).__name__ == "constexpr":
             return canonical(value.value, depth + 1)
         if isinstance(value, tuple | list) or kind == "triton.tuple":

@@ -58,8 +58,8 @@ cpdef enum Mark:
     BEGUN_BIT = 63  # of a long record's first word, which until the record is finished has its length
 
 cdef enum:
-    MOST_KINDS = 1 << 16
-    MOST_THREADS = 1024
+    MAX_SCHEMAS = 1 << 16
+    MAX_THREADS = 1024
     BYTES_BETWEEN_MOVES = 512  # A move costs a fence, so scalars share one.
 
 cdef object BATCH = Batch
@@ -67,7 +67,7 @@ cdef str LABEL = "MetricRing.record"
 
 
 @cython.final
-cdef class Kind:
+cdef class Schema:
     """A name with a dtype and a shape. Records carry only its number."""
 
     cdef uint32_t code
@@ -93,11 +93,11 @@ cdef class RingBase:
     cdef Py_ssize_t batch_length  # just after that record
     cdef dict earlier_batches  # the same of others
     cdef bint missed_batch  # and `drain` is yet to say so
-    cdef list kinds
-    cdef dict by_form, by_name  # the second has the kind that each name had last
+    cdef list schemas
+    cdef dict by_form, by_name  # the second has the schema that each name had last
 
     def __cinit__(self):
-        self.kinds, self.by_form, self.by_name = [], {}, {}
+        self.schemas, self.by_form, self.by_name = [], {}, {}
         self.unread, self.earlier_batches = bytearray(), {}
 
     def _attach(self, kernel, ArrayBase pinned not None, state, uint64_t generation, bint may_drop, record_type):
@@ -168,19 +168,19 @@ cdef class RingBase:
                 "Make a ring for each device, inside `with ricci.device(index):`."
             )
 
-        cdef Kind kind = <Kind>self.by_name.get(name)
-        if kind is None or not is_of_kind(&view, kind):
-            kind = intern_kind(self, name, array, &view)
+        cdef Schema schema = <Schema>self.by_name.get(name)
+        if schema is None or not has_schema(&view, schema):
+            schema = intern_schema(self, name, array, &view)
         if not self.may_drop:
-            self.since_move += kind.footprint
+            self.since_move += schema.footprint
             if self.since_move > min(BYTES_BETWEEN_MOVES, self.nbytes // 8):
-                self.since_move = kind.footprint
+                self.since_move = schema.footprint
                 collect(self)
         if view.device != NULL:
-            launch(self, kind, array, step, batch)
+            launch(self, schema, array, step, batch)
         else:
             with self.device:  # host memory selects none
-                launch(self, kind, array, step, batch)
+                launch(self, schema, array, step, batch)
         if self.host == NULL:
             raise RicciError(
                 f"{LABEL}: the ring was closed during this call, so {name!r} may be missing. Close it later."
@@ -285,21 +285,22 @@ cdef list decode(RingBase ring, bytearray taken, Py_ssize_t length):
     cdef char* at
     cdef uint64_t* words
     cdef uint64_t packed
-    cdef Kind kind
+    cdef Schema schema
     records = []
     while offset < length:
         PyErr_CheckSignals()  # One that waited until after the return would cost the caller the whole list.
         at = PyByteArray_AS_STRING(taken) + offset  # It moves when records are added.
         words = <uint64_t*>at
-        kind = ring.kinds[kind_index(words[0])]
-        if kind.nbytes <= SHORT_VALUES:
+        schema = ring.schemas[schema_index(words[0])]
+        if schema.nbytes <= SHORT_VALUES:
             packed = joined(words + 2)
-            values = PyByteArray_FromStringAndSize(<char*>&packed, kind.nbytes)
+            values = PyByteArray_FromStringAndSize(<char*>&packed, schema.nbytes)
         else:
-            values = PyByteArray_FromStringAndSize(at + <Py_ssize_t>HEADER, kind.nbytes)
+            values = PyByteArray_FromStringAndSize(at + <Py_ssize_t>HEADER, schema.nbytes)
         step = <object><int64_t>joined(words) if words[0] >> 32 & 1 else None
-        records.append(tuple.__new__(ring.record_type, (kind.name, step, ring.ndarray(kind.shape, kind.dtype, values))))
-        offset += kind.footprint
+        array = ring.ndarray(schema.shape, schema.dtype, values)
+        records.append(tuple.__new__(ring.record_type, (schema.name, step, array)))
+        offset += schema.footprint
     PyErr_CheckSignals()
     return records
 
@@ -312,14 +313,14 @@ cdef object overflowed(RingBase ring, uint64_t lost):
     )
 
 
-cdef inline int launch(RingBase ring, Kind kind, object array, object step, object batch) except -1:
-    key = kind.key_with_step
+cdef inline int launch(RingBase ring, Schema schema, object array, object step, object batch) except -1:
+    key = schema.key_with_step
     if step is None:
-        key, step = kind.key, 0
+        key, step = schema.key, 0
     if batch is None:
-        kind.launcher(ring.state, key, step, array, kind.boxed_nbytes)
+        schema.launcher(ring.state, key, step, array, schema.boxed_nbytes)
     else:
-        batch.add(kind.launcher, ring.state, key, step, array, kind.boxed_nbytes)
+        batch.add(schema.launcher, ring.state, key, step, array, schema.boxed_nbytes)
         if not ring.may_drop:
             if batch is not ring.batch:
                 change_batch(ring, batch)
@@ -371,54 +372,54 @@ cdef object not_numeric(str name, object array):
     )
 
 
-cdef inline bint is_of_kind(View* view, Kind kind) except -1:
+cdef inline bint has_schema(View* view, Schema schema) except -1:
     cdef int axis
-    if view.dtype != kind.code or view.ndim != len(kind.shape):
+    if view.dtype != schema.code or view.ndim != len(schema.shape):
         return False
     for axis in range(view.ndim):
-        if view.shape[axis] != <int64_t>kind.shape[axis]:
+        if view.shape[axis] != <int64_t>schema.shape[axis]:
             return False
     return True
 
 
-cdef Kind intern_kind(RingBase ring, str name, object array, View* view):
+cdef Schema intern_schema(RingBase ring, str name, object array, View* view):
     shape = tuple([view.shape[axis] for axis in range(view.ndim)])
     form = name, view.dtype, shape
-    cdef Kind kind = ring.by_form.get(form)
-    if kind is None:
+    cdef Schema schema = ring.by_form.get(form)
+    if schema is None:
         if view.dtype not in dtypes.BY_CODE:
             raise not_numeric(name, array)
-        kind = new_kind(ring, name, view.dtype, shape, view.high)
+        schema = new_schema(ring, name, view.dtype, shape, view.high)
         # No Python runs from here on, so two threads cannot take one number.
-        if len(ring.kinds) >= MOST_KINDS:
+        if len(ring.schemas) >= MAX_SCHEMAS:
             raise ArgumentError(
-                f"{LABEL}: {name!r} is one too many, since a ring keeps {MOST_KINDS:,} combinations of name, dtype "
+                f"{LABEL}: {name!r} is one too many, since a ring keeps {MAX_SCHEMAS:,} combinations of name, dtype "
                 "and shape. Pass what changes as step=, or make a new ring."
             )
-        kind.key = ring.generation << 32 | <uint64_t>(len(ring.kinds) + 1) << 1
-        kind.key_with_step = kind.key | 1
-        ring.kinds.append(kind)
-        ring.by_form[form] = kind
-    ring.by_name[name] = kind
-    return kind
+        schema.key = ring.generation << 32 | <uint64_t>(len(ring.schemas) + 1) << 1
+        schema.key_with_step = schema.key | 1
+        ring.schemas.append(schema)
+        ring.by_form[form] = schema
+    ring.by_name[name] = schema
+    return schema
 
 
-cdef Kind new_kind(RingBase ring, str name, uint32_t code, tuple shape, Py_ssize_t nbytes):
-    cdef Kind kind = Kind.__new__(Kind)
+cdef Schema new_schema(RingBase ring, str name, uint32_t code, tuple shape, Py_ssize_t nbytes):
+    cdef Schema schema = Schema.__new__(Schema)
     cdef Py_ssize_t units = (nbytes + HEADER - 1) // HEADER
-    kind.name, kind.code, kind.shape, kind.nbytes, kind.boxed_nbytes = name, code, shape, nbytes, nbytes
-    kind.footprint = HEADER + max(units, 1) * HEADER
-    if kind.footprint > ring.nbytes:
+    schema.name, schema.code, schema.shape, schema.nbytes, schema.boxed_nbytes = name, code, shape, nbytes, nbytes
+    schema.footprint = HEADER + max(units, 1) * HEADER
+    if schema.footprint > ring.nbytes:
         raise ArgumentError(
-            f"{LABEL}: {name!r} needs {kind.footprint:,} bytes with its header, but this ring has {ring.nbytes:,}. "
+            f"{LABEL}: {name!r} needs {schema.footprint:,} bytes with its header, but this ring has {ring.nbytes:,}. "
             "Record less, or make the ring with a larger nbytes."
         )
-    kind.dtype = dtypes.to_numpy(dtypes.name_of(code))
-    kind.launcher = ring.kernel[1, 1 if nbytes <= SHORT_VALUES else min(2 * units, MOST_THREADS)]
-    return kind
+    schema.dtype = dtypes.to_numpy(dtypes.name_of(code))
+    schema.launcher = ring.kernel[1, 1 if nbytes <= SHORT_VALUES else min(2 * units, MAX_THREADS)]
+    return schema
 
 
-cdef inline Py_ssize_t kind_index(uint64_t word) noexcept:
+cdef inline Py_ssize_t schema_index(uint64_t word) noexcept:
     return <Py_ssize_t>(word >> 33) - 1
 
 
@@ -429,14 +430,14 @@ cdef inline uint64_t joined(uint64_t* words) noexcept:
 cdef Py_ssize_t finished_footprint(RingBase ring, Py_ssize_t position) noexcept:
     """The bytes of the record at `position`, or 0 if any of it is yet to arrive."""
     cdef char* records = ring.host + <Py_ssize_t>RECORDS
-    cdef Py_ssize_t offset, index = kind_index(acquire(records + position % ring.nbytes))
-    if not 0 <= index < len(ring.kinds):
+    cdef Py_ssize_t offset, index = schema_index(acquire(records + position % ring.nbytes))
+    if not 0 <= index < len(ring.schemas):
         return 0
-    cdef Kind kind = <Kind>ring.kinds[index]
-    for offset in range(8, SHORT_RECORD if kind.nbytes <= SHORT_VALUES else HEADER, 8):
+    cdef Schema schema = <Schema>ring.schemas[index]
+    for offset in range(8, SHORT_RECORD if schema.nbytes <= SHORT_VALUES else HEADER, 8):
         if not acquire(records + (position + offset) % ring.nbytes):
             return 0
-    return kind.footprint
+    return schema.footprint
 
 
 cdef Py_ssize_t begun_footprint(RingBase ring) noexcept:

@@ -9,7 +9,7 @@ from ricci._base.wording import describe
 from ricci._core.device.device import Device, device
 from ricci._core.device.disposal import may_be_capturing
 from ricci.errors import ArgumentError
-from ricci.metrics import mover
+from ricci.metrics import poller
 from ricci.metrics._ring import Format, RingBase
 from ricci.metrics.kernel import record_kernel
 from ricci.metrics.storage import Storage
@@ -17,7 +17,7 @@ from ricci.metrics.storage import Storage
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_MOST_BYTES = 1 << 40
+_MAX_BYTES = 1 << 40
 
 
 class Record(NamedTuple):
@@ -47,7 +47,7 @@ class MetricRing(RingBase):
     """
 
     def __init__(self, nbytes: int = 1 << 20, overflow: Literal["raise", "drop"] = "raise") -> None:
-        if not isinstance(nbytes, numbers.Integral) or not Format.SHORT_RECORD <= int(nbytes) <= _MOST_BYTES:
+        if not isinstance(nbytes, numbers.Integral) or not Format.SHORT_RECORD <= int(nbytes) <= _MAX_BYTES:
             raise ArgumentError(
                 f"MetricRing: nbytes is {describe(nbytes)}. Pass an integer from {Format.SHORT_RECORD:d} to 2**40."
             )
@@ -61,7 +61,7 @@ class MetricRing(RingBase):
         self._storage: Storage = storage
         self._attach(kernel, storage.pinned, storage.state.ptr, storage.generation, overflow == "drop", Record)
         if overflow == "raise":
-            mover.watch(self)
+            poller.watch(self)
 
     def close(self) -> None:
         """Waits for queued records, keeps them for `drain`, and gives up the pinned memory."""

@@ -4,16 +4,16 @@ from typing_extensions import Self
 
 _Dims: TypeAlias = tuple[int, int, int]
 
-OWN_KERNELS: tuple[str, str]
+INTERNAL_KERNELS: tuple[str, str]
 SAMPLES_KEPT: int
 LAUNCH_FORMAT: str
-LEND_BUFFER: int
-READ_BUFFER: int
+BUFFER_REQUESTED: int
+BUFFER_COMPLETED: int
 WALL_CLOCK: int
 IGNORE: int
 
 @final
-class Tally:
+class Accumulator:
     def add(self, name: bytes, start: int, end: int, grid: _Dims, block: _Dims, shared: int) -> None: ...
     @property
     def lost(self) -> int: ...
@@ -26,6 +26,6 @@ class Scope:
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
 
-def listen(tally: Tally, get_next_record: int) -> None: ...
+def listen(accumulator: Accumulator, get_next_record: int) -> None: ...
 def stop_listening() -> None: ...
 def record_offsets() -> dict[str, int]: ...

@@ -26,10 +26,10 @@ cdef enum:
     KERNEL = 3
     CONCURRENT_KERNEL = 10
     BUFFER_BYTES = 1 << 20
-    MOST_BUFFERS = 256
+    MAX_BUFFERS = 256
     BUCKETS = 4096
-    MOST_SAMPLES = 8192  # for each kernel
-    MOST_LAUNCHES = 200000
+    MAX_SAMPLES = 8192  # for each kernel
+    MAX_LAUNCHES = 200000
 
 # The start of CUpti_ActivityKernel9 to 13, which all share it.
 cdef struct Record:
@@ -90,16 +90,16 @@ ctypedef int (*NextRecord)(uint8_t* buffer, size_t size, Record** record) noexce
 cdef const char* CHECK = "ricci_profile_check"
 cdef const char* DELAY = "ricci_benchmark_delay"
 
-OWN_KERNELS = CHECK.decode(), DELAY.decode()
-SAMPLES_KEPT = MOST_SAMPLES
+INTERNAL_KERNELS = CHECK.decode(), DELAY.decode()
+SAMPLES_KEPT = MAX_SAMPLES
 LAUNCH_FORMAT = "=2Q4I6i"
 
 # No Python runs under this lock: a finalizer could call the driver, and so wait for a callback.
 cdef PyThread_type_lock lock = PyThread_allocate_lock()
 cdef Sums* sink = NULL
 cdef NextRecord next_record = NULL
-cdef uint8_t* lent[MOST_BUFFERS]
-cdef Tally listening = None
+cdef uint8_t* lent[MAX_BUFFERS]
+cdef Accumulator listening = None
 
 
 cdef Kernel* kernel_of(Sums* sums, const Record* record) noexcept nogil:
@@ -134,7 +134,7 @@ cdef bint sample(Sums* sums, Kernel* kernel, uint64_t duration) noexcept nogil:
     cdef uint64_t place = kernel.count
     cdef size_t room = kernel.room * 2 if kernel.room else 16
     cdef void* grown
-    if place >= MOST_SAMPLES:
+    if place >= MAX_SAMPLES:
         sums.random = sums.random * 6364136223846793005ULL + 1442695040888963407ULL
         place = (sums.random >> 16) % (kernel.count + 1)
     elif place == kernel.room:
@@ -142,7 +142,7 @@ cdef bint sample(Sums* sums, Kernel* kernel, uint64_t duration) noexcept nogil:
         if grown == NULL:
             return False
         kernel.samples, kernel.room = <uint64_t*>grown, room
-    if place < MOST_SAMPLES:
+    if place < MAX_SAMPLES:
         kernel.samples[place] = duration
     return True
 
@@ -160,7 +160,7 @@ cdef void take(Sums* sums, const Record* record) noexcept nogil:
     kernel.grid_varies |= memcmp(kernel.grid, record.grid, sizeof(kernel.grid)) != 0
     if kernel.is_ours:  # It must not take a place in the trace.
         return
-    cdef Launch* launch = &sums.launches[sums.count % MOST_LAUNCHES]
+    cdef Launch* launch = &sums.launches[sums.count % MAX_LAUNCHES]
     sums.count += 1
     launch.start, launch.duration, launch.kernel = record.start, duration, kernel.index
     launch.device, launch.stream = record.device, record.stream
@@ -171,13 +171,13 @@ cdef void take(Sums* sums, const Record* record) noexcept nogil:
 
 cdef uint8_t** slot_of(const uint8_t* buffer) noexcept nogil:
     cdef int i
-    for i in range(MOST_BUFFERS):
+    for i in range(MAX_BUFFERS):
         if lent[i] == buffer:
             return &lent[i]
     return NULL
 
 
-cdef void lend_buffer(uint8_t** buffer, size_t* size, size_t* most_records) noexcept nogil:
+cdef void buffer_requested(uint8_t** buffer, size_t* size, size_t* most_records) noexcept nogil:
     """Refuses once too many are out. CUPTI then counts what it drops."""
     buffer[0] = NULL
     PyThread_acquire_lock(lock, WAIT_LOCK)
@@ -190,7 +190,7 @@ cdef void lend_buffer(uint8_t** buffer, size_t* size, size_t* most_records) noex
     most_records[0] = 0
 
 
-cdef void read_buffer(void* context, uint32_t stream, uint8_t* buffer, size_t size, size_t filled) noexcept nogil:
+cdef void buffer_completed(void* context, uint32_t stream, uint8_t* buffer, size_t size, size_t filled) noexcept nogil:
     cdef Record* record = NULL
     if buffer == NULL:
         return
@@ -219,18 +219,18 @@ cdef void ignore(void* data, int domain, uint32_t call, const void* details) noe
     pass
 
 
-LEND_BUFFER, READ_BUFFER = <uintptr_t>&lend_buffer, <uintptr_t>&read_buffer
+BUFFER_REQUESTED, BUFFER_COMPLETED = <uintptr_t>&buffer_requested, <uintptr_t>&buffer_completed
 WALL_CLOCK, IGNORE = <uintptr_t>&wall_clock, <uintptr_t>&ignore
 
 
 @cython.final
-cdef class Tally:
+cdef class Accumulator:
     """Exact counts and totals for each kernel, a sample of its times, and the latest launches. Times are in ns."""
 
     cdef Sums sums
 
     def __cinit__(self):
-        self.sums.launches = <Launch*>malloc(MOST_LAUNCHES * sizeof(Launch))
+        self.sums.launches = <Launch*>malloc(MAX_LAUNCHES * sizeof(Launch))
         if self.sums.launches == NULL:
             raise MemoryError
 
@@ -262,7 +262,7 @@ cdef class Tally:
         """For each kernel: index, name, count, total, samples, first grid, whether it varies, block, registers."""
         cdef Kernel copy
         cdef size_t kept
-        cdef bytearray scratch = bytearray(MOST_SAMPLES * sizeof(uint64_t))
+        cdef bytearray scratch = bytearray(MAX_SAMPLES * sizeof(uint64_t))
         cdef char* samples = scratch
         PyThread_acquire_lock(lock, WAIT_LOCK)
         cdef Kernel* kernel = self.sums.newest
@@ -271,7 +271,7 @@ cdef class Tally:
         while kernel != NULL:
             PyThread_acquire_lock(lock, WAIT_LOCK)
             copy = kernel[0]
-            kept = min(copy.count, <uint64_t>MOST_SAMPLES) * sizeof(uint64_t)
+            kept = min(copy.count, <uint64_t>MAX_SAMPLES) * sizeof(uint64_t)
             if kept:
                 memcpy(samples, copy.samples, kept)
             PyThread_release_lock(lock)
@@ -283,7 +283,7 @@ cdef class Tally:
 
     def launches(self):
         """The latest launches in no order, each packed as LAUNCH_FORMAT."""
-        cdef size_t size = min(self.sums.count, <uint64_t>MOST_LAUNCHES) * sizeof(Launch)
+        cdef size_t size = min(self.sums.count, <uint64_t>MAX_LAUNCHES) * sizeof(Launch)
         cdef bytearray copy = bytearray(size)
         cdef char* target = copy
         PyThread_acquire_lock(lock, WAIT_LOCK)
@@ -315,15 +315,15 @@ cdef class Scope:
             raise
 
 
-def listen(Tally tally not None, uintptr_t get_next_record):
-    """Sends CUPTI's records to `tally`."""
+def listen(Accumulator accumulator not None, uintptr_t get_next_record):
+    """Sends CUPTI's records to `accumulator`."""
     global listening, next_record, sink
     PyThread_acquire_lock(lock, WAIT_LOCK)
-    next_record, sink = <NextRecord>get_next_record, &tally.sums
+    next_record, sink = <NextRecord>get_next_record, &accumulator.sums
     # Buffers that never came back went to another client, which may still read them.
     memset(lent, 0, sizeof(lent))
     PyThread_release_lock(lock)
-    listening = tally
+    listening = accumulator
 
 
 def stop_listening():

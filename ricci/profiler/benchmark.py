@@ -14,12 +14,12 @@ from ricci._core.device.device import device
 from ricci._core.device.stream import Event, follow_device, hold_back_device
 from ricci._core.launch.launcher import Launcher
 from ricci.errors import ArgumentError
-from ricci.profiler import own_kernels
+from ricci.profiler import internal_kernels
 from ricci.runtime.memory import Array, empty
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 1000
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 1000
 _BUDGET_NS = 100_000_000
-_SHORTEST_DELAY_NS, _LONGEST_DELAY_NS = 30_000, 10_000_000
+_MIN_DELAY_NS, _MAX_DELAY_NS = 30_000, 10_000_000
 _CACHE_SIZES_WRITTEN = 4  # L2 does not evict in strict order, so writing its own size would leave some lines
 _JITTER_US = 0.5  # of the time that joining the streams takes
 
@@ -57,24 +57,24 @@ def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: in
         _check_count("rounds", rounds, 1)
     cold, on_cpu = flag(cold, "benchmark's cold"), device().is_reference
     with contextlib.ExitStack() as cleanup:
-        delay = None if on_cpu else cleanup.enter_context(own_kernels.module())[own_kernels.DELAY][1, 1]
-        filler = cleanup.enter_context(_cache_filler()) if cold else None
+        delay = None if on_cpu else cleanup.enter_context(internal_kernels.module())[internal_kernels.DELAY][1, 1]
+        flush_buffer = cleanup.enter_context(_l2_flush_buffer()) if cold else None
         stopwatch = _Stopwatch(delay)
         for _ in range(warmup):
             stopwatch.time(fn)
         times: list[float] = []
         deadline = time.perf_counter_ns() + _BUDGET_NS
-        while len(times) < (rounds or _FEWEST_ROUNDS) or (
-            rounds is None and len(times) < _MOST_ROUNDS and time.perf_counter_ns() < deadline
+        while len(times) < (rounds or _MIN_ROUNDS) or (
+            rounds is None and len(times) < _MAX_ROUNDS and time.perf_counter_ns() < deadline
         ):
-            if filler is not None:
-                filler.fill(0)
+            if flush_buffer is not None:
+                flush_buffer.fill(0)
             times.append(stopwatch.time(fn))
     q1, median, q3 = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
     return Timing(median, q1, q3, len(times), on_cpu, cold)
 
 
-def _cache_filler() -> Array:
+def _l2_flush_buffer() -> Array:
     """Writing all of it pushes everything else out of L2, or out of the CPU's caches on the reference device."""
     words = device().attribute("l2_cache_size") // 4
     return empty(words if device().is_reference else words * _CACHE_SIZES_WRITTEN, "uint32")
@@ -84,12 +84,12 @@ class _Stopwatch:
     """Events around one call. On a GPU, every stream starts after the first and ends before the last."""
 
     def __init__(self, delay: Launcher | None) -> None:
-        self.delay, self.delay_ns = delay, _LONGEST_DELAY_NS // 10
+        self.delay, self.delay_ns = delay, _MAX_DELAY_NS // 10
         self.start, self.own_end, self.end = Event(), Event(), Event()
         self.joining_us = 0.0
         if delay is not None:
-            self.joining_us = statistics.median(self._round(lambda: None)[1] for _ in range(_FEWEST_ROUNDS))
-            self.delay_ns = _LONGEST_DELAY_NS // 10
+            self.joining_us = statistics.median(self._round(lambda: None)[1] for _ in range(_MIN_ROUNDS))
+            self.delay_ns = _MAX_DELAY_NS // 10
 
     def time(self, fn: Callable[[], object]) -> float:
         own_us, further_us = self._round(fn)
@@ -111,7 +111,7 @@ class _Stopwatch:
         self.own_end.record()
         follow_device()
         self.end.record()
-        self.delay_ns = min(2 * (time.perf_counter_ns() - began) + _SHORTEST_DELAY_NS, _LONGEST_DELAY_NS)
+        self.delay_ns = min(2 * (time.perf_counter_ns() - began) + _MIN_DELAY_NS, _MAX_DELAY_NS)
         return self.start.elapsed_ms(self.own_end) * 1000, self.own_end.elapsed_ms(self.end) * 1000
 
 

@@ -8,7 +8,7 @@ import sys
 
 from ricci._core.device.device import Device, devices
 from ricci.errors import RicciError
-from ricci.profiler import _activity, libcupti, own_kernels
+from ricci.profiler import _activity, internal_kernels, libcupti
 
 KERNEL, CONCURRENT_KERNEL = 3, 10
 FLUSH_FORCED = 1
@@ -23,14 +23,14 @@ _REMEDIES = {2: _MISMATCH, 14: _MISMATCH, 15: _MISMATCH, 35: _NOT_ALLOWED, 40: _
 
 
 class Tracing:
-    """Sends the records of all kernels to `tally`, from `open` until `close`.
+    """Sends the records of all kernels to `accumulator`, from `open` until `close`.
 
     Wherever Ctrl-C stops either of those, `close` can be called again to let go of CUPTI.
     """
 
-    def __init__(self, tally: _activity.Tally, serialize: bool) -> None:
+    def __init__(self, accumulator: _activity.Accumulator, serialize: bool) -> None:
         self._library = libcupti.open_library()
-        self._tally = tally
+        self._accumulator = accumulator
         self._kind = KERNEL if serialize else CONCURRENT_KERNEL
         self._subscriber = ctypes.c_void_p()
         self.dropped = 0
@@ -47,7 +47,7 @@ class Tracing:
         self._is_enabled = True
 
     def collect(self) -> None:
-        """Brings the tally up to date with all that was launched."""
+        """Brings the accumulator up to date with all that was launched."""
         if not self._is_enabled:
             return
         _wait_for_gpus()
@@ -66,19 +66,19 @@ class Tracing:
     def _take_last_records(self) -> None:
         """Another client can take the records without any error, so a last kernel checks that they still come."""
         with contextlib.ExitStack() as cleanup:
-            checks, missed = self._checks(), self.dropped + self._tally.lost
+            checks, missed = self._checks(), self.dropped + self._accumulator.lost
             try:
                 gpus = _wait_for_gpus()
                 for gpu in gpus[:1]:
                     with gpu:
-                        module = cleanup.enter_context(own_kernels.module())
-                        module[own_kernels.CHECK].configure(1, 1, stream=0)()
+                        module = cleanup.enter_context(internal_kernels.module())
+                        module[internal_kernels.CHECK].configure(1, 1, stream=0)()
                         gpu.synchronize()
             finally:
                 # What ran before a kernel faulted is still worth having.
                 self._library.cuptiActivityFlushAll(FLUSH_FORCED)
                 self.dropped += self._newly_dropped()
-        accounted_for = self._checks() > checks or self.dropped + self._tally.lost > missed
+        accounted_for = self._checks() > checks or self.dropped + self._accumulator.lost > missed
         self.was_displaced = bool(gpus) and not accounted_for
 
     def _subscribe(self) -> None:
@@ -105,8 +105,8 @@ class Tracing:
             # PyTorch sets CUPTI's clock to one that counts processor cycles.
             self._call("cuptiActivityRegisterTimestampCallback", ctypes.c_void_p(_activity.WALL_CLOCK))
         next_record = ctypes.cast(self._library.cuptiActivityGetNextRecord, ctypes.c_void_p)
-        _activity.listen(self._tally, next_record.value or 0)
-        callbacks = map(ctypes.c_void_p, (_activity.LEND_BUFFER, _activity.READ_BUFFER))
+        _activity.listen(self._accumulator, next_record.value or 0)
+        callbacks = map(ctypes.c_void_p, (_activity.BUFFER_REQUESTED, _activity.BUFFER_COMPLETED))
         self._call("cuptiActivityRegisterCallbacks", *callbacks)
         self._newly_dropped()  # an earlier client's
         self._call("cuptiActivityEnable", self._kind)
@@ -126,7 +126,9 @@ class Tracing:
         ctypes.PYFUNCTYPE(ctypes.c_int)(("cuptiFinalize", self._library))()
 
     def _checks(self) -> int:
-        return sum(count for _, name, count, *_ in self._tally.kernels() if name == own_kernels.CHECK.encode())
+        return sum(
+            count for _, name, count, *_ in self._accumulator.kernels() if name == internal_kernels.CHECK.encode()
+        )
 
     def _newly_dropped(self) -> int:
         count = ctypes.c_size_t()

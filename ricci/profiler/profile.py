@@ -36,10 +36,10 @@ class Profile(_activity.Scope):
                 f"profile's serialize is True or False; got {describe(serialize)}. Write `with ricci.profile() as p:`."
             )
         self._serialize = serialize
-        self._tallies: dict[bool, _activity.Tally] = {}  # by whether they hold CPU times
+        self._accumulators: dict[bool, _activity.Accumulator] = {}  # by whether they hold CPU times
         self._tracing: Tracing | None = None
         self._dropped = 0
-        self._spoiled = ""
+        self._failure = ""
         self._is_switching = False
 
     def start(self) -> Profile:
@@ -51,13 +51,13 @@ class Profile(_activity.Scope):
                     "A profile is already running, and a process can have only one. Call its stop() first, "
                     "or run the script without `ricci profile`."
                 )
-            tallies = self._tallies or {on_cpu: _activity.Tally() for on_cpu in (False, True)}
-            tracing = None if device().is_reference else Tracing(tallies[False], self._serialize)
+            accumulators = self._accumulators or {on_cpu: _activity.Accumulator() for on_cpu in (False, True)}
+            tracing = None if device().is_reference else Tracing(accumulators[False], self._serialize)
             try:
                 self._is_switching, self._tracing, _running = True, tracing, self
                 if tracing is not None:
                     tracing.open()
-                self._tallies, observer.notify = tallies, tallies[True].add
+                self._accumulators, observer.notify = accumulators, accumulators[True].add
             except BaseException:
                 self._finish()
                 raise
@@ -90,7 +90,7 @@ class Profile(_activity.Scope):
         if tracing := self._tracing:
             tracing.close()
             if tracing.was_displaced:
-                self._spoiled = _DISPLACED
+                self._failure = _DISPLACED
             self._dropped, self._tracing = self._dropped + tracing.dropped, None
         _running = None
 
@@ -112,7 +112,9 @@ class Profile(_activity.Scope):
     def kernels(self) -> list[KernelTimes]:
         """One entry for each kernel, the largest total first."""
         self._update()
-        found = [each for on_cpu, tally in self._tallies.items() for each in summary.summarize(tally, on_cpu).values()]
+        found: list[KernelTimes] = []
+        for on_cpu, accumulator in self._accumulators.items():
+            found += summary.summarize(accumulator, on_cpu).values()
         return sorted(found, key=lambda each: -each.total_us)
 
     @property
@@ -122,7 +124,7 @@ class Profile(_activity.Scope):
             self._update()
             tracing = self._tracing
             running = tracing.dropped if tracing else 0
-            return self._dropped + running + sum(tally.lost for tally in self._tallies.values())
+            return self._dropped + running + sum(accumulator.lost for accumulator in self._accumulators.values())
 
     def count(self, substring: str = "") -> int:
         """The launches of kernels whose mangled or demangled name contains `substring`."""
@@ -152,7 +154,7 @@ class Profile(_activity.Scope):
         dropped = self.dropped
         try:
             with files.replacing(path) as file:
-                trace.write(file, self._tallies, dropped)
+                trace.write(file, self._accumulators, dropped)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise RicciError(f"The trace cannot be written to {path}: {reason}. Choose another path.") from None
@@ -161,8 +163,8 @@ class Profile(_activity.Scope):
         raise ArgumentError("A profile belongs to its process and cannot be copied or pickled. Send its `kernels`.")
 
     def __repr__(self) -> str:
-        if _running is self or self._spoiled or not self._tallies:
-            state = "running" if _running is self else "incomplete" if self._spoiled else "not started"
+        if _running is self or self._failure or not self._accumulators:
+            state = "running" if _running is self else "incomplete" if self._failure else "not started"
         else:
             state = f"{counted(self.count(), 'launch', 'launches')} of {counted(len(self.kernels), 'kernel')}"
         return f"<ricci.Profile: {state}>"
@@ -175,9 +177,9 @@ class Profile(_activity.Scope):
         return [each for each in self.kernels if summary.matches(each, substring)]
 
     def _update(self) -> None:
-        if self._spoiled:
-            raise RicciError(self._spoiled)
-        if not self._tallies:
+        if self._failure:
+            raise RicciError(self._failure)
+        if not self._accumulators:
             raise RicciError("This profile was never started. Use it in a `with` block, or call start().")
         with _lock:
             if tracing := self._tracing:
@@ -202,7 +204,7 @@ def _stop_at_exit() -> None:
 def _abandon_in_child() -> None:
     global _running
     if _running is not None:
-        _running._tracing, _running._spoiled = None, _FORKED
+        _running._tracing, _running._failure = None, _FORKED
     _running = observer.notify = None
 
 

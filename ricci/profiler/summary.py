@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ricci._base.wording import counted, printable
-from ricci.profiler import _activity, own_kernels
+from ricci.profiler import _activity, internal_kernels
 from ricci.ptx import demangling
 from ricci.ptx.image import Dims
 
-_WIDEST_NAME = 72
+_MAX_NAME_WIDTH = 72
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class KernelTimes:
     on_cpu: bool
 
 
-def summarize(tally: _activity.Tally, on_cpu: bool) -> dict[int, KernelTimes]:
-    """The kernels by their index in the tally."""
+def summarize(accumulator: _activity.Accumulator, on_cpu: bool) -> dict[int, KernelTimes]:
+    """The kernels by their index in the accumulator."""
     found = {}
-    for index, raw_name, count, total, samples, grid, grid_varies, block, registers in tally.kernels():
+    for index, raw_name, count, total, samples, grid, grid_varies, block, registers in accumulator.kernels():
         symbol = raw_name.decode("utf-8", "replace")
-        if symbol in (own_kernels.CHECK, own_kernels.DELAY):
+        if symbol in (internal_kernels.CHECK, internal_kernels.DELAY):
             continue
         times = sorted(memoryview(samples).cast("Q"))
         found[index] = KernelTimes(
@@ -95,8 +95,8 @@ def _rows(kernels: Sequence[KernelTimes]) -> list[str]:
 
 def _shortened(name: str) -> str:
     name = printable(name)
-    if len(name) <= _WIDEST_NAME:
+    if len(name) <= _MAX_NAME_WIDTH:
         return name
     # Instances of one template often differ only towards the end.
-    half = _WIDEST_NAME // 2
+    half = _MAX_NAME_WIDTH // 2
     return f"{name[:half]}...{name[3 - half :]}"

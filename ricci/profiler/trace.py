@@ -13,13 +13,13 @@ from ricci.profiler.summary import KernelTimes, summarize
 _REFERENCE_PROCESS, _FIRST_GPU_PROCESS = 1, 2
 
 
-def write(file: BinaryIO, tallies: Mapping[bool, _activity.Tally], dropped: int) -> None:
-    """`tallies` are keyed by whether they hold CPU times."""
+def write(file: BinaryIO, accumulators: Mapping[bool, _activity.Accumulator], dropped: int) -> None:
+    """`accumulators` are keyed by whether they hold CPU times."""
     launches: list[tuple[tuple[int, ...], KernelTimes]] = []
     total = 0
-    for on_cpu, tally in tallies.items():
+    for on_cpu, accumulator in accumulators.items():
         # Launches first, so that none names a kernel that arrived in between.
-        packed, kernels = tally.launches(), summarize(tally, on_cpu)
+        packed, kernels = accumulator.launches(), summarize(accumulator, on_cpu)
         unpacked = struct.iter_unpack(_activity.LAUNCH_FORMAT, packed)
         launches += [(launch, kernels[launch[2]]) for launch in unpacked if launch[2] in kernels]
         total += sum(each.count for each in kernels.values())

@@ -27,7 +27,7 @@ _VARIABLE_SECTIONS = {".nv.global": False, ".nv.global.init": False, ".nv.consta
 _MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 0x45
 _BLOCKS_ARE_CLUSTERS = 0x5B
 _MEMBER_PTX, _MEMBER_CUBIN = 1, 2
-_MOST_REREADINGS = 8
+_MAX_REREADINGS = 8
 _COMPRESSED = 0x1000 | 0x2000 | 0x4000 | 0x8000
 
 
@@ -69,7 +69,7 @@ class _Reader:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._bytes_left = _MOST_REREADINGS * len(data)
+        self._bytes_left = _MAX_REREADINGS * len(data)
 
     def contents(self, section: _Section) -> bytes:
         if section.type in _WITHOUT_CONTENTS:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ricci.errors import RicciError
 
 # The demangler refuses longer names, to protect its stack.
-_LONGEST_NAME = 1024
-_LONGEST_TEXT = 1 << 16
+_MAX_NAME_LENGTH = 1024
+_MAX_TEXT_LENGTH = 1 << 16
 _BACK_REFERENCE = re.compile(r"S([0-9A-Z]{1,2})_")
 _REFERENCES_PER_STAGE = 8
 
@@ -79,13 +79,13 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def spelled_out(symbol: str) -> str | None:
-    if not symbol.startswith("_Z") or not symbol.isascii() or len(symbol) > _LONGEST_NAME:
+    if not symbol.startswith("_Z") or not symbol.isascii() or len(symbol) > _MAX_NAME_LENGTH:
         return None
     demangler = _demangler()
     text = None
     for stage in _stages(symbol) if demangler else ():
         text = demangler and demangler(stage.encode())
-        if not text or len(text) > _LONGEST_TEXT:
+        if not text or len(text) > _MAX_TEXT_LENGTH:
             return None
     return text and text.replace("(anonymous namespace)::", "")
 

@@ -18,7 +18,7 @@ from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry, Image, Parameter
 
 
-class Kernels:
+class WeakKernelSet:
     """Those that are still alive. Not a `WeakSet`, whose callback is Python code, in which a Ctrl-C would be lost."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Code:
         self.image = image
         self.name = name
         self.closed = False
-        self.kernels = Kernels()
+        self.kernels = WeakKernelSet()
         self._libraries: dict[Driver, Library] = {}
         self.orders_variables = True  # False for kernels that are written to share them across streams
         self._analysis: Analysis | None = None
@@ -57,7 +57,7 @@ class Code:
         # Loading twice would give the module two copies of its variables.
         with self._lock:
             self.require_open()
-            if error := self._misfit(on):
+            if error := self._architecture_error(on):
                 raise error
             while on._driver not in self._libraries:
                 # A signal handler may have loaded it meanwhile, and used that copy's variables.
@@ -93,7 +93,7 @@ class Code:
                 kernel._unload()
             self._libraries.clear()
 
-    def _misfit(self, on: Device) -> PtxError | None:
+    def _architecture_error(self, on: Device) -> PtxError | None:
         # The reference device has reasons of its own, and gives them.
         error = (
             None if on.is_reference else compatibility.architecture_error(self.image, str(on), on.compute_capability)
@@ -103,7 +103,7 @@ class Code:
     def _first_suitable_device(self) -> Device:
         current = device()
         others = [] if current.is_reference else devices()
-        return next((each for each in (current, *others) if not self._misfit(each)), current)
+        return next((each for each in (current, *others) if not self._architecture_error(each)), current)
 
     def _load(self, driver: Driver) -> Library:
         library = Library(driver, self.image.data)

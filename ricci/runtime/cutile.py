@@ -18,7 +18,6 @@ from ricci.runtime import cutile_symbols, overlap
 from ricci.runtime import signature as signatures
 from ricci.runtime.code import Code
 from ricci.runtime.cutile_symbols import Assumptions
-from ricci.runtime.cutile_symbols import function_name as function_name
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.params import Param
 
@@ -54,7 +53,7 @@ class _Calls(threading.local):
     """The arrays so far of each call that is being expanded. A signal handler's call goes on top."""
 
     def __init__(self) -> None:
-        self.stack: list[list[overlap.Place]] = []
+        self.stack: list[list[overlap.Footprint]] = []
 
 
 _calls = _Calls()
@@ -69,17 +68,17 @@ class _Array:
         self.code, self.size = self.element.code, self.element.size
         self.indices = range(index._range[0], index._range[1] + 1)
         self.is_first = self.is_last = True
-        self.apart: list[tuple[int, _Array]] = []  # earlier arrays that it must not overlap
+        self.must_not_overlap: list[tuple[int, _Array]] = []  # earlier arrays that it must not overlap
 
-    def follow(self, earlier: list[_Array]) -> None:
+    def set_predecessors(self, earlier: list[_Array]) -> None:
         for index, other in enumerate(earlier):
             self.is_first = other.is_last = False
             if (self.is_written or other.is_written) and not self.assumed.alias_groups & other.assumed.alias_groups:
-                self.apart.append((index, other))
+                self.must_not_overlap.append((index, other))
 
     def __call__(self, value: object) -> list[object]:
         stack = _calls.stack
-        places = [] if self.is_first else stack.pop()  # so that a refusal leaves nothing behind
+        footprints = [] if self.is_first else stack.pop()  # so that a refusal leaves nothing behind
         found = find_array(value, self.label)
         if found is None:
             raise self._error(f"expected an array, got {describe(value)}. An address has no shape: pass the array.")
@@ -95,26 +94,26 @@ class _Array:
             if extent > 1 and not is_empty:
                 strides[axis] = self._checked_stride(axis, given[axis] if given else dense * self.size)
             else:
-                strides[axis] = self.assumed.axes[axis].some_stride()  # no index multiplies it
+                strides[axis] = self.assumed.axes[axis].any_valid_stride()  # no index multiplies it
             dense *= extent
         low, high = found.span
         if (furthest := max(-low, high - self.size) // self.size) not in self.indices:
             raise self._overflow("its furthest element's offset", furthest)
         address = found.address
-        places.append((address + low, address + high, address, shape, given, self.size))
-        self._check_overlaps(found, places)
+        footprints.append((address + low, address + high, address, shape, given, self.size))
+        self._check_overlaps(found, footprints)
         if not self.is_last:
-            stack.append(places)
+            stack.append(footprints)
         return [found.array, *shape, *strides]
 
-    def _check_overlaps(self, found: Found, places: list[overlap.Place]) -> None:
+    def _check_overlaps(self, found: Found, footprints: list[overlap.Footprint]) -> None:
         if not (found.contiguous or self.assumed.may_repeat) and overlap.repeats_elements(found, self.size):
             raise self._error(
                 "it is broadcast or overlaps itself, but the kernel was exported for an array whose elements are "
                 "distinct. Pass a copy, or export the kernel with may_alias_internally=True."
             )
-        for index, other in self.apart:
-            if overlap.share_elements(places[index], places[-1]):
+        for index, other in self.must_not_overlap:
+            if overlap.share_elements(footprints[index], footprints[-1]):
                 raise self._error(
                     f"it overlaps {other.label}, but the kernel was exported for separate arrays. Pass a copy, export "
                     "both with a name in common in alias_groups, or declare both const if neither is written."
@@ -135,7 +134,7 @@ class _Array:
             raise self._error(f"axis {axis} has a stride of {nbytes} bytes, which splits an element. Pass a copy.")
         if stride not in self.indices:
             raise self._overflow(f"the stride of axis {axis}", stride)
-        if wanted := self.assumed.axes[axis].broken_by(stride):
+        if wanted := self.assumed.axes[axis].violated_assumption(stride):
             raise self._error(
                 f"axis {axis} has stride {stride:,}, but the kernel was exported for {wanted}. "
                 "Pass a copy with that layout, or export the kernel without that constraint."
@@ -158,7 +157,7 @@ def require_convention(convention: object) -> None:
 
 
 def make_kernel(code: Code, entry: Entry, signature: str | None) -> Kernel:
-    name = function_name(entry.name) or entry.name
+    name = cutile_symbols.function_name(entry.name) or entry.name
     declared = _parse(signature)
     assumptions = iter(_assumptions(name, entry.name, declared))
     arguments: list[Param] = []
@@ -176,7 +175,7 @@ def make_kernel(code: Code, entry: Entry, signature: str | None) -> Kernel:
             own = [replace(each.param, _alignment=alignment, _strided=True), *[index] * (2 * each.rank)]
             argument = replace(argument, size=sum(param.size for param in own))
             expander = _Array(label, each.param, each.rank, index, assumed)
-            expander.follow([earlier for earlier in expanders if earlier])
+            expander.set_predecessors([earlier for earlier in expanders if earlier])
         arguments.append(argument)
         expanders.append(expander)
         flat += own
@@ -219,16 +218,16 @@ def _parse(signature: object) -> list[_Declared]:
 
 def _assumptions(name: str, symbol: str, declared: list[_Declared]) -> list[Assumptions]:
     """Those of each array. A symbol that the exporter chose freely spells none."""
-    spelt = cutile_symbols.read(symbol)
-    if spelt is None:
+    exported = cutile_symbols.read(symbol)
+    if exported is None:
         return [cutile_symbols.no_assumptions(each.rank) for each in declared if each.rank is not None]
     # A list is declared as its pointer and its length, which the symbol does not spell.
-    has_lists = any(each.type == cutile_symbols.LIST for each in spelt)
+    has_lists = any(each.type == cutile_symbols.LIST for each in exported)
     ours = [each.type for each in declared if each.rank is not None or not has_lists]
-    theirs = [each.type for each in spelt if each.assumptions or not has_lists]
+    theirs = [each.type for each in exported if each.assumptions or not has_lists]
     if ours != theirs:
         raise ArgumentError(
             f"{name}: the signature says ({', '.join(ours)}), but the kernel was exported for ({', '.join(theirs)}). "
             "Correct the signature."
         )
-    return [each.assumptions for each in spelt if each.assumptions]
+    return [each.assumptions for each in exported if each.assumptions]

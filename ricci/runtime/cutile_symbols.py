@@ -28,22 +28,22 @@ class Axis(NamedTuple):
     extent_divisor: int = 1
     stride: int | None = None
     stride_divisor: int = 1
-    least_stride: int | None = None
+    min_stride: int | None = None
 
-    def broken_by(self, stride: int) -> str | None:
+    def violated_assumption(self, stride: int) -> str | None:
         """The assumption that this stride breaks, in words."""
         if self.stride is not None and stride != self.stride:
             return f"stride {self.stride}"
         if stride % self.stride_divisor:
             return f"a multiple of {self.stride_divisor}"
-        if self.least_stride is not None and stride < self.least_stride:
-            return f"a stride of {self.least_stride} or more"
+        if self.min_stride is not None and stride < self.min_stride:
+            return f"a stride of {self.min_stride} or more"
         return None
 
-    def some_stride(self) -> int:
+    def any_valid_stride(self) -> int:
         if self.stride is not None:
             return self.stride
-        return -(-max(self.least_stride or 1, 1) // self.stride_divisor) * self.stride_divisor
+        return -(-max(self.min_stride or 1, 1) // self.stride_divisor) * self.stride_divisor
 
 
 class Assumptions(NamedTuple):
@@ -55,7 +55,7 @@ class Assumptions(NamedTuple):
     alias_groups: frozenset[str]  # it may share elements only with arrays that are in one of these too
 
 
-class Spelt(NamedTuple):
+class ExportedParameter(NamedTuple):
     """A parameter that is not a constant. Its type is as in a signature."""
 
     type: str
@@ -76,7 +76,7 @@ def function_name(symbol: str) -> str | None:
     return match["name"] if match else None
 
 
-def read(symbol: str) -> list[Spelt] | None:
+def read(symbol: str) -> list[ExportedParameter] | None:
     """None if cuTile did not mangle it."""
     match = _SYMBOL.fullmatch(symbol)
     if not match:
@@ -89,18 +89,18 @@ def read(symbol: str) -> list[Spelt] | None:
     return [_parameter(each) for each in _PARAMETER.finditer(match["parameters"])]
 
 
-def _parameter(match: re.Match[str]) -> Spelt:
+def _parameter(match: re.Match[str]) -> ExportedParameter:
     if match["scalar"]:
-        return Spelt(_ELEMENTS.get(match["scalar"], match["scalar"]))
+        return ExportedParameter(_ELEMENTS.get(match["scalar"], match["scalar"]))
     if match["list"]:
-        return Spelt(LIST)
+        return ExportedParameter(LIST)
     rank = int(match["rank"])
     axes = tuple(_axis(match["axes"], axis) for axis in range(rank))
     alignment = int(match["alignment"] or 1)
     groups = frozenset((match["groups"] or "").split("g")[1:])
     assumptions = Assumptions(axes, alignment & -alignment, bool(match["may_repeat"]), groups)
     element = _ELEMENTS.get(match["element"], match["element"])
-    return Spelt(array_type(element, rank, _INDEX_TYPES[match["index"]]), assumptions)
+    return ExportedParameter(array_type(element, rank, _INDEX_TYPES[match["index"]]), assumptions)
 
 
 def _axis(groups: str, axis: int) -> Axis:

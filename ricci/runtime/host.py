@@ -23,8 +23,8 @@ _NUMBERS = {bool, int, float, complex}
 class _Bytes:
     """Host memory for NumPy to view, with whatever keeps it alive."""
 
-    def __init__(self, address: int, nbytes: int, keeper: object) -> None:
-        self.keeper = keeper
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
         self.__array_interface__ = {
             "version": 3,
             "shape": (nbytes,),
@@ -38,8 +38,8 @@ def address_of(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def view_bytes(address: int, nbytes: int, keeper: object) -> NDArray[Any]:
-    return np.asarray(_Bytes(address, nbytes, keeper)) if nbytes else np.empty(0, "uint8")
+def view_bytes(address: int, nbytes: int, owner: object) -> NDArray[Any]:
+    return np.asarray(_Bytes(address, nbytes, owner)) if nbytes else np.empty(0, "uint8")
 
 
 @functools.cache

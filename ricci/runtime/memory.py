@@ -179,8 +179,8 @@ class Array(ArrayBase):
 
     def _host_view(self, writes: bool = True) -> NDArray[Any]:
         self._wait_on_host(writes)
-        address, keeper = export.host_memory(self)
-        return host.view_bytes(address, self.nbytes, keeper).view(self.dtype).reshape(self.shape)
+        address, owner = export.host_memory(self)
+        return host.view_bytes(address, self.nbytes, owner).view(self.dtype).reshape(self.shape)
 
     def _can_copy_directly(self, source: transfer.Found) -> bool:
         if source.device is None or not source.contiguous or abs(source.address - self.ptr) < self.nbytes:

@@ -10,7 +10,7 @@ from ricci._base.lazy import np
 from ricci._core.memory.transfer import Found
 
 # The exact question is NP-hard. Slices of one array take a few steps, and giving up counts as an overlap.
-_MOST_STEPS = 1_000_000
+_MAX_STEPS = 1_000_000
 
 
 class _Layout(NamedTuple):
@@ -21,7 +21,7 @@ class _Layout(NamedTuple):
 
 
 # An extent and then a layout, which keep no array alive. A plain tuple, since launches make them.
-Place = tuple[int, int, int, Sequence[int], Sequence[int] | None, int]
+Footprint = tuple[int, int, int, Sequence[int], Sequence[int] | None, int]
 
 
 def extent(found: Found) -> tuple[int, int]:
@@ -36,11 +36,11 @@ def overlap(first: Found, second: Found) -> bool:
     return max(start, other_start) < min(end, other_end)
 
 
-def place(found: Found, size: int) -> Place:
+def footprint(found: Found, size: int) -> Footprint:
     return *extent(found), found.address, found.shape, found.strides, size
 
 
-def share_elements(first: Place, second: Place) -> bool:
+def share_elements(first: Footprint, second: Footprint) -> bool:
     """Exact for views with gaps too, which may interleave as `x[::2]` and `x[1::2]` do."""
     return first[0] < second[1] and second[0] < first[1] and _share(_Layout(*first[2:]), _Layout(*second[2:]))
 
@@ -80,6 +80,6 @@ def _share(*layouts: _Layout) -> bool:
         for each in layouts
     )
     try:
-        return bool(np.shares_memory(first, second, max_work=_MOST_STEPS))  # type: ignore[arg-type]
+        return bool(np.shares_memory(first, second, max_work=_MAX_STEPS))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

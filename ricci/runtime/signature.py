@@ -33,7 +33,7 @@ _FP8_ALIASES = {
     for layout, full in (("e4m3", "e4m3fn"), ("e5m2", "e5m2"))
     for spelling in (layout, f"fp8{layout}", f"f8{full}", f"float8_{full}")
 }
-_MOST_CHARACTERS = 1 << 22
+_MAX_CHARACTERS = 1 << 22
 _TYPES = (*dtypes.IN_SIGNATURES, "void", "tensormap", "bytes")
 _VECTOR = re.compile(r"(\w+)x(\d{1,9})")
 
@@ -46,9 +46,9 @@ class Field(NamedTuple):
 
 
 def check_length(signature: str) -> None:
-    if len(signature) > _MOST_CHARACTERS or signature.count(",") > MAX_PARAMETER_BYTES:
+    if len(signature) > _MAX_CHARACTERS or signature.count(",") > MAX_PARAMETER_BYTES:
         raise ArgumentError(
-            f"A signature has at most {_MOST_CHARACTERS:,} characters and {MAX_PARAMETER_BYTES:,} entries. "
+            f"A signature has at most {_MAX_CHARACTERS:,} characters and {MAX_PARAMETER_BYTES:,} entries. "
             "Put the data in an array."
         )
 

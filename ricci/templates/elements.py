@@ -30,16 +30,16 @@ def is_half(element: Element) -> bool:
     return element in FLOATS and element.size == 2
 
 
-def exact_type(element: Element) -> str:
+def storage_type(element: Element) -> str:
     """The PTX type of the element's own width."""
     if element in FLOATS:
         return str(element.short)
     return f"{'s' if element.name.startswith('int') else 'u'}{8 * element.size}"
 
 
-def held_type(element: Element) -> str:
+def compute_type(element: Element) -> str:
     """The PTX type that arithmetic on the element is done in."""
-    return f"{'f' if element in FLOATS else exact_type(element)[0]}{max(32, 8 * element.size)}"
+    return f"{'f' if element in FLOATS else storage_type(element)[0]}{max(32, 8 * element.size)}"
 
 
 def load_words(k: Builder, opcode: str, address: Address, element: Element, count: int) -> list[Register]:
@@ -77,7 +77,7 @@ def unpack(k: Builder, element: Element, count: int, words: Sequence[Register]) 
         for index, word in enumerate(words):
             k.emit("mov.b32", halves[2 * index : 2 * index + 2], word)
         return [k.compute("cvt.f32.f16", half) for half in halves[:count]]
-    return [k.compute(f"bfe.{held_type(element)}", word, shift, bits) for word, shift in places]
+    return [k.compute(f"bfe.{compute_type(element)}", word, shift, bits) for word, shift in places]
 
 
 def pack(k: Builder, element: Element, values: Sequence[Register]) -> list[Register]:
@@ -111,14 +111,14 @@ def _round_to_upper_half(k: Builder, value: Register) -> Register:
 
 def convert(k: Builder, value: Register, source: Element, target: Element) -> Register:
     """A held `source` as a held `target`, such that this and `pack` together round only once."""
-    old, new = held_type(source), held_type(target)
+    old, new = compute_type(source), compute_type(target)
     if target.name == "bool":
         return k.compute("selp.u32", 1, 0, k.compute(f"setp.{'neu' if source in FLOATS else 'ne'}.{old}", value, 0))
     if target not in FLOATS:
         if source not in FLOATS:
             return value if old[1:] == new[1:] else k.compute(f"cvt.{new}.{old}", value)
         whole = k.register(new)
-        k.emit(f"cvt.rzi.{exact_type(target)}.{old}", whole, value)
+        k.emit(f"cvt.rzi.{storage_type(target)}.{old}", whole, value)
         return whole
     if old == new:
         return value

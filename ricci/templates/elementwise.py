@@ -15,11 +15,11 @@ from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register
 from ricci.runtime.overlap import extent, overlap
 from ricci.templates import elements, tuning
-from ricci.templates.elements import FLOATS, NUMBERS, SCALARS, element_for, held_type
-from ricci.templates.sweep import Place, Pointer, sweep_aligned
-from ricci.templates.template import Bound, Template, ceil_div
+from ricci.templates.elements import FLOATS, NUMBERS, SCALARS, compute_type, element_for
+from ricci.templates.grid_stride import GridPosition, Pointer, aligned_grid_stride_loop
+from ricci.templates.template import BoundCall, Template, ceil_div
 
-_MOST_UNROLL = 8
+_MAX_UNROLL = 8
 
 
 class Argument(NamedTuple):
@@ -55,28 +55,28 @@ class Elementwise(Template):
         formula: Formula,
         prepare: Prepare | None = None,
     ) -> None:
-        self._layout = arguments
+        self._parameters = arguments
         arrays = [each for each in arguments if each.is_array and not each.is_single]
         lanes = elements.VECTOR_BYTES // max(each.element.size for each in arrays)
         loaded = lanes * sum(each.element.size for each in arrays if each.reads) or elements.VECTOR_BYTES
-        unroll = min(max(tuning.BYTES_IN_FLIGHT // loaded, 1), _MOST_UNROLL)
+        unroll = min(max(tuning.BYTES_IN_FLIGHT // loaded, 1), _MAX_UNROLL)
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * lanes * unroll
-        code = _write(name, arguments, formula, prepare, lanes, unroll)
+        code = _build_kernel(name, arguments, formula, prepare, lanes, unroll)
         super().__init__(code, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
 
     def over(self, n: int) -> Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
         return self.kernel[ceil_div(self._length(n), self._tile), self._threads]
 
-    def _form(self) -> Sequence[Element]:
-        arrays = [each.element for each in self._layout if each.is_array]
+    def _dtypes(self) -> Sequence[Element]:
+        arrays = [each.element for each in self._parameters if each.is_array]
         return arrays if self._name == "cast" else arrays[:1]
 
-    def _bind(self, *args: Any) -> Bound:
+    def _bind(self, *args: Any) -> BoundCall:
         arrays: dict[str, Found] = {}
         singles: dict[str, Found] = {}
         values = list(args)
-        for index, argument in enumerate(self._layout):
+        for index, argument in enumerate(self._parameters):
             if argument.is_array:
                 found = self._find(argument.name, args[index], argument.element)
                 (singles if argument.is_single else arrays)[argument.name] = found
@@ -91,7 +91,7 @@ class Elementwise(Template):
 
     def _check_overlaps(self, arrays: dict[str, Found]) -> None:
         """Working in place is safe, as one thread both reads and writes an element."""
-        outputs = [each.name for each in self._layout if each.writes]
+        outputs = [each.name for each in self._parameters if each.writes]
         for output in outputs:
             for name, found in arrays.items():
                 if name != output:
@@ -100,7 +100,7 @@ class Elementwise(Template):
                         raise self._overlap_error(output, name)
 
 
-def _write(
+def _build_kernel(
     name: str, arguments: Sequence[Argument], formula: Formula, prepare: Prepare | None, lanes: int, unroll: int
 ) -> Builder:
     k = Builder(name)
@@ -113,7 +113,7 @@ def _write(
             pointers[each.name] = Pointer.parameter(k, each.name, each.element)
             continue
         else:
-            opcode, address = "ld.param", Address(k.parameter(each.name, elements.exact_type(each.element)))
+            opcode, address = "ld.param", Address(k.parameter(each.name, elements.storage_type(each.element)))
         words = elements.load_words(k, opcode, address, each.element, 1)
         (scalars[each.name],) = elements.unpack(k, each.element, 1, words)
     if prepare is not None:
@@ -135,7 +135,7 @@ def _write(
                 packed = elements.pack(k, pointer.element, column)
                 elements.store_words(k, tuning.STORE, pointer.at(k, index), pointer.element, count, packed)
 
-    sweep_aligned(k, Place.read(k), list(pointers.values()), n, lanes, unroll, visit)
+    aligned_grid_stride_loop(k, GridPosition.read(k), list(pointers.values()), n, lanes, unroll, visit)
     return k
 
 
@@ -159,23 +159,23 @@ def cast(source: object, target: object) -> Elementwise:
     return _cast(element_for("cast", source, SCALARS), element_for("cast", target, SCALARS))
 
 
-def scalar_for(element: Element) -> Element:
+def scalar_dtype(element: Element) -> Element:
     """Halves are computed in float32, so their coefficients need not be rounded."""
     return dtypes.BY_NAME["float32"] if elements.is_half(element) else element
 
 
 @functools.cache
 def _vector_add(element: Element) -> Elementwise:
-    opcode = f"{'add.rn' if element in FLOATS else 'add'}.{held_type(element)}"
+    opcode = f"{'add.rn' if element in FLOATS else 'add'}.{compute_type(element)}"
     arguments = [*(Argument(name, element, reads=True) for name in "ab"), Argument("out", element, writes=True)]
     return Elementwise("vector_add", arguments, lambda k, a, b: [k.compute(opcode, a, b)])
 
 
 @functools.cache
 def _axpy(element: Element) -> Elementwise:
-    opcode = f"{'fma.rn' if element in FLOATS else 'mad.lo'}.{held_type(element)}"
+    opcode = f"{'fma.rn' if element in FLOATS else 'mad.lo'}.{compute_type(element)}"
     arguments = [
-        Argument("a", scalar_for(element)),
+        Argument("a", scalar_dtype(element)),
         Argument("x", element, reads=True),
         Argument("y", element, reads=True, writes=True),
     ]

@@ -14,9 +14,9 @@ from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Builder, Register
 from ricci.runtime.kernel import Kernel
-from ricci.templates.elements import FLOATS, NUMBERS, convert, element_for, held_type
-from ricci.templates.elementwise import Argument, Elementwise, scalar_for
-from ricci.templates.template import Bound
+from ricci.templates.elements import FLOATS, NUMBERS, compute_type, convert, element_for
+from ricci.templates.elementwise import Argument, Elementwise, scalar_dtype
+from ricci.templates.template import BoundCall
 
 _DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled": False}
 _F16, _BF16, _F32, _F64 = FLOATS
@@ -48,7 +48,7 @@ class Adam(Elementwise):
     """
 
     def __init__(self, element: Element, moments: Element, schedule: tuple[Argument, Argument] | None) -> None:
-        scalar = scalar_for(element)
+        scalar = scalar_dtype(element)
         arrays = {"param": element, "grad": element, "exp_avg": moments, "exp_avg_sq": moments}
         arguments = [Argument(name, each, reads=True, writes=name != "grad") for name, each in arrays.items()]
         arguments += [
@@ -63,14 +63,14 @@ class Adam(Elementwise):
 
     def _load(self) -> Kernel:
         kernel = super()._load()
-        if not any(each.name == "step" and each.is_array for each in self._layout):
+        if not any(each.name == "step" and each.is_array for each in self._parameters):
             kernel._keep_out_of_graphs(
                 "adam: step is a number, so each replay of this graph would repeat that step's bias correction. "
                 "Pass an array of one element, and add 1 to it inside the graph."
             )
         return kernel
 
-    def bind(self, *args: Any, **options: Any) -> Bound:
+    def bind(self, *args: Any, **options: Any) -> BoundCall:
         for name in options:
             if name not in _DEFAULTS:
                 remedy = suggestion(name, _DEFAULTS) or f" Its options are {', '.join(_DEFAULTS)}."
@@ -80,12 +80,12 @@ class Adam(Elementwise):
         options = _DEFAULTS | options
         lr: Any = options.pop("lr")
         beta1, beta2, eps, penalty, decay = _checked_options(**options)
-        (element,) = self._form()
+        (element,) = self._dtypes()
         moments = _moments_of(arrays[2], element)
         step_array, lr_array = _as_array("step", step, _STEPS), _as_array("lr", lr, FLOATS)
         step, lr = step if step_array else _checked_step(step), lr if lr_array else _bounded("lr", lr)
         if step_array or lr_array:
-            schedule = step_array or Argument("step", _I64), lr_array or Argument("lr", scalar_for(element))
+            schedule = step_array or Argument("step", _I64), lr_array or Argument("lr", scalar_dtype(element))
             scalars: tuple[Any, ...] = step, lr, 1 - beta1, beta2, 1 - beta2, eps, penalty, decay
             return _adam(element, moments, schedule)._bind(*arrays, *scalars)
         step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
@@ -148,7 +148,7 @@ def _bounded(name: str, value: Any, limit: float = math.inf) -> float:
 def _coefficients_on_device(
     scalar: Element, step: Argument, lr: Argument, k: Builder, given: dict[str, Register]
 ) -> dict[str, Register]:
-    type = held_type(scalar)
+    type = compute_type(scalar)
     remaining = k.compute("mov.s64", convert(k, given["step"], step.element, _I64), name="remaining")
     dither = k.compute("shr.u32", k.compute("mul.lo.u32", k.compute("cvt.u32.u64", remaining), _GOLDEN), 16)
     counts = k.compute("setp.ge.s64", remaining, 1)
@@ -180,7 +180,7 @@ def _coefficients_on_device(
 
 
 def _update(scalar: Element, moments: Element, k: Builder, **given: Register) -> list[Register]:
-    type = held_type(scalar)
+    type = compute_type(scalar)
     add_product, multiply, subtract = (functools.partial(k.compute, f"{op}.rn.{type}") for op in ("fma", "mul", "sub"))
     param, grad = given["param"], given["grad"]
     mean, square = (convert(k, given[name], moments, scalar) for name in ("exp_avg", "exp_avg_sq"))

@@ -17,11 +17,11 @@ from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register
 from ricci.templates import elements, tuning
-from ricci.templates.across_grid import MOST_BLOCKS, GridReduction
-from ricci.templates.elements import FLOATS, NUMBERS, element_for, held_type
-from ricci.templates.elementwise import scalar_for
-from ricci.templates.sweep import Place, Pointer, sweep_aligned
-from ricci.templates.template import Bound, Template, ceil_div
+from ricci.templates.elements import FLOATS, NUMBERS, compute_type, element_for
+from ricci.templates.elementwise import scalar_dtype
+from ricci.templates.grid_reduction import MAX_BLOCKS, GridReduction
+from ricci.templates.grid_stride import GridPosition, Pointer, aligned_grid_stride_loop
+from ricci.templates.template import BoundCall, Template, ceil_div
 
 
 def sum(dtype: object = "float32") -> Reduction:
@@ -65,10 +65,10 @@ class _Sum(_Arithmetic):
     def __init__(self, k: Builder, element: Element) -> None:
         self.k, self.element = k, element
         self.identity = 0
-        self.result = scalar_for(element) if element in FLOATS else dtypes.BY_SHORT[f"{str(element.short)[0]}64"]
+        self.result = scalar_dtype(element) if element in FLOATS else dtypes.BY_SHORT[f"{str(element.short)[0]}64"]
 
     def combine(self, a: Register, b: Register) -> Register:
-        return self.k.compute(f"{'add.rn' if self.element in FLOATS else 'add'}.{held_type(self.result)}", a, b)
+        return self.k.compute(f"{'add.rn' if self.element in FLOATS else 'add'}.{compute_type(self.result)}", a, b)
 
     def reduce(self, values: Sequence[Register]) -> Register:
         if self.element.is_integer and self.element.size < 4:
@@ -76,7 +76,7 @@ class _Sum(_Arithmetic):
         return _pairwise(self.combine, [self._widen(value) for value in values])
 
     def _reduce_in_32_bits(self, values: Sequence[Register]) -> Register:
-        return self._widen(_pairwise(functools.partial(self.k.compute, f"add.{held_type(self.element)}"), values))
+        return self._widen(_pairwise(functools.partial(self.k.compute, f"add.{compute_type(self.element)}"), values))
 
     def _widen(self, value: Register) -> Register:
         return elements.convert(self.k, value, self.element, self.result)
@@ -88,7 +88,7 @@ class _SumOfSquares(_Sum):
     def reduce(self, values: Sequence[Register]) -> Register:
         size = self.element.size
         multiply = "mul.rn" if self.element in FLOATS else "mul.wide" if size in (2, 4) else "mul.lo"
-        squares = [self.k.compute(f"{multiply}.{held_type(self.element)}", value, value) for value in values]
+        squares = [self.k.compute(f"{multiply}.{compute_type(self.element)}", value, value) for value in values]
         return self._reduce_in_32_bits(squares) if size == 1 else _pairwise(self.combine, squares)
 
 
@@ -97,11 +97,11 @@ class _Max(_Arithmetic):
 
     def __init__(self, k: Builder, element: Element) -> None:
         self.k, self.element, self.result = k, element, element
-        is_signed = held_type(element).startswith("s")
+        is_signed = compute_type(element).startswith("s")
         self.identity = -math.inf if element in FLOATS else -(1 << 8 * element.size - 1) if is_signed else 0
 
     def combine(self, a: Register, b: Register) -> Register:
-        k, type = self.k, held_type(self.element)
+        k, type = self.k, compute_type(self.element)
         if self.element.is_integer:
             return k.compute(f"max.{type}", a, b)
         # `max` drops NaNs, and `max.NaN` needs sm_80.
@@ -122,7 +122,7 @@ class Reduction(Template):
         threads, lanes = tuning.REDUCTION_THREADS, elements.VECTOR_BYTES // element.size
         k = Builder(kind.name, threads=threads, resident_blocks=tuning.REDUCTION_RESIDENT_BLOCKS)
         arithmetic = kind(k, element)
-        _write(k, arithmetic, threads, lanes)
+        _build_kernel(k, arithmetic, threads, lanes)
         self._element, self._result = element, arithmetic.result
         self._tile = threads * lanes * tuning.REDUCTION_UNROLL
         self._blocks_per_sm = tuning.REDUCTION_RESIDENT_BLOCKS * tuning.REDUCTION_WAVES
@@ -133,10 +133,10 @@ class Reduction(Template):
         return self._launcher(self._length(n), find_device())
 
     def _launcher(self, n: int, on: Device) -> Launcher:
-        blocks = min(ceil_div(n, self._tile), on.sm_count * self._blocks_per_sm, MOST_BLOCKS)
+        blocks = min(ceil_div(n, self._tile), on.sm_count * self._blocks_per_sm, MAX_BLOCKS)
         return self.kernel[builtins.max(blocks, 1)]
 
-    def _bind(self, *args: Any) -> Bound:
+    def _bind(self, *args: Any) -> BoundCall:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._result)
         if math.prod(out.shape) != 1:
             raise ArgumentError(f"{self._name}: out has shape {out.shape}. Pass an array of one element.")
@@ -147,8 +147,8 @@ class Reduction(Template):
 _reduction = functools.cache(Reduction)
 
 
-def _write(k: Builder, arithmetic: _Arithmetic, threads: int, lanes: int) -> None:
-    element, result, type = arithmetic.element, arithmetic.result, held_type(arithmetic.result)
+def _build_kernel(k: Builder, arithmetic: _Arithmetic, threads: int, lanes: int) -> None:
+    element, result, type = arithmetic.element, arithmetic.result, compute_type(arithmetic.result)
     x, out = Pointer.parameter(k, "x", element), Pointer.parameter(k, "out", result)
     n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
     grid = GridReduction(k, threads, out.base, type, arithmetic.identity, arithmetic.combine)
@@ -160,6 +160,8 @@ def _write(k: Builder, arithmetic: _Arithmetic, threads: int, lanes: int) -> Non
         k.emit(f"mov.{type}", running, arithmetic.combine(running, arithmetic.reduce(values)))
 
     thread, block, blocks = (k.compute("cvt.u64.u32", each) for each in (grid.thread, grid.block, grid.blocks))
-    sweep_aligned(k, Place(thread, threads, block, blocks), [x], n, lanes, tuning.REDUCTION_UNROLL, visit)
+    aligned_grid_stride_loop(
+        k, GridPosition(thread, threads, block, blocks), [x], n, lanes, tuning.REDUCTION_UNROLL, visit
+    )
     with grid.total(running) as total:
         elements.store_words(k, "st.global", Address(out.base), result, 1, elements.pack(k, result, [total]))

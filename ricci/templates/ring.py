@@ -15,11 +15,11 @@ from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder
 from ricci.runtime.overlap import overlap
 from ricci.templates.elements import element_for
-from ricci.templates.template import Bound, Template
+from ricci.templates.template import BoundCall, Template
 
 _ARGUMENTS = ("ring", "offset", "size", "id", "values", "count")
 _WORDS = (BY_NAME["int64"], BY_NAME["uint64"])
-_MOST_THREADS = 256
+_MAX_THREADS = 256
 
 
 def ring_append(dtype: object = "uint64") -> Template:
@@ -34,10 +34,12 @@ class RingAppend(Template):
     def __init__(self, element: Element) -> None:
         word = element.short
         types = (f"{word}*", f"{word}*", "u64", word, f"const {word}*", "u64")
-        super().__init__(_write(), [f"{type} {name}" for type, name in zip(types, _ARGUMENTS, strict=True)], _ARGUMENTS)
+        super().__init__(
+            _build_kernel(), [f"{type} {name}" for type, name in zip(types, _ARGUMENTS, strict=True)], _ARGUMENTS
+        )
         self._element = element
 
-    def _bind(self, *args: Any) -> Bound:
+    def _bind(self, *args: Any) -> BoundCall:
         given = dict(zip(_ARGUMENTS, args, strict=True))
         arrays = {name: self._find(name, given[name], self._element) for name in ("ring", "offset", "values")}
         if math.prod(arrays["offset"].shape) != 1:
@@ -47,7 +49,7 @@ class RingAppend(Template):
         for written, other in itertools.combinations(arrays, 2):
             if overlap(arrays[written], arrays[other]):
                 raise self._overlap_error(written, other)
-        return self.kernel[1, min(int(given["count"]) + 1, _MOST_THREADS)], *args
+        return self.kernel[1, min(int(given["count"]) + 1, _MAX_THREADS)], *args
 
 
 _ring_append = functools.cache(RingAppend)
@@ -62,7 +64,7 @@ def _check_words(name: str, value: Any, lowest: int, array_name: str, array: Fou
         )
 
 
-def _write() -> Builder:
+def _build_kernel() -> Builder:
     k = Builder("ring_append")
     ring, offset, size, id, values, count = (
         k.compute("ld.param.u64", Address(k.parameter(name, "u64")), name=name) for name in _ARGUMENTS

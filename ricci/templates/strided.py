@@ -15,14 +15,14 @@ from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register, Symbol
 from ricci.templates import elements, tuning
 from ricci.templates.elements import COPYABLE, VECTOR_BYTES, element_for
-from ricci.templates.sweep import Place, Pointer, sweep
-from ricci.templates.template import Bound, Template, ceil_div
+from ricci.templates.grid_stride import GridPosition, Pointer, grid_stride_loop
+from ricci.templates.template import BoundCall, Template, ceil_div
 
-MOST_AXES = 8
+MAX_AXES = 8
 # An axis as the kernel reads it: the two strides, the extent, and the multiplier and shift that divide by it.
 _RECORD = struct.Struct("<qqQQI4x")
 _SOURCE_STRIDE, _TARGET_STRIDE, _EXTENT, _MULTIPLIER, _SHIFT = range(0, 40, 8)
-_TABLE_BYTES = MOST_AXES * _RECORD.size
+_TABLE_BYTES = MAX_AXES * _RECORD.size
 
 
 def strided_copy(dtype: object = "float32") -> StridedCopy:
@@ -49,9 +49,9 @@ class StridedCopy(Template):
         self._threads, self._tile = tuning.THREADS, tuning.THREADS * tuning.STRIDED_UNROLL
         arrays = [f"const {element.short}* x", f"{element.short}* out"]
         signature = [*arrays, "u64 n", f"const bytes[{_TABLE_BYTES}] axes", "u32 rank", "bool has_runs"]
-        super().__init__(_write(element), signature, ["x", "out"])
+        super().__init__(_build_kernel(element), signature, ["x", "out"])
 
-    def _bind(self, *args: Any) -> Bound:
+    def _bind(self, *args: Any) -> BoundCall:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)
         self._check_shapes({"x": x, "out": out})
         size, n = self._element.size, math.prod(x.shape)
@@ -65,10 +65,10 @@ class StridedCopy(Template):
 
     def _check_axes(self, axes: Sequence[Axis], x: Found, out: Found) -> None:
         size = self._element.size
-        if len(axes) > MOST_AXES:
+        if len(axes) > MAX_AXES:
             raise ArgumentError(
                 f"strided_copy: these views have {len(axes)} axes that cannot be merged, and the limit is "
-                f"{MOST_AXES}. Copy them a slice at a time."
+                f"{MAX_AXES}. Copy them a slice at a time."
             )
         if any(axis.source_stride % size or axis.target_stride % size for axis in axes):
             raise ArgumentError(
@@ -103,7 +103,7 @@ def _has_runs(axes: Sequence[Axis], size: int) -> bool:
     return all((row | axis.source_stride | axis.target_stride) % VECTOR_BYTES == 0 for axis in axes[1:])
 
 
-def _write(element: Element) -> Builder:
+def _build_kernel(element: Element) -> Builder:
     k = Builder("strided_copy")
     x, out = Pointer.parameter(k, "x", element).base, Pointer.parameter(k, "out", element).base
     n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
@@ -119,7 +119,7 @@ def _write(element: Element) -> Builder:
         for target, words in zip(targets, loaded, strict=True):
             elements.store_words(k, tuning.STORE, Address(target), element, count, words)
 
-    sweep(k, Place.read(k), head, n, VECTOR_BYTES // element.size, tuning.STRIDED_UNROLL, visit)
+    grid_stride_loop(k, GridPosition.read(k), head, n, VECTOR_BYTES // element.size, tuning.STRIDED_UNROLL, visit)
     return k
 
 
@@ -138,7 +138,7 @@ def _locate(
                 k.emit("mad.lo.u64", address, coordinate, stride, address)
 
     located = k.label("located")
-    for axis in range(MOST_AXES - 1):
+    for axis in range(MAX_AXES - 1):
         with k.if_(k.compute("setp.eq.u32", rank, axis + 1)):  # the outermost axis needs no division
             advance(axis, indices)
             k.emit("bra", located)
@@ -147,6 +147,6 @@ def _locate(
         pairs = zip(indices, outer, strict=True)
         advance(axis, [k.compute("sub.u64", index, k.compute("mul.lo.u64", each, extent)) for index, each in pairs])
         indices = outer
-    advance(MOST_AXES - 1, indices)
+    advance(MAX_AXES - 1, indices)
     k.place(located)
     return sources, targets

@@ -19,7 +19,7 @@ from ricci.runtime import overlap
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.module import load
 
-Bound = tuple[Any, ...]  # a launcher, then its arguments
+BoundCall = tuple[Any, ...]  # a launcher, then its arguments
 
 
 class Template(ABC):
@@ -58,7 +58,7 @@ class Template(ABC):
         launcher, *values = self.bind(*args, **options)
         launcher(*values)
 
-    def bind(self, *args: Any, **options: Any) -> Bound:
+    def bind(self, *args: Any, **options: Any) -> BoundCall:
         """Checks a call, and returns its launcher followed by the kernel's arguments: `batch.add(*t.bind(...))`."""
         if options:
             remedy = "Call it inside `with stream:`." if "stream" in options else "Pass arguments by position."
@@ -67,7 +67,7 @@ class Template(ABC):
         return self._bind(*args)
 
     @abstractmethod
-    def _bind(self, *args: Any) -> Bound: ...
+    def _bind(self, *args: Any) -> BoundCall: ...
 
     def _check_count(self, args: Sequence[object]) -> None:
         if len(args) != len(self._arguments):
@@ -109,15 +109,15 @@ class Template(ABC):
             raise ArgumentError(
                 f"{self._name}: out is broadcast or overlaps itself, so its elements share memory. Pass a real array."
             )
-        if not are_same and overlap.share_elements(overlap.place(x, size), overlap.place(out, size)):
+        if not are_same and overlap.share_elements(overlap.footprint(x, size), overlap.footprint(out, size)):
             raise self._overlap_error("out", "x")
 
-    def _form(self) -> Sequence[Element]:
+    def _dtypes(self) -> Sequence[Element]:
         """The dtypes that select it from the function in `ricci.templates` that is named like the kernel."""
         return [self._element]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr(templates, self._name), tuple(each.name for each in self._form())
+        return getattr(templates, self._name), tuple(each.name for each in self._dtypes())
 
     def __repr__(self) -> str:
         return f"<ricci.templates.Template {self._name}({self._signature})>"

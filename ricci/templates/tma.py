@@ -13,11 +13,11 @@ from ricci.errors import ArgumentError
 from ricci.ptx.builder import SINK, Address, Builder, Register
 from ricci.templates import elements, tuning
 from ricci.templates.elements import COPYABLE, VECTOR_BYTES, element_for
-from ricci.templates.template import Bound, Template, ceil_div
+from ricci.templates.template import BoundCall, Template, ceil_div
 
 _MAP_BYTES = 128
-_LONGEST_BOX = 256
-_LONGEST_AXIS = 2**30  # coordinates are signed 32-bit numbers, and tiles overhang
+_MAX_BOX_EXTENT = 256
+_MAX_EXTENT = 2**30  # coordinates are signed 32-bit numbers, and tiles overhang
 _SWIZZLE = 128
 _CHUNKS = _SWIZZLE // VECTOR_BYTES  # the swizzle permutes the 16-byte chunks of each row
 
@@ -32,7 +32,7 @@ def tma_transpose(dtype: object = "float32") -> TmaTranspose:
     return _tma_transpose(element_for("tma_transpose", dtype, COPYABLE))
 
 
-class Tiled(Template):
+class TmaTemplate(Template):
     """Its kernel takes a tensor map of each array, and how tiles are walked. A block moves one tile."""
 
     _takes_strides = True
@@ -43,9 +43,9 @@ class Tiled(Template):
         self._element, self._box, self._swizzle, self._tile, self._band = element, box, swizzle, tile, band
         super().__init__(code, ["const tensormap x", "tensormap out", "u32 across", "u32 band"], ["x", "out"])
 
-    def _bind(self, *args: Any) -> Bound:
+    def _bind(self, *args: Any) -> BoundCall:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)
-        if len(x.shape) != 2 or max(x.shape) > _LONGEST_AXIS:
+        if len(x.shape) != 2 or max(x.shape) > _MAX_EXTENT:
             raise ArgumentError(
                 f"{self._name}: x has shape {x.shape}. Reshape it to two axes of at most 2**30, or use strided_copy."
             )
@@ -59,10 +59,10 @@ class Tiled(Template):
                 "Pad the rows to a multiple of 16 bytes, or use strided_copy."
             )
         self._check_copy(x, out, self._element.size)
-        down, across = map(ceil_div, x.shape, self._tile)
-        bands = ceil_div(down, self._band)
-        band = ceil_div(down, bands)
-        return self.kernel[bands * band * across], self._map("x", x), self._map("out", out), across, band
+        tiles_y, tiles_x = map(ceil_div, x.shape, self._tile)
+        bands = ceil_div(tiles_y, self._band)
+        band = ceil_div(tiles_y, bands)
+        return self.kernel[bands * band * tiles_x], self._map("x", x), self._map("out", out), tiles_x, band
 
     def _map(self, name: str, found: Found) -> TensorMap:
         try:
@@ -74,11 +74,11 @@ class Tiled(Template):
         return shape
 
 
-class TmaCopy(Tiled):
+class TmaCopy(TmaTemplate):
     """One thread starts the loads of a few boxes, and stores each as it arrives."""
 
     def __init__(self, element: Element) -> None:
-        columns = min(tuning.TMA_COPY_ROW_BYTES // element.size, _LONGEST_BOX)
+        columns = min(tuning.TMA_COPY_ROW_BYTES // element.size, _MAX_BOX_EXTENT)
         rows = tuning.TMA_COPY_BOX_BYTES // (columns * element.size)
         stages, nbytes = tuning.TMA_COPY_STAGES, tuning.TMA_COPY_BOX_BYTES
         tile = (stages * rows, columns)
@@ -98,12 +98,12 @@ class TmaCopy(Tiled):
         super().__init__(k, element, (rows, columns), 0, tile, 1)
 
 
-class TmaTranspose(Tiled):
+class TmaTranspose(TmaTemplate):
     """A tile is a few squares. Threads transpose each in place, and it is stored at its mirror position."""
 
     def __init__(self, element: Element) -> None:
-        side, (down, across) = _SWIZZLE // element.size, tuning.TRANSPOSE_SQUARES[element.size]
-        count, nbytes, tile = down * across, side * _SWIZZLE, (down * side, across * side)
+        side, (squares_y, squares_x) = _SWIZZLE // element.size, tuning.TRANSPOSE_SQUARES[element.size]
+        count, nbytes, tile = squares_y * squares_x, side * _SWIZZLE, (squares_y * side, squares_x * side)
 
         k = Builder("tma_transpose", "sm_90", threads=count * _CHUNKS**2)
         x, out, top, left = _begin(k, tile)
@@ -112,8 +112,8 @@ class TmaTranspose(Tiled):
         is_leader = k.compute("setp.eq.u32", thread, 0, name="is_leader")
         corners = [
             (k.compute("add.u32", left, column * side), k.compute("add.u32", top, row * side))
-            for row in range(down)
-            for column in range(across)
+            for row in range(squares_y)
+            for column in range(squares_x)
         ]
         with k.if_(is_leader):
             (barrier,) = _barriers(k, 1)
@@ -187,18 +187,18 @@ def _transpose_square(k: Builder, element: Element, square: Register, thread: Re
     """A square is 8 by 8 patches, each one chunk wide. A thread moves one patch, transposing it in registers."""
     lanes = VECTOR_BYTES // element.size
     k.comment("Eight neighbouring threads take a diagonal of patches, which has no bank conflicts either way.")
-    across = k.compute("and.b32", thread, _CHUNKS - 1)
-    down = k.compute("xor.b32", across, k.compute("bfe.u32", thread, 3, 3))
+    patch_x = k.compute("and.b32", thread, _CHUNKS - 1)
+    patch_y = k.compute("xor.b32", patch_x, k.compute("bfe.u32", thread, 3, 3))
 
     def chunk(patch_row: Register, line: int, column: Register) -> Address:
         row = k.compute("mad.lo.u32", patch_row, lanes, line)
         swizzled = k.compute("xor.b32", column, k.compute("and.b32", row, _CHUNKS - 1))
         return Address(k.compute("mad.lo.u32", k.compute("mad.lo.u32", row, _CHUNKS, swizzled), VECTOR_BYTES, square))
 
-    rows = [elements.load_words(k, "ld.shared", chunk(down, line, across), element, lanes) for line in range(lanes)]
+    rows = [elements.load_words(k, "ld.shared", chunk(patch_y, line, patch_x), element, lanes) for line in range(lanes)]
     k.emit("bar.sync", 0)
     for line, words in enumerate(_transpose_patch(k, element.size, rows)):
-        elements.store_words(k, "st.shared", chunk(across, line, down), element, lanes, words)
+        elements.store_words(k, "st.shared", chunk(patch_x, line, patch_y), element, lanes, words)
 
 
 def _transpose_patch(k: Builder, size: int, rows: Sequence[Sequence[Register]]) -> list[list[Register]]:

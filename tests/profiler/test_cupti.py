@@ -17,7 +17,7 @@ from support.interrupting import ctrl_c_at_each_place, interrupted
 from support.standin import run_script
 
 import ricci
-from ricci.profiler import _activity, own_kernels
+from ricci.profiler import _activity, internal_kernels
 from ricci.profiler import cupti as binding
 
 TORCH_PROFILER = "torch.autograd.profiler"
@@ -72,8 +72,8 @@ def test_offsets_and_constants_are_those_of_nvidias_header(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_ptxas_assembles_the_profilers_own_kernels():
-    assert toolkit.ptxas(own_kernels.PTX).startswith(b"\x7fELF")
+def test_ptxas_assembles_the_profilers_internal_kernels():
+    assert toolkit.ptxas(internal_kernels.PTX).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("serialize", "kind"), [(False, 10), (True, 3)])
@@ -121,7 +121,7 @@ def test_a_long_run_keeps_exact_totals_and_the_latest_launches(cupti):
     assert (kernel.count, kernel.total_us, profile.dropped) == (launches, launches * (launches + 1) / 2000, 0)
     assert (kernel.median_us, kernel.p99_us) == pytest.approx((1000, 1980), rel=0.04)
     assert "a sample" in profile.table()
-    durations = np.frombuffer(profile._tallies[False].launches(), "uint64").reshape(200_000, -1)[:, 1]
+    durations = np.frombuffer(profile._accumulators[False].launches(), "uint64").reshape(200_000, -1)[:, 1]
     assert durations.max() == launches
     assert (durations > launches - 200_000).sum() >= 199_998
 
@@ -292,5 +292,5 @@ def test_a_signal_handler_may_stop_and_read_a_profile_that_is_stopping(cupti):
 def test_the_benchmarks_own_launches_take_no_place_in_the_trace(cupti, tmp_path):
     with ricci.profile() as profile:
         cupti.emit("k", 2)
-        cupti.emit(own_kernels.DELAY, 200_000)
+        cupti.emit(internal_kernels.DELAY, 200_000)
     assert [each["name"] for each in saved(profile, tmp_path)[1]] == ["k", "k"]

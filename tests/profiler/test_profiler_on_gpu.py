@@ -8,7 +8,7 @@ from support.kernels import from_ptx, ptx
 from support.standin import run_python
 
 import ricci
-from ricci.profiler import own_kernels
+from ricci.profiler import internal_kernels
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +20,7 @@ STEPS = f"""
 import faulthandler, json, sys, time, torch, ricci
 faulthandler.enable()
 faulthandler.dump_traceback_later(60, exit=True)
-wait = ricci.load({own_kernels.PTX.replace(own_kernels.DELAY, "timed_wait")!r})["timed_wait"][1, 1]
+wait = ricci.load({internal_kernels.PTX.replace(internal_kernels.DELAY, "timed_wait")!r})["timed_wait"][1, 1]
 x = torch.ones(1000, device="cuda")
 x.neg_()
 wait(1)

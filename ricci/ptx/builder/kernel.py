@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ricci.errors import ArgumentError
 from ricci.ptx import isa
 from ricci.ptx.builder.forms import form_of, spell
-from ricci.ptx.builder.requirements import OLDEST_TARGET, offers, requirement
+from ricci.ptx.builder.requirements import OLDEST_TARGET, requirement, supports
 from ricci.ptx.builder.values import TYPES, Label, Operand, Register, Symbol, Type, float_bits, type_named
 
 _IDENTIFIER = re.compile(r"[A-Za-z]\w*|_\w+", re.ASCII)
@@ -41,7 +41,7 @@ class Builder:
         self, name: str, target: str | None = None, threads: int | None = None, resident_blocks: int | None = None
     ) -> None:
         if target is not None and (
-            not target.startswith("sm_") or not isa.minimum_version(target) or not offers(target, OLDEST_TARGET)
+            not target.startswith("sm_") or not isa.minimum_version(target) or not supports(target, OLDEST_TARGET)
         ):
             raise ArgumentError(f"{target!r} is not a known target. Use {OLDEST_TARGET} or newer, such as 'sm_90'.")
         self._taken: set[str] = set()
@@ -190,8 +190,8 @@ class Builder:
 
     def _admit(self, opcode: str) -> None:
         needed = requirement(opcode).target
-        if not offers(self.target, needed):
-            if self._target_is_fixed or not offers(needed, self.target):
+        if not supports(self.target, needed):
+            if self._target_is_fixed or not supports(needed, self.target):
                 newer = "" if needed.endswith("a") else " or newer"
                 raise ArgumentError(
                     f"{opcode} needs {needed}{newer}, but {self.name} is for {self.target}. "

@@ -99,15 +99,15 @@ def requirement(opcode: str) -> Requirement:
     rows = [needs for (names, *groups), needs in _TABLE if name in names and all(each & present for each in groups)]
     return Requirement(
         max((row.version for row in rows), default=(0, 0)),
-        max((row.target for row in rows), key=_seniority, default=OLDEST_TARGET),
+        max((row.target for row in rows), key=_release_order, default=OLDEST_TARGET),
     )
 
 
-def _seniority(target: str) -> tuple[int, bool]:
+def _release_order(target: str) -> tuple[int, bool]:
     """Orders targets from the oldest to the newest."""
     return int(target.removeprefix("sm_").rstrip("af")), target.endswith(("a", "f"))
 
 
-def offers(target: str, needed: str) -> bool:
+def supports(target: str, needed: str) -> bool:
     """Whether code for `target` may use what `needed` introduced. What an `a` target adds, no other has."""
-    return target == needed if needed.endswith("a") else _seniority(target) >= _seniority(needed)
+    return target == needed if needed.endswith("a") else _release_order(target) >= _release_order(needed)

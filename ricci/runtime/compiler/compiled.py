@@ -14,8 +14,8 @@ from ricci.ptx import demangling
 from ricci.ptx.image import Entry
 from ricci.runtime.code import Code
 from ricci.runtime.compiler import nvrtc, request
-from ricci.runtime.compiler.growing_code import CompiledCode, GrowingCode
 from ricci.runtime.compiler.program import Build, Program
+from ricci.runtime.compiler.reloadable_code import CompiledCode, ReloadableCode
 from ricci.runtime.kernel_names import KernelNames
 from ricci.runtime.module import Module
 
@@ -29,7 +29,7 @@ def compile_module(source: object, options: object, include: object, arch: objec
     program = Program(asked, None if arch is None else request.architecture(arch), on)
     build = program.build()
     try:
-        return CompiledModule(program, GrowingCode(build, asked.name), {})
+        return CompiledModule(program, ReloadableCode(build, asked.name), {})
     except PtxError as error:
         compiler = nvrtc.load()
         if not program.needs_cubin or on._driver.version[0] >= compiler.version[0]:
@@ -46,21 +46,23 @@ def compile_module(source: object, options: object, include: object, arch: objec
 class CompiledModule(Module):
     """Compiled CUDA C++. `module["norm<float, 256>"]` instantiates a template."""
 
-    _code: GrowingCode
+    _code: ReloadableCode
 
-    def __init__(self, program: Program, code: GrowingCode, instances: dict[str, tuple[Code, str]]) -> None:
+    def __init__(self, program: Program, code: ReloadableCode, instances: dict[str, tuple[Code, str]]) -> None:
         super().__init__(code)
         self._program = program
         self._instances = instances  # the code and the symbol for each name expression
-        self._homes = {symbol: home for home, symbol in instances.values()}
-        self._all_entries = code.entries | {symbol: home.entries[symbol] for symbol, home in self._homes.items()}
+        self._code_by_symbol = {symbol: owner for owner, symbol in instances.values()}
+        self._all_entries = code.entries | {
+            symbol: owner.entries[symbol] for symbol, owner in self._code_by_symbol.items()
+        }
         self._variable_names: dict[str, str] = {}  # the symbol for each C++ name
         self._lock = Lock()
 
     def close(self) -> None:
         with self._lock:
             super().close()
-            for code in list(self._homes.values()):
+            for code in list(self._code_by_symbol.values()):
                 code.close()
 
     def _entries(self) -> dict[str, Entry]:
@@ -78,19 +80,19 @@ class CompiledModule(Module):
             found = self._resolve(name)
             if isinstance(found, Build):
                 ((expression, symbol),) = found.lowered.items()
-                home = self._home_of(symbol) or self._add(found)
+                owner = self._code_of(symbol) or self._add(found)
                 self._code.require_open()
                 # In this order, each step is harmless without the next, as after Ctrl-C or in a forked child.
-                home = self._homes.setdefault(symbol, home)
-                self._all_entries[symbol] = home.entries[symbol]
+                owner = self._code_by_symbol.setdefault(symbol, owner)
+                self._all_entries[symbol] = owner.entries[symbol]
                 self._names().add(symbol)
                 self._by_name = {}  # a short name may now be ambiguous
-                self._instances[expression] = home, symbol
-                return home, home.entries[symbol]
-            return self._home_of(found.name) or self._code, found
+                self._instances[expression] = owner, symbol
+                return owner, owner.entries[symbol]
+            return self._code_of(found.name) or self._code, found
 
-    def _home_of(self, symbol: str) -> Code | None:
-        return self._homes.get(symbol) or (self._code if symbol in self._code.entries else None)
+    def _code_of(self, symbol: str) -> Code | None:
+        return self._code_by_symbol.get(symbol) or (self._code if symbol in self._code.entries else None)
 
     def _resolve(self, name: object) -> Entry | Build:
         """The entry if the module has it already, or else a build that has it. Changes nothing."""
@@ -138,7 +140,7 @@ class CompiledModule(Module):
             base = self._code.build  # which a signal handler may replace meanwhile
             known = self._all_entries | (alone.image.entries or {})
             larger = self._program.build([*base.lowered, expression], known) if base.lowered else alone
-            if self._code.grow(base, larger, expression):
+            if self._code.reload(base, larger, expression):
                 break
         return self._code
 

@@ -35,28 +35,28 @@ def plain(text: str) -> str:
 class Scan:
     """The headers reached from one source.
 
-    `home` is the source's directory. `system_names` are the files and folders that CUDA's own headers may ask
-    for, and that the user's `directories` would therefore replace.
+    `system_names` are the files and folders that CUDA's own headers may include. One of the same name in the user's
+    `directories` would take its place, so those are scanned too.
     """
 
     def __init__(
         self,
         source: str,
-        home: str,
+        source_directory: str,
         directories: Sequence[str],
         pre_includes: Sequence[str],
         system_names: Collection[str],
     ) -> None:
-        self.certain = True  # whether the result depends on nothing but these files
+        self.is_cacheable = True  # whether the result depends on nothing but these files
         self.texts: dict[str, str] = {}
-        self.meanings: dict[str, set[str]] = {}  # the files that each included name may be
-        self._home = home
+        self.candidates: dict[str, set[str]] = {}  # the files that each included name may be
+        self._source_directory = source_directory
         self._directories = directories
         self._digests: dict[str, str] = {}
-        self._marked: set[str] = set()
-        self._pending = [(source, home)]
+        self._need_transcoding: set[str] = set()
+        self._pending = [(source, source_directory)]
         for name in pre_includes:
-            self._find(name, [os.getcwd(), home, *directories])
+            self._find(name, [os.getcwd(), source_directory, *directories])
         for directory in directories:
             for name in _files_under(directory, system_names):
                 self._find(name, [directory])
@@ -65,28 +65,28 @@ class Scan:
 
     @property
     def fingerprint(self) -> str:
-        found = sorted((name, sorted(paths)) for name, paths in self.meanings.items())
+        found = sorted((name, sorted(paths)) for name, paths in self.candidates.items())
         return hashlib.sha256(ascii((found, sorted(self._digests.items()))).encode()).hexdigest()
 
     def transcoded(self) -> dict[str, str]:
         """In-memory stand-ins for headers in UTF-16 or with a byte order mark, which NVRTC cannot read."""
         # A header that is given another name no longer finds those beside it, so they are renamed too.
-        renames = any(map(_UNSPELLABLE.search, self._marked))
+        renames = any(map(_UNSPELLABLE.search, self._need_transcoding))
         headers = {}
-        for name, paths in self.meanings.items():
+        for name, paths in self.candidates.items():
             path, *others = paths
             is_renamed = renames and any(map(_UNSPELLABLE.search, paths))
             if is_renamed and others:
                 raise CompileError(
-                    f"{min(self._marked)!r} is not plain UTF-8, and with such a path NVRTC cannot be told which of "
-                    f"several files {name!r} means. Save the headers as UTF-8 without a byte order mark."
+                    f"{min(self._need_transcoding)!r} is not plain UTF-8, and with such a path NVRTC cannot be told "
+                    f"which of several files {name!r} means. Save the headers as UTF-8 without a byte order mark."
                 )
             if is_renamed:
                 alias = f"ricci-{hashlib.sha256(os.fsencode(path)).hexdigest()}.h"
                 literal = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
                 headers[name] = f'#include "{alias}"\n'
                 headers[alias] = f'#line 1 "{literal}"\n{self.texts[path]}'
-            elif path in self._marked and not others:
+            elif path in self._need_transcoding and not others:
                 headers[name] = f'#include "{path}"\n'
                 headers[path] = self.texts[path]
         return headers
@@ -94,14 +94,14 @@ class Scan:
     def _follow(self, text: str, directory: str) -> None:
         text = _CONTINUATION.sub("", text)
         if _CLOCK.search(text):
-            self.certain = False
+            self.is_cacheable = False
         for quoted, bracketed in _INCLUDE.findall(text):
             if quoted:
-                self._find(quoted, [directory, self._home, *self._directories])
+                self._find(quoted, [directory, self._source_directory, *self._directories])
             elif bracketed:
                 self._find(bracketed, [os.sep] if os.path.isabs(bracketed) else self._directories)
             else:
-                self.certain = False
+                self.is_cacheable = False
 
     def _find(self, name: str, directories: Sequence[str]) -> None:
         for directory in directories:
@@ -109,7 +109,7 @@ class Scan:
             for spelling in dict.fromkeys((name, name.replace("\\", "/"))):
                 path = os.path.join(directory, spelling)
                 if os.path.isfile(path):
-                    self.meanings.setdefault(name, set()).add(self._read(path))
+                    self.candidates.setdefault(name, set()).add(self._read(path))
 
     def _read(self, spelled_path: str) -> str:
         # A linked header looks for its own includes beside the link, so only the directory is resolved.
@@ -120,11 +120,11 @@ class Scan:
             try:
                 data = Path(path).read_bytes()  # the built-in `open` is gone in a finalizer at exit
             except OSError:
-                data, self.certain = b"", False
+                data, self.is_cacheable = b"", False
             self.texts[path] = plain(decode(data))
             self._digests[path] = hashlib.sha256(data).hexdigest()
             if data.startswith(_MARKS) or b"\0" in data[:2]:
-                self._marked.add(path)
+                self._need_transcoding.add(path)
             self._pending.append((self.texts[path], directory))
         return path
 

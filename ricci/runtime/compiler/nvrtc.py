@@ -87,14 +87,14 @@ class Nvrtc:
             ) from None
         if status:
             log = raw_log.decode("utf-8", "replace").strip()
-            raise CompileError(f"{self._verdict(status, subject, log)}\n{_excerpt(log)}", log)
+            raise CompileError(f"{self._explain_failure(status, subject, log)}\n{_excerpt(log)}", log)
         # NVRTC writes a quote in a path as \", which ptxas and the driver cannot read.
         ptx = _FILE_DIRECTIVE.sub(lambda match: match[1] + match[2].replace(b'\\"', b"\\042"), ptx)
         return Output(
             ptx, cubin, dict(zip(expressions, (each.decode("ascii", "replace") for each in symbols), strict=True))
         )
 
-    def _verdict(self, status: int, subject: str, log: str) -> str:
+    def _explain_failure(self, status: int, subject: str, log: str) -> str:
         if status == _INVALID_OPTION:
             return f"{self} refuses an option for {subject}. Correct or remove it; NVRTC takes only some of nvcc's."
         if status != _COMPILATION_FAILED:
@@ -160,14 +160,16 @@ def _header_directories(pathfinder: Any, library: str) -> list[str]:
     # Headers beside the library come first: they are of its release, whatever else is installed.
     root = os.path.dirname(os.path.dirname(library))
     runtime = _first_with("cuda_fp16.h", f"{root}/include", f"{root}/../cuda_runtime/include")
-    runtime = runtime or _ask(pathfinder, "cudart")
+    runtime = runtime or _ask_pathfinder(pathfinder, "cudart")
     if runtime is None:
         return []
     cccl = _first_with("cuda/std", f"{runtime}/cccl", runtime, f"{root}/../cuda_cccl/include")
-    cccl = cccl or _ask(pathfinder, "cccl")
+    cccl = cccl or _ask_pathfinder(pathfinder, "cccl")
     # mma.h needs crt/. CUDA 12's wheels keep it with the compiler, and PyTorch's wheels leave it to the toolkit.
     crt = _first_with("crt", runtime, f"{root}/../cuda_nvcc/include", *([cccl, f"{cccl}/.."] if cccl else []))
-    curand = _first_with("curand_kernel.h", runtime, f"{root}/../curand/include") or _ask(pathfinder, "curand")
+    curand = _first_with("curand_kernel.h", runtime, f"{root}/../curand/include") or _ask_pathfinder(
+        pathfinder, "curand"
+    )
     return list(dict.fromkeys(filter(None, (runtime, cccl, crt, curand))))
 
 
@@ -175,7 +177,7 @@ def _first_with(name: str, *directories: str) -> str | None:
     return next((os.path.realpath(each) for each in directories if os.path.exists(f"{each}/{name}")), None)
 
 
-def _ask(pathfinder: Any, package: str) -> str | None:
+def _ask_pathfinder(pathfinder: Any, package: str) -> str | None:
     # Before 1.2.3, pathfinder finds no headers.
     with contextlib.suppress(AttributeError, RuntimeError):
         if found := pathfinder.find_nvidia_header_directory(package):

@@ -73,17 +73,17 @@ class Program:
 
         options = self._options(compiler, False, _for_debugging(self.request.options))
         failure = f"The debug information of {compiler} does not have them."
-        learnt = {}
+        learned = {}
         try:
-            learnt = json.loads(self._compile(compiler, options, expressions, extract, "types"))
-            if probes := "".join(source_types.probe(symbol) for symbol in wanted if symbol not in learnt):
-                learnt |= json.loads(self._compile(compiler, options, expressions, extract, "types", probes))
+            learned = json.loads(self._compile(compiler, options, expressions, extract, "types"))
+            if probes := "".join(source_types.probe(symbol) for symbol in wanted if symbol not in learned):
+                learned |= json.loads(self._compile(compiler, options, expressions, extract, "types", probes))
         except CompileError as error:
             failure = f"Ricci learns them by compiling with -G, and then {error}"
         except dwarf.Unreadable as error:
             failure = f"The debug information of {compiler} cannot be read, as {error}."
         for symbol in wanted:
-            types = [CppType(*each) for each in learnt.get(symbol, ())]
+            types = [CppType(*each) for each in learned.get(symbol, ())]
             entries[symbol] = source_types.attach(entries[symbol], types, failure)
         return entries
 
@@ -104,7 +104,7 @@ class Program:
                 "would not match the module. Call ricci.compile again."
             )
         source, name, headers = self.request.source + appendix, self.request.name, _headers_in_memory(scan, compiler)
-        if not scan.certain:
+        if not scan.is_cacheable:
             return extract(compiler.compile(source, name, options, headers, expressions))
         inputs = source, name, options, sorted(headers.items()), expressions, scan.fingerprint
         key = cache.key_of(purpose, __version__, compiler.identity, inputs)
@@ -176,7 +176,7 @@ def _headers_in_memory(scan: includes.Scan, compiler: nvrtc.Nvrtc) -> dict[str, 
         name: body for name, body in standard_headers.RUNTIME_HEADERS.items() if name not in compiler.header_names
     }
     supplied = standard_headers.HEADERS | missing
-    return {name: body for name, body in supplied.items() if name not in scan.meanings} | scan.transcoded()
+    return {name: body for name, body in supplied.items() if name not in scan.candidates} | scan.transcoded()
 
 
 def _pack(output: nvrtc.Output) -> bytes:

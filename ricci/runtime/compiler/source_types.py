@@ -50,11 +50,11 @@ def _parameters(function: Die | None) -> list[Die | None]:
     return [each.get(Attribute.TYPE) for each in function.children if each.tag == Tag.PARAMETER] if function else []
 
 
-def attach(entry: Entry, learnt: Sequence[CppType], failure: str) -> TypedEntry:
-    """`failure` is the reason to give if `learnt` does not cover the parameters."""
-    if len(learnt) != len(entry.parameters):
+def attach(entry: Entry, learned: Sequence[CppType], failure: str) -> TypedEntry:
+    """`failure` is the reason to give if `learned` does not cover the parameters."""
+    if len(learned) != len(entry.parameters):
         return TypedEntry(**vars(entry), failure=failure)
-    types = tuple(named or each for named, each in zip(_from_name(entry), learnt, strict=True))
+    types = tuple(named or each for named, each in zip(_from_name(entry), learned, strict=True))
     return TypedEntry(**vars(entry), types=types)
 
 

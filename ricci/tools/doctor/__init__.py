@@ -1,3 +1,3 @@
-"""`ricci doctor`: gathers findings about this machine as data, and renders them apart."""
+"""`ricci doctor`: gathers report about this machine as data, and renders them apart."""
 
 __all__: list[str] = []

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ricci.ptx.isa import Version, dotted
-from ricci.tools.doctor.findings import Check
+from ricci.tools.doctor.report import Check
 
 _FIRST_DRIVER_BRANCH = {12: 525, 13: 580}
 _NAMED_BY_MAJOR = {"CuPy": "cupy-cuda{}x", "JAX": "jax-cuda{}-plugin"}

@@ -156,7 +156,7 @@ def test_the_directory_follows_the_environment(monkeypatch, cache_directory):
 
 
 def test_the_least_recently_used_entries_go(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 25_000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
     keys = [cache.key_of(index) for index in range(3)]
     notes = write(cache.directory() / "notes.txt", "not an entry")
     for age, key in enumerate(keys[:2]):
@@ -170,7 +170,7 @@ def test_the_least_recently_used_entries_go(monkeypatch):
 
 def test_writes_seldom_list_the_folder_and_still_keep_the_limit(monkeypatch):
     listings, real = [], os.listdir
-    monkeypatch.setattr(cache, "MOST_BYTES", 200 * 4096)
+    monkeypatch.setattr(cache, "MAX_BYTES", 200 * 4096)
     monkeypatch.setattr(os, "listdir", lambda folder: listings.append(real(folder)) or listings[-1])
     for index in range(600):
         cache.write(cache.key_of(index), bytes(4000))
@@ -182,7 +182,7 @@ def test_a_stuck_process_only_delays_the_others(monkeypatch):
     ricci.compile(SOURCE)
     (entry,) = entries()
     entry.unlink()
-    monkeypatch.setattr(cache, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(cache, "TIMEOUT_SECONDS", 0.1)
     with cache.turn(entry.name):
         assert "store" in ricci.compile(SOURCE)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ricci.profiler import _activity
 from ricci.runtime.module import Module, load
 
-CHECK, DELAY = _activity.OWN_KERNELS
+CHECK, DELAY = _activity.INTERNAL_KERNELS
 
 PTX = f"""
 .version 6.0

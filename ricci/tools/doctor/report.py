@@ -1,4 +1,4 @@
-"""The doctor's findings, and their text and JSON forms."""
+"""The doctor's report, and their text and JSON forms."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class Check:
 
 
 @dataclass
-class DriverFacts:
+class DriverInfo:
     path: str
     cuda_version: str
 
 
 @dataclass
-class DeviceFacts:
+class DeviceInfo:
     index: int
     name: str
     target: str
@@ -38,11 +38,11 @@ class DeviceFacts:
 
 
 @dataclass
-class Findings:
+class Report:
     ricci_version: str
     python_version: str
-    driver: DriverFacts | None = None
-    devices: list[DeviceFacts] = field(default_factory=list)
+    driver: DriverInfo | None = None
+    devices: list[DeviceInfo] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
 
     @property
@@ -50,23 +50,23 @@ class Findings:
         return all(check.status != "failed" for check in self.checks)
 
 
-def as_json(findings: Findings) -> str:
-    report = {"ok": findings.ok, **dataclasses.asdict(findings)}
-    report["checks"] = [{"ok": check.status != "failed", **dataclasses.asdict(check)} for check in findings.checks]
-    return json.dumps(report, indent=2)
+def as_json(report: Report) -> str:
+    fields = {"ok": report.ok, **dataclasses.asdict(report)}
+    fields["checks"] = [{"ok": check.status != "failed", **dataclasses.asdict(check)} for check in report.checks]
+    return json.dumps(fields, indent=2)
 
 
-def as_text(findings: Findings) -> str:
-    lines = [f"Ricci {findings.ricci_version} on Python {findings.python_version}"]
-    if findings.driver:
-        lines.append(f"Driver: {findings.driver.path}, CUDA {findings.driver.cuda_version}")
-    for each in findings.devices:
+def as_text(report: Report) -> str:
+    lines = [f"Ricci {report.ricci_version} on Python {report.python_version}"]
+    if report.driver:
+        lines.append(f"Driver: {report.driver.path}, CUDA {report.driver.cuda_version}")
+    for each in report.devices:
         lines.append(
             f"GPU {each.index}: {each.name}, {each.target}, {each.sm_count} SMs, {each.total_memory / 2**30:.1f} GiB"
         )
         lines.append(f"  PTX ISA accepted for {each.target}: {' '.join(each.ptx_versions) or 'none'}")
     lines.append("")
-    for check in findings.checks:
+    for check in report.checks:
         where = _PLACES.get(check.device, f" on GPU {check.device}")
         lines += textwrap.wrap(
             f"{check.name}{where}: {check.detail}",
@@ -76,5 +76,5 @@ def as_text(findings: Findings) -> str:
             break_long_words=False,
             break_on_hyphens=False,
         )
-    lines += ["", "Nothing is broken." if findings.ok else "Something is broken: see above."]
+    lines += ["", "Nothing is broken." if report.ok else "Something is broken: see above."]
     return "\n".join(lines)

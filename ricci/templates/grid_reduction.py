@@ -15,11 +15,13 @@ from contextlib import contextmanager
 
 from ricci.ptx.builder import Address, Builder, Register
 
-MOST_BLOCKS = 1024
+MAX_BLOCKS = 1024
 _SLOTS = 128
-_LAPS = 8  # over the slots before one is taken over. One is enough, unless a GPU runs more grids than there are slots.
+_MAX_SCANS = (
+    8  # over the slots before one is taken over. One is enough, unless a GPU runs more grids than there are slots.
+)
 _WARP = 32
-_SCRAMBLE = 0x9E3779B97F4A7C15  # odd, so that different grid numbers stay different
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15  # odd, so that different grid numbers stay different
 
 
 class GridReduction:
@@ -37,18 +39,18 @@ class GridReduction:
         self._k, self._threads, self._type, self._identity, self._combine = k, threads, type, identity, combine
         self._size = int(type[1:]) // 8
         self.thread, self.block = k.special("tid.x", "thread"), k.special("ctaid.x", "block")
-        self.blocks = k.compute("min.u32", k.special("nctaid.x"), MOST_BLOCKS, name="blocks")
+        self.blocks = k.compute("min.u32", k.special("nctaid.x"), MAX_BLOCKS, name="blocks")
         k.comment("Blocks that the scratch has no room for take no part.")
         k.emit("ret", when=k.compute("setp.ge.u32", self.block, self.blocks))
         k.emit("ret", when=k.compute("setp.ne.b32", k.compute("or.b32", k.special("ctaid.y"), k.special("ctaid.z")), 0))
         self._is_leader = k.compute("setp.eq.u32", self.thread, 0, name="is_leader")
-        self._has_company = k.compute("setp.gt.u32", self.blocks, 1, name="has_company")
+        self._has_other_blocks = k.compute("setp.gt.u32", self.blocks, 1, name="has_company")
         # Launches that run together have different results to write. Otherwise their grid numbers differ.
-        self._serial = k.special("gridid", "serial")
-        self._key = k.compute("xor.b64", out, k.compute("mul.lo.u64", self._serial, _SCRAMBLE), name="key")
-        self._owners, self._serials, self._arrivals, self._partials = (
+        self._grid_id = k.special("gridid", "serial")
+        self._key = k.compute("xor.b64", out, k.compute("mul.lo.u64", self._grid_id, _HASH_MULTIPLIER), name="key")
+        self._owners, self._grid_ids, self._arrivals, self._partials = (
             k.compute("mov.u64", k.global_variable(name, _SLOTS * nbytes), name=name)
-            for name, nbytes in (("owners", 8), ("serials", 8), ("arrivals", 4), ("partials", MOST_BLOCKS * self._size))
+            for name, nbytes in (("owners", 8), ("serials", 8), ("arrivals", 4), ("partials", MAX_BLOCKS * self._size))
         )
         self._claim_slot()
 
@@ -57,7 +59,7 @@ class GridReduction:
         """Yields the combination of every thread's `value`. One thread of the grid runs the body."""
         k = self._k
         total = self._across_block(value)
-        with k.if_(self._has_company):
+        with k.if_(self._has_other_blocks):
             slot = self._find_slot()
             k.emit("ret", when=~self._publish(slot, total))
             k.comment("This block is the last.")
@@ -75,7 +77,7 @@ class GridReduction:
     def _claim_slot(self) -> None:
         k = self._k
         k.comment("Block 0 claims a slot. It starts first, so the others can wait for that.")
-        is_first = k.compute("setp.eq.and.b32", k.compute("or.b32", self.block, self.thread), 0, self._has_company)
+        is_first = k.compute("setp.eq.and.b32", k.compute("or.b32", self.block, self.thread), 0, self._has_other_blocks)
         with k.if_(is_first):
             slot, tries = k.constant("u32", 0, "slot"), k.constant("u32", 0, "tries")
             with k.loop("claim") as claimed:
@@ -83,19 +85,19 @@ class GridReduction:
                 k.emit("bra", claimed, when=k.compute("setp.eq.b64", owner, 0))
                 k.emit("add.u32", tries, tries, 1)
                 k.emit("and.b32", slot, tries, _SLOTS - 1)
-                with k.if_(k.compute("setp.eq.u32", tries, _LAPS * _SLOTS)):
+                with k.if_(k.compute("setp.eq.u32", tries, _MAX_SCANS * _SLOTS)):
                     self._take_over_oldest(slot)
                     k.emit("bra", claimed)
-            k.emit("st.volatile.global.u64", self._serial_of(slot), self._serial)
+            k.emit("st.volatile.global.u64", self._grid_id_of(slot), self._grid_id)
 
     def _take_over_oldest(self, slot: Register) -> None:
         """Not just any: a signal handler may launch while the call that it interrupted still holds a newer slot."""
         k = self._k
         oldest = k.constant("u64", 2**64 - 1, "oldest")
         with k.for_("u32", 0, _SLOTS) as index:
-            serial = k.compute("ld.volatile.global.u64", self._serial_of(index))
-            k.emit("mov.u32", slot, index, when=k.compute("setp.lt.u64", serial, oldest))
-            k.emit("min.u64", oldest, oldest, serial)
+            grid_id = k.compute("ld.volatile.global.u64", self._grid_id_of(index))
+            k.emit("mov.u32", slot, index, when=k.compute("setp.lt.u64", grid_id, oldest))
+            k.emit("min.u64", oldest, oldest, grid_id)
         k.emit("st.volatile.global.u32", self._count(slot), 0)
         k.emit("membar.gl")
         k.emit("st.volatile.global.u64", self._owner(slot), self._key)
@@ -128,14 +130,14 @@ class GridReduction:
     def _owner(self, slot: Register) -> Address:
         return Address(self._k.compute("mad.wide.u32", slot, 8, self._owners))
 
-    def _serial_of(self, slot: Register) -> Address:
-        return Address(self._k.compute("mad.wide.u32", slot, 8, self._serials))
+    def _grid_id_of(self, slot: Register) -> Address:
+        return Address(self._k.compute("mad.wide.u32", slot, 8, self._grid_ids))
 
     def _count(self, slot: Register) -> Address:
         return Address(self._k.compute("mad.wide.u32", slot, 4, self._arrivals))
 
     def _partial(self, slot: Register, block: Register) -> Address:
-        index = self._k.compute("mad.lo.u32", slot, MOST_BLOCKS, block)
+        index = self._k.compute("mad.lo.u32", slot, MAX_BLOCKS, block)
         return Address(self._k.compute("mad.wide.u32", index, self._size, self._partials))
 
     def _across_block(self, value: Register) -> Register:

@@ -27,8 +27,8 @@ class Pointer(NamedTuple):
         return Address(k.compute("mad.lo.u64", index, self.element.size, self.base))
 
 
-class Place(NamedTuple):
-    """A thread's place in its grid, in 64 bits."""
+class GridPosition(NamedTuple):
+    """A thread's position in its grid, in 64 bits."""
 
     thread: Register
     threads: Register | int
@@ -36,14 +36,14 @@ class Place(NamedTuple):
     blocks: Register
 
     @classmethod
-    def read(cls, k: Builder) -> Place:
+    def read(cls, k: Builder) -> GridPosition:
         specials = ("tid.x", "ntid.x", "ctaid.x", "nctaid.x")
         pairs = zip(specials, cls._fields, strict=True)
         return cls(*(k.compute("cvt.u64.u32", k.special(which), name=name) for which, name in pairs))
 
 
-def sweep_aligned(
-    k: Builder, place: Place, pointers: Sequence[Pointer], n: Register, lanes: int, unroll: int, visit: Visit
+def aligned_grid_stride_loop(
+    k: Builder, position: GridPosition, pointers: Sequence[Pointer], n: Register, lanes: int, unroll: int, visit: Visit
 ) -> None:
     """Visits each index below `n` once: in runs of `lanes`, from the first index at which all arrays are aligned."""
     k.comment("Vectors start after a head, if that aligns every array.")
@@ -54,10 +54,12 @@ def sweep_aligned(
         if pointer is not widest:
             excess = k.compute("and.b64", pointer.at(k, head).base, lanes * pointer.element.size - 1)
             k.emit("mov.u64", head, n, when=k.compute("setp.ne.b64", excess, 0))
-    sweep(k, place, head, n, lanes, unroll, visit)
+    grid_stride_loop(k, position, head, n, lanes, unroll, visit)
 
 
-def sweep(k: Builder, place: Place, head: Register, n: Register, lanes: int, unroll: int, visit: Visit) -> None:
+def grid_stride_loop(
+    k: Builder, position: GridPosition, head: Register, n: Register, lanes: int, unroll: int, visit: Visit
+) -> None:
     """Visits runs of `lanes` from `head` on, and the indices before and after those singly."""
     vectors = k.compute("shr.u64", k.compute("sub.u64", n, head), lanes.bit_length() - 1, name="vectors")
     covered = k.compute("mul.lo.u64", vectors, lanes, name="covered")
@@ -69,22 +71,26 @@ def sweep(k: Builder, place: Place, head: Register, n: Register, lanes: int, unr
         return k.compute("add.u64", number, k.compute("selp.u64", 0, covered, k.compute("setp.lt.u64", number, head)))
 
     k.comment(f"{lanes} elements at a time.")
-    _deal(k, place, vectors, unroll, visit_vectors)
+    _loop_over_tiles(k, position, vectors, unroll, visit_vectors)
     k.comment("The others, one at a time.")
     singles = k.compute("sub.u64", n, covered, name="singles")
     with k.if_(k.compute("setp.ne.u64", singles, 0)):
-        _deal(k, place, singles, _SINGLES_UNROLL, lambda numbers: visit([index_of_single(each) for each in numbers], 1))
+        _loop_over_tiles(
+            k, position, singles, _SINGLES_UNROLL, lambda numbers: visit([index_of_single(each) for each in numbers], 1)
+        )
 
 
-def _deal(k: Builder, place: Place, count: Register, unroll: int, visit: Callable[[Sequence[Register]], None]) -> None:
+def _loop_over_tiles(
+    k: Builder, position: GridPosition, count: Register, unroll: int, visit: Callable[[Sequence[Register]], None]
+) -> None:
     """Deals the numbers below `count` to blocks in tiles. Neighbouring threads get neighbouring numbers."""
-    tile = k.compute("mul.lo.u64", place.threads, unroll, name="tile")
-    first = k.compute("mad.lo.u64", place.block, tile, place.thread, name="first")
+    tile = k.compute("mul.lo.u64", position.threads, unroll, name="tile")
+    first = k.compute("mad.lo.u64", position.block, tile, position.thread, name="first")
     with k.loop("tiles") as end:
-        numbers = [first, *(k.compute("mad.lo.u64", place.threads, step, first) for step in range(1, unroll))]
+        numbers = [first, *(k.compute("mad.lo.u64", position.threads, step, first) for step in range(1, unroll))]
         k.emit("bra", end, when=k.compute("setp.ge.u64", numbers[-1], count))
         visit(numbers)
-        k.emit("mad.lo.u64", first, place.blocks, tile, first)
+        k.emit("mad.lo.u64", first, position.blocks, tile, first)
     if unroll > 1:
-        with k.for_("u64", first, count, place.threads) as number:
+        with k.for_("u64", first, count, position.threads) as number:
             visit([number])

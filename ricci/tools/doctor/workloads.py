@@ -14,7 +14,7 @@ from ricci._core.device.stream import Event
 from ricci._core.launch.launcher import Launcher
 from ricci.runtime import memory
 from ricci.runtime.memory import Array
-from ricci.tools.doctor.findings import Check
+from ricci.tools.doctor.report import Check
 
 ELEMENTS = 1 << 24
 REFERENCE_ELEMENTS = 1 << 20

@@ -1,4 +1,4 @@
-"""`GrowingCode`: code that can be replaced by a larger build of the same source, keeping its variables."""
+"""`ReloadableCode`: code that can be replaced by a larger build of the same source, keeping its variables."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from ricci.runtime.code import Code
 from ricci.runtime.compiler.program import Build
 
 _REMEDY = "Look up every template right after ricci.compile, before using the module."
-_PATIENCE_SECONDS = 30.0
-_growing: set[weakref.ref[GrowingCode]] = set()
+_TIMEOUT_SECONDS = 30.0
+_instances: set[weakref.ref[ReloadableCode]] = set()
 
 
 class CompiledCode(Code):
@@ -45,35 +45,35 @@ class CompiledCode(Code):
         return CompiledCode, (self.image, self.name)
 
 
-class GrowingCode(CompiledCode):
+class ReloadableCode(CompiledCode):
     def __init__(self, build: Build, name: str) -> None:
         self.build = build
         # Those that Arrays hold. A WeakKeyDictionary's callback is Python code, in which a Ctrl-C would be lost.
-        self._lent: dict[weakref.ref[Allocation], str] = {}
-        self._ever_lent: set[str] = set()
+        self._viewed: dict[weakref.ref[Allocation], str] = {}
+        self._ever_viewed: set[str] = set()
         self._is_moving = False  # so the libraries have a successor
-        self._mover = Lock()  # held by the thread that moves the variables
+        self._move_lock = Lock()  # held by the thread that moves the variables
         super().__init__(build.image, name)
         self._analysis = Analysis(build.image)  # at once, so that it can never be of an earlier build
-        _growing.add(weakref.ref(self, _growing.discard))
+        _instances.add(weakref.ref(self, _instances.discard))
 
     def function(self, on: Device, name: str) -> Function:
         with self._lock:
-            self._require_settled()
+            self._require_no_move()
             return super().function(on, name)
 
     def variable(self, on: Device, name: str) -> Allocation | None:
         with self._lock:
-            self._require_settled()
+            self._require_no_move()
             while True:
                 build = self.build
                 if found := super().variable(on, name):
-                    self._ever_lent.add(name)
-                    self._lent[weakref.ref(found, self._lent.pop)] = name
+                    self._ever_viewed.add(name)
+                    self._viewed[weakref.ref(found, self._viewed.pop)] = name
                 if self.build is build:  # or else a signal handler has moved the variables meanwhile
                     return found
 
-    def grow(self, base: Build, build: Build, reason: str) -> bool:
+    def reload(self, base: Build, build: Build, reason: str) -> bool:
         """Moves the kernels and the variables' contents from `base` to `build`.
 
         On an error nothing has changed. Nor has it if the result is False, which means that `base` is out of date.
@@ -81,10 +81,10 @@ class GrowingCode(CompiledCode):
         refusal = f"Cannot add {reason} to {self.name} now, because that moves its variables"
         with self._lock:
             self.require_open()
-            self._require_settled()
+            self._require_no_move()
             larger = CompiledCode(build.image, self.name)
             analysis = larger.analysis
-            with self._mover:
+            with self._move_lock:
                 if self.build is not base:
                     return False
                 try:
@@ -115,9 +115,9 @@ class GrowingCode(CompiledCode):
             library.set_successor(None)
         self._is_moving = False
 
-    def _require_settled(self) -> None:
+    def _require_no_move(self) -> None:
         """The caller holds the lock, so a move that is under way was interrupted."""
-        if self._mover.is_held_here:
+        if self._move_lock.is_held_here:
             raise ArgumentError(
                 f"{self.name} cannot be used now: this signal handler or finalizer has interrupted the instantiation "
                 f"of a template, which moves its variables. {_REMEDY}"
@@ -128,22 +128,22 @@ class GrowingCode(CompiledCode):
     def _move(self, old: list[Library], larger: Code, refusal: str) -> None:
         _await_launches(old, refusal)
         devices = [each for library in old for each in library.devices]
-        if self._lent or any(library.is_captured for library in old):
+        if self._viewed or any(library.is_captured for library in old):
             gc.collect()
         for each in devices:
             wait_sparing_captures(each)  # which also lets go of graphs that have been destroyed
         if any(library.is_captured for library in old):
             raise ArgumentError(f"{refusal}, and a captured graph uses them. {_REMEDY} Or destroy that graph.")
-        for name in list(self._lent.values()):
+        for name in list(self._viewed.values()):
             raise ArgumentError(
                 f"{refusal}, and an Array from module.symbol still points to {name}. "
                 "Look the template up first, or drop that Array and its views."
             )
         for each in devices:
-            self._carry(self.library(each), larger._library_in_use(each), each, refusal)
+            self._copy_variables(self.library(each), larger._library_in_use(each), each, refusal)
 
-    def _carry(self, source: Library, target: Library, on: Device, refusal: str) -> None:
-        names = [name for name, variable in self.build.variables.items() if variable.used or name in self._ever_lent]
+    def _copy_variables(self, source: Library, target: Library, on: Device, refusal: str) -> None:
+        names = [name for name, variable in self.build.variables.items() if variable.used or name in self._ever_viewed]
         old = {name: found for name in names if (found := source.read_variable(on, name))}
         for name, (_, contents) in old.items():
             if self.build.variables[name].starts_as_address or _points_into(contents, old.values()):
@@ -153,12 +153,12 @@ class GrowingCode(CompiledCode):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_open()
-        return GrowingCode, (self.build, self.name)
+        return ReloadableCode, (self.build, self.name)
 
 
 def _await_launches(libraries: list[Library], refusal: str) -> None:
     # Other threads never run again once Python shuts down.
-    deadline = time.monotonic() + (0 if sys.is_finalizing() else _PATIENCE_SECONDS)
+    deadline = time.monotonic() + (0 if sys.is_finalizing() else _TIMEOUT_SECONDS)
     while any(library.is_being_launched for library in libraries):
         if any(library.is_being_launched_here for library in libraries):
             raise ArgumentError(f"{refusal}, and this signal handler or finalizer has interrupted a launch. {_REMEDY}")
@@ -174,7 +174,7 @@ def _points_into(contents: bytearray, variables: Iterable[tuple[int, bytearray]]
 
 
 def _forget_launches_of_lost_threads() -> None:
-    for code in filter(None, [reference() for reference in list(_growing)]):
+    for code in filter(None, [reference() for reference in list(_instances)]):
         for library in code._libraries.values():
             library.forget_other_threads()
 
