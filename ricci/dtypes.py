@@ -24,7 +24,8 @@ class Element(NamedTuple):
     @property
     def code(self) -> int:
         """The four bytes of a `DLDataType`, which is how the compiled core compares types."""
-        return self.dlpack_kind | self.size * 8 << 8 | 1 << 16
+        bits, lanes = 8 * self.size, 1
+        return self.dlpack_kind | (bits << 8) | (lanes << 16)
 
     @property
     def is_integer(self) -> bool:
@@ -62,7 +63,8 @@ def name_of(code: int) -> str:
     return BY_CODE[code].name if code in BY_CODE else "non-numeric or packed"
 
 
-@functools.lru_cache(typed=True)  # NumPy imports a module to find a name, which a finalizer at exit cannot do.
+# Cached because `dtype.name` imports a module, which a finalizer at exit cannot do.
+@functools.lru_cache(typed=True)
 def element_of(dtype: np.dtype[Any]) -> Element | None:
     return BY_NAME.get(dtype.name)
 

@@ -95,7 +95,7 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 def _count(folder: Path, nbytes: int) -> None:
-    """Adds an entry to the counter, and lists the folder only when that is new or over the limit.
+    """Adds an entry's size to the counter. The folder is listed only when the counter is new or over the limit.
 
     The counter is a file whose length is the cache's size in KiB, so that processes can add to it without a lock.
     """

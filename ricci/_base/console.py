@@ -26,13 +26,13 @@ def print_result(text: str) -> None:
 
 
 def print_error(text: object) -> None:
-    """Prints on standard error. If that fails, the exit status must speak alone."""
+    """Prints on standard error. A failure is ignored, since there is nowhere left to report it."""
     with contextlib.suppress(OutputError):
         write(getattr(sys, "stderr", None), f"{text}\n")
 
 
 def flush(stream: Any) -> None:
-    """Sends what others left in a buffer."""
+    """Flushes a stream that the user's script may have closed or replaced."""
     try:
         stream.flush()
     except OSError as error:
@@ -57,7 +57,7 @@ def write(stream: TextIO | None, text: str) -> None:
 
 
 def _discard_buffer(stream: TextIO) -> None:
-    """Python flushes its streams again at exit, and would print that failure."""
+    """Points a failed stream at the null device. Otherwise Python's flush at exit would fail too, and print that."""
     with contextlib.suppress(AttributeError, OSError):
         descriptor, null = stream.fileno(), os.open(os.devnull, os.O_WRONLY)
         if null != descriptor:  # They are equal if the stream's own had been closed under it.

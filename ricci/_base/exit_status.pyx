@@ -1,4 +1,4 @@
-"""Makes the process fail once Python has shut down. An exit handler cannot, short of skipping all that follows it."""
+"""Sets a failing exit status after Python has shut down. An `atexit` handler would have to skip the shutdown."""
 
 from libc.stdlib cimport EXIT_FAILURE, exit
 

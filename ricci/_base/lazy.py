@@ -16,7 +16,7 @@ _kept: dict[str, ModuleType] = {}
 
 @atexit.register
 def _keep_modules() -> None:
-    """`sys.modules` is emptied before the last finalizers run."""
+    """Keeps the modules that finalizers may need, because `sys.modules` is emptied before the last ones run."""
     _kept.update(each for each in sys.modules.copy().items() if each[0] in _LIBRARIES or each[0].startswith("ricci."))
 
 

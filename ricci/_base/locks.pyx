@@ -1,4 +1,4 @@
-"""Locks that no lost thread can keep. Other threads are lost in a forked child, and stop where they are at exit."""
+"""Locks that stay usable when their holder is gone, as other threads are in a forked child and during exit."""
 
 import os
 import threading
@@ -44,7 +44,7 @@ cdef class Lock:
         self.release()
 
 
-def release_locks_of_lost_threads():
+def release_locks_of_dead_threads():
     cdef Lock lock
     for lock in filter(None, [reference() for reference in list(locks)]):
         if lock.inner.acquire(blocking=False):
@@ -54,4 +54,4 @@ def release_locks_of_lost_threads():
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=release_locks_of_lost_threads)
+    os.register_at_fork(after_in_child=release_locks_of_dead_threads)

@@ -10,7 +10,7 @@ from ricci.errors import ArgumentError
 
 
 def as_integer(value: Any) -> int | None:
-    """None for anything else. Arrays have `__index__` too, but reading one from a GPU would wait for it."""
+    """The value as an int, or None. Arrays do not count despite their `__index__`, which would wait for the GPU."""
     kind = type(value)
     if kind is bool or not hasattr(kind, "__index__") or hasattr(kind, "__len__"):
         return None

@@ -32,7 +32,7 @@ def describe(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """Safe to show on a terminal, whatever file it came from."""
+    """The text with `?` for each control character, so that a file's contents cannot garble the terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 

@@ -61,7 +61,7 @@ def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specializ
     for position, param in enumerate(source.fn.params):
         kind = type_at((position,), source.signature.get(param.name, "constexpr"))
         constant = source.constants.get((position,), "")
-        # Triton calls None and 1 constexpr too, once it has specialized for them.
+        # Triton also marks an argument constexpr when it specializes for None or 1, but the caller still passes it.
         is_specialized = constant is None or (type(constant) is int and constant == 1)
         if not param.is_constexpr and (kind != "constexpr" or is_specialized):
             arguments.append((position, param.name, kind))
@@ -80,7 +80,7 @@ def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> 
             shown = Param(f"({', '.join(item.shown.type for item in items)})", size, name)
             return Argument(shown, slots, _Tuple(f"{owner} ({shown})", items, fields.get(path)))
         if kind == "constexpr":
-            if path not in specialization.constants:  # in a pickle that recorded only numbers and strings
+            if path not in specialization.constants:  # old pickles record only numbers and strings
                 return Argument(Param("constexpr", 0, name), [], lambda value: [])
             constant = specialization.constants[path]
             return Argument(Param(repr(constant), 0, name), [], triton_constants.Fixed(f"{owner} ({name})", constant))
@@ -98,9 +98,8 @@ def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> 
         if param is None:
             raise ArgumentError(f"{owner} ({name}): from_triton cannot pass a {kind}. Launch this kernel with Triton.")
         param = replace(param, name=name)
-        note = f", specialized as {param._alignment}-byte aligned" * (
-            kind[0] == "*" and path in specialization.divisors
-        )
+        is_aligned_pointer = kind[0] == "*" and path in specialization.divisors
+        note = f", specialized as {param._alignment}-byte aligned" if is_aligned_pointer else ""
         return Argument(param, [(param, f"{owner} ({param}{note})")], None)
 
     return [

@@ -16,7 +16,7 @@ _MAX_DEPTH = 32
 
 @dataclass(frozen=True, repr=False)
 class Opaque:
-    """A dtype, a function, a layout or any other object, told apart by what Triton's own cache tells it by."""
+    """A dtype, a function, a layout or any other object, compared by the key that Triton's own cache uses."""
 
     kind: str
     key: str
@@ -45,7 +45,7 @@ def canonical(value: Any, depth: int = 0) -> object:
         return Opaque(kind, str(id(value)), describe(value))  # showing an array would wait for its GPU
     shown = repr(value)
     if isinstance(value, types.FunctionType) and "<" not in value.__qualname__:
-        shown = f"{value.__module__}.{value.__qualname__}"  # without its address, which a pickle outlives
+        shown = f"{value.__module__}.{value.__qualname__}"  # `repr` has an address, which differs after unpickling
     return Opaque(kind, str(getattr(value, "cache_key", shown)), shown[:80])
 
 

@@ -18,7 +18,11 @@ from ricci.runtime.params import Param
 
 FORM = re.compile(r"tensordesc<(\w+)\[(\d+(?:, ?\d+)*)\]")
 
-_DRIVER_TYPES = {8: 10, 9: 8, 10: 9}  # Triton records the numbers of the device, which differ in these
+_DRIVER_TYPES = {
+    8: 10,
+    9: 8,
+    10: 9,
+}  # Triton records the hardware's type numbers, three of which differ from the driver's
 _TFLOAT32 = 11
 _ALIGNMENT = 16
 
@@ -92,7 +96,7 @@ class Descriptor:
             extent = found.shape[axis]
             if extent > 1:
                 nbytes = given[axis] if given else dense
-            else:  # no index multiplies it, so any valid stride will do
+            else:  # the index on this axis is always 0, so any valid stride will do
                 nbytes = -(-dense // _ALIGNMENT) * _ALIGNMENT if strides else size
             if nbytes % size:
                 raise self._error(f"axis {axis} has a stride of {nbytes} bytes, which splits an element. Pass a copy.")

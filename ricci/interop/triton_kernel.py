@@ -47,11 +47,11 @@ class TritonKernel(Kernel):
 
     def _load(self, on: Device) -> Function:
         if on.is_reference not in self._codes:
-            # Triton's PTX may be newer than the driver, and the reference device runs nothing else.
+            # A GPU gets the cubin, since Triton's PTX may be newer than the driver. The reference device needs PTX.
             image, _ = sources.read(self._description.ptx if on.is_reference else self._description.cubin)
             with on:
                 code = Code(image, f"<Triton kernel {self.name}>")
-            code.orders_variables = False  # Triton's only ones are the texts of its assertions and prints
+            code.orders_variables = False  # Triton's only variables are the texts of its assertions and prints
             self._codes.setdefault(on.is_reference, code)
         return self._codes[on.is_reference].function(on, self.name)
 

@@ -91,10 +91,10 @@ cdef class RingBase:
     cdef Py_ssize_t since_move  # the bytes recorded since then
     cdef object batch  # the latest that was given a record
     cdef Py_ssize_t batch_length  # just after that record
-    cdef dict earlier_batches  # the same of others
-    cdef bint missed_batch  # and `drain` is yet to say so
+    cdef dict earlier_batches  # the same length, for each batch before it
+    cdef bint missed_batch  # a batch still held records at `close`, which `drain` has yet to report
     cdef list schemas
-    cdef dict by_form, by_name  # the second has the schema that each name had last
+    cdef dict by_form, by_name  # `by_name` has each name's latest schema
 
     def __cinit__(self):
         self.schemas, self.by_form, self.by_name = [], {}, {}
@@ -288,8 +288,8 @@ cdef list decode(RingBase ring, bytearray taken, Py_ssize_t length):
     cdef Schema schema
     records = []
     while offset < length:
-        PyErr_CheckSignals()  # One that waited until after the return would cost the caller the whole list.
-        at = PyByteArray_AS_STRING(taken) + offset  # It moves when records are added.
+        PyErr_CheckSignals()  # If Ctrl-C were handled just after the return, the records would be lost.
+        at = PyByteArray_AS_STRING(taken) + offset  # Read each time, since adding records moves the buffer.
         words = <uint64_t*>at
         schema = ring.schemas[schema_index(words[0])]
         if schema.nbytes <= SHORT_VALUES:

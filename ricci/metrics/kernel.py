@@ -3,11 +3,13 @@
 Pinned memory has the host's tail, the count of dropped records, and the records. All that needs atomics is in device
 memory (`State`), because atomics over PCIe are not dependable. Positions count bytes and never wrap; addresses do.
 
-The host zeroes what it has read. A marked word has the record's label, which is never 0, over 32 bits of content, and
-arrives whole or not at all. A record starts with its step in two marked words. Up to 8 bytes of values follow in two
-more, so a scalar is finished when four words are there, in any order, and needs no fence. Longer values are stored as
-they are, and a system-scope fence puts them before the header. Until then the first word has the record's length, by
-which the host can step over a record whose launch was stopped on the reference device.
+The host zeroes what it has read. A marked word has the record's label (never 0) in its upper half and data in its
+lower, and arrives whole or not at all. A record's header is its step, in two marked words.
+
+- Up to 8 bytes of values follow in two more marked words. The record is finished when all four are there, in any
+  order, so it needs no fence.
+- Longer values are stored unmarked, and a system-scope fence orders them before the header. Until then the first word
+  has the record's length, so that the host can skip a record whose launch was stopped on the reference device.
 """
 
 from __future__ import annotations
@@ -36,7 +38,7 @@ class State(NamedTuple):
 
 @functools.cache
 def record_kernel() -> Kernel:
-    """It takes one block of any size."""
+    """The kernel, which is launched as one block of any size."""
     signature = "u64* state, u64 key, i64 step, const void* array, u64 nbytes"
     return load(record_ptx()).kernel("record_metric", signature)
 
@@ -46,7 +48,7 @@ def record_ptx() -> str:
 
 
 class _Writer:
-    """`key` is the ring's generation over the label."""
+    """Emits the kernel. Its `key` has the ring's generation in the upper 32 bits, and the label in the lower."""
 
     def __init__(self) -> None:
         k = self._k = Builder("record_metric")

@@ -1,4 +1,4 @@
-"""A thread that moves finished records out of rings, since the replay of a graph makes no call that could."""
+"""A thread that empties rings into ordinary memory. A replayed graph fills one without any call into Ricci."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _process: int | None = None  # in which the thread runs
 
 
 def watch(ring: RingBase) -> None:
-    """Lasts until the ring is closed or dropped."""
+    """Polls the ring until it is closed or dropped."""
     global _process
     if sys.is_finalizing():  # The thread has stopped.
         return
     with _lock:
         _rings.add(weakref.ref(ring, _rings.discard))
         if _process != os.getpid():
-            # Python refuses at exit, and there `threading.Thread.start` can wait for ever.
+            # At exit, starting a thread raises, and `threading.Thread.start` may hang instead.
             with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(_run, ())
                 _process = os.getpid()

@@ -74,7 +74,7 @@ class MetricRing(RingBase):
 
     def _wait(self) -> None:
         _require_no_capture(self.device, "MetricRing.drain(wait=True)")
-        # While the first waits, another thread's record may start, and get ahead of those waited for.
+        # Twice, because another thread's record may start during the first wait, and hold back the finished ones.
         self.device.synchronize()
         self.device.synchronize()
 

@@ -103,7 +103,7 @@ cdef Accumulator listening = None
 
 
 cdef Kernel* kernel_of(Sums* sums, const Record* record) noexcept nogil:
-    # By text, since CUPTI may reuse a name's address once its module is gone.
+    # Names are compared by text, since CUPTI may reuse a name's address once its module is gone.
     cdef const char* name = record.name if record.name != NULL else <const char*>b"(unnamed)"
     cdef size_t length = strlen(name), code = 0, i
     for i in range(length):
@@ -178,7 +178,7 @@ cdef uint8_t** slot_of(const uint8_t* buffer) noexcept nogil:
 
 
 cdef void buffer_requested(uint8_t** buffer, size_t* size, size_t* most_records) noexcept nogil:
-    """Refuses once too many are out. CUPTI then counts what it drops."""
+    """Gives CUPTI a buffer, unless it already has MAX_BUFFERS. It then drops records, and counts them."""
     buffer[0] = NULL
     PyThread_acquire_lock(lock, WAIT_LOCK)
     cdef uint8_t** slot = slot_of(NULL)
@@ -203,7 +203,7 @@ cdef void buffer_completed(void* context, uint32_t stream, uint8_t* buffer, size
             PyThread_release_lock(lock)
     PyThread_acquire_lock(lock, WAIT_LOCK)
     cdef uint8_t** slot = slot_of(buffer)
-    if slot != NULL:  # or else an earlier client lent it
+    if slot != NULL:  # otherwise the buffer belongs to an earlier client
         slot[0] = NULL
         free(buffer)
     PyThread_release_lock(lock)

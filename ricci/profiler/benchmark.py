@@ -20,7 +20,7 @@ from ricci.runtime.memory import Array, empty
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 1000
 _BUDGET_NS = 100_000_000
 _MIN_DELAY_NS, _MAX_DELAY_NS = 30_000, 10_000_000
-_CACHE_SIZES_WRITTEN = 4  # L2 does not evict in strict order, so writing its own size would leave some lines
+_CACHE_SIZES_WRITTEN = 4  # L2 does not evict in strict order, so writing its size once would leave some lines
 _JITTER_US = 0.5  # of the time that joining the streams takes
 
 

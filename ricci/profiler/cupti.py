@@ -1,4 +1,4 @@
-"""Takes hold of CUPTI, has it trace kernels, and lets go of it."""
+"""Subscribes to CUPTI's kernel activity records, and unsubscribes again."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Tracing:
         _activity.listen(self._accumulator, next_record.value or 0)
         callbacks = map(ctypes.c_void_p, (_activity.BUFFER_REQUESTED, _activity.BUFFER_COMPLETED))
         self._call("cuptiActivityRegisterCallbacks", *callbacks)
-        self._newly_dropped()  # an earlier client's
+        self._newly_dropped()  # resets the count, which an earlier client may have left
         self._call("cuptiActivityEnable", self._kind)
 
     def _release(self) -> None:
@@ -160,7 +160,7 @@ def _torch_is_profiling() -> bool:
 
 
 def _torch_has_profiled() -> bool:
-    """PyTorch keeps no flag for this. But each profile passes through one dict, which never gives its memory back.
+    """PyTorch keeps no flag for this. But each profile adds an entry to one dict, which stays enlarged afterwards.
 
     Should that change, the answer is no, and start() raises instead of taking CUPTI from an unknown client.
     """

@@ -68,7 +68,7 @@ class Profile(_activity.Scope):
     def stop(self) -> None:
         """Waits for the GPUs in use, takes their last records and lets go of CUPTI. May be repeated."""
         with _lock:
-            if _running is not self or self._is_switching:  # the second in a signal handler or a finalizer
+            if _running is not self or self._is_switching:  # a signal handler may have interrupted start or stop
                 return
             tracing = self._tracing
             try:

@@ -61,7 +61,7 @@ def summarize(accumulator: _activity.Accumulator, on_cpu: bool) -> dict[int, Ker
 def matches(kernel: KernelTimes, substring: str) -> bool:
     if substring in kernel.symbol:
         return True
-    # Other tools show this part of a name, and ours leave it out.
+    # Users copy names from other tools, which show anonymous namespaces. Our demangled names do not.
     wanted = substring.replace("(anonymous namespace)::", "")
     return bool(wanted) and wanted in (demangling.spelled_out(kernel.symbol) or "")
 
@@ -86,7 +86,7 @@ def _rows(kernels: Sequence[KernelTimes]) -> list[str]:
     rows = [["count", "total us", "mean us", "median us", "p99 us", "grid", "registers", "kernel"]]
     for each in kernels:
         times = [f"{time:,.2f}" for time in (each.total_us, each.mean_us, each.median_us, each.p99_us)]
-        grid = "x".join(map(str, each.grid)).removesuffix("x1").removesuffix("x1") + "*" * each.grid_varies
+        grid = "x".join(map(str, each.grid)).removesuffix("x1").removesuffix("x1") + ("*" if each.grid_varies else "")
         registers = "-" if each.registers is None else str(each.registers)
         rows.append([f"{each.count:,}", *times, grid, registers, _shortened(each.name)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

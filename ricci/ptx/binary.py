@@ -65,7 +65,7 @@ def _unpack(layout: str, data: bytes, offset: int, what: str) -> tuple[Any, ...]
 
 
 class _Reader:
-    """Sections and names may overlap, so a small file could ask for the same bytes without end."""
+    """Limits the total bytes read. Sections and names may overlap, so a small file could ask for any number."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -138,7 +138,7 @@ def read_cubin(data: bytes) -> Image:
 
 
 def variables_in(image: Image) -> list[variables.Variable] | None:
-    """Those of a cubin or a fatbin; None if they cannot be seen, because all its members are compressed."""
+    """The variables of a cubin or a fatbin. None if all its members are compressed, which hides them."""
     members = open_fatbin(image.data)[1] if image.format == "fatbin" else [image]
     found = {each.name: each for member in members for each in _variables(member)}
     return list(found.values()) if members else None

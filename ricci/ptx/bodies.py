@@ -43,7 +43,7 @@ _WORDS_BEFORE_FAMILY = re.compile(rf"\.({'|'.join(_SPACES)}|branchtargets)\b")
 
 
 class Unit:
-    """A module's text, which `ricci.ptx.text.normalize` has been over, and what it declares."""
+    """A module's normalized text, and what it declares."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -71,7 +71,7 @@ class Unit:
         return self._bodies[function]
 
     def _check_families(self) -> None:
-        """`a<N>` makes N names. Only registers are not made one by one."""
+        """Limits the names that declarations such as `a<N>` make. Registers are exempt, as they cost nothing each."""
         code, total, done, is_register = self._code, 0, 0, False
         for family in _FAMILY.finditer(code):
             words = _WORDS_BEFORE_FAMILY.findall(code, done, family.start())
@@ -176,7 +176,7 @@ def _targets(listed: str) -> Iterator[str]:
 
 
 def _split_at_commas(text: str) -> Iterator[str]:
-    """Only at those outside braces."""
+    """Splits at the commas that are outside braces."""
     depth = start = 0
     for mark in re.finditer(r"\{[^{}]*\}|[{},]", text):
         depth += (mark[0] == "{") - (mark[0] == "}")
@@ -216,7 +216,7 @@ def _variables(declaration: str, line: int) -> Iterator[Variable]:
         position = qualifier.end()
         if qualifier[2]:
             words.append(qualifier[2])
-        elif qualifier[1] and "ptr" not in words:  # after .ptr, it is the pointee's
+        elif qualifier[1] and "ptr" not in words:  # after .ptr, an alignment is the pointee's
             alignment = integer(qualifier[1])
     space = next((word for word in words if word in _SPACES), None)
     scalar = next((word for word in words if word == "pred" or scalar_bytes(word)), None)

@@ -59,7 +59,7 @@ def can_demangle() -> bool:
 
 
 def require_demangler(symbol: str) -> None:
-    """For callers that check arguments by the name, and so cannot do without it."""
+    """Raises if a mangled symbol cannot be demangled here, for callers that need its types to check arguments."""
     if symbol.startswith("_Z") and not can_demangle():
         raise RicciError(
             f"Ricci reads the types in the C++ name {symbol[:80]} with libstdc++.so.6, which cannot be loaded. "
@@ -91,9 +91,10 @@ def spelled_out(symbol: str) -> str | None:
 
 
 def _stages(symbol: str) -> Iterator[str]:
-    """The symbol with more and more of its back references, the rest pointing at something short.
+    """Versions of the symbol that keep more and more of its back references, with the rest made trivial.
 
-    Each can double the text, and the demangler cannot be stopped, so its output is watched as it grows.
+    Each reference can double the demangled text, and the demangler cannot be interrupted. Demangling these in turn
+    finds a huge name before it has taken much time.
     """
     for reference in list(_BACK_REFERENCE.finditer(symbol))[_REFERENCES_PER_STAGE::_REFERENCES_PER_STAGE]:
         rest = _BACK_REFERENCE.sub(lambda match: f"S{'0' * len(match[1])}_", symbol[reference.start() :])

@@ -1,7 +1,7 @@
 """Which parameters a kernel may write through, and whether it uses the module's variables.
 
 It follows values backwards from each store. A pointer that is itself stored, or handed to unknown code, counts as
-written, so every error is on that side. A pointer that is loaded from an array is a raw address, and is not followed.
+written, to be safe. A pointer that is loaded from an array is a raw address, and is not followed.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class _Function(NamedTuple):
 
 
 class Analysis:
-    """Of one module. Machine code shows only whether there are variables."""
+    """The effects of one module's kernels. For machine code, it knows only whether there are variables."""
 
     def __init__(self, image: Image) -> None:
         self._code = without_comments(image.data.decode("ascii")) if image.format == "PTX" else ""
@@ -107,7 +107,7 @@ class _Flow:
         self.names_variable = self.calls_unknown_code = False
         self.called = [kernel]
         self.seen = {kernel}
-        for name in self.called:  # which grows
+        for name in self.called:  # the list grows during the loop
             _Body(self, name).read()
 
     def reaching_writes(self) -> set[Hashable]:
@@ -249,7 +249,7 @@ class _Body:
         callee = flow.functions.get(name)
         given = [self.nodes(each) for each in arguments.split(",")]
         if callee is None or callee.body is None:
-            flow.calls_unknown_code |= callee is None  # through a pointer. One that is only declared is the driver's.
+            flow.calls_unknown_code |= callee is None  # a call through a pointer; a declared callee is the driver's own
             flow.written += [node for each in given for node in each]
             flow.written += [_LOCAL] if callee is None else []
             return

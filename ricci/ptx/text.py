@@ -34,7 +34,7 @@ def normalize(text: str) -> str:
 
 
 def _in_ascii(match: re.Match[str]) -> str:
-    """A path keeps every character, as an octal escape. That includes a quote, whose usual escape ptxas refuses."""
+    """Makes a comment or a string ASCII. A path gets octal escapes instead, also for a quote: ptxas refuses `\\"`."""
     if match[2] is None:
         return _FOREIGN.sub("?", match[0])
     path = "".join(

@@ -19,7 +19,7 @@ from ricci.ptx.image import Entry, Image, Parameter
 
 
 class WeakKernelSet:
-    """Those that are still alive. Not a `WeakSet`, whose callback is Python code, in which a Ctrl-C would be lost."""
+    """A module's live kernels. `weakref.WeakSet` would not do: its callback is Python code, which swallows Ctrl-C."""
 
     def __init__(self) -> None:
         self._references: set[weakref.ref[KernelBase]] = set()
@@ -40,7 +40,7 @@ class Code:
         self.closed = False
         self.kernels = WeakKernelSet()
         self._libraries: dict[Driver, Library] = {}
-        self.orders_variables = True  # False for kernels that are written to share them across streams
+        self.orders_variables = True  # False if launches on different streams may use the variables at once
         self._analysis: Analysis | None = None
         self._lock = Lock()
         library = self.library(self._first_suitable_device())
@@ -94,7 +94,7 @@ class Code:
             self._libraries.clear()
 
     def _architecture_error(self, on: Device) -> PtxError | None:
-        # The reference device has reasons of its own, and gives them.
+        # The reference device checks the target itself as it loads, with a more exact message.
         error = (
             None if on.is_reference else compatibility.architecture_error(self.image, str(on), on.compute_capability)
         )

@@ -69,7 +69,7 @@ def to_param(cpp: CppType) -> Param | None:
         return params.scalar(element) if element else vector
     if element:
         return params.pointer(element, const)
-    if vector and vector.dtype in ("float16", "bfloat16"):  # pairs of halves are for arithmetic, never for moving data
+    if vector and vector.dtype in ("float16", "bfloat16"):  # half2 is for arithmetic, so its dtype is checked
         return params.pointer(dtypes.BY_NAME[vector.dtype], const, vector.size)
     if vector:
         return _vector_pointer(name, vector, const)
@@ -79,7 +79,10 @@ def to_param(cpp: CppType) -> Param | None:
 
 
 def _vector_pointer(name: str, vector: Param, const: bool) -> Param:
-    """Kernels move all kinds of narrow data as float4 and the like. NumPy's default, float64, is a mistake there."""
+    """A pointer such as float4*. Kernels use one to move any narrow dtype, so only wider dtypes are refused.
+
+    That still catches NumPy's default, float64.
+    """
     assert vector.dtype
     lane = dtypes.BY_NAME[vector.dtype]
     is_for_arithmetic = vector.size // lane.size in (1, 3) or lane.short == "f64"
@@ -93,7 +96,10 @@ def _vector_pointer(name: str, vector: Param, const: bool) -> Param:
 
 
 def needs_compiler(spelling: str, is_struct: bool) -> bool:
-    """Whether the compiler knows more than this part of a mangled name. `is_struct` is what the binary says."""
+    """Whether a demangled type needs debug information: a pointee's size, or the type behind an enum.
+
+    `is_struct` is whether the binary declares the parameter as a byte array.
+    """
     name, is_pointer, _ = _split(spelling)
     is_known = builtin_bytes(name) or name in ("void", "char") or name.endswith("*")
     return not is_known and (is_pointer or not is_struct)

@@ -53,7 +53,7 @@ class Driver:
 
     def __repr__(self) -> str:
         major, minor = self.version()
-        return f"<ricci.runtime.cuda.Driver {major}.{minor}{', reference' * self._is_reference}>"
+        return f"<ricci.runtime.cuda.Driver {major}.{minor}{', reference' if self._is_reference else ''}>"
 
 
 class Module:
@@ -95,7 +95,7 @@ class Context:
 
     def load_ptx(self, text: str | bytes) -> Module:
         with self.device:
-            # As bytes, no text is taken for a path.
+            # Passed as bytes, since `load` could take a string for a path.
             return Module(modules.load(text.encode() if isinstance(text, str) else text))
 
     def alloc(self, nbytes: int) -> ctypes.c_uint64:
@@ -108,7 +108,7 @@ class Context:
         address = _address(ptr, "ptr")
         if address and (self.device, address) not in _allocations:
             raise ArgumentError(f"free: {address:#x} is not a live allocation. Pass what alloc returned, once.")
-        self.synchronize()  # launches name it by address, so nothing else orders them before this
+        self.synchronize()  # launches get only the address, so Ricci cannot tell which still use the memory
         _allocations.pop((self.device, address), None)
 
     def to_device(self, ptr: Any, host_address: Any, nbytes: int) -> None:

@@ -50,7 +50,7 @@ class _Declared:
 
 
 class _Calls(threading.local):
-    """The arrays so far of each call that is being expanded. A signal handler's call goes on top."""
+    """The arrays that the current launch has expanded so far. It is a stack, since a signal handler may launch too."""
 
     def __init__(self) -> None:
         self.stack: list[list[overlap.Footprint]] = []
@@ -78,7 +78,7 @@ class _Array:
 
     def __call__(self, value: object) -> list[object]:
         stack = _calls.stack
-        footprints = [] if self.is_first else stack.pop()  # so that a refusal leaves nothing behind
+        footprints = [] if self.is_first else stack.pop()  # popped first, so that an error leaves no stale entry
         found = find_array(value, self.label)
         if found is None:
             raise self._error(f"expected an array, got {describe(value)}. An address has no shape: pass the array.")
@@ -94,7 +94,7 @@ class _Array:
             if extent > 1 and not is_empty:
                 strides[axis] = self._checked_stride(axis, given[axis] if given else dense * self.size)
             else:
-                strides[axis] = self.assumed.axes[axis].any_valid_stride()  # no index multiplies it
+                strides[axis] = self.assumed.axes[axis].any_valid_stride()  # the index on this axis is always 0
             dense *= extent
         low, high = found.span
         if (furthest := max(-low, high - self.size) // self.size) not in self.indices:
@@ -167,7 +167,7 @@ def make_kernel(code: Code, entry: Entry, signature: str | None) -> Kernel:
     for position, each in enumerate(declared, 1):
         argument, own, expander = each.param, [each.param], None
         if each.rank is not None:
-            argument = replace(argument, type="const " * (not argument._written) + each.type)
+            argument = replace(argument, type=each.type if argument._written else f"const {each.type}")
         label = f"{name}, argument {position} ({argument})"
         if each.rank is not None:
             assumed, (index,) = next(assumptions), signatures.parse(each.index)
@@ -217,7 +217,7 @@ def _parse(signature: object) -> list[_Declared]:
 
 
 def _assumptions(name: str, symbol: str, declared: list[_Declared]) -> list[Assumptions]:
-    """Those of each array. A symbol that the exporter chose freely spells none."""
+    """What the kernel assumes of each array. A custom symbol name records no assumptions."""
     exported = cutile_symbols.read(symbol)
     if exported is None:
         return [cutile_symbols.no_assumptions(each.rank) for each in declared if each.rank is not None]

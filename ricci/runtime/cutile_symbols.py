@@ -63,7 +63,7 @@ class ExportedParameter(NamedTuple):
 
 
 def array_type(element: str, rank: int, index: str) -> str:
-    return f"array<{element}, {rank}{f', {index}' * (index != 'i32')}>"
+    return f"array<{element}, {rank}>" if index == "i32" else f"array<{element}, {rank}, {index}>"
 
 
 def no_assumptions(rank: int) -> Assumptions:

@@ -100,11 +100,13 @@ def from_python(data: Any, dtype: np.dtype[Any] | None, label: str) -> NDArray[A
 
 
 def _with_arrays_fetched(data: Any, label: str, seen: dict[int, tuple[Any, Any]], depth: int) -> Any:
-    """The same nest, with each array in it read and checked as it would be alone. NumPy would drop its mask."""
+    """The nested lists with each array copied to the host and checked. Left to NumPy, a mask would be dropped."""
     if not isinstance(data, list | tuple | deque):
         if (found := transfer.find_array(data, label)) is not None:
             return fetch(found, dtype_of(found, label))
-        if hasattr(type(data), "__array__") and not hasattr(type(data), "itemsize"):  # which NumPy's scalars have
+        if hasattr(type(data), "__array__") and not hasattr(
+            type(data), "itemsize"
+        ):  # `itemsize` excludes NumPy's scalars
             interfaces.refuse_masked(converted := data.__array__(), label)
             return converted
         return data

@@ -121,7 +121,7 @@ class Module:
         if matches:
             choices = ", ".join(f"{symbol} ({readable[symbol]})" for symbol in matches[:8])
             raise NameNotFound(f"{name!r} names {len(matches)} kernels in {self._code.name}. Pick one: {choices}.")
-        listed = ", ".join(list(readable.values())[:12]) + ", ..." * (len(readable) > 12)
+        listed = ", ".join(list(readable.values())[:12]) + (", ..." if len(readable) > 12 else "")
         raise NameNotFound(
             f"{self._code.name} has no kernel {name!r}.{suggestion(name, readable.values())} "
             f"It has {printable(listed) or 'none'}."

@@ -20,7 +20,7 @@ class _Layout(NamedTuple):
     size: int  # of an element
 
 
-# An extent and then a layout, which keep no array alive. A plain tuple, since launches make them.
+# Where an array lies: its start and end, then the fields of `_Layout`. A plain tuple, since each launch makes some.
 Footprint = tuple[int, int, int, Sequence[int], Sequence[int] | None, int]
 
 
@@ -31,7 +31,7 @@ def extent(found: Found) -> tuple[int, int]:
 
 
 def overlap(first: Found, second: Found) -> bool:
-    """Whether the bytes from the first to the last of each meet, which is exact for contiguous arrays."""
+    """Whether the arrays' address ranges intersect. For contiguous arrays, that is whether they share elements."""
     (start, end), (other_start, other_end) = extent(first), extent(second)
     return max(start, other_start) < min(end, other_end)
 

@@ -22,7 +22,7 @@ class Param:
     Attributes
     ----------
     type : str
-        As in a signature. Where only the binary speaks, a PTX type such as `.u32`, or a size.
+        As in a signature. Without one, a PTX type such as `.u32`, or a size.
     size : int
         In bytes.
     name : str or None
@@ -37,13 +37,13 @@ class Param:
     _kind: Kind = "sized"
     _range: tuple[int, int] = (0, 2**64 - 1)
     _alignment: int = 1  # of what it points to; for an integer, a power of two that must divide it
-    _written: bool = False  # declared so, which read-only memory is refused for
+    _written: bool = False  # declared without `const`, so read-only memory is refused
     _may_write: bool = True  # False if `const` or the code shows that the kernel only reads through it
     _strided: bool = False  # takes a view without ricci.strided
     _lane: Param | None = None  # each part of a vector or of a complex number
     _record_bytes: int = 0  # the size of the struct that it points to, which records and complex arrays must match
-    _moves_in_bulk: bool = False  # so it is enough that either size divides the other
-    # The plain numbers that such a pointer takes: those of this dtype, and any of at most so many bytes.
+    _moves_in_bulk: bool = False  # as float4* does, so either element size may be a multiple of the other
+    # A pointer to a vector or a struct also takes arrays of `_lane_dtype`, and of numbers up to `_widest_number` bytes.
     _lane_dtype: str = "uint8"
     _widest_number: int = 255
 
@@ -85,7 +85,7 @@ def vector(element: dtypes.Element, lanes: int) -> Param | None:
 
 
 def value_alignment(param: Param) -> int:
-    """Where CUDA puts it in a struct. A vector of three is aligned as its lanes are."""
+    """The alignment that CUDA gives this type in a struct. A vector of three has that of one lane."""
     if param._kind == "bytes":
         return _TENSOR_MAP_ALIGNMENT if param.type.endswith("tensormap") else 1
     if param._lane is not None and param.size == 3 * param._lane.size:
@@ -94,8 +94,9 @@ def value_alignment(param: Param) -> int:
 
 
 def pointer(element: dtypes.Element | None, const: bool, alignment: int = 1) -> Param:
+    pointee = element.short if element else "void"
     return Param(
-        f"{'const ' * const}{element.short if element else 'void'}*",
+        f"const {pointee}*" if const else f"{pointee}*",
         8,
         dtype=element.name if element else None,
         _kind="pointer",
@@ -125,4 +126,4 @@ def recorded(parameter: Parameter) -> Param:
     if kind in ("u8", "u16", "u32", "u64", "s8", "s16", "s32", "s64"):
         span = (-(2 ** (8 * size - 1)), 2 ** (8 * size) - 1)
         return Param(f".{kind}", size, _kind="word" if size == 8 else "integer", _range=span)
-    return Param(f".{kind}" if kind else f"{size} byte{'s' * (size != 1)}", size)
+    return Param(f".{kind}" if kind else "1 byte" if size == 1 else f"{size} bytes", size)

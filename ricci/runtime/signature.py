@@ -189,7 +189,7 @@ def narrow_writes(known: Sequence[Param], analysis: Analysis, kernel: str, trust
 
 
 def _refine(old: Param, new: Param) -> Param:
-    if new._kind == "pointer" and new.dtype is None and old._record_bytes:  # `void*` is how a struct's is declared
+    if new._kind == "pointer" and new.dtype is None and old._record_bytes:  # a pointer to a struct is declared `void*`
         new = replace(new, _record_bytes=old._record_bytes, _moves_in_bulk=old._moves_in_bulk)
     return replace(new, _alignment=max(new._alignment, old._alignment))
 

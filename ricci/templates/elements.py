@@ -1,4 +1,4 @@
-"""Moves elements between memory and registers, where those narrower than 32 bits are held widened."""
+"""Loads, stores and converts elements. In registers, one narrower than 32 bits is widened to its compute type."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _round_to_upper_half(k: Builder, value: Register) -> Register:
 
 
 def convert(k: Builder, value: Register, source: Element, target: Element) -> Register:
-    """A held `source` as a held `target`, such that this and `pack` together round only once."""
+    """Converts from the compute type of `source` to that of `target`. Together with `pack`, it rounds only once."""
     old, new = compute_type(source), compute_type(target)
     if target.name == "bool":
         return k.compute("selp.u32", 1, 0, k.compute(f"setp.{'neu' if source in FLOATS else 'ne'}.{old}", value, 0))

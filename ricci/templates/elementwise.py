@@ -36,7 +36,9 @@ class Argument(NamedTuple):
         return self.reads or self.writes
 
     def __str__(self) -> str:
-        return f"{'const ' * (self.reads and not self.writes)}{self.element.short}{'*' * self.is_array} {self.name}"
+        if not self.is_array:
+            return f"{self.element.short} {self.name}"
+        return f"{'' if self.writes else 'const '}{self.element.short}* {self.name}"
 
 
 # Takes the builder and, by name, each scalar and one element of each array that is read. Returns those written.

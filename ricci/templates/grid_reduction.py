@@ -4,8 +4,8 @@ Blocks leave their results in scratch memory, and the last to finish combines th
 with a slot for each grid that a GPU can run at a time. A launch claims a slot on the device and gives it back clean,
 so streams, threads and graph replays never share one, and the host has nothing to allocate, zero or keep alive.
 
-On the reference device, a launch that a fault or Ctrl-C stops never gives its slot back. So a launch that finds every
-slot taken, which running launches alone cannot bring about, takes over the one that was claimed first.
+On the reference device, a launch that a fault or Ctrl-C stops never gives its slot back. Running launches
+alone cannot fill all the slots, so a launch that finds none free takes over the oldest.
 """
 
 from __future__ import annotations
@@ -17,9 +17,8 @@ from ricci.ptx.builder import Address, Builder, Register
 
 MAX_BLOCKS = 1024
 _SLOTS = 128
-_MAX_SCANS = (
-    8  # over the slots before one is taken over. One is enough, unless a GPU runs more grids than there are slots.
-)
+# Scans for a free slot before one is taken over. One is enough, unless a GPU runs more grids than there are slots.
+_MAX_SCANS = 8
 _WARP = 32
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15  # odd, so that different grid numbers stay different
 
@@ -45,7 +44,7 @@ class GridReduction:
         k.emit("ret", when=k.compute("setp.ne.b32", k.compute("or.b32", k.special("ctaid.y"), k.special("ctaid.z")), 0))
         self._is_leader = k.compute("setp.eq.u32", self.thread, 0, name="is_leader")
         self._has_other_blocks = k.compute("setp.gt.u32", self.blocks, 1, name="has_company")
-        # Launches that run together have different results to write. Otherwise their grid numbers differ.
+        # The key identifies this launch: concurrent launches differ in `out`, and successive ones in %gridid.
         self._grid_id = k.special("gridid", "serial")
         self._key = k.compute("xor.b64", out, k.compute("mul.lo.u64", self._grid_id, _HASH_MULTIPLIER), name="key")
         self._owners, self._grid_ids, self._arrivals, self._partials = (
@@ -91,7 +90,7 @@ class GridReduction:
             k.emit("st.volatile.global.u64", self._grid_id_of(slot), self._grid_id)
 
     def _take_over_oldest(self, slot: Register) -> None:
-        """Not just any: a signal handler may launch while the call that it interrupted still holds a newer slot."""
+        """A newer slot may still be in use, by a launch that a signal handler has interrupted."""
         k = self._k
         oldest = k.constant("u64", 2**64 - 1, "oldest")
         with k.for_("u32", 0, _SLOTS) as index:
@@ -115,7 +114,7 @@ class GridReduction:
         return k.compute("ld.shared.u32", found, name="slot")
 
     def _publish(self, slot: Register, partial: Register) -> Register:
-        """Whether all other blocks have published already."""
+        """Stores this block's partial result. Returns whether it was the last block to do so."""
         k = self._k
         is_last = k.constant("pred", 0, "is_last")
         with k.if_(self._is_leader):

@@ -1,4 +1,4 @@
-"""Shares the elements of arrays out among a grid's threads."""
+"""Grid-stride loops over arrays, with vector accesses where alignment allows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ricci.ptx.builder import Address, Builder, Register
 
 _SINGLES_UNROLL = 4
 
-# Writes the code for some runs of elements, given the index at which each starts and the length of all.
+# Emits the loop's body. It takes the first index of each unrolled access, and the number of elements in one.
 Visit = Callable[[Sequence[Register], int], None]
 
 
@@ -83,7 +83,7 @@ def grid_stride_loop(
 def _loop_over_tiles(
     k: Builder, position: GridPosition, count: Register, unroll: int, visit: Callable[[Sequence[Register]], None]
 ) -> None:
-    """Deals the numbers below `count` to blocks in tiles. Neighbouring threads get neighbouring numbers."""
+    """Visits each number below `count`, a tile per block. Adjacent threads get adjacent numbers, to coalesce."""
     tile = k.compute("mul.lo.u64", position.threads, unroll, name="tile")
     first = k.compute("mad.lo.u64", position.block, tile, position.thread, name="first")
     with k.loop("tiles") as end:

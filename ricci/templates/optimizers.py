@@ -91,7 +91,7 @@ class Adam(Elementwise):
         step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
         scalars = step_size, 1 - beta1, beta2, 1 - beta2, correction, eps, penalty, 1 - lr * decay
         if moments is _BF16:
-            scalars += (step * _GOLDEN % 2**32 >> 16,)
+            scalars += ((step * _GOLDEN % 2**32) >> 16,)
         return _adam(element, moments, None)._bind(*arrays, *scalars)
 
 

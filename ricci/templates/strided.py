@@ -38,7 +38,7 @@ class Axis(NamedTuple):
     def record(self) -> bytes:
         # index // extent is (index * multiplier) >> (64 + shift), for any index below 2**63.
         shift = (self.extent - 1).bit_length() - 1
-        return _RECORD.pack(*self, ceil_div(1 << 64 + shift, self.extent), shift)
+        return _RECORD.pack(*self, ceil_div(1 << (64 + shift), self.extent), shift)
 
 
 class StridedCopy(Template):

@@ -17,7 +17,7 @@ from ricci.templates.template import BoundCall, Template, ceil_div
 
 _MAP_BYTES = 128
 _MAX_BOX_EXTENT = 256
-_MAX_EXTENT = 2**30  # coordinates are signed 32-bit numbers, and tiles overhang
+_MAX_EXTENT = 2**30  # coordinates are signed 32-bit numbers, and the last tile may pass the end
 _SWIZZLE = 128
 _CHUNKS = _SWIZZLE // VECTOR_BYTES  # the swizzle permutes the 16-byte chunks of each row
 

@@ -20,6 +20,6 @@ TMA_COPY_ROW_BYTES = 1024
 TMA_COPY_STAGES = 2  # boxes that a block has in flight
 TMA_L2_PROMOTION = 256
 
-# By element size, the squares down and across that a block transposes. A square's side is 128 bytes.
+# By element size, the rows and columns of squares that a block transposes. A square's side is 128 bytes.
 TRANSPOSE_SQUARES = {1: (1, 2), 2: (2, 2), 4: (2, 2), 8: (4, 2)}
 TRANSPOSE_BAND = 1024  # blocks go down this many tiles before moving right, so that writes are near each other too

@@ -27,10 +27,10 @@ def run(script: str, arguments: Sequence[str], output: Path | None, serialize: b
     process, profile = os.getpid(), Profile(serialize).start()
     try:
         code = _execute(os.path.abspath(script))
-        # What Python does at exit. Joining each thread would wait for ever for an idle pool's workers.
+        # Waits for threads as Python does at exit. Joining each one would hang on an idle pool's workers.
         threading._shutdown()  # type: ignore[attr-defined]
     finally:
-        # A child that the script forked comes this way too.
+        # A child that the script forked also gets here, and must not report.
         reported = os.getpid() != process or _report(profile, output)
     return code or int(not reported)
 
@@ -62,7 +62,7 @@ def _execute(script: str) -> int:
 
 
 def _report(profile: Profile, output: Path | None) -> bool:
-    """Each part is done whatever became of the others. The trace comes first, since printing may block."""
+    """Stops, saves and prints, each even if the others fail. The trace comes first, since printing may block."""
     problems: list[RicciError] = []
     lines = []
     with _noting(problems):
@@ -84,7 +84,7 @@ def _report(profile: Profile, output: Path | None) -> bool:
 
 def _print(report: str) -> None:
     try:
-        console.flush(getattr(sys, "stdout", None))  # The script may have put another on the same file.
+        console.flush(getattr(sys, "stdout", None))  # The script may have replaced it, and left output in its buffer.
         console.write(sys.__stdout__, f"{report}\n")
     except console.OutputError as error:
         if not error.is_broken_pipe:

@@ -68,7 +68,10 @@ def form_of(opcode: str) -> Form:
         return Form(name, (), None)
     if name == "setp" and {"and", "or", "xor"} & set(modifiers):
         pattern += "P"
-    pattern += "T" * ("cas" in modifiers) + "H" * ("L2::cache_hint" in modifiers)
+    if "cas" in modifiers:
+        pattern += "T"  # the value to compare with
+    if "L2::cache_hint" in modifiers:
+        pattern += "H"  # the cache policy
     slots = {"U": Slot("value", TYPES["u32"]), "P": Slot("value", TYPES["pred"]), "H": Slot("value", TYPES["b64"])}
     slots |= {"A": Slot("address"), "L": Slot("label")}
     if set(pattern) & set("TDWV"):

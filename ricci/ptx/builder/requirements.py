@@ -16,8 +16,8 @@ class Requirement(NamedTuple):
     target: str
 
 
-# A row applies to opcodes that start with one of its first words, and have one of each later group among their
-# modifiers. Whatever has no row is as old as `OLDEST_TARGET`.
+# A row is groups of alternatives. It applies to an opcode whose name is in the first group, and that has a modifier
+# from each later group. An opcode without a row needs only `OLDEST_TARGET`.
 _HALF_ARITHMETIC = "add|sub|mul|fma|neg|abs|min|max|setp|ex2|tanh"
 _ACCESSES = "ld|st|atom|red"
 _ROWS: dict[str, tuple[isa.Version, str]] = {
@@ -109,5 +109,5 @@ def _release_order(target: str) -> tuple[int, bool]:
 
 
 def supports(target: str, needed: str) -> bool:
-    """Whether code for `target` may use what `needed` introduced. What an `a` target adds, no other has."""
+    """Whether code for `target` may use what `needed` introduced. An `a` target's additions are its alone."""
     return target == needed if needed.endswith("a") else _release_order(target) >= _release_order(needed)

@@ -82,7 +82,7 @@ class CompiledModule(Module):
                 ((expression, symbol),) = found.lowered.items()
                 owner = self._code_of(symbol) or self._add(found)
                 self._code.require_open()
-                # In this order, each step is harmless without the next, as after Ctrl-C or in a forked child.
+                # Ctrl-C or a fork may stop these steps halfway. In this order, the module stays consistent.
                 owner = self._code_by_symbol.setdefault(symbol, owner)
                 self._all_entries[symbol] = owner.entries[symbol]
                 self._names().add(symbol)

@@ -70,7 +70,7 @@ class Scan:
 
     def transcoded(self) -> dict[str, str]:
         """In-memory stand-ins for headers in UTF-16 or with a byte order mark, which NVRTC cannot read."""
-        # A header that is given another name no longer finds those beside it, so they are renamed too.
+        # A path that #include cannot spell needs an alias. Its neighbours do too, as an alias has no directory.
         renames = any(map(_UNSPELLABLE.search, self._need_transcoding))
         headers = {}
         for name, paths in self.candidates.items():

@@ -66,7 +66,7 @@ class Nvrtc:
     ) -> Output:
         """Compiles `source`. `headers` are in memory, and `expressions` name what to instantiate."""
         subject = f"{expressions[-1]} in {name}" if expressions else name
-        # To use the driver's cache, the worker would first start CUDA.
+        # NVRTC 12.9 would start CUDA in the worker, only to reach the driver's cache.
         options = [*options, "--no-cache"] if self.version >= (12, 9) else options
         in_memory = {name: text for name, text in headers.items() if name not in self._libcudacxx_names}
         try:

@@ -17,7 +17,7 @@ from typing import IO, Any
 from ricci._base.locks import Lock
 from ricci.runtime.compiler import nvrtc_worker
 
-# A fork waits for this. Its child would otherwise inherit a half-done import, or keep a new worker's pipes open.
+# `fork` takes this lock. Otherwise its child could inherit a half-done import, or keep a new worker's pipes open.
 no_fork = Lock()
 _idle: list[_Worker] = []
 
@@ -33,7 +33,7 @@ class _Worker(subprocess.Popen[bytes]):
 
     def __init__(self) -> None:
         pipe = subprocess.PIPE
-        # In its own session it misses the terminal's Ctrl-C, which this program may choose to survive.
+        # A session of its own keeps the terminal's Ctrl-C from killing it, since the program may catch that.
         command = [sys.executable, "-S", nvrtc_worker.__file__]
         super().__init__(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
 

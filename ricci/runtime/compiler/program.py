@@ -55,7 +55,7 @@ class Program:
         ptx = output.ptx.decode("utf-8", "replace")
         image = parser.parse(ptx)
         entries = self._typed(compiler, image.entries or {}, list(expressions), known or {})
-        if self.needs_cubin:  # which records only the parameters' sizes
+        if self.needs_cubin:  # a cubin has only the parameters' sizes, so the entries still come from the PTX
             image = binary.read_cubin(output.cubin)
         return Build(dataclasses.replace(image, entries=entries), output.lowered, variables.declared_in(ptx))
 
@@ -171,7 +171,7 @@ def _supported(arch: str | None, on: Device, compiler: nvrtc.Nvrtc) -> str:
 
 
 def _headers_in_memory(scan: includes.Scan, compiler: nvrtc.Nvrtc) -> dict[str, str]:
-    # NVRTC prefers these to any file, so each gives way to a real one here.
+    # NVRTC prefers a header in memory to any file, so ours are left out where a file has the same name.
     missing = {
         name: body for name, body in standard_headers.RUNTIME_HEADERS.items() if name not in compiler.header_names
     }

@@ -48,13 +48,13 @@ class CompiledCode(Code):
 class ReloadableCode(CompiledCode):
     def __init__(self, build: Build, name: str) -> None:
         self.build = build
-        # Those that Arrays hold. A WeakKeyDictionary's callback is Python code, in which a Ctrl-C would be lost.
+        # The variables that Arrays view. Not a WeakKeyDictionary, whose Python callback would swallow Ctrl-C.
         self._viewed: dict[weakref.ref[Allocation], str] = {}
         self._ever_viewed: set[str] = set()
-        self._is_moving = False  # so the libraries have a successor
+        self._is_moving = False  # while it is set, the libraries send their launches to `function`
         self._move_lock = Lock()  # held by the thread that moves the variables
         super().__init__(build.image, name)
-        self._analysis = Analysis(build.image)  # at once, so that it can never be of an earlier build
+        self._analysis = Analysis(build.image)  # not lazily, which could race with a reload
         _instances.add(weakref.ref(self, _instances.discard))
 
     def function(self, on: Device, name: str) -> Function:
@@ -76,7 +76,7 @@ class ReloadableCode(CompiledCode):
     def reload(self, base: Build, build: Build, reason: str) -> bool:
         """Moves the kernels and the variables' contents from `base` to `build`.
 
-        On an error nothing has changed. Nor has it if the result is False, which means that `base` is out of date.
+        Returns False if `base` is out of date. Then, as after an error, nothing has changed.
         """
         refusal = f"Cannot add {reason} to {self.name} now, because that moves its variables"
         with self._lock:
@@ -116,13 +116,13 @@ class ReloadableCode(CompiledCode):
         self._is_moving = False
 
     def _require_no_move(self) -> None:
-        """The caller holds the lock, so a move that is under way was interrupted."""
+        """Refuses a call that has interrupted a move. The caller holds the lock, so no other thread is in one."""
         if self._move_lock.is_held_here:
             raise ArgumentError(
                 f"{self.name} cannot be used now: this signal handler or finalizer has interrupted the instantiation "
                 f"of a template, which moves its variables. {_REMEDY}"
             )
-        if self._is_moving:  # its thread was lost in a fork, or Ctrl-C came as it was cleaning up
+        if self._is_moving:  # left set by a thread that a fork removed, or by Ctrl-C during the cleanup
             self._stop_moving()
 
     def _move(self, old: list[Library], larger: Code, refusal: str) -> None:
@@ -173,11 +173,11 @@ def _points_into(contents: bytearray, variables: Iterable[tuple[int, bytearray]]
     return any(np.count_nonzero((words >= start) & (words < start + len(each))) for start, each in variables)
 
 
-def _forget_launches_of_lost_threads() -> None:
+def _forget_launches_of_dead_threads() -> None:
     for code in filter(None, [reference() for reference in list(_instances)]):
         for library in code._libraries.values():
             library.forget_other_threads()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_launches_of_lost_threads)
+    os.register_at_fork(after_in_child=_forget_launches_of_dead_threads)
