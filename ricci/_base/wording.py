@@ -46,6 +46,10 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def install_command(extra: str) -> str:
+    return f'`pip install "/path/to/checkout[{extra}]"`, with the path of your copy of Ricci'
+
+
 def callers_level() -> int:
     """The `stacklevel` at which a warning points at the user's own line."""
     frame: FrameType | None = sys._getframe(1)

@@ -17,7 +17,7 @@ from ricci.ptx.effects import Analysis
 from ricci.runtime import params
 from ricci.runtime.code import Code
 from ricci.runtime.kernel import Kernel
-from ricci.runtime.signature import narrow_writes
+from ricci.runtime.param_types import narrow_writes
 
 # Without TMA, a descriptor has one flag in Triton 3.5 and 3.6, none before and two after. The binary tells which.
 _DESCRIPTOR_FLAGS = (1, 2, 0)

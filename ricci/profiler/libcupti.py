@@ -8,8 +8,8 @@ import importlib
 import os
 
 from ricci._base import settings
+from ricci._base.wording import install_command
 from ricci.errors import RicciError
-from ricci.runtime.compiler.nvrtc import install_command
 
 _NAMES = ("libcupti.so.13", "libcupti.so.12")
 

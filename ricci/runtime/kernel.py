@@ -17,6 +17,7 @@ from ricci._core.launch.packing import Layout
 from ricci.errors import ArgumentError, PtxError
 from ricci.ptx import demangling
 from ricci.ptx.image import Entry, Parameter
+from ricci.runtime import param_types
 from ricci.runtime import signature as signatures
 from ricci.runtime.code import Code
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
@@ -52,9 +53,9 @@ class Kernel(KernelBase):
 
     @classmethod
     def _make(cls, source: Code | Function, entry: Entry, signature: str | None) -> Kernel:
-        params: Sequence[Param] = signatures.resolve(entry, signature)
+        params: Sequence[Param] = param_types.resolve(entry, signature)
         if isinstance(source, Code):
-            params = signatures.narrow_writes(params, source.analysis, entry.name, signature is not None)
+            params = param_types.narrow_writes(params, source.analysis, entry.name, signature is not None)
         demangled = demangling.demangle(entry.name)
         labels = signatures.labels(demangled.name if demangled else entry.name, "argument", params)
         kernel = cls._assemble(entry, params, params, labels, None)

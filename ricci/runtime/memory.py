@@ -14,8 +14,8 @@ from ricci._core.device.device import device
 from ricci._core.memory import export, transfer
 from ricci._core.memory.allocation import ArrayBase, allocate, allocate_pinned
 from ricci.errors import ArgumentError, ExportError, OutOfRange
-from ricci.runtime import host
-from ricci.runtime.host import MAX_DIMS
+from ricci.runtime import host, python_data
+from ricci.runtime.python_data import MAX_DIMS
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -52,7 +52,7 @@ class Array(ArrayBase):
         """Copies in an array of the same shape and dtype, from anywhere, or nested lists. Returns self."""
         found = transfer.find_array(source, "copy_from")
         if found is None:
-            return self.copy_from(host.from_python(source, self.dtype, "copy_from"))
+            return self.copy_from(python_data.from_python(source, self.dtype, "copy_from"))
         dtype = host.dtype_of(found, "copy_from")
         if found.shape != self.shape or dtype != self.dtype:
             raise ArgumentError(
@@ -71,7 +71,7 @@ class Array(ArrayBase):
 
     def fill(self, value: Any) -> Array:
         """Sets every element to `value`, which is checked like a kernel argument. Returns self."""
-        element = host.element_bytes(value, self.dtype, "fill")
+        element = python_data.element_bytes(value, self.dtype, "fill")
         if self._is_pinned:
             self._host_view()[...] = np.frombuffer(element, self.dtype)[0]
         else:
@@ -214,7 +214,7 @@ def array(data: Any) -> Array:
     """A copy on the current device of any array, on any device, or of nested lists."""
     found = transfer.find_array(data, "array")
     if found is None:
-        return array(host.from_python(data, None, "array"))
+        return array(python_data.from_python(data, None, "array"))
     dtype = host.dtype_of(found, "array")
     if found.device is not None or not found.contiguous or found.code not in dtypes.BY_CODE or not found.span[1]:
         return empty(found.shape, dtype).copy_from(data)

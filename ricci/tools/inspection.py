@@ -15,7 +15,7 @@ from ricci.ptx import demangling, source
 from ricci.ptx.image import Entry, Image
 from ricci.ptx.isa import dotted, requirement
 from ricci.reference.driver.library import Library
-from ricci.runtime import signature
+from ricci.runtime import param_types
 from ricci.runtime.code import Code
 
 __all__: list[str] = []
@@ -39,7 +39,7 @@ def describe(path: Path) -> Iterator[str]:
 
 
 def _describe_entry(entry: Entry) -> Iterator[str]:
-    yield f"  {entry.name}({', '.join(map(str, signature.resolve(entry, None)))})"
+    yield f"  {entry.name}({', '.join(map(str, param_types.resolve(entry, None)))})"
     if demangled := demangling.demangle(entry.name):
         yield f"    C++ name: {demangled.name}"
     if entry.required_block:

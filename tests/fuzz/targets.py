@@ -18,7 +18,7 @@ from ricci.lang.frontend.source import File
 from ricci.lang.ir.evaluate import HELD_AS, Interpreter
 from ricci.lang.ir.specialize import flattened, tree_of
 from ricci.ptx import demangling, source, text
-from ricci.runtime import cpp_types, cutile, cutile_symbols, signature
+from ricci.runtime import cpp_types, cutile, cutile_symbols, param_types, signature
 
 TESTS = Path(__file__).parents[1]
 SMALL_PTX = [path for path in sorted(TESTS.glob("data/corpus/*.ptx")) if path.stat().st_size < 32_000]
@@ -32,7 +32,7 @@ _EDGES = ["0", "1", "-1", "3", "31", "32", "33", "64", "255", "65536", "21474836
 def read_code(data):
     with contextlib.suppress(ricci.PtxError):
         for entry in (source.read(data)[0].entries or {}).values():
-            assert len(signature.resolve(entry, None)) == len(entry.parameters)
+            assert len(param_types.resolve(entry, None)) == len(entry.parameters)
 
 
 def strip_comments(data):

@@ -119,7 +119,7 @@ def test_a_signal_handlers_call_hides_no_overlap(reference):
     (launch, _), x, y = three_vectors(["", "", ""]), host((8,)), host((8,))
     for place in itertools.count():
         with (
-            interrupted("runtime/cutile.py", place, lambda: launch(y, y, x.view("float16"))) as results,
+            interrupted("runtime/cutile_arrays.py", place, lambda: launch(y, y, x.view("float16"))) as results,
             pytest.raises(ricci.ArgumentError, match="overlaps echo, argument 1"),
         ):
             launch(x, y, x.view("float16"))

@@ -13,7 +13,7 @@ from support.standin import run_script
 
 import ricci
 from ricci.ptx import demangling, source
-from ricci.runtime import signature
+from ricci.runtime import param_types, signature
 
 CPP = """
 #include <cuda_fp16.h>
@@ -99,7 +99,7 @@ def test_a_mangled_name_refines_the_types(cpp):
 def test_a_mangled_name_types_a_cubin_too():
     image, _ = source.read(toolkit.nvcc(CPP, "-cubin", "-arch=sm_90"))
     entry = next(entry for name, entry in image.entries.items() if "mixed" in name)
-    assert [param.type for param in signature.resolve(entry, None)] == [
+    assert [param.type for param in param_types.resolve(entry, None)] == [
         *MIXED[:2],
         "16 bytes",
         *MIXED[3:8],

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ricci._base.locks import Lock
-from ricci._base.wording import suggestion
+from ricci._base.wording import install_command, suggestion
 from ricci._core.device.device import Device, device
 from ricci._core.memory.allocation import Allocation
 from ricci.errors import ArgumentError, CompileError, NameNotFound, PtxError
@@ -36,7 +36,7 @@ def compile_module(source: object, options: object, include: object, arch: objec
             raise
         raise PtxError(
             f"{error}\n{compiler} needs a CUDA {compiler.version[0]} driver. Update the driver, or uninstall "
-            f"nvidia-cuda-nvrtc and run {nvrtc.install_command('nvrtc-cu12')}.",
+            f"nvidia-cuda-nvrtc and run {install_command('nvrtc-cu12')}.",
             error.code,
             error.name,
             error.log,

@@ -1,4 +1,4 @@
-"""Finds NVRTC and the toolkit's headers, and explains what NVRTC says."""
+"""`Nvrtc`: one copy of the compiler, and its failures as `CompileError`s."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ricci._base.wording import install_command
 from ricci.errors import CompileError
 from ricci.ptx.isa import Version, dotted
-from ricci.runtime.compiler import nvrtc_process
+from ricci.runtime.compiler import cuda_headers, nvrtc_process
 
 _INVALID_OPTION, _COMPILATION_FAILED = 5, 6
 _QUOTED_LINES = 60
@@ -28,10 +29,6 @@ class Output(NamedTuple):
     ptx: bytes
     cubin: bytes  # empty unless the target was a real architecture
     lowered: dict[str, str]  # the symbol for each name expression
-
-
-def install_command(extra: str) -> str:
-    return f'`pip install "/path/to/checkout[{extra}]"`, with the path of your copy of Ricci'
 
 
 class Nvrtc:
@@ -151,38 +148,9 @@ def load() -> Nvrtc:
             ) from None
         try:
             path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
-            return Nvrtc(path, _header_directories(pathfinder, path))
+            return Nvrtc(path, cuda_headers.directories(pathfinder, path))
         except (OSError, RuntimeError) as error:
             raise CompileError(f"ricci.compile needs NVRTC, which cannot be loaded. {remedy}") from error
-
-
-def _header_directories(pathfinder: Any, library: str) -> list[str]:
-    # Headers beside the library come first: they are of its release, whatever else is installed.
-    root = os.path.dirname(os.path.dirname(library))
-    runtime = _first_with("cuda_fp16.h", f"{root}/include", f"{root}/../cuda_runtime/include")
-    runtime = runtime or _ask_pathfinder(pathfinder, "cudart")
-    if runtime is None:
-        return []
-    cccl = _first_with("cuda/std", f"{runtime}/cccl", runtime, f"{root}/../cuda_cccl/include")
-    cccl = cccl or _ask_pathfinder(pathfinder, "cccl")
-    # mma.h needs crt/. CUDA 12's wheels keep it with the compiler, and PyTorch's wheels leave it to the toolkit.
-    crt = _first_with("crt", runtime, f"{root}/../cuda_nvcc/include", *([cccl, f"{cccl}/.."] if cccl else []))
-    curand = _first_with("curand_kernel.h", runtime, f"{root}/../curand/include") or _ask_pathfinder(
-        pathfinder, "curand"
-    )
-    return list(dict.fromkeys(filter(None, (runtime, cccl, crt, curand))))
-
-
-def _first_with(name: str, *directories: str) -> str | None:
-    return next((os.path.realpath(each) for each in directories if os.path.exists(f"{each}/{name}")), None)
-
-
-def _ask_pathfinder(pathfinder: Any, package: str) -> str | None:
-    # Before 1.2.3, pathfinder finds no headers.
-    with contextlib.suppress(AttributeError, RuntimeError):
-        if found := pathfinder.find_nvidia_header_directory(package):
-            return os.path.realpath(str(found))
-    return None
 
 
 def _excerpt(log: str) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ricci._base import cache
+from ricci._base.wording import install_command
 from ricci._core.device.device import Device
 from ricci._version import __version__
 from ricci.errors import ArgumentError, CompileError
@@ -162,7 +163,7 @@ def _supported(arch: str | None, on: Device, compiler: nvrtc.Nvrtc) -> str:
             return str(usable[-1])
         raise CompileError(
             f"{on} is {on.target}, but {compiler} starts at sm_{compiler.architectures[0]}. "
-            f"Use CUDA 12's: {nvrtc.install_command('nvrtc-cu12')}."
+            f"Use CUDA 12's: {install_command('nvrtc-cu12')}."
         )
     if int(arch.rstrip("af")) not in compiler.architectures:
         known = ", ".join(f"sm_{each}" for each in compiler.architectures)
