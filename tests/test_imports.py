@@ -9,6 +9,8 @@ PACKAGE = ROOT / "ricci"
 LAYERS = [
     *("_version", "errors", "_base", "dtypes", "_driver", "ptx"),
     *("_core.device", "_core.memory", "_core.launch", "_core", "_device"),
+    *("reference.hardware", "reference.shape", "reference.engine", "reference.decoder", "reference.instructions"),
+    *("reference.linker", "reference.state", "reference.checks", "reference.run", "reference.driver"),
     *("reference", "runtime", "templates", "profiler", "metrics"),
     *("lang.frontend", "lang.checker", "lang.ir", "lang.gpu", "lang.calls", "lang"),
     *("interop", "tools", "__init__", "cli", "__main__"),
@@ -67,6 +69,35 @@ def test_imports_point_down():
 )
 def test_each_way_of_importing_is_seen(line):
     assert upward_imports("ricci._core.device.stream", line)
+
+
+def cycle_in(sources):
+    """Some modules that import each other in a circle, or None. `sources` has (module, text) pairs."""
+    graph = graphlib.TopologicalSorter()
+    for module, text in sources:
+        graph.add(module, *(each for each in imports(text) if each != module))
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def sources_under(package):
+    for path in SOURCES:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        if f"{module}.".startswith(f"{package}."):
+            yield module, path.read_text()
+
+
+def test_the_reference_device_has_no_cycle():
+    assert cycle_in(sources_under("ricci.reference")) is None
+
+
+@pytest.mark.parametrize("header", ["if TYPE_CHECKING:", "def later():"])
+def test_a_hidden_cycle_is_seen(header):
+    added = "ricci.reference.decoder.forms", f"{header}\n    from ricci.reference.decoder.rules import rule"
+    assert added[0] in cycle_in([*sources_under("ricci.reference"), added])
 
 
 def test_the_top_of_the_package_stays_small():

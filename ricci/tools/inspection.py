@@ -51,7 +51,7 @@ def _describe_entry(entry: Entry) -> Iterator[str]:
 def _reference_verdict(image: Image) -> str:
     try:
         library = Library(image.data)
-        lacks = {name: kernel.program.unsupported for name in image.entries or () if (kernel := library.kernel(name))}
+        lacks = {name: kernel.linked.unsupported for name in image.entries or () if (kernel := library.kernel(name))}
     except RicciError as error:
         return f"no, {error}"
     refused = [f"{name} needs {', '.join(list(needs)[:4])}" for name, needs in lacks.items() if needs]

@@ -12,7 +12,7 @@ from support.standin import run_python, run_script
 
 import ricci
 
-NO_DRIVER = "import ricci; from ricci import _libcuda; _libcuda.NAMES = ('libnothing.so.1',)\n"
+NO_DRIVER = "import ricci; from ricci._base import libcuda; libcuda.NAMES = ('libnothing.so.1',)\n"
 INCREMENT = "mad.wide.u32 %d1, %r0, 4, %d0; red.global.add.f32 [%d1], 1.0;"
 
 

@@ -12,7 +12,7 @@ from support.standin import run_script
 
 import ricci
 from ricci.reference.driver import library
-from ricci.reference.run import heap
+from ricci.reference.state import heap
 
 COUNT = ptx("red.global.add.u32 [%d0], 1;")
 # Counts its start in word 1, waits for word 0, and counts its end in word 2.

@@ -23,7 +23,7 @@ for package in repaired/*.whl built/*.tar.gz "git+file://$checkout"; do
     user/bin/ricci doctor
     user/bin/python source/examples/saxpy.py | grep -F '[1. 3. 5. 7. 9.]'
     user/bin/ricci check source/examples/gpt.ri
-    ls user/lib/*/site-packages/ricci/{py.typed,_core/launch/launcher.pyi,reference/_engine.pyi} >/dev/null
+    ls user/lib/*/site-packages/ricci/{py.typed,_core/launch/launcher.pyi,reference/engine/_engine.pyi} >/dev/null
 done
 mkdir -p "$checkout/dist"
 cp -v repaired/*.whl built/*.tar.gz "$checkout/dist"

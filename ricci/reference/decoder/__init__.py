@@ -1,1 +1,1 @@
-"""Turns a kernel, and the functions it calls, into one list of the engine's operations."""
+"""What the rules use to turn one function's instructions into the engine's operations."""

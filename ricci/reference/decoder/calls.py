@@ -6,17 +6,14 @@ Every function has registers of its own, so only a recursive one needs to save t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ricci.ptx.syntax import Function, Malformed, Name, Operand, Variable
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import aligned
 from ricci.reference.decoder.ops import JumpTarget, Op, Slot
+from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.symbols import MemoryVariable
 from ricci.reference.decoder.types import TYPES, Space
-
-if TYPE_CHECKING:
-    from ricci.reference.decoder.routine import Routine
 
 _RETURN_ADDRESS_BYTES = 8
 # PTX's system calls: the size in bytes of each result, and of each parameter.

@@ -1,4 +1,4 @@
-"""An instruction's modifiers, and the table of rules that decode instructions.
+"""An instruction's opcode, modifiers, types and operands, as a rule consumes them.
 
 A rule takes each modifier that it understands. Any that is left over refuses the instruction, so none is ignored.
 """
@@ -6,26 +6,10 @@ A rule takes each modifier that it understands. Any that is left over refuses th
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from ricci._base.wording import counted, suggestion
+from ricci._base.wording import counted
 from ricci.ptx.syntax import Instruction, Malformed, Operand
 from ricci.reference.decoder.types import TYPES, Type
-
-if TYPE_CHECKING:
-    from ricci.reference.decoder.routine import Routine
-
-    Rule = Callable[[Routine, "Form"], None]
-
-# Opcodes that are valid PTX but have no rule. Any other unknown opcode is a mistake in the PTX.
-UNIMPLEMENTED = frozenset(
-    "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem "  # noqa: SIM905
-    "tcgen05 clusterlaunchcontrol fabric spcompress spdecompress "
-    "vadd vsub vabsdiff vmin vmax vshl vshr vmad vset".split()
-)
-_LIKE_A_TYPE = re.compile(r"(?!b1024$)[bsuf]\d+")
-_RULES: dict[str, list[tuple[frozenset[str], Rule]]] = {}
 
 
 class Unsupported(Exception):
@@ -81,28 +65,3 @@ class Form:
             expected = " or ".join([*map(str, counts[:-1]), counted(counts[-1], "operand")])
             raise Malformed(f"{self.name} takes {expected}, not {len(self.given)}.")
         return self.given
-
-
-def rule(opcodes: str, types: str = "") -> Callable[[Rule], Rule]:
-    """Registers a rule for these opcodes; given `types`, only where the last type is among them."""
-
-    def register(decode: Rule) -> Rule:
-        for opcode in opcodes.split():
-            _RULES.setdefault(opcode, []).append((frozenset(types.split()), decode))
-        return decode
-
-    return register
-
-
-def rule_for(form: Form) -> Rule:
-    if form.opcode in UNIMPLEMENTED:
-        raise Unsupported(form.name)
-    if form.opcode not in _RULES:
-        raise Malformed(f"{form.opcode[:60]} is not a PTX instruction.{suggestion(form.opcode[:60], _RULES)}")
-    for word in form.modifiers:
-        if _LIKE_A_TYPE.fullmatch(word):
-            raise Malformed(f"{form.name[:200]} has the type .{word[:20]}, which PTX does not. Correct it.")
-    for types, decode in _RULES[form.opcode]:
-        if not types or (form.types and form.types[-1] in types):
-            return decode
-    raise Unsupported(form.name)

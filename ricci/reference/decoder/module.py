@@ -11,7 +11,7 @@ from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import NamedRegion, next_address, table_of
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.types import TYPES, Space
-from ricci.reference.driver import memory
+from ricci.reference.engine import allocations
 
 _FIRST_FUNCTION = 7 << 56  # outside every state space, so that a load from a function's address faults
 PROTOTYPE_SHIFT = 32  # the bits of a function's address from here up identify its prototype
@@ -25,7 +25,7 @@ class LoadedModule:
         self.placed: dict[Variable, NamedRegion] = {}
         self.scoped: dict[str, Variable] = {}  # declared inside functions; the latest of each name
         self.constants: list[NamedRegion] = []
-        self.storage: dict[Variable, memory.MemoryRange] = {}
+        self.storage: dict[Variable, allocations.MemoryRange] = {}
         self._constant_bytes = 0
         self._ready: set[Variable] = set()  # initialized, together with every variable that they point to
         self._function_numbers = {function: number for number, function in enumerate(unit.functions.values())}
@@ -97,7 +97,7 @@ class LoadedModule:
         is_constant, nbytes = variable.space == "const", variable.nbytes
         if is_constant and self._constant_bytes + nbytes > _CONSTANT_BYTES:
             raise Malformed(f"{variable.name} takes the module past 64 KiB of .const memory. Use .global.")
-        allocation = memory.MemoryRange(min(nbytes, 2**62), variable.alignment)
+        allocation = allocations.MemoryRange(min(nbytes, 2**62), variable.alignment)
         if not allocation.address:
             raise Malformed(f"{variable.name} needs {nbytes:,} bytes, more than is free. Make it smaller.")
         start = next_address(self.constants, variable.alignment) if is_constant else allocation.address

@@ -1,9 +1,8 @@
-"""One function being decoded: its frame and scopes, and what rules use to name operands and emit operations."""
+"""One function being decoded: its frame, its scopes, and the slots that its operands stand for."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ricci.ptx.syntax import (
     Address,
@@ -11,79 +10,73 @@ from ricci.ptx.syntax import (
     Function,
     Indexed,
     Instruction,
-    Label,
     Malformed,
     Name,
     Operand,
     Pair,
-    Scope,
     Single,
     Variable,
     Vector,
 )
 from ricci.reference.decoder import special_registers
-from ricci.reference.decoder.forms import Form, Unsupported, rule_for
+from ricci.reference.decoder.emitter import Emitter
 from ricci.reference.decoder.layout import NamedRegion, aligned
 from ricci.reference.decoder.literals import bits_of
-from ricci.reference.decoder.ops import JumpTarget, Op, Slot, Use
+from ricci.reference.decoder.module import LoadedModule
+from ricci.reference.decoder.ops import JumpTarget, Slot, SlotPool, Use
 from ricci.reference.decoder.symbols import MemoryVariable, Register, Symbol, SymbolTable
 from ricci.reference.decoder.types import B16, PRED, Space, Type
-
-if TYPE_CHECKING:
-    from ricci.reference.decoder.program import KernelBuilder
+from ricci.reference.decoder.variables import KernelVariables
 
 SINK = Name("_")
 _GAP_IN_FRAME = 16  # between a kernel's local variables, to catch an overrun
 
 
-class Routine:
+class KernelBuilder:
+    """What the routines of one kernel share."""
+
+    def __init__(self, module: LoadedModule, kernel: Function) -> None:
+        self.module = module
+        self.unit = module.unit
+        self.kernel = kernel
+        self.pool = SlotPool()
+        self.variables = KernelVariables(module, kernel, self.pool)
+        self.unsupported: dict[str, int] = {}
+        self.routines: dict[Function, Routine] = {}
+        self.undecoded: list[Routine] = []
+        self.dispatchers: dict[int, Routine] = {}  # the routine that serves the indirect calls of each prototype
+        self.called_address, self.bad_address_handler = self.pool.registers(2)  # a dispatcher's two arguments
+
+    def routine(self, function: Function) -> Routine:
+        """The function's routine. A new one is queued for decoding."""
+        if function not in self.routines:
+            self.routines[function] = Routine(self, function)
+            self.undecoded.append(self.routines[function])
+        return self.routines[function]
+
+
+class Routine(Emitter):
+    """A kernel or a device function. Rules get it as `code`."""
+
     def __init__(self, builder: KernelBuilder, function: Function) -> None:
+        super().__init__(builder.pool, Instruction(function.name, (), None, function.line, None))
         self.builder = builder
-        self.pool = builder.pool
         self.function = function
         self.symbols = SymbolTable(self.pool)
-        self.body: list[Op | JumpTarget] = []
         self.entry, self.epilogue = JumpTarget(), JumpTarget()
         self.callees: list[Routine] = []
         self.variables: list[NamedRegion] = []
         self.frame_bytes, self.frame_alignment = 0, 16
-        self.instruction = Instruction(function.name, (), None, function.line, None)
         self.uses: list[Use] = []  # noted only in a module with wgmma
-        self._temporaries = 0
-        self._read: list[Slot] = []
-        self._written: list[Slot] = []
+        self.slots_read: list[Slot] = []  # by the current instruction
+        self.slots_written: list[Slot] = []
         self.symbols.open()
 
-    # Statements
+    def begin(self, instruction: Instruction) -> None:
+        super().begin(instruction)
+        self.slots_read, self.slots_written = [], []
 
-    def decode(self, scope: Scope) -> None:
-        self.symbols.open()
-        # Labels first, since a branch may go forward.
-        for statement in sorted(scope.statements, key=lambda each: not isinstance(each, Label)):
-            if not isinstance(statement, Label):
-                break
-            self._checked(statement, declare_label=True)
-        for statement in scope.statements:
-            if isinstance(statement, Scope):
-                self.decode(statement)
-            else:
-                self._checked(statement)
-        self.symbols.close()
-
-    def _checked(self, statement: Instruction | Label | Variable, declare_label: bool = False) -> None:
-        try:
-            if isinstance(statement, Instruction):
-                self._decode_instruction(statement)
-            elif isinstance(statement, Variable):
-                self.declare(statement)
-            elif declare_label:
-                self.symbols.declare(statement.name, JumpTarget() if statement.targets is None else statement)
-            elif statement.targets is None:
-                self.body.append(self.label(Name(statement.name)))
-        except Malformed as error:
-            raise self.builder.unit.error(statement.line, error) from None
-        except Unsupported as what:
-            self.builder.unsupported.setdefault(str(what), statement.line)
+    # Variables
 
     def declare(self, variable: Variable) -> None:
         if variable.space == "reg":
@@ -107,45 +100,7 @@ class Routine:
         self.frame_bytes, self.frame_alignment = offset + nbytes, max(self.frame_alignment, alignment)
         return offset
 
-    def _decode_instruction(self, instruction: Instruction) -> None:
-        self.instruction, self._temporaries, self._read, self._written = instruction, 0, [], []
-        form, start = Form(instruction), len(self.body)
-        decode = rule_for(form)
-        if instruction.unreadable:
-            raise Malformed(instruction.unreadable)
-        decode(self, form)
-        if self.builder.module.has_wgmma and len(self.body) > start:
-            self.uses.append(Use(self.body[start], self._read, self._written))
-        if instruction.guard is None or len(self.body) == start:
-            return
-        guard = self.read(Name(instruction.guard.name), PRED)
-        only = self.body[start]
-        if len(self.body) == start + 1 and isinstance(only, Op):
-            only.guard, only.guard_negated = guard, instruction.guard.negated
-        else:
-            # Jump over the operations. Guarding each one would go wrong if an earlier one wrote the predicate.
-            after = JumpTarget()
-            self.body.insert(start, Op("jump", (), (after,), instruction, guard, not instruction.guard.negated))
-            self.body.append(after)
-
-    # Operations
-
-    def emit(
-        self, name: str, *slots: Slot, immediates: Sequence[int | JumpTarget] = (), guard: Slot | None = None
-    ) -> Op:
-        op = Op(name, slots, immediates, self.instruction, guard)
-        self.body.append(op)
-        return op
-
-    def temporary(self) -> Slot:
-        self._temporaries += 1
-        return self.pool.temporary(self._temporaries - 1)
-
-    def compute(self, name: str, *sources: Slot, immediates: Sequence[int] = ()) -> Slot:
-        """Emits an operation whose result is a temporary."""
-        result = self.temporary()
-        self.emit(name, result, *sources, immediates=immediates)
-        return result
+    # Operands
 
     def apply(
         self, name: str, operands: Sequence[Operand], types: Sequence[Type], immediates: Sequence[int] = ()
@@ -154,14 +109,6 @@ class Routine:
         sources = map(self.read, operands[1:], types[1:])
         self.emit(name, self.write(operands[0], types[0]), *sources, immediates=immediates)
 
-    def constant(self, value: int) -> Slot:
-        return self.pool.constant(value % 2**64)
-
-    def plus(self, base: Slot, offset: int) -> Slot:
-        return self.compute("add", base, self.constant(offset)) if offset else base
-
-    # Operands
-
     def read(self, operand: Operand, type: Type, wide: bool = False) -> Slot:
         """A source. With `wide`, its register may be larger than `type`."""
         if isinstance(operand, int | Single | Double):
@@ -169,7 +116,7 @@ class Routine:
         if isinstance(operand, Vector) and len(operand.items) == 1:
             return self.read(operand.items[0], type, wide)
         slot = self.register(operand, type, wide).slots[0]
-        self._read.append(slot)
+        self.slots_read.append(slot)
         assert isinstance(operand, Name)
         if operand.negated:
             if type is not PRED:
@@ -194,8 +141,8 @@ class Routine:
             operand = operand.items[0]
         if isinstance(operand, Name) and operand != Name(operand.name):
             raise Malformed("a result is a plain register.")
-        self._written.append(self.pool.sink if operand == SINK else self.register(operand, type, wide).slots[0])
-        return self._written[-1]
+        self.slots_written.append(self.pool.sink if operand == SINK else self.register(operand, type, wide).slots[0])
+        return self.slots_written[-1]
 
     def write_both(self, operand: Operand, first: Type, second: Type) -> tuple[Slot, Slot]:
         """The results of `a|b`, of which the second is optional."""
@@ -278,7 +225,7 @@ class Routine:
 
     def find(self, name: str) -> Symbol | None:
         symbol = self.symbols.find(name) or self.builder.unit.variables.get(name)
-        return self.builder.place(symbol) if isinstance(symbol, Variable) else symbol
+        return self.builder.variables.place(symbol) if isinstance(symbol, Variable) else symbol
 
 
 def _displacement(name: Name, placed: MemoryVariable) -> int:

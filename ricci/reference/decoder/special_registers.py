@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TYPE_CHECKING
 
 from ricci.reference import hardware
+from ricci.reference.decoder.emitter import Emitter
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.types import U32, U64
-
-if TYPE_CHECKING:
-    from ricci.reference.decoder.routine import Routine
-    from ricci.reference.run.launch import Shape
+from ricci.reference.shape import Shape
 
 _BY_AXIS = ("%tid", "%ctaid", "%clusterid", "%cluster_ctaid")
 # The registers that an operation computes: the operation, and the axis.
@@ -40,7 +37,7 @@ def exists(name: str) -> bool:
     return name in _VARYING or name in _FIXED or name in _DERIVED or bool(_PER_LAUNCH.fullmatch(name))
 
 
-def read(code: Routine, name: str) -> Slot | None:
+def read(code: Emitter, name: str) -> Slot | None:
     """The slot that holds the register's value, or None if there is no such special register."""
     if name in _VARYING:
         return code.compute(_VARYING[name][0], immediates=[_VARYING[name][1]])

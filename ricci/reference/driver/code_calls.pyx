@@ -30,7 +30,8 @@ from ricci.reference.driver.graph_calls cimport fill_graph_calls
 from ricci.reference.driver.handles cimport object_of, drop_handle, failed, handle_of, read_arguments
 from ricci.reference.driver.tensor_map_calls cimport fill_tensor_map_calls
 
-from ricci.reference.run.launch import Shape, launch
+from ricci.reference.run.launch import launch
+from ricci.reference.shape import Shape
 from ricci.reference.driver.library import LARGEST_CLUSTER, Library
 
 cdef uint32_t FATBIN_MAGIC = 0xBA55ED50

@@ -26,7 +26,7 @@ from ricci._driver cimport (
     CUstreamCaptureMode,
     CUstreamCaptureStatus,
 )
-from ricci.reference.driver.memory cimport bytes_in_use, capacity, drop_buffer, is_allocated, new_buffer
+from ricci.reference.engine.allocations cimport bytes_in_use, capacity, drop_buffer, is_allocated, new_buffer
 
 from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci.reference import hardware

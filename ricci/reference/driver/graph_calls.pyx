@@ -17,7 +17,8 @@ from ricci._driver cimport (
 )
 from ricci.reference.driver.handles cimport object_of, drop_handle, failed, handle_of, read_arguments
 
-from ricci.reference.run.launch import Shape, launch
+from ricci.reference.run.launch import launch
+from ricci.reference.shape import Shape
 
 
 cdef class Node:

@@ -43,4 +43,4 @@ cdef object drop_handle(const void* handle):
 
 cdef list read_arguments(object kernel, void** parameters):
     cdef Py_ssize_t index
-    return [(<char*>parameters[index])[:region.nbytes] for index, region in enumerate(kernel.program.parameters)]
+    return [(<char*>parameters[index])[:region.nbytes] for index, region in enumerate(kernel.linked.parameters)]

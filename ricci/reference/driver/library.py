@@ -2,49 +2,22 @@
 
 from __future__ import annotations
 
-import math
-
 from ricci._base.encoding import decode
 from ricci.errors import PtxError
 from ricci.ptx import binary, compatibility, isa, parser
 from ricci.ptx.bodies import Unit
-from ricci.ptx.image import Dims, Image
+from ricci.ptx.image import Image
 from ricci.reference import hardware
 from ricci.reference.decoder.layout import NamedRegion
 from ricci.reference.decoder.module import LoadedModule
-from ricci.reference.decoder.program import KernelBuilder, Program
+from ricci.reference.linker.kernel import Kernel
+from ricci.reference.linker.link import link
 
 LARGEST_CLUSTER = 16
 # A larger module has each kernel decoded, and so checked, when it is first used.
 _MAX_BYTES_CHECKED_AT_LOAD = 1 << 20
 # Each kernel decodes what it calls anew. After so many times the module's length, the rest wait for their first use.
 _DECODING_BUDGET_AT_LOAD = 8
-
-# CUfunction_attribute
-_MAX_THREADS, _SHARED_BYTES, _LOCAL_BYTES, _CLUSTER_MUST_BE_SET, _REQUIRED_CLUSTER = 0, 1, 3, 10, 11
-
-
-class Kernel:
-    def __init__(self, module: LoadedModule, program: Program) -> None:
-        self.module = module
-        self.program = program
-        directives = program.kernel.directives
-        x, y, z, *_ = (*directives.get("reqnctapercluster", (0,)), 1, 1, 1)
-        self.required_cluster: Dims | None = (min(x, 1024), min(y, 1024) or 1, min(z, 1024) or 1) if x else None
-        self.grid_counts_clusters = "blocksareclusters" in directives
-        if self.grid_counts_clusters and not (self.required_cluster and "reqntid" in directives):
-            message = ".blocksareclusters needs .reqntid and .reqnctapercluster. Add them."
-            raise module.unit.error(program.kernel.line, message)
-        self.attributes = {
-            _MAX_THREADS: min(math.prod(directives.get("maxntid", (1024,))), 1024),
-            _SHARED_BYTES: program.static_shared_bytes,
-            _LOCAL_BYTES: program.frame_bytes,
-            _CLUSTER_MUST_BE_SET: "explicitcluster" in directives,
-            **dict(enumerate(self.required_cluster or (), _REQUIRED_CLUSTER)),
-        }
-
-    def blocks_per_sm(self, threads: int, dynamic_shared: int) -> int:
-        return hardware.blocks_per_sm(threads, dynamic_shared + self.program.static_shared_bytes)
 
 
 class Library:
@@ -57,7 +30,7 @@ class Library:
             budget = _DECODING_BUDGET_AT_LOAD * len(source) if len(source) <= _MAX_BYTES_CHECKED_AT_LOAD else 0
             for name in self.module.unit.functions:
                 if budget > 0 and (kernel := self.kernel(name)):
-                    budget -= kernel.program.source_bytes
+                    budget -= kernel.linked.source_bytes
         except BaseException:
             self.module.storage.clear()
             raise
@@ -67,7 +40,7 @@ class Library:
         if function is None or not function.is_kernel or not function.body:
             return None
         if name not in self.kernels:
-            self.kernels.setdefault(name, Kernel(self.module, KernelBuilder(self.module, function).build()))
+            self.kernels.setdefault(name, Kernel(self.module, link(self.module, function)))
         return self.kernels[name]
 
     def variable(self, name: str) -> NamedRegion | None:

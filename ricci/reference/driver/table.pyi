@@ -2,7 +2,7 @@ from collections.abc import Iterable, Iterator
 
 from ricci._driver import Driver
 from ricci.errors import CudaError
-from ricci.reference.run.launch import LentArray
+from ricci.reference.state.launch import LentArray
 
 class ReferenceDriver(Driver):
     def error(self, code: int, doing: str, remedy: str | None = None) -> CudaError: ...

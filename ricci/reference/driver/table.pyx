@@ -10,6 +10,7 @@ from ricci.errors import CudaError
 from ricci.reference.driver import code_calls
 from ricci.reference.driver import handles
 from ricci.reference.run import launch
+from ricci.reference.state.launch import LentArray
 
 
 class ReferenceDriver(Driver):
@@ -21,7 +22,7 @@ class ReferenceDriver(Driver):
 
     def lend(self, *launches):
         """Makes arrays (label, start, end, whether read-only) valid memory for this thread's next launches, in turn."""
-        self.loans = itertools.cycle([[launch.LentArray(*each) for each in arrays] for arrays in launches])
+        self.loans = itertools.cycle([[LentArray(*each) for each in arrays] for arrays in launches])
 
     @property
     def loans(self):

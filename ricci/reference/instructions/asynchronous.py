@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ricci.ptx.syntax import Address, Malformed, Name, Operand, Pair
-from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.symbols import Register
 from ricci.reference.decoder.types import B16, B32, B64, PRED, U32, Space
 from ricci.reference.instructions.memory import (

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ricci.ptx.syntax import Operand, Pair
-from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32, BITS, FLOATS, HALVES, INTEGERS, PRED, Flag, Format, Type
 
 _LESS, _EQUAL, _GREATER, _UNORDERED = 1, 2, 4, 8

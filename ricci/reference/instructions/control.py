@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ricci.ptx.syntax import Function, Group, Label, Malformed, Name, Operand
 from ricci.reference.decoder import calls
-from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.module import PROTOTYPE_SHIFT
 from ricci.reference.decoder.ops import JumpTarget, Slot
-from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.routine import KernelBuilder, Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.symbols import MemoryVariable, Register
 from ricci.reference.decoder.types import U32, U64, Type
 from ricci.reference.instructions.comparisons import COMPARISONS
-
-if TYPE_CHECKING:
-    from ricci.reference.decoder.program import KernelBuilder
 
 
 @rule("bra")

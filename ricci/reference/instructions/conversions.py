@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32, FLOATS, INTEGERS, ROUNDINGS, S32, Flag, Format, Type
 
 _TYPES = f"u8 s8 {INTEGERS} {FLOATS} tf32 e4m3x2 e5m2x2"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32
 from ricci.reference.instructions.memory import take_space
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ricci.ptx.syntax import Malformed, Operand
-from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import SINK, Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Flag, Space, Type
 
 SPACES = {

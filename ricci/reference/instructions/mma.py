@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import ROUNDINGS, U32, Format, Space, Type
 from ricci.reference.instructions.fragments import (
     Arithmetic,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ricci.ptx.syntax import Malformed, Name, Operand, Vector
 from ricci.reference.decoder import special_registers
-from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.symbols import MemoryVariable, Register
 from ricci.reference.decoder.types import BITS, INTEGERS, PRED, TYPES, U64, Space, Type
 from ricci.reference.instructions.memory import take_space, take_width

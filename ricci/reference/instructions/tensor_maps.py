@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ricci.ptx.syntax import Malformed
-from ricci.reference.decoder.forms import Form, rule
+from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import Space
 from ricci.reference.instructions.memory import effective_address, take_space
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ricci.ptx.syntax import Malformed, Operand, Vector
-from ricci.reference.decoder.forms import Form, Unsupported, rule
+from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B64, PRED, Format
 from ricci.reference.instructions.fragments import accumulator, matmul_immediates, multiplicand
 from ricci.reference.instructions.mma import take_arithmetic, take_shape, take_types

@@ -1,1 +1,1 @@
-"""One launch on the engine, and the services that it asks of Python."""
+"""Drives a launch to its end, and serves the kernel's system calls."""

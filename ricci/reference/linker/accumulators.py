@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import TYPE_CHECKING
 
 from ricci.reference.decoder.ops import JumpTarget, Op, Slot, Use
-
-if TYPE_CHECKING:
-    from ricci.reference.decoder.routine import Routine
+from ricci.reference.decoder.routine import Routine
 
 # Copying an accumulator is not a use of it: compilers do so at any point, and ptxas removes the copy.
 _COPIES = ("mov", "selp", "st.local", "st.param")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
-from ricci.reference.driver import memory
+from ricci.reference.engine import allocations
 
 _CAPACITY = 8 << 20  # a GPU's default
 _OVERHEAD = 64
 
-live: dict[int, memory.MemoryRange] = {}  # by address
+live: dict[int, allocations.MemoryRange] = {}  # by address
 recently_freed: collections.deque[tuple[int, int]] = collections.deque(maxlen=1024)
 _used = 0  # Keep its updates next to those of `live`: Ctrl-C could interrupt a call between them.
 
@@ -20,7 +20,7 @@ def allocate(nbytes: int, taken: set[int]) -> int:
     global _used
     if not 0 < nbytes <= _CAPACITY - _OVERHEAD - _used:
         return 0
-    allocation = memory.MemoryRange(nbytes)
+    allocation = allocations.MemoryRange(nbytes)
     if allocation.address:
         taken.add(allocation.address)
         live[allocation.address] = allocation

@@ -1,0 +1,103 @@
+"""A launch in progress: the engine's state, and the memory that the kernel may touch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ricci.reference import hardware
+from ricci.reference.decoder import special_registers
+from ricci.reference.decoder.layout import NamedRegion, table_of
+from ricci.reference.decoder.types import Space
+from ricci.reference.engine import allocations
+from ricci.reference.engine._engine import Machine
+from ricci.reference.linker.kernel import Kernel
+from ricci.reference.shape import Shape
+from ricci.reference.state.output import Output
+
+# The engine's tables.
+_LENT, _LENT_READ_ONLY, _SHARED, _CONSTANT, _PARAMETERS, _LOCAL = range(6)
+_GRID_BARRIER_BYTES = 8
+_serials = itertools.count(1)
+
+
+class LentArray(NamedTuple):
+    """An array among the launch's arguments."""
+
+    label: str
+    start: int
+    end: int
+    readonly: bool
+
+
+class LaunchState:
+    def __init__(self, kernel: Kernel, shape: Shape, arguments: list[bytes], arrays: list[LentArray]) -> None:
+        linked = self.linked = kernel.linked
+        self.module, self.shape, self.arguments, self.arrays = kernel.module, shape, arguments, arrays
+        self._workspace = allocations.MemoryRange(_GRID_BARRIER_BYTES) if shape.cooperative else None
+        self.taken_from_heap: set[int] = set()
+        self.output = Output()
+        self._snapshots: list[allocations.Snapshot] = []
+        self._argument_bytes = array("B", b"".join(arguments))
+        dynamic = NamedRegion("dynamic shared memory", Space.SHARED, linked.dynamic_shared_start, shape.shared)
+        self.shared = [*linked.shared, dynamic._replace(host=dynamic.start)]
+
+        constants = array("Q", linked.constants)
+        if linked.launch_constants:
+            workspace = self._workspace.address if self._workspace else 0
+            values = special_registers.of_launch(shape, linked.static_shared_bytes, next(_serials), workspace)
+            for name, slot in linked.launch_constants.items():
+                constants[~slot] = values[name]
+        cluster = shape.cluster or (1, 1, 1)
+        blocks = hardware.SM_COUNT * kernel.blocks_per_sm(math.prod(shape.block), shape.shared)
+        resident = max(blocks // math.prod(cluster), 1)
+        self.machine = Machine(
+            linked.code,
+            linked.entry,
+            constants,
+            grid=shape.grid,
+            block=shape.block,
+            cluster=cluster,
+            local_bytes=linked.stack_bytes,
+            shared_bytes=dynamic.end,
+            cooperative=shape.cooperative,
+            max_resident=resident,
+        )
+        hosts = itertools.accumulate(map(len, arguments), initial=self._argument_bytes.buffer_info()[0])
+        parameters = [each._replace(host=host) for each, host in zip(linked.parameters, hosts, strict=False)]
+        for which, regions in ((_SHARED, self.shared), (_PARAMETERS, parameters), (_LOCAL, linked.local)):
+            self.machine.set_table(which, table_of(regions))
+        self.machine.set_table(_CONSTANT, self.module.constant_table())
+        self.machine.set_table(_LENT, _merged(each for each in arrays if not each.readonly))
+        self.machine.set_table(_LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
+        self.note_allocations()
+
+    @property
+    def snapshot(self) -> allocations.Snapshot:
+        return self._snapshots[-1]
+
+    def note_allocations(self) -> None:
+        if not self.linked.copies_asynchronously:  # A copy under way may point into memory that the kernel frees.
+            self._snapshots.clear()
+        self._snapshots.append(allocations.Snapshot())
+        self.machine.set_allocated(self.snapshot.tree)
+
+    def close(self) -> None:
+        """Frees the launch's memory now, because a traceback may keep this object alive."""
+        self.machine.close()
+        self._snapshots, self._workspace = [], None
+        self.output.finish()
+
+
+def _merged(arrays: Iterable[LentArray]) -> bytes:
+    """A table with overlapping arrays merged, because the engine needs disjoint regions."""
+    spans: list[list[int]] = []
+    for start, end in sorted((each.start, each.end) for each in arrays):
+        if spans and start < spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], end)
+        else:
+            spans.append([start, end])
+    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, start) for start, end in spans)
