@@ -1,5 +1,6 @@
 """A layer imports only from itself and from those before it, in Python and in Cython."""
 
+import graphlib
 import re
 
 import pytest
