@@ -3,19 +3,20 @@
 Importing this package starts no CUDA, and imports neither NumPy nor any framework.
 """
 
-import importlib.util
-import os
-from typing import TYPE_CHECKING, Any
+# The underscores keep these out of an editor's completions.
+import importlib.util as _importlib_util
+import os.path as _path
+import typing as _typing
 
-if importlib.util.find_spec("ricci._driver") is None:
-    _checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+if _importlib_util.find_spec("ricci._driver") is None:
+    _checkout = _path.dirname(_path.dirname(_path.abspath(__file__)))
     raise ImportError(
         f"Ricci's compiled core is not built for this Python in {_checkout}. Build it with "
         f"`python -m pip install -e {_checkout}` or `make run`. If you installed Ricci already, "
         "leave this directory, which hides the installed copy."
     )
 
-from ricci._base.lazy import imported
+from ricci._base.lazy import imported as _imported
 from ricci._core.device.device import Device, device, devices, synchronize
 from ricci._core.device.device import register_reference_driver as _register_reference_driver
 from ricci._core.device.stream import Event, Stream
@@ -27,7 +28,7 @@ from ricci._core.memory.views import strided
 from ricci._version import __version__ as __version__
 from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from ricci import lang as lang
     from ricci import templates as templates
     from ricci.interop.triton_kernel import from_triton
@@ -77,8 +78,9 @@ __all__ = [
 
 _register_reference_driver("ricci.reference.driver.table")
 
-# These are imported on first use, so that a command starts quickly.
-_HOMES = {
+# These are imported on first use, so that a command starts quickly. Each name maps to its module.
+_SUBPACKAGES = ("lang", "templates")
+_LAZY_NAMES = {
     **dict.fromkeys(("Array", "array", "empty", "pinned", "zeros"), "runtime.memory"),
     **dict.fromkeys(("Module", "load"), "runtime.module"),
     "Kernel": "runtime.kernel",
@@ -91,13 +93,16 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in ("templates", "lang"):
-        return imported(f"ricci.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ricci' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(imported(f"ricci.{_HOMES[name]}"), name))
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return _imported(f"ricci.{name}")
+        if name not in _LAZY_NAMES:
+            raise AttributeError(f"module 'ricci' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(_imported(f"ricci.{_LAZY_NAMES[name]}"), name))
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, *_SUBPACKAGES, *(name for name in globals() if name.startswith("__"))]

@@ -4,3 +4,7 @@ from ricci.errors import CompileError
 from ricci.lang.calls.module import Function, Module, load, loads
 
 __all__ = ["CompileError", "Function", "Module", "load", "loads"]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

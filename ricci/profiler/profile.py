@@ -82,8 +82,6 @@ class Profile(_activity.Scope):
         if tracing is not None and tracing.was_displaced:
             raise RicciError(_DISPLACED)
 
-    close = stop
-
     def _finish(self) -> None:
         global _running
         observer.notify = None

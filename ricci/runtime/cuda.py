@@ -25,6 +25,10 @@ from ricci.runtime.memory import Array, empty
 __all__ = ["Context", "CudaError", "Device", "Driver", "DriverNotFound", "Module", "PtxError"]
 
 
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
 class Driver:
     """NVIDIA's driver, or with `RICCI_DEVICE=cpu` the reference device's. It never falls back by itself."""
 
@@ -70,8 +74,6 @@ class Module:
 
     def unload(self) -> None:
         self._module.close()
-
-    close = unload
 
     def __enter__(self) -> Module:
         return self

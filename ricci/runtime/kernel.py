@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ricci._base.values import as_integer
 from ricci._base.wording import describe
@@ -28,10 +28,20 @@ _K = TypeVar("_K", bound="Kernel")
 class Attributes(dict[str, int]):
     """A compiled kernel's resources, as items or as attributes."""
 
-    def __getattr__(self, name: str) -> int:
-        if name not in self:
-            raise AttributeError(f"A kernel has no attribute {name!r}. It has {', '.join(self)}.")
-        return self[name]
+    registers: int
+    shared_bytes: int
+    local_bytes: int
+    max_threads: int
+
+    if not TYPE_CHECKING:  # a type checker would accept any name
+
+        def __getattr__(self, name: str) -> int:
+            if name not in self:
+                raise AttributeError(f"A kernel has no attribute {name!r}. It has {', '.join(self)}.")
+            return self[name]
+
+    def __dir__(self) -> list[str]:
+        return list(self)
 
 
 class Kernel(KernelBase):

@@ -14,21 +14,18 @@ from ricci.runtime import params
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
 
 _FIELD = re.compile(
-    r"(?P<const>const )?(?P<type>\w+)(?P<late_const> const\b)? ?(?P<star>\*)?"
+    r"(?P<const>const )?(?P<type>\w+) ?(?P<star>\*)?"
     r"(?P<extents>(?: ?\[ ?\d{1,9} ?\]){0,2}) ?(?P<name>\b[A-Za-z_]\w*)?",
     re.ASCII,
 )
 _COMMON_LANES = {"float": "f32", "double": "f64", "int": "i32", "uint": "u32", "uchar": "u8"}
+# These are refused, with the right spelling as the remedy.
 _OTHER_SPELLINGS = {
     **{element.name: element.short for element in dtypes.ELEMENTS},
     **{"float": "f32", "double": "f64", "half": "f16", "int": "i32", "unsigned": "u32", "size_t": "u64"},
     **{f"{name}{lanes}": f"{lane}x{lanes}" for name, lane in _COMMON_LANES.items() for lanes in (2, 3, 4)},
     **{"half2": "f16x2", "cuComplex": "c64", "cuFloatComplex": "c64", "cuDoubleComplex": "c128"},
-}
-_FP8_ALIASES = {
-    spelling: f"f8{layout}"
-    for layout, full in (("e4m3", "e4m3fn"), ("e5m2", "e5m2"))
-    for spelling in (layout, f"fp8{layout}", f"f8{full}", f"float8_{full}")
+    **{f"{prefix}{layout}": f"f8{layout}" for prefix in ("", "fp8") for layout in ("e4m3", "e5m2")},
 }
 _MAX_CHARACTERS = 1 << 22
 _TYPES = (*dtypes.IN_SIGNATURES, "void", "tensormap", "bytes")
@@ -85,9 +82,9 @@ def _field(entry: str, position: int) -> Field:
     match = _FIELD.fullmatch(entry)
     if not match and re.match(r"(const )?array ?<", entry):
         raise refuse('arrays belong to cuTile kernels. Pass convention="cutile_python_v1", or write a pointer.')
-    if not match:
+    if not match or match["name"] == "const":
         raise refuse("expected a type and an optional name, such as 'const f32* x', 'i32 n' or 'bytes[24]'.")
-    base = _FP8_ALIASES.get(match["type"], match["type"])
+    base = match["type"]
     extents = [int(extent) for extent in re.findall(r"\d+", match["extents"])]
     vector = None
     if (parts := _VECTOR.fullmatch(base)) and parts[1] in dtypes.IN_SIGNATURES:
@@ -103,7 +100,7 @@ def _field(entry: str, position: int) -> Field:
     if match["star"]:
         if base in ("bytes", "tensormap"):
             raise refuse(f"a pointer to {base} is written void*.")
-        param = params.pointer(dtypes.IN_SIGNATURES.get(base), bool(match["const"] or match["late_const"]))
+        param = params.pointer(dtypes.IN_SIGNATURES.get(base), bool(match["const"]))
         if vector:
             param = replace(
                 param, type=param.type.replace(base, vector.type), _alignment=params.value_alignment(vector)
@@ -120,7 +117,7 @@ def _field(entry: str, position: int) -> Field:
         param = None if base == "void" else params.scalar(dtypes.IN_SIGNATURES[base])
         if param is None:
             raise refuse(f"{base} can only be pointed to. Write {base}*.")
-    if param._kind == "bytes" and (match["const"] or match["late_const"]):
+    if param._kind == "bytes" and match["const"]:
         param = replace(param, type=f"const {param.type}", _may_write=False)
     if len(extents) > 1:
         raise refuse("a field has one length. Multiply the two.")

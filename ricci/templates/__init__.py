@@ -23,3 +23,7 @@ __all__ = [
     "tma_transpose",
     "vector_add",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -21,9 +21,7 @@ def context(device, monkeypatch):
     driver = cuda.Driver()
     assert device in driver.devices()
     assert driver.version() >= (12, 0)
-    yield driver.context(driver.devices().index(device))
-    monkeypatch.delenv("RICCI_DEVICE", raising=False)
-    cuda.device_setting()  # the core remembers the setting that it last read
+    return driver.context(driver.devices().index(device))
 
 
 def test_a_script(context):

@@ -44,7 +44,7 @@ def cpp(any_device):
 def test_params_show_what_is_known(echo):
     ptx = ["f32", "u32", "u64", "b32", "b8[24]", "u64 .ptr .global .align 1"]
     assert types(echo(ptx).kernel) == ["f32", ".u32", ".u64", ".b32", "bytes[24]", ".u64 .ptr"]
-    kernel = echo(ptx, "f32 a,i32 n , const  f32 *x,\n f32, bytes[ 24 ] s, f8e4m3 const* q,").kernel
+    kernel = echo(ptx, "f32 a,i32 n , const  f32 *x,\n f32, bytes[ 24 ] s, const f8e4m3* q,").kernel
     assert repr(kernel) == "<ricci.Kernel echo(f32 a, i32 n, const f32* x, f32, bytes[24] s, const f8e4m3* q)>"
     assert [(each.name, each.size, each.dtype) for each in kernel.params[1:3]] == [
         ("n", 4, "int32"),
@@ -66,6 +66,10 @@ def test_params_show_what_is_known(echo):
         (["u32"], "", "has 0 parameters"),
         (["u32"], "int n", "Write i32"),
         (["f32"], "float32", "Write f32"),
+        (["u64"], "e4m3* x", "Write f8e4m3"),
+        (["u64"], "float8_e5m2* x", "Write f8e5m2"),
+        (["u64"], "f32 const* x", r"such as 'const f32\* x'"),
+        (["u32"], "i32 const", "expected a type"),
         (["u32"], "i33", "Did you mean"),
         (["u32"], "i32 n m", "expected a type"),
         (["u32"], "i32,,", "entry 2"),
