@@ -139,6 +139,6 @@ def test_a_metrics_name_comes_back_as_it_went(device, name):
 
 
 def test_the_manual_states_the_limits():
-    page = (ROOT / "docs/guide/launching.md").read_text()
+    page = (ROOT / "docs/reference/limits.md").read_text()
     for figure in (limits.MAX_SOURCE_BYTES, limits.MAX_NESTING, limits.MAX_NUMBERED_NAMES):
         assert f"| {figure:,} " in page
