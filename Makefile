@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 CORE = pyproject.toml setup.py $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 COMPILED = $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
 
-.PHONY: run test lint bench soak sanitize sanitize-gpu mutate fuzz dist clean
+.PHONY: run test lint docs bench soak sanitize sanitize-gpu mutate fuzz dist clean
 
 run: $(VENV)/.built
 	$(BIN)/ricci doctor
@@ -20,6 +20,9 @@ lint: $(VENV)/.developed
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint ricci  # it runs pycodestyle by name
 	$(BIN)/mypy
 	$(BIN)/stubtest --concise --ignore-disjoint-bases --allowlist tests/scripts/not_in_stubs.txt $(COMPILED)
+
+docs: $(VENV)/.developed
+	$(BIN)/sphinx-build -q -E -W --keep-going docs build/docs
 
 bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
@@ -61,5 +64,5 @@ $(VENV)/.built: $(CORE) | $(BIN)/python
 	touch $@
 
 $(VENV)/.developed: $(CORE) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[test,lint]'
+	$(BIN)/python -m pip install -q -e '.[test,lint,docs]'
 	touch $@ $(VENV)/.built
