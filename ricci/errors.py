@@ -10,7 +10,15 @@ class RicciError(Exception):
 
 
 class CudaError(RicciError, RuntimeError):
-    """The driver refused or failed. `code` is the `CUresult` and `name` its name."""
+    """The driver refused a call, or a kernel faulted.
+
+    Attributes
+    ----------
+    code : int
+        The `CUresult`.
+    name : str
+        Its name, such as `CUDA_ERROR_OUT_OF_MEMORY`.
+    """
 
     def __init__(self, message: str, code: int = 999, name: str = "CUDA_ERROR_UNKNOWN") -> None:
         super().__init__(message)
@@ -26,7 +34,13 @@ class DriverNotFound(CudaError):
 
 
 class PtxError(CudaError):
-    """PTX, a cubin or a fatbin cannot be loaded. `log` is the driver's JIT log, if it wrote one."""
+    """PTX, a cubin or a fatbin cannot be loaded.
+
+    Attributes
+    ----------
+    log : str
+        The driver's JIT log, if it wrote one.
+    """
 
     def __init__(self, message: str, code: int = 218, name: str = "CUDA_ERROR_INVALID_PTX", log: str = "") -> None:
         super().__init__(message, code, name)
@@ -34,7 +48,13 @@ class PtxError(CudaError):
 
 
 class CompileError(RicciError):
-    """Source code does not compile. `log` is the compiler's own output, if it ran."""
+    """CUDA C++ or a program in the Ricci language does not compile.
+
+    Attributes
+    ----------
+    log : str
+        The compiler's own output, if it ran.
+    """
 
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message)

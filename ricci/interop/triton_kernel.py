@@ -60,9 +60,23 @@ class TritonKernel(Kernel):
 
 
 def from_triton(compiled: Any) -> Kernel:
-    """A kernel from Triton's `CompiledKernel`, launched as `kernel[grid](*args)`.
+    """Wraps a kernel that Triton has compiled.
 
-    It takes the arguments that are not `constexpr`. Each launch checks them against what Triton specialized for.
+    Parameters
+    ----------
+    compiled : triton.compiler.CompiledKernel
+        What `fn[grid](...)`, `fn.warmup(...)` or `triton.compile(...)` returns.
+
+    Returns
+    -------
+    Kernel
+        Launch it as `kernel[grid](*args)`, with the arguments that are not `constexpr`. Each launch checks them against
+        what Triton specialized for.
+
+    Raises
+    ------
+    ArgumentError
+        The kernel was compiled from IR or for another vendor's GPU, or takes a type that Ricci cannot pass.
     """
     if hasattr(compiled, "result") and not hasattr(compiled, "asm"):
         compiled = compiled.result()  # a compilation in the background

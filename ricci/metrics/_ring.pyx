@@ -135,6 +135,21 @@ cdef class RingBase:
         """record(name, array, step=None, batch=None)
 
         Queues a copy of `array` into the ring, as one launch on the array's stream or in `batch`. It never waits.
+
+        Parameters
+        ----------
+        name : str
+        array : array
+            C-contiguous, of numbers or bools.
+        step : int, optional
+            It must fit in an int64.
+        batch : Batch, optional
+            The values are then read when the batch runs.
+
+        Raises
+        ------
+        ArgumentError
+            The array is on another device or larger than the ring, or the ring is closed.
         """
         cdef Reader reader
         cdef View view
@@ -189,7 +204,21 @@ cdef class RingBase:
     def drain(self, wait=False):
         """drain(wait=False)
 
-        Removes and returns the finished records, in order. `wait=True` first waits for the whole device.
+        Removes and returns the finished records, in order.
+
+        Parameters
+        ----------
+        wait : bool
+            First waits for the whole device, so that every queued record is finished.
+
+        Returns
+        -------
+        list of Record
+
+        Raises
+        ------
+        RicciError
+            Records were lost, unless the ring was made with `overflow="drop"`. The next call returns the others.
         """
         # This is compiled so that Ctrl-C cannot land between taking the records and returning them.
         self._require_own_process()

@@ -21,7 +21,15 @@ _MAX_BYTES = 1 << 40
 
 
 class Record(NamedTuple):
-    """One recorded array. `values` has its dtype and shape, and is the caller's to keep."""
+    """One recorded array.
+
+    Attributes
+    ----------
+    name : str
+    step : int or None
+    values : numpy.ndarray
+        A copy with the recorded dtype and shape.
+    """
 
     name: str
     step: int | None

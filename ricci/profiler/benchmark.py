@@ -26,9 +26,18 @@ _JITTER_US = 0.5  # of the time that joining the streams takes
 
 @dataclass(frozen=True)
 class Timing:
-    """The median and the quartiles of the calls' times.
+    """The result of `ricci.benchmark`.
 
-    `on_cpu` is true on the reference device, and `cold` if the cache was cleared before each call.
+    Attributes
+    ----------
+    median_us, q1_us, q3_us : float
+        The median and the quartiles of the calls' times, in microseconds.
+    rounds : int
+        The number of timed calls.
+    on_cpu : bool
+        Whether these are the reference device's CPU times.
+    cold : bool
+        Whether the cache was cleared before each call.
     """
 
     median_us: float
@@ -45,10 +54,22 @@ class Timing:
 
 
 def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: int = 3, cold: bool = False) -> Timing:
-    """Times the work that `fn()` queues, on any stream of the current device.
+    """Times the work that a function queues, on any stream of the current device.
 
-    It is called `warmup` times untimed, then `rounds` times: by default for 0.1 s, but 5 to 1,000 times.
-    With `cold`, L2 is cleared before each timed call.
+    Parameters
+    ----------
+    fn : callable
+        It is called without arguments.
+    rounds : int, optional
+        The number of timed calls. By default, as many as fit in 0.1 s, from 5 to 1,000.
+    warmup : int
+        The number of untimed calls before those.
+    cold : bool
+        Clears the L2 cache before each timed call.
+
+    Returns
+    -------
+    Timing
     """
     if not callable(fn):
         raise ArgumentError(f"benchmark takes a function; got {describe(fn)}. Pass `lambda: launcher(x, y)`.")

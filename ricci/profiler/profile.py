@@ -43,7 +43,18 @@ class Profile(_activity.Scope):
         self._is_switching = False
 
     def start(self) -> Profile:
-        """Starts recording, or resumes it. Returns the profile."""
+        """Starts recording, or resumes it.
+
+        Returns
+        -------
+        Profile
+            This profile.
+
+        Raises
+        ------
+        RicciError
+            Another profiler is running, or CUPTI is not installed.
+        """
         global _running
         with _lock:
             if _running is not None:
@@ -66,7 +77,13 @@ class Profile(_activity.Scope):
         return self
 
     def stop(self) -> None:
-        """Waits for the GPUs in use, takes their last records and lets go of CUPTI. May be repeated."""
+        """Waits for the GPUs in use, takes their last records and releases CUPTI. It may be called again.
+
+        Raises
+        ------
+        RicciError
+            Another profiler took some of the records.
+        """
         with _lock:
             if _running is not self or self._is_switching:  # a signal handler may have interrupted start or stop
                 return
@@ -125,11 +142,36 @@ class Profile(_activity.Scope):
             return self._dropped + running + sum(accumulator.lost for accumulator in self._accumulators.values())
 
     def count(self, substring: str = "") -> int:
-        """The launches of kernels whose mangled or demangled name contains `substring`."""
+        """Counts launches.
+
+        Parameters
+        ----------
+        substring : str
+            Selects the kernels whose mangled or demangled name contains it. By default, all.
+
+        Returns
+        -------
+        int
+        """
         return sum(each.count for each in self._matching(substring))
 
     def mean_us(self, substring: str = "") -> float:
-        """The mean time of those launches. Raises if there are none."""
+        """The mean time of a launch, in microseconds.
+
+        Parameters
+        ----------
+        substring : str
+            Selects the kernels whose mangled or demangled name contains it. By default, all.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        ArgumentError
+            No such kernel ran, or some ran on a GPU and some on the reference device.
+        """
         found = self._matching(substring)
         if not found:
             names = [each.name for each in self.kernels]
@@ -142,11 +184,21 @@ class Profile(_activity.Scope):
         return sum(each.total_us for each in found) / sum(each.count for each in found)
 
     def table(self) -> str:
-        """A row for each kernel, the largest total first."""
+        """The results as text, with a row for each kernel and the largest total first."""
         return summary.table(self.kernels, self.dropped)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the latest 200,000 launches as a trace for Perfetto."""
+        """Writes the latest 200,000 launches as a trace for Perfetto.
+
+        Parameters
+        ----------
+        path : str or path
+
+        Raises
+        ------
+        RicciError
+            The file cannot be written. An old one is left as it was.
+        """
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"save takes a path, such as 'trace.json'; got {describe(path)}.")
         dropped = self.dropped
@@ -187,7 +239,15 @@ class Profile(_activity.Scope):
 def profile(serialize: bool = False) -> Profile:
     """Times every kernel in the process, inside a `with` block or between `start()` and `stop()`.
 
-    With `serialize`, kernels run one at a time. Some drivers report cooperative launches only then.
+    Parameters
+    ----------
+    serialize : bool
+        Runs one kernel at a time. Some drivers report cooperative launches only then.
+
+    Returns
+    -------
+    Profile
+        It has not started yet.
     """
     return Profile(serialize)
 

@@ -17,7 +17,24 @@ _MAX_NAME_WIDTH = 72
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """All launches of one kernel. `grid`, `block` and `registers` are those of the first."""
+    """The launches of one kernel in a profile.
+
+    Attributes
+    ----------
+    name, symbol : str
+        Its demangled and mangled names.
+    count : int
+    total_us, mean_us, median_us, p99_us : float
+        Microseconds. The last two are from a sample of at most 8,192 launches.
+    grid, block : tuple of int
+        Those of the first launch.
+    grid_varies : bool
+        Whether a later launch had another grid.
+    registers : int or None
+        For each thread. None on the reference device.
+    on_cpu : bool
+        Whether these are the reference device's CPU times.
+    """
 
     name: str
     symbol: str

@@ -30,7 +30,13 @@ def __dir__() -> list[str]:
 
 
 class Driver:
-    """NVIDIA's driver, or with `RICCI_DEVICE=cpu` the reference device's. It never falls back by itself."""
+    """NVIDIA's driver, or with `RICCI_DEVICE=cpu` the reference device's.
+
+    Raises
+    ------
+    DriverNotFound
+        No driver is installed. Unlike `ricci.device`, this never falls back to the CPU.
+    """
 
     def __init__(self) -> None:
         self._is_reference = settings.device() == "cpu"
@@ -44,9 +50,11 @@ class Driver:
         return self._driver.version
 
     def devices(self) -> list[Device]:
+        """The devices that the driver sees."""
         return [find_device("cpu")] if self._is_reference else find_devices()
 
     def context(self, device_index: int = 0) -> Context:
+        """The primary context of the device with this index."""
         index = _integer(device_index, "device_index")
         if self._is_reference and index:
             raise ArgumentError(f"There is no device {index}: RICCI_DEVICE=cpu gives one device. Use index 0.")
@@ -61,18 +69,19 @@ class Driver:
 
 
 class Module:
-    """Loaded PTX."""
+    """Loaded PTX, from `Context.load_ptx`."""
 
     def __init__(self, module: modules.Module) -> None:
         self._module = module
 
     def function(self, name: str) -> Kernel:
-        """A kernel for `Context.launch`."""
+        """The kernel with this name, for `Context.launch`."""
         # A ctypes value is passed as its bytes, so only sizes are checked.
         sizes = [param.size for param in self._module[name].params]
         return self._module.kernel(name, ", ".join(f"bytes[{size}]" for size in sizes))
 
     def unload(self) -> None:
+        """Unloads the code, after which its kernels cannot be launched."""
         self._module.close()
 
     def __enter__(self) -> Module:
@@ -90,23 +99,31 @@ _allocations: dict[tuple[Device, int], Array] = {}
 
 
 class Context:
-    """One device, in its primary context."""
+    """One device, in its primary context.
+
+    Attributes
+    ----------
+    device : Device
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
 
     def load_ptx(self, text: str | bytes) -> Module:
+        """Loads PTX text. Raises `PtxError` if it is not valid."""
         with self.device:
             # Passed as bytes, since `load` could take a string for a path.
             return Module(modules.load(text.encode() if isinstance(text, str) else text))
 
     def alloc(self, nbytes: int) -> ctypes.c_uint64:
+        """Allocates device memory, which lasts until `free`, and returns its address."""
         with self.device:
             memory = empty(max(_integer(nbytes, "nbytes"), 1), "uint8")
         _allocations[self.device, memory.ptr] = memory
         return ctypes.c_uint64(memory.ptr)
 
     def free(self, ptr: Any) -> None:
+        """Waits for the device, and frees what `alloc` returned."""
         address = _address(ptr, "ptr")
         if address and (self.device, address) not in _allocations:
             raise ArgumentError(f"free: {address:#x} is not a live allocation. Pass what alloc returned, once.")
@@ -114,17 +131,29 @@ class Context:
         _allocations.pop((self.device, address), None)
 
     def to_device(self, ptr: Any, host_address: Any, nbytes: int) -> None:
+        """Copies `nbytes` from a host address to a device address."""
         if size := _integer(nbytes, "nbytes"):
             with self.device:
                 transfer.upload(self._span(ptr, size, "to_device"), _host(host_address, size))
 
     def to_host(self, host_address: Any, ptr: Any, nbytes: int) -> None:
+        """Copies `nbytes` from a device address to a host address."""
         if size := _integer(nbytes, "nbytes"):
             with self.device:
                 transfer.download(_host(host_address, size), self._span(ptr, size, "to_host"))
 
     def launch(self, fn: Kernel, grid: Any, block: Any, args: Iterable[Any], shared_bytes: int = 0) -> None:
-        """`args` are ctypes values, each of its parameter's size."""
+        """Launches a kernel. Only the sizes of its arguments are checked.
+
+        Parameters
+        ----------
+        fn : Kernel
+            From `Module.function`.
+        grid, block : int or tuple of int
+        args : list of ctypes values
+        shared_bytes : int
+            Dynamic shared memory.
+        """
         if not isinstance(fn, Kernel):
             raise ArgumentError(f"launch takes what Module.function returned; got {describe(fn)}.")
         if not isinstance(args, Iterable):
@@ -134,6 +163,7 @@ class Context:
             fn.configure(grid, block, shared=shared_bytes)(*values)
 
     def synchronize(self) -> None:
+        """Waits for all work on the device."""
         self.device.synchronize()
 
     def time_ms(self, body: Callable[[], object], repeat: int = 20, warmup: int = 3) -> float:

@@ -98,7 +98,24 @@ class Kernel(KernelBase):
 
     @classmethod
     def from_handle(cls, function: Any, signature: str | None = None) -> Kernel:
-        """Borrows a raw `CUfunction` of the current device, which must outlive the kernel."""
+        """Borrows a kernel that another library has loaded on the current device.
+
+        Parameters
+        ----------
+        function : int or ctypes pointer
+            A `CUfunction`, which must outlive the kernel.
+        signature : str, optional
+            The parameters' types. A driver before CUDA 12.4 needs them, and cannot check them.
+
+        Returns
+        -------
+        Kernel
+
+        Raises
+        ------
+        ArgumentError
+            The handle is null, or the signature is missing or does not fit.
+        """
         handle = as_integer(getattr(function, "value", function))  # a ctypes pointer
         if handle is None or not 0 < handle < 2**64:
             raise ArgumentError(f"Expected a CUfunction as a non-zero integer; got {describe(function)}.")

@@ -41,7 +41,12 @@ class Array(ArrayBase):
     __slots__ = ()
 
     def numpy(self) -> NDArray[Any]:
-        """A copy on the host, made after the work queued on this array."""
+        """Waits for the work queued on this array, and copies it to the host.
+
+        Returns
+        -------
+        numpy.ndarray
+        """
         if self._is_pinned:
             return self._host_view(writes=False).copy()
         values = host.fetch(self._found("numpy"), self.dtype)
@@ -49,7 +54,23 @@ class Array(ArrayBase):
         return values
 
     def copy_from(self, source: Any) -> Array:
-        """Copies in an array of the same shape and dtype, from anywhere, or nested lists. Returns self."""
+        """Copies values into this array.
+
+        Parameters
+        ----------
+        source : array or nested lists
+            On any device, with this array's shape and dtype. A host source may be reused at once.
+
+        Returns
+        -------
+        Array
+            This array.
+
+        Raises
+        ------
+        ArgumentError
+            The shape or the dtype differs.
+        """
         found = transfer.find_array(source, "copy_from")
         if found is None:
             return self.copy_from(python_data.from_python(source, self.dtype, "copy_from"))
@@ -70,7 +91,23 @@ class Array(ArrayBase):
         return self
 
     def fill(self, value: Any) -> Array:
-        """Sets every element to `value`, which is checked like a kernel argument. Returns self."""
+        """Sets every element.
+
+        Parameters
+        ----------
+        value : number
+            It is checked like a kernel argument of this dtype.
+
+        Returns
+        -------
+        Array
+            This array.
+
+        Raises
+        ------
+        ArgumentError
+            The dtype cannot hold the value.
+        """
         element = python_data.element_bytes(value, self.dtype, "fill")
         if self._is_pinned:
             self._host_view()[...] = np.frombuffer(element, self.dtype)[0]
@@ -79,7 +116,22 @@ class Array(ArrayBase):
         return self
 
     def reshape(self, *shape: Any) -> Array:
-        """A view with another shape, in which one extent may be -1."""
+        """Views the array with another shape.
+
+        Parameters
+        ----------
+        *shape : int or tuple of int
+            One extent may be -1, which stands for what remains.
+
+        Returns
+        -------
+        Array
+
+        Raises
+        ------
+        ArgumentError
+            The number of elements would change.
+        """
         wanted = _extents(shape[0] if len(shape) == 1 else shape, lowest=-1)
         size, known = math.prod(self.shape), math.prod(extent for extent in wanted if extent != -1)
         extents = wanted
@@ -211,7 +263,22 @@ class Array(ArrayBase):
 
 
 def array(data: Any) -> Array:
-    """A copy on the current device of any array, on any device, or of nested lists."""
+    """Copies values to the current device.
+
+    Parameters
+    ----------
+    data : array, number or nested lists
+        An array may be any library's, on any device, with any strides.
+
+    Returns
+    -------
+    Array
+
+    Raises
+    ------
+    ArgumentError
+        The data does not form an array of numbers or records.
+    """
     found = transfer.find_array(data, "array")
     if found is None:
         return array(python_data.from_python(data, None, "array"))
@@ -226,22 +293,75 @@ def array(data: Any) -> Array:
 
 
 def empty(shape: Any, dtype: Any) -> Array:
-    """An uninitialized array on the current device."""
+    """Allocates an uninitialized array on the current device.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+    dtype : dtype or str
+        A NumPy or PyTorch dtype, or its name.
+
+    Returns
+    -------
+    Array
+
+    Raises
+    ------
+    ArgumentError
+        The shape or the dtype is not valid.
+    CudaError
+        There is not enough memory.
+    """
     extents, element, nbytes = _plan(shape, dtype)
     return Array(allocate(device(), nbytes), 0, extents, element, dtypes.code_of(element))
 
 
 def zeros(shape: Any, dtype: Any) -> Array:
-    """An array of zeros on the current device."""
+    """Allocates an array of zeros on the current device.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+    dtype : dtype or str
+        A NumPy or PyTorch dtype, or its name.
+
+    Returns
+    -------
+    Array
+
+    Raises
+    ------
+    ArgumentError
+        The shape or the dtype is not valid.
+    CudaError
+        There is not enough memory.
+    """
     result = empty(shape, dtype)
     transfer.fill(result._found("zeros"), bytes(4 if result.nbytes % 4 == 0 else 1))
     return result
 
 
 def pinned(shape: Any, dtype: Any, write_combined: bool = False) -> Array:
-    """Zeros in host memory that kernels can use in place, and that `numpy.asarray` views.
+    """Allocates zeros in host memory that kernels can use in place, and that `numpy.asarray` views.
 
-    Write-combined memory is faster for a GPU to read, and very slow for the CPU to read.
+    Parameters
+    ----------
+    shape : int or tuple of int
+    dtype : dtype or str
+        A NumPy or PyTorch dtype, or its name.
+    write_combined : bool
+        Such memory is faster for a GPU to read, and very slow for the CPU to read.
+
+    Returns
+    -------
+    Array
+
+    Raises
+    ------
+    ArgumentError
+        The shape or the dtype is not valid.
+    CudaError
+        There is not enough memory.
     """
     extents, element, nbytes = _plan(shape, dtype)
     allocation = allocate_pinned(device(), nbytes, flag(write_combined, "write_combined"))

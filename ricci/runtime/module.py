@@ -21,15 +21,32 @@ from ricci.runtime.memory import Array
 
 
 def load(source: sources.Source) -> Module:
-    """A module from PTX text, from the bytes of PTX, a cubin or a fatbin, or from a path.
+    """Loads PTX, a cubin or a fatbin, without creating a CUDA context.
 
-    Bad code raises `PtxError` here. No CUDA context is created.
+    Parameters
+    ----------
+    source : str, bytes or path
+        PTX text, the bytes of any of the three, or a file that holds one.
+
+    Returns
+    -------
+    Module
+
+    Raises
+    ------
+    PtxError
+        The code is not valid, or no device here can run it.
+    ArgumentError
+        The file cannot be read, or is over the size limit.
     """
     return Module(Code(*sources.read(source)))
 
 
 class Module:
-    """Loaded GPU code. `module[name]` is one of its kernels."""
+    """Loaded GPU code, from `ricci.load` or `ricci.compile`.
+
+    `module[name]` is a kernel with the types that the code records. As a context manager, a module closes at the end.
+    """
 
     def __init__(self, code: Code) -> None:
         if not isinstance(code, Code):
@@ -41,13 +58,31 @@ class Module:
 
     @property
     def kernels(self) -> list[str]:
-        """The names of the entries."""
+        """The entry names of the kernels, mangled as they are in the code."""
         return list(self._entries())
 
     def kernel(self, name: str, signature: str | None = None, convention: str | None = None) -> Kernel:
-        """A kernel by its entry name or its C++ name. `signature` is checked against the binary's own.
+        """Finds a kernel, and declares its parameters' types.
 
-        With `convention="cutile_python_v1"`, the signature has arrays such as `array<f32, 2>`.
+        Parameters
+        ----------
+        name : str
+            Its entry name, its C++ name, or a unique short form of that.
+        signature : str, optional
+            Such as `"const f32* x, i32 n"`. It is checked against the types that the code records.
+        convention : str, optional
+            `"cutile_python_v1"` for a cuTile kernel, whose signature has arrays such as `array<f32, 2>`.
+
+        Returns
+        -------
+        Kernel
+
+        Raises
+        ------
+        ArgumentError
+            The name matches no kernel or several, or the signature does not fit.
+        CompileError
+            The name is a template's instantiation that does not compile.
         """
         self._code.require_open()
         if convention is not None:
@@ -66,7 +101,24 @@ class Module:
         return kernel
 
     def symbol(self, name: str, dtype: Any) -> Array:
-        """A `.global` or `.const` variable on the current device, as a flat array."""
+        """Views a `.global` or `.const` variable on the current device.
+
+        Parameters
+        ----------
+        name : str
+            Its name in the PTX, or its C++ name in a module from `ricci.compile`.
+        dtype : dtype or str
+
+        Returns
+        -------
+        Array
+            A flat view of the whole variable.
+
+        Raises
+        ------
+        ArgumentError
+            There is no such variable, or its size is no multiple of the dtype's.
+        """
         element = dtypes.to_numpy(dtype)
         if not isinstance(name, str):
             raise ArgumentError(f"A variable is named by a string; got {describe(name)}.")

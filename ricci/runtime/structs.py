@@ -23,10 +23,26 @@ class _Plan(NamedTuple):
 
 
 def pack(signature: str, *values: Any) -> Struct:
-    """A struct in C layout, to pass by value.
+    """Makes a struct in C layout, to pass to a kernel by value.
 
-    A field such as `f32*[300]` takes a list. In a launch the struct counts as the arrays in it, for
-    checks, device, stream and lifetime.
+    In a launch the struct counts as the arrays in it, for checks, device, stream and lifetime.
+
+    Parameters
+    ----------
+    signature : str
+        The fields' types, such as `"f32*[3] tensors, i32 count"`.
+    *values
+        One for each field. A field with a length takes a list of that length.
+
+    Returns
+    -------
+    Struct
+        `bytes(struct)` gives its contents.
+
+    Raises
+    ------
+    ArgumentError
+        A value does not fit its field.
     """
     plan = _plan(signature) if isinstance(signature, str) else _plan.__wrapped__(signature)
     if len(values) != len(plan.fields):

@@ -142,22 +142,66 @@ def _build_kernel(
 
 
 def vector_add(dtype: object = "float32") -> Elementwise:
-    """`vector_add(dtype)(a, b, out)` sets `out = a + b`."""
+    """Makes a kernel that sets `out = a + b`.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        A float or an integer type.
+
+    Returns
+    -------
+    Template
+        Call it with `(a, b, out)`.
+    """
     return _vector_add(element_for("vector_add", dtype, NUMBERS))
 
 
 def axpy(dtype: object = "float32") -> Elementwise:
-    """`axpy(dtype)(a, x, y)` sets `y = a * x + y`, with a fused multiply-add. For halves, `a` is a float32."""
+    """Makes a kernel that sets `y = a * x + y`, with a fused multiply-add.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        A float or an integer type.
+
+    Returns
+    -------
+    Template
+        Call it with `(a, x, y)`. `a` is a number, taken as float32 for the 16-bit floats.
+    """
     return _axpy(element_for("axpy", dtype, NUMBERS))
 
 
 def fill(dtype: object = "float32") -> Elementwise:
-    """`fill(dtype)(value, out)` sets every element of `out`."""
+    """Makes a kernel that sets every element of `out` to `value`.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        A float or an integer type, or bool.
+
+    Returns
+    -------
+    Template
+        Call it with `(value, out)`.
+    """
     return _fill(element_for("fill", dtype, SCALARS))
 
 
 def cast(source: object, target: object) -> Elementwise:
-    """`cast(source, target)(x, out)` converts `x`, rounding once."""
+    """Makes a kernel that converts `x` into `out`, rounding once.
+
+    Parameters
+    ----------
+    source, target : dtype or str
+        The dtypes of `x` and `out`: floats, integers or bool.
+
+    Returns
+    -------
+    Template
+        Call it with `(x, out)`.
+    """
     return _cast(element_for("cast", source, SCALARS), element_for("cast", target, SCALARS))
 
 

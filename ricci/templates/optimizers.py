@@ -31,11 +31,21 @@ _CONSTANTS = ("gain1", "beta2", "gain2", "eps", "penalty", "decay")
 
 
 def adam(dtype: object = "float32") -> Adam:
-    """`adam(dtype)(param, grad, exp_avg, exp_avg_sq, step, **options)` takes one step, counted from 1.
+    """Makes a kernel that takes one step of Adam or AdamW.
 
-    The options are `lr=1e-3`, `betas=(0.9, 0.999)`, `eps=1e-8` and `weight_decay=0`, as in `torch.optim.Adam`,
-    and `decoupled=True` for `AdamW`. The moments are float32, or of `dtype` unless that is float16. `step` and `lr`
-    may be arrays of one element, which the kernel reads when it runs. In a graph, `step` must be one.
+    A call's options are `lr=1e-3`, `betas=(0.9, 0.999)`, `eps=1e-8` and `weight_decay=0`, as in `torch.optim.Adam`, and
+    `decoupled=True` for AdamW. `step` and `lr` may be arrays of one element, which the kernel reads when it runs. In a
+    graph, `step` must be an array.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        The float type of `param` and `grad`. The moments are float32, or of `dtype` unless that is float16.
+
+    Returns
+    -------
+    Template
+        Call it with `(param, grad, exp_avg, exp_avg_sq, step, **options)`. `step` counts from 1.
     """
     element = element_for("adam", dtype, FLOATS)
     return _adam(element, _F32 if element is _F16 else element, None)

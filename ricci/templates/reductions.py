@@ -25,17 +25,52 @@ from ricci.templates.template import BoundCall, Template, ceil_div
 
 
 def sum(dtype: object = "float32") -> Reduction:
-    """`sum(dtype)(x, out)`. `out` has one element: float32 for halves, and 64 bits wide for integers."""
+    """Makes a kernel that adds up all of `x`.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        A float or an integer type.
+
+    Returns
+    -------
+    Template
+        Call it with `(x, out)`. `out` has one element: float32 for the 16-bit floats, 64 bits wide for integers, and
+        otherwise of `dtype`.
+    """
     return _reduction(_Sum, element_for("sum", dtype, NUMBERS))
 
 
 def sum_of_squares(dtype: object = "float32") -> Reduction:
-    """`sum_of_squares(dtype)(x, out)`, with `out` as for `sum`."""
+    """Makes a kernel that adds up the squares of `x`.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        A float or an integer type.
+
+    Returns
+    -------
+    Template
+        Call it with `(x, out)`, where `out` is as for `sum`.
+    """
     return _reduction(_SumOfSquares, element_for("sum_of_squares", dtype, NUMBERS))
 
 
 def max(dtype: object = "float32") -> Reduction:
-    """`max(dtype)(x, out)`. `out` has one element of `dtype`: NaN if any is, and the lowest value if `x` is empty."""
+    """Makes a kernel that finds the largest element of `x`.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        A float or an integer type.
+
+    Returns
+    -------
+    Template
+        Call it with `(x, out)`. `out` has one element of `dtype`. It becomes NaN if any element is, and the lowest
+        value if `x` is empty.
+    """
     return _reduction(_Max, element_for("max", dtype, NUMBERS))
 
 

@@ -23,9 +23,19 @@ _MAX_THREADS = 256
 
 
 def ring_append(dtype: object = "uint64") -> Template:
-    """`ring_append(dtype)(ring, offset, size, id, values, count)` writes `id` and then `count` values.
+    """Makes a kernel that appends `id` and then `count` values to a ring.
 
     They go to `ring[offset[0]]` and onwards, wrapping at `size`, and `offset[0]` moves past them.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        uint64 or int64.
+
+    Returns
+    -------
+    Template
+        Call it with `(ring, offset, size, id, values, count)`.
     """
     return _ring_append(element_for("ring_append", dtype, _WORDS))
 

@@ -26,7 +26,18 @@ _TABLE_BYTES = MAX_AXES * _RECORD.size
 
 
 def strided_copy(dtype: object = "float32") -> StridedCopy:
-    """`strided_copy(dtype)(x, out)` copies between views of one shape, with up to 8 axes that cannot be merged."""
+    """Makes a kernel that copies between views with any strides.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        Any but a complex type.
+
+    Returns
+    -------
+    Template
+        Call it with `(x, out)`, which have one shape. Up to 8 axes may remain once adjacent ones are merged.
+    """
     return _strided_copy(element_for("strided_copy", dtype, COPYABLE))
 
 

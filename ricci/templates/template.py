@@ -25,6 +25,9 @@ BoundCall = tuple[Any, ...]  # a launcher, then its arguments
 class Template(ABC):
     """A generated kernel. Call it with its arrays and scalars.
 
+    Elementwise kernels and reductions also have `over(n)`, which gives a `Launcher` for `n` elements. That takes the
+    kernel's own parameters, `n` last, and compares no shapes.
+
     Attributes
     ----------
     ptx : str
@@ -59,7 +62,23 @@ class Template(ABC):
         launcher(*values)
 
     def bind(self, *args: Any, **options: Any) -> BoundCall:
-        """Checks a call, and returns its launcher followed by the kernel's arguments: `batch.add(*t.bind(...))`."""
+        """Checks a call without launching it, as for `batch.add(*template.bind(...))`.
+
+        Parameters
+        ----------
+        *args, **options
+            As for a call.
+
+        Returns
+        -------
+        tuple
+            A `Launcher`, followed by the kernel's arguments.
+
+        Raises
+        ------
+        ArgumentError
+            A shape or a dtype is wrong, or arrays overlap.
+        """
         if options:
             remedy = "Call it inside `with stream:`." if "stream" in options else "Pass arguments by position."
             raise ArgumentError(f"{self._name} has no option {next(iter(options))!r}. {remedy}")

@@ -23,12 +23,34 @@ _CHUNKS = _SWIZZLE // VECTOR_BYTES  # the swizzle permutes the 16-byte chunks of
 
 
 def tma_copy(dtype: object = "float32") -> TmaCopy:
-    """`tma_copy(dtype)(x, out)` copies a 2-D array. Addresses, row strides and rows of `out` divide by 16 bytes."""
+    """Makes a kernel that copies a 2-D array through TMA, on sm_90 or newer.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        Any but a complex type.
+
+    Returns
+    -------
+    Template
+        Call it with `(x, out)`. Addresses, row strides and the rows of `out` are multiples of 16 bytes.
+    """
     return _tma_copy(element_for("tma_copy", dtype, COPYABLE))
 
 
 def tma_transpose(dtype: object = "float32") -> TmaTranspose:
-    """`tma_transpose(dtype)(x, out)` sets `out = x.T`, for arrays laid out as `tma_copy` needs."""
+    """Makes a kernel that sets `out = x.T` through TMA, on sm_90 or newer.
+
+    Parameters
+    ----------
+    dtype : dtype or str
+        Any but a complex type.
+
+    Returns
+    -------
+    Template
+        Call it with `(x, out)`, laid out as for `tma_copy`.
+    """
     return _tma_transpose(element_for("tma_transpose", dtype, COPYABLE))
 
 

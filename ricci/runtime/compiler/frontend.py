@@ -16,7 +16,7 @@ def compile(
     include: Iterable[str | os.PathLike[str]] = (),
     arch: str | None = None,
 ) -> Module:
-    """A module from CUDA C++, through NVRTC. Results are cached on disk.
+    """Compiles CUDA C++ with NVRTC. Results are cached on disk.
 
     Parameters
     ----------
@@ -26,12 +26,19 @@ def compile(
         NVRTC's options, such as `-DN=4` or `--use_fast_math`.
     include : list of paths
         Directories to search for headers.
-    arch : str
+    arch : str, optional
         Such as `sm_90a`. By default, the current device's target.
+
+    Returns
+    -------
+    Module
+        Looking up a name such as `"norm<float, 256>"` in it instantiates that template.
 
     Raises
     ------
     CompileError
-        With the compiler's `log`.
+        The code does not compile, or NVRTC is not installed. `log` has the compiler's output.
+    ArgumentError
+        A file, an option or the target is wrong.
     """
     return compile_module(source, options, include, arch)
