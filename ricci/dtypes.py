@@ -32,6 +32,14 @@ class Element(NamedTuple):
         return self.dlpack_kind in (0, 1)
 
     @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and the highest value of an integer type, or of bool."""
+        if self.name == "bool":
+            return 0, 1
+        count = 2 ** (8 * self.size)
+        return (0, count - 1) if self.name.startswith("u") else (-count // 2, count // 2 - 1)
+
+    @property
     def is_complex(self) -> bool:
         return self.dlpack_kind == 5
 

@@ -35,7 +35,7 @@ class Param:
     name: str | None = None
     dtype: str | None = None
     _kind: Kind = "sized"
-    _range: tuple[int, int] = (0, 2**64 - 1)
+    _range: tuple[int, int] = dtypes.BY_NAME["uint64"].limits
     _alignment: int = 1  # of what it points to; for an integer, a power of two that must divide it
     _written: bool = False  # declared without `const`, so read-only memory is refused
     _may_write: bool = True  # False if `const` or the code shows that the kernel only reads through it
@@ -60,19 +60,12 @@ class Param:
 
 def scalar(element: dtypes.Element) -> Param | None:
     """None for the types that can only be pointed to."""
-    bits = 8 * element.size
-    if element.name == "bool":
-        span = (0, 1)
-    elif element.is_integer:
-        span = (0, 2**bits - 1) if element.name[0] == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    elif element.is_complex:
-        part = scalar(dtypes.BY_SHORT[f"f{bits // 2}"])
+    if element.is_integer or element.name == "bool":
+        return Param(element.short, element.size, None, element.name, "integer", element.limits)
+    if element.is_complex:
+        part = scalar(dtypes.BY_SHORT[f"f{4 * element.size}"])
         return Param(element.short, element.size, None, element.name, "complex", _lane=part)
-    elif element.size > 1:
-        return Param(element.short, element.size, None, element.name, "float")
-    else:
-        return None
-    return Param(element.short, element.size, None, element.name, "integer", span)
+    return Param(element.short, element.size, None, element.name, "float") if element.size > 1 else None
 
 
 def vector(element: dtypes.Element, lanes: int) -> Param | None:
@@ -124,6 +117,7 @@ def recorded(parameter: Parameter) -> Param:
     if kind in ("f16", "bf16", "f32", "f64"):
         return Param(kind, size, None, dtypes.BY_SHORT[kind].name, "float")
     if kind in ("u8", "u16", "u32", "u64", "s8", "s16", "s32", "s64"):
-        span = (-(2 ** (8 * size - 1)), 2 ** (8 * size) - 1)
+        # Compilers write .u32 for a signed int too, so the values of both types are taken.
+        span = dtypes.BY_SHORT[f"i{kind[1:]}"].limits[0], dtypes.BY_SHORT[f"u{kind[1:]}"].limits[1]
         return Param(f".{kind}", size, _kind="word" if size == 8 else "integer", _range=span)
     return Param(f".{kind}" if kind else "1 byte" if size == 1 else f"{size} bytes", size)

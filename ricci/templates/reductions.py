@@ -132,8 +132,7 @@ class _Max(_Arithmetic):
 
     def __init__(self, k: Builder, element: Element) -> None:
         self.k, self.element, self.result = k, element, element
-        is_signed = compute_type(element).startswith("s")
-        self.identity = -math.inf if element in FLOATS else -(1 << 8 * element.size - 1) if is_signed else 0
+        self.identity = -math.inf if element in FLOATS else element.limits[0]
 
     def combine(self, a: Register, b: Register) -> Register:
         k, type = self.k, compute_type(self.element)
