@@ -3,6 +3,7 @@
 import gc
 import random
 import runpy
+import sys
 import textwrap
 import warnings
 from collections import OrderedDict
@@ -110,6 +111,39 @@ def test_the_disk_cache_is_used_and_is_disposable(device, empty_cache, compilati
     for entry in filter(Path.is_file, empty_cache.glob("*/*")):
         entry.write_bytes(entry.read_bytes()[:-9])
     assert (call(), call(tf32=False), call(SOURCE.replace("m + m", "m - m")), len(compilations)) == (10, 10, 0, 4)
+
+
+def test_the_disk_cache_is_keyed_on_all_the_code_that_compiles(reference, empty_cache, compilations, monkeypatch):
+    def call():
+        compiler._code_digest.cache_clear()
+        ricci.lang.loads(SOURCE, backend="ptx").scale(normal(4), 2)
+        compiler._code_digest.cache_clear()
+
+    ran, before = set(), sys.getprofile()
+    sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
+    try:
+        call()
+    finally:
+        sys.setprofile(before)
+    package, read = Path(ricci.__file__).parent, Path.read_bytes
+    sources = {path for path in map(Path, ran) if path.is_relative_to(package) and path.suffix == ".py"}
+    assert {"lang", "ptx", "_base"} <= {path.relative_to(package).parts[0] for path in sources}
+    hashed = set()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", lambda path: hashed.add(path) or read(path))
+        call()
+    assert sources <= hashed and len(compilations) == 1
+    edited = package / "lang/ir/ssa.py"
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + (b"#" if path == edited else b""))
+    call()
+    assert len(compilations) == 2
+
+
+def test_cached_kernels_quote_their_own_source(reference, empty_cache):
+    for name in "xy":
+        function = ricci.lang.loads(f"fn f(x: f32[4]) -> f32[4] {{ x * 2 }} // {name}", backend="ptx").f
+        function(normal(4))
+        assert f"// {name}" in plan_of(function).kernels[0].ptx
 
 
 @pytest.mark.parametrize("backend", ["ptx", "numpy"])

@@ -71,10 +71,16 @@ def _plan(
 
 
 @functools.cache
-def _own_digest() -> str:
-    """Of the code that writes plans, which in a checkout may change while the version does not."""
-    sources = sorted([*Path(__file__).parent.rglob("*.py"), *Path(builder.__file__).parent.glob("*.py")])
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+def _code_digest() -> str:
+    """A hash of the package's Python code, which in a checkout may change while the version does not.
+
+    It covers every file, since a list of those that shape a plan would go stale with the next import.
+    """
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    for source in sorted(package.rglob("*.py")):
+        if source.is_file():  # an editor's lock may be a link to nothing
+            digest.update(hashlib.sha256(source.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def cached_plan(
@@ -88,8 +94,12 @@ def cached_plan(
 
     `numbers` are the inputs that are passed by value. `donated_outputs` has the input that each result overwrites.
     """
-    facts = "\n".join(program.listing()), sorted(numbers), sorted(donated_outputs.items()), tuple(machine)
-    key = cache.key_of("language", __version__, _own_digest(), *facts)
+    quoted = [
+        span.line_text for span in {(node.span.file, node.span.line): node.span for node in program.nodes}.values()
+    ]
+    options = sorted(numbers), sorted(donated_outputs.items()), tuple(machine)
+    # The kernels' comments quote the source, so its lines are in the key too.
+    key = cache.key_of("language", __version__, _code_digest(), list(program.listing()), quoted, options)
     if stored := cache.read(key):
         plan = Plan.from_bytes(stored)
         for kernel in plan.kernels:
