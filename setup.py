@@ -1,7 +1,10 @@
 """Builds the compiled core. Everything else is declared in pyproject.toml."""
 
 import os
+import re
+import runpy
 import sys
+from enum import IntEnum
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -30,15 +33,34 @@ MORE_FLAGS = {
     "tensor_map": ["-fno-builtin-memset", "-fno-builtin-memcpy"],
 }
 ENGINE = Path("ricci/reference/engine")
+GENERATED = Path("build/generated")
+
+
+def write_engine_enums():
+    """Writes enums.h from the engine's enums.py, so that Python and C cannot disagree."""
+    lines = ["/* Generated from ricci/reference/engine/enums.py. */"]
+    for name, value in runpy.run_path(str(ENGINE / "enums.py")).items():
+        if isinstance(value, int):
+            lines.append(f"enum {{ {name} = {value} }};")
+        elif isinstance(value, type) and IntEnum in value.__bases__:
+            prefix = re.sub(r"\B(?=[A-Z])", "_", name).upper()
+            members = ", ".join(f"{prefix}_{each.name} = {each.value}" for each in value)
+            lines += [f"typedef enum {{ {members} }} {name};", f"enum {{ {prefix}_COUNT = {len(value)} }};"]
+    header, text = GENERATED / "enums.h", "\n".join(lines) + "\n"
+    if not header.exists() or header.read_text() != text:  # an unchanged header must not cause a rebuild
+        GENERATED.mkdir(parents=True, exist_ok=True)
+        header.write_text(text)
+    return header
 
 
 def extension(source):
     is_engine = source.stem == "_engine"
+    headers = [*ENGINE.glob("*.h"), write_engine_enums()] if is_engine else Path("ricci").glob("*.h")
     return Extension(
         ".".join(source.with_suffix("").parts),
         [each.as_posix() for each in (source, *(sorted(ENGINE.glob("*.c")) if is_engine else ()))],
-        include_dirs=["ricci", cuda_include_directory()],
-        depends=[each.as_posix() for each in (ENGINE if is_engine else Path("ricci")).glob("*.h")],
+        include_dirs=["ricci", GENERATED.as_posix(), cuda_include_directory()],
+        depends=[each.as_posix() for each in headers],
         extra_compile_args=FLAGS + MORE_FLAGS.get(source.stem, []) if FLAGS else [],
         libraries=["m"] if is_engine and sys.platform != "win32" else [],
     )

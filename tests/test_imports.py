@@ -10,7 +10,7 @@ PACKAGE = ROOT / "ricci"
 LAYERS = [
     *("_version", "errors", "_base", "dtypes", "_driver", "ptx"),
     *("_core.device", "_core.memory", "_core.launch", "_core", "_device"),
-    *("reference.hardware", "reference.shape", "reference.engine", "reference.decoder", "reference.instructions"),
+    *("reference.engine", "reference.hardware", "reference.shape", "reference.decoder", "reference.instructions"),
     *("reference.linker", "reference.state", "reference.checks", "reference.run", "reference.driver"),
     *("reference", "runtime", "templates", "profiler", "metrics"),
     *("lang.frontend", "lang.checker", "lang.ir", "lang.gpu", "lang.calls", "lang"),

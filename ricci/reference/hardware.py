@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from ricci.reference.engine.enums import RESERVED_SHARED_BYTES
+
 CAPABILITY = (9, 0)
 SM_COUNT = 132
 WARPS_PER_SM = 64
 BLOCKS_PER_SM = 32
 SHARED_PER_BLOCK = 48 << 10
 SHARED_PER_SM = 228 << 10
-RESERVED_SHARED = 1 << 10
 LOCAL_BYTES = 512 << 10
 PARAMETER_BYTES = 32764
 
@@ -22,9 +23,9 @@ ATTRIBUTES = {
     "max_grid_dim_y": 65535,
     "max_grid_dim_z": 65535,
     "max_shared_memory_per_block": SHARED_PER_BLOCK,
-    "max_shared_memory_per_block_optin": SHARED_PER_SM - RESERVED_SHARED,
+    "max_shared_memory_per_block_optin": SHARED_PER_SM - RESERVED_SHARED_BYTES,
     "max_shared_memory_per_multiprocessor": SHARED_PER_SM,
-    "reserved_shared_memory_per_block": RESERVED_SHARED,
+    "reserved_shared_memory_per_block": RESERVED_SHARED_BYTES,
     "total_constant_memory": 64 << 10,
     "warp_size": 32,
     "max_pitch": 2**31 - 1,
@@ -50,4 +51,4 @@ ATTRIBUTES = {
 
 def blocks_per_sm(threads: int, shared: int) -> int:
     """Registers are left out: only NVIDIA's compiler knows how many a kernel takes."""
-    return min(BLOCKS_PER_SM, WARPS_PER_SM // -(-threads // 32), SHARED_PER_SM // (shared + RESERVED_SHARED))
+    return min(BLOCKS_PER_SM, WARPS_PER_SM // -(-threads // 32), SHARED_PER_SM // (shared + RESERVED_SHARED_BYTES))

@@ -5,11 +5,16 @@ A rule takes each modifier that it understands. Any that is left over refuses th
 
 from __future__ import annotations
 
+import enum
 import re
+from collections.abc import Iterable
+from typing import TypeVar
 
 from ricci._base.wording import counted
 from ricci.ptx.syntax import Instruction, Malformed, Operand
 from ricci.reference.decoder.types import TYPES, Type
+
+Member = TypeVar("Member", bound=enum.IntEnum)
 
 
 class Unsupported(Exception):
@@ -43,6 +48,11 @@ class Form:
     def mode(self, *choices: str) -> int:
         """Takes a required modifier, and returns its index in `choices`."""
         return choices.index(self.need(*choices))
+
+    def member(self, members: Iterable[Member]) -> Member:
+        """Takes a required modifier that names one of an enum's members, such as `.up` for `ShuffleMode.UP`."""
+        by_modifier = {each.name.lower(): each for each in members}
+        return by_modifier[self.need(*by_modifier)]
 
     def flags(self, **values: int) -> int:
         return sum(value for word, value in values.items() if self.take(word))

@@ -6,10 +6,13 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ricci.reference.decoder.types import Space
+from ricci.reference.engine.enums import (
+    RESERVED_SHARED_BYTES,
+    Space,
+)
 
-# Nothing lies below this, so that a null pointer faults in every space. A GPU reserves as much shared memory.
-FIRST_ADDRESS = 1024
+# No variable lies below this, so that a null pointer faults in every space.
+FIRST_ADDRESS = RESERVED_SHARED_BYTES
 # Left unused after each variable, so that running off its end is caught.
 GAP = 128
 # Kernel parameters start above all local addresses, because device functions keep their parameters in local memory.

@@ -10,10 +10,16 @@ from ricci.ptx.syntax import Double, Function, Instruction, Malformed, Name, Ope
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import NamedRegion, next_address, table_of
 from ricci.reference.decoder.literals import bits_of
-from ricci.reference.decoder.types import TYPES, Space
+from ricci.reference.decoder.types import TYPES
 from ricci.reference.engine import allocations
+from ricci.reference.engine.enums import (
+    WINDOW_SHIFT,
+    Space,
+)
 
-_FIRST_FUNCTION = 7 << 56  # outside every state space, so that a load from a function's address faults
+_FIRST_FUNCTION = (
+    len(Space) << WINDOW_SHIFT
+)  # outside every state space, so that a load from a function's address faults
 PROTOTYPE_SHIFT = 32  # the bits of a function's address from here up identify its prototype
 _CONSTANT_BYTES = 64 << 10
 

@@ -10,6 +10,9 @@ from ricci.reference.decoder.emitter import Emitter
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.types import U32, U64
+from ricci.reference.engine.enums import (
+    RESERVED_SHARED_BYTES,
+)
 from ricci.reference.shape import Shape
 
 _BY_AXIS = ("%tid", "%ctaid", "%clusterid", "%cluster_ctaid")
@@ -73,7 +76,7 @@ def of_launch(shape: Shape, static_shared: int, serial: int, workspace: int) -> 
         "%gridid": serial,
         "%dynamic_smem_size": shape.shared,
         "%total_smem_size": shape.shared + static_shared,
-        "%aggr_smem_size": shape.shared + static_shared + hardware.RESERVED_SHARED,
+        "%aggr_smem_size": shape.shared + static_shared + RESERVED_SHARED_BYTES,
         # Where cooperative groups look for the counter of a grid-wide barrier.
         "%envreg1": workspace >> 32,
         "%envreg2": workspace & 0xFFFFFFFF,

@@ -1,31 +1,10 @@
-"""PTX types and state spaces, with the numbers that the engine's headers give them."""
+"""PTX's fundamental types."""
 
 from __future__ import annotations
 
-import enum
 from typing import NamedTuple
 
-
-class Space(enum.IntEnum):
-    GENERIC, GLOBAL, SHARED, LOCAL, CONST, PARAM = range(6)
-    CLUSTER = 6  # the shared memory of any block in the cluster, where SHARED is the block's own
-
-    @property
-    def window(self) -> int:
-        """The base of this space's window in the generic address space."""
-        return (Space.SHARED if self == Space.CLUSTER else self) << 56 if self > Space.GLOBAL else 0
-
-
-class Format(enum.IntEnum):
-    F16, BF16, F32, F64, TF32, E4M3, E5M2 = range(7)
-
-
-class Flag(enum.IntEnum):
-    FLUSH, SATURATE, RELU, FINITE, KEEP_NAN, XOR_SIGNS, PAIR, FLUSH_SOURCE = (1 << bit for bit in range(8))
-    ZERO_OUT_OF_BOUNDS, KEEP_SUBNORMALS = 1 << 8, 1 << 9
-
-
-ROUNDINGS = ("rn", "rz", "rm", "rp", "rna")
+from ricci.reference.engine.enums import Format, Rounding
 
 
 class Type(NamedTuple):
@@ -66,6 +45,9 @@ _ALL = (
 )
 TYPES = {each.name: each for each in _ALL}
 PRED, B16, B32, B64, U32, S32, U64 = (TYPES[name] for name in ("pred", "b16", "b32", "b64", "u32", "s32", "u64"))
+
+ROUNDINGS = {each.name.lower(): each for each in Rounding}
+IEEE_ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 SIGNED = "s16 s32 s64"
 INTEGERS = f"u16 u32 u64 {SIGNED}"

@@ -1,24 +1,8 @@
-import enum
 from array import array
 from collections.abc import Sequence
 from typing import final
 
-class Reason(enum.IntEnum):
-    FINISHED = 0
-    PAUSED = 1
-    REQUESTED = 2
-    OUT_OF_BOUNDS = 3
-    MISALIGNED = 4
-    READ_ONLY = 5
-    DEADLOCK = 6
-    BAD_BARRIER = 7
-    NOT_A_MEMBER = 8
-    BAD_JUMP = 9
-    NO_MEMORY = 10
-    PARTIAL_WARP = 11
-    MISUSE = 12
-    STUCK_ON_MBARRIER = 13
-    LIVELOCK = 14
+from ricci.reference.engine.enums import Reason, TableKind
 
 OPERATIONS: dict[str, int]
 
@@ -43,7 +27,7 @@ class Machine:
         max_resident: int,
     ) -> Machine: ...
     def close(self) -> None: ...
-    def set_table(self, which: int, regions: bytes) -> None: ...
+    def set_table(self, which: TableKind, regions: bytes) -> None: ...
     def set_allocated(self, tree: int) -> None: ...
     def resume(self) -> Reason: ...
     @property

@@ -1,22 +1,22 @@
 """Python's handle on the machine in `engine/`."""
 
-import enum
-
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
+from ricci.reference.engine.enums import Reason
+
 
 cdef extern from "reference/engine/access.h" nogil:
     enum:
-        WARP_SIZE, BARRIERS, TABLES
+        WARP_SIZE, BARRIERS, TABLE_KIND_COUNT
 
     ctypedef enum Space:
-        GENERIC
+        SPACE_GENERIC
 
     ctypedef enum StopReason "Reason":
-        PAUSED
+        REASON_PAUSED
 
     ctypedef struct Lanes:
         pass
@@ -77,7 +77,7 @@ cdef extern from "reference/engine/access.h" nogil:
         uint32_t[3] cluster
         uint32_t warps_per_block
         const Tree* allocated
-        Table[TABLES] tables
+        Table[TABLE_KIND_COUNT] tables
         Stop stop
 
     ctypedef struct Access:
@@ -91,14 +91,6 @@ cdef extern from "reference/engine/access.h" nogil:
     const Op* waited_at(const Warp* warp, int lane)
     Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, bint write)
     uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address)
-
-
-Reason = enum.IntEnum(
-    "Reason",
-    "FINISHED PAUSED REQUESTED OUT_OF_BOUNDS MISALIGNED READ_ONLY DEADLOCK BAD_BARRIER NOT_A_MEMBER BAD_JUMP "
-    "NO_MEMORY PARTIAL_WARP MISUSE STUCK_ON_MBARRIER LIVELOCK",
-    start=0,
-)
 
 
 cdef dict list_operations():
@@ -168,7 +160,7 @@ cdef class Machine:
         launch.constants = <Lanes*>lanes
         for index in range(constants.shape[0] * WARP_SIZE):
             lanes[index] = constants[index // WARP_SIZE]
-        self.code, self.tables = code, [None] * TABLES
+        self.code, self.tables = code, [None] * TABLE_KIND_COUNT
         launch.ops, launch.op_count, launch.register_count = code.ops, code.count, code.register_count
         launch.entry, launch.local_bytes, launch.shared_bytes = entry, local_bytes, shared_bytes
         launch.grid, launch.block, launch.cluster = grid, block, cluster
@@ -197,8 +189,8 @@ cdef class Machine:
         self.launch.allocated = <const Tree*>tree
 
     def resume(self):
-        cdef StopReason reason = PAUSED
-        while reason == PAUSED:
+        cdef StopReason reason = REASON_PAUSED
+        while reason == REASON_PAUSED:
             PyErr_CheckSignals()
             with nogil:
                 reason = ricci_resume(&self.launch)
@@ -246,7 +238,7 @@ cdef class Machine:
 
     def read(self, size_t thread, uint64_t address, uint64_t nbytes):
         """Bytes at a generic address. If the thread may not read them: None, and it alone is the one that stopped."""
-        cdef Access access = byte_access(self.stopped(), self.launch.stop.op, GENERIC, nbytes, False)
+        cdef Access access = byte_access(self.stopped(), self.launch.stop.op, SPACE_GENERIC, nbytes, False)
         cdef uint8_t* host = ricci_locate(&access, thread % WARP_SIZE, address)
         return None if host == NULL else host[:nbytes]
 

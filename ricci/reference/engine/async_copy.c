@@ -7,7 +7,7 @@
 
 AsyncCopy* ricci_issue(Warp* warp, const Op* op, CopyQueue* queue) {
     AsyncCopy* copy = calloc(1, sizeof(AsyncCopy));
-    if (!copy) return stop(warp, op, 1, NO_MEMORY), NULL;
+    if (!copy) return stop(warp, op, 1, REASON_NO_MEMORY), NULL;
     copy->group = queue->commits;
     *(queue->first ? queue->end : &queue->first) = copy;
     queue->end = &copy->next, queue->issued++;
@@ -26,7 +26,7 @@ bool ricci_add_segment(Warp* warp, const Op* op, AsyncCopy* copy, uint8_t* to, c
     }
     if (copy->count == copy->capacity) {
         Segment* larger = realloc(copy->segments, (2 * copy->capacity + 2) * sizeof(Segment));
-        if (!larger) return stop(warp, op, 1, NO_MEMORY);
+        if (!larger) return stop(warp, op, 1, REASON_NO_MEMORY);
         copy->segments = larger, copy->capacity = 2 * copy->capacity + 2;
     }
     copy->segments[copy->count++] = (Segment){to, from, nbytes};
@@ -50,14 +50,14 @@ static void copy_segment(const AsyncCopy* copy, const Segment* segment) {
     for (size_t at = 0; size && at < segment->nbytes; at += size) {
         uint64_t old = 0, value = 0;
         memcpy(&old, segment->to + at, size), memcpy(&value, segment->from + at, size);
-        value = ricci_reduced(old, value, &copy->reduction, SHARED);
+        value = ricci_reduced(old, value, &copy->reduction, SPACE_SHARED);
         memcpy(segment->to + at, &value, size);
     }
     if (!size) memmove(segment->to, segment->from, segment->nbytes);
     for (size_t at = 0; copy->to_tf32 && at + 4 <= segment->nbytes; at += 4) {
         uint32_t word;
         memcpy(&word, segment->to + at, 4);
-        word = (uint32_t)narrowed(to_float(word), TF32, NEAREST_EVEN) << 13;
+        word = (uint32_t)narrowed(to_float(word), FORMAT_TF32, ROUNDING_RN) << 13;
         memcpy(segment->to + at, &word, 4);
     }
 }
@@ -83,8 +83,8 @@ void ricci_finish_async_work(Launch* launch, Cluster* cluster, bool completes_st
             ricci_discard_wgmmas(&block->warps[number]);
         for (uint32_t thread = 0; thread < launch->warps_per_block * WARP_SIZE; thread++) {
             Warp* warp = &block->warps[thread / WARP_SIZE];
-            ricci_complete_first(NULL, &warp->groups[CP_ASYNC_GROUPS][thread % WARP_SIZE], UINT64_MAX);
-            ricci_complete_first(completes_stores ? launch : NULL, &warp->groups[BULK_GROUPS][thread % WARP_SIZE],
+            ricci_complete_first(NULL, &warp->groups[ASYNC_GROUP_CP_ASYNC][thread % WARP_SIZE], UINT64_MAX);
+            ricci_complete_first(completes_stores ? launch : NULL, &warp->groups[ASYNC_GROUP_BULK][thread % WARP_SIZE],
                                  UINT64_MAX);
         }
     }
@@ -128,7 +128,7 @@ HANDLER(copy_async) {
         if (read > size) return report_misuse(warp, op, lane, "the source size is above the copy's size. Clamp it.");
         uint8_t *to = locate_range(warp, op, lane, 0, size, size), *from = NULL;
         if (!to || (read && !(from = locate_range(warp, op, lane, 1, read, size)))) return false;
-        AsyncCopy* copy = ricci_issue(warp, op, &warp->groups[CP_ASYNC_GROUPS][lane]);
+        AsyncCopy* copy = ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_CP_ASYNC][lane]);
         if (!copy || !ricci_add_segment(warp, op, copy, to, from, read)) return false;
         if (!ricci_add_segment(warp, op, copy, to + read, NULL, size - read)) return false;
     }
@@ -138,7 +138,7 @@ HANDLER(copy_async) {
 /* Operands: target, source, bytes, the mbarrier of a copy into shared memory, the blocks of a multicast.
  * Immediates: the two spaces; whether it multicasts; a `Reduction`. */
 HANDLER(copy_bulk) {
-    bool loads = op->immediates[0] != GLOBAL, multicasts = op->immediates[2];
+    bool loads = op->immediates[0] != SPACE_GLOBAL, multicasts = op->immediates[2];
     EACH(lane, mask) {
         uint64_t size = (uint32_t)OPERAND(2)[lane];
         if (size % 16)
@@ -151,10 +151,10 @@ HANDLER(copy_bulk) {
             uint8_t *to = ricci_locate(&access, lane, target), *from = NULL;
             if (!to || !(from = locate_range(warp, op, lane, 1, size, 16))) return false;
             AsyncCopy* copy = loads ? ricci_issue_with_mbarrier(warp, op, lane, barrier, access.owner)
-                                    : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
+                                    : ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_BULK][lane]);
             if (!copy || !ricci_add_segment(warp, op, copy, to, from, size)) return false;
             copy->nbytes = size, copy->reduction = *(const Reduction*)(op->immediates + 3);
-            if (loads && op->immediates[1] != GLOBAL && access.owner != warp->block) copy->source = warp->block;
+            if (loads && op->immediates[1] != SPACE_GLOBAL && access.owner != warp->block) copy->source = warp->block;
         }
     }
     return true;
@@ -164,7 +164,7 @@ HANDLER(copy_bulk) {
 HANDLER(store_async) {
     uint64_t size = op->immediates[0], count = op->slot_count - 2;
     EACH(lane, mask) {
-        Access access = {warp, op, CLUSTER, size * count, size * count, true};
+        Access access = {warp, op, SPACE_CLUSTER, size * count, size * count, true};
         uint8_t* to = ricci_locate(&access, lane, (uint32_t)OPERAND(0)[lane]);
         AsyncCopy* copy = to ? ricci_issue_with_mbarrier(warp, op, lane, OPERAND(1)[lane], access.owner) : NULL;
         if (!copy || !ricci_add_segment(warp, op, copy, to, copy->values, access.nbytes)) return false;

@@ -5,30 +5,29 @@
 #include "formats.h"
 #include "reduction.h"
 
-enum { ADD, MIN, MAX, AND, OR, XOR, INCREMENT, DECREMENT, EXCHANGE, COMPARE_AND_SWAP };
-
 static uint64_t integer_update(uint64_t old, uint64_t value, int64_t operation, Integer type) {
     switch (operation) {
-        case ADD: return old + value;
-        case MIN: return sort_key(value, type) < sort_key(old, type) ? value : old;
-        case MAX: return sort_key(value, type) > sort_key(old, type) ? value : old;
-        case AND: return old & value;
-        case OR: return old | value;
-        case XOR: return old ^ value;
-        case INCREMENT: return old >= value ? 0 : old + 1;
-        case DECREMENT: return !old || old > value ? value : old - 1;
+        case ATOMIC_OP_ADD: return old + value;
+        case ATOMIC_OP_MIN: return sort_key(value, type) < sort_key(old, type) ? value : old;
+        case ATOMIC_OP_MAX: return sort_key(value, type) > sort_key(old, type) ? value : old;
+        case ATOMIC_OP_AND: return old & value;
+        case ATOMIC_OP_OR: return old | value;
+        case ATOMIC_OP_XOR: return old ^ value;
+        case ATOMIC_OP_INC: return old >= value ? 0 : old + 1;
+        case ATOMIC_OP_DEC: return !old || old > value ? value : old - 1;
         default: return value;
     }
 }
 
 static uint64_t float_update(uint64_t old, uint64_t value, const Reduction* how, Space space) {
-    FormatId id = (FormatId)how->format;
+    Format id = (Format)how->format;
     int64_t operation = how->operation;
-    if (operation != ADD) return min_or_max(old, value, id, 0, operation == MAX);
-    if (id == F64 && space == GLOBAL && (is_nan(old, id) || is_nan(value, id))) return is_nan(value, id) ? value : old;
-    if (id == F64) return double_result(to_double(old) + to_double(value), old, value, value);
-    if (id != F32) return narrowed(odd_fma(widened(old, id), 1, widened(value, id)), id, NEAREST_EVEN);
-    bool flush = space == GLOBAL && !(how->flags & KEEP_SUBNORMALS);
+    if (operation != ATOMIC_OP_ADD) return min_or_max(old, value, id, 0, operation == ATOMIC_OP_MAX);
+    if (id == FORMAT_F64 && space == SPACE_GLOBAL && (is_nan(old, id) || is_nan(value, id)))
+        return is_nan(value, id) ? value : old;
+    if (id == FORMAT_F64) return double_result(to_double(old) + to_double(value), old, value, value);
+    if (id != FORMAT_F32) return narrowed(odd_fma(widened(old, id), 1, widened(value, id)), id, ROUNDING_RN);
+    bool flush = space == SPACE_GLOBAL && !(how->flags & FLAG_NOFTZ);
     return flushed(single_result(to_float(flushed(old, id, flush)) + to_float(flushed(value, id, flush))), id, flush);
 }
 
@@ -36,7 +35,7 @@ uint64_t ricci_reduced(uint64_t old, uint64_t value, const Reduction* how, Space
     if (how->format == NOT_A_FLOAT)
         return integer_update(old, value, how->operation, integer_type((int64_t[]){how->bits, how->is_signed}));
     uint64_t low = float_update(old, value, how, space);
-    if (!(how->flags & PAIR)) return low;
+    if (!(how->flags & FLAG_PAIR)) return low;
     return (low & 0xFFFF) | float_update(old >> 16, value >> 16, how, space) << 16;
 }
 
@@ -46,7 +45,7 @@ HANDLER(atomic) {
     const Reduction* how = (const Reduction*)(immediates + FIRST_OTHER_IMMEDIATE);
     size_t size = how->bits / 8;
     uint64_t all = low_bits(how->bits);
-    bool swaps = how->operation == COMPARE_AND_SWAP;
+    bool swaps = how->operation == ATOMIC_OP_CAS;
     Access access = access_of(warp, op, size, true);
     EACH(lane, mask) {
         uint64_t old[MAX_ELEMENTS] = {0};

@@ -3,18 +3,17 @@
 
 #include "machine.h"
 
-enum { ID, COUNT, VOTE, RESULT }; /* operands */
-enum { ARRIVE, SYNC, COUNT_VOTES, ALL_VOTES, ANY_VOTES, WARPGROUP }; /* the one immediate */
+enum { ID, COUNT, VOTE, RESULT }; /* operands; the one immediate is a `BarrierMode` */
 
 static void release(Block* block, Barrier* barrier) {
     EACH(number, barrier->waiting) {
         Warp* warp = &block->warps[number];
         EACH(lane, warp->at_barrier) {
             int64_t mode = waited_at(warp, lane)->immediates[0];
-            if (mode < COUNT_VOTES || mode == WARPGROUP) continue;
-            OPERAND_OF(lane, RESULT) = mode == COUNT_VOTES ? barrier->votes
-                                       : mode == ALL_VOTES ? barrier->votes == barrier->voters
-                                                           : barrier->votes != 0;
+            if (mode < BARRIER_MODE_POPC || mode == BARRIER_MODE_WARPGROUP) continue;
+            OPERAND_OF(lane, RESULT) = mode == BARRIER_MODE_POPC  ? barrier->votes
+                                       : mode == BARRIER_MODE_AND ? barrier->votes == barrier->voters
+                                                                  : barrier->votes != 0;
         }
         warp->at_barrier = 0, warp->arrived = false;
     }
@@ -35,21 +34,22 @@ bool ricci_release_barriers(Warp* warp) {
     if (warp->at_barrier != warp->live || warp->arrived) return true;
     int leader = lowest_bit(warp->live);
     uint32_t id = (uint32_t)OPERAND_OF(leader, ID), count = (uint32_t)OPERAND_OF(leader, COUNT);
-    if (id >= BARRIERS || count % WARP_SIZE) return stop(warp, waited_at(warp, leader), warp->live, BAD_BARRIER);
+    if (id >= BARRIERS || count % WARP_SIZE) return stop(warp, waited_at(warp, leader), warp->live, REASON_BAD_BARRIER);
     EACH(lane, warp->live) {
         if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* stuck, which the scheduler reports */
     }
-    if (waited_at(warp, leader)->immediates[0] == WARPGROUP) id = BARRIERS + warp->number / WARPGROUP_WARPS;
+    if (waited_at(warp, leader)->immediates[0] == BARRIER_MODE_WARPGROUP)
+        id = BARRIERS + warp->number / WARPGROUP_WARPS;
     Barrier* barrier = &block->barriers[id];
     if (count && barrier->expected && count != barrier->expected)
         return report_misuse(warp, waited_at(warp, leader), leader,
                              "warps give this barrier different thread counts. Match them.");
     barrier->arrived += WARP_SIZE, barrier->expected = count;
     EACH(lane, warp->live) {
-        if (waited_at(warp, lane)->immediates[0] < COUNT_VOTES || id >= BARRIERS) continue;
+        if (waited_at(warp, lane)->immediates[0] < BARRIER_MODE_POPC || id >= BARRIERS) continue;
         barrier->voters++, barrier->votes += OPERAND_OF(lane, VOTE) & 1;
     }
-    if (waited_at(warp, leader)->immediates[0] == ARRIVE) {
+    if (waited_at(warp, leader)->immediates[0] == BARRIER_MODE_ARRIVE) {
         warp->at_barrier = 0;
     } else {
         warp->arrived = true, barrier->waiting |= 1u << warp->number;

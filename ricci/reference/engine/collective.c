@@ -17,7 +17,7 @@ bool ricci_release_collectives(Warp* warp) {
         }
         unseen &= ~present;
         if (wanted & warp->live & ~present) continue;
-        if (op->kind.aligned && present != UINT32_MAX) return stop(warp, op, present, PARTIAL_WARP);
+        if (op->kind.aligned && present != UINT32_MAX) return stop(warp, op, present, REASON_PARTIAL_WARP);
         if (!op->kind.collective(warp, present)) return false;
         warp->at_collective &= ~present;
     }
@@ -28,7 +28,7 @@ bool ricci_wait_for_members(Warp* warp, const Op* op, uint32_t mask) {
     const uint64_t* wanted = OPERAND(0);
     EACH(lane, mask) {
         if (wanted[lane] >> lane & 1) continue;
-        return stop(warp, op, 1u << lane, NOT_A_MEMBER);
+        return stop(warp, op, 1u << lane, REASON_NOT_A_MEMBER);
     }
     warp->at_collective |= mask;
     return ricci_release_collectives(warp);
@@ -38,7 +38,6 @@ COLLECTIVE(synchronize) { return true; }
 
 /* Operands: members, result, whether the source lane was in range, value, lane or distance, limits. */
 COLLECTIVE(shuffle) {
-    enum { UP, DOWN, BUTTERFLY, INDEX };
     int64_t mode = IMMEDIATES[0];
     Lanes values = {0};
     EACH(lane, members) values[lane] = OPERAND_OF(lane, 3);
@@ -46,11 +45,11 @@ COLLECTIVE(shuffle) {
         int self = lane, step = OPERAND_OF(lane, 4) & 31;
         int limit = OPERAND_OF(lane, 5) & 31, segment = OPERAND_OF(lane, 5) >> 8 & 31;
         int bound = (self & segment) | (limit & ~segment);
-        int source = mode == UP          ? self - step
-                     : mode == DOWN      ? self + step
-                     : mode == BUTTERFLY ? self ^ step
-                                         : (self & segment) | (step & ~segment);
-        bool in_range = mode == UP ? source >= bound : source <= bound;
+        int source = mode == SHUFFLE_MODE_UP     ? self - step
+                     : mode == SHUFFLE_MODE_DOWN ? self + step
+                     : mode == SHUFFLE_MODE_BFLY ? self ^ step
+                                                 : (self & segment) | (step & ~segment);
+        bool in_range = mode == SHUFFLE_MODE_UP ? source >= bound : source <= bound;
         OPERAND_OF(lane, 1) = values[in_range ? source : self];
         OPERAND_OF(lane, 2) = in_range;
     }
@@ -59,13 +58,12 @@ COLLECTIVE(shuffle) {
 
 /* Operands: members, result, predicate. */
 COLLECTIVE(vote) {
-    enum { BALLOT, ALL, ANY, UNIFORM };
     int64_t mode = IMMEDIATES[0];
     uint32_t ballot = 0;
     EACH(lane, members) ballot |= (uint32_t)(OPERAND_OF(lane, 2) & 1) << lane;
-    uint32_t result = mode == BALLOT ? ballot
-                      : mode == ANY  ? ballot != 0
-                                     : ballot == members || (mode == UNIFORM && !ballot);
+    uint32_t result = mode == VOTE_MODE_BALLOT ? ballot
+                      : mode == VOTE_MODE_ANY  ? ballot != 0
+                                               : ballot == members || (mode == VOTE_MODE_UNI && !ballot);
     EACH(lane, members) OPERAND_OF(lane, 1) = result;
     return true;
 }
@@ -86,18 +84,17 @@ COLLECTIVE(match) {
 
 /* Operands: members, result, value. Immediates: the operation; the integer type. */
 COLLECTIVE(reduce) {
-    enum { ADD, MIN, MAX, AND, OR, XOR };
     int64_t mode = IMMEDIATES[0];
     Integer type = integer_type(IMMEDIATES + 1);
     uint64_t total = OPERAND_OF(lowest_bit(members), 2);
     EACH(lane, members & (members - 1)) {
         uint64_t value = OPERAND_OF(lane, 2);
         switch (mode) {
-            case ADD: total += value; break;
-            case AND: total &= value; break;
-            case OR: total |= value; break;
-            case XOR: total ^= value; break;
-            default: total = (sort_key(value, type) < sort_key(total, type)) == (mode == MIN) ? value : total;
+            case ATOMIC_OP_ADD: total += value; break;
+            case ATOMIC_OP_AND: total &= value; break;
+            case ATOMIC_OP_OR: total |= value; break;
+            case ATOMIC_OP_XOR: total ^= value; break;
+            default: total = (sort_key(value, type) < sort_key(total, type)) == (mode == ATOMIC_OP_MIN) ? value : total;
         }
     }
     EACH(lane, members) OPERAND_OF(lane, 1) = total;

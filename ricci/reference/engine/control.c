@@ -35,7 +35,7 @@ HANDLER(jump) {
 HANDLER(jump_indirect) {
     const uint64_t* target = OPERAND(0);
     EACH(lane, mask) {
-        if (target[lane] >= warp->launch->op_count) return stop(warp, op, 1u << lane, BAD_JUMP);
+        if (target[lane] >= warp->launch->op_count) return stop(warp, op, 1u << lane, REASON_BAD_JUMP);
         warp->pc[lane] = (uint32_t)target[lane];
     }
     return true;
@@ -52,7 +52,7 @@ HANDLER(exit_thread) {
     return ricci_release_collectives(warp) && ricci_release_barriers(warp);
 }
 
-HANDLER(ask_host) { return stop(warp, op, mask, REQUESTED); }
+HANDLER(ask_host) { return stop(warp, op, mask, REASON_REQUESTED); }
 
 /* Threads run one at a time, so a fence or a sleep is only a sign that they may be waiting.
  * Immediate: whether it follows a load. */

@@ -4,10 +4,10 @@
 enum { TARGET = 0, SOURCE = 2, FLAGS = 4, ROUNDING, TO_INTEGER };
 
 static inline double round_to_integer(double value, Rounding rounding) {
-    return rounding == TOWARD_ZERO ? trunc(value)
-           : rounding == DOWNWARD  ? floor(value)
-           : rounding == UPWARD    ? ceil(value)
-                                   : rint(value);
+    return rounding == ROUNDING_RZ   ? trunc(value)
+           : rounding == ROUNDING_RM ? floor(value)
+           : rounding == ROUNDING_RP ? ceil(value)
+                                     : rint(value);
 }
 
 static inline uint64_t integer_to_integer(uint64_t bits, Integer from, Integer to, bool saturate) {
@@ -20,24 +20,24 @@ static inline uint64_t integer_to_integer(uint64_t bits, Integer from, Integer t
 static inline uint64_t integer_to_float(uint64_t bits, Integer from, const int64_t* immediates) {
     uint64_t value = extended(bits, from);
     bool negative = from.sign && (int64_t)value < 0;
-    FormatId to = (FormatId)immediates[TARGET];
+    Format to = (Format)immediates[TARGET];
     return finished(rounded(negative, negative ? 0 - value : value, 0, to, (Rounding)immediates[ROUNDING]), to,
                     immediates[FLAGS]);
 }
 
 static inline uint64_t float_to_integer(uint64_t bits, Integer to, const int64_t* immediates) {
-    FormatId from = (FormatId)immediates[SOURCE];
-    double value = round_to_integer(widened(flushed(bits, from, immediates[FLAGS] & FLUSH_SOURCE), from),
+    Format from = (Format)immediates[SOURCE];
+    double value = round_to_integer(widened(flushed(bits, from, immediates[FLAGS] & FLAG_FTZ_SOURCE), from),
                                     (Rounding)immediates[ROUNDING]);
-    if (value != value) return from == F64 || to.bits == 64 ? extended(UINT64_C(1) << (to.bits - 1), to) : 0;
+    if (value != value) return from == FORMAT_F64 || to.bits == 64 ? extended(UINT64_C(1) << (to.bits - 1), to) : 0;
     if (value <= -(double)to.sign) return 0 - to.sign;
     if (value >= (double)(to.mask - to.sign)) return to.mask - to.sign;
     return value < 0 ? (uint64_t)(int64_t)value : (uint64_t)value;
 }
 
 /* Conversions to and from double precision keep a NaN's sign and the top of its payload. */
-static inline uint64_t converted_nan(uint64_t bits, FormatId from, FormatId to) {
-    if (from != F64 && to != F64) return canonical_nan(to);
+static inline uint64_t converted_nan(uint64_t bits, Format from, Format to) {
+    if (from != FORMAT_F64 && to != FORMAT_F64) return canonical_nan(to);
     int change = FORMATS[to].fraction_bits - FORMATS[from].fraction_bits;
     uint64_t payload = bits & low_bits(FORMATS[from].fraction_bits);
     payload = (change < 0 ? payload >> -change : payload << change) | UINT64_C(1) << (FORMATS[to].fraction_bits - 1);
@@ -45,26 +45,26 @@ static inline uint64_t converted_nan(uint64_t bits, FormatId from, FormatId to) 
 }
 
 static inline uint64_t float_to_float(uint64_t bits, const int64_t* immediates) {
-    FormatId from = (FormatId)immediates[SOURCE], to = (FormatId)immediates[TARGET];
+    Format from = (Format)immediates[SOURCE], to = (Format)immediates[TARGET];
     Rounding rounding = (Rounding)immediates[ROUNDING];
-    double value = widened(flushed(bits, from, immediates[FLAGS] & FLUSH_SOURCE), from);
+    double value = widened(flushed(bits, from, immediates[FLAGS] & FLAG_FTZ_SOURCE), from);
     if (immediates[TO_INTEGER]) value = round_to_integer(value, rounding);
     if (value == value) {
         bits = result_of(value, to, rounding, immediates[FLAGS]);
-    } else if (to == TF32 && rounding == NEAREST_AWAY) {
+    } else if (to == FORMAT_TF32 && rounding == ROUNDING_RNA) {
         /* A GPU does this one with integers, and so merely truncates a NaN. */
-        bits = ((uint32_t)bits >> 13) - (immediates[FLAGS] & FINITE ? 1 : 0);
+        bits = ((uint32_t)bits >> 13) - (immediates[FLAGS] & FLAG_SATFINITE ? 1 : 0);
     } else {
-        bits = finished(converted_nan(immediates[FLAGS] & FLUSH_SOURCE ? canonical_nan(from) : bits, from, to), to,
+        bits = finished(converted_nan(immediates[FLAGS] & FLAG_FTZ_SOURCE ? canonical_nan(from) : bits, from, to), to,
                         immediates[FLAGS]);
     }
-    return to == TF32 ? bits << 13 : bits;
+    return to == FORMAT_TF32 ? bits << 13 : bits;
 }
 
 #define TYPE(name, position) Integer name = integer_type(op->immediates + position)
 
 LANEWISE(between_integers, 1, TYPE(from, SOURCE);
-         TYPE(to, TARGET), integer_to_integer(a, from, to, op->immediates[FLAGS] & SATURATE))
+         TYPE(to, TARGET), integer_to_integer(a, from, to, op->immediates[FLAGS] & FLAG_SAT))
 LANEWISE(from_integer, 1, TYPE(from, SOURCE), integer_to_float(a, from, op->immediates))
 LANEWISE(to_integer, 1, TYPE(to, TARGET), float_to_integer(a, to, op->immediates))
 LANEWISE(between_floats, 1, , float_to_float(a, op->immediates))

@@ -7,28 +7,12 @@
 
 #include "machine.h"
 
-typedef enum { F16, BF16, F32, F64, TF32, E4M3, E5M2 } FormatId;
-enum { NOT_A_FLOAT = -1 };
-typedef enum { NEAREST_EVEN, TOWARD_ZERO, DOWNWARD, UPWARD, NEAREST_AWAY } Rounding;
-enum {
-    FLUSH = 1, /* .ftz */
-    SATURATE = 2, /* to [0, 1] */
-    RELU = 4,
-    FINITE = 8, /* .satfinite */
-    KEEP_NAN = 16,
-    XOR_SIGNS = 32,
-    PAIR = 64, /* two 16-bit values in each register */
-    FLUSH_SOURCE = 128,
-    ZERO_OUT_OF_BOUNDS = 256, /* .oob */
-    KEEP_SUBNORMALS = 512, /* .noftz */
-};
-
 typedef struct {
     int exponent_bits, fraction_bits;
     uint64_t largest; /* the bits of the largest finite value */
-} Format;
+} FormatInfo;
 
-static const Format FORMATS[] = {
+static const FormatInfo FORMATS[] = {
     {5, 10, 0x7BFF},  {8, 7, 0x7F7F}, {8, 23, 0x7F7FFFFF}, {11, 52, UINT64_C(0x7FEFFFFFFFFFFFFF)},
     {8, 10, 0x3FBFF}, {4, 3, 0x7E},   {5, 2, 0x7B},
 };
@@ -58,26 +42,26 @@ static inline uint64_t bits_of_double(double value) {
     return memcpy(&bits, &value, 8), bits;
 }
 
-static inline uint64_t sign_bit(FormatId id) {
+static inline uint64_t sign_bit(Format id) {
     return UINT64_C(1) << (FORMATS[id].exponent_bits + FORMATS[id].fraction_bits);
 }
-static inline uint64_t magnitude(uint64_t bits, FormatId id) { return bits & (sign_bit(id) - 1); }
-static inline int bias(FormatId id) { return (1 << (FORMATS[id].exponent_bits - 1)) - 1; }
-static inline uint64_t one(FormatId id) { return (uint64_t)bias(id) << FORMATS[id].fraction_bits; }
-static inline uint64_t canonical_nan(FormatId id) { return id == F64 ? DEFAULT_NAN_64 : sign_bit(id) - 1; }
+static inline uint64_t magnitude(uint64_t bits, Format id) { return bits & (sign_bit(id) - 1); }
+static inline int bias(Format id) { return (1 << (FORMATS[id].exponent_bits - 1)) - 1; }
+static inline uint64_t one(Format id) { return (uint64_t)bias(id) << FORMATS[id].fraction_bits; }
+static inline uint64_t canonical_nan(Format id) { return id == FORMAT_F64 ? DEFAULT_NAN_64 : sign_bit(id) - 1; }
 /* E4M3 has no infinity. */
-static inline bool is_nan(uint64_t bits, FormatId id) {
-    return magnitude(bits, id) > FORMATS[id].largest + (id != E4M3);
+static inline bool is_nan(uint64_t bits, Format id) {
+    return magnitude(bits, id) > FORMATS[id].largest + (id != FORMAT_E4M3);
 }
 
-static inline uint64_t flushed(uint64_t bits, FormatId id, bool flush) {
+static inline uint64_t flushed(uint64_t bits, Format id, bool flush) {
     return flush && !(magnitude(bits, id) >> FORMATS[id].fraction_bits) ? bits & sign_bit(id) : bits;
 }
 
-static inline double widened(uint64_t bits, FormatId id) {
-    if (id == F32) return to_float(bits);
-    if (id == F64) return to_double(bits);
-    const Format* format = &FORMATS[id];
+static inline double widened(uint64_t bits, Format id) {
+    if (id == FORMAT_F32) return to_float(bits);
+    if (id == FORMAT_F64) return to_double(bits);
+    const FormatInfo* format = &FORMATS[id];
     uint64_t size = magnitude(bits, id);
     /* Placed in a double's fields, the value is only a power of two away. */
     double value = to_double(size << (52 - format->fraction_bits)) * to_double((uint64_t)(2046 - bias(id)) << 52);
@@ -86,12 +70,12 @@ static inline double widened(uint64_t bits, FormatId id) {
 }
 
 /* significand * 2^exponent, rounded. */
-static inline uint64_t rounded(bool negative, uint64_t significand, int exponent, FormatId id, Rounding rounding) {
-    const Format* format = &FORMATS[id];
+static inline uint64_t rounded(bool negative, uint64_t significand, int exponent, Format id, Rounding rounding) {
+    const FormatInfo* format = &FORMATS[id];
     uint64_t sign = negative ? sign_bit(id) : 0, kept;
     if (!significand) return sign;
-    bool away = rounding == (negative ? DOWNWARD : UPWARD),
-         nearest = rounding == NEAREST_EVEN || rounding == NEAREST_AWAY;
+    bool away = rounding == (negative ? ROUNDING_RM : ROUNDING_RP),
+         nearest = rounding == ROUNDING_RN || rounding == ROUNDING_RNA;
     int lowest = 1 - bias(id), top = exponent + bit_length(significand) - 1;
     if (top < lowest) top = lowest;
     int dropped = top - format->fraction_bits - exponent;
@@ -102,13 +86,13 @@ static inline uint64_t rounded(bool negative, uint64_t significand, int exponent
     } else {
         uint64_t rest = significand & low_bits(dropped), half = UINT64_C(1) << (dropped - 1);
         kept = significand >> dropped;
-        kept += nearest ? rest > half || (rest == half && (rounding == NEAREST_AWAY || kept & 1)) : away && rest;
+        kept += nearest ? rest > half || (rest == half && (rounding == ROUNDING_RNA || kept & 1)) : away && rest;
     }
     uint64_t size = ((uint64_t)(top - lowest) << format->fraction_bits) + kept;
     return sign | (size > format->largest ? format->largest + (nearest || away) : size);
 }
 
-static inline uint64_t narrowed(double value, FormatId id, Rounding rounding) {
+static inline uint64_t narrowed(double value, Format id, Rounding rounding) {
     uint64_t bits = bits_of_double(value), fraction = bits & low_bits(52);
     int field = bits >> 52 & 0x7FF;
     if (field == 0x7FF)
@@ -118,26 +102,26 @@ static inline uint64_t narrowed(double value, FormatId id, Rounding rounding) {
 }
 
 /* Applies .ftz, .sat and .relu to a result. */
-static inline uint64_t finished(uint64_t bits, FormatId id, int64_t flags) {
-    if (is_nan(bits, id)) return flags & SATURATE ? 0 : bits;
-    bits = flushed(bits, id, flags & FLUSH);
-    if (flags & (SATURATE | RELU) && bits & sign_bit(id)) return 0;
-    return flags & SATURATE && bits > one(id) ? one(id) : bits;
+static inline uint64_t finished(uint64_t bits, Format id, int64_t flags) {
+    if (is_nan(bits, id)) return flags & FLAG_SAT ? 0 : bits;
+    bits = flushed(bits, id, flags & FLAG_FTZ);
+    if (flags & (FLAG_SAT | FLAG_RELU) && bits & sign_bit(id)) return 0;
+    return flags & FLAG_SAT && bits > one(id) ? one(id) : bits;
 }
 
 /* .ftz flushes what would be subnormal if the exponent had no lower limit. That matters only for a result that was
  * rounded up to the smallest normal number. To tell, compute the result doubled, where the limit has no effect. */
-static inline bool may_be_tiny(uint64_t bits, FormatId id, int64_t flags) {
-    return flags & FLUSH && magnitude(bits, id) == UINT64_C(1) << FORMATS[id].fraction_bits;
+static inline bool may_be_tiny(uint64_t bits, Format id, int64_t flags) {
+    return flags & FLAG_FTZ && magnitude(bits, id) == UINT64_C(1) << FORMATS[id].fraction_bits;
 }
 
-static inline bool is_twice_tiny(uint64_t twice, FormatId id) {
+static inline bool is_twice_tiny(uint64_t twice, Format id) {
     return magnitude(twice, id) >> FORMATS[id].fraction_bits < 2;
 }
 
-static inline uint64_t result_of(double value, FormatId id, Rounding rounding, int64_t flags) {
+static inline uint64_t result_of(double value, Format id, Rounding rounding, int64_t flags) {
     uint64_t bits = narrowed(value, id, rounding);
-    if (flags & FINITE && value == value && magnitude(bits, id) > FORMATS[id].largest) bits--;
+    if (flags & FLAG_SATFINITE && value == value && magnitude(bits, id) > FORMATS[id].largest) bits--;
     if (may_be_tiny(bits, id, flags) && is_twice_tiny(narrowed(2 * value, id, rounding), id)) bits--;
     return finished(bits, id, flags);
 }
@@ -151,24 +135,30 @@ static inline double odd_fma(double a, double b, double c) {
     return to_double(bits);
 }
 
-static inline uint64_t single_result(float value) { return value == value ? bits_of_float(value) : canonical_nan(F32); }
+static inline uint64_t single_result(float value) {
+    return value == value ? bits_of_float(value) : canonical_nan(FORMAT_F32);
+}
 
 /* A double-precision NaN keeps its payload. */
 static inline uint64_t double_result(double value, uint64_t a, uint64_t b, uint64_t c) {
     if (value == value) return bits_of_double(value);
-    return (is_nan(b, F64) ? b : is_nan(c, F64) ? c : is_nan(a, F64) ? a : DEFAULT_NAN_64) | QUIET_BIT_64;
+    return (is_nan(b, FORMAT_F64)   ? b
+            : is_nan(c, FORMAT_F64) ? c
+            : is_nan(a, FORMAT_F64) ? a
+                                    : DEFAULT_NAN_64) |
+           QUIET_BIT_64;
 }
 
-static inline uint64_t min_or_max(uint64_t a, uint64_t b, FormatId id, int64_t flags, bool greatest) {
+static inline uint64_t min_or_max(uint64_t a, uint64_t b, Format id, int64_t flags, bool greatest) {
     uint64_t sign = sign_bit(id), all = sign | (sign - 1), forced_sign = (a ^ b) & sign;
     bool a_is_nan = is_nan(a, id), b_is_nan = is_nan(b, id);
-    if (flags & KEEP_NAN ? a_is_nan || b_is_nan : a_is_nan && b_is_nan)
-        return id == F64 ? b | QUIET_BIT_64 : canonical_nan(id);
-    a = flushed(a, id, flags & FLUSH) & (flags & XOR_SIGNS ? sign - 1 : all);
-    b = flushed(b, id, flags & FLUSH) & (flags & XOR_SIGNS ? sign - 1 : all);
+    if (flags & FLAG_KEEP_NAN ? a_is_nan || b_is_nan : a_is_nan && b_is_nan)
+        return id == FORMAT_F64 ? b | QUIET_BIT_64 : canonical_nan(id);
+    a = flushed(a, id, flags & FLAG_FTZ) & (flags & FLAG_XORSIGN ? sign - 1 : all);
+    b = flushed(b, id, flags & FLAG_FTZ) & (flags & FLAG_XORSIGN ? sign - 1 : all);
     uint64_t a_rank = a & sign ? ~a & all : a | sign, b_rank = b & sign ? ~b & all : b | sign;
     uint64_t chosen = b_is_nan || (!a_is_nan && (a_rank > b_rank) == greatest) ? a : b;
-    return flags & XOR_SIGNS ? chosen | forced_sign : chosen;
+    return flags & FLAG_XORSIGN ? chosen | forced_sign : chosen;
 }
 
 #endif

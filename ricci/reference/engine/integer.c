@@ -66,25 +66,23 @@ static inline uint64_t dot_product(uint64_t a, uint64_t b, uint64_t sum, const i
 
 LANEWISE(dot, 3, , dot_product(a, b, c, op->immediates))
 
-/* Immediates: the types of the parts of the result, of a and of b; the operation; its ending; the outcomes to test. */
+/* Immediates: the types of the parts of the result, of a and of b; a `SimdOp`; a `SimdResult`; the outcomes. */
 static inline uint64_t simd_result(uint64_t a, uint64_t b, uint64_t c, const int64_t* immediates) {
-    enum { ADD, SUBTRACT, AVERAGE, DISTANCE, MIN, MAX, COMPARE };
-    enum { WRAP, SATURATE, ACCUMULATE };
     Integer part = integer_type(immediates), left = integer_type(immediates + 2), right = integer_type(immediates + 4);
-    uint64_t result = immediates[7] == ACCUMULATE ? c : 0;
+    uint64_t result = immediates[7] == SIMD_RESULT_ACCUMULATE ? c : 0;
     for (uint64_t at = 0; at < 32; at += part.bits) {
         int64_t x = extended(a >> at, left), y = extended(b >> at, right), value;
         switch (immediates[6]) {
-            case ADD: value = x + y; break;
-            case SUBTRACT: value = x - y; break;
-            case AVERAGE: value = (x + y + (x + y >= 0)) >> 1; break;
-            case DISTANCE: value = x < y ? y - x : x - y; break;
-            case MIN: value = x < y ? x : y; break;
-            case MAX: value = x < y ? y : x; break;
+            case SIMD_OP_ADD: value = x + y; break;
+            case SIMD_OP_SUB: value = x - y; break;
+            case SIMD_OP_AVRG: value = (x + y + (x + y >= 0)) >> 1; break;
+            case SIMD_OP_ABSDIFF: value = x < y ? y - x : x - y; break;
+            case SIMD_OP_MIN: value = x < y ? x : y; break;
+            case SIMD_OP_MAX: value = x < y ? y : x; break;
             default: value = (OUTCOME(x, y) & immediates[8]) != 0;
         }
-        if (immediates[7] == SATURATE) value = saturated(value, part);
-        result += immediates[7] == ACCUMULATE ? (uint64_t)value : (value & part.mask) << at;
+        if (immediates[7] == SIMD_RESULT_SATURATE) value = saturated(value, part);
+        result += immediates[7] == SIMD_RESULT_ACCUMULATE ? (uint64_t)value : (value & part.mask) << at;
     }
     return result;
 }

@@ -9,6 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "enums.h" /* generated from enums.py */
 #include "regions.h"
 
 enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16, WARPGROUP_WARPS = 4 };
@@ -39,31 +40,6 @@ struct Op {
     bool guarded, guard_negated;
 };
 
-/* A generic address is either a host address, or a space's number in the top byte plus a 32-bit offset.
- * An access to CLUSTER may reach any block's shared memory, and one to SHARED only its own block's. */
-typedef enum { GENERIC, GLOBAL, SHARED, LOCAL, CONSTANT, PARAMETER, CLUSTER } Space;
-enum { SPACE_SHIFT = 56 };
-
-enum { LENT, LENT_READ_ONLY, SHARED_VARIABLES, CONSTANT_VARIABLES, PARAMETERS, LOCAL_VARIABLES, TABLES };
-
-typedef enum {
-    FINISHED,
-    PAUSED, /* so that signals can be handled */
-    REQUESTED, /* by the `stop` operation, which the host resumes or not */
-    OUT_OF_BOUNDS,
-    MISALIGNED,
-    READ_ONLY,
-    DEADLOCK,
-    BAD_BARRIER,
-    NOT_A_MEMBER,
-    BAD_JUMP,
-    NO_MEMORY,
-    PARTIAL_WARP,
-    MISUSE, /* which `Stop.message` explains */
-    STUCK_ON_MBARRIER,
-    LIVELOCK,
-} Reason;
-
 typedef struct {
     Reason reason;
     Warp* warp;
@@ -93,8 +69,6 @@ typedef struct {
     uint64_t issued, completed, commits;
 } CopyQueue;
 
-enum { CP_ASYNC_GROUPS, BULK_GROUPS, GROUP_KINDS };
-
 /* A warp's `wgmma` products that have not been waited for, oldest first. The counts are of groups. */
 typedef struct {
     PendingWgmma *first, **end;
@@ -115,8 +89,8 @@ typedef struct {
     Warp* warps;
     uint8_t* shared;
     uint32_t index[3], rank, live_warps;
-    Barrier
-        barriers[BARRIERS + MAX_THREADS / WARP_SIZE / WARPGROUP_WARPS]; /* the named barriers, then the warpgroups' */
+    /* The named barriers, then one for each warpgroup. */
+    Barrier barriers[BARRIERS + MAX_THREADS / WARP_SIZE / WARPGROUP_WARPS];
     CopyQueue incoming; /* copies that an mbarrier of this block counts */
 } Block;
 
@@ -141,7 +115,7 @@ struct Warp {
     uint64_t changes_seen;
     uint32_t pc[WARP_SIZE]; /* the index of each lane's next operation */
     FailedWait failed_wait;
-    CopyQueue groups[GROUP_KINDS][WARP_SIZE];
+    CopyQueue groups[ASYNC_GROUP_COUNT][WARP_SIZE];
     WgmmaQueue wgmmas;
 };
 
@@ -167,7 +141,7 @@ struct Launch {
     uint64_t max_resident; /* clusters */
     bool cooperative;
     const Tree* allocated;
-    Table tables[TABLES];
+    Table tables[TABLE_KIND_COUNT];
 
     Stop stop;
     Matrices* matrices; /* room for one product, made on first use */
@@ -241,7 +215,7 @@ static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason)
 
 static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const char* message) {
     warp->launch->stop.message = message;
-    return stop(warp, op, 1u << lane, MISUSE);
+    return stop(warp, op, 1u << lane, REASON_MISUSE);
 }
 
 #define HANDLER(name) static bool name(Warp* warp, const Op* op, uint32_t mask)
@@ -307,8 +281,7 @@ static inline int64_t saturated(int64_t value, Integer type) {
     return clamped(value, -(int64_t)type.sign, type.mask - type.sign);
 }
 
-/* A comparison is the set of outcomes for which it holds. */
-enum { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
-#define OUTCOME(a, b) ((a) < (b) ? LESS : (a) == (b) ? EQUAL : (a) > (b) ? GREATER : UNORDERED)
+#define OUTCOME(a, b) \
+    ((a) < (b) ? OUTCOME_LESS : (a) == (b) ? OUTCOME_EQUAL : (a) > (b) ? OUTCOME_GREATER : OUTCOME_UNORDERED)
 
 #endif

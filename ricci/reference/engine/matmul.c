@@ -5,11 +5,11 @@
 
 enum { NO_EXPONENT = -10000 }; /* of zero, which takes no part in aligning */
 
-static double value_of(uint64_t bits, FormatId id) { return widened(id == TF32 ? bits >> 13 : bits, id); }
+static double value_of(uint64_t bits, Format id) { return widened(id == FORMAT_TF32 ? bits >> 13 : bits, id); }
 
 /* The exponent as it is encoded: a subnormal number is not normalized. */
-static int32_t exponent_of(uint64_t bits, FormatId id) {
-    uint64_t size = magnitude(id == TF32 ? bits >> 13 : bits, id);
+static int32_t exponent_of(uint64_t bits, Format id) {
+    uint64_t size = magnitude(id == FORMAT_TF32 ? bits >> 13 : bits, id);
     int32_t field = (int32_t)(size >> FORMATS[id].fraction_bits);
     return size ? (field ? field : 1) - bias(id) : NO_EXPONENT;
 }
@@ -23,7 +23,7 @@ typedef struct {
 
 /* Products are exact. They and `c` are aligned to the largest exponent, cut off there, and added without error. */
 static uint64_t add_block(const Matmul* matmul, Terms terms, int64_t first, uint64_t c) {
-    FormatId id = (FormatId)matmul->format;
+    Format id = (Format)matmul->format;
     double c_value = widened(c, id), plain = c_value;
     int32_t top = exponent_of(c, id);
     for (int64_t k = first; k < first + matmul->k_block; k++) {
@@ -31,28 +31,28 @@ static uint64_t add_block(const Matmul* matmul, Terms terms, int64_t first, uint
         top = exponent > top ? exponent : top;
         plain += terms.a[k] * terms.b[k];
     }
-    if (!isfinite(plain)) return narrowed(plain, id, NEAREST_EVEN);
+    if (!isfinite(plain)) return narrowed(plain, id, ROUNDING_RN);
     if (top < NO_EXPONENT / 2) return 0;
     int unit = top - (int)matmul->kept_bits;
     double scale = power_of_two(-unit);
     int64_t sum = (int32_t)(c_value * scale);
     for (int64_t k = first; k < first + matmul->k_block; k++) sum += (int32_t)(terms.a[k] * terms.b[k] * scale);
     uint64_t size = sum < 0 ? -sum : sum;
-    if (id == F16) return rounded(sum < 0, size, unit, id, NEAREST_EVEN);
+    if (id == FORMAT_F16) return rounded(sum < 0, size, unit, id, ROUNDING_RN);
     if (size && unit + bit_length(size) > bias(id) + 1)
-        return narrowed(sum < 0 ? -INFINITY : INFINITY, id, TOWARD_ZERO);
-    return rounded(sum < 0, size, unit, id, TOWARD_ZERO) & ~low_bits(FORMATS[id].fraction_bits - matmul->result_bits);
+        return narrowed(sum < 0 ? -INFINITY : INFINITY, id, ROUNDING_RZ);
+    return rounded(sum < 0, size, unit, id, ROUNDING_RZ) & ~low_bits(FORMATS[id].fraction_bits - matmul->result_bits);
 }
 
 static uint64_t converted(uint64_t bits, int64_t from, int64_t to) {
-    return from == to ? bits : narrowed(widened(bits, (FormatId)from), (FormatId)to, NEAREST_EVEN);
+    return from == to ? bits : narrowed(widened(bits, (Format)from), (Format)to, ROUNDING_RN);
 }
 
 static uint64_t float_element(const Matmul* matmul, Terms terms, uint64_t c) {
-    FormatId id = (FormatId)matmul->format;
+    Format id = (Format)matmul->format;
     c = converted(c, matmul->c.format, id);
     uint64_t sum = matmul->adds_c_last ? 0 : c;
-    if (matmul->method == ALIGNED_SUM) {
+    if (matmul->accumulation == ACCUMULATION_ALIGNED_SUM) {
         for (int64_t k = 0; k < matmul->k; k += matmul->k_block) {
             sum = add_block(matmul, terms, k, sum);
             if (!magnitude(sum, id)) sum = 0; /* never negative */
@@ -65,7 +65,7 @@ static uint64_t float_element(const Matmul* matmul, Terms terms, uint64_t c) {
             sum = single_result(to_float(sum) + chain);
         }
     }
-    if (matmul->adds_c_last) sum = narrowed(odd_fma(widened(sum, id), 1, widened(c, id)), id, NEAREST_EVEN);
+    if (matmul->adds_c_last) sum = narrowed(odd_fma(widened(sum, id), 1, widened(c, id)), id, ROUNDING_RN);
     return converted(sum, id, matmul->d.format);
 }
 
@@ -80,18 +80,19 @@ static uint64_t integer_element(const Matmul* matmul, const uint64_t* a, const u
     Integer b_type = integer_type((int64_t[]){matmul->b.bits, matmul->b.is_signed});
     int64_t sum = (int32_t)c;
     for (int64_t k = 0; k < matmul->k; k++) {
-        if (matmul->method == INTEGER_SUM) sum += (int64_t)extended(a[k], a_type) * (int64_t)extended(b[k], b_type);
-        else sum += popcount(matmul->method == COUNT_AND ? a[k] & b[k] : a[k] ^ b[k]);
+        if (matmul->accumulation == ACCUMULATION_INTEGER_SUM)
+            sum += (int64_t)extended(a[k], a_type) * (int64_t)extended(b[k], b_type);
+        else sum += popcount(matmul->accumulation == ACCUMULATION_POPC_AND ? a[k] & b[k] : a[k] ^ b[k]);
     }
     return matmul->saturates ? clamped(sum, INT32_MIN, INT32_MAX) : sum;
 }
 
 static void decode(const Matmul* matmul, const uint64_t* bits, int64_t count, int64_t format, double sign,
                    double* values, int32_t* exponents) {
-    int64_t seen_as = matmul->widens ? F16 : format;
+    int64_t seen_as = matmul->widens ? FORMAT_F16 : format;
     for (int64_t at = 0; at < count; at++) {
-        values[at] = sign * value_of(bits[at], (FormatId)format);
-        exponents[at] = exponent_of(converted(bits[at], format, seen_as), (FormatId)seen_as);
+        values[at] = sign * value_of(bits[at], (Format)format);
+        exponents[at] = exponent_of(converted(bits[at], format, seen_as), (Format)seen_as);
     }
 }
 
@@ -99,7 +100,7 @@ void ricci_multiply(Launch* launch, const Matmul* matmul) {
     static const int host_rounding[] = {FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD};
     Matrices* matrices = launch->matrices;
     int64_t m = matmul->m, n = matmul->n, k = matmul->k, per_b = matmul->rows_per_b ? matmul->rows_per_b : m;
-    bool is_integer = matmul->format == NOT_A_FLOAT, is_double = matmul->format == F64;
+    bool is_integer = matmul->format == NOT_A_FLOAT, is_double = matmul->format == FORMAT_F64;
     if (!is_integer && !is_double) {
         decode(matmul, matrices->a, m * k, matmul->a.format, matmul->negates ? -1 : 1, matrices->a_values,
                matrices->a_exponents);

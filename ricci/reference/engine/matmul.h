@@ -4,7 +4,7 @@
 
 #include "formats.h"
 
-enum { LANE_BITS = 5, INDEX_BITS = 7, MAX_A_ELEMENTS = 1024, MAX_B_ELEMENTS = 256 * 32, MAX_C_ELEMENTS = 16 * 256 };
+enum { MAX_A_ELEMENTS = 1024, MAX_B_ELEMENTS = 256 * 32, MAX_C_ELEMENTS = 16 * 256 };
 
 /* The structs of int64_t below are laid over an operation's immediates. */
 
@@ -15,10 +15,8 @@ typedef struct {
     int64_t lane_strides[LANE_BITS], index_strides[INDEX_BITS];
 } Fragment;
 
-typedef enum { ALIGNED_SUM, FUSED_CHAIN, INTEGER_SUM, COUNT_AND, COUNT_XOR } Method;
-
 typedef struct {
-    int64_t m, n, k, method;
+    int64_t m, n, k, accumulation;
     int64_t k_block; /* how many products along K are added in one step */
     int64_t kept_bits, result_bits; /* fraction bits kept in each term of a step, and in its sum */
     int64_t format; /* of that sum */

@@ -6,7 +6,6 @@
 #include "async_copy.h"
 
 enum { LIMIT = 1 << 20, VALID = 1, MODE = FIRST_OTHER_IMMEDIATE };
-enum { DROPS = 1, MUST_NOT_COMPLETE = 2 }; /* the mode of an arrival */
 
 typedef struct {
     int64_t pending, expected, bytes;
@@ -41,7 +40,7 @@ typedef struct {
 static Found locate_barrier(Access access, uint32_t lane, uint64_t address, bool must_be_valid) {
     uint8_t* host = ricci_locate(&access, lane, address);
     const char* message = NULL;
-    if (host && access.found_in != SHARED) message = "an mbarrier must be in shared memory. Move it there.";
+    if (host && access.found_in != SPACE_SHARED) message = "an mbarrier must be in shared memory. Move it there.";
     else if (host && must_be_valid && unpacked(word_at(host)).mark != VALID)
         message =
             access.owner == access.warp->block
@@ -54,8 +53,8 @@ static Found locate_barrier(Access access, uint32_t lane, uint64_t address, bool
 static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
     Access access = access_of(warp, op, 8, true);
     uint64_t address = address_in(op, OPERAND(0)[lane]);
-    if (access.space == SHARED && address >> RANK_SHIFT)
-        access.space = CLUSTER; /* to reach the clearer message below */
+    if (access.space == SPACE_SHARED && address >> RANK_SHIFT)
+        access.space = SPACE_CLUSTER; /* to reach the clearer message below */
     Found found = locate_barrier(access, lane, address, must_be_valid);
     if (!found.host || found.owner == warp->block) return found.host;
     return report_misuse(warp, op, lane, "a thread may only arrive at an mbarrier of another block. Use its own."),
@@ -63,7 +62,7 @@ static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool mu
 }
 
 AsyncCopy* ricci_issue_with_mbarrier(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target) {
-    Found found = locate_barrier((Access){warp, op, CLUSTER, 8, 8, true}, lane, (uint32_t)barrier, true);
+    Found found = locate_barrier((Access){warp, op, SPACE_CLUSTER, 8, 8, true}, lane, (uint32_t)barrier, true);
     if (found.host && found.owner != target)
         return report_misuse(warp, op, lane, "the mbarrier is not in the block that is written to. Map both."), NULL;
     AsyncCopy* copy = found.host ? ricci_issue(warp, op, &found.owner->incoming) : NULL;
@@ -121,13 +120,13 @@ HANDLER(arrive) {
         if (count > unpacked(word_at(host)).pending) complete_copies(warp, found.owner, host);
         State state = unpacked(word_at(host));
         OPERAND(1)[lane] = word_at(host);
-        state.pending -= count, state.bytes += bytes, state.expected -= op->immediates[MODE] & DROPS ? count : 0;
+        state.pending -= count, state.bytes += bytes, state.expected -= op->immediates[MODE] & ARRIVAL_DROP ? count : 0;
         if (state.pending < 0 || state.expected < 0)
             return report_misuse(warp, op, lane,
                                  "more arrivals than this phase of the mbarrier expects. Check its count.");
         if (state.bytes <= -LIMIT || state.bytes >= LIMIT)
             return report_misuse(warp, op, lane, "an mbarrier counts up to 2^20 - 1 bytes. Expect fewer in one phase.");
-        if (op->immediates[MODE] & MUST_NOT_COMPLETE && !state.pending && !state.bytes)
+        if (op->immediates[MODE] & ARRIVAL_NO_COMPLETE && !state.pending && !state.bytes)
             return report_misuse(warp, op, lane, "this arrival completes the phase. Leave .noComplete out.");
         store(warp->launch, host, state);
     }
@@ -140,7 +139,7 @@ HANDLER(arrive_after_copies) {
         uint8_t* host = operand_barrier(warp, op, lane, true);
         AsyncCopy* copy = host ? ricci_issue(warp, op, &warp->block->incoming) : NULL;
         if (!copy) return false;
-        copy->barrier = host, copy->then_arrive = &warp->groups[CP_ASYNC_GROUPS][lane];
+        copy->barrier = host, copy->then_arrive = &warp->groups[ASYNC_GROUP_CP_ASYNC][lane];
         copy->issued_before = copy->then_arrive->issued;
         State state = unpacked(word_at(host));
         state.pending += op->immediates[MODE] && state.pending < LIMIT - 1;

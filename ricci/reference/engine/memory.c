@@ -30,7 +30,7 @@ static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
     const Launch* launch = warp->launch;
     uint64_t top = *address >> RANK_SHIFT, offset = *address & low_bits(RANK_SHIFT);
     uint32_t rank = rank_in_address(*address);
-    bool is_own_only = access->space == SHARED;
+    bool is_own_only = access->space == SPACE_SHARED;
     /* A GPU takes a bare offset in an access to the block's own memory, and cooperative groups rely on that. */
     if (top >= 2 * RANK_MARK || (!top && is_own_only)) return true;
     const char* message = NULL;
@@ -58,39 +58,41 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     Space space = access->space;
     uint64_t address = given, nbytes = access->nbytes;
     /* Round to the nearest window, so that a negative index is still reported in its variable's space. */
-    uint64_t window = (given + (UINT64_C(1) << (SPACE_SHIFT - 1))) >> SPACE_SHIFT;
+    uint64_t window = (given + (UINT64_C(1) << (WINDOW_SHIFT - 1))) >> WINDOW_SHIFT;
     /* A kernel's parameters also count as global memory. */
-    if (space == GENERIC || (space == GLOBAL && window == PARAMETER)) {
-        space = window >= SHARED && window <= PARAMETER ? (Space)window : GLOBAL;
-        if (space != GLOBAL) address -= window << SPACE_SHIFT;
+    if (space == SPACE_GENERIC || (space == SPACE_GLOBAL && window == SPACE_PARAM)) {
+        space = window >= SPACE_SHARED && window <= SPACE_PARAM ? (Space)window : SPACE_GLOBAL;
+        if (space != SPACE_GLOBAL) address -= window << WINDOW_SHIFT;
     }
     /* A device function's parameters lie in local memory, below the addresses of the kernel's. */
-    if (space == PARAMETER && address < warp->launch->local_bytes) space = LOCAL;
+    if (space == SPACE_PARAM && address < warp->launch->local_bytes) space = SPACE_LOCAL;
     access->owner = warp->block;
-    if (space == CLUSTER) space = SHARED;
-    if (space == SHARED && !find_owner(access, lane, &address)) return NULL;
+    if (space == SPACE_CLUSTER) space = SPACE_SHARED;
+    if (space == SPACE_SHARED && !find_owner(access, lane, &address)) return NULL;
     const Region* region;
-    bool writable = space == SHARED || space == LOCAL;
-    if (space == GLOBAL) {
+    bool writable = space == SPACE_SHARED || space == SPACE_LOCAL;
+    if (space == SPACE_GLOBAL) {
         region = find_in_tree(warp->launch->allocated, address, nbytes);
-        if (!region) region = find(&tables[LENT], address, nbytes);
+        if (!region) region = find(&tables[TABLE_KIND_LENT], address, nbytes);
         writable = region != NULL;
-        if (!region) region = find(&tables[LENT_READ_ONLY], address, nbytes);
+        if (!region) region = find(&tables[TABLE_KIND_LENT_READ_ONLY], address, nbytes);
     } else {
-        static const int table_of[] = {[SHARED] = SHARED_VARIABLES,
-                                       [LOCAL] = LOCAL_VARIABLES,
-                                       [CONSTANT] = CONSTANT_VARIABLES,
-                                       [PARAMETER] = PARAMETERS};
+        static const int table_of[] = {[SPACE_SHARED] = TABLE_KIND_SHARED,
+                                       [SPACE_LOCAL] = TABLE_KIND_LOCAL,
+                                       [SPACE_CONST] = TABLE_KIND_CONST,
+                                       [SPACE_PARAM] = TABLE_KIND_PARAM};
         region = find(&tables[table_of[space]], address, nbytes);
     }
-    if (address & (access->alignment - 1)) return refuse(access, lane, space, address, MISALIGNED);
-    if (!region) return refuse(access, lane, space, address, OUT_OF_BOUNDS);
-    if (access->write && !writable) return refuse(access, lane, space, address, READ_ONLY);
+    if (address & (access->alignment - 1)) return refuse(access, lane, space, address, REASON_MISALIGNED);
+    if (!region) return refuse(access, lane, space, address, REASON_OUT_OF_BOUNDS);
+    if (access->write && !writable) return refuse(access, lane, space, address, REASON_READ_ONLY);
     access->found_in = space;
     access->start = region->start + (given - address), access->room = region->end - region->start - nbytes + 1;
-    uintptr_t base = (uintptr_t)(space == SHARED ? access->owner->shared : space == LOCAL ? warp->local : NULL);
+    uintptr_t base = (uintptr_t)(space == SPACE_SHARED  ? access->owner->shared
+                                 : space == SPACE_LOCAL ? warp->local
+                                                        : NULL);
     access->host = (uint8_t*)(base + region->host);
-    access->lane_stride = space == LOCAL ? warp->launch->local_bytes : 0;
+    access->lane_stride = space == SPACE_LOCAL ? warp->launch->local_bytes : 0;
     return access->host + (address - region->start) + lane * access->lane_stride;
 }
 
@@ -130,7 +132,7 @@ static bool locate_lanes(Access* access, uint32_t mask, uint8_t** hosts) {
                 statement;                                                   \
             }                                                                \
         }                                                                    \
-        warp->launch->changes += write && access.found_in != LOCAL;          \
+        warp->launch->changes += write && access.found_in != SPACE_LOCAL;    \
         return true;                                                         \
     }
 #define LOAD(name, Element) \
@@ -152,7 +154,7 @@ STORE(store_64, uint64_t)
 
 /* Operand `which` is a frame, and the immediate of the same number an offset in it. */
 static uint8_t* locate_in_frame(Warp* warp, const Op* op, uint32_t lane, int which, uint64_t nbytes) {
-    Access access = byte_access(warp, op, LOCAL, nbytes, true);
+    Access access = byte_access(warp, op, SPACE_LOCAL, nbytes, true);
     return ricci_locate(&access, lane, OPERAND(which)[lane] + op->immediates[which]);
 }
 

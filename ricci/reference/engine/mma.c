@@ -6,7 +6,7 @@
 
 Matrices* ricci_matrices(Warp* warp, const Op* op) {
     Launch* launch = warp->launch;
-    if (!launch->matrices && !(launch->matrices = malloc(sizeof(Matrices)))) stop(warp, op, 1, NO_MEMORY);
+    if (!launch->matrices && !(launch->matrices = malloc(sizeof(Matrices)))) stop(warp, op, 1, REASON_NO_MEMORY);
     return launch->matrices;
 }
 

@@ -15,7 +15,6 @@ enum {
     POLLING_ROUNDS_BEFORE_DOUBLING = 32,
     ROUNDS_BEFORE_DOUBLING = 256,
     IDLE_ROUNDS_BETWEEN_CHECKSUMS = 256,
-    RESERVED_SHARED = 1024, /* zeros, for cooperative groups */
     MAX_POISONED_LOCAL_BYTES = 4096,
     STUCK_TURNS_BEFORE_REPORT = 1 << 14,
     POISON = 0xFF, /* a NaN in every float type, so that reading unwritten shared memory shows */
@@ -141,7 +140,7 @@ static void reset_block(Launch* launch, Block* block) {
     block->live_warps = launch->warps_per_block;
     memset(block->barriers, 0, sizeof(block->barriers));
     memset(block->shared, POISON, launch->shared_bytes);
-    memset(block->shared, 0, RESERVED_SHARED);
+    memset(block->shared, 0, RESERVED_SHARED_BYTES);
     launch->steps += launch->shared_bytes / sizeof(Lanes);
     for (uint32_t number = 0; number < launch->warps_per_block; number++) {
         Warp* warp = &block->warps[number];
@@ -202,10 +201,10 @@ static Reason report_livelock(Launch* launch) {
         for (uint32_t index = 0; index < launch->blocks_per_cluster * launch->warps_per_block; index++) {
             Warp* warp = &cluster->warps[index];
             if (!runnable(warp)) continue;
-            stop(warp, &launch->ops[warp->pc[lowest_bit(runnable(warp))]], runnable(warp), LIVELOCK);
-            return LIVELOCK;
+            stop(warp, &launch->ops[warp->pc[lowest_bit(runnable(warp))]], runnable(warp), REASON_LIVELOCK);
+            return REASON_LIVELOCK;
         }
-    return PAUSED;
+    return REASON_PAUSED;
 }
 
 /* Called when every resident cluster has had its turn, so `turn` is the end of their list. */
@@ -242,9 +241,9 @@ static Reason run(Launch* launch) {
     while (launch->steps < deadline) {
         Cluster* cluster = *launch->turn;
         if (!cluster) {
-            if (is_livelocked(launch) && report_livelock(launch) == LIVELOCK) return LIVELOCK;
-            if (!start_round(launch)) return NO_MEMORY;
-            if (!launch->first) return FINISHED;
+            if (is_livelocked(launch) && report_livelock(launch) == REASON_LIVELOCK) return REASON_LIVELOCK;
+            if (!start_round(launch)) return REASON_NO_MEMORY;
+            if (!launch->first) return REASON_FINISHED;
         } else if (launch->next_warp < launch->blocks_per_cluster * launch->warps_per_block) {
             Warp* warp = &cluster->warps[launch->next_warp];
             if (runnable(warp)) {
@@ -253,21 +252,21 @@ static Reason run(Launch* launch) {
                 if (!warp->yielded || !warp->stuck_on_mbarrier) {
                     launch->advanced = true;
                 } else if (cluster->stuck_turns > STUCK_TURNS_BEFORE_REPORT) {
-                    stop(warp, warp->failed_wait.op, 1u << warp->failed_wait.lane, STUCK_ON_MBARRIER);
-                    return STUCK_ON_MBARRIER;
+                    stop(warp, warp->failed_wait.op, 1u << warp->failed_wait.lane, REASON_STUCK_ON_MBARRIER);
+                    return REASON_STUCK_ON_MBARRIER;
                 }
             }
             launch->next_warp++;
         } else if (cluster->live_warps && !launch->ran) {
             Warp* stuck = cluster->warps;
             while (!stuck->live) stuck++;
-            stop(stuck, waited_at(stuck, lowest_bit(stuck->live)), stuck->live, DEADLOCK);
-            return DEADLOCK;
+            stop(stuck, waited_at(stuck, lowest_bit(stuck->live)), stuck->live, REASON_DEADLOCK);
+            return REASON_DEADLOCK;
         } else {
             end_turn(launch, cluster);
         }
     }
-    return PAUSED;
+    return REASON_PAUSED;
 }
 
 void ricci_begin(Launch* launch) {

@@ -14,7 +14,9 @@ enum { RANK, LOADS, IM2COL, MULTICASTS, OPERATION, TILE_SPACE };
 enum { CHUNK = 16, TILE_ALIGNMENT = 128, INT32 = 3, INT64 = 5, FIRST_TF32 = 11, DATA_TYPES = 13, NAN_FILL = 0x7FF7 };
 
 static const uint8_t ELEMENT_BYTES[DATA_TYPES] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
-static const int8_t ELEMENT_FORMATS[DATA_TYPES] = {-1, -1, -1, -1, -1, -1, F16, F32, F64, BF16, F32, F32, F32};
+static const int8_t ELEMENT_FORMATS[DATA_TYPES] = {NOT_A_FLOAT, NOT_A_FLOAT, NOT_A_FLOAT, NOT_A_FLOAT, NOT_A_FLOAT,
+                                                   NOT_A_FLOAT, FORMAT_F16,  FORMAT_F32,  FORMAT_F64,  FORMAT_BF16,
+                                                   FORMAT_F32,  FORMAT_F32,  FORMAT_F32};
 
 typedef struct {
     Warp* warp;
@@ -57,7 +59,7 @@ static bool move_chunk(BoxCopy* box, uint64_t address, int64_t inside) {
     /* A store writes all of a chunk that the end of a row cuts through. */
     if (inside && !box->op->immediates[LOADS]) inside = CHUNK;
     if (inside) {
-        Access partial = {box->warp, box->op, GLOBAL, inside, CHUNK};
+        Access partial = {box->warp, box->op, SPACE_GLOBAL, inside, CHUNK};
         if (!(global = locate(inside == CHUNK ? &box->global : &partial, box->lane, address))) return false;
     }
     if (!box->op->immediates[LOADS])
@@ -132,7 +134,7 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t bloc
     bool loads = op->immediates[LOADS];
     BoxCopy box = {warp, op, lane};
     Space space = (Space)op->immediates[TILE_SPACE];
-    Access descriptor = {warp, op, GENERIC, 128, 64}, tile = {warp, op, space, 0, TILE_ALIGNMENT, loads};
+    Access descriptor = {warp, op, SPACE_GENERIC, 128, 64}, tile = {warp, op, space, 0, TILE_ALIGNMENT, loads};
     const uint8_t* encoded = ricci_locate(&descriptor, lane, OPERAND(MAP)[lane]);
     if (!encoded) return false;
     memcpy(&box.map, encoded, sizeof(box.map));
@@ -149,14 +151,14 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t bloc
         box.tile = in_block(warp, box.tile, block), barrier = in_block(warp, barrier, block);
     if (!ricci_locate(&tile, lane, box.tile)) return false;
     box.shared = (Access){warp, op, space, CHUNK, CHUNK, loads};
-    box.global = (Access){warp, op, GLOBAL, CHUNK, CHUNK, !loads};
+    box.global = (Access){warp, op, SPACE_GLOBAL, CHUNK, CHUNK, !loads};
     box.copy = loads ? ricci_issue_with_mbarrier(warp, op, lane, barrier, tile.owner)
-                     : ricci_issue(warp, op, &warp->groups[BULK_GROUPS][lane]);
+                     : ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_BULK][lane]);
     if (!box.copy) return false;
     box.copy->fill = box.map.nan_fill ? NAN_FILL : 0;
     box.copy->to_tf32 = loads && box.map.data_type >= FIRST_TF32;
     int type = box.map.data_type;
-    if (op->immediates[OPERATION] >= 0)
+    if (op->immediates[OPERATION] != NO_REDUCTION)
         box.copy->reduction = (Reduction){op->immediates[OPERATION], 8 * ELEMENT_BYTES[type],
                                           type == INT32 || type == INT64, ELEMENT_FORMATS[type]};
     return box.map.is_im2col ? move_pixels(&box, start, offsets) : move_box(&box, start);

@@ -6,7 +6,6 @@
 #include "access.h"
 
 enum { FIELD = FIRST_OTHER_IMMEDIATE, AXIS };
-enum { ADDRESS, RANK, BOX, EXTENT, STRIDE, ELEMENT_STRIDE, DATA_TYPE, INTERLEAVE, SWIZZLE, FILL };
 
 /* PTX orders three of the data types in another way than the driver. */
 static uint8_t drivers_data_type(uint64_t type) { return type == 8 ? 10 : type == 9 || type == 10 ? type - 1 : type; }
@@ -23,18 +22,20 @@ HANDLER(replace_field) {
         memcpy(&map, host, sizeof(map));
         map.mark = TENSOR_MAP_MARK;
         switch (op->immediates[FIELD]) {
-            case ADDRESS: map.address = value; break;
-            case RANK: map.rank = value + 1; break;
-            case BOX: map.box[axis] = clamped((uint32_t)value, 0, UINT16_MAX); break;
-            case EXTENT: map.last_indices[axis] = value - 1; break;
-            case STRIDE:
+            case TENSOR_MAP_FIELD_GLOBAL_ADDRESS: map.address = value; break;
+            case TENSOR_MAP_FIELD_RANK: map.rank = value + 1; break;
+            case TENSOR_MAP_FIELD_BOX_DIM: map.box[axis] = clamped((uint32_t)value, 0, UINT16_MAX); break;
+            case TENSOR_MAP_FIELD_GLOBAL_DIM: map.last_indices[axis] = value - 1; break;
+            case TENSOR_MAP_FIELD_GLOBAL_STRIDE:
                 if (axis < 4) map.strides[axis] = value; /* PTX allows a fifth, which no axis uses */
                 break;
-            case ELEMENT_STRIDE: map.element_strides[axis] = clamped((uint32_t)value, 0, UINT8_MAX); break;
-            case DATA_TYPE: map.data_type = drivers_data_type(value); break;
-            case INTERLEAVE: map.interleave = value; break;
-            case SWIZZLE: map.swizzle = value; break;
-            case FILL: map.nan_fill = value; break;
+            case TENSOR_MAP_FIELD_ELEMENT_STRIDE:
+                map.element_strides[axis] = clamped((uint32_t)value, 0, UINT8_MAX);
+                break;
+            case TENSOR_MAP_FIELD_ELEMTYPE: map.data_type = drivers_data_type(value); break;
+            case TENSOR_MAP_FIELD_INTERLEAVE_LAYOUT: map.interleave = value; break;
+            case TENSOR_MAP_FIELD_SWIZZLE_MODE: map.swizzle = value; break;
+            case TENSOR_MAP_FIELD_FILL_MODE: map.nan_fill = value; break;
         }
         memcpy(host, &map, sizeof(map));
     }
@@ -44,7 +45,7 @@ HANDLER(replace_field) {
 
 /* Operands: the target in global memory, the source in shared memory. */
 HANDLER(copy_map) {
-    Access target = {warp, op, GLOBAL, 128, 64, true}, source = {warp, op, SHARED, 128, 64};
+    Access target = {warp, op, SPACE_GLOBAL, 128, 64, true}, source = {warp, op, SPACE_SHARED, 128, 64};
     int lane = lowest_bit(mask);
     uint8_t* to = ricci_locate(&target, lane, OPERAND(0)[lane]);
     const uint8_t* from = to ? ricci_locate(&source, lane, OPERAND(1)[lane]) : NULL;

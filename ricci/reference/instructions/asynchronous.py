@@ -8,7 +8,14 @@ from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.symbols import Register
-from ricci.reference.decoder.types import B16, B32, B64, PRED, U32, Space
+from ricci.reference.decoder.types import B16, B32, B64, PRED, U32
+from ricci.reference.engine.enums import (
+    NO_REDUCTION,
+    Arrival,
+    AsyncGroup,
+    AtomicOp,
+    Space,
+)
 from ricci.reference.instructions.memory import (
     ATOMIC_OPERATIONS,
     CACHE_HINTS,
@@ -18,8 +25,7 @@ from ricci.reference.instructions.memory import (
     take_space,
 )
 
-_CP_ASYNC_GROUPS, _BULK_GROUPS = range(2)
-_DROPS, _MUST_NOT_COMPLETE = 1, 2
+_REDUCTIONS = [name for name, each in ATOMIC_OPERATIONS.items() if each <= AtomicOp.DEC]
 _SHARED = ("shared", "shared::cta", "shared::cluster")
 _ORDERING_OF_A_COPY = "weak|relaxed|cta|cluster|gpu|sys"
 
@@ -56,12 +62,12 @@ def _count_bytes(code: Routine, form: Form, action: str, space: Space) -> None:
 
 
 def _arrive(code: Routine, form: Form, action: str, space: Space) -> None:
-    expects, mode = form.take("expect_tx"), form.flags(noComplete=_MUST_NOT_COMPLETE)
+    expects, mode = form.take("expect_tx"), form.flags(noComplete=Arrival.NO_COMPLETE)
     state, address, *given = form.operands(3) if expects or mode else form.operands(2, 3)
     number = code.read(given[0], U32) if given else code.constant(1)
     counts = (code.constant(1), number) if expects else (number, code.constant(0))
     if action == "arrive_drop":
-        mode |= _DROPS
+        mode |= Arrival.DROP
     _emit(code, "arrive", address, space, code.write(state, B64), *counts, mode=mode)
 
 
@@ -86,11 +92,11 @@ _ACTIONS = {
 
 @rule("cp")
 def copy(code: Routine, form: Form) -> None:
-    operation = form.need(*ATOMIC_OPERATIONS[:8]) if form.take("reduce") else None
+    operation = form.need(*_REDUCTIONS) if form.take("reduce") else None
     form.need("async")
     is_bulk = bool(form.need("bulk") if operation else form.take("bulk"))
     if action := form.take("commit_group", "wait_group", *(() if is_bulk else ("wait_all",))):
-        _group(code, form, action, _BULK_GROUPS if is_bulk else _CP_ASYNC_GROUPS)
+        _group(code, form, action, AsyncGroup.BULK if is_bulk else AsyncGroup.CP_ASYNC)
     elif is_bulk:
         _copy_in_bulk(code, form, operation)
     elif form.take("mbarrier"):
@@ -106,8 +112,8 @@ def copy(code: Routine, form: Form) -> None:
         _copy_for_thread(code, form)
 
 
-def _group(code: Routine, form: Form, action: str, kind: int) -> None:
-    if action == "wait_group" and kind == _BULK_GROUPS:
+def _group(code: Routine, form: Form, action: str, kind: AsyncGroup) -> None:
+    if action == "wait_group" and kind == AsyncGroup.BULK:
         form.take("read", "sync_restrict::proxy::async")  # here, a copy reads and writes at the same moment
     pending, *_ = *form.operands(action == "wait_group"), 0
     if not isinstance(pending, int) or not 0 <= pending < 2**31:
@@ -177,5 +183,5 @@ def _copy_tensor(
     slots += code.elements(tensor.coordinates[0], rank, B32, written=False)
     if loads and is_im2col:
         slots += code.elements(operands[3], rank - 2, B16, written=False)
-    reduces = ATOMIC_OPERATIONS.index(operation) if operation else -1
+    reduces = ATOMIC_OPERATIONS[operation] if operation else NO_REDUCTION
     code.emit("cp.async.bulk.tensor", *slots, immediates=[rank, loads, is_im2col, multicasts, reduces, tile_space])

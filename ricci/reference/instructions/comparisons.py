@@ -7,16 +7,20 @@ from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.decoder.types import B32, BITS, FLOATS, HALVES, INTEGERS, PRED, Flag, Format, Type
+from ricci.reference.decoder.types import B32, BITS, FLOATS, HALVES, INTEGERS, PRED, Type
+from ricci.reference.engine.enums import (
+    Flag,
+    Format,
+    Outcome,
+)
 
-_LESS, _EQUAL, _GREATER, _UNORDERED = 1, 2, 4, 8
 COMPARISONS = {
-    "eq": _EQUAL,
-    "ne": _LESS | _GREATER,
-    "lt": _LESS,
-    "le": _LESS | _EQUAL,
-    "gt": _GREATER,
-    "ge": _GREATER | _EQUAL,
+    "eq": Outcome.EQUAL,
+    "ne": Outcome.LESS | Outcome.GREATER,
+    "lt": Outcome.LESS,
+    "le": Outcome.LESS | Outcome.EQUAL,
+    "gt": Outcome.GREATER,
+    "ge": Outcome.GREATER | Outcome.EQUAL,
 }
 _OF_UNSIGNED = COMPARISONS | {
     "lo": COMPARISONS["lt"],
@@ -24,8 +28,8 @@ _OF_UNSIGNED = COMPARISONS | {
     "hi": COMPARISONS["gt"],
     "hs": COMPARISONS["ge"],
 }
-_OF_FLOATS = COMPARISONS | {f"{name}u": outcomes | _UNORDERED for name, outcomes in COMPARISONS.items()}
-_OF_FLOATS |= {"num": _LESS | _EQUAL | _GREATER, "nan": _UNORDERED}
+_OF_FLOATS = COMPARISONS | {f"{name}u": outcomes | Outcome.UNORDERED for name, outcomes in COMPARISONS.items()}
+_OF_FLOATS |= {"num": Outcome.LESS | Outcome.EQUAL | Outcome.GREATER, "nan": Outcome.UNORDERED}
 _CONDITIONS = {
     "f": _OF_FLOATS,
     "u": _OF_UNSIGNED,
@@ -41,7 +45,7 @@ def _comparison(form: Form, type: Type, condition: str | None = None) -> tuple[s
     """The engine's operation, and its immediates."""
     conditions = _CONDITIONS[type.kind]
     outcomes = conditions[condition or form.need(*conditions)]
-    flush = form.flags(ftz=Flag.FLUSH)
+    flush = form.flags(ftz=Flag.FTZ)
     if type.format is None:
         return "compare", (*type.integer, outcomes)
     return "compare.float", (type.format, flush if type.format != Format.F64 else 0, outcomes)

@@ -6,7 +6,11 @@ from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.decoder.types import B32, FLOATS, INTEGERS, ROUNDINGS, S32, Flag, Format, Type
+from ricci.reference.decoder.types import B32, FLOATS, IEEE_ROUNDINGS, INTEGERS, ROUNDINGS, S32, Type
+from ricci.reference.engine.enums import (
+    Flag,
+    Format,
+)
 
 _TYPES = f"u8 s8 {INTEGERS} {FLOATS} tf32 e4m3x2 e5m2x2"
 _TO_INTEGER = ("rni", "rzi", "rmi", "rpi")
@@ -28,24 +32,24 @@ def convert(code: Routine, form: Form) -> None:
     if source.kind == "f" and target.kind != "f" and not to_integer:
         form.need(*_TO_INTEGER)
     if target.kind == "f" and not rounding and (source.kind != "f" or target.bits < source.bits):
-        form.need(*ROUNDINGS[:4])
-    flags = form.flags(sat=Flag.SATURATE)
+        form.need(*IEEE_ROUNDINGS)
+    flags = form.flags(sat=Flag.SAT)
     if source.kind == target.kind == "f":
-        flags |= form.flags(relu=Flag.RELU, satfinite=Flag.FINITE)
+        flags |= form.flags(relu=Flag.RELU, satfinite=Flag.SATFINITE)
     if form.take("ftz"):
         flushes_source = (
             source.format == Format.F32 and target.name != "f16"
         )  # an H100 does not flush it on the way to f16
         if target.format == Format.F32:
-            flags |= Flag.FLUSH
+            flags |= Flag.FTZ
         if flushes_source:
-            flags |= Flag.FLUSH_SOURCE
+            flags |= Flag.FTZ_SOURCE
     name = "_to_".join("float" if each.kind == "f" else "integer" for each in (source, target))
     immediates = (
         *_immediates(target),
         *_immediates(source),
         flags,
-        ROUNDINGS.index(rounding or "rn"),
+        ROUNDINGS[rounding or "rn"],
         bool(to_integer),
     )
     if not target.is_pair:
@@ -77,7 +81,7 @@ def _pack_integers(code: Routine, form: Form) -> None:
     width = code.constant(part.bits)
     packed: Slot = code.read(rest[0], B32) if rest else code.constant(0)
     for value in (a, b):
-        immediates = (*part.integer, *S32.integer, Flag.SATURATE)
+        immediates = (*part.integer, *S32.integer, Flag.SAT)
         narrow = code.compute("integer_to_integer", code.read(value, S32), immediates=immediates)
         packed = code.compute("deposit", narrow, code.compute("shl", packed, width), code.constant(0), width)
     code.emit("move", code.write(result, B32), packed)

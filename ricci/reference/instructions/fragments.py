@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import enum
 from typing import NamedTuple
 
 from ricci.ptx.syntax import Operand
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
-from ricci.reference.decoder.types import B32, B64, Format, Type
+from ricci.reference.decoder.types import B32, B64, Type
+from ricci.reference.engine.enums import (
+    INDEX_BITS,
+    LANE_BITS,
+    NOT_A_FLOAT,
+    Accumulation,
+    Format,
+    Rounding,
+)
 
 Offset = tuple[int, int]  # in rows and in columns
-_INDEX_BITS = 7
 
 
 def _doublings(first: int, limit: int) -> list[int]:
-    return [first << bit for bit in range(_INDEX_BITS + 1) if first << bit < limit]
+    return [first << bit for bit in range(INDEX_BITS + 1) if first << bit < limit]
 
 
 def row_offsets(first: int, limit: int) -> list[Offset]:
@@ -46,14 +52,14 @@ class Fragment(NamedTuple):
     @property
     def immediates(self) -> list[int]:
         strides = [row * self.columns + column for row, column in (*self.by_lane, *self.by_index)]
-        format = -1 if self.type.format is None else self.type.format
+        format = NOT_A_FLOAT if self.type.format is None else self.type.format
         return [
             self.bits,
             format,
             self.type.kind == "s",
             self.registers,
             *strides,
-            *[0] * (5 + _INDEX_BITS - len(strides)),
+            *[0] * (LANE_BITS + INDEX_BITS - len(strides)),
         ]
 
     def transposed(self) -> Fragment:
@@ -89,21 +95,17 @@ def accumulator(type: Type, m: int, n: int) -> Fragment:
     return spread(type, m, n, [*column_offsets(2, 8), *row_offsets(1, 8)], by_index)
 
 
-class Method(enum.IntEnum):
-    ALIGNED_SUM, FUSED_CHAIN, INTEGER_SUM, COUNT_AND, COUNT_XOR = range(5)
-
-
 class Arithmetic(NamedTuple):
     """The fields of the engine's `Matmul` that say how products are accumulated; see matmul.h."""
 
-    method: Method
+    accumulation: Accumulation
     k_block: int = 0
     kept_bits: int = 25
     result_bits: int = 23
-    format: int = -1
+    format: int = NOT_A_FLOAT
     widens: bool = False
     adds_c_last: bool = False
-    rounding: int = 0
+    rounding: Rounding = Rounding.RN
     saturates: bool = False
     negates: bool = False
     rows_per_b: int = 0
@@ -111,11 +113,13 @@ class Arithmetic(NamedTuple):
 
 def usual_arithmetic(a: Fragment, c: Fragment, d: Fragment, bit_operation: str | None = None) -> Arithmetic:
     if a.type.format is None:
-        return Arithmetic({None: Method.INTEGER_SUM, "and": Method.COUNT_AND, "xor": Method.COUNT_XOR}[bit_operation])
+        return Arithmetic(
+            {None: Accumulation.INTEGER_SUM, "and": Accumulation.POPC_AND, "xor": Accumulation.POPC_XOR}[bit_operation]
+        )
     if a.type.format == Format.F64:
-        return Arithmetic(Method.FUSED_CHAIN, format=Format.F64)
+        return Arithmetic(Accumulation.FUSED_CHAIN, format=Format.F64)
     format = Format.F16 if c.type.format == d.type.format == Format.F16 else Format.F32
-    return Arithmetic(Method.ALIGNED_SUM, a.columns, format=format)
+    return Arithmetic(Accumulation.ALIGNED_SUM, a.columns, format=format)
 
 
 def matmul_immediates(arithmetic: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment) -> list[int]:

@@ -8,11 +8,14 @@ from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32, INTEGERS, S32, SIGNED, U64, Type
+from ricci.reference.engine.enums import (
+    SimdOp,
+    SimdResult,
+)
 from ricci.reference.instructions.comparisons import COMPARISONS
 
 _PAIRS = "u16x2 s16x2"
-_SIMD_OPERATIONS = ("add", "sub", "avrg", "absdiff", "min", "max", "set")
-_WRAP, _SATURATE, _ACCUMULATE = range(3)
+_SIMD_OPERATIONS = {each.name.lower(): each for each in SimdOp}
 
 
 @rule("div rem", INTEGERS)
@@ -102,7 +105,7 @@ def min_max_or_packed_add(code: Routine, form: Form) -> None:
 
     def emit(opcode: str, target: Slot, left: Slot, right: Slot) -> None:
         if type.is_pair:
-            immediates = (*type.integer * 3, _SIMD_OPERATIONS.index(opcode), _WRAP)
+            immediates = (*type.integer * 3, _SIMD_OPERATIONS[opcode], SimdResult.WRAP)
             code.emit("simd", target, left, right, right, immediates=immediates)
         else:
             code.emit(opcode, target, left, right, immediates=type.integer)
@@ -126,9 +129,15 @@ def simd_video(code: Routine, form: Form) -> None:
     result_is_signed = operation != "set" and form.type("u32 s32") is S32
     signs = [result_is_signed, form.type("u32 s32") is S32, form.type("u32 s32") is S32]
     outcomes = COMPARISONS[form.need(*COMPARISONS)] if operation == "set" else 0
-    ending = _ACCUMULATE if form.take("add") else _SATURATE if operation != "set" and form.take("sat") else _WRAP
+    result = (
+        SimdResult.ACCUMULATE
+        if form.take("add")
+        else SimdResult.SATURATE
+        if operation != "set" and form.take("sat")
+        else SimdResult.WRAP
+    )
     operands = form.operands(4)
     if any(isinstance(each, Name) and "." in each.name for each in operands):
         raise Unsupported(f"{form.name} with part selectors")
     types = [immediate for signed in signs for immediate in (bits, signed)]
-    code.apply("simd", operands, [B32] * 4, (*types, _SIMD_OPERATIONS.index(operation), ending, outcomes))
+    code.apply("simd", operands, [B32] * 4, (*types, _SIMD_OPERATIONS[operation], result, outcomes))

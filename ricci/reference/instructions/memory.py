@@ -7,7 +7,13 @@ from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import SINK, Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Flag, Space, Type
+from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Type
+from ricci.reference.engine.enums import (
+    NOT_A_FLOAT,
+    AtomicOp,
+    Flag,
+    Space,
+)
 
 SPACES = {
     "global": Space.GLOBAL,
@@ -22,7 +28,7 @@ _ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
 _SCOPES = ("cta", "cluster", "gpu", "sys")
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
 CACHE_HINTS = r"L[12]::(evict_(first|normal|last|unchanged)|no_allocate)|L2::(64|128|256)B"
-ATOMIC_OPERATIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
+ATOMIC_OPERATIONS = {each.name.lower(): each for each in AtomicOp}
 _ATOMIC_TYPES = {
     "add": f"u32 s32 u64 f32 f64 {HALVES}",
     **dict.fromkeys(("min", "max"), f"u32 s32 u64 s64 {HALVES}"),
@@ -77,7 +83,7 @@ def atomic(code: Routine, form: Form) -> None:
         return _store_to_cluster(code, form, operation)
     space, width, type = take_space(form), take_width(form), form.type(_ATOMIC_TYPES[operation])
     _, policies = _take_hints(form)
-    flags = form.flags(noftz=Flag.KEEP_SUBNORMALS)
+    flags = form.flags(noftz=Flag.NOFTZ)
     if width > 1 and (type.kind != "f" or width * type.bits > 128):
         raise Malformed("a vector atomic takes up to 16 bytes of floats.")
     returns, swaps = form.opcode == "atom", operation == "cas"
@@ -96,10 +102,10 @@ def reduction(operation: str | None, type: Type, flags: int = 0) -> list[int]:
     """The engine's `Reduction`. With no operation, a value replaces what is there."""
     if operation is None:
         return [0] * 5
-    format = -1 if type.format is None else type.format
+    format = NOT_A_FLOAT if type.format is None else type.format
     if type.is_pair:
         flags |= Flag.PAIR
-    return [ATOMIC_OPERATIONS.index(operation), min(type.bits, 64), type.kind == "s", format, flags]
+    return [ATOMIC_OPERATIONS[operation], min(type.bits, 64), type.kind == "s", format, flags]
 
 
 def effective_address(code: Routine, operand: Operand, space: Space) -> tuple[Slot, Space]:

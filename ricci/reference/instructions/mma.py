@@ -7,11 +7,15 @@ import re
 from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.decoder.types import ROUNDINGS, U32, Format, Space, Type
+from ricci.reference.decoder.types import IEEE_ROUNDINGS, ROUNDINGS, U32, Type
+from ricci.reference.engine.enums import (
+    Accumulation,
+    Format,
+    Space,
+)
 from ricci.reference.instructions.fragments import (
     Arithmetic,
     Fragment,
-    Method,
     accumulator,
     column_offsets,
     matmul_immediates,
@@ -58,8 +62,10 @@ def take_arithmetic(form: Form, a: Fragment, c: Fragment, d: Fragment) -> Arithm
     bit_operation = form.need("popc") and form.need("and", "xor") if a.type.bits == 1 else None
     arithmetic = usual_arithmetic(a, c, d, bit_operation)
     if arithmetic.format == Format.F64:
-        return arithmetic._replace(rounding=ROUNDINGS.index(form.take(*ROUNDINGS[:4]) or "rn"))
-    return arithmetic._replace(saturates=arithmetic.method == Method.INTEGER_SUM and bool(form.take("satfinite")))
+        return arithmetic._replace(rounding=ROUNDINGS[form.take(*IEEE_ROUNDINGS) or "rn"])
+    return arithmetic._replace(
+        saturates=arithmetic.accumulation == Accumulation.INTEGER_SUM and bool(form.take("satfinite"))
+    )
 
 
 def _emit(
@@ -118,7 +124,9 @@ def _multiply_in_quad_pairs(
             return spread(type, 32, 8, [*row_offsets(1, 4), *rest], column_offsets(1, 8))
         return spread(type, 32, 8, [(1, 0), (0, 2), *rest], [(0, 1), (2, 0), (0, 4)])
 
-    arithmetic = Arithmetic(Method.FUSED_CHAIN, k_block=4 if d_type.bits == 32 else 2, format=Format.F32, rows_per_b=8)
+    arithmetic = Arithmetic(
+        Accumulation.FUSED_CHAIN, k_block=4 if d_type.bits == 32 else 2, format=Format.F32, rows_per_b=8
+    )
     _emit(code, form, arithmetic, side(layouts[0] == "row"), side(layouts[1] == "col"), sums(c_type), sums(d_type))
 
 

@@ -8,7 +8,11 @@ from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.symbols import MemoryVariable, Register
-from ricci.reference.decoder.types import BITS, INTEGERS, PRED, TYPES, U64, Space, Type
+from ricci.reference.decoder.types import BITS, INTEGERS, PRED, TYPES, U64, Type
+from ricci.reference.engine.enums import (
+    WINDOW_SHIFT,
+    Space,
+)
 from ricci.reference.instructions.memory import take_space, take_width
 
 
@@ -85,9 +89,9 @@ def is_in_space(code: Routine, form: Form) -> None:
     space = take_space(form)
     result, address = form.operands(2)
     value = code.read(address, U64)
-    window = code.compute("shr", value, code.constant(56), immediates=U64.integer)
+    window = code.compute("shr", value, code.constant(WINDOW_SHIFT), immediates=U64.integer)
     if space == Space.SHARED:
         window = code.compute("select", window, code.constant(Space.GENERIC), code.compute("is_in_own_block", value))
     # Parameters count as global too.
-    windows = 1 << (space.window >> 56) if space > Space.GLOBAL else 1 | 1 << Space.PARAM
+    windows = 1 << (space.window >> WINDOW_SHIFT) if space > Space.GLOBAL else 1 | 1 << Space.PARAM
     code.emit("shr", code.write(result, PRED), code.constant(windows), window, immediates=U64.integer)

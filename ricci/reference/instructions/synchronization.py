@@ -8,9 +8,13 @@ from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32, PRED, U32
+from ricci.reference.engine.enums import (
+    AtomicOp,
+    BarrierMode,
+    ShuffleMode,
+    VoteMode,
+)
 from ricci.reference.instructions import clusters
-
-_ARRIVE, _SYNC, _FIRST_REDUCTION = range(3)
 
 
 @rule("bar barrier")
@@ -23,14 +27,15 @@ def barrier(code: Routine, form: Form) -> None:
         return clusters.barrier(code, form)
     form.take("cta")
     form.take("aligned")
-    mode, extra = form.mode("arrive", "sync", "red"), []
-    if mode == _FIRST_REDUCTION:
-        mode += form.mode("popc", "and", "or")
-        type = form.type("u32" if mode == _FIRST_REDUCTION else "pred")
+    action, extra = form.need("arrive", "sync", "red"), []
+    if action == "red":
+        mode = form.member((BarrierMode.POPC, BarrierMode.AND, BarrierMode.OR))
+        type = form.type("u32" if mode == BarrierMode.POPC else "pred")
         result, *operands, vote = form.operands(3, 4)
         extra = [code.read(vote, PRED), code.write(result, type)]
     else:
-        operands = list(form.operands(2) if mode == _ARRIVE else form.operands(1, 2))
+        mode = BarrierMode[action.upper()]
+        operands = list(form.operands(2) if mode == BarrierMode.ARRIVE else form.operands(1, 2))
     number, count, *_ = *operands, 0
     code.emit("barrier", code.read(number, U32), code.read(count, U32), *extra, immediates=[mode])
 
@@ -46,7 +51,7 @@ def _members(code: Routine, form: Form, count: int) -> tuple[Slot, tuple[Operand
 
 @rule("shfl")
 def shuffle(code: Routine, form: Form) -> None:
-    mode, type = form.mode("up", "down", "bfly", "idx"), form.type("b32")
+    mode, type = form.member(ShuffleMode), form.type("b32")
     members, (results, *sources) = _members(code, form, 4)
     slots = [code.read(each, type) for each in sources]
     code.emit("shfl", members, *code.write_both(results, type, PRED), *slots, immediates=[mode])
@@ -54,8 +59,8 @@ def shuffle(code: Routine, form: Form) -> None:
 
 @rule("vote")
 def vote(code: Routine, form: Form) -> None:
-    mode = form.mode("ballot", "all", "any", "uni")
-    type = form.type("pred" if mode else "b32")
+    mode = form.member(VoteMode)
+    type = form.type("b32" if mode == VoteMode.BALLOT else "pred")
     members, (result, predicate) = _members(code, form, 2)
     code.emit("vote", members, code.write(result, type), code.read(predicate, PRED), immediates=[mode])
 
@@ -71,7 +76,7 @@ def match(code: Routine, form: Form) -> None:
 
 @rule("redux")
 def reduce(code: Routine, form: Form) -> None:
-    mode, type = form.mode("add", "min", "max", "and", "or", "xor"), form.type("u32 s32 b32")
+    mode, type = form.member(each for each in AtomicOp if each <= AtomicOp.XOR), form.type("u32 s32 b32")
     members, (result, value) = _members(code, form, 2)
     code.emit("redux", members, code.write(result, type), code.read(value, type), immediates=[mode, *type.integer])
 

@@ -6,14 +6,18 @@ from ricci.ptx.syntax import Malformed
 from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.decoder.types import Space
+from ricci.reference.engine.enums import (
+    Space,
+    TensorMapField,
+)
 from ricci.reference.instructions.memory import effective_address, take_space
 
-# In the engine's order, each with the number of axes that it is given for.
-_FIELDS = {
-    **{"global_address": 0, "rank": 0, "box_dim": 5, "global_dim": 5, "global_stride": 5, "element_stride": 5},
-    **dict.fromkeys(("elemtype", "interleave_layout", "swizzle_mode", "fill_mode"), 0),
-}
+_FIELDS_WITH_AXES = (
+    TensorMapField.BOX_DIM,
+    TensorMapField.GLOBAL_DIM,
+    TensorMapField.GLOBAL_STRIDE,
+    TensorMapField.ELEMENT_STRIDE,
+)
 
 
 @rule("tensormap")
@@ -22,15 +26,14 @@ def edit(code: Routine, form: Form) -> None:
         return _copy_and_fence(code, form)
     for word in ("tile", "b1024"):
         form.need(word)
-    field, space, type = form.need(*_FIELDS), take_space(form), form.type("b32 b64")
-    address, *given, value = form.operands(3 if _FIELDS[field] else 2)
+    field, space, type = form.member(TensorMapField), take_space(form), form.type("b32 b64")
+    axes = 5 if field in _FIELDS_WITH_AXES else 0
+    address, *given, value = form.operands(3 if axes else 2)
     axis = given[0] if given else 0
-    if not isinstance(axis, int) or not 0 <= axis < max(_FIELDS[field], 1):
-        raise Malformed(f"the axis of {field} is a constant below {_FIELDS[field]}.")
+    if not isinstance(axis, int) or not 0 <= axis < max(axes, 1):
+        raise Malformed(f"the axis of {field.name.lower()} is a constant below {axes}.")
     base, immediates = code.address(address, space)
-    code.emit(
-        "tensormap.replace", base, code.read(value, type), immediates=[*immediates, 1, list(_FIELDS).index(field), axis]
-    )
+    code.emit("tensormap.replace", base, code.read(value, type), immediates=[*immediates, 1, field, axis])
 
 
 def _copy_and_fence(code: Routine, form: Form) -> None:

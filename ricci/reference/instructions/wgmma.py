@@ -6,12 +6,15 @@ from ricci.ptx.syntax import Malformed, Operand, Vector
 from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.decoder.types import B64, PRED, Format
+from ricci.reference.decoder.types import B64, PRED
+from ricci.reference.engine.enums import (
+    BarrierMode,
+    Format,
+)
 from ricci.reference.instructions.fragments import accumulator, matmul_immediates, multiplicand
 from ricci.reference.instructions.mma import take_arithmetic, take_shape, take_types
 
 _THREADS, _ROWS_PER_WARP = 128, 16
-_WARPGROUP_BARRIER = 5  # the engine's mode
 _FP8_FRACTION_BITS = 13
 
 
@@ -60,7 +63,7 @@ def _multiply(code: Routine, form: Form) -> None:
     immediates = matmul_immediates(arithmetic, a if in_registers else a._replace(registers=0), b, d, d)
     code.emit("wgmma", code.constant(-1), *slots, immediates=[transposes_a, transposes_b, *immediates])
     # One warp's wait releases the shared operands of all four, so all must have issued before any goes on.
-    code.emit("barrier", code.constant(0), code.constant(_THREADS), immediates=[_WARPGROUP_BARRIER])
+    code.emit("barrier", code.constant(0), code.constant(_THREADS), immediates=[BarrierMode.WARPGROUP])
 
 
 @rule("setmaxnreg")

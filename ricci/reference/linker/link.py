@@ -13,8 +13,10 @@ from ricci.reference.decoder.module import LoadedModule
 from ricci.reference.decoder.ops import JumpTarget, Op, SlotPool
 from ricci.reference.decoder.routine import KernelBuilder, Routine
 from ricci.reference.decoder.statements import decode_scope
-from ricci.reference.decoder.types import Space
 from ricci.reference.engine import _engine
+from ricci.reference.engine.enums import (
+    Space,
+)
 from ricci.reference.linker import accumulators, flow_order
 from ricci.reference.linker.kernel import LinkedKernel
 

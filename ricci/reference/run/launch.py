@@ -11,7 +11,7 @@ from ricci._base.locks import Lock
 from ricci.errors import PtxError
 from ricci.ptx.text import quote_line
 from ricci.reference.checks import faults
-from ricci.reference.engine._engine import Reason
+from ricci.reference.engine.enums import Reason
 from ricci.reference.linker.kernel import Kernel
 from ricci.reference.run import observer, system_calls
 from ricci.reference.shape import Shape

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ricci._base.wording import printable
 from ricci.reference.checks import faults
-from ricci.reference.engine._engine import Reason
+from ricci.reference.engine.enums import Reason
 from ricci.reference.run import printf
 from ricci.reference.state import heap
 from ricci.reference.state.launch import LaunchState

@@ -11,15 +11,16 @@ from typing import NamedTuple
 from ricci.reference import hardware
 from ricci.reference.decoder import special_registers
 from ricci.reference.decoder.layout import NamedRegion, table_of
-from ricci.reference.decoder.types import Space
 from ricci.reference.engine import allocations
 from ricci.reference.engine._engine import Machine
+from ricci.reference.engine.enums import (
+    Space,
+    TableKind,
+)
 from ricci.reference.linker.kernel import Kernel
 from ricci.reference.shape import Shape
 from ricci.reference.state.output import Output
 
-# The engine's tables.
-_LENT, _LENT_READ_ONLY, _SHARED, _CONSTANT, _PARAMETERS, _LOCAL = range(6)
 _GRID_BARRIER_BYTES = 8
 _serials = itertools.count(1)
 
@@ -68,11 +69,15 @@ class LaunchState:
         )
         hosts = itertools.accumulate(map(len, arguments), initial=self._argument_bytes.buffer_info()[0])
         parameters = [each._replace(host=host) for each, host in zip(linked.parameters, hosts, strict=False)]
-        for which, regions in ((_SHARED, self.shared), (_PARAMETERS, parameters), (_LOCAL, linked.local)):
+        for which, regions in (
+            (TableKind.SHARED, self.shared),
+            (TableKind.PARAM, parameters),
+            (TableKind.LOCAL, linked.local),
+        ):
             self.machine.set_table(which, table_of(regions))
-        self.machine.set_table(_CONSTANT, self.module.constant_table())
-        self.machine.set_table(_LENT, _merged(each for each in arrays if not each.readonly))
-        self.machine.set_table(_LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
+        self.machine.set_table(TableKind.CONST, self.module.constant_table())
+        self.machine.set_table(TableKind.LENT, _merged(each for each in arrays if not each.readonly))
+        self.machine.set_table(TableKind.LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
         self.note_allocations()
 
     @property

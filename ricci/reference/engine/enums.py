@@ -1,0 +1,169 @@
+"""The numbers that Python and the C engine share.
+
+setup.py turns this file into `enums.h`, in which `Space.SHARED` is `SPACE_SHARED`, and `SPACE_COUNT` counts the
+members. So the file must import nothing from Ricci. A member that stands for a PTX modifier is named after it.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+# A generic address is either a host address, or a space's number at this bit plus a 32-bit offset.
+WINDOW_SHIFT = 56
+# The first bytes of a block's shared memory are reserved, as on a GPU, and start as zeros for cooperative groups.
+RESERVED_SHARED_BYTES = 1024
+# In place of a `Format`, for an integer type.
+NOT_A_FLOAT = -1
+# In place of an `AtomicOp`, for a tensor copy that does not reduce.
+NO_REDUCTION = -1
+# The bits of a lane's number, and of an element's index within one lane's part of a matrix.
+LANE_BITS = 5
+INDEX_BITS = 7
+
+
+# Memory
+
+
+class Space(IntEnum):
+    GENERIC = 0
+    GLOBAL = 1
+    SHARED = 2  # the block's own
+    LOCAL = 3
+    CONST = 4
+    PARAM = 5
+    CLUSTER = 6  # the shared memory of any block in the cluster
+
+    @property
+    def window(self) -> int:
+        """The base of this space's window in the generic address space."""
+        return (Space.SHARED if self == Space.CLUSTER else self) << WINDOW_SHIFT if self > Space.GLOBAL else 0
+
+
+class TableKind(IntEnum):
+    """The tables of valid memory that a launch has, besides the device's allocations."""
+
+    LENT = 0  # host arrays among the arguments
+    LENT_READ_ONLY = 1
+    SHARED = 2
+    CONST = 3
+    PARAM = 4
+    LOCAL = 5
+
+
+class AtomicOp(IntEnum):
+    """`redux` takes those up to XOR, and `cp.reduce` those up to DEC."""
+
+    ADD, MIN, MAX, AND, OR, XOR, INC, DEC, EXCH, CAS = range(10)
+
+
+class TensorMapField(IntEnum):
+    GLOBAL_ADDRESS, RANK, BOX_DIM, GLOBAL_DIM, GLOBAL_STRIDE, ELEMENT_STRIDE = range(6)
+    ELEMTYPE, INTERLEAVE_LAYOUT, SWIZZLE_MODE, FILL_MODE = range(6, 10)
+
+
+# Arithmetic
+
+
+class Format(IntEnum):
+    F16, BF16, F32, F64, TF32, E4M3, E5M2 = range(7)
+
+
+class Rounding(IntEnum):
+    RN = 0  # to nearest, ties to even
+    RZ = 1  # toward zero
+    RM = 2  # toward minus infinity
+    RP = 3  # toward plus infinity
+    RNA = 4  # to nearest, ties away from zero
+
+
+class Flag(IntEnum):
+    """Bits that modify an arithmetic operation."""
+
+    FTZ = 1  # flush subnormals to zero
+    FTZ_SOURCE = 2  # the same for the source of a conversion
+    NOFTZ = 4
+    SAT = 8
+    SATFINITE = 16
+    RELU = 32
+    KEEP_NAN = 64  # .NaN
+    XORSIGN = 128
+    OOB = 256  # the result is 0 if an operand is the NaN that a tensor copy fills with
+    PAIR = 512  # each register holds two 16-bit values
+
+
+class Outcome(IntEnum):
+    """A comparison is the set of these bits for which it holds."""
+
+    LESS, EQUAL, GREATER, UNORDERED = 1, 2, 4, 8
+
+
+class FloatClass(IntEnum):
+    """`testp` tests for a set of these bits."""
+
+    ZERO, SUBNORMAL, NORMAL, INFINITE, NAN = 1, 2, 4, 8, 16
+
+
+class SimdOp(IntEnum):
+    ADD, SUB, AVRG, ABSDIFF, MIN, MAX, SET = range(7)
+
+
+class SimdResult(IntEnum):
+    WRAP, SATURATE, ACCUMULATE = range(3)
+
+
+class Accumulation(IntEnum):
+    """How a tensor core adds its products."""
+
+    ALIGNED_SUM, FUSED_CHAIN, INTEGER_SUM, POPC_AND, POPC_XOR = range(5)
+
+
+# Synchronization
+
+
+class BarrierMode(IntEnum):
+    ARRIVE, SYNC = range(2)
+    POPC, AND, OR = range(2, 5)  # of barrier.red
+    WARPGROUP = 5  # the barrier that `wgmma` implies
+
+
+class ShuffleMode(IntEnum):
+    UP, DOWN, BFLY, IDX = range(4)
+
+
+class VoteMode(IntEnum):
+    BALLOT, ALL, ANY, UNI = range(4)
+
+
+class Arrival(IntEnum):
+    """Bits that modify an arrival at an mbarrier."""
+
+    DROP, NO_COMPLETE = 1, 2
+
+
+class AsyncGroup(IntEnum):
+    """Each thread commits and waits for these two kinds of copy separately."""
+
+    CP_ASYNC, BULK = range(2)
+
+
+# Running
+
+
+class Reason(IntEnum):
+    """Why the engine returned to Python."""
+
+    FINISHED = 0
+    PAUSED = 1  # so that signals can be handled
+    REQUESTED = 2  # by the `stop` operation: a system call, a trap or a bad branch target
+    OUT_OF_BOUNDS = 3
+    MISALIGNED = 4
+    READ_ONLY = 5
+    DEADLOCK = 6
+    BAD_BARRIER = 7
+    NOT_A_MEMBER = 8
+    BAD_JUMP = 9
+    NO_MEMORY = 10
+    PARTIAL_WARP = 11
+    MISUSE = 12  # with a message that explains it
+    STUCK_ON_MBARRIER = 13
+    LIVELOCK = 14
