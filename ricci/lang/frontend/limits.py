@@ -1,4 +1,4 @@
-"""Limits that keep any source from exhausting the stack, the memory or the user. docs/guide/language.md lists them."""
+"""Limits that keep any source from exhausting the stack, the memory or the user. See docs/reference/limits.md."""
 
 SOURCE_BYTES = 4 << 20
 NESTING = 100  # of expressions, and of calls and loops once they are inlined
