@@ -6,18 +6,12 @@ import contextlib
 import hashlib
 import os
 import re
-import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from ricci._base import settings
-
-if sys.platform != "win32":
-    import fcntl
+from ricci._base.lazy import imported
 
 MAX_BYTES = 512 << 20
-TIMEOUT_SECONDS = 120.0
 
 _FORMAT = "compile-v1"
 _CHECKSUM_BYTES = 32
@@ -26,11 +20,14 @@ _COUNTER_UNIT_BYTES = 1024
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 
 
-def directory() -> Path:
+def directory() -> Path | None:
+    """None for a user without a home directory, as in some containers."""
     if chosen := settings.cache_dir():
         return Path(os.path.expanduser(chosen), _FORMAT)
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "ricci", _FORMAT)
+    try:
+        return Path(imported("platformdirs").user_cache_dir("ricci", appauthor=False), _FORMAT)
+    except RuntimeError:
+        return None
 
 
 def key_of(*parts: object) -> str:
@@ -40,7 +37,9 @@ def key_of(*parts: object) -> str:
 
 def read(key: str) -> bytes | None:
     """The entry, or None if it is missing or damaged."""
-    path = directory() / key
+    if (folder := directory()) is None:
+        return None
+    path = folder / key
     try:
         stored = path.read_bytes()
     except OSError:
@@ -54,7 +53,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, payload: bytes) -> None:
-    folder = directory()
+    if (folder := directory()) is None:
+        return
     temporary = folder / f"{key}.{os.urandom(8).hex()}.tmp"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,28 +66,6 @@ def write(key: str, payload: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
-
-
-@contextlib.contextmanager
-def turn(key: str) -> Iterator[None]:
-    """Waits for another process that is making this entry. This only saves work, so it gives up rather than fail."""
-    with contextlib.ExitStack() as held:
-        if sys.platform != "win32":
-            with contextlib.suppress(OSError):
-                folder = directory() / "locks"
-                folder.mkdir(parents=True, exist_ok=True)
-                # Keys share 256 files, because removing a lock file would race with its next user.
-                lock = held.enter_context((folder / key[:2]).open("ab"))
-                deadline = time.monotonic() + TIMEOUT_SECONDS
-                while time.monotonic() < deadline:
-                    try:
-                        # Such a lock belongs to the process: a signal handler does not wait for the call that it
-                        # interrupted, and a forked child does not keep it taken.
-                        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key[2:9], 16))
-                        break
-                    except (BlockingIOError, PermissionError):
-                        time.sleep(0.02)
-        yield
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

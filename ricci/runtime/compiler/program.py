@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ricci._base import cache
+from ricci._base import cache, cache_lock
 from ricci._base.wording import install_command
 from ricci._core.device.device import Device
 from ricci._version import __version__
@@ -111,7 +111,7 @@ class Program:
         key = cache.key_of(purpose, __version__, compiler.identity, inputs)
         if stored := cache.read(key):
             return stored
-        with cache.turn(key):
+        with cache_lock.held(key):
             if stored := cache.read(key):
                 return stored
             result = extract(compiler.compile(source, name, options, headers, expressions))

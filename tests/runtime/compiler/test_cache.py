@@ -9,7 +9,7 @@ from support.compiling import isolate_cache, ptx_of, write
 from support.standin import run_script
 
 import ricci
-from ricci._base import cache
+from ricci._base import cache, cache_lock
 from ricci.runtime.compiler import nvrtc
 
 pytestmark = pytest.mark.usefixtures("any_device")
@@ -155,6 +155,14 @@ def test_the_directory_follows_the_environment(monkeypatch, cache_directory):
     assert cache.directory().parent == Path("/home/someone/.cache/ricci")
 
 
+def test_a_user_without_a_home_only_loses_caching(monkeypatch, tmp_path):
+    for name in "RICCI_CACHE_DIR", "XDG_CACHE_HOME", "HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert "store" in ricci.compile(SOURCE)
+
+
 def test_the_least_recently_used_entries_go(monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
     keys = [cache.key_of(index) for index in range(3)]
@@ -182,9 +190,9 @@ def test_a_stuck_process_only_delays_the_others(monkeypatch):
     ricci.compile(SOURCE)
     (entry,) = entries()
     entry.unlink()
-    monkeypatch.setattr(cache, "TIMEOUT_SECONDS", 0.1)
-    with cache.turn(entry.name):
-        assert "store" in ricci.compile(SOURCE)
+    monkeypatch.setattr(cache_lock, "TIMEOUT_SECONDS", 0.1)
+    with cache_lock.held(entry.name), ThreadPoolExecutor(1) as other:
+        assert "store" in other.submit(ricci.compile, SOURCE).result()
 
 
 def test_ranks_that_start_together_compile_once():

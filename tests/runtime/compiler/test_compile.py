@@ -46,8 +46,9 @@ def types(kernel):
     return [param.type for param in kernel.params]
 
 
-def test_importing_ricci_loads_no_compiler():
-    heavy = {"ctypes", "numpy", "cuda.pathfinder", "ricci.runtime.compiler.nvrtc"}
+def test_importing_ricci_loads_no_compiler_and_no_library():
+    libraries = {"numpy", "cuda.pathfinder", "filelock", "platformdirs"}
+    heavy = {*libraries, "ctypes", "json", "ricci.runtime.compiler.nvrtc"}
     script = f"import sys; before = set(sys.modules); import ricci; print(set(sys.modules) - before & {heavy})"
     assert run_script(script).strip() == "set()"
 
