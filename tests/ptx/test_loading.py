@@ -43,6 +43,8 @@ SAVED = {
     "utf-16": STORE.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big-endian": codecs.BOM_UTF16_BE + STORE.encode("utf-16-be"),
     "utf-16 unmarked": STORE.encode("utf-16-le"),
+    "utf-16 big-endian, unmarked": STORE.encode("utf-16-be"),
+    "utf-32": STORE.encode("utf-32"),
     "utf-16 with a NUL": STORE.encode("utf-16") + b"\0",
     "latin-1": STORE.encode("latin-1", "replace"),
     "trailing NULs": STORE.encode() + b"\0\0\0",

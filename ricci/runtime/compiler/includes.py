@@ -5,8 +5,8 @@ The scan errs on the side of too many: it ignores `#if`, and reads every file th
 
 from __future__ import annotations
 
-import codecs
 import hashlib
+import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -24,7 +24,6 @@ _INCLUDE = re.compile(
 _CONTINUATION = re.compile(r"\\[ \t]*\n")
 _CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
 _UNSPELLABLE = re.compile('["\r\n\udc80-\udcff]')  # in an #include
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def plain(text: str) -> str:
@@ -123,7 +122,7 @@ class Scan:
                 data, self.is_cacheable = b"", False
             self.texts[path] = plain(decode(data))
             self._digests[path] = hashlib.sha256(data).hexdigest()
-            if data.startswith(_MARKS) or b"\0" in data[:2]:
+            if json.detect_encoding(data) != "utf-8":
                 self._need_transcoding.add(path)
             self._pending.append((self.texts[path], directory))
         return path
