@@ -232,9 +232,11 @@ def test_a_wrong_library_is_explained(cupti, monkeypatch, path, message):
 
 def test_a_missing_cupti_is_explained():
     script = """
-import sys, ricci
-from ricci.profiler import libcupti
-sys.modules["cuda.pathfinder"], libcupti._NAMES = None, ("libcupti.so.0",)
+import ricci
+from cuda import pathfinder
+def missing(name):
+    raise pathfinder.DynamicLibNotFoundError(name)
+pathfinder.load_nvidia_dynamic_lib = missing
 try:
     ricci.profile().start()
 except ricci.RicciError as error:

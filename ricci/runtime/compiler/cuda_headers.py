@@ -29,8 +29,7 @@ def _first_with(name: str, *candidates: str) -> str | None:
 
 
 def _ask_pathfinder(pathfinder: Any, package: str) -> str | None:
-    # Before 1.2.3, pathfinder finds no headers.
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with contextlib.suppress(RuntimeError):
         if found := pathfinder.find_nvidia_header_directory(package):
             return os.path.realpath(str(found))
     return None

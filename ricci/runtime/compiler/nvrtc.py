@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ricci._base.lazy import imported
 from ricci._base.wording import install_command
 from ricci.errors import CompileError
 from ricci.ptx.isa import Version, dotted
@@ -136,16 +136,11 @@ def load() -> Nvrtc:
     """The NVRTC of NVIDIA's wheels, of conda or of a CUDA toolkit."""
     remedy = f"Run {install_command('nvrtc')}. With a CUDA 12 driver, use the extra nvrtc-cu12."
     with nvrtc_process.no_fork:
-        try:
-            pathfinder = importlib.import_module("cuda.pathfinder")
-        except ImportError:
-            if sys.is_finalizing():
-                raise CompileError(
-                    "NVRTC cannot be loaded while Python shuts down. Call ricci.compile once earlier, or use atexit."
-                ) from None
+        if sys.is_finalizing():
             raise CompileError(
-                f"ricci.compile needs cuda-pathfinder to find NVRTC, and it is missing. {remedy}"
-            ) from None
+                "NVRTC cannot be loaded while Python shuts down. Call ricci.compile once earlier, or use atexit."
+            )
+        pathfinder = imported("cuda.pathfinder")
         try:
             path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
             return Nvrtc(path, cuda_headers.directories(pathfinder, path))

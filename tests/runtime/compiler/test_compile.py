@@ -3,7 +3,6 @@
 import math
 import pickle
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -268,9 +267,6 @@ def test_a_missing_compiler_says_what_to_install(any_device, monkeypatch):
     nvrtc.load.cache_clear()
     monkeypatch.setattr("cuda.pathfinder.load_nvidia_dynamic_lib", fail)
     with pytest.raises(ricci.CompileError, match=r"needs NVRTC.*checkout\[nvrtc\]"):
-        ricci.compile(SAXPY)
-    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
-    with pytest.raises(ricci.CompileError, match=r"needs cuda-pathfinder.*checkout\[nvrtc\]"):
         ricci.compile(SAXPY)
 
 
