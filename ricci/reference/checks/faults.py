@@ -41,10 +41,10 @@ def kernel_name(linked: LinkedKernel) -> str:
 
 def fault(state: LaunchState, code: tuple[int, str], what: str, thread: int | None = None) -> CudaError:
     """The error for what a thread of the stopped warp did."""
-    op = state.linked.ops[state.machine.op_index]
-    index = _thread_index(state, state.machine.threads[0] if thread is None else thread)
+    op = state.linked.ops[state.worker.op_index]
+    index = _thread_index(state, state.worker.threads[0] if thread is None else thread)
     return CudaError(
-        f"{kernel_name(state.linked)}, {_place(state, op)}, block {state.machine.block_index}, thread {index}: {what}\n"
+        f"{kernel_name(state.linked)}, {_place(state, op)}, block {state.worker.block_index}, thread {index}: {what}\n"
         + quote_line(state.module.unit.text, op.origin.line),
         *code,
     )
@@ -58,24 +58,22 @@ def explain(state: LaunchState, reason: Reason) -> CudaError:
             2,
             "CUDA_ERROR_OUT_OF_MEMORY",
         )
-    machine = state.machine
-    op, thread = state.linked.ops[machine.op_index], machine.threads[0]
+    worker = state.worker
+    op, thread = state.linked.ops[worker.op_index], worker.threads[0]
     if reason == Reason.DEADLOCK:
         return fault(state, LAUNCH_FAILED, _deadlock(state))
     if reason == Reason.BAD_BARRIER:
-        number, count = (machine.value(thread, slot) % 2**32 for slot in op.slots[:2])
+        number, count = (worker.value(thread, slot) % 2**32 for slot in op.slots[:2])
         what = f"barrier {number} for {count} threads. Use a barrier from 0 to 15, and a multiple of 32 threads."
         return fault(state, ILLEGAL_INSTRUCTION, what)
     if reason == Reason.NOT_A_MEMBER:
-        members = machine.value(thread, op.slots[0]) % 2**32
+        members = worker.value(thread, op.slots[0]) % 2**32
         what = (
             f"lane {thread % 32} is not in the member mask {members:#010x}. Add it, or keep it from this instruction."
         )
         return fault(state, ILLEGAL_INSTRUCTION, what)
     if reason == Reason.PARTIAL_WARP:
-        what = (
-            f"this needs all 32 lanes of the warp, but has {len(machine.threads)}. Keep whole warps until it is done."
-        )
+        what = f"this needs all 32 lanes of the warp, but has {len(worker.threads)}. Keep whole warps until it is done."
         return fault(state, ILLEGAL_INSTRUCTION, what)
     if reason == Reason.LIVELOCK:
         what = (
@@ -84,9 +82,9 @@ def explain(state: LaunchState, reason: Reason) -> CudaError:
         )
         return fault(state, LAUNCH_FAILED, what)
     if reason == Reason.MISUSE:
-        return fault(state, ILLEGAL_INSTRUCTION, machine.message)
+        return fault(state, ILLEGAL_INSTRUCTION, worker.message)
     if reason == Reason.STUCK_ON_MBARRIER:
-        arrivals, nbytes = machine.missing
+        arrivals, nbytes = worker.missing
         copies = f"waits for {counted(nbytes, 'more byte')}" if nbytes >= 0 else f"got {-nbytes:,} bytes too many"
         what = (
             f"deadlock: an mbarrier can never complete. Its phase lacks {counted(arrivals, 'arrival')} and {copies}. "
@@ -99,9 +97,9 @@ def explain(state: LaunchState, reason: Reason) -> CudaError:
 
 
 def bad_access(state: LaunchState, reason: Reason) -> CudaError:
-    number, address, nbytes, alignment, write = state.machine.access
+    number, address, nbytes, alignment, write = state.worker.access
     space = Space(number)
-    depth = state.machine.value(state.machine.threads[0], state.linked.frame) / max(state.linked.stack_bytes, 1)
+    depth = state.worker.value(state.worker.threads[0], state.linked.frame) / max(state.linked.stack_bytes, 1)
     if space == Space.LOCAL and state.linked.is_recursive and depth > 0.9:
         is_full = state.linked.stack_bytes == MAX_STACK_BYTES
         limit = f"{MAX_STACK_BYTES >> 20} MiB of" if is_full else f"{RECURSION_DEPTH} or more"
@@ -193,7 +191,7 @@ def _relative(address: int, nbytes: int, regions: list[NamedRegion]) -> str | No
 
 def _deadlock(state: LaunchState) -> str:
     waits = collections.Counter(
-        _wait(state, thread, state.linked.ops[at]) for thread, at in state.machine.waits().items()
+        _wait(state, thread, state.linked.ops[at]) for thread, at in state.worker.waits().items()
     )
     listed = "; ".join(f"{counted(count, 'thread')} at {what}" for what, count in waits.most_common(6))
     exited = state.shape.block[0] * state.shape.block[1] * state.shape.block[2] - sum(waits.values())
@@ -209,10 +207,10 @@ def _wait(state: LaunchState, thread: int, op: Op) -> str:
         return f"the cluster's barrier on {_place(state, op)}"
     if op.name == "barrier" and op.origin.name.startswith("wgmma"):
         return f"wgmma on {_place(state, op)}, waiting for the rest of the warpgroup"
-    first = state.machine.value(thread, op.slots[0]) % 2**32
+    first = state.worker.value(thread, op.slots[0]) % 2**32
     if op.name != "barrier":
         return f"{op.origin.name} on {_place(state, op)}, waiting for the lanes {first:#010x}"
-    count = state.machine.value(thread, op.slots[1]) % 2**32
+    count = state.worker.value(thread, op.slots[1]) % 2**32
     return f"barrier {first} on {_place(state, op)}, waiting for {counted(count, 'thread') if count else 'all threads'}"
 
 

@@ -1,5 +1,5 @@
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import final
 
 from ricci.reference.engine.enums import Reason, TableKind
@@ -11,7 +11,7 @@ class Code:
     def __new__(cls, words: array[int], register_count: int, constant_count: int) -> Code: ...
 
 @final
-class Machine:
+class Program:
     def __new__(
         cls,
         code: Code,
@@ -25,9 +25,13 @@ class Machine:
         shared_bytes: int,
         cooperative: bool,
         max_resident: int,
-    ) -> Machine: ...
+        tables: Mapping[TableKind, bytes],
+    ) -> Program: ...
+
+@final
+class Worker:
+    def __new__(cls, program: Program) -> Worker: ...
     def close(self) -> None: ...
-    def set_table(self, which: TableKind, regions: bytes) -> None: ...
     def set_allocated(self, tree: int) -> None: ...
     def resume(self) -> Reason: ...
     @property

@@ -1,4 +1,4 @@
-"""Python's handle on the machine in `engine/`."""
+"""Python's handle on the C engine."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -67,7 +67,7 @@ cdef extern from "reference/engine/access.h" nogil:
         bint write
         const char* message
 
-    ctypedef struct Launch:
+    ctypedef struct CProgram "Program":
         const Op* ops
         Lanes* constants
         uint64_t op_count, entry, register_count, local_bytes, shared_bytes, max_resident
@@ -76,17 +76,21 @@ cdef extern from "reference/engine/access.h" nogil:
         uint32_t[3] block
         uint32_t[3] cluster
         uint32_t warps_per_block
-        const Tree* allocated
         Table[TABLE_KIND_COUNT] tables
+
+    ctypedef struct CWorker "Worker":
+        const CProgram* program
+        const Tree* allocated
         Stop stop
 
     ctypedef struct Access:
         pass
 
     const OpKind** ricci_op_tables
-    void ricci_begin(Launch* launch)
-    StopReason ricci_resume(Launch* launch)
-    void ricci_end(Launch* launch)
+    void ricci_prepare(CProgram* program)
+    void ricci_begin(CWorker* worker, const CProgram* program)
+    StopReason ricci_resume(CWorker* worker)
+    void ricci_end(CWorker* worker)
     uint64_t* slot(const Warp* warp, int64_t index)
     const Op* waited_at(const Warp* warp, int lane)
     Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, bint write)
@@ -141,69 +145,84 @@ cdef class Code:
 
 
 @cython.final
-cdef class Machine:
-    """One launch. After `resume`, the other methods describe the warp that stopped it."""
+cdef class Program:
+    """One launch's code, shape and memory map, which never change. `tables` maps each `TableKind` to its regions."""
 
-    cdef Launch launch
+    cdef CProgram program
     cdef Code code
-    cdef list tables
+    cdef dict tables
 
     def __cinit__(
         self, Code code not None, entry, const uint64_t[::1] constants not None, *, grid, block, cluster,
-        local_bytes, shared_bytes, cooperative, max_resident,
+        local_bytes, shared_bytes, cooperative, max_resident, tables,
     ):
-        cdef Launch* launch = &self.launch
+        cdef CProgram* program = &self.program
         cdef Py_ssize_t index
+        cdef bytes regions
         cdef uint64_t* lanes = <uint64_t*>calloc(constants.shape[0], WARP_SIZE * sizeof(uint64_t))
         if lanes == NULL:
             raise MemoryError
-        launch.constants = <Lanes*>lanes
+        program.constants = <Lanes*>lanes
         for index in range(constants.shape[0] * WARP_SIZE):
             lanes[index] = constants[index // WARP_SIZE]
-        self.code, self.tables = code, [None] * TABLE_KIND_COUNT
-        launch.ops, launch.op_count, launch.register_count = code.ops, code.count, code.register_count
-        launch.entry, launch.local_bytes, launch.shared_bytes = entry, local_bytes, shared_bytes
-        launch.grid, launch.block, launch.cluster = grid, block, cluster
-        launch.cooperative, launch.max_resident = cooperative, max_resident
-        ricci_begin(launch)
+        self.code, self.tables = code, dict(tables)
+        for index in range(TABLE_KIND_COUNT):
+            regions = self.tables[index]
+            program.tables[index].regions = <const Region*><const char*>regions
+            program.tables[index].count = len(regions) // sizeof(Region)
+        program.ops, program.op_count, program.register_count = code.ops, code.count, code.register_count
+        program.entry, program.local_bytes, program.shared_bytes = entry, local_bytes, shared_bytes
+        program.grid, program.block, program.cluster = grid, block, cluster
+        program.cooperative, program.max_resident = cooperative, max_resident
+        ricci_prepare(program)
 
     def __dealloc__(self):
-        self.discard()
+        free(self.program.constants)
 
-    cdef void discard(self) noexcept:
-        ricci_end(&self.launch)
-        free(self.launch.constants)
-        self.launch.constants, self.launch.stop.warp = NULL, NULL
+
+@cython.final
+@cython.no_gc_clear  # `ricci_end` reads the program
+cdef class Worker:
+    """Runs a program's clusters. After `resume`, the other methods describe the warp that stopped it."""
+
+    cdef CWorker worker
+    cdef Program program
+
+    def __cinit__(self, Program program not None):
+        self.program = program
+        ricci_begin(&self.worker, &program.program)
+
+    def __dealloc__(self):
+        ricci_end(&self.worker)
 
     def close(self):
-        """Frees the threads' memory now, since a traceback may keep this object."""
-        self.discard()
-
-    def set_table(self, int which, bytes regions not None):
-        self.tables[which] = regions
-        self.launch.tables[which].regions = <const Region*><const char*>regions
-        self.launch.tables[which].count = len(regions) // sizeof(Region)
+        """Frees the threads' memory now, because a traceback may keep this object alive."""
+        ricci_end(&self.worker)
+        self.worker.program, self.worker.stop.warp, self.program = NULL, NULL, None
 
     def set_allocated(self, size_t tree):
         """Takes the address of a `Tree`, which the caller keeps alive."""
-        self.launch.allocated = <const Tree*>tree
+        self.worker.allocated = <const Tree*>tree
 
     def resume(self):
         cdef StopReason reason = REASON_PAUSED
+        if self.program is None:
+            raise RuntimeError("the worker is closed")
         while reason == REASON_PAUSED:
             PyErr_CheckSignals()
             with nogil:
-                reason = ricci_resume(&self.launch)
+                reason = ricci_resume(&self.worker)
         return Reason(reason)
 
     cdef Warp* stopped(self) except NULL:
-        if self.launch.stop.warp == NULL:
+        if self.worker.stop.warp == NULL:
             raise RuntimeError("no warp has stopped")
-        return self.launch.stop.warp
+        return self.worker.stop.warp
 
     @property
     def op_index(self):
-        return self.launch.stop.op - self.launch.ops
+        self.stopped()
+        return self.worker.stop.op - self.worker.program.ops
 
     @property
     def block_index(self):
@@ -213,17 +232,17 @@ cdef class Machine:
     def threads(self):
         """Their numbers within the block."""
         first = self.stopped().number * WARP_SIZE
-        return [first + lane for lane in range(WARP_SIZE) if self.launch.stop.lanes >> lane & 1]
+        return [first + lane for lane in range(WARP_SIZE) if self.worker.stop.lanes >> lane & 1]
 
     @property
     def access(self):
         """(space, address, bytes, alignment, whether it wrote) of the access that was refused last."""
-        cdef Stop* stop = &self.launch.stop
+        cdef Stop* stop = &self.worker.stop
         return stop.space, stop.address, stop.nbytes, stop.alignment, stop.write
 
     @property
     def message(self):
-        return self.launch.stop.message.decode() if self.launch.stop.message else ""
+        return self.worker.stop.message.decode() if self.worker.stop.message else ""
 
     @property
     def missing(self):
@@ -238,7 +257,7 @@ cdef class Machine:
 
     def read(self, size_t thread, uint64_t address, uint64_t nbytes):
         """Bytes at a generic address. If the thread may not read them: None, and it alone is the one that stopped."""
-        cdef Access access = byte_access(self.stopped(), self.launch.stop.op, SPACE_GENERIC, nbytes, False)
+        cdef Access access = byte_access(self.stopped(), self.worker.stop.op, SPACE_GENERIC, nbytes, False)
         cdef uint8_t* host = ricci_locate(&access, thread % WARP_SIZE, address)
         return None if host == NULL else host[:nbytes]
 
@@ -247,8 +266,8 @@ cdef class Machine:
         cdef Warp* warps = self.stopped().block.warps
         cdef int number, lane
         found = {}
-        for number in range(<int>self.launch.warps_per_block):
+        for number in range(<int>self.worker.program.warps_per_block):
             for lane in range(WARP_SIZE):
                 if warps[number].live >> lane & 1:
-                    found[number * WARP_SIZE + lane] = waited_at(&warps[number], lane) - self.launch.ops
+                    found[number * WARP_SIZE + lane] = waited_at(&warps[number], lane) - self.worker.program.ops
         return found

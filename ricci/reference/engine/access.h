@@ -18,7 +18,7 @@ typedef struct {
     Block* owner; /* of shared memory */
 } Access;
 
-/* NULL, with the machine's `stop` filled in, for an address that the kernel must not use. */
+/* NULL, with the worker's `stop` filled in, for an address that the kernel must not use. */
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address);
 
 static inline uint8_t* locate(Access* access, uint32_t lane, uint64_t address) {
@@ -34,7 +34,7 @@ enum { RANK_SHIFT = 24, RANKS = 0x40, RANK_MARK = 0x40 };
 static inline uint32_t rank_in_address(uint64_t address) { return address >> RANK_SHIFT & (RANKS - 1); }
 
 static inline uint32_t in_block(const Warp* warp, uint32_t address, uint32_t rank) {
-    uint32_t top = (warp->launch->blocks_per_cluster > 1 ? RANK_MARK : 0) | (rank < RANKS ? rank : RANKS - 1);
+    uint32_t top = (warp->program->blocks_per_cluster > 1 ? RANK_MARK : 0) | (rank < RANKS ? rank : RANKS - 1);
     return (address & (uint32_t)low_bits(RANK_SHIFT)) | top << RANK_SHIFT;
 }
 

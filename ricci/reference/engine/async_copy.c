@@ -11,7 +11,7 @@ AsyncCopy* ricci_issue(Warp* warp, const Op* op, CopyQueue* queue) {
     copy->group = queue->commits;
     *(queue->first ? queue->end : &queue->first) = copy;
     queue->end = &copy->next, queue->issued++;
-    warp->block->cluster->has_async_work = true, warp->launch->changes++;
+    warp->block->cluster->has_async_work = true, warp->worker->changes++;
     return copy;
 }
 
@@ -62,37 +62,38 @@ static void copy_segment(const AsyncCopy* copy, const Segment* segment) {
     }
 }
 
-void ricci_complete(Launch* launch, CopyQueue* queue, AsyncCopy** link) {
+void ricci_complete(Worker* worker, CopyQueue* queue, AsyncCopy** link) {
     AsyncCopy* copy = *link;
-    for (size_t index = 0; launch && index < copy->count; index++) copy_segment(copy, &copy->segments[index]);
-    if (launch) launch->changes++, launch->steps += copy->count + copy->nbytes / sizeof(Lanes);
+    for (size_t index = 0; worker && index < copy->count; index++) copy_segment(copy, &copy->segments[index]);
+    if (worker) worker->changes++, worker->steps += copy->count + copy->nbytes / sizeof(Lanes);
     if (!(*link = copy->next)) queue->end = link;
     queue->completed++;
     free(copy->segments), free(copy);
 }
 
-void ricci_complete_first(Launch* launch, CopyQueue* queue, uint64_t count) {
-    while (queue->first && queue->completed < count) ricci_complete(launch, queue, &queue->first);
+void ricci_complete_first(Worker* worker, CopyQueue* queue, uint64_t count) {
+    while (queue->first && queue->completed < count) ricci_complete(worker, queue, &queue->first);
 }
 
-void ricci_finish_async_work(Launch* launch, Cluster* cluster, bool completes_stores) {
-    for (uint32_t rank = 0; cluster->has_async_work && rank < launch->blocks_per_cluster; rank++) {
+void ricci_finish_async_work(Worker* worker, Cluster* cluster, bool completes_stores) {
+    const Program* program = worker->program;
+    for (uint32_t rank = 0; cluster->has_async_work && rank < program->blocks_per_cluster; rank++) {
         Block* block = &cluster->blocks[rank];
         ricci_complete_first(NULL, &block->incoming, UINT64_MAX);
-        for (uint32_t number = 0; number < launch->warps_per_block; number++)
+        for (uint32_t number = 0; number < program->warps_per_block; number++)
             ricci_discard_wgmmas(&block->warps[number]);
-        for (uint32_t thread = 0; thread < launch->warps_per_block * WARP_SIZE; thread++) {
+        for (uint32_t thread = 0; thread < program->warps_per_block * WARP_SIZE; thread++) {
             Warp* warp = &block->warps[thread / WARP_SIZE];
             ricci_complete_first(NULL, &warp->groups[ASYNC_GROUP_CP_ASYNC][thread % WARP_SIZE], UINT64_MAX);
-            ricci_complete_first(completes_stores ? launch : NULL, &warp->groups[ASYNC_GROUP_BULK][thread % WARP_SIZE],
+            ricci_complete_first(completes_stores ? worker : NULL, &warp->groups[ASYNC_GROUP_BULK][thread % WARP_SIZE],
                                  UINT64_MAX);
         }
     }
     cluster->has_async_work = false;
 }
 
-bool ricci_is_copied_from(const Launch* launch, const Block* block) {
-    for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++)
+bool ricci_is_copied_from(const Program* program, const Block* block) {
+    for (uint32_t rank = 0; rank < program->blocks_per_cluster; rank++)
         for (const AsyncCopy* each = block->cluster->blocks[rank].incoming.first; each; each = each->next)
             if (each->source == block) return true;
     return false;
@@ -109,7 +110,7 @@ HANDLER(wait_group) {
     EACH(lane, mask) {
         CopyQueue* queue = &warp->groups[op->immediates[0]][lane];
         while (queue->first && queue->first->group + op->immediates[1] < queue->commits)
-            ricci_complete(warp->launch, queue, &queue->first);
+            ricci_complete(warp->worker, queue, &queue->first);
     }
     return true;
 }

@@ -29,12 +29,12 @@ struct AsyncCopy {
     Segment* segments;
 };
 
-/* Appends an empty copy to a queue; NULL, with the machine stopped, if there is no memory. */
+/* Appends an empty copy to a queue; NULL, with the worker stopped, if there is no memory. */
 AsyncCopy* ricci_issue(Warp* warp, const Op* op, CopyQueue* queue);
 bool ricci_add_segment(Warp* warp, const Op* op, AsyncCopy* copy, uint8_t* to, const uint8_t* from, size_t nbytes);
 /* Completes the copy that `link` points to, and frees it. */
-void ricci_complete(Launch* launch, CopyQueue* queue, AsyncCopy** link);
-void ricci_complete_first(Launch* launch, CopyQueue* queue, uint64_t count);
+void ricci_complete(Worker* worker, CopyQueue* queue, AsyncCopy** link);
+void ricci_complete_first(Worker* worker, CopyQueue* queue, uint64_t count);
 
 /* Whether a copy that has not completed will write this byte. */
 bool ricci_will_write(const CopyQueue* queue, const uint8_t* host);

@@ -60,7 +60,7 @@ HANDLER(atomic) {
             uint64_t fresh =
                 ricci_reduced(old[index], OPERAND(2 + swaps + 3 * index)[lane] & all, how, access.found_in) & all;
             memcpy(host + index * size, &fresh, size);
-            warp->launch->changes += fresh != old[index];
+            warp->worker->changes += fresh != old[index];
         }
         for (int index = 0; index < immediates[ELEMENTS]; index++) OPERAND(1 + 3 * index)[lane] = old[index];
     }

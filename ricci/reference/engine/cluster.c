@@ -1,13 +1,14 @@
 /* The barrier of a cluster, and addresses in the shared memory of its other blocks. */
 #include "access.h"
 
-void ricci_release_cluster_barrier(Launch* launch, Cluster* cluster) {
-    uint32_t count = launch->blocks_per_cluster * launch->warps_per_block;
+void ricci_release_cluster_barrier(Worker* worker, Cluster* cluster) {
+    const Program* program = worker->program;
+    uint32_t count = program->blocks_per_cluster * program->warps_per_block;
     for (uint32_t index = count; index--;)
         if (cluster->warps[index].live & ~cluster->warps[index].arrived_at_cluster) return;
     for (uint32_t index = 0; index < count; index++)
         cluster->warps[index].arrived_at_cluster = cluster->warps[index].at_cluster = 0;
-    cluster->has_arrivals = false, launch->changes++;
+    cluster->has_arrivals = false, worker->changes++;
 }
 
 HANDLER(arrive) {
@@ -17,7 +18,7 @@ HANDLER(arrive) {
             "this thread arrives at the cluster's barrier twice. Run barrier.cluster.wait in between.");
     warp->arrived_at_cluster |= mask, warp->owes_cluster_wait |= mask;
     warp->block->cluster->has_arrivals = true;
-    ricci_release_cluster_barrier(warp->launch, warp->block->cluster);
+    ricci_release_cluster_barrier(warp->worker, warp->block->cluster);
     return true;
 }
 

@@ -8,15 +8,15 @@ enum { POLLING_LOOPS_PER_TURN = 64 };
 
 /* A loop may be waiting for another warp, or for lanes of its own that it keeps from running. */
 static void note_loop(Warp* warp, uint32_t looping) {
-    Launch* launch = warp->launch;
-    bool spinning = warp->polled && launch->changes == warp->changes_seen;
+    Worker* worker = warp->worker;
+    bool spinning = warp->polled && worker->changes == warp->changes_seen;
     warp->stuck_on_mbarrier = spinning && (warp->polled & ~SLEPT) == POLLED_MBARRIER;
-    launch->polled |= warp->polled & POLLED_MEMORY || warp->polled == SLEPT;
+    worker->polled |= warp->polled & POLLED_MEMORY || warp->polled == SLEPT;
     uint32_t cost = !spinning                                              ? 1
                     : warp->polled & (POLLED_ATOMICALLY | POLLED_MBARRIER) ? COST_OF_CONTENDING
                                                                            : COST_OF_WATCHING;
     warp->yielded = spinning || (warp->polled && ++warp->polling_loops % POLLING_LOOPS_PER_TURN == 0);
-    warp->polled = 0, warp->changes_seen = launch->changes;
+    warp->polled = 0, warp->changes_seen = worker->changes;
     if (!(runnable(warp) & ~looping)) {
         warp->starvation = 0;
     } else if ((warp->starvation += cost) >= STARVATION_LIMIT) {
@@ -27,7 +27,7 @@ static void note_loop(Warp* warp, uint32_t looping) {
 /* Immediates: the target. */
 HANDLER(jump) {
     EACH(lane, mask) warp->pc[lane] = (uint32_t)op->immediates[0];
-    if (&warp->launch->ops[op->immediates[0]] <= op) note_loop(warp, mask);
+    if (&warp->program->ops[op->immediates[0]] <= op) note_loop(warp, mask);
     return true;
 }
 
@@ -35,7 +35,7 @@ HANDLER(jump) {
 HANDLER(jump_indirect) {
     const uint64_t* target = OPERAND(0);
     EACH(lane, mask) {
-        if (target[lane] >= warp->launch->op_count) return stop(warp, op, 1u << lane, REASON_BAD_JUMP);
+        if (target[lane] >= warp->program->op_count) return stop(warp, op, 1u << lane, REASON_BAD_JUMP);
         warp->pc[lane] = (uint32_t)target[lane];
     }
     return true;
@@ -44,11 +44,11 @@ HANDLER(jump_indirect) {
 HANDLER(exit_thread) {
     warp->live &= ~mask;
     if (!warp->live) warp->block->live_warps--, warp->block->cluster->live_warps--;
-    if (!warp->block->live_warps && ricci_is_copied_from(warp->launch, warp->block))
+    if (!warp->block->live_warps && ricci_is_copied_from(warp->program, warp->block))
         return report_misuse(warp, op, lowest_bit(mask),
                              "the block exits while a copy from its shared memory is under way. "
                              "Wait for the copy in the block that gets it, then synchronize the cluster.");
-    if (warp->block->cluster->has_arrivals) ricci_release_cluster_barrier(warp->launch, warp->block->cluster);
+    if (warp->block->cluster->has_arrivals) ricci_release_cluster_barrier(warp->worker, warp->block->cluster);
     return ricci_release_collectives(warp) && ricci_release_barriers(warp);
 }
 

@@ -18,7 +18,7 @@ typedef uint64_t Lanes[WARP_SIZE];
 typedef struct Warp Warp;
 typedef struct Op Op;
 
-/* Runs `op` in the lanes of `mask`. Returns false to stop the machine, with `Launch.stop` filled in. */
+/* Runs `op` in the lanes of `mask`. Returns false to stop the worker, with `Worker.stop` filled in. */
 typedef bool (*Handler)(Warp* warp, const Op* op, uint32_t mask);
 /* Completes an operation for which every lane of `members` has waited, perhaps at different instructions. */
 typedef bool (*Collective)(Warp* warp, uint32_t members);
@@ -57,7 +57,8 @@ typedef struct {
     uint32_t votes, voters;
 } Barrier;
 
-typedef struct Launch Launch;
+typedef struct Program Program;
+typedef struct Worker Worker;
 typedef struct Cluster Cluster;
 typedef struct AsyncCopy AsyncCopy;
 typedef struct Matrices Matrices;
@@ -95,7 +96,8 @@ typedef struct {
 } Block;
 
 struct Warp {
-    Launch* launch;
+    const Program* program;
+    Worker* worker;
     Block* block;
     Lanes *registers, *constants;
     uint8_t* local;
@@ -131,8 +133,10 @@ struct Cluster {
     bool has_async_work, has_arrivals;
 };
 
-struct Launch {
-    /* Filled in by the host. */
+/* What a launch runs: its code, its shape and its memory map. Nothing here changes once the launch has started, so
+ * workers can share it. */
+struct Program {
+    /* Filled in by Python. */
     const Op* ops;
     Lanes* constants;
     uint64_t op_count, entry, register_count;
@@ -140,26 +144,39 @@ struct Launch {
     uint32_t grid[3], block[3], cluster[3];
     uint64_t max_resident; /* clusters */
     bool cooperative;
-    const Tree* allocated;
     Table tables[TABLE_KIND_COUNT];
 
-    Stop stop;
-    Matrices* matrices; /* room for one product, made on first use */
-    uint64_t steps, changes; /* operations run; writes that another thread could see */
-    bool polled;
+    /* Derived by ricci_prepare. */
     uint32_t warps_per_block, blocks_per_cluster;
+    uint64_t cluster_count;
     uint16_t thread_index[3][MAX_THREADS];
-    uint64_t cluster_count, started, resident;
-    Cluster *first, *spare;
+};
+
+/* All that changes while one host thread runs a program's clusters. */
+struct Worker {
+    const Program* program;
+    const Tree* allocated; /* the device's memory, which Python replaces after the kernel's malloc or free */
+    Stop stop;
+    Matrices* matrices; /* scratch space for one matrix product, allocated on first use */
+    uint64_t steps; /* operations run: the scheduler's clock */
+    uint64_t changes; /* writes that another thread could see */
+
+    /* The scheduler's state. In a round, each resident cluster has one turn. */
+    uint64_t started, resident; /* numbers of clusters */
+    Cluster *first, *spare; /* lists: the resident clusters; finished ones to reuse */
     Cluster** turn; /* the link to the cluster that runs next */
     uint32_t next_warp;
-    bool ran, advanced; /* in this cluster's turn */
+    bool ran, advanced; /* in this turn: some warp ran; some warp did more than spin on an mbarrier */
+    bool polled; /* in this round, some warp seemed to wait for another block */
     uint64_t changes_seen, rounds, polling_rounds, idle_rounds, checksum;
 };
 
-void ricci_begin(Launch* launch);
-Reason ricci_resume(Launch* launch);
-void ricci_end(Launch* launch);
+void ricci_prepare(Program* program);
+/* `worker` must be zeroed, and `program` must outlive it. */
+void ricci_begin(Worker* worker, const Program* program);
+Reason ricci_resume(Worker* worker);
+void ricci_end(Worker* worker);
+
 /* Every table of operations, each ended by a row with no name, and then NULL. */
 extern const OpKind* const ricci_op_tables[];
 
@@ -173,12 +190,12 @@ bool ricci_release_collectives(Warp* warp);
 /* The handler of every collective operation. Operand 0 is the member mask. */
 bool ricci_wait_for_members(Warp* warp, const Op* op, uint32_t mask);
 bool ricci_release_barriers(Warp* warp);
-void ricci_release_cluster_barrier(Launch* launch, Cluster* cluster);
+void ricci_release_cluster_barrier(Worker* worker, Cluster* cluster);
 void ricci_discard_wgmmas(Warp* warp);
 /* Whether a copy from this block's shared memory to another block is still pending. */
-bool ricci_is_copied_from(const Launch* launch, const Block* block);
+bool ricci_is_copied_from(const Program* program, const Block* block);
 /* Empties a cluster's queues. Pending bulk stores take effect if `completes_stores`; all else is dropped. */
-void ricci_finish_async_work(Launch* launch, Cluster* cluster, bool completes_stores);
+void ricci_finish_async_work(Worker* worker, Cluster* cluster, bool completes_stores);
 
 #ifdef __GNUC__
 static inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
@@ -201,20 +218,20 @@ static inline uint64_t* slot(const Warp* warp, int64_t index) {
 }
 
 /* The operation at which a lane waits. */
-static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->launch->ops[warp->pc[lane] - 1]; }
+static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->program->ops[warp->pc[lane] - 1]; }
 
 static inline uint32_t runnable(const Warp* warp) {
     return warp->live & ~warp->at_collective & ~warp->at_barrier & ~warp->at_cluster;
 }
 
 static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason) {
-    Stop* why = &warp->launch->stop;
+    Stop* why = &warp->worker->stop;
     why->reason = reason, why->warp = warp, why->op = op, why->lanes = lanes;
     return false;
 }
 
 static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const char* message) {
-    warp->launch->stop.message = message;
+    warp->worker->stop.message = message;
     return stop(warp, op, 1u << lane, REASON_MISUSE);
 }
 

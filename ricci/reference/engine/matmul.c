@@ -96,9 +96,9 @@ static void decode(const Matmul* matmul, const uint64_t* bits, int64_t count, in
     }
 }
 
-void ricci_multiply(Launch* launch, const Matmul* matmul) {
+void ricci_multiply(Worker* worker, const Matmul* matmul) {
     static const int host_rounding[] = {FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD};
-    Matrices* matrices = launch->matrices;
+    Matrices* matrices = worker->matrices;
     int64_t m = matmul->m, n = matmul->n, k = matmul->k, per_b = matmul->rows_per_b ? matmul->rows_per_b : m;
     bool is_integer = matmul->format == NOT_A_FLOAT, is_double = matmul->format == FORMAT_F64;
     if (!is_integer && !is_double) {
@@ -118,5 +118,5 @@ void ricci_multiply(Launch* launch, const Matmul* matmul) {
                              : float_element(matmul, terms, *c);
         }
     if (is_double) fesetround(FE_TONEAREST);
-    launch->steps += m * n * k / 256;
+    worker->steps += m * n * k / 256;
 }

@@ -33,13 +33,13 @@ struct Matrices {
     int32_t a_exponents[MAX_A_ELEMENTS], b_exponents[MAX_B_ELEMENTS];
 };
 
-/* NULL, with the machine stopped, if there is no memory. */
+/* NULL, with the worker stopped, if there is no memory. */
 Matrices* ricci_matrices(Warp* warp, const Op* op);
 void ricci_from_registers(const Warp* warp, const int64_t* slots, const Fragment* fragment, uint64_t* matrix);
 /* `tag` goes above the 32 bits of each register. */
 void ricci_to_registers(Warp* warp, const int64_t* slots, const Fragment* fragment, const uint64_t* matrix,
                         uint64_t tag);
-void ricci_multiply(Launch* launch, const Matmul* matmul);
+void ricci_multiply(Worker* worker, const Matmul* matmul);
 
 static inline int64_t elements_per_register(const Fragment* fragment) {
     return fragment->bits < 32 ? 32 / fragment->bits : 1;

@@ -43,7 +43,7 @@ static bool move_matrices(Warp* warp, bool store) {
         }
         if (!store) to_lanes(OPERAND(2 + index), matrix, op->immediates[TRANSPOSE]);
     }
-    warp->launch->changes += store;
+    warp->worker->changes += store;
     return true;
 }
 

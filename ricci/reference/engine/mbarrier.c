@@ -24,16 +24,16 @@ static uint64_t word_at(const uint8_t* host) {
 }
 
 /* Writes the mbarrier's state, and starts the next phase if this one is complete. */
-static void store(Launch* launch, uint8_t* host, State state) {
+static void store(Worker* worker, uint8_t* host, State state) {
     if (!state.pending && !state.bytes) state.phase ^= 1, state.pending = state.expected;
     uint64_t word = state.pending | state.expected << 20 | (state.bytes & low_bits(21)) << 40;
     word |= state.phase << 61 | state.mark << 62;
     memcpy(host, &word, 8);
-    launch->changes++;
+    worker->changes++;
 }
 
 typedef struct {
-    uint8_t* host; /* NULL if the machine has stopped */
+    uint8_t* host; /* NULL if the worker has stopped */
     Block* owner;
 } Found;
 
@@ -80,11 +80,11 @@ static void complete_copies(Warp* warp, Block* owner, uint8_t* host) {
             link = &(*link)->next;
             continue;
         }
-        if (done.then_arrive) ricci_complete_first(warp->launch, done.then_arrive, done.issued_before);
-        ricci_complete(warp->launch, queue, link);
+        if (done.then_arrive) ricci_complete_first(warp->worker, done.then_arrive, done.issued_before);
+        ricci_complete(warp->worker, queue, link);
         State state = unpacked(word_at(host));
         state.bytes -= done.nbytes, state.pending -= done.then_arrive && state.pending;
-        store(warp->launch, host, state);
+        store(warp->worker, host, state);
     }
 }
 
@@ -96,7 +96,7 @@ HANDLER(initialize) {
         if (!host) return false;
         if (!count || count >= LIMIT)
             return report_misuse(warp, op, lane, "an mbarrier's count must be from 1 to 2^20 - 1.");
-        store(warp->launch, host, (State){count, count, 0, 0, VALID});
+        store(warp->worker, host, (State){count, count, 0, 0, VALID});
     }
     return true;
 }
@@ -128,7 +128,7 @@ HANDLER(arrive) {
             return report_misuse(warp, op, lane, "an mbarrier counts up to 2^20 - 1 bytes. Expect fewer in one phase.");
         if (op->immediates[MODE] & ARRIVAL_NO_COMPLETE && !state.pending && !state.bytes)
             return report_misuse(warp, op, lane, "this arrival completes the phase. Leave .noComplete out.");
-        store(warp->launch, host, state);
+        store(warp->worker, host, state);
     }
     return true;
 }
@@ -143,7 +143,7 @@ HANDLER(arrive_after_copies) {
         copy->issued_before = copy->then_arrive->issued;
         State state = unpacked(word_at(host));
         state.pending += op->immediates[MODE] && state.pending < LIMIT - 1;
-        store(warp->launch, host, state);
+        store(warp->worker, host, state);
     }
     return true;
 }

@@ -16,7 +16,7 @@ static const Region* find(const Table* table, uint64_t address, uint64_t nbytes)
 }
 
 static uint8_t* refuse(Access* access, uint32_t lane, Space space, uint64_t address, Reason reason) {
-    Stop* why = &access->warp->launch->stop;
+    Stop* why = &access->warp->worker->stop;
     why->space = space, why->address = address, why->nbytes = access->nbytes, why->write = access->write;
     why->alignment = access->alignment;
     stop(access->warp, access->op, 1u << lane, reason);
@@ -24,10 +24,10 @@ static uint8_t* refuse(Access* access, uint32_t lane, Space space, uint64_t addr
 }
 
 /* Sets the block that a shared address names, and takes that part off the address. An address that names no block is
- * left to fail as out of bounds. Returns false, with the machine stopped, for a block that must not be touched. */
+ * left to fail as out of bounds. Returns false, with the worker stopped, for a block that must not be touched. */
 static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
     Warp* warp = access->warp;
-    const Launch* launch = warp->launch;
+    const Program* program = warp->program;
     uint64_t top = *address >> RANK_SHIFT, offset = *address & low_bits(RANK_SHIFT);
     uint32_t rank = rank_in_address(*address);
     bool is_own_only = access->space == SPACE_SHARED;
@@ -36,9 +36,9 @@ static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
     const char* message = NULL;
     if (rank == warp->block->rank) {
         *address = offset;
-    } else if (offset >= launch->shared_bytes) {
+    } else if (offset >= program->shared_bytes) {
         *address -= in_block(warp, 0, warp->block->rank); /* an index so wrong that it changed the top byte */
-    } else if (rank >= launch->blocks_per_cluster) {
+    } else if (rank >= program->blocks_per_cluster) {
         message = "this address is in a block that the cluster does not have. Check the rank, and configure(cluster=).";
     } else if (is_own_only) {
         message =
@@ -54,7 +54,7 @@ static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
 
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
     Warp* warp = access->warp;
-    const Table* tables = warp->launch->tables;
+    const Table* tables = warp->program->tables;
     Space space = access->space;
     uint64_t address = given, nbytes = access->nbytes;
     /* Round to the nearest window, so that a negative index is still reported in its variable's space. */
@@ -65,14 +65,14 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
         if (space != SPACE_GLOBAL) address -= window << WINDOW_SHIFT;
     }
     /* A device function's parameters lie in local memory, below the addresses of the kernel's. */
-    if (space == SPACE_PARAM && address < warp->launch->local_bytes) space = SPACE_LOCAL;
+    if (space == SPACE_PARAM && address < warp->program->local_bytes) space = SPACE_LOCAL;
     access->owner = warp->block;
     if (space == SPACE_CLUSTER) space = SPACE_SHARED;
     if (space == SPACE_SHARED && !find_owner(access, lane, &address)) return NULL;
     const Region* region;
     bool writable = space == SPACE_SHARED || space == SPACE_LOCAL;
     if (space == SPACE_GLOBAL) {
-        region = find_in_tree(warp->launch->allocated, address, nbytes);
+        region = find_in_tree(warp->worker->allocated, address, nbytes);
         if (!region) region = find(&tables[TABLE_KIND_LENT], address, nbytes);
         writable = region != NULL;
         if (!region) region = find(&tables[TABLE_KIND_LENT_READ_ONLY], address, nbytes);
@@ -92,7 +92,7 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t given) {
                                  : space == SPACE_LOCAL ? warp->local
                                                         : NULL);
     access->host = (uint8_t*)(base + region->host);
-    access->lane_stride = space == SPACE_LOCAL ? warp->launch->local_bytes : 0;
+    access->lane_stride = space == SPACE_LOCAL ? warp->program->local_bytes : 0;
     return access->host + (address - region->start) + lane * access->lane_stride;
 }
 
@@ -132,7 +132,7 @@ static bool locate_lanes(Access* access, uint32_t mask, uint8_t** hosts) {
                 statement;                                                   \
             }                                                                \
         }                                                                    \
-        warp->launch->changes += write && access.found_in != SPACE_LOCAL;    \
+        warp->worker->changes += write && access.found_in != SPACE_LOCAL;    \
         return true;                                                         \
     }
 #define LOAD(name, Element) \

@@ -5,9 +5,9 @@
 #include "matmul.h"
 
 Matrices* ricci_matrices(Warp* warp, const Op* op) {
-    Launch* launch = warp->launch;
-    if (!launch->matrices && !(launch->matrices = malloc(sizeof(Matrices)))) stop(warp, op, 1, REASON_NO_MEMORY);
-    return launch->matrices;
+    Worker* worker = warp->worker;
+    if (!worker->matrices && !(worker->matrices = malloc(sizeof(Matrices)))) stop(warp, op, 1, REASON_NO_MEMORY);
+    return worker->matrices;
 }
 
 /* Runs the body for each element, with its register's `lanes`, its `lane`, its `shift` there and its `position`. */
@@ -54,7 +54,7 @@ COLLECTIVE(multiply) {
     ricci_from_registers(warp, a, &matmul->a, matrices->a);
     ricci_from_registers(warp, b, &matmul->b, matrices->b);
     ricci_from_registers(warp, b + matmul->b.registers, &matmul->c, matrices->c);
-    ricci_multiply(warp->launch, matmul);
+    ricci_multiply(warp->worker, matmul);
     ricci_to_registers(warp, d, &matmul->d, matrices->c, 0);
     return true;
 }
@@ -92,7 +92,7 @@ COLLECTIVE(load_or_store) {
         memcpy(access.write ? host : (uint8_t*)&element, access.write ? (uint8_t*)&element : host, size);
         if (!access.write) lanes[lane] = with_element(lanes[lane], element, fragment->bits, shift);
     });
-    warp->launch->changes += access.write;
+    warp->worker->changes += access.write;
     return true;
 }
 

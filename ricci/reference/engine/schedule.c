@@ -51,7 +51,7 @@ static uint32_t passing_guard(const Warp* warp, const Op* op) {
 
 /* Runs the lanes of `group` from `at` until they branch, wait, or reach other lanes at `rejoin`. */
 static bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin) {
-    const Op* ops = warp->launch->ops;
+    const Op* ops = warp->program->ops;
     uint32_t first = at, mask = 0;
     for (; at != rejoin; at++) {
         const Op* op = &ops[at];
@@ -60,15 +60,15 @@ static bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin) 
         if (op->kind.changes_flow) break;
         if (!op->kind.run(warp, op, mask)) return false;
     }
-    warp->launch->steps += at - first + 1;
+    warp->worker->steps += at - first + 1;
     ALL_OR_EACH(lane, group, warp->pc[lane] = at + (at != rejoin))
     return at == rejoin || ops[at].kind.run(warp, &ops[at], mask);
 }
 
 static bool run_warp(Warp* warp) {
-    uint64_t deadline = warp->launch->steps + STEPS_PER_TURN;
+    uint64_t deadline = warp->worker->steps + STEPS_PER_TURN;
     warp->yielded = false;
-    while (!warp->yielded && warp->launch->steps < deadline) {
+    while (!warp->yielded && warp->worker->steps < deadline) {
         uint32_t ready = runnable(warp) & ~warp->parked, group = 0, earliest = UINT32_MAX, rejoin = UINT32_MAX;
         if (!ready) {
             if (!warp->parked) break;
@@ -93,37 +93,39 @@ static bool run_warp(Warp* warp) {
     return true;
 }
 
-static void free_clusters(Launch* launch, Cluster* cluster) {
+static void free_clusters(Worker* worker, Cluster* cluster) {
     while (cluster) {
         Cluster* next = cluster->next;
-        ricci_finish_async_work(launch, cluster, false);
+        ricci_finish_async_work(worker, cluster, false);
         free(cluster->blocks), free(cluster->warps), free(cluster->storage), free(cluster);
         cluster = next;
     }
 }
 
-static Cluster* new_cluster(Launch* launch) {
-    size_t register_bytes = launch->register_count * sizeof(Lanes), local_bytes = launch->local_bytes * WARP_SIZE;
-    size_t shared_bytes = (launch->shared_bytes + 15) & ~(size_t)15;
+static Cluster* new_cluster(Worker* worker) {
+    const Program* program = worker->program;
+    size_t register_bytes = program->register_count * sizeof(Lanes), local_bytes = program->local_bytes * WARP_SIZE;
+    size_t shared_bytes = (program->shared_bytes + 15) & ~(size_t)15;
     Cluster* cluster = calloc(1, sizeof(Cluster));
     if (!cluster) return NULL;
-    cluster->blocks = calloc(launch->blocks_per_cluster, sizeof(Block));
-    cluster->warps = calloc(launch->blocks_per_cluster * launch->warps_per_block, sizeof(Warp));
+    cluster->blocks = calloc(program->blocks_per_cluster, sizeof(Block));
+    cluster->warps = calloc(program->blocks_per_cluster * program->warps_per_block, sizeof(Warp));
     cluster->storage =
-        calloc(launch->blocks_per_cluster, shared_bytes + launch->warps_per_block * (register_bytes + local_bytes));
+        calloc(program->blocks_per_cluster, shared_bytes + program->warps_per_block * (register_bytes + local_bytes));
     if (!cluster->blocks || !cluster->warps || !cluster->storage) {
-        free_clusters(launch, cluster);
+        free_clusters(worker, cluster);
         return NULL;
     }
     uint8_t* unused = cluster->storage;
-    for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++) {
+    for (uint32_t rank = 0; rank < program->blocks_per_cluster; rank++) {
         Block* block = &cluster->blocks[rank];
         block->cluster = cluster, block->rank = rank;
-        block->warps = &cluster->warps[rank * launch->warps_per_block];
+        block->warps = &cluster->warps[rank * program->warps_per_block];
         block->shared = unused, unused += shared_bytes;
-        for (uint32_t number = 0; number < launch->warps_per_block; number++) {
+        for (uint32_t number = 0; number < program->warps_per_block; number++) {
             Warp* warp = &block->warps[number];
-            warp->launch = launch, warp->block = block, warp->number = number, warp->constants = launch->constants;
+            warp->program = program, warp->worker = worker, warp->block = block;
+            warp->number = number, warp->constants = program->constants;
             warp->registers = (Lanes*)unused, unused += register_bytes;
             warp->local = unused, unused += local_bytes;
         }
@@ -131,54 +133,57 @@ static Cluster* new_cluster(Launch* launch) {
     return cluster;
 }
 
-static void reset_block(Launch* launch, Block* block) {
-    uint32_t threads = launch->block[0] * launch->block[1] * launch->block[2], rank = block->rank;
+static void reset_block(Worker* worker, Block* block) {
+    const Program* program = worker->program;
+    uint32_t threads = program->block[0] * program->block[1] * program->block[2], rank = block->rank;
     for (int axis = 0; axis < 3; axis++) {
-        block->index[axis] = block->cluster->index[axis] * launch->cluster[axis] + rank % launch->cluster[axis];
-        rank /= launch->cluster[axis];
+        block->index[axis] = block->cluster->index[axis] * program->cluster[axis] + rank % program->cluster[axis];
+        rank /= program->cluster[axis];
     }
-    block->live_warps = launch->warps_per_block;
+    block->live_warps = program->warps_per_block;
     memset(block->barriers, 0, sizeof(block->barriers));
-    memset(block->shared, POISON, launch->shared_bytes);
+    memset(block->shared, POISON, program->shared_bytes);
     memset(block->shared, 0, RESERVED_SHARED_BYTES);
-    launch->steps += launch->shared_bytes / sizeof(Lanes);
-    for (uint32_t number = 0; number < launch->warps_per_block; number++) {
+    worker->steps += program->shared_bytes / sizeof(Lanes);
+    for (uint32_t number = 0; number < program->warps_per_block; number++) {
         Warp* warp = &block->warps[number];
         warp->live = (uint32_t)low_bits(threads - number * WARP_SIZE);
         warp->parked = warp->starvation = warp->arrived_at_cluster = warp->owes_cluster_wait = 0;
-        if (launch->local_bytes <= MAX_POISONED_LOCAL_BYTES)
-            memset(warp->local, POISON, launch->local_bytes * WARP_SIZE);
-        for (int lane = 0; lane < WARP_SIZE; lane++) warp->pc[lane] = (uint32_t)launch->entry;
+        if (program->local_bytes <= MAX_POISONED_LOCAL_BYTES)
+            memset(warp->local, POISON, program->local_bytes * WARP_SIZE);
+        for (int lane = 0; lane < WARP_SIZE; lane++) warp->pc[lane] = (uint32_t)program->entry;
     }
 }
 
 /* Starts up to `count` more clusters. */
-static bool admit(Launch* launch, uint64_t count) {
-    for (; count && launch->started < launch->cluster_count && launch->resident < launch->max_resident; count--) {
-        Cluster* cluster = launch->spare ? launch->spare : new_cluster(launch);
+static bool admit(Worker* worker, uint64_t count) {
+    const Program* program = worker->program;
+    for (; count && worker->started < program->cluster_count && worker->resident < program->max_resident; count--) {
+        Cluster* cluster = worker->spare ? worker->spare : new_cluster(worker);
         if (!cluster) return false;
-        launch->spare = cluster->next;
-        uint64_t position = cluster->serial = launch->started++;
+        worker->spare = cluster->next;
+        uint64_t position = cluster->serial = worker->started++;
         for (int axis = 0; axis < 3; axis++) {
-            uint32_t extent = launch->grid[axis] / launch->cluster[axis];
+            uint32_t extent = program->grid[axis] / program->cluster[axis];
             cluster->index[axis] = position % extent, position /= extent;
         }
-        cluster->live_warps = launch->blocks_per_cluster * launch->warps_per_block;
-        for (uint32_t rank = 0; rank < launch->blocks_per_cluster; rank++) reset_block(launch, &cluster->blocks[rank]);
+        cluster->live_warps = program->blocks_per_cluster * program->warps_per_block;
+        for (uint32_t rank = 0; rank < program->blocks_per_cluster; rank++) reset_block(worker, &cluster->blocks[rank]);
         cluster->next = NULL;
-        *launch->turn = cluster;
-        launch->turn = &cluster->next;
-        launch->resident++;
+        *worker->turn = cluster;
+        worker->turn = &cluster->next;
+        worker->resident++;
     }
     return true;
 }
 
-static uint64_t checksum_of_registers(const Launch* launch) {
+static uint64_t checksum_of_registers(const Worker* worker) {
+    const Program* program = worker->program;
     uint64_t checksum = 0;
-    for (const Cluster* cluster = launch->first; cluster; cluster = cluster->next)
-        for (uint32_t index = 0; index < launch->blocks_per_cluster * launch->warps_per_block; index++) {
+    for (const Cluster* cluster = worker->first; cluster; cluster = cluster->next)
+        for (uint32_t index = 0; index < program->blocks_per_cluster * program->warps_per_block; index++) {
             const Warp* warp = &cluster->warps[index];
-            for (uint64_t at = 0; runnable(warp) && at < launch->register_count; at++)
+            for (uint64_t at = 0; runnable(warp) && at < program->register_count; at++)
                 for (int lane = 0; lane < WARP_SIZE; lane++)
                     checksum = checksum * 0x100000001B3 + warp->registers[at][lane];
             checksum = checksum * 0x100000001B3 + runnable(warp);
@@ -187,114 +192,119 @@ static uint64_t checksum_of_registers(const Launch* launch) {
 }
 
 /* In a cooperative grid: whether neither memory nor any register has changed for hundreds of rounds. */
-static bool is_livelocked(Launch* launch) {
-    launch->idle_rounds = launch->polled && launch->changes == launch->changes_seen ? launch->idle_rounds + 1 : 0;
-    if (!launch->idle_rounds) launch->checksum = 0;
-    if (!launch->cooperative || !launch->idle_rounds || launch->idle_rounds % IDLE_ROUNDS_BETWEEN_CHECKSUMS)
+static bool is_livelocked(Worker* worker) {
+    const Program* program = worker->program;
+    worker->idle_rounds = worker->polled && worker->changes == worker->changes_seen ? worker->idle_rounds + 1 : 0;
+    if (!worker->idle_rounds) worker->checksum = 0;
+    if (!program->cooperative || !worker->idle_rounds || worker->idle_rounds % IDLE_ROUNDS_BETWEEN_CHECKSUMS)
         return false;
-    uint64_t earlier = launch->checksum;
-    return (launch->checksum = checksum_of_registers(launch)) == earlier;
+    uint64_t earlier = worker->checksum;
+    return (worker->checksum = checksum_of_registers(worker)) == earlier;
 }
 
-static Reason report_livelock(Launch* launch) {
-    for (Cluster* cluster = launch->first; cluster; cluster = cluster->next)
-        for (uint32_t index = 0; index < launch->blocks_per_cluster * launch->warps_per_block; index++) {
+static Reason report_livelock(Worker* worker) {
+    const Program* program = worker->program;
+    for (Cluster* cluster = worker->first; cluster; cluster = cluster->next)
+        for (uint32_t index = 0; index < program->blocks_per_cluster * program->warps_per_block; index++) {
             Warp* warp = &cluster->warps[index];
             if (!runnable(warp)) continue;
-            stop(warp, &launch->ops[warp->pc[lowest_bit(runnable(warp))]], runnable(warp), REASON_LIVELOCK);
+            stop(warp, &program->ops[warp->pc[lowest_bit(runnable(warp))]], runnable(warp), REASON_LIVELOCK);
             return REASON_LIVELOCK;
         }
     return REASON_PAUSED;
 }
 
 /* Called when every resident cluster has had its turn, so `turn` is the end of their list. */
-static bool start_round(Launch* launch) {
-    uint64_t wanted = launch->cooperative ? launch->cluster_count : 1;
-    if (launch->resident) {
-        launch->rounds++, launch->polling_rounds += launch->polled;
+static bool start_round(Worker* worker) {
+    const Program* program = worker->program;
+    uint64_t wanted = program->cooperative ? program->cluster_count : 1;
+    if (worker->resident) {
+        worker->rounds++, worker->polling_rounds += worker->polled;
         bool is_time =
-            launch->polling_rounds >= POLLING_ROUNDS_BEFORE_DOUBLING || launch->rounds >= ROUNDS_BEFORE_DOUBLING;
-        wanted = is_time ? launch->resident : 0;
+            worker->polling_rounds >= POLLING_ROUNDS_BEFORE_DOUBLING || worker->rounds >= ROUNDS_BEFORE_DOUBLING;
+        wanted = is_time ? worker->resident : 0;
     }
-    if (wanted) launch->rounds = launch->polling_rounds = 0;
-    launch->polled = false, launch->changes_seen = launch->changes;
-    bool admitted = admit(launch, wanted);
-    launch->turn = &launch->first;
+    if (wanted) worker->rounds = worker->polling_rounds = 0;
+    worker->polled = false, worker->changes_seen = worker->changes;
+    bool admitted = admit(worker, wanted);
+    worker->turn = &worker->first;
     return admitted;
 }
 
-static void end_turn(Launch* launch, Cluster* cluster) {
-    cluster->stuck_turns = launch->advanced ? 0 : cluster->stuck_turns + 1;
-    launch->next_warp = 0, launch->ran = launch->advanced = false;
+static void end_turn(Worker* worker, Cluster* cluster) {
+    cluster->stuck_turns = worker->advanced ? 0 : cluster->stuck_turns + 1;
+    worker->next_warp = 0, worker->ran = worker->advanced = false;
     if (cluster->live_warps) {
-        launch->turn = &cluster->next;
+        worker->turn = &cluster->next;
         return;
     }
-    ricci_finish_async_work(launch, cluster, true);
-    *launch->turn = cluster->next;
-    cluster->next = launch->spare, launch->spare = cluster;
-    launch->resident--, launch->rounds = launch->polling_rounds = 0;
+    ricci_finish_async_work(worker, cluster, true);
+    *worker->turn = cluster->next;
+    cluster->next = worker->spare, worker->spare = cluster;
+    worker->resident--, worker->rounds = worker->polling_rounds = 0;
 }
 
-static Reason run(Launch* launch) {
-    uint64_t deadline = launch->steps + STEPS_PER_PAUSE;
-    while (launch->steps < deadline) {
-        Cluster* cluster = *launch->turn;
+static Reason run(Worker* worker) {
+    const Program* program = worker->program;
+    uint64_t deadline = worker->steps + STEPS_PER_PAUSE;
+    while (worker->steps < deadline) {
+        Cluster* cluster = *worker->turn;
         if (!cluster) {
-            if (is_livelocked(launch) && report_livelock(launch) == REASON_LIVELOCK) return REASON_LIVELOCK;
-            if (!start_round(launch)) return REASON_NO_MEMORY;
-            if (!launch->first) return REASON_FINISHED;
-        } else if (launch->next_warp < launch->blocks_per_cluster * launch->warps_per_block) {
-            Warp* warp = &cluster->warps[launch->next_warp];
+            if (is_livelocked(worker) && report_livelock(worker) == REASON_LIVELOCK) return REASON_LIVELOCK;
+            if (!start_round(worker)) return REASON_NO_MEMORY;
+            if (!worker->first) return REASON_FINISHED;
+        } else if (worker->next_warp < program->blocks_per_cluster * program->warps_per_block) {
+            Warp* warp = &cluster->warps[worker->next_warp];
             if (runnable(warp)) {
-                launch->ran = true;
-                if (!run_warp(warp)) return launch->stop.reason;
+                worker->ran = true;
+                if (!run_warp(warp)) return worker->stop.reason;
                 if (!warp->yielded || !warp->stuck_on_mbarrier) {
-                    launch->advanced = true;
+                    worker->advanced = true;
                 } else if (cluster->stuck_turns > STUCK_TURNS_BEFORE_REPORT) {
                     stop(warp, warp->failed_wait.op, 1u << warp->failed_wait.lane, REASON_STUCK_ON_MBARRIER);
                     return REASON_STUCK_ON_MBARRIER;
                 }
             }
-            launch->next_warp++;
-        } else if (cluster->live_warps && !launch->ran) {
+            worker->next_warp++;
+        } else if (cluster->live_warps && !worker->ran) {
             Warp* stuck = cluster->warps;
             while (!stuck->live) stuck++;
             stop(stuck, waited_at(stuck, lowest_bit(stuck->live)), stuck->live, REASON_DEADLOCK);
             return REASON_DEADLOCK;
         } else {
-            end_turn(launch, cluster);
+            end_turn(worker, cluster);
         }
     }
     return REASON_PAUSED;
 }
 
-void ricci_begin(Launch* launch) {
-    const uint32_t *block = launch->block, *grid = launch->grid, *cluster = launch->cluster;
-    launch->warps_per_block = (block[0] * block[1] * block[2] + WARP_SIZE - 1) / WARP_SIZE;
-    launch->blocks_per_cluster = cluster[0] * cluster[1] * cluster[2];
-    launch->cluster_count = (uint64_t)grid[0] * grid[1] * grid[2] / launch->blocks_per_cluster;
-    launch->turn = &launch->first;
-    for (uint32_t thread = 0; thread < launch->warps_per_block * WARP_SIZE; thread++) {
-        launch->thread_index[0][thread] = thread % block[0];
-        launch->thread_index[1][thread] = thread / block[0] % block[1];
-        launch->thread_index[2][thread] = thread / block[0] / block[1];
+void ricci_prepare(Program* program) {
+    const uint32_t *block = program->block, *grid = program->grid, *cluster = program->cluster;
+    program->warps_per_block = (block[0] * block[1] * block[2] + WARP_SIZE - 1) / WARP_SIZE;
+    program->blocks_per_cluster = cluster[0] * cluster[1] * cluster[2];
+    program->cluster_count = (uint64_t)grid[0] * grid[1] * grid[2] / program->blocks_per_cluster;
+    for (uint32_t thread = 0; thread < program->warps_per_block * WARP_SIZE; thread++) {
+        program->thread_index[0][thread] = thread % block[0];
+        program->thread_index[1][thread] = thread / block[0] % block[1];
+        program->thread_index[2][thread] = thread / block[0] / block[1];
     }
 }
 
-Reason ricci_resume(Launch* launch) {
+void ricci_begin(Worker* worker, const Program* program) { worker->program = program, worker->turn = &worker->first; }
+
+Reason ricci_resume(Worker* worker) {
     /* The process may flush subnormals, as after torch.set_flush_denormal. */
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    launch->stop.reason = run(launch);
+    worker->stop.reason = run(worker);
     fesetenv(&callers);
-    return launch->stop.reason;
+    return worker->stop.reason;
 }
 
-void ricci_end(Launch* launch) {
-    free_clusters(launch, launch->first);
-    free_clusters(launch, launch->spare);
-    free(launch->matrices);
-    launch->first = launch->spare = NULL, launch->matrices = NULL;
+void ricci_end(Worker* worker) {
+    free_clusters(worker, worker->first);
+    free_clusters(worker, worker->spare);
+    free(worker->matrices);
+    worker->first = worker->spare = NULL, worker->matrices = NULL;
 }

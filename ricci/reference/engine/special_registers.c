@@ -11,12 +11,12 @@
     }
 #define AXIS (op->immediates[0])
 
-SPECIAL(thread_index, warp->launch->thread_index[AXIS][warp->number * WARP_SIZE + lane])
+SPECIAL(thread_index, warp->program->thread_index[AXIS][warp->number * WARP_SIZE + lane])
 SPECIAL(block_index, warp->block->index[AXIS])
 SPECIAL(cluster_index, warp->block->cluster->index[AXIS])
-SPECIAL(index_in_cluster, warp->block->index[AXIS] % warp->launch->cluster[AXIS])
+SPECIAL(index_in_cluster, warp->block->index[AXIS] % warp->program->cluster[AXIS])
 SPECIAL(rank_in_cluster, warp->block->rank)
-SPECIAL(linear_block_index, warp->block->cluster->serial * warp->launch->blocks_per_cluster + warp->block->rank)
+SPECIAL(linear_block_index, warp->block->cluster->serial * warp->program->blocks_per_cluster + warp->block->rank)
 SPECIAL(warp_number, warp->number)
 SPECIAL(lane_number, lane)
 

@@ -1,8 +1,8 @@
 /* Copies between a tensor and a tile in shared memory, laid out as an H100 does it.
  *
  * Operands: the map, the tile, the mbarrier of a load, the blocks of a multicast, the coordinates, then the offsets
- * of an im2col load. Immediates: the rank; whether it loads, is im2col, multicasts; the operation of a reduction, or
- * -1; the tile's space. */
+ * of an im2col load. Immediates: the rank; whether it loads, is im2col, multicasts; an `AtomicOp` or NO_REDUCTION; the
+ * tile's space. */
 #include <string.h>
 
 #include "async_copy.h"

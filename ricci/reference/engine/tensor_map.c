@@ -39,7 +39,7 @@ HANDLER(replace_field) {
         }
         memcpy(host, &map, sizeof(map));
     }
-    warp->launch->changes++;
+    warp->worker->changes++;
     return true;
 }
 
@@ -49,7 +49,7 @@ HANDLER(copy_map) {
     int lane = lowest_bit(mask);
     uint8_t* to = ricci_locate(&target, lane, OPERAND(0)[lane]);
     const uint8_t* from = to ? ricci_locate(&source, lane, OPERAND(1)[lane]) : NULL;
-    if (from) memcpy(to, from, 128), warp->launch->changes++;
+    if (from) memcpy(to, from, 128), warp->worker->changes++;
     return from != NULL;
 }
 

@@ -85,7 +85,7 @@ COLLECTIVE(multiply) {
     const Matmul* matmul = &((const WgmmaImmediates*)op->immediates)->matmul;
     const int64_t* d = op->slots + REGISTERS;
     WgmmaQueue* queue = &warp->wgmmas;
-    if ((warp->number | (WARPGROUP_WARPS - 1)) >= warp->launch->warps_per_block)
+    if ((warp->number | (WARPGROUP_WARPS - 1)) >= warp->program->warps_per_block)
         return report_misuse(warp, op, 0, "this needs a whole warpgroup of 128 threads. Use a block that has one.");
     const uint64_t *as = OPERAND(A_DESCRIPTOR), *bs = OPERAND(B_DESCRIPTOR);
     for (uint32_t lane = 1; lane < WARP_SIZE; lane++)
@@ -97,12 +97,12 @@ COLLECTIVE(multiply) {
     if (!pending) return stop(warp, op, 1, REASON_NO_MEMORY);
     *pending = (PendingWgmma){NULL, op, queue->commits, as[0], bs[0]};
     *(queue->first ? queue->end : &queue->first) = pending, queue->end = &pending->next;
-    warp->block->cluster->has_async_work = true, warp->launch->changes++;
+    warp->block->cluster->has_async_work = true, warp->worker->changes++;
     if (!read_operands(warp, pending, matrices, &pending->checksum)) return false;
     ricci_from_registers(warp, d + matmul->d.registers, &matmul->a, matrices->a);
     if (OPERAND(USES_D)[0] & 1) ricci_from_registers(warp, d, &matmul->d, matrices->c);
     else memset(matrices->c, 0, ROWS * matmul->n * sizeof(uint64_t));
-    ricci_multiply(warp->launch, matmul);
+    ricci_multiply(warp->worker, matmul);
     uint64_t tag = (uint64_t)TAG << GROUP_BITS | (queue->commits & low_bits(GROUP_BITS));
     ricci_to_registers(warp, d, &matmul->d, matrices->c, tag);
     return true;
@@ -123,7 +123,7 @@ COLLECTIVE(wait) {
     if (own->commits - own->completed > pending) own->completed = own->commits - pending;
     /* Once one warp has waited, the operands are free for all four. */
     for (uint32_t number = warp->number & -WARPGROUP_WARPS, end = number + WARPGROUP_WARPS; number < end; number++) {
-        Warp* member = number < warp->launch->warps_per_block ? &warp->block->warps[number] : warp;
+        Warp* member = number < warp->program->warps_per_block ? &warp->block->warps[number] : warp;
         for (WgmmaQueue* queue = &member->wgmmas; queue->first && queue->first->group < own->completed;) {
             if (!read_operands(member, queue->first, NULL, &checksum)) return false;
             if (checksum != queue->first->checksum)
@@ -158,7 +158,7 @@ HANDLER(require_complete) {
 void ricci_discard_wgmmas(Warp* warp) {
     while (warp->wgmmas.first) drop_oldest(&warp->wgmmas);
     /* The next block reuses these registers, and its warps must count alike. */
-    warp->wgmmas.completed = warp->wgmmas.commits = warp->launch->steps;
+    warp->wgmmas.completed = warp->wgmmas.commits = warp->worker->steps;
 }
 
 const OpKind ricci_wgmma_ops[] = {

@@ -37,7 +37,7 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     try:
         with _turn:
             start, began = time.time_ns(), time.perf_counter_ns()
-            while (reason := state.machine.resume()) == Reason.REQUESTED:
+            while (reason := state.worker.resume()) == Reason.REQUESTED:
                 system_calls.serve(state)
             end = start + time.perf_counter_ns() - began
             if reason != Reason.FINISHED:

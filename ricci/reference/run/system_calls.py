@@ -15,12 +15,12 @@ from ricci.reference.state.launch import LaunchState
 
 
 def serve(state: LaunchState) -> None:
-    machine = state.machine
-    op = state.linked.ops[machine.op_index]
-    for thread in machine.threads:
-        values = [machine.value(thread, slot) for slot in op.slots]
+    worker = state.worker
+    op = state.linked.ops[worker.op_index]
+    for thread in worker.threads:
+        values = [worker.value(thread, slot) for slot in op.slots]
         if op.request in _FUNCTIONS:
-            machine.set_value(thread, op.slots[0], _FUNCTIONS[op.request](state, thread, *values[1:]) % 2**64)
+            worker.set_value(thread, op.slots[0], _FUNCTIONS[op.request](state, thread, *values[1:]) % 2**64)
         elif op.request == "trap":
             hint = ""
             if "%envreg2" in state.linked.launch_constants and not state.shape.cooperative:
@@ -35,7 +35,7 @@ def serve(state: LaunchState) -> None:
 
 
 def _read(state: LaunchState, thread: int, address: int, nbytes: int) -> bytes:
-    data = state.machine.read(thread, address % 2**64, nbytes)
+    data = state.worker.read(thread, address % 2**64, nbytes)
     if data is None:
         raise faults.bad_access(state, Reason.OUT_OF_BOUNDS)
     return data

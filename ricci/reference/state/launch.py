@@ -12,7 +12,7 @@ from ricci.reference import hardware
 from ricci.reference.decoder import special_registers
 from ricci.reference.decoder.layout import NamedRegion, table_of
 from ricci.reference.engine import allocations
-from ricci.reference.engine._engine import Machine
+from ricci.reference.engine._engine import Program, Worker
 from ricci.reference.engine.enums import (
     Space,
     TableKind,
@@ -55,7 +55,7 @@ class LaunchState:
         cluster = shape.cluster or (1, 1, 1)
         blocks = hardware.SM_COUNT * kernel.blocks_per_sm(math.prod(shape.block), shape.shared)
         resident = max(blocks // math.prod(cluster), 1)
-        self.machine = Machine(
+        program = Program(
             linked.code,
             linked.entry,
             constants,
@@ -66,19 +66,22 @@ class LaunchState:
             shared_bytes=dynamic.end,
             cooperative=shape.cooperative,
             max_resident=resident,
+            tables=self._tables(),
         )
-        hosts = itertools.accumulate(map(len, arguments), initial=self._argument_bytes.buffer_info()[0])
-        parameters = [each._replace(host=host) for each, host in zip(linked.parameters, hosts, strict=False)]
-        for which, regions in (
-            (TableKind.SHARED, self.shared),
-            (TableKind.PARAM, parameters),
-            (TableKind.LOCAL, linked.local),
-        ):
-            self.machine.set_table(which, table_of(regions))
-        self.machine.set_table(TableKind.CONST, self.module.constant_table())
-        self.machine.set_table(TableKind.LENT, _merged(each for each in arrays if not each.readonly))
-        self.machine.set_table(TableKind.LENT_READ_ONLY, _merged(each for each in arrays if each.readonly))
+        self.worker = Worker(program)
         self.note_allocations()
+
+    def _tables(self) -> dict[TableKind, bytes]:
+        hosts = itertools.accumulate(map(len, self.arguments), initial=self._argument_bytes.buffer_info()[0])
+        parameters = (each._replace(host=host) for each, host in zip(self.linked.parameters, hosts, strict=False))
+        return {
+            TableKind.LENT: _merged(each for each in self.arrays if not each.readonly),
+            TableKind.LENT_READ_ONLY: _merged(each for each in self.arrays if each.readonly),
+            TableKind.SHARED: table_of(self.shared),
+            TableKind.CONST: self.module.constant_table(),
+            TableKind.PARAM: table_of(parameters),
+            TableKind.LOCAL: table_of(self.linked.local),
+        }
 
     @property
     def snapshot(self) -> allocations.Snapshot:
@@ -88,11 +91,11 @@ class LaunchState:
         if not self.linked.copies_asynchronously:  # A copy under way may point into memory that the kernel frees.
             self._snapshots.clear()
         self._snapshots.append(allocations.Snapshot())
-        self.machine.set_allocated(self.snapshot.tree)
+        self.worker.set_allocated(self.snapshot.tree)
 
     def close(self) -> None:
         """Frees the launch's memory now, because a traceback may keep this object alive."""
-        self.machine.close()
+        self.worker.close()
         self._snapshots, self._workspace = [], None
         self.output.finish()
 
