@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.compiling import require_nvrtc
 from support.standin import run_python
 
 import ricci
@@ -38,7 +39,7 @@ def test_modules_and_kernels(load):
 
 
 def test_a_compiled_module_shares_its_variables_with_its_kernels_and_still_instantiates(load):
-    pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+    require_nvrtc()
     (module, add, twice), x = load("compiled"), ramp()
     add[1, 2]()
     module["add<100>"][1, 1]()

@@ -3,12 +3,14 @@
 import re
 
 import pytest
+from support.compiling import require_nvrtc
 from support.standin import run_python
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_example_learns_and_follows_pytorch(ranks):
-    for package in ("torch", "sklearn", "cuda.pathfinder"):
+    require_nvrtc()
+    for package in ("torch", "sklearn"):
         pytest.importorskip(package)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     result = run_python(*torchrun * (ranks > 1), "examples/train.py", library=None, GLOO_SOCKET_IFNAME="lo")

@@ -245,10 +245,11 @@ except ricci.RicciError as error:
     assert "checkout[cupti]" in run_script(script)
 
 
-def test_a_loaded_copy_is_shared_and_released_at_exit_by_the_parent_only(tmp_path):
+@pytest.mark.parametrize("soname", ["libcupti.so.12", "libcupti.so.13"])
+def test_a_loaded_copy_is_shared_and_released_at_exit_by_the_parent_only(tmp_path, soname):
     script = f"""
 import atexit, ctypes, os, sys
-cupti = ctypes.CDLL({os.fspath(support.build(tmp_path, "libcupti.so.13"))!r})
+cupti = ctypes.CDLL({os.fspath(support.build(tmp_path, soname))!r})
 state = lambda library, name: ctypes.c_int.in_dll(library, "standin_" + name).value
 atexit.register(lambda: print("attached", state(cupti, "attached")))
 import ricci

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from support import toolkit
+from support.compiling import require_nvrtc
 from support.effort import turns
 from support.standin import run_script
 
@@ -22,7 +23,7 @@ template <int STEP> __global__ void add() {
 
 @pytest.fixture
 def module(device):
-    pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+    require_nvrtc()
     return ricci.compile(SOURCE)
 
 
@@ -72,7 +73,7 @@ def test_other_threads_lose_no_write(module, device):
 
 
 def test_a_child_forked_during_another_threads_launch_can_instantiate():
-    pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+    require_nvrtc()
     source = SOURCE + 'extern "C" __global__ void wait(volatile int* x) { total = x[1] = 5; while (!x[0]); }'
     script = f"""
 import os, threading, time, numpy, ricci

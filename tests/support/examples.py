@@ -8,6 +8,8 @@ import runpy
 
 import pytest
 
+from support.compiling import require_nvrtc
+
 # What a `print` shows is in a comment after it, or in the comment lines below it. There, "..." stands for any text.
 SHOWN = re.compile(r"^ *print\(.*\)(  # .*|(?:\n *# .*)+)", re.MULTILINE)
 
@@ -15,7 +17,7 @@ SHOWN = re.compile(r"^ *print\(.*\)(  # .*|(?:\n *# .*)+)", re.MULTILINE)
 def run_example(path):
     code = path.read_text()
     if "ricci.compile" in code:
-        pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+        require_nvrtc()
     for framework in re.findall(r"^import .*?\b(torch|triton)\b", code, re.MULTILINE):
         pytest.importorskip(framework)
     with contextlib.redirect_stdout(io.StringIO()) as printed:

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 import ricci
+from support.compiling import require_nvrtc
 
 HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
 REGISTERS = ".reg .pred %p<4>; .reg .b16 %h<4>; .reg .b32 %r<16>; .reg .b64 %d<16>; .reg .f32 %f<8>;"
@@ -31,7 +32,7 @@ def _compiled(source, options):
 
 def from_cuda(source, *options):
     """The kernel `k` of CUDA C++ source, built for sm_90."""
-    pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+    require_nvrtc()
     if ricci.device().compute_capability < (9, 0):
         pytest.skip("built for sm_90")
     return _compiled(source, options)["k"]

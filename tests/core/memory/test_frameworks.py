@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import pytest
+from support.compiling import require_nvrtc
 from support.kernels import from_cuda, from_ptx
 from support.standin import ROOT, run_python, run_script
 
@@ -28,7 +29,7 @@ def _recipe():
 
 @pytest.fixture
 def recipe(torch, device):
-    pytest.importorskip("cuda.pathfinder", reason="needs NVRTC, which the test extra installs")
+    require_nvrtc()
     return _recipe()
 
 
