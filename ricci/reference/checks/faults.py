@@ -13,10 +13,7 @@ from ricci.ptx.syntax import Location
 from ricci.ptx.text import quote_line
 from ricci.reference.decoder.layout import NamedRegion
 from ricci.reference.decoder.ops import Op
-from ricci.reference.engine.enums import (
-    Reason,
-    Space,
-)
+from ricci.reference.engine.enums import Reason, Space
 from ricci.reference.linker.kernel import LinkedKernel
 from ricci.reference.linker.link import MAX_STACK_BYTES, RECURSION_DEPTH
 from ricci.reference.state import heap

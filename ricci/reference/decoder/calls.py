@@ -14,9 +14,7 @@ from ricci.reference.decoder.ops import JumpTarget, Op, Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.symbols import MemoryVariable
 from ricci.reference.decoder.types import TYPES
-from ricci.reference.engine.enums import (
-    Space,
-)
+from ricci.reference.engine.enums import Space
 
 _RETURN_ADDRESS_BYTES = 8
 # PTX's system calls: the size in bytes of each result, and of each parameter.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ricci.ptx.syntax import Instruction
 from ricci.reference.decoder.ops import JumpTarget, Op, Slot, SlotPool
+from ricci.reference.engine.semantics import WEAK, Semantics
 
 
 class Emitter:
@@ -20,9 +21,14 @@ class Emitter:
         self.instruction, self._temporaries = instruction, 0
 
     def emit(
-        self, name: str, *slots: Slot, immediates: Sequence[int | JumpTarget] = (), guard: Slot | None = None
+        self,
+        name: str,
+        *slots: Slot,
+        immediates: Sequence[int | JumpTarget] = (),
+        guard: Slot | None = None,
+        semantics: Semantics = WEAK,
     ) -> Op:
-        op = Op(name, slots, immediates, self.instruction, guard)
+        op = Op(name, slots, immediates, self.instruction, guard, False, semantics)
         self.body.append(op)
         return op
 

@@ -6,10 +6,7 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ricci.reference.engine.enums import (
-    RESERVED_SHARED_BYTES,
-    Space,
-)
+from ricci.reference.engine.enums import RESERVED_SHARED_BYTES, Space
 
 # No variable lies below this, so that a null pointer faults in every space.
 FIRST_ADDRESS = RESERVED_SHARED_BYTES

@@ -12,10 +12,7 @@ from ricci.reference.decoder.layout import NamedRegion, next_address, table_of
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.types import TYPES
 from ricci.reference.engine import allocations
-from ricci.reference.engine.enums import (
-    WINDOW_SHIFT,
-    Space,
-)
+from ricci.reference.engine.enums import WINDOW_SHIFT, Space
 
 _FIRST_FUNCTION = (
     len(Space) << WINDOW_SHIFT

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ricci.ptx.syntax import Instruction
+from ricci.reference.engine.semantics import WEAK, Semantics
 
 Slot = int  # a register, or the complement of a constant's index
 
@@ -26,6 +27,7 @@ class Op:
     origin: Instruction
     guard: Slot | None = None
     guard_negated: bool = False
+    semantics: Semantics = WEAK
     request: str = ""  # what a `stop` asks of the host
     returns_to: JumpTarget | None = None  # for the jump into a function: the position just after it
 

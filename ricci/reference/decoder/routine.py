@@ -27,9 +27,7 @@ from ricci.reference.decoder.ops import JumpTarget, Slot, SlotPool, Use
 from ricci.reference.decoder.symbols import MemoryVariable, Register, Symbol, SymbolTable
 from ricci.reference.decoder.types import B16, PRED, Type
 from ricci.reference.decoder.variables import KernelVariables
-from ricci.reference.engine.enums import (
-    Space,
-)
+from ricci.reference.engine.enums import Space
 
 SINK = Name("_")
 _GAP_IN_FRAME = 16  # between a kernel's local variables, to catch an overrun

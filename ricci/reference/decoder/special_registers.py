@@ -10,9 +10,7 @@ from ricci.reference.decoder.emitter import Emitter
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.types import U32, U64
-from ricci.reference.engine.enums import (
-    RESERVED_SHARED_BYTES,
-)
+from ricci.reference.engine.enums import RESERVED_SHARED_BYTES
 from ricci.reference.shape import Shape
 
 _BY_AXIS = ("%tid", "%ctaid", "%clusterid", "%cluster_ctaid")

@@ -10,9 +10,7 @@ from typing import NamedTuple
 from ricci.ptx.syntax import Label, Malformed, Variable
 from ricci.reference.decoder.ops import JumpTarget, Slot, SlotPool
 from ricci.reference.decoder.types import TYPES, Type
-from ricci.reference.engine.enums import (
-    Space,
-)
+from ricci.reference.engine.enums import Space
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})")
 

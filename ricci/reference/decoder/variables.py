@@ -10,9 +10,7 @@ from ricci.reference.decoder.layout import FIRST_PARAMETER, RESERVED_SHARED, Nam
 from ricci.reference.decoder.module import LoadedModule
 from ricci.reference.decoder.ops import Op, Slot, SlotPool
 from ricci.reference.decoder.symbols import MemoryVariable
-from ricci.reference.engine.enums import (
-    Space,
-)
+from ricci.reference.engine.enums import Space
 
 _DYNAMIC_SHARED = "dynamic shared memory"
 _DYNAMIC_ALIGNMENT = 1024

@@ -24,12 +24,16 @@ cdef extern from "reference/engine/access.h" nogil:
     ctypedef struct OpKind:
         const char* name
 
+    ctypedef struct CSemantics "Semantics":
+        uint8_t order, scope, proxy, fence, fenced_space
+
     ctypedef struct Op:
         OpKind kind
         const int64_t* slots
         const int64_t* immediates
         int64_t slot_count, guard
         bint guarded, guard_negated
+        CSemantics semantics
 
     ctypedef struct Region:
         pass
@@ -113,9 +117,21 @@ cdef dict list_operations():
 OPERATIONS = list_operations()
 
 
+# The words that start each operation in `Code`.
+cdef struct Header:
+    int64_t kind  # a value of OPERATIONS
+    int64_t guarding  # 0 for none, 1 for @p, 2 for @!p
+    int64_t guard, slot_count, immediate_count
+    int64_t order, scope, proxy, fence, fenced_space
+
+
+cdef enum:
+    HEADER_WORDS = 10
+
+
 @cython.final
 cdef class Code:
-    """Operations, each as words: its kind, how it is guarded, the guard, two counts, the slots, the immediates."""
+    """A kernel's operations, each given as a `Header`, its slots and its immediates."""
 
     cdef Op* ops
     cdef const int64_t[::1] words
@@ -124,20 +140,22 @@ cdef class Code:
     def __cinit__(self, const int64_t[::1] words not None, int64_t register_count, int64_t constant_count):
         cdef Py_ssize_t at = 0
         cdef Op* op
+        cdef const Header* header
         self.words, self.register_count = words, register_count
-        self.ops = <Op*>calloc(words.shape[0] // 5, sizeof(Op))
+        self.ops = <Op*>calloc(words.shape[0] // HEADER_WORDS, sizeof(Op))
         if self.ops == NULL:
             raise MemoryError
         while at < words.shape[0]:
-            op = &self.ops[self.count]
-            op.kind = (<const OpKind*><size_t>words[at])[0]
-            op.guarded, op.guard_negated, op.guard = words[at + 1] != 0, words[at + 1] == 2, words[at + 2]
-            op.slot_count, op.slots = words[at + 3], &words[at + 4] + 1
+            op, header = &self.ops[self.count], <const Header*>&words[at]
+            op.kind = (<const OpKind*><size_t>header.kind)[0]
+            op.guarded, op.guard_negated, op.guard = header.guarding != 0, header.guarding == 2, header.guard
+            op.semantics = CSemantics(header.order, header.scope, header.proxy, header.fence, header.fenced_space)
+            op.slot_count, op.slots = header.slot_count, <const int64_t*>(header + 1)
             op.immediates = op.slots + op.slot_count
             for index in range(op.slot_count):
                 if not -constant_count <= op.slots[index] < register_count:
                     raise ValueError(f"{op.kind.name.decode()} names a slot that does not exist")
-            at += 5 + op.slot_count + words[at + 4]
+            at += HEADER_WORDS + header.slot_count + header.immediate_count
             self.count += 1
 
     def __dealloc__(self):

@@ -54,15 +54,16 @@ HANDLER(exit_thread) {
 
 HANDLER(ask_host) { return stop(warp, op, mask, REASON_REQUESTED); }
 
-/* Threads run one at a time, so a fence or a sleep is only a sign that they may be waiting.
- * Immediate: whether it follows a load. */
-HANDLER(note_poll) {
-    warp->polled |= op->immediates[0] ? POLLED_MEMORY : SLEPT;
-    return true;
-}
+/* Threads run one at a time and every write is visible at once, so a fence or a sleep has nothing to do. It only tells
+ * the scheduler that the loop around it may be waiting. */
+HANDLER(note_sleep) { return warp->polled |= SLEPT, true; }
+
+/* Follows a load that could see another thread's write, such as a volatile one. */
+HANDLER(note_poll) { return warp->polled |= POLLED_MEMORY, true; }
 
 const OpKind ricci_control_ops[] = {
     {"jump", jump, true},        {"jump_indirect", jump_indirect, true},
     {"exit", exit_thread, true}, {"stop", ask_host, true},
-    {"poll", note_poll},         {NULL},
+    {"poll", note_poll},         {"fence", note_sleep},
+    {"nanosleep", note_sleep},   {NULL},
 };

@@ -39,6 +39,34 @@ class Space(IntEnum):
         return (Space.SHARED if self == Space.CLUSTER else self) << WINDOW_SHIFT if self > Space.GLOBAL else 0
 
 
+class MemoryOrder(IntEnum):
+    """PTX's `.sem`."""
+
+    WEAK, VOLATILE, RELAXED, ACQUIRE, RELEASE, ACQ_REL, SC = range(7)
+
+
+class ThreadScope(IntEnum):
+    """PTX's `.scope`. Each includes the threads of those before it."""
+
+    NONE, CTA, CLUSTER, GPU, SYS = range(5)
+
+
+class Proxy(IntEnum):
+    GENERIC = 0
+    ASYNC = 1  # bulk and tensor copies, and `wgmma`
+    TENSORMAP = 2
+    ALIAS = 3
+    READONLY = 4  # ld.global.nc
+
+
+class Fence(IntEnum):
+    NONE = 0
+    THREAD = 1  # `fence` and `membar`
+    PROXY = 2  # between the generic proxy and another
+    MBARRIER_INIT = 3
+    WGMMA = 4
+
+
 class TableKind(IntEnum):
     """The tables of valid memory that a launch has, besides the device's allocations."""
 

@@ -31,6 +31,15 @@ typedef struct {
     bool aligned; /* all 32 lanes must be at this very instruction */
 } OpKind;
 
+/* An operation's place in PTX's memory model; see semantics.py. */
+typedef struct {
+    uint8_t order; /* a MemoryOrder */
+    uint8_t scope; /* a ThreadScope */
+    uint8_t proxy; /* a Proxy */
+    uint8_t fence; /* a Fence */
+    uint8_t fenced_space; /* a Space */
+} Semantics;
+
 struct Op {
     OpKind kind;
     const int64_t* slots; /* operands: a register, or the complement of a constant's index */
@@ -38,6 +47,7 @@ struct Op {
     int64_t slot_count;
     int64_t guard; /* a slot, if `guarded` */
     bool guarded, guard_negated;
+    Semantics semantics;
 };
 
 typedef struct {

@@ -14,8 +14,12 @@ from ricci.reference.engine.enums import (
     Arrival,
     AsyncGroup,
     AtomicOp,
+    MemoryOrder,
+    Proxy,
     Space,
+    ThreadScope,
 )
+from ricci.reference.engine.semantics import WEAK, Semantics
 from ricci.reference.instructions.memory import (
     ATOMIC_OPERATIONS,
     CACHE_HINTS,
@@ -24,10 +28,15 @@ from ricci.reference.instructions.memory import (
     reduction,
     take_space,
 )
+from ricci.reference.instructions.memory_model import ASYNC_PROXY, ATOMIC, semantics_of
 
 _REDUCTIONS = [name for name, each in ATOMIC_OPERATIONS.items() if each <= AtomicOp.DEC]
 _SHARED = ("shared", "shared::cta", "shared::cluster")
 _ORDERING_OF_A_COPY = "weak|relaxed|cta|cluster|gpu|sys"
+# The defaults of operations on an mbarrier.
+_RELAXED = Semantics(MemoryOrder.RELAXED, ThreadScope.CTA)
+_ACQUIRE = Semantics(MemoryOrder.ACQUIRE, ThreadScope.CTA)
+_RELEASE = Semantics(MemoryOrder.RELEASE, ThreadScope.CTA)
 
 
 @rule("mbarrier")
@@ -45,20 +54,23 @@ def mbarrier(code: Routine, form: Form) -> None:
     _ACTIONS[action](code, form, action, space)
 
 
-def _emit(code: Routine, name: str, address: Operand, space: Space, *slots: Slot, mode: int = 0) -> None:
+def _emit(
+    code: Routine, name: str, default: Semantics, address: Operand, space: Space, *slots: Slot, mode: int = 0
+) -> None:
     base, immediates = code.address(address, space)
-    code.emit(f"mbarrier.{name}", base, *slots, immediates=[*immediates, 1, mode])
+    semantics = semantics_of(code.instruction.name, default)
+    code.emit(f"mbarrier.{name}", base, *slots, immediates=[*immediates, 1, mode], semantics=semantics)
 
 
 def _set_up(code: Routine, form: Form, action: str, space: Space) -> None:
     address, *count = form.operands(2 if action == "init" else 1)
-    _emit(code, action, address, space, *(code.read(each, U32) for each in count))
+    _emit(code, action, WEAK, address, space, *(code.read(each, U32) for each in count))
 
 
 def _count_bytes(code: Routine, form: Form, action: str, space: Space) -> None:
     address, nbytes = form.operands(2)
     change = code.compute("neg" if action == "complete_tx" else "move", code.read(nbytes, U32))
-    _emit(code, "arrive", address, space, code.pool.sink, code.constant(0), change)
+    _emit(code, "arrive", _RELAXED, address, space, code.pool.sink, code.constant(0), change)
 
 
 def _arrive(code: Routine, form: Form, action: str, space: Space) -> None:
@@ -68,7 +80,7 @@ def _arrive(code: Routine, form: Form, action: str, space: Space) -> None:
     counts = (code.constant(1), number) if expects else (number, code.constant(0))
     if action == "arrive_drop":
         mode |= Arrival.DROP
-    _emit(code, "arrive", address, space, code.write(state, B64), *counts, mode=mode)
+    _emit(code, "arrive", _RELEASE, address, space, code.write(state, B64), *counts, mode=mode)
 
 
 def _wait(code: Routine, form: Form, action: str, space: Space) -> None:
@@ -78,7 +90,7 @@ def _wait(code: Routine, form: Form, action: str, space: Space) -> None:
         raise Unsupported(f"{form.name} with a report")
     result, address, phase, *_ = form.operands(3, 4) if action == "try_wait" else form.operands(3)
     slots = code.write(result, PRED), code.read(phase, B32 if by_parity else B64)
-    _emit(code, "test", address, space, *slots, mode=by_parity)
+    _emit(code, "test", _ACQUIRE, address, space, *slots, mode=by_parity)
 
 
 _BYTE_COUNTS = ("expect_tx", "complete_tx")
@@ -107,7 +119,7 @@ def copy(code: Routine, form: Form) -> None:
         base = code.find(address.base.name) if isinstance(address, Address) and address.base else None
         if space == Space.GENERIC and isinstance(base, Register) and base.type.bits == 32:
             space = Space.SHARED  # cuda::ptx gives a shared address, and names no space
-        _emit(code, "arrive_after_copies", address, space, mode=counts_itself)
+        _emit(code, "arrive_after_copies", _RELAXED, address, space, mode=counts_itself)
     else:
         _copy_for_thread(code, form)
 
@@ -164,7 +176,8 @@ def _copy_in_bulk(code: Routine, form: Form, operation: str | None) -> None:
     slots = [effective_address(code, to, target)[0], effective_address(code, origin, source)[0], code.read(size, U32)]
     slots.append(effective_address(code, rest[0], Space.SHARED)[0] if loads else code.constant(0))
     slots.append(code.read(rest[1], B16) if multicasts else code.constant(0))
-    code.emit("cp.async.bulk", *slots, immediates=[target, source, multicasts, *reduction(operation, type)])
+    immediates = [target, source, multicasts, *reduction(operation, type)]
+    code.emit("cp.async.bulk", *slots, immediates=immediates, semantics=_bulk_semantics(form, operation))
 
 
 def _copy_tensor(
@@ -184,4 +197,9 @@ def _copy_tensor(
     if loads and is_im2col:
         slots += code.elements(operands[3], rank - 2, B16, written=False)
     reduces = ATOMIC_OPERATIONS[operation] if operation else NO_REDUCTION
-    code.emit("cp.async.bulk.tensor", *slots, immediates=[rank, loads, is_im2col, multicasts, reduces, tile_space])
+    immediates = [rank, loads, is_im2col, multicasts, reduces, tile_space]
+    code.emit("cp.async.bulk.tensor", *slots, immediates=immediates, semantics=_bulk_semantics(form, operation))
+
+
+def _bulk_semantics(form: Form, operation: str | None) -> Semantics:
+    return semantics_of(form.name, ATOMIC._replace(proxy=Proxy.ASYNC) if operation else ASYNC_PROXY)

@@ -6,13 +6,17 @@ from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import U32
+from ricci.reference.engine.enums import MemoryOrder, ThreadScope
+from ricci.reference.engine.semantics import Semantics
+from ricci.reference.instructions.memory_model import semantics_of
 
 
 def barrier(code: Routine, form: Form) -> None:
     action = form.need("arrive", "wait")
     form.drop("aligned|release|relaxed" if action == "arrive" else "aligned|acquire")
     form.operands(0)
-    code.emit(f"cluster.{action}")
+    order = MemoryOrder.RELEASE if action == "arrive" else MemoryOrder.ACQUIRE
+    code.emit(f"cluster.{action}", semantics=semantics_of(form.name, Semantics(order, ThreadScope.CLUSTER)))
 
 
 @rule("mapa")

@@ -8,11 +8,7 @@ from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32, BITS, FLOATS, HALVES, INTEGERS, PRED, Type
-from ricci.reference.engine.enums import (
-    Flag,
-    Format,
-    Outcome,
-)
+from ricci.reference.engine.enums import Flag, Format, Outcome
 
 COMPARISONS = {
     "eq": Outcome.EQUAL,

@@ -7,10 +7,7 @@ from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32, FLOATS, IEEE_ROUNDINGS, INTEGERS, ROUNDINGS, S32, Type
-from ricci.reference.engine.enums import (
-    Flag,
-    Format,
-)
+from ricci.reference.engine.enums import Flag, Format
 
 _TYPES = f"u8 s8 {INTEGERS} {FLOATS} tf32 e4m3x2 e5m2x2"
 _TO_INTEGER = ("rni", "rzi", "rmi", "rpi")

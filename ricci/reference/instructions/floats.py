@@ -6,11 +6,7 @@ from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import FLOATS, HALVES, IEEE_ROUNDINGS, PRED, ROUNDINGS, Type
-from ricci.reference.engine.enums import (
-    Flag,
-    FloatClass,
-    Format,
-)
+from ricci.reference.engine.enums import Flag, FloatClass, Format
 
 _APPROXIMATED = {"sin": "f32", "cos": "f32", "lg2": "f32", "ex2": f"f32 {HALVES}", "tanh": f"f32 {HALVES}"}
 _CLASSES = {

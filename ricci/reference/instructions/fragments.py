@@ -8,14 +8,7 @@ from ricci.ptx.syntax import Operand
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.types import B32, B64, Type
-from ricci.reference.engine.enums import (
-    INDEX_BITS,
-    LANE_BITS,
-    NOT_A_FLOAT,
-    Accumulation,
-    Format,
-    Rounding,
-)
+from ricci.reference.engine.enums import INDEX_BITS, LANE_BITS, NOT_A_FLOAT, Accumulation, Format, Rounding
 
 Offset = tuple[int, int]  # in rows and in columns
 

@@ -8,10 +8,7 @@ from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B32, INTEGERS, S32, SIGNED, U64, Type
-from ricci.reference.engine.enums import (
-    SimdOp,
-    SimdResult,
-)
+from ricci.reference.engine.enums import SimdOp, SimdResult
 from ricci.reference.instructions.comparisons import COMPARISONS
 
 _PAIRS = "u16x2 s16x2"

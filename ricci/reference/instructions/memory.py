@@ -8,12 +8,9 @@ from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import SINK, Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B64, BITS, HALVES, INTEGERS, Type
-from ricci.reference.engine.enums import (
-    NOT_A_FLOAT,
-    AtomicOp,
-    Flag,
-    Space,
-)
+from ricci.reference.engine.enums import NOT_A_FLOAT, AtomicOp, Flag, MemoryOrder, Space, ThreadScope
+from ricci.reference.engine.semantics import WEAK, Semantics
+from ricci.reference.instructions.memory_model import ATOMIC, semantics_of
 
 SPACES = {
     "global": Space.GLOBAL,
@@ -29,6 +26,7 @@ _SCOPES = ("cta", "cluster", "gpu", "sys")
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt")
 CACHE_HINTS = r"L[12]::(evict_(first|normal|last|unchanged)|no_allocate)|L2::(64|128|256)B"
 ATOMIC_OPERATIONS = {each.name.lower(): each for each in AtomicOp}
+_ASYNC_REDUCTION = Semantics(MemoryOrder.RELAXED, ThreadScope.CLUSTER)
 _ATOMIC_TYPES = {
     "add": f"u32 s32 u64 f32 f64 {HALVES}",
     **dict.fromkeys(("min", "max"), f"u32 s32 u64 s64 {HALVES}"),
@@ -48,7 +46,7 @@ def take_width(form: Form) -> int:
 
 
 def _take_hints(form: Form) -> tuple[bool, int]:
-    """Whether the access can see other threads' writes, and how many operands its cache policy adds."""
+    """Whether a loop on this access may be waiting for another thread, and how many operands its cache policy adds."""
     ordered = form.take(*_ORDERINGS) not in (None, "weak")
     ordered |= form.take(*_CACHE_OPERATORS) == "cv"
     policies = bool(form.take("L2::cache_hint"))
@@ -71,9 +69,9 @@ def load_or_store(code: Routine, form: Form) -> None:
         raise Malformed("constant memory cannot be written. Use .global.")
     slots, bits = code.elements(data, width, type, written=loads), min(type.bits, 64)
     name = f"load.{'s' if type.kind == 's' else 'u'}{bits}" if loads else f"store.{bits}"
-    code.emit(name, base, *slots, immediates=[*immediates, len(slots)])
+    code.emit(name, base, *slots, immediates=[*immediates, len(slots)], semantics=semantics_of(form.name))
     if loads and ordered:
-        code.emit("poll", immediates=[True])
+        code.emit("poll")
 
 
 @rule("atom red")
@@ -95,7 +93,8 @@ def atomic(code: Routine, form: Form) -> None:
     if returns and operands[0] != SINK:
         results = code.elements(operands[0], width, type, written=True)
     slots = [slot for triple in zip(results, values, replacements, strict=True) for slot in triple]
-    code.emit("atomic", base, *slots, immediates=[*immediates, len(values), *reduction(operation, type, flags)])
+    immediates += len(values), *reduction(operation, type, flags)
+    code.emit("atomic", base, *slots, immediates=immediates, semantics=semantics_of(form.name, ATOMIC))
 
 
 def reduction(operation: str | None, type: Type, flags: int = 0) -> list[int]:
@@ -124,7 +123,9 @@ def _store_to_cluster(code: Routine, form: Form, operation: str | None) -> None:
     target, data, barrier = form.operands(3)
     addresses = (effective_address(code, each, space)[0] for each in (target, barrier))
     values = code.elements(data, width, type, written=False)
-    code.emit("st.async", *addresses, *values, immediates=[type.bits // 8, *reduction(operation, type)])
+    immediates = [type.bits // 8, *reduction(operation, type)]
+    semantics = semantics_of(form.name, _ASYNC_REDUCTION if operation else WEAK)
+    code.emit("st.async", *addresses, *values, immediates=immediates, semantics=semantics)
 
 
 @rule("prefetch prefetchu applypriority discard")

@@ -8,11 +8,7 @@ from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import IEEE_ROUNDINGS, ROUNDINGS, U32, Type
-from ricci.reference.engine.enums import (
-    Accumulation,
-    Format,
-    Space,
-)
+from ricci.reference.engine.enums import Accumulation, Format, Space
 from ricci.reference.instructions.fragments import (
     Arithmetic,
     Fragment,

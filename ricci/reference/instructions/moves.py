@@ -9,10 +9,7 @@ from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.symbols import MemoryVariable, Register
 from ricci.reference.decoder.types import BITS, INTEGERS, PRED, TYPES, U64, Type
-from ricci.reference.engine.enums import (
-    WINDOW_SHIFT,
-    Space,
-)
+from ricci.reference.engine.enums import WINDOW_SHIFT, Space
 from ricci.reference.instructions.memory import take_space, take_width
 
 

@@ -15,6 +15,7 @@ from ricci.reference.engine.enums import (
     VoteMode,
 )
 from ricci.reference.instructions import clusters
+from ricci.reference.instructions.memory_model import semantics_of_fence
 
 
 @rule("bar barrier")
@@ -95,12 +96,11 @@ def active_mask(code: Routine, form: Form) -> None:
 
 @rule("membar fence")
 def fence(code: Routine, form: Form) -> None:
-    """Every write is visible at once."""
     form.drop("cta|cluster|gl|gpu|sys|sc|acq_rel|acquire|release|mbarrier_init|sync_restrict::[\\w:]+")
     form.drop("proxy|alias|async(::generic)?|global|shared::(cta|cluster)")
     acquires_map = form.take("tensormap::generic") and "acquire" in form.name
     form.operands(2 if acquires_map else 0)
-    code.emit("poll", immediates=[False])
+    code.emit("fence", semantics=semantics_of_fence(form.name))
 
 
 @rule("nanosleep")
@@ -108,7 +108,7 @@ def sleep(code: Routine, form: Form) -> None:
     """PTX allows a sleep of no time."""
     type = form.type("u32")
     code.read(form.operands(1)[0], type)
-    code.emit("poll", immediates=[False])
+    code.emit("nanosleep")
 
 
 @rule("griddepcontrol")

@@ -6,11 +6,10 @@ from ricci.ptx.syntax import Malformed
 from ricci.reference.decoder.forms import Form
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.engine.enums import (
-    Space,
-    TensorMapField,
-)
+from ricci.reference.engine.enums import Fence, MemoryOrder, Proxy, Space, TensorMapField
+from ricci.reference.engine.semantics import Semantics
 from ricci.reference.instructions.memory import effective_address, take_space
+from ricci.reference.instructions.memory_model import semantics_of
 
 _FIELDS_WITH_AXES = (
     TensorMapField.BOX_DIM,
@@ -42,8 +41,6 @@ def _copy_and_fence(code: Routine, form: Form) -> None:
     if size != 128:
         raise Malformed("a tensor map has 128 bytes.")
     code.emit("bar.warp.sync", code.constant(-1), immediates=[0])
-    code.emit(
-        "tensormap.copy",
-        effective_address(code, target, Space.GLOBAL)[0],
-        effective_address(code, source, Space.SHARED)[0],
-    )
+    addresses = effective_address(code, target, Space.GLOBAL)[0], effective_address(code, source, Space.SHARED)[0]
+    semantics = semantics_of(form.name, Semantics(MemoryOrder.RELEASE, proxy=Proxy.TENSORMAP, fence=Fence.PROXY))
+    code.emit("tensormap.copy", *addresses, semantics=semantics)

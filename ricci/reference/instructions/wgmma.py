@@ -7,11 +7,10 @@ from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
 from ricci.reference.decoder.types import B64, PRED
-from ricci.reference.engine.enums import (
-    BarrierMode,
-    Format,
-)
+from ricci.reference.engine.enums import BarrierMode, Fence, Format
+from ricci.reference.engine.semantics import WEAK, Semantics
 from ricci.reference.instructions.fragments import accumulator, matmul_immediates, multiplicand
+from ricci.reference.instructions.memory_model import ASYNC_PROXY
 from ricci.reference.instructions.mma import take_arithmetic, take_shape, take_types
 
 _THREADS, _ROWS_PER_WARP = 128, 16
@@ -29,7 +28,8 @@ def warpgroup(code: Routine, form: Form) -> None:
     if not isinstance(pending, int) or not 0 <= pending < 2**31:
         raise Malformed("the number of groups must be a constant, 0 or more.")
     name = {"fence": "bar.warp.sync", "commit_group": "wgmma.commit", "wait_group": "wgmma.wait"}[action]
-    code.emit(name, code.constant(-1), immediates=[pending])
+    semantics = Semantics(fence=Fence.WGMMA) if action == "fence" else WEAK
+    code.emit(name, code.constant(-1), immediates=[pending], semantics=semantics)
 
 
 def _choice(operand: Operand, choices: tuple[int, int], what: str) -> int:
@@ -61,7 +61,9 @@ def _multiply(code: Routine, form: Form) -> None:
     slots += code.read(uses_d, PRED), *d.slots(code, sums, written=True)
     slots += a.slots(code, a_operand, written=False) if in_registers else ()
     immediates = matmul_immediates(arithmetic, a if in_registers else a._replace(registers=0), b, d, d)
-    code.emit("wgmma", code.constant(-1), *slots, immediates=[transposes_a, transposes_b, *immediates])
+    code.emit(
+        "wgmma", code.constant(-1), *slots, immediates=[transposes_a, transposes_b, *immediates], semantics=ASYNC_PROXY
+    )
     # One warp's wait releases the shared operands of all four, so all must have issued before any goes on.
     code.emit("barrier", code.constant(0), code.constant(_THREADS), immediates=[BarrierMode.WARPGROUP])
 

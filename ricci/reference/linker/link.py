@@ -14,9 +14,7 @@ from ricci.reference.decoder.ops import JumpTarget, Op, SlotPool
 from ricci.reference.decoder.routine import KernelBuilder, Routine
 from ricci.reference.decoder.statements import decode_scope
 from ricci.reference.engine import _engine
-from ricci.reference.engine.enums import (
-    Space,
-)
+from ricci.reference.engine.enums import Space
 from ricci.reference.linker import accumulators, flow_order
 from ricci.reference.linker.kernel import LinkedKernel
 
@@ -119,6 +117,7 @@ def _numbered(routines: list[Routine]) -> list[Op]:
 
 
 def _encoded(ops: list[Op]) -> array[int]:
+    """The words that `_engine.Code` takes."""
     words = array("q")
     for op in ops:
         guarded = 0 if op.guard is None else 1 + op.guard_negated
@@ -126,6 +125,7 @@ def _encoded(ops: list[Op]) -> array[int]:
             each.index if isinstance(each, JumpTarget) else (each + 2**63) % 2**64 - 2**63 for each in op.immediates
         ]
         words.extend((_engine.OPERATIONS[op.name], guarded, op.guard or 0, len(op.slots), len(immediates)))
+        words.extend(op.semantics)
         words.extend(op.slots)
         words.extend(immediates)
     return words

@@ -13,10 +13,7 @@ from ricci.reference.decoder import special_registers
 from ricci.reference.decoder.layout import NamedRegion, table_of
 from ricci.reference.engine import allocations
 from ricci.reference.engine._engine import Program, Worker
-from ricci.reference.engine.enums import (
-    Space,
-    TableKind,
-)
+from ricci.reference.engine.enums import Space, TableKind
 from ricci.reference.linker.kernel import Kernel
 from ricci.reference.shape import Shape
 from ricci.reference.state.output import Output
