@@ -1,7 +1,8 @@
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import final
 
+from ricci.reference.engine.accesses import MemoryAccess
 from ricci.reference.engine.enums import Reason, TableKind
 
 OPERATIONS: dict[str, int]
@@ -30,7 +31,7 @@ class Program:
 
 @final
 class Worker:
-    def __new__(cls, program: Program) -> Worker: ...
+    def __new__(cls, program: Program, on_access: Callable[[MemoryAccess], None] | None = None) -> Worker: ...
     def close(self) -> None: ...
     def set_allocated(self, tree: int) -> None: ...
     def resume(self) -> Reason: ...

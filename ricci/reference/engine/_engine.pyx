@@ -5,12 +5,20 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
+from ricci.reference.engine import enums
+from ricci.reference.engine.accesses import Location, MemoryAccess
 from ricci.reference.engine.enums import Reason
+from ricci.reference.engine.semantics import Semantics
 
 
 cdef extern from "reference/engine/access.h" nogil:
     enum:
         WARP_SIZE, BARRIERS, TABLE_KIND_COUNT
+
+    ctypedef bint bool
+
+    ctypedef enum AccessKind:
+        ACCESS_KIND_LOAD
 
     ctypedef enum Space:
         SPACE_GENERIC
@@ -82,9 +90,27 @@ cdef extern from "reference/engine/access.h" nogil:
         uint32_t warps_per_block
         Table[TABLE_KIND_COUNT] tables
 
+    ctypedef struct CLocation "Location":
+        Space space
+        uint32_t rank
+        uint64_t address
+
+    ctypedef struct AccessEvent:
+        const Warp* warp
+        const Op* op
+        AccessKind kind
+        CSemantics semantics
+        uint64_t nbytes
+        uint32_t lanes
+        CLocation[WARP_SIZE] locations
+
+    ctypedef bool (*AccessHook)(void* context, const AccessEvent* event) noexcept
+
     ctypedef struct CWorker "Worker":
         const CProgram* program
         const Tree* allocated
+        AccessHook hook
+        void* hook_context
         Stop stop
 
     ctypedef struct Access:
@@ -97,7 +123,7 @@ cdef extern from "reference/engine/access.h" nogil:
     void ricci_end(CWorker* worker)
     uint64_t* slot(const Warp* warp, int64_t index)
     const Op* waited_at(const Warp* warp, int lane)
-    Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, bint write)
+    Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, AccessKind kind)
     uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address)
 
 
@@ -201,14 +227,20 @@ cdef class Program:
 @cython.final
 @cython.no_gc_clear  # `ricci_end` reads the program
 cdef class Worker:
-    """Runs a program's clusters. After `resume`, the other methods describe the warp that stopped it."""
+    """Runs a program's clusters. After `resume`, the other methods describe the warp that stopped it.
+
+    `on_access` is called with each `MemoryAccess`. If it raises, the access is not made, and `resume` raises too.
+    """
 
     cdef CWorker worker
     cdef Program program
+    cdef object on_access, hook_error
 
-    def __cinit__(self, Program program not None):
-        self.program = program
+    def __cinit__(self, Program program not None, on_access=None):
+        self.program, self.on_access = program, on_access
         ricci_begin(&self.worker, &program.program)
+        if on_access is not None:
+            self.worker.hook, self.worker.hook_context = call_on_access, <void*>self
 
     def __dealloc__(self):
         ricci_end(&self.worker)
@@ -230,7 +262,13 @@ cdef class Worker:
             PyErr_CheckSignals()
             with nogil:
                 reason = ricci_resume(&self.worker)
+        self.raise_hook_error()
         return Reason(reason)
+
+    cdef raise_hook_error(self):
+        error, self.hook_error = self.hook_error, None
+        if error is not None:
+            raise error
 
     cdef Warp* stopped(self) except NULL:
         if self.worker.stop.warp == NULL:
@@ -275,8 +313,9 @@ cdef class Worker:
 
     def read(self, size_t thread, uint64_t address, uint64_t nbytes):
         """Bytes at a generic address. If the thread may not read them: None, and it alone is the one that stopped."""
-        cdef Access access = byte_access(self.stopped(), self.worker.stop.op, SPACE_GENERIC, nbytes, False)
+        cdef Access access = byte_access(self.stopped(), self.worker.stop.op, SPACE_GENERIC, nbytes, ACCESS_KIND_LOAD)
         cdef uint8_t* host = ricci_locate(&access, thread % WARP_SIZE, address)
+        self.raise_hook_error()
         return None if host == NULL else host[:nbytes]
 
     def waits(self):
@@ -289,3 +328,33 @@ cdef class Worker:
                 if warps[number].live >> lane & 1:
                     found[number * WARP_SIZE + lane] = waited_at(&warps[number], lane) - self.worker.program.ops
         return found
+
+
+cdef bool call_on_access(void* context, const AccessEvent* event) noexcept with gil:
+    cdef Worker worker = <Worker>context
+    try:
+        worker.on_access(access_of_event(event, worker.worker.program))
+    except BaseException as error:
+        worker.hook_error = error
+        return False
+    return True
+
+
+cdef object access_of_event(const AccessEvent* event, const CProgram* program):
+    cdef CSemantics fields = event.semantics
+    cdef CLocation at
+    cdef int lane
+    locations = []
+    for lane in range(WARP_SIZE):
+        if event.lanes >> lane & 1:
+            at = event.locations[lane]
+            locations.append(Location(event.warp.number * WARP_SIZE + lane, enums.Space(at.space), at.rank, at.address))
+    semantics = Semantics(
+        enums.MemoryOrder(fields.order),
+        enums.ThreadScope(fields.scope),
+        enums.Proxy(fields.proxy),
+        enums.Fence(fields.fence),
+        enums.Space(fields.fenced_space),
+    )
+    kind, block = enums.AccessKind(event.kind), tuple(event.warp.block.index)
+    return MemoryAccess(event.op - program.ops, block, kind, semantics, event.nbytes, locations)

@@ -1,4 +1,4 @@
-/* Turns a kernel's addresses into the host's. Every access goes through here, and is checked. */
+/* Turns a kernel's addresses into the host's. Every access goes through here, to be checked and to reach the hook. */
 #ifndef RICCI_ACCESS_H
 #define RICCI_ACCESS_H
 
@@ -10,22 +10,59 @@ typedef struct {
     const Op* op;
     Space space;
     uint64_t nbytes, alignment;
-    bool write;
+    AccessKind kind;
+    bool is_probe; /* the engine's own check rather than the kernel's access, so the hook does not hear of it */
 
+    /* Set by `locate`. */
     Space found_in;
-    uint64_t start, room, lane_stride;
-    uint8_t* host;
     Block* owner; /* of shared memory */
+    uint64_t prefix; /* the window or block rank in the address */
+    uint64_t start, room; /* the addresses that hit the cache; `room` is 0 when it is empty */
+    uint64_t lane_stride;
+    uint8_t* host;
 } Access;
 
-/* NULL, with the worker's `stop` filled in, for an address that the kernel must not use. */
+/* Where one lane's bytes are. */
+typedef struct {
+    Space space; /* never generic or cluster */
+    uint32_t rank; /* of the block that owns shared memory; otherwise of the warp's own */
+    uint64_t address; /* within that space, and within that block's or that thread's part of it */
+    uint8_t* host;
+} Location;
+
+/* What the hook hears. ld, st, ldmatrix and stmatrix make one event for the warp. The rest make one for each lane,
+ * and for each piece that the instruction moves. An asynchronous copy makes its events when it is issued. */
+struct AccessEvent {
+    const Warp* warp;
+    const Op* op;
+    AccessKind kind;
+    Semantics semantics;
+    uint64_t nbytes; /* at each location */
+    uint32_t lanes;
+    Location locations[WARP_SIZE]; /* set only for `lanes` */
+};
+
+static inline bool needs_writable(AccessKind kind) { return kind >= ACCESS_KIND_STORE; }
+
+static inline bool is_cached(const Access* access, uint64_t address) {
+    return address - access->start < access->room && !(address & (access->alignment - 1));
+}
+
+static inline uint8_t* cached_host(const Access* access, uint32_t lane, uint64_t address) {
+    return access->host + (address - access->start) + lane * access->lane_stride;
+}
+
+/* Like `locate`, without trying the cache. */
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address);
 
+/* The host address of one lane's access. NULL, with the worker stopped, if the kernel must not make it.
+ * The cache stays empty while a hook is set, so a hit need not test for one. */
 static inline uint8_t* locate(Access* access, uint32_t lane, uint64_t address) {
-    if (address - access->start < access->room && !(address & (access->alignment - 1)))
-        return access->host + (address - access->start) + lane * access->lane_stride;
-    return ricci_locate(access, lane, address);
+    return is_cached(access, address) ? cached_host(access, lane, address) : ricci_locate(access, lane, address);
 }
+
+/* Locates every lane of `mask` at once, from its base address and the operation's offset. */
+bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, uint8_t** hosts);
 
 /* As on an H100, a shared address has its block's rank in the top byte, so it means the same in every block of the
  * cluster. In a cluster, RANK_MARK is set too, so that block 0's addresses differ from bare offsets. */
@@ -45,15 +82,15 @@ static inline uint64_t address_in(const Op* op, uint64_t base) {
     return (base + op->immediates[OFFSET]) & op->immediates[ADDRESS_MASK];
 }
 
-static inline Access access_of(Warp* warp, const Op* op, uint64_t element_bytes, bool write) {
+static inline Access access_of(Warp* warp, const Op* op, uint64_t element_bytes, AccessKind kind) {
     uint64_t nbytes = element_bytes * op->immediates[ELEMENTS];
-    Access access = {warp, op, (Space)op->immediates[SPACE], nbytes, nbytes, write};
+    Access access = {warp, op, (Space)op->immediates[SPACE], nbytes, nbytes, kind};
     return access;
 }
 
 /* An access to bytes that need no alignment. */
-static inline Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, bool write) {
-    Access access = {warp, op, space, nbytes, 1, write};
+static inline Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, AccessKind kind) {
+    Access access = {warp, op, space, nbytes, 1, kind};
     return access;
 }
 

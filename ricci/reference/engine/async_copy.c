@@ -115,8 +115,10 @@ HANDLER(wait_group) {
     return true;
 }
 
+/* `which` is 0 for the destination and 1 for the source, among both the operands and the immediates. */
 static uint8_t* locate_range(Warp* warp, const Op* op, uint32_t lane, int which, uint64_t nbytes, uint64_t alignment) {
-    Access access = {warp, op, (Space)op->immediates[which], nbytes, alignment, which == 0};
+    Access access = {warp,   op,        (Space)op->immediates[which],
+                     nbytes, alignment, which ? ACCESS_KIND_COPY_READ : ACCESS_KIND_COPY_WRITE};
     return ricci_locate(&access, lane, OPERAND(which)[lane]);
 }
 
@@ -140,6 +142,7 @@ HANDLER(copy_async) {
  * Immediates: the two spaces; whether it multicasts; a `Reduction`. */
 HANDLER(copy_bulk) {
     bool loads = op->immediates[0] != SPACE_GLOBAL, multicasts = op->immediates[2];
+    const Reduction* reduction = (const Reduction*)(op->immediates + 3);
     EACH(lane, mask) {
         uint64_t size = (uint32_t)OPERAND(2)[lane];
         if (size % 16)
@@ -148,13 +151,13 @@ HANDLER(copy_bulk) {
         EACH_RANK(rank, warp, multicasts, OPERAND(4)[lane]) {
             uint64_t target = OPERAND(0)[lane], barrier = OPERAND(3)[lane];
             if (multicasts) target = in_block(warp, target, rank), barrier = in_block(warp, barrier, rank);
-            Access access = {warp, op, (Space)op->immediates[0], size, 16, true};
+            Access access = {warp, op, (Space)op->immediates[0], size, 16, destination_kind(reduction->bits)};
             uint8_t *to = ricci_locate(&access, lane, target), *from = NULL;
             if (!to || !(from = locate_range(warp, op, lane, 1, size, 16))) return false;
             AsyncCopy* copy = loads ? ricci_issue_with_mbarrier(warp, op, lane, barrier, access.owner)
                                     : ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_BULK][lane]);
             if (!copy || !ricci_add_segment(warp, op, copy, to, from, size)) return false;
-            copy->nbytes = size, copy->reduction = *(const Reduction*)(op->immediates + 3);
+            copy->nbytes = size, copy->reduction = *reduction;
             if (loads && op->immediates[1] != SPACE_GLOBAL && access.owner != warp->block) copy->source = warp->block;
         }
     }
@@ -164,13 +167,14 @@ HANDLER(copy_bulk) {
 /* Operands: the target, its mbarrier, the values. Immediates: the bytes of a value; a `Reduction`. */
 HANDLER(store_async) {
     uint64_t size = op->immediates[0], count = op->slot_count - 2;
+    const Reduction* reduction = (const Reduction*)(op->immediates + 1);
     EACH(lane, mask) {
-        Access access = {warp, op, SPACE_CLUSTER, size * count, size * count, true};
+        Access access = {warp, op, SPACE_CLUSTER, size * count, size * count, destination_kind(reduction->bits)};
         uint8_t* to = ricci_locate(&access, lane, (uint32_t)OPERAND(0)[lane]);
         AsyncCopy* copy = to ? ricci_issue_with_mbarrier(warp, op, lane, OPERAND(1)[lane], access.owner) : NULL;
         if (!copy || !ricci_add_segment(warp, op, copy, to, copy->values, access.nbytes)) return false;
         for (uint64_t at = 0; at < count; at++) memcpy(copy->values + at * size, &OPERAND(2 + at)[lane], size);
-        copy->nbytes = access.nbytes, copy->reduction = *(const Reduction*)(op->immediates + 1);
+        copy->nbytes = access.nbytes, copy->reduction = *reduction;
     }
     return true;
 }

@@ -42,6 +42,10 @@ bool ricci_will_write(const CopyQueue* queue, const uint8_t* host);
 /* Issues a copy into `target`'s shared memory, which the mbarrier at a shared or generic address counts. */
 AsyncCopy* ricci_issue_with_mbarrier(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target);
 
+static inline AccessKind destination_kind(bool reduces) {
+    return reduces ? ACCESS_KIND_COPY_REDUCE : ACCESS_KIND_COPY_WRITE;
+}
+
 /* Loops over the blocks that a multicast mask names, or over the warp's own block. */
 #define EACH_RANK(each, warp, multicasts, ranks) EACH(each, multicasts ? (uint16_t)(ranks) : 1u << (warp)->block->rank)
 

@@ -46,7 +46,7 @@ HANDLER(atomic) {
     size_t size = how->bits / 8;
     uint64_t all = low_bits(how->bits);
     bool swaps = how->operation == ATOMIC_OP_CAS;
-    Access access = access_of(warp, op, size, true);
+    Access access = access_of(warp, op, size, ACCESS_KIND_ATOMIC);
     EACH(lane, mask) {
         uint64_t old[MAX_ELEMENTS] = {0};
         bool expected = true;

@@ -67,6 +67,22 @@ class Fence(IntEnum):
     WGMMA = 4
 
 
+class AccessKind(IntEnum):
+    """What an instruction does to the bytes at one address. Those from STORE on need writable memory."""
+
+    LOAD = 0
+    COPY_READ = 1  # the source of an asynchronous copy
+    TENSOR_MAP_READ = 2  # a tensor copy's descriptor
+    WGMMA_READ = 3  # an operand in shared memory
+    STORE = 4  # also mbarrier.init and mbarrier.inval
+    ATOMIC = 5
+    COPY_WRITE = 6  # the destination of an asynchronous copy, or of st.async
+    COPY_REDUCE = 7  # the same for cp.reduce and red.async
+    MBARRIER_ARRIVE = 8  # also expect_tx and complete_tx
+    MBARRIER_TEST = 9
+    MBARRIER_SIGNAL = 10  # the mbarrier that a copy will signal when it completes
+
+
 class TableKind(IntEnum):
     """The tables of valid memory that a launch has, besides the device's allocations."""
 
@@ -195,3 +211,4 @@ class Reason(IntEnum):
     MISUSE = 12  # with a message that explains it
     STUCK_ON_MBARRIER = 13
     LIVELOCK = 14
+    HOOK = 15  # the access hook returned false

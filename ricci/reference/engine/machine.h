@@ -69,6 +69,7 @@ typedef struct {
 
 typedef struct Program Program;
 typedef struct Worker Worker;
+typedef struct AccessEvent AccessEvent;
 typedef struct Cluster Cluster;
 typedef struct AsyncCopy AsyncCopy;
 typedef struct Matrices Matrices;
@@ -162,10 +163,15 @@ struct Program {
     uint16_t thread_index[3][MAX_THREADS];
 };
 
+/* Hears of an access that has passed its checks, before any bytes move. Returns false to stop the worker. */
+typedef bool (*AccessHook)(void* context, const AccessEvent* event);
+
 /* All that changes while one host thread runs a program's clusters. */
 struct Worker {
     const Program* program;
     const Tree* allocated; /* the device's memory, which Python replaces after the kernel's malloc or free */
+    AccessHook hook; /* NULL if nobody watches */
+    void* hook_context;
     Stop stop;
     Matrices* matrices; /* scratch space for one matrix product, allocated on first use */
     uint64_t steps; /* operations run: the scheduler's clock */

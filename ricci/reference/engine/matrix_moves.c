@@ -31,9 +31,8 @@ static bool move_matrices(Warp* warp, bool store) {
     const Op* op = waited_at(warp, 0);
     int count = (int)op->slot_count - 2;
     uint8_t* rows[WARP_SIZE];
-    Access access = access_of(warp, op, sizeof(uint16_t), store);
-    for (int lane = 0; lane < count * SIDE; lane++)
-        if (!(rows[lane] = locate(&access, lane, address_in(op, OPERAND(1)[lane])))) return false;
+    Access access = access_of(warp, op, sizeof(uint16_t), store ? ACCESS_KIND_STORE : ACCESS_KIND_LOAD);
+    if (!ricci_locate_lanes(&access, OPERAND(1), (uint32_t)low_bits(count * SIDE), rows)) return false;
     for (int index = 0; index < count; index++) {
         Matrix matrix;
         if (store) from_lanes(matrix, OPERAND(2 + index), op->immediates[TRANSPOSE]);

@@ -37,7 +37,8 @@ typedef struct {
     Block* owner;
 } Found;
 
-static Found locate_barrier(Access access, uint32_t lane, uint64_t address, bool must_be_valid) {
+static Found locate_barrier(Access access, uint32_t lane, uint64_t address) {
+    bool must_be_valid = access.kind != ACCESS_KIND_STORE;
     uint8_t* host = ricci_locate(&access, lane, address);
     const char* message = NULL;
     if (host && access.found_in != SPACE_SHARED) message = "an mbarrier must be in shared memory. Move it there.";
@@ -50,19 +51,20 @@ static Found locate_barrier(Access access, uint32_t lane, uint64_t address, bool
     return (Found){message ? NULL : host, access.owner};
 }
 
-static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, bool must_be_valid) {
-    Access access = access_of(warp, op, 8, true);
+static uint8_t* operand_barrier(Warp* warp, const Op* op, uint32_t lane, AccessKind kind) {
+    Access access = access_of(warp, op, 8, kind);
     uint64_t address = address_in(op, OPERAND(0)[lane]);
     if (access.space == SPACE_SHARED && address >> RANK_SHIFT)
         access.space = SPACE_CLUSTER; /* to reach the clearer message below */
-    Found found = locate_barrier(access, lane, address, must_be_valid);
+    Found found = locate_barrier(access, lane, address);
     if (!found.host || found.owner == warp->block) return found.host;
     return report_misuse(warp, op, lane, "a thread may only arrive at an mbarrier of another block. Use its own."),
            NULL;
 }
 
 AsyncCopy* ricci_issue_with_mbarrier(Warp* warp, const Op* op, uint32_t lane, uint64_t barrier, const Block* target) {
-    Found found = locate_barrier((Access){warp, op, SPACE_CLUSTER, 8, 8, true}, lane, (uint32_t)barrier, true);
+    Found found =
+        locate_barrier((Access){warp, op, SPACE_CLUSTER, 8, 8, ACCESS_KIND_MBARRIER_SIGNAL}, lane, (uint32_t)barrier);
     if (found.host && found.owner != target)
         return report_misuse(warp, op, lane, "the mbarrier is not in the block that is written to. Map both."), NULL;
     AsyncCopy* copy = found.host ? ricci_issue(warp, op, &found.owner->incoming) : NULL;
@@ -92,7 +94,7 @@ static void complete_copies(Warp* warp, Block* owner, uint8_t* host) {
 HANDLER(initialize) {
     EACH(lane, mask) {
         uint32_t count = (uint32_t)OPERAND(1)[lane];
-        uint8_t* host = operand_barrier(warp, op, lane, false);
+        uint8_t* host = operand_barrier(warp, op, lane, ACCESS_KIND_STORE);
         if (!host) return false;
         if (!count || count >= LIMIT)
             return report_misuse(warp, op, lane, "an mbarrier's count must be from 1 to 2^20 - 1.");
@@ -103,7 +105,7 @@ HANDLER(initialize) {
 
 HANDLER(invalidate) {
     EACH(lane, mask) {
-        uint8_t* host = operand_barrier(warp, op, lane, false);
+        uint8_t* host = operand_barrier(warp, op, lane, ACCESS_KIND_STORE);
         if (!host) return false;
         memset(host, 0, 8);
     }
@@ -114,7 +116,8 @@ HANDLER(invalidate) {
 HANDLER(arrive) {
     EACH(lane, mask) {
         int64_t count = (uint32_t)OPERAND(2)[lane], bytes = (int32_t)OPERAND(3)[lane];
-        Found found = locate_barrier(access_of(warp, op, 8, true), lane, address_in(op, OPERAND(0)[lane]), true);
+        Access access = access_of(warp, op, 8, ACCESS_KIND_MBARRIER_ARRIVE);
+        Found found = locate_barrier(access, lane, address_in(op, OPERAND(0)[lane]));
         uint8_t* host = found.host;
         if (!host) return false;
         if (count > unpacked(word_at(host)).pending) complete_copies(warp, found.owner, host);
@@ -136,7 +139,7 @@ HANDLER(arrive) {
 /* Arrives once the thread's copies so far have completed. Without .noinc (the mode), the pending count rises by one. */
 HANDLER(arrive_after_copies) {
     EACH(lane, mask) {
-        uint8_t* host = operand_barrier(warp, op, lane, true);
+        uint8_t* host = operand_barrier(warp, op, lane, ACCESS_KIND_MBARRIER_ARRIVE);
         AsyncCopy* copy = host ? ricci_issue(warp, op, &warp->block->incoming) : NULL;
         if (!copy) return false;
         copy->barrier = host, copy->then_arrive = &warp->groups[ASYNC_GROUP_CP_ASYNC][lane];
@@ -152,7 +155,7 @@ HANDLER(arrive_after_copies) {
 HANDLER(test_phase) {
     EACH(lane, mask) {
         uint64_t phase = op->immediates[MODE] ? OPERAND(2)[lane] & 1 : unpacked(OPERAND(2)[lane]).phase;
-        uint8_t* host = operand_barrier(warp, op, lane, true);
+        uint8_t* host = operand_barrier(warp, op, lane, ACCESS_KIND_MBARRIER_TEST);
         if (!host) return false;
         if (unpacked(word_at(host)).phase == phase) complete_copies(warp, warp->block, host);
         State state = unpacked(word_at(host));

@@ -74,14 +74,15 @@ COLLECTIVE(load_or_store) {
     const Fragment* fragment = &placement->fragment;
     const uint64_t *bases = OPERAND(1), *strides = OPERAND(2);
     int64_t size = fragment->bits / 8, length = placement->line_length;
-    Access access = access_of(warp, op, size, placement->writes);
+    bool writes = placement->writes;
+    Access access = access_of(warp, op, size, writes ? ACCESS_KIND_STORE : ACCESS_KIND_LOAD);
     for (uint32_t lane = 1; lane < WARP_SIZE; lane++)
         if (address_in(op, bases[lane]) != address_in(op, bases[0]) || (uint32_t)strides[lane] != (uint32_t)strides[0])
             return report_misuse(warp, op, lane,
                                  "lanes give different addresses or strides. Give the whole warp one tile.");
     uint64_t base = bases[0], pitch = ((uint64_t)(uint32_t)strides[0] >> placement->stride_shift) * size;
     for (int line = 0; line < 2; line++) {
-        Access start = {warp, op, access.space, size, placement->alignment, access.write};
+        Access start = {warp, op, access.space, size, placement->alignment, access.kind, .is_probe = true};
         if (!ricci_locate(&start, 0, address_in(op, base + line * pitch))) return false;
     }
     EACH_ELEMENT(warp, op->slots + 3, fragment, {
@@ -89,10 +90,10 @@ COLLECTIVE(load_or_store) {
         uint64_t element = lanes[lane] >> shift;
         uint8_t* host = locate(&access, lane, address);
         if (!host) return false;
-        memcpy(access.write ? host : (uint8_t*)&element, access.write ? (uint8_t*)&element : host, size);
-        if (!access.write) lanes[lane] = with_element(lanes[lane], element, fragment->bits, shift);
+        memcpy(writes ? host : (uint8_t*)&element, writes ? (uint8_t*)&element : host, size);
+        if (!writes) lanes[lane] = with_element(lanes[lane], element, fragment->bits, shift);
     });
-    warp->worker->changes += access.write;
+    warp->worker->changes += writes;
     return true;
 }
 

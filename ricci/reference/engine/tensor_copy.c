@@ -59,7 +59,7 @@ static bool move_chunk(BoxCopy* box, uint64_t address, int64_t inside) {
     /* A store writes all of a chunk that the end of a row cuts through. */
     if (inside && !box->op->immediates[LOADS]) inside = CHUNK;
     if (inside) {
-        Access partial = {box->warp, box->op, SPACE_GLOBAL, inside, CHUNK};
+        Access partial = {box->warp, box->op, SPACE_GLOBAL, inside, CHUNK, ACCESS_KIND_COPY_READ};
         if (!(global = locate(inside == CHUNK ? &box->global : &partial, box->lane, address))) return false;
     }
     if (!box->op->immediates[LOADS])
@@ -134,7 +134,9 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t bloc
     bool loads = op->immediates[LOADS];
     BoxCopy box = {warp, op, lane};
     Space space = (Space)op->immediates[TILE_SPACE];
-    Access descriptor = {warp, op, SPACE_GENERIC, 128, 64}, tile = {warp, op, space, 0, TILE_ALIGNMENT, loads};
+    Access descriptor = {warp, op, SPACE_GENERIC, 128, 64, ACCESS_KIND_TENSOR_MAP_READ};
+    AccessKind writing = destination_kind(op->immediates[OPERATION] != NO_REDUCTION), reading = ACCESS_KIND_COPY_READ;
+    Access tile = {warp, op, space, CHUNK, TILE_ALIGNMENT, loads ? writing : reading, .is_probe = true};
     const uint8_t* encoded = ricci_locate(&descriptor, lane, OPERAND(MAP)[lane]);
     if (!encoded) return false;
     memcpy(&box.map, encoded, sizeof(box.map));
@@ -146,12 +148,12 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t bloc
     box.unit = box.map.interleave ? 8 << box.map.interleave : ELEMENT_BYTES[box.map.data_type];
     if (copy_error(&box, start)) return report_misuse(warp, op, lane, copy_error(&box, start));
     uint32_t barrier = (uint32_t)OPERAND(BARRIER)[lane];
-    box.tile = (uint32_t)OPERAND(TILE)[lane], tile.nbytes = CHUNK;
+    box.tile = (uint32_t)OPERAND(TILE)[lane];
     if (op->immediates[MULTICASTS])
         box.tile = in_block(warp, box.tile, block), barrier = in_block(warp, barrier, block);
     if (!ricci_locate(&tile, lane, box.tile)) return false;
-    box.shared = (Access){warp, op, space, CHUNK, CHUNK, loads};
-    box.global = (Access){warp, op, SPACE_GLOBAL, CHUNK, CHUNK, !loads};
+    box.shared = (Access){warp, op, space, CHUNK, CHUNK, tile.kind};
+    box.global = (Access){warp, op, SPACE_GLOBAL, CHUNK, CHUNK, loads ? reading : writing};
     box.copy = loads ? ricci_issue_with_mbarrier(warp, op, lane, barrier, tile.owner)
                      : ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_BULK][lane]);
     if (!box.copy) return false;

@@ -14,7 +14,7 @@ static uint8_t drivers_data_type(uint64_t type) { return type == 8 ? 10 : type =
 HANDLER(replace_field) {
     int64_t axis = op->immediates[AXIS];
     EACH(lane, mask) {
-        Access access = {warp, op, (Space)op->immediates[SPACE], 128, 64, true};
+        Access access = {warp, op, (Space)op->immediates[SPACE], 128, 64, ACCESS_KIND_STORE};
         uint8_t* host = ricci_locate(&access, lane, address_in(op, OPERAND(0)[lane]));
         uint64_t value = OPERAND(1)[lane];
         EncodedMap map;
@@ -45,7 +45,8 @@ HANDLER(replace_field) {
 
 /* Operands: the target in global memory, the source in shared memory. */
 HANDLER(copy_map) {
-    Access target = {warp, op, SPACE_GLOBAL, 128, 64, true}, source = {warp, op, SPACE_SHARED, 128, 64};
+    Access target = {warp, op, SPACE_GLOBAL, 128, 64, ACCESS_KIND_STORE};
+    Access source = {warp, op, SPACE_SHARED, 128, 64, ACCESS_KIND_LOAD};
     int lane = lowest_bit(mask);
     uint8_t* to = ricci_locate(&target, lane, OPERAND(0)[lane]);
     const uint8_t* from = to ? ricci_locate(&source, lane, OPERAND(1)[lane]) : NULL;

@@ -8,7 +8,7 @@
 #include "async_copy.h"
 #include "matmul.h"
 
-enum { ROWS = 16, ROW_BYTES = 32, CHUNK = 16, CORE_ROWS = 8 };
+enum { ROWS = 16, CHUNK = 16, CORE_ROWS = 8 };
 enum { GROUP_BITS = 20, TAG = 0xD1A };
 
 typedef struct {
@@ -44,7 +44,7 @@ static bool read_operand(Warp* warp, const Op* op, uint64_t descriptor, bool is_
     bool transposed = is_a ? immediates->transposes_a : immediates->transposes_b;
     int64_t size = matmul->b.bits / 8, per_chunk = CHUNK / size, rows = is_a ? ROWS : matmul->n;
     int64_t first_row = is_a ? warp->number % WARPGROUP_WARPS * ROWS : 0;
-    Access access = {warp, op, SPACE_SHARED, CHUNK, CHUNK};
+    Access access = {warp, op, SPACE_SHARED, CHUNK, CHUNK, ACCESS_KIND_WGMMA_READ, .is_probe = !matrix};
     for (int64_t row = 0; row < rows; row += transposed ? per_chunk : 1)
         for (int64_t k = 0; k < matmul->k; k += transposed ? 1 : per_chunk) {
             uint64_t words[2];
@@ -71,7 +71,7 @@ static bool read_operands(Warp* warp, const PendingWgmma* pending, Matrices* mat
 /* Looks only at an operand's start, since a kernel may let rows that it does not need run into other buffers. */
 static bool is_being_copied_over(Warp* warp, const PendingWgmma* pending) {
     uint64_t descriptors[] = {pending->b_descriptor, pending->a_descriptor};
-    Access access = {warp, pending->op, SPACE_SHARED, CHUNK, CHUNK};
+    Access access = {warp, pending->op, SPACE_SHARED, CHUNK, CHUNK, ACCESS_KIND_WGMMA_READ, .is_probe = true};
     for (int which = 0; which < (((const WgmmaImmediates*)pending->op->immediates)->matmul.a.registers ? 1 : 2);
          which++) {
         const uint8_t* start = locate(&access, 0, chunk_address(descriptors[which], false, 0, 0, 1));

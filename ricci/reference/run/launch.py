@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ricci._base.locks import Lock
 from ricci.errors import PtxError
 from ricci.ptx.text import quote_line
 from ricci.reference.checks import faults
+from ricci.reference.engine.accesses import MemoryAccess
 from ricci.reference.engine.enums import Reason
-from ricci.reference.linker.kernel import Kernel
+from ricci.reference.linker.kernel import Kernel, LinkedKernel
 from ricci.reference.run import observer, system_calls
 from ricci.reference.shape import Shape
 from ricci.reference.state import heap
@@ -24,6 +26,8 @@ class _LentArrays(threading.local):
 
 
 lent = _LentArrays()
+# If set, each launch that starts calls it with the kernel and every `MemoryAccess`.
+watch: Callable[[LinkedKernel, MemoryAccess], None] | None = None
 # One kernel runs at a time, which makes atomics atomic.
 _turn = Lock()
 
@@ -33,7 +37,8 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     if kernel.grid_counts_clusters and shape.cluster:
         x, y, z = map(operator.mul, shape.grid, shape.cluster)
         shape = shape._replace(grid=(x, y, z))
-    state = LaunchState(kernel, shape, arguments, next(lent.turns, []))
+    on_access = functools.partial(watch, kernel.linked) if watch else None
+    state = LaunchState(kernel, shape, arguments, next(lent.turns, []), on_access)
     try:
         with _turn:
             start, began = time.time_ns(), time.perf_counter_ns()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ricci.reference import hardware
@@ -13,6 +13,7 @@ from ricci.reference.decoder import special_registers
 from ricci.reference.decoder.layout import NamedRegion, table_of
 from ricci.reference.engine import allocations
 from ricci.reference.engine._engine import Program, Worker
+from ricci.reference.engine.accesses import MemoryAccess
 from ricci.reference.engine.enums import Space, TableKind
 from ricci.reference.linker.kernel import Kernel
 from ricci.reference.shape import Shape
@@ -32,7 +33,14 @@ class LentArray(NamedTuple):
 
 
 class LaunchState:
-    def __init__(self, kernel: Kernel, shape: Shape, arguments: list[bytes], arrays: list[LentArray]) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        shape: Shape,
+        arguments: list[bytes],
+        arrays: list[LentArray],
+        on_access: Callable[[MemoryAccess], None] | None,
+    ) -> None:
         linked = self.linked = kernel.linked
         self.module, self.shape, self.arguments, self.arrays = kernel.module, shape, arguments, arrays
         self._workspace = allocations.MemoryRange(_GRID_BARRIER_BYTES) if shape.cooperative else None
@@ -65,7 +73,7 @@ class LaunchState:
             max_resident=resident,
             tables=self._tables(),
         )
-        self.worker = Worker(program)
+        self.worker = Worker(program, on_access)
         self.note_allocations()
 
     def _tables(self) -> dict[TableKind, bytes]:
