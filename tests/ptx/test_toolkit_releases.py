@@ -45,7 +45,7 @@ def test_cubins_of_cuda_12_run(path):
     if ricci.device().compute_capability != (9, 0):
         pytest.skip("built for sm_90")
     module, out = ricci.load(path), ricci.zeros(1, "uint32")
-    module["count"][1, 1](out, 3)
+    module.kernel("count", "u32* out, u32 step")[1, 1](out, 3)
     assert (out.numpy()[0], module.symbol("total", "uint32").numpy()[0]) == (5, 8)
 
 

@@ -293,7 +293,8 @@ class Program:
     def stage(self):
         """PyTorch copies between a pinned tensor and the GPU, without waiting."""
         pair = [self.pick("torch"), self.pick("pinned tensor")]
-        if None not in pair:
+        # PyTorch uses the stream again when it frees the pinned tensor, so it must not be one that gets destroyed.
+        if None not in pair and self.world.handle("torch") not in self.handles:
             self.random.shuffle(pair)
             self.note("stage", *pair)
             target, source = (each.cell for each in pair)
@@ -332,6 +333,8 @@ class Program:
         elif how == "resize" and (named.kind == "jax" or named.cell.is_captured):
             how = "replace"
         self.note("drop", named, how)
+        if self.recording and named.kind == "pinned tensor":  # PyTorch cannot free one during CuPy's capture
+            self.staged.append(named.array)
         if how != "plainly":
             self.forget(named.cell)
             self.world.take_storage(named.kind, named.array, how)

@@ -24,7 +24,7 @@ cdef class Device:
     cdef uint64_t finished  # all of Ricci's work on the device up to this tick is known to be over
     cdef object default_stream, private_stream
     cdef dict lasting_streams  # the address of each lasting `StreamHandle`, by its `CUstream`
-    cdef list spare_streams  # each dropped stream that could not be destroyed: (priority, handle, is_immortal)
+    cdef list spare_streams  # each dropped stream that could not be destroyed: (handle, priority, is_immortal)
     cdef list holding  # the timelines that have holds
     cdef list deferred  # what is freed after the next wait for the whole device
     cdef size_t deferred_bytes

@@ -7,9 +7,8 @@ itself waits. Finalizers only gather them. They are freed when a wait happens an
 from ricci._core.device.capture cimport release_destroyed_graphs
 from ricci._core.device.device cimport set_synchronizer
 from ricci._core.device.frameworks cimport Framework, all_frameworks
-from ricci._core.device.handles cimport default_stream
 from ricci._core.device.holds cimport release_finished
-from ricci._core.device.stream cimport captured_stream, visible_streams
+from ricci._core.device.stream cimport is_in_capture, visible_streams
 from ricci._core.device.timeline cimport StreamHandle, Timeline, borrowed_timelines
 
 cdef enum:
@@ -66,6 +65,8 @@ cdef bint looks_idle(Device device) except -1:
 
 cdef int free_if_due(Device device) except -1:
     """For calls that take memory or load code. Never call it from a finalizer."""
+    if not (device.captures or device.holding or device.deferred) or is_in_capture(device):
+        return 0
     release_destroyed_graphs(device)
     release_finished(device)
     if len(device.deferred) >= MOST_RESOURCES or device.deferred_bytes >= MOST_BYTES or (
@@ -85,7 +86,7 @@ def may_be_capturing(Device device not None):
     cdef Framework framework
     if device.is_reference:
         return False
-    if default_stream(device).is_blocked_by_capture() or captured_stream(device) is not None:
+    if is_in_capture(device):
         return True
     for framework in all_frameworks():
         if framework.captures_elsewhere(device):

@@ -43,10 +43,10 @@ cdef StreamHandle private_stream(Device device):
     return <StreamHandle>device.private_stream
 
 
-cdef StreamHandle new_stream(Device device, int priority):
+cdef StreamHandle new_stream(Device device, int priority, bint is_immortal=False):
     """A stream of the primary context that does not synchronize with the default one."""
-    cdef StreamHandle stream = take_spare(device, priority) or wrap(device, NULL)
-    stream.is_owned, stream.priority = True, priority
+    cdef StreamHandle stream = take_spare(device, priority, is_immortal) or wrap(device, NULL)
+    stream.is_owned, stream.priority, stream.is_immortal = True, priority, is_immortal
     with Active(device):
         if stream.handle == NULL:
             with nogil:
@@ -56,13 +56,13 @@ cdef StreamHandle new_stream(Device device, int priority):
     return stream
 
 
-cdef StreamHandle take_spare(Device device, int priority):
+cdef StreamHandle take_spare(Device device, int priority, bint is_immortal):
     for spare in device.spare_streams[:]:
-        stream = wrap(device, <CUstream><size_t>spare[1])
-        if spare[0] == priority and stream.runs_now() and stream.is_idle() and spare in device.spare_streams:
-            device.spare_streams.remove(spare)
-            stream.is_immortal = spare[2]
-            return stream
+        stream = wrap(device, <CUstream><size_t>spare[0])
+        if spare[1:] == (priority, is_immortal) and stream.runs_now() and stream.is_idle():
+            if spare in device.spare_streams:  # another thread may have taken it
+                device.spare_streams.remove(spare)
+                return stream
     return None
 
 
@@ -81,7 +81,7 @@ cdef StreamHandle lasting_stream(Device device, CUstream handle, object keeper):
         return stream
     if stream.green_context != NULL:  # which may be destroyed, with all its streams
         return borrowed_stream(device, handle)
-    stream.keeper, stream.is_immortal = keeper, keeper is None
+    stream.keeper = keeper
     stream = make_lasting(stream)
     if keeper is None:
         permanent.append(stream)
@@ -149,17 +149,13 @@ cdef StreamHandle locate(Device device, CUstream handle):
 
 
 cdef StreamHandle immortal_follower(StreamHandle stream):
-    """A stream that is never destroyed, and that follows Ricci's work on `stream` so far.
+    """A stream that follows Ricci's work on `stream` so far, and that is never destroyed or captured.
 
     It is for an allocator that will record an event on it at some unknown later time.
     """
     cdef Timeline timeline = stream.timeline
-    if stream.is_owned or stream.is_immortal:
-        stream.is_immortal = True
-        return stream
     if timeline.follower is None:
-        follower = new_stream(stream.device, 0)
-        follower.is_immortal = True
+        follower = new_stream(stream.device, 0, True)
         timeline.follower = timeline.follower or follower
     timeline.follower.wait(timeline, timeline.queued)
     return timeline.follower

@@ -42,3 +42,5 @@ cdef StreamHandle fallback_stream(Device device)
 cdef StreamHandle current_stream(object stream, Device device)
 cdef StreamHandle captured_stream(Device device)
 cdef list visible_streams(Device device)
+cdef bint is_in_capture(Device device) except -1
+cdef int release_holds(Device device) except -1

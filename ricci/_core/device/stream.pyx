@@ -52,7 +52,7 @@ cdef class Stream:
     def synchronize(self):
         """Waits until all queued work has finished."""
         self.opened().synchronize()
-        release_finished(self.device)
+        release_holds(self.device)
 
     def wait(self, event_or_stream):
         """Makes later work on this stream wait for an event, or for another stream's work so far."""
@@ -137,7 +137,7 @@ cdef class Event:
         event = self.recorded()
         if event is not None:
             event.synchronize()
-            release_finished(event.device)
+            release_holds(event.device)
 
     def elapsed_ms(self, end):
         """Milliseconds from this event to `end`. Waits for both."""
@@ -302,6 +302,16 @@ cdef StreamHandle captured_stream(Device device):
             if stream.is_capturing():
                 return stream
     return None
+
+
+cdef bint is_in_capture(Device device) except -1:
+    """Whether one of this thread's current streams, or any blocking stream, is being captured."""
+    return default_stream(device).is_blocked_by_capture() or captured_stream(device) is not None
+
+
+cdef int release_holds(Device device) except -1:
+    """Not during a capture, because PyTorch ends the process if freeing a pinned tensor meets another library's."""
+    return release_finished(device) if device.holding and not is_in_capture(device) else 0
 
 
 cdef list visible_streams(Device device):

@@ -50,7 +50,7 @@ cdef class StreamHandle:
     cdef Device device
     cdef CUcontext green_context  # NULL in the primary context
     cdef bint is_lasting  # the handle stays valid, in any thread, for as long as this object lives
-    cdef bint is_immortal  # it stays valid for ever
+    cdef bint is_immortal  # another library may use it at any time, so it is never destroyed
     cdef bint is_owned
     cdef int priority
     cdef object keeper

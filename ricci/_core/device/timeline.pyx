@@ -174,7 +174,7 @@ cdef class StreamHandle:
         except RicciError:
             pass  # whoever needs that event waits for the whole device instead
         if self.is_owned and (self.is_immortal or is_captured):
-            self.device.spare_streams.append((self.priority, <size_t>self.handle, self.is_immortal))
+            self.device.spare_streams.append((<size_t>self.handle, self.priority, self.is_immortal))
         elif self.is_owned:
             with nogil:
                 self.device.api.cuStreamDestroy(self.handle)

@@ -13,7 +13,7 @@ from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.device.handles cimport borrowed_stream
 from ricci._core.device.holds cimport Span, conflicting_holds, hold, release_finished, sorted_spans
-from ricci._core.device.stream cimport captured_stream, chosen_stream, fallback_stream
+from ricci._core.device.stream cimport captured_stream, chosen_stream, fallback_stream, release_holds
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, advance, same_stream
 from ricci._core.device.usage cimport Usage, is_shared, note_use
 from ricci._core.memory.operands cimport Operand, admit_host_memory, refuse_immutable
@@ -46,7 +46,6 @@ cdef Work begin_work(Operands* operands, Device device, Purpose purpose):
     work.operands, work.purpose, work.homes = operands, purpose, {}
     refuse_immutable(operands)
     admit_host_memory(operands, device)
-    release_finished(device)
     work.stream = chosen_stream(<object>operands.stream, device)
     work.user_chose = work.stream is not None
     preferred = None if device.is_reference else find_homes(work, device)
@@ -54,6 +53,8 @@ cdef Work begin_work(Operands* operands, Device device, Purpose purpose):
         work.stream = preferred if preferred is not None else fallback_stream(device)
     if not device.is_reference:
         join_capture(work)
+    if work.capture is None and purpose != EXPORT:  # as `release_holds` would, which looks for a capture itself
+        release_finished(device)
     wait_for_earlier_work(work)
     return work
 
@@ -355,5 +356,5 @@ cdef int wait_on_host(Operands* operands) except -1:
     for timeline, tick in held_conflicts(operands, None, None):
         timeline.finish(tick)
     for device in started_gpus():
-        release_finished(device)
+        release_holds(device)
     return 0

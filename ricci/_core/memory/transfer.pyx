@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 
 from ricci._core.device.device cimport Active, Device, started_gpus
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.device.holds cimport release_finished
+from ricci._core.device.stream cimport release_holds
 from ricci._core.device.timeline cimport StreamHandle
 from ricci._core.memory.allocation cimport ArrayBase
 from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
@@ -206,7 +206,7 @@ def download(size_t host, Found source not None):
                 copy.stream.handle)
         copy.device.check(code, "Copying to the host")
     copy.stream.synchronize()
-    release_finished(copy.device)
+    release_holds(copy.device)
 
 
 def fill(Found target not None, bytes element not None):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import schedules
-from support.effort import turns
+from support.effort import eventually, turns
 from support.standin import run_python
 
 import ricci
@@ -166,9 +166,7 @@ def test_a_graph_keeps_what_it_uses_for_exactly_as_long_as_it_lives(world, frame
         graphs[0].replay()
         assert out.numpy()[0] == expected and None not in [each() for each in watches] and spoilers
     graphs.clear()
-    for _ in range(200):  # the driver reports the graph's end on a thread of its own
-        ricci.synchronize()
-    assert [each() for each in watches] == [None] * 4
+    assert eventually(lambda: all(each() is None for each in watches))
 
 
 @pytest.mark.parametrize("how", ["replace", "resize"])

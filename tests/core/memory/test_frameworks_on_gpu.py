@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 from support import schedules
+from support.effort import eventually
 from support.kernels import from_cuda
 
 import ricci
@@ -125,9 +126,7 @@ def test_a_captured_function_goes_with_its_graph(torch):
     graph.replay()
     assert x.tolist() == [2] * 4 and sites() is not None
     del graph
-    for _ in range(200):  # the driver reports the graph's end on a thread of its own
-        ricci.synchronize()
-    assert sites() is None
+    assert eventually(lambda: sites() is None)
 
 
 def test_a_framework_can_wait_for_a_chosen_stream_inside_its_capture(torch):

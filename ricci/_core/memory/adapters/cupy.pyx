@@ -4,6 +4,7 @@ import sys
 
 cimport cython
 from cpython.dict cimport PyDict_GetItem
+from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport intptr_t
@@ -13,7 +14,7 @@ from ricci._core.device.frameworks cimport Framework, register
 from ricci._core.device.handles cimport borrowed_stream, known_stream, lasting_stream
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, StreamHandle, canonical
 
-ctypedef intptr_t (*StreamGetter)(int device_index) except? -1
+ctypedef intptr_t (*StreamGetter)(int device_index) noexcept  # -1 with an exception set
 
 cdef enum:
     MOST_KEPT = 16
@@ -41,13 +42,17 @@ cdef bint cupy_is_imported() except -1:
 
 cdef bint read_cupy_stream(int device_index, CUstream* stream) except -1:
     """Gives the handle of CuPy's current stream. Returns False if CuPy is not in use."""
-    if not cupy_is_imported():
-        return False
+    cdef intptr_t handle = get_stream_handle(device_index) if get_stream_handle != NULL else -1
+    if handle != -1:
+        stream[0] = canonical(handle)
+        return True
+    PyErr_Clear()
+    return cupy_is_imported() and ask_for_stream(device_index, stream)
+
+
+cdef bint ask_for_stream(int device_index, CUstream* stream) except -1:
     try:
-        if get_stream_handle != NULL:
-            stream[0] = canonical(get_stream_handle(device_index))
-        else:
-            stream[0] = canonical(get_current_stream(device_index).ptr)
+        stream[0] = canonical(get_current_stream(device_index).ptr)
     except RuntimeError:  # its runtime does not start, as when it was built for a newer driver
         return False
     return True
