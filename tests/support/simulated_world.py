@@ -82,10 +82,9 @@ class Allocation:
         clock = dict(sim.host)
         if not sim.find(address).is_pinned:
             merge(clock, sim.stream(eager.get(self.framework, current[self.framework]).handle).clock)
-        if self.recorded and "cupy" in eager:  # PyTorch records events now, unaware of that capture
-            if sim.find(address).is_pinned or any(sim.stream(each).capture for each in self.recorded):
+        for handle in self.recorded:  # PyTorch records an event on each now
+            if "cupy" in eager and (sim.find(address).is_pinned or sim.stream(handle).capture):
                 sim.errors.append("PyTorch's free met CuPy's capture")
-        for handle in self.recorded:
             merge(clock, sim.stream(handle).clock)
         sim.free(address, clock, f"a free by {self.framework}")
 
