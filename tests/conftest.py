@@ -13,6 +13,9 @@ from support import standin as standin_support
 from support.echo import Echo
 
 import ricci
+from ricci.lang.ir import verifier
+
+verifier.is_enabled = True
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -84,11 +84,12 @@ def emit(path: Path, function: str, dims: Sequence[str], after: str | None, targ
         lines = checked.listing(item)
     else:
         from ricci.lang.calls import boundary, calling
+        from ricci.lang.ir.listing import listing
 
         bindings = boundary.read_dims(item, _dims(dims))
         boundary.require_all(item, bindings, _ADD_DIM)
         if target is None:
-            lines = calling.compiled(item, bindings, until=after or "simplify").listing()
+            lines = listing(calling.compiled(item, bindings, until=after or "simplify"))
         else:
             lines = [_ptx(item, calling.compiled(item, bindings, attention=tf32), target, tf32).rstrip()]
     console.print_result("\n".join(lines))

@@ -13,9 +13,10 @@ from ricci.errors import OutOfRange
 from ricci.lang.calls import calling
 from ricci.lang.checker import calls, program
 from ricci.lang.checker.dims import Kind, Size
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.checker.types import Shape, Tensor, Tuple, substituted
 from ricci.lang.frontend.source import File
-from ricci.lang.ir.evaluate import HELD_AS, Interpreter
+from ricci.lang.ir.evaluate import Interpreter
 from ricci.lang.ir.specialize import flattened, tree_of
 from ricci.ptx import demangling, source, text
 from ricci.runtime import cpp_types, cutile, cutile_symbols, param_types, signature
@@ -100,11 +101,11 @@ def run_program(data):
             compiled = calling.compiled(item, bindings)
             if any(node.size > 10_000 for node in compiled.nodes):
                 continue
-            zeros = [np.zeros(node.shape, HELD_AS[node.dtype]) for node in compiled.nodes if node.primitive == "input"]
+            zeros = [np.zeros(node.shape, DTYPES[node.dtype].held_as) for node in compiled.inputs]
             with contextlib.suppress(OutOfRange):
                 got = [(each.dtype, each.shape) for each in Interpreter(compiled).run(zeros)]
                 declared = tree_of(
-                    substituted(item.type, bindings), lambda _, element, shape: [HELD_AS[element], shape]
+                    substituted(item.type, bindings), lambda _, element, shape: [DTYPES[element].held_as, shape]
                 )
                 assert got == [tuple(each) for each in flattened(declared)]
 

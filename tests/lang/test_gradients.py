@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.lang import assert_close, each, on_host
 from support.models import gpt_loss
+from support.primitives import has_gradient, primitives
 from support.random_programs import RandomProgram
 from support.standin import ROOT
 
@@ -71,20 +72,13 @@ def test_first_and_second_derivatives_match_finite_differences(expression):
 
 
 def test_those_expressions_reach_every_rule(monkeypatch):
-    reached, rule = set(), differentiate._pulled_back
-    monkeypatch.setattr(differentiate, "_pulled_back", lambda *args: reached.add(args[1].function) or rule(*args))
+    reached, add = set(), differentiate.Sweep.add
+    monkeypatch.setattr(differentiate.Sweep, "add", lambda *args: reached.add(type(args[1].primitive)) or add(*args))
     for expression in EXPRESSIONS:
         ricci.lang.loads(program(expression), float64=True).second(np.ones((3, 4)), np.ones((3, 4)))
-    assert reached >= {
-        *differentiate._MAPS,
-        "broadcast",
-        "reshape",
-        "transpose",
-        "reduce",
-        "matmul",
-        "gather",
-        "scatter",
-    }
+    # A cast needs two dtypes and attention needs a GPU's program, so other tests have those.
+    missed = {each.name for each in filter(has_gradient, primitives()) if each not in reached} - {"cast", "attention"}
+    assert not missed, "add an expression that uses each to EXPRESSIONS"
 
 
 @pytest.mark.parametrize(

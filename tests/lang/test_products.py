@@ -74,8 +74,8 @@ def test_a_long_depth_is_split_between_blocks(device, way):
 def test_no_step_runs_from_one_split_into_the_next(dtype):
     hopper = machine.of_target("sm_90a", True)
     for rows, depth in itertools.product((2, 16, 64, 256), range(1000, 60_000, 1111)):
-        split = tiling.with_splits(Matmul(1, rows, 16, depth), dtype, hopper)
-        assert split.splits == 1 or split.k_per_split % tiling.best_tile(split, dtype, hopper, False).step(dtype) == 0
+        sizes, tile, *_ = tiling.choose(Matmul(1, rows, 16, depth), dtype, hopper)
+        assert sizes.splits == 1 or sizes.k_per_split % tile.step(dtype) == 0
 
 
 @pytest.mark.parametrize("after", ["gelu(a @ b + c)", "layernorm(a @ b, c, c)", "softmax(0.1 * (a @ b))"])

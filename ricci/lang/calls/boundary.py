@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 
+from ricci import dtypes
 from ricci._base.wording import counted, describe, suggestion
 from ricci._core.device.device import Device
 from ricci.errors import ArgumentError
@@ -17,14 +17,16 @@ from ricci.lang.calls.leaves import ANY_ARRAY, Leaf, leaf_of
 from ricci.lang.checker import hints, inference, types
 from ricci.lang.checker.checked import Item
 from ricci.lang.checker.dims import Kind, Size, Variable
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.checker.types import Bound, List, Literal, Opaque, Shape, Struct, Tensor, Tuple, Type
 from ricci.lang.frontend import limits
 from ricci.lang.frontend.diagnostics import TooLarge
 from ricci.lang.ir.specialize import number
 from ricci.runtime.memory import Array
 
-_NUMPY_NAMES = {"f32": "float32", "bf16": "bfloat16", "i32": "int32", "bool": "bool"}
-_ELEMENTS: dict[Any, str] = {np.dtype(np.int32): "i32", np.dtype(np.bool_): "bool", np.dtype(bfloat16): "bf16"}
+_NUMPY_NAMES = {name: DTYPES[name].numpy_name for name in types.ELEMENTS}
+# Which NumPy dtype f32 stands for depends on `float64=`.
+_ELEMENTS: dict[Any, str] = {dtypes.to_numpy(dtype): name for name, dtype in _NUMPY_NAMES.items() if name != "f32"}
 _USUAL = (np.ndarray, Array)
 _NOTHING = Tuple(())
 _SCALARS = [Tensor(element) for element in _NUMPY_NAMES]

@@ -22,7 +22,7 @@ from ricci.lang.calls.runners import Runner
 from ricci.lang.checker import types
 from ricci.lang.checker.checked import Item
 from ricci.lang.frontend.diagnostics import Problem, ProgramError, TooLarge
-from ricci.lang.ir.differentiate import SecondGradient, differentiate
+from ricci.lang.ir.differentiate import differentiate
 from ricci.lang.ir.masks import with_masks
 from ricci.lang.ir.simplify import simplify
 from ricci.lang.ir.specialize import bounded, literal_value, specialize
@@ -51,7 +51,7 @@ def compiled(
         if attention:
             from ricci.lang.gpu.find_attention import with_attention
 
-            with contextlib.suppress(SecondGradient, Problem, TooLarge):  # the plain form has all gradients
+            with contextlib.suppress(Problem, TooLarge):  # only the plain form has a second gradient
                 return simplify(differentiate(with_masks(with_attention(program))))
         if until != "specialize":
             program = differentiate(with_masks(program))

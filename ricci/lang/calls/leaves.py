@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +13,13 @@ from ricci._core.device.device import Device
 from ricci._core.device.device import device as find_device
 from ricci._core.memory.transfer import find_array, has_started_gpus, ready_on_host
 from ricci.errors import ArgumentError
-from ricci.lang.frontend import limits
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.ir.evaluate import no_memory
+from ricci.lang.ir.primitives.sources import label_of
 from ricci.lang.ir.ssa import Node
 from ricci.runtime import host, memory
 from ricci.runtime.memory import Array
 
-_LARGEST = {"i32": limits.EXTENT, "f64": sys.float_info.max, "f32": 2.0**128 - 2.0**104, "bf16": 2.0**128 - 2.0**120}
 ANY_ARRAY = "an argument"
 
 
@@ -58,11 +57,11 @@ def scalar(function: str, node: Node, value: Any) -> float:
         value = value.item()
     if node.dtype == "bool":
         return int(value)
-    largest = _LARGEST[node.dtype]
+    largest = DTYPES[node.dtype].largest
     if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
         message = f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
-        raise ArgumentError(f"{function}: `{node.attributes[0]}` {message}")
-    return int(value) if node.dtype == "i32" else float(bfloat16(float(value)) if node.dtype == "bf16" else value)
+        raise ArgumentError(f"{function}: `{label_of(node)}` {message}")
+    return DTYPES[node.dtype].python(bfloat16(float(value)) if node.dtype == "bf16" else value)
 
 
 def on_host(array: Any) -> Any:

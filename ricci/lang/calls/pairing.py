@@ -10,10 +10,13 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ricci.lang.ir.primitives.elementwise import Add, Cast, Divide, Maximum, Minimum, Multiply, Subtract, Where
+from ricci.lang.ir.primitives.layout import Reshape
+from ricci.lang.ir.primitives.sources import Input
 from ricci.lang.ir.ssa import Node, Program
 
-_ADDITIVE = ("add", "subtract", "where", "cast", "maximum", "minimum", "reshape")
-_SCALING = ("multiply", "divide")
+_ADDITIVE = Add, Subtract, Where, Cast, Maximum, Minimum, Reshape
+_SCALING = Multiply, Divide
 Score = tuple[int, int, int, int]
 
 
@@ -37,7 +40,7 @@ def donated_outputs(
     if not donors:
         return {}
     dependencies = _Dependencies(program, numbers, donors)
-    given, made = [_part(each, program.nodes) for each in arguments], [_part(results, program.outputs)]
+    given, made = [_part(each, program.inputs) for each in arguments], [_part(results, program.outputs)]
     pairs: dict[int, int] = {}
     for height in range(max(part.height for part in (*given, *made)), -1, -1):
         by_form: defaultdict[Hashable, tuple[list[_Part], list[_Part]]] = defaultdict(lambda: ([], []))
@@ -75,7 +78,7 @@ def _with_leftovers(program: Program, pairs: dict[int, int], donors: set[int]) -
     """A donated array that has no new value of its own still saves the memory of some other result."""
     spare: defaultdict[Hashable, list[int]] = defaultdict(list)
     for position in sorted(donors - set(pairs.values()), reverse=True):
-        spare[program.nodes[position].dtype, program.nodes[position].shape].append(position)
+        spare[program.inputs[position].dtype, program.inputs[position].shape].append(position)
     for output, node in enumerate(program.outputs):
         if output not in pairs and spare[node.dtype, node.shape]:
             pairs[output] = spare[node.dtype, node.shape].pop()
@@ -93,13 +96,13 @@ class _Dependencies:
         sources: dict[Node, int] = {}
         updated: dict[Node, int] = {}
         for position, node in enumerate(program.nodes):
-            is_array = node.primitive == "input" and position not in numbers
+            is_array = node.is_a(Input) and position not in numbers
             sources[node] = updated[node] = 1 << position if is_array else 0
             varying = [each for each in node.inputs if sources[each] and each.size == node.size]
-            passes_on = node.function in _ADDITIVE or (node.function in _SCALING and len(varying) == 1)
+            passes_on = node.is_a(*_ADDITIVE) or (node.is_a(*_SCALING) and len(varying) == 1)
             for each in node.inputs:
                 sources[node] |= sources[each]
-            for each in node.inputs[:1] if node.function == "subtract" else node.inputs:
+            for each in node.inputs[:1] if node.is_a(Subtract) else node.inputs:
                 updated[node] |= updated[each] if passes_on and each in varying else 0
         self.sources, self.updated = ([table[node] for node in program.outputs] for table in (sources, updated))
 

@@ -17,7 +17,11 @@ from ricci.errors import ArgumentError
 from ricci.lang.calls import leaves
 from ricci.lang.calls.leaves import Leaf
 from ricci.lang.calls.options import Options
-from ricci.lang.ir.evaluate import HELD_AS, Interpreter, check_indices
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.ir.evaluate import Interpreter
+from ricci.lang.ir.primitives.layout import Reshape
+from ricci.lang.ir.primitives.lookups import Lookup, check_indices
+from ricci.lang.ir.primitives.sources import Input, label_of
 from ricci.lang.ir.ssa import Node, Program
 from ricci.runtime import memory
 from ricci.runtime.memory import Array
@@ -45,10 +49,11 @@ class NumPyRunner:
         self.donated_outputs = pair(program)
 
     def converter(self, position: int, leaf: Leaf) -> Converter:
-        node = self.program.nodes[position]
+        node = self.program.inputs[position]
+        dtype = np.dtype(DTYPES[node.dtype].held_as)
         if leaf.is_number:
-            return lambda value: np.array(leaves.scalar(self.name, node, value), HELD_AS[node.dtype])
-        return lambda value: leaves.on_host(value).astype(HELD_AS[node.dtype], copy=False)
+            return lambda value: np.array(leaves.scalar(self.name, node, value), dtype)
+        return lambda value: leaves.on_host(value).astype(dtype, copy=False)
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[Array]:
         values = self.interpreter.run(arguments)
@@ -79,7 +84,7 @@ class PtxRunner:
         self.is_first = True
 
     def converter(self, position: int, leaf: Leaf) -> Converter | None:
-        node = self.program.nodes[position]
+        node = self.program.inputs[position]
         if leaf.is_number:
             convert = functools.partial(leaves.scalar, self.name, node)
             return (lambda x: self.checked(node, convert(x))) if node in self.lookups else convert
@@ -101,7 +106,7 @@ class PtxRunner:
             with self.device:
                 return memory.array(array)
         except ArgumentError as error:
-            raise ArgumentError(f"{self.name}: `{node.attributes[0]}` needs a copy. {error}") from None
+            raise ArgumentError(f"{self.name}: `{label_of(node)}` needs a copy. {error}") from None
 
     def dense_copy(self, node: Node, array: Any) -> Array:
         from ricci import templates
@@ -130,13 +135,13 @@ def _uses_as_indices(program: Program) -> tuple[dict[Node, list[Node]], set[int]
     for node in reversed(program.nodes):
         if node in needed:
             needed.update(x for x in node.inputs if not x.is_float)
-        if node.primitive in ("gather", "scatter"):
-            source = node.inputs[1].inputs[0] if node.inputs[1].primitive == "reshape" else node.inputs[1]
-            if source.primitive == "input":
+        if node.is_a(Lookup):
+            source = node.inputs[1].inputs[0] if node.inputs[1].is_a(Reshape) else node.inputs[1]
+            if source.is_a(Input):
                 lookups.setdefault(source, []).insert(0, node)
             else:
                 needed.add(source)
-    return lookups, {at for at, node in enumerate(program.nodes) if node.primitive == "input" and node in needed}
+    return lookups, {at for at, node in enumerate(program.inputs) if node in needed}
 
 
 def make(

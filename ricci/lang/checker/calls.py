@@ -15,11 +15,6 @@ from ricci.lang.frontend.diagnostics import Problem
 from ricci.lang.frontend.source import Span
 from ricci.lang.frontend.syntax import Node
 
-_ELEMENTWISE = {
-    **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos", "abs"), "x"),
-    **dict.fromkeys(("maximum", "minimum", "pow"), "x y"),
-    "where": "condition x y",
-}
 _GRADIENTS = ("grad", "value_and_grad")
 
 
@@ -41,7 +36,7 @@ _BUILT_IN: dict[str, tuple[Callable[..., Value], str]] = {
     "pick": (indexing.pick, "x indices"),
     "stop_grad": (_stop_grad, "x"),
 }
-NAMES = (*_BUILT_IN, *_ELEMENTWISE, *_GRADIENTS, *types.ELEMENTS)
+NAMES = (*_BUILT_IN, *elementwise.FUNCTIONS, *_GRADIENTS, *types.ELEMENTS)
 _ELSEWHERE = {
     "matmul": "Write `a @ b`.",
     "dot": "Write `a @ b`.",
@@ -82,8 +77,8 @@ def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
     if item and item.definition.keyword == "fn":
         arguments, bindings = _arguments(context, item, callee, node.arguments, node.span)
         return use(context, item, arguments, bindings, node.span)
-    if name in _ELEMENTWISE:
-        operands = [context.check(each) for each in _given(node, callee, _ELEMENTWISE[name]).values()]
+    if name in elementwise.FUNCTIONS:
+        operands = [context.check(each) for each in _given(node, callee, elementwise.FUNCTIONS[name][0]).values()]
         return elementwise.apply(context, name, f"`{name}`", operands, callee.span, expected)
     if name in _BUILT_IN:
         handler, parameters = _BUILT_IN[name]

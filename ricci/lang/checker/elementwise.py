@@ -19,9 +19,18 @@ OPERATORS = {
 }
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _LOGIC = ("and", "or", "not")
-_NEEDS = {
-    **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos", "pow"), Need.FLOATS),
-    **dict.fromkeys(("where", "equal", "not_equal", *_LOGIC), Need.ANYTHING),
+# The elementwise built-in functions, with their parameters and what those must hold. Each is the primitive of its name.
+FUNCTIONS = {
+    **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos"), ("x", Need.FLOATS)),
+    "abs": ("x", Need.NUMBERS),
+    "maximum": ("x y", Need.NUMBERS),
+    "minimum": ("x y", Need.NUMBERS),
+    "pow": ("x y", Need.FLOATS),
+    "where": ("condition x y", Need.ANYTHING),
+}
+_NEEDS = {  # the other operators need numbers
+    **{name: need for name, (_, need) in FUNCTIONS.items()},
+    **dict.fromkeys(("equal", "not_equal", *_LOGIC), Need.ANYTHING),
 }
 _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "add": operator.add,

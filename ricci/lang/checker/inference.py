@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dims import ONE, Need, Size, Variable, product
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.checker.types import (
-    FLOATS,
     SCALAR,
     Bindings,
     Bound,
@@ -38,7 +38,9 @@ def accepts(type: Type, literal: Literal) -> bool:
 
 def meets(element: Element, need: Need) -> bool:
     """Whether an element type meets the need. A generic always does, and passes the need on to its callers."""
-    return isinstance(element, Variable) or element in FLOATS or need <= (element == "i32")
+    if isinstance(element, Variable) or DTYPES[element].is_float:
+        return True
+    return need <= (Need.NUMBERS if DTYPES[element].is_integer else Need.ANYTHING)
 
 
 def elements_of(bound: Bound) -> list[Element]:

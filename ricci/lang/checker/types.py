@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from ricci.lang.checker.dims import Size, Variable
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend import limits
 from ricci.lang.frontend.diagnostics import TooLarge
 from ricci.lang.frontend.source import Span
 
-ELEMENTS = ("f32", "bf16", "i32", "bool")
-FLOATS = ("f32", "bf16")
+ELEMENTS = tuple(name for name, dtype in DTYPES.items() if dtype.in_source)
+FLOATS = tuple(name for name in ELEMENTS if DTYPES[name].is_float)
 Element: TypeAlias = str | Variable
 
 

@@ -10,14 +10,16 @@ from pathlib import Path
 from ricci._base import cache
 from ricci._base.wording import counted, printable
 from ricci._version import __version__
-from ricci.lang.gpu.flatten import flatten
 from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
 from ricci.lang.gpu.kernels import assembly
+from ricci.lang.gpu.lowering import lower
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Kernel, Launch, Operand, Plan, TensorMapLayout
 from ricci.lang.gpu.schedule import schedule
 from ricci.lang.gpu.storage import Buffer, Storage
+from ricci.lang.ir.listing import listing
+from ricci.lang.ir.primitives.sources import label_of
 from ricci.lang.ir.ssa import Program
 from ricci.ptx import builder
 
@@ -38,7 +40,7 @@ def _plan(
     donated_outputs: Mapping[int, int],
     announce: Callable[[Kernel, builder.Builder], object],
 ) -> Plan:
-    graph = flatten(program, machine, numbers, donated_outputs)
+    graph = lower(program, machine, numbers, donated_outputs)
     storage = Storage(graph, Fusion(kept_values(graph), machine, graph.index_checks), donated_outputs)
     parts = {group: assembly.part_of(group, storage) for group in storage.fusion.groups}
     order = schedule(storage, lambda group: len(parts[group].parameters))
@@ -46,8 +48,7 @@ def _plan(
     has_branches = len(order.packs) - order.longest_chain >= (
         1 if order.arena_bytes >= _BUSY_BYTES else _WORTH_BRANCHING
     )
-    inputs = sum(node.primitive == "input" for node in program.nodes)
-    plan = Plan([], [], [], scratch, order.arena_bytes, [1] * inputs, has_branches)
+    plan = Plan([], [], [], scratch, order.arena_bytes, [1] * len(program.inputs), has_branches)
 
     known: dict[Hashable, tuple[int, list[int]]] = {}
     for pack, waits in zip(order.packs, order.waits, strict=True):
@@ -99,7 +100,7 @@ def cached_plan(
     ]
     options = sorted(numbers), sorted(donated_outputs.items()), tuple(machine)
     # The kernels' comments quote the source, so its lines are in the key too.
-    key = cache.key_of("language", __version__, _code_digest(), list(program.listing()), quoted, options)
+    key = cache.key_of("language", __version__, _code_digest(), list(listing(program)), quoted, options)
     if stored := cache.read(key):
         plan = Plan.from_bytes(stored)
         for kernel in plan.kernels:
@@ -112,7 +113,7 @@ def cached_plan(
 
 def module_text(title: str, program: Program, machine: Machine) -> str:
     """One module with every kernel, under a list of the launches. Scalar arguments are passed by value."""
-    inputs, codes = [node for node in program.nodes if node.primitive == "input"], list[builder.Builder]()
+    inputs, codes = program.inputs, list[builder.Builder]()
     numbers = [position for position, node in enumerate(inputs) if not node.shape]
     plan = _plan(program, machine, numbers, {}, lambda _, code: codes.append(code))
 
@@ -121,7 +122,7 @@ def module_text(title: str, program: Program, machine: Machine) -> str:
         if kind == "scratch":
             return f"arena+{plan.scratch[position][0]}"
         if kind == "argument":
-            return str(inputs[position].attributes[0])
+            return label_of(inputs[position])
         return f"{kind} {position}" if kind in ("result", "map") else kind
 
     summary = f"{counted(len(plan.launches), 'launch', 'launches')} of {counted(len(plan.kernels), 'kernel')}"

@@ -25,7 +25,7 @@ from ricci._core.device.device import Device
 from ricci._core.device.disposal import wait_sparing_captures
 from ricci._core.memory.output_pool import reopen
 from ricci.errors import CudaError, OutOfRange
-from ricci.lang.ir.evaluate import out_of_range
+from ricci.lang.ir.primitives.lookups import out_of_range
 from ricci.lang.ir.ssa import Program
 from ricci.runtime import memory
 from ricci.runtime.memory import Array

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ricci.lang.gpu import tiling
 from ricci.lang.gpu.inlining import Read
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.operations import ATTENTIONS, FURTHER_RESULTS, Op
+from ricci.lang.gpu.operations import ATTENTIONS, Op
 
 _ANCHORS = ("matmul", "scatter", *ATTENTIONS)
 _MAX_COST = 600  # of one group, so that its kernel is quick to compile
@@ -61,7 +61,7 @@ class Fusion:
         self.group_of: dict[Op, Group] = {}
         self.readers: dict[Op, list[Op]] = collections.defaultdict(list)
         for op in kept:
-            if op.kind in FURTHER_RESULTS:
+            if op.kind == "further_result":
                 self.group_of[op] = self.group_of[op.inputs[0].op]
                 self.group_of[op].members.append(op)
             elif op.kind not in ("argument", "concat"):
@@ -83,7 +83,7 @@ class Fusion:
     def start(self, op: Op) -> Group:
         """Puts `op` in a new group."""
         read = self.kept[op]
-        columns, anchor = op.attributes[1] if op.kind == "row" else 0, op if op.kind in _ANCHORS else None
+        columns, anchor = op.attributes.length if op.kind == "row" else 0, op if op.kind in _ANCHORS else None
         group = Group([op], op.domain, columns, anchor, read.cost, set(read.sources), bits=1 << len(self.group_of))
         self.group_of[op] = group
         for source in read.sources:
@@ -141,8 +141,8 @@ class Fusion:
         anchor = first.anchor or second.anchor
         if anchor is None or anchor.kind != "matmul":
             return anchor is None
-        sizes, dtype = anchor.attributes[0], anchor.inputs[0].op.dtype
-        return not columns or (columns == sizes.n and tiling.can_hold_rows(sizes, dtype, self.machine))
+        chosen: tiling.Tiling = anchor.attributes
+        return not columns or (columns == chosen.sizes.n and chosen.row_tile is not None)
 
     def can_precede(self, first: Group, second: Group) -> bool:
         """Whether `second` reads the values of `first` only in the thread, or the row, that computed them."""

@@ -1,33 +1,73 @@
 """The form that fusion and the kernels read: flat values, with views on the edges between them.
 
-| Kind | Details | Does |
+| Kind | Attributes | Does |
 |---|---|---|
-| argument, number | a position | An array, or a scalar that is passed by value |
-| constant, iota, map | as in `ssa` | `copy` is one more function. |
-| checked | the limit; the node's position | Reports an index that is out of range. |
+| argument, number | `Argument` | An array, or a scalar that is passed by value |
+| constant, iota | `Constant`; none | |
+| map | `Map` | One function of kernels/arithmetic.py, at each position |
+| checked | `Check` | Passes indices on, and reports any that is out of range. |
 | gather | `Lookup` | |
-| scatter | `Lookup`; add or max | Combines integers into its last input, which is zeros. |
-| pad | a row's length; the new one; the filling | |
-| row | the reduction; a count | Reduces each run of `count` elements, with threads that work together. |
-| serial | the same | Reduces `count` slabs, in a loop of each thread. |
-| matmul | `Matmul` | Gives one slab for each split. Masks are as in `ssa`. |
-| concat | | Nothing, for its inputs are written straight into it. |
-| attention | `Attention` | |
-| row_max, logsumexp, unrounded | | From its kernel: each softmax's shift and denominator, and the result in f32 |
-| query_gradient, key_gradient, value_gradient | the same | The last two come from one kernel. |
+| scatter | `Scatter` | Combines integers into its last input, which is zeros. |
+| pad | `Padding` | |
+| row | `Reduction` | Reduces each run of `length` elements, with threads that work together. |
+| serial | `Reduction` | Reduces `length` arrays that lie one after another, in a loop of each thread. |
+| matmul | `tiling.Tiling` | Gives one partial result for each split of k. Masks may follow the operands. |
+| concat | none | Nothing, for its inputs are written straight into it. |
+| attention, query_gradient, key_gradient | `Attention` | The primitives of those names |
+| further_result | `FurtherResult` | Nothing, for the kernel of its one input writes it. |
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.source import Span
 from ricci.lang.gpu.indices import Index, View, variable
 
-ITEM_BYTES = {"f32": 4, "bf16": 2, "i32": 4, "bool": 1, "i64": 8}
-FURTHER_RESULTS = ("row_max", "logsumexp", "unrounded", "value_gradient")  # written by the kernel of their one input
 ATTENTIONS = ("attention", "query_gradient", "key_gradient")
+
+
+class Argument(NamedTuple):
+    position: int
+
+
+class Constant(NamedTuple):
+    value: float
+
+
+class Map(NamedTuple):
+    function: str
+
+
+class FurtherResult(NamedTuple):
+    number: int  # among the node's results
+
+
+class Check(NamedTuple):
+    limit: int
+    node: int  # the lookup's position in the program, for the error
+
+
+class Padding(NamedTuple):
+    length: int  # of each run of the input
+    padded: int
+    fill: float
+
+
+class Reduction(NamedTuple):
+    function: str  # sum, max or min
+    length: int
+
+
+def identity(reduction: str, dtype: str) -> float:
+    """The value that changes no reduction of that kind."""
+    if reduction == "sum":
+        return 0
+    highest = math.inf if DTYPES[dtype].is_float else DTYPES[dtype].largest
+    return -highest - 1 if reduction == "max" else highest
 
 
 class Matmul(NamedTuple):
@@ -47,7 +87,7 @@ class Attention(NamedTuple):
     value_width: int
     scale: float
     is_causal: bool
-    skips_queries: bool = False  # those whose top score is given as infinity; a slope of 0 then takes no NaN either
+    skips_queries: bool = False  # see the primitive
 
 
 class Lookup(NamedTuple):
@@ -61,6 +101,11 @@ class Lookup(NamedTuple):
         return which, which // self.indices * (self.rows * self.width) + position % self.width
 
 
+class Scatter(NamedTuple):
+    lookup: Lookup
+    atomic: str  # add or max
+
+
 class Ref(NamedTuple):
     """An operation, as another reads it. The views lead from the reader's positions to its own."""
 
@@ -72,7 +117,7 @@ class Ref(NamedTuple):
 class Op:
     kind: str
     inputs: tuple[Ref, ...]
-    attributes: tuple[Any, ...]
+    attributes: Any  # the table above has the class for each kind
     dtype: str
     size: int
     span: Span
@@ -82,15 +127,15 @@ class Op:
 
     @property
     def function(self) -> str:
-        return str(self.attributes[0]) if self.kind in ("map", "row", "serial") else self.kind
+        return str(self.attributes.function) if self.kind in ("map", "row", "serial") else self.kind
 
     @property
     def domain(self) -> int:
         """How many positions its threads go through."""
         if self.kind == "row":
-            return int(self.size * self.attributes[1])
+            return int(self.size * self.attributes.length)
         if self.kind == "scatter":
-            return int(self.size // self.attributes[0].rows * self.attributes[0].indices)
+            return int(self.size // self.attributes.lookup.rows * self.attributes.lookup.indices)
         return self.size
 
     def operands_at(self, position: Index) -> list[tuple[Ref, Index]]:
@@ -98,12 +143,12 @@ class Op:
         if self.kind in ("map", "checked", "row"):
             return [(ref, position) for ref in self.inputs]
         if self.kind == "serial":
-            return [(self.inputs[0], variable(self.attributes[1]) * self.size + position)]
+            return [(self.inputs[0], variable(self.attributes.length) * self.size + position)]
         if self.kind == "pad":
             length, padded, _ = self.attributes
             return [(self.inputs[0], position // padded * length + (position % padded).clamped(length))]
         if self.kind == "gather":
-            lookup: Lookup = self.attributes[0]
+            lookup: Lookup = self.attributes
             which, start = lookup.parts(position)
             return [(self.inputs[0], start + variable(lookup.rows) * lookup.width), (self.inputs[1], which)]
         return [(ref, variable(1 << 31)) for ref in self.inputs]
@@ -112,4 +157,4 @@ class Op:
 class OpGraph(NamedTuple):
     ops: list[Op]  # the program's inputs first, and each after those that it reads
     results: list[Op]  # all different, and none an input
-    index_checks: list[Op]  # which find whether any index is wrong
+    index_checks: list[Op]  # the reductions that find whether any index is wrong

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Fusion, Group
 from ricci.lang.gpu.indices import View
 from ricci.lang.gpu.inlining import Read
-from ricci.lang.gpu.operations import ITEM_BYTES, Op, OpGraph, Ref
+from ricci.lang.gpu.operations import Map, Op, OpGraph, Ref
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +34,7 @@ class Storage:
         self.faults, self.serial = Buffer("faults", 0, 0), Buffer("serial", 0, 0)
         self.scratch: list[Buffer] = []
         self.places = {
-            op: Place(Buffer(op.kind, op.attributes[0], _nbytes(op)))
+            op: Place(Buffer(op.kind, op.attributes.position, _nbytes(op)))
             for op in graph.ops
             if op.kind in ("argument", "number")
         }
@@ -64,7 +65,7 @@ class Storage:
     def donate(self, donor: Op, result: Op, position: int) -> None:
         if not self.can_overwrite(donor, result):
             self.place(result)
-            copy = Op("map", (Ref(result),), ("copy",), result.dtype, result.size, result.span, position)
+            copy = Op("map", (Ref(result),), Map("copy"), result.dtype, result.size, result.span, position)
             self.fusion.kept[copy] = Read({result: 1}, 1)
             self.fusion.start(copy)
             result = copy
@@ -91,4 +92,4 @@ class Storage:
 
 
 def _nbytes(op: Op) -> int:
-    return op.size * ITEM_BYTES[op.dtype]
+    return op.size * DTYPES[op.dtype].itemsize

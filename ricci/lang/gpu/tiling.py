@@ -1,14 +1,17 @@
-"""Chooses how a matrix product is cut up, from an estimate of the cycles that each way takes."""
+"""Chooses a matmul's tiling, from an estimate of the cycles that each one takes."""
 
 from __future__ import annotations
 
 import functools
 from typing import NamedTuple
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.operations import ITEM_BYTES, Matmul
+from ricci.lang.gpu.operations import Matmul
 
 WARPS = 8
+WGMMA_ROWS = 128  # of a wgmma tile
+_WIDE_WGMMA_TIME = 1.7  # of a tile with 256 columns, against one with 128
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
 _MAX_STAGES = 4
 # Fitted to the GPT of bench/train.py on an H100: in cycles, and in bytes or multiplications for each cycle.
@@ -20,32 +23,42 @@ _FMAS_PER_CYCLE = {"exact": 80, "f32": 700, "bf16": 1400}
 
 
 class Tile(NamedTuple):
-    """What one block makes. Its warps are laid along the rows, the columns and the depth."""
+    """The part of the result that one `mma.sync` block computes, and how its warps are laid out."""
 
     rows: int
     columns: int
     warps_m: int
     warps_n: int
+    stages: int = 0  # of the `cp.async` pipeline, once the tile has been chosen for a matmul
 
     @property
     def warps_k(self) -> int:
         return WARPS // (self.warps_m * self.warps_n)
 
     def step(self, dtype: str) -> int:
-        """The depth that it loads at a time."""
-        return max(128, 64 * self.warps_k) // ITEM_BYTES[dtype]
+        """How much of k one stage holds."""
+        return max(128, 64 * self.warps_k) // DTYPES[dtype].itemsize
 
     def stage_bytes(self, dtype: str) -> int:
-        """At most, with padding."""
-        line = self.step(dtype) * ITEM_BYTES[dtype]
+        """An upper bound on a stage's shared memory, with its padding."""
+        line = self.step(dtype) * DTYPES[dtype].itemsize
         return sum(lines * line + max(lines * 16, line * 8) for lines in self[:2])
 
-    def stages(self, dtype: str, machine: Machine, blocks: int) -> int:
-        """Two blocks on an SM hide each other's waits, so they leave room for that wherever they can."""
+    def max_stages(self, dtype: str, machine: Machine, blocks: int) -> int:
+        """Leaves room for two blocks on an SM where it can, since they hide each other's waits."""
         most, shared = (
             room // self.stage_bytes(dtype) for room in (machine.shared_bytes, machine.shared_bytes // 2 - 1024)
         )
         return min(_MAX_STAGES, shared if shared >= (2 if blocks > machine.sm_count else 4) else most)
+
+
+class Tiling(NamedTuple):
+    """All that is chosen for one matmul. Lowering chooses it, and fusion and the kernels only read it."""
+
+    sizes: Matmul  # with the split of k
+    tile: Tile
+    row_tile: Tile | None = None  # holds whole rows, so that their reductions can fuse; None if that would not pay
+    wgmma_columns: int | None = None  # of a wgmma tile, which replaces `tile` if TMA can load both operands
 
 
 _TILES = [
@@ -66,7 +79,7 @@ def blocks_of(matmul: Matmul, rows: int, columns: int) -> int:
 def _cycles(matmul: Matmul, tile: Tile, dtype: str, machine: Machine) -> float:
     blocks, steps = blocks_of(matmul, tile.rows, tile.columns), ceil_div(matmul.k_per_split, tile.step(dtype))
     k, area = steps * tile.step(dtype), tile.rows * tile.columns
-    line = k * ITEM_BYTES[dtype]
+    line = k * DTYPES[dtype].itemsize
     loaded = (min(tile.rows, matmul.m) + min(tile.columns, matmul.n)) * line
     shared = (tile.rows * (tile.warps_n + 1) + tile.columns * (tile.warps_m + 1)) * line
     rate = _FMAS_PER_CYCLE["exact" if dtype == "f32" and not machine.tf32 else dtype]
@@ -79,34 +92,42 @@ def _cycles(matmul: Matmul, tile: Tile, dtype: str, machine: Machine) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def _best(matmul: Matmul, dtype: str, machine: Machine, whole_rows: bool) -> tuple[float, Tile]:
-    tiles = [tile for tile in _TILES if tile.columns >= matmul.n * whole_rows]
-    fitting = [tile for tile in tiles if tile.stages(dtype, machine, 1) >= 2]
+    tiles = [tile for tile in _TILES if tile.columns >= matmul.n or not whole_rows]
+    fitting = [tile for tile in tiles if tile.max_stages(dtype, machine, 1) >= 2]
     return min(((_cycles(matmul, tile, dtype, machine), tile) for tile in fitting), default=(float("inf"), _TILES[0]))
 
 
-def best_tile(matmul: Matmul, dtype: str, machine: Machine, whole_rows: bool) -> Tile:
-    return _best(matmul, dtype, machine, whole_rows)[1]
+def _with_stages(tile: Tile, matmul: Matmul, dtype: str, machine: Machine) -> Tile:
+    steps = ceil_div(matmul.k_per_split, tile.step(dtype))
+    assert matmul.splits == 1 or matmul.k_per_split % tile.step(dtype) == 0
+    return tile._replace(stages=min(tile.max_stages(dtype, machine, blocks_of(matmul, *tile[:2])), steps + 1))
 
 
-def can_hold_rows(matmul: Matmul, dtype: str, machine: Machine) -> bool:
-    """Whether tiles of whole rows cost less than the kernel that they would spare."""
-    cycles, tile = _best(matmul, dtype, machine, True)
-    if suits_wgmma(matmul, dtype, machine) or blocks_of(matmul, tile.rows, tile.columns) > machine.sm_count:
-        return False  # many rows go faster through a kernel with more threads on each SM
-    return cycles <= _best(matmul, dtype, machine, False)[0] + _LAUNCH_CYCLES
+def choose(matmul: Matmul, dtype: str, machine: Machine) -> Tiling:
+    matmul = _with_splits(matmul, dtype, machine)
+    cycles, tile = _best(matmul, dtype, machine, False)
+    tile = _with_stages(tile, matmul, dtype, machine)
+    if _suits_wgmma(matmul, dtype, machine):
+        wide, narrow = (ceil_div(blocks_of(matmul, WGMMA_ROWS, n), machine.sm_count) for n in (256, 128))
+        return Tiling(matmul, tile, wgmma_columns=256 if _WIDE_WGMMA_TIME * wide <= narrow else 128)
+    row_cycles, row_tile = _best(matmul, dtype, machine, True)
+    # More rows than one wave holds go faster through a kernel of their own, which has more threads on each SM.
+    if row_cycles > cycles + _LAUNCH_CYCLES or blocks_of(matmul, *row_tile[:2]) > machine.sm_count:
+        return Tiling(matmul, tile)
+    return Tiling(matmul, tile, _with_stages(row_tile, matmul, dtype, machine))
 
 
-def suits_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> bool:
+def _suits_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> bool:
     is_large = min(matmul.m, matmul.n, matmul.k) >= 128
     fills = 2 * blocks_of(matmul, 128, 128) >= machine.sm_count
     return machine.target == "sm_90a" and dtype == "bf16" and is_large and fills and matmul.splits == 1
 
 
-def with_splits(matmul: Matmul, dtype: str, machine: Machine) -> Matmul:
-    """Splits the depth between blocks, if the result alone has too few tiles to fill the GPU."""
+def _with_splits(matmul: Matmul, dtype: str, machine: Machine) -> Matmul:
+    """Split-K: shares k between blocks, if the result alone has too few tiles to fill the GPU."""
     choices = [matmul._replace(k_per_split=matmul.k)]
     step = max(tile.step(dtype) for tile in _TILES)  # or a split's last step would run into the next split
-    for splits in () if suits_wgmma(matmul, dtype, machine) else _SPLITS:
+    for splits in () if _suits_wgmma(matmul, dtype, machine) else _SPLITS:
         k_per_split = ceil_div(matmul.k, splits * step) * step
         if k_per_split < matmul.k and blocks_of(matmul, 128, 128) < machine.sm_count:
             choices.append(matmul._replace(splits=ceil_div(matmul.k, k_per_split), k_per_split=k_per_split))

@@ -1,7 +1,7 @@
 """The built-in functions on arrays, in primitives.
 
-A rule gets the result's shape, the operands and the step's details, whose axes count from the end. It may leave
-the last reshape to its caller.
+A rule gets the result's shape, the operands and the attributes of the checker's step, whose axes count from the end.
+Its result is then reshaped to that shape.
 """
 
 from __future__ import annotations
@@ -11,13 +11,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ricci.lang.ir.ssa import Builder, Node, Shape, broadcast_shapes
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.ir.builder import Builder
+from ricci.lang.ir.ssa import Node, Shape, broadcast_shapes
 
 Attributes = tuple[Any, ...]
-
-
-def _widened(builder: Builder, x: Node) -> Node:
-    return builder.cast(x, "f32") if x.dtype == "bf16" else x
 
 
 def _reduce(builder: Builder, shape: Shape, x: Node, attributes: Attributes) -> Node:
@@ -26,7 +24,8 @@ def _reduce(builder: Builder, shape: Shape, x: Node, attributes: Attributes) -> 
     axes = range(rank) if given is None else [rank + axis for axis in given]
     if kind == "mean":
         count = math.prod(x.shape[axis] for axis in axes)
-        return builder.cast(builder.map("divide", builder.reduce("sum", _widened(builder, x), axes), count), x.dtype)
+        wide = builder.cast(x, DTYPES[x.dtype].accumulator)
+        return builder.cast(builder.map("divide", builder.reduce("sum", wide, axes), count), x.dtype)
     if kind != "argmax":
         return builder.reduce(kind, x, axes)
     count = x.shape[axes[0]]

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ricci.lang.checker import types
 from ricci.lang.checker.checked import Item, Loop, Step, Use
 from ricci.lang.checker.dims import Size, Variable
@@ -14,8 +16,10 @@ from ricci.lang.checker.types import Bindings, Bound, List, Tensor, Type
 from ricci.lang.frontend import limits
 from ricci.lang.frontend.diagnostics import TooLarge, too_many_operations
 from ricci.lang.ir import built_ins
-from ricci.lang.ir.evaluate import fold
-from ricci.lang.ir.ssa import Builder, Node, Program, Shape
+from ricci.lang.ir.builder import Builder
+from ricci.lang.ir.primitives import autodiff
+from ricci.lang.ir.primitives.elementwise import ELEMENTWISE
+from ricci.lang.ir.ssa import Node, Program, Shape
 
 # A node, a literal's number, or a tuple of trees for a struct, a tuple or a list.
 Tree = Any
@@ -64,7 +68,7 @@ def specialize(item: Item, bindings: Bindings, float64: bool) -> Program:
         inliner.builder.span = item.definition.span
         result = inliner.run(item.steps, dict(enumerate(arguments)), item.result, dict(bindings))
         bounded(types.substituted(item.type, bindings))  # shared parts have cost nothing so far
-        return Program(inliner.builder.nodes, list(flattened(result))).pruned()
+        return inliner.builder.finish(list(flattened(result)))
     except TooLarge as error:
         raise error.at(inliner.builder.span) from None
 
@@ -84,7 +88,7 @@ class _Inliner:
         return self.wide if element == "f32" else str(element)
 
     def input(self, path: str, element: str, shape: Shape) -> Node:
-        return self.builder.add("input", [], self.dtype(element), shape, path)
+        return self.builder.input(path, self.dtype(element), shape)
 
     def spend(self, steps: int) -> None:
         self.steps += steps
@@ -92,7 +96,7 @@ class _Inliner:
             raise too_many_operations()
 
     def each(self, function: Callable[..., Any], *trees: Tree) -> Tree:
-        """Scalars among the trees go with every part of the others."""
+        """Applies `function` to the trees' matching leaves. A single leaf among them is paired with every leaf."""
         count = next((len(tree) for tree in trees if isinstance(tree, tuple)), None)
         if count is None:
             return function(*trees)
@@ -138,7 +142,8 @@ class _Inliner:
             case "number":
                 return attributes[0]
             case "fold":
-                value = fold(attributes[0], [float(each) for each in inputs])
+                with np.errstate(all="ignore"):
+                    value = float(ELEMENTWISE[attributes[0]].function(*map(np.float64, inputs)))
                 return value if step.type == types.Literal(True) or not math.isfinite(value) else int(value)
             case "pack":
                 return tuple(inputs)
@@ -152,12 +157,12 @@ class _Inliner:
             case "map":
                 return self.each(lambda *operands: self.map(attributes[0], attributes[1], operands), *inputs)
             case "stop_grad":
-                return self.each(lambda x: builder.add("stop_grad", [x], x.dtype, x.shape), inputs[0])
+                return self.each(lambda x: builder.add(autodiff.StopGrad(), x), inputs[0])
             case "variable":
                 self.gradients += 1
-                return self.each(lambda x: builder.add("variable", [x], x.dtype, x.shape, self.gradients), inputs[0])
+                return self.each(lambda x: builder.add(autodiff.Variable(self.gradients), x), inputs[0])
             case "gradient":
-                return self.each(lambda loss, x: builder.add("gradient", [loss, x], x.dtype, x.shape), *inputs)
+                return self.each(lambda loss, x: builder.add(autodiff.Grad(), loss, x), *inputs)
             case "total":
                 return built_ins.total(builder, list(flattened(self.each(lambda x: x, inputs[0]))), self.wide)
         type = types.substituted(step.type, bindings)

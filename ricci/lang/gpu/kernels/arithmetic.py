@@ -10,10 +10,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.kernels import fixed_point
 from ricci.ptx.builder import Builder, Register
 
-HELD_AS = {"f32": "f32", "bf16": "f32", "i32": "s32", "bool": "pred", "i64": "s64"}
 LOG2_E = 1 / math.log(2)
 Value = Register | float
 _SIGN_AND_EXPONENT, _TF32_BITS = 0xFF800000, 0xFFFFE000  # masks for an f32
@@ -48,11 +48,11 @@ EXACT = ("copy", "where", "negative", "abs", "maximum", "minimum")
 
 def apply(code: Builder, function: str, operands: Sequence[Register], dtype: str, result: str) -> Register:
     """`dtype` is that of the last operand. The result is not yet rounded to bf16."""
-    held = HELD_AS[dtype]
+    held = DTYPES[dtype].register
     if function == "copy":
         return operands[0]
     if function == "cast":
-        return _cast(code, operands[0], held, HELD_AS[result])
+        return _cast(code, operands[0], held, DTYPES[result].register)
     if function == "where":
         return _where(code, operands[0], operands[1], operands[2], held)
     if special := _INTERNAL.get(function):

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.kernels import attention, hopper, matmul, sweeps
 from ricci.lang.gpu.kernels.emitter import Emitter
@@ -43,7 +44,7 @@ def part_of(group: Group, storage: Storage) -> Part:
 
     def note(buffer: Buffer, dtype: str) -> int:
         if buffer.kind in ("number", "serial"):
-            parameters[buffer] = ("f32", "f32") if dtype in ("f32", "bf16") else ("s32", "i32")
+            parameters[buffer] = ("f32", "f32") if DTYPES[dtype].is_float else ("s32", "i32")
         else:
             parameters[buffer] = "u64", "void*" if buffer in written or buffer.kind == "faults" else "const void*"
         return buffers.setdefault(buffer, len(buffers))

@@ -26,6 +26,7 @@ from ricci.lang.gpu.kernels.members import WARP
 from ricci.lang.gpu.kernels.scope import Scope, splat, vector
 from ricci.lang.gpu.operations import Attention, Op, Ref
 from ricci.lang.gpu.tiling import ceil_div
+from ricci.lang.ir.primitives import attention as primitives
 from ricci.ptx.builder import Register
 
 _BLOCK_ROWS = 64
@@ -54,7 +55,7 @@ class _AttentionEmitter(Emitter):
     def __init__(self, group: Group) -> None:
         assert group.anchor
         self.op = group.anchor
-        self.sizes: Attention = self.op.attributes[0]
+        self.sizes: Attention = self.op.attributes
         queries, keys = self.sizes.queries, self.sizes.keys
         self.own, self.other = (keys, queries) if self.owns_keys else (queries, keys)
         self.blocks = self.sizes.batch * ceil_div(self.own, _BLOCK_ROWS)
@@ -281,8 +282,9 @@ class _AttentionEmitter(Emitter):
                     part = members.chunk_at(scope, chunk, columns // width, width, row.index * columns, row.is_inside)
                     scope.store(op, part.index, values[n:][:width], part.is_inside)
 
-    def further_result(self, kind: str) -> Op | None:
-        return next((op for op in self.scope.group.members if op.kind == kind), None)
+    def further_result(self, number: int) -> Op | None:
+        """None if nothing reads it."""
+        return next((op for op in self.scope.group.members[1:] if op.attributes.number == number), None)
 
 
 class Forward(_AttentionEmitter):
@@ -318,16 +320,20 @@ class Forward(_AttentionEmitter):
             ]
             self.accumulate(sums, weights, v, totals)
         factors = [code.compute("rcp.approx.f32", total) for total in totals[::2]]
-        for op in (self.op, self.further_result("unrounded")):
+        for op in (self.op, self.further_result(primitives.Attention.UNROUNDED)):
             self.store(op, sums, factors, v.width)
         for line, row_max, total in zip(self.lines, row_maxes, totals[::2], strict=True):
             row = members.chunk_at(scope, line, self.own, 1, self.batch * self.own, scope.is_below(self.lane % 4, 1))
             statistics = {
-                "row_max": code.compute("fma.rn.f32", row_max, 0.0, row_max),  # NaN for infinity, which means "skip it"
-                "logsumexp": code.compute("lg2.approx.f32", code.compute("mul.rn.f32", total, 2.0**headroom)),
+                primitives.Attention.ROW_MAX: code.compute(
+                    "fma.rn.f32", row_max, 0.0, row_max
+                ),  # NaN for infinity, which means "skip it"
+                primitives.Attention.LOGSUMEXP: code.compute(
+                    "lg2.approx.f32", code.compute("mul.rn.f32", total, 2.0**headroom)
+                ),
             }
-            for kind, value in statistics.items():
-                if (op := self.further_result(kind)) and op in scope.storage.places:
+            for number, value in statistics.items():
+                if (op := self.further_result(number)) and op in scope.storage.places:
                     scope.store(op, row.index, [value], row.is_inside)
         return sums
 
@@ -362,7 +368,7 @@ class KeyGradient(_AttentionEmitter):
             self.accumulate(values, weights, g)
             self.accumulate(keys, score_gradients, q)
         self.store(self.op, keys, [self.sizes.scale] * 2, k.width)
-        self.store(self.further_result("value_gradient"), values, [1.0] * 2, v.width)
+        self.store(self.further_result(primitives.KeyGradient.VALUES), values, [1.0] * 2, v.width)
         return keys + values
 
     def by_column(self, matrix: _Matrix) -> Accumulators:

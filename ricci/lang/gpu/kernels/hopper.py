@@ -23,7 +23,7 @@ from ricci.lang.gpu.tiling import ceil_div
 from ricci.ptx.builder import SINK, Address, Register
 
 _WARPGROUP = 128
-_ROWS = 128  # in a tile; each consumer warpgroup takes half
+_ROWS = tiling.WGMMA_ROWS  # in a tile; each consumer warpgroup takes half
 _SPAN = 64  # elements in the 128 bytes that are swizzled together, which is also the k of one stage
 _LINE_BYTES = 2 * _SPAN
 _RING_BYTES = 192 << 10
@@ -49,7 +49,7 @@ class _Side(NamedTuple):
 
 def _side(operand: matmul.Operand, lines: int) -> _Side | None:
     """None if no tensor map can describe the operand's layout."""
-    sizes: Matmul = operand.matmul.attributes[0]
+    sizes: Matmul = operand.matmul.attributes.sizes
     place = [variable(extent) for extent in (sizes.batch, operand.lines, sizes.k)]
     buffer, index = operand.locate(*place)
     factors = dict(index.terms)
@@ -65,14 +65,11 @@ def _side(operand: matmul.Operand, lines: int) -> _Side | None:
 
 def emitter_for(group: Group, storage: Storage) -> WgmmaMatmul | None:
     assert group.anchor
-    sizes, machine = group.anchor.attributes[0], storage.fusion.machine
-    if not tiling.suits_wgmma(sizes, group.anchor.inputs[0].op.dtype, machine):
+    sizes, columns = group.anchor.attributes.sizes, group.anchor.attributes.wgmma_columns
+    if columns is None:
         return None
-    # A wide tile does twice the work in about 1.7 times as long.
-    wide, narrow = (ceil_div(tiling.blocks_of(sizes, _ROWS, n), machine.sm_count) for n in (256, 128))
-    columns = 256 if 1.7 * wide <= narrow else 128
     left, right = (_side(matmul.Operand(storage, group.anchor, side), n) for side, n in enumerate((_ROWS, columns)))
-    return WgmmaMatmul(sizes, (left, right), columns, machine.sm_count) if left and right else None
+    return WgmmaMatmul(sizes, (left, right), columns, storage.fusion.machine.sm_count) if left and right else None
 
 
 class WgmmaMatmul(Emitter):

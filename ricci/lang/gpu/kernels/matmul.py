@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import tiling
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index, lanes, through, variable
@@ -16,7 +17,7 @@ from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.fragments import LEFT, RIGHT, SLICE_BYTES, SharedTile
 from ricci.lang.gpu.kernels.members import WARP, Row, RowThreads
 from ricci.lang.gpu.kernels.scope import WIDEST_ACCESS, Scope, Values, vector
-from ricci.lang.gpu.operations import ITEM_BYTES, Matmul, Op
+from ricci.lang.gpu.operations import Matmul, Op
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.ptx.builder import Address, Register
@@ -34,25 +35,25 @@ class Operand(NamedTuple):
 
     @property
     def lines(self) -> int:
-        sizes: Matmul = self.matmul.attributes[0]
+        sizes: Matmul = self.matmul.attributes.sizes
         return sizes.n if self.side else sizes.m
 
     def locate(self, batch: Index, line: Index, k: Index) -> tuple[Buffer, Index]:
-        ref, length = self.matmul.inputs[self.side], self.matmul.attributes[0].k
+        ref, length = self.matmul.inputs[self.side], self.matmul.attributes.sizes.k
         inside = k * self.lines + line if self.side else line * length + k
         buffer, views = self.storage.places[ref.op]
         return buffer, through(ref.views + views, batch * (self.lines * length) + inside)
 
     def widest(self) -> tuple[int, bool]:
         """The most elements that one copy can move, and whether they lie along k."""
-        sizes, choices = self.matmul.attributes[0], []
+        sizes, choices = self.matmul.attributes.sizes, []
         for is_k_major in (True, False):
             extents = [self.lines, sizes.k]
             for width in (w for w in (8, 4, 2, 1) if extents[is_k_major] % w == 0):
                 place = [variable(extent) for extent in extents]
                 place[is_k_major] = variable(extents[is_k_major] // width) * width + lanes(width)
                 index = self.locate(variable(sizes.batch), *place)[1]
-                if index.run == width and width * ITEM_BYTES[self.matmul.inputs[0].op.dtype] <= WIDEST_ACCESS:
+                if index.run == width and width * DTYPES[self.matmul.inputs[0].op.dtype].itemsize <= WIDEST_ACCESS:
                     # Even copies of one element coalesce better along the contiguous axis.
                     ones = (ZERO, ZERO + 1) if is_k_major else (ZERO + 1, ZERO)
                     distance = self.locate(ZERO, *ones)[1].constant - self.locate(ZERO, ZERO, ZERO)[1].constant
@@ -66,15 +67,14 @@ class MmaMatmul(Emitter):
 
     def __init__(self, group: Group, storage: Storage) -> None:
         assert group.anchor
-        self.op, machine = group.anchor, storage.fusion.machine
-        self.sizes: Matmul = self.op.attributes[0]
-        self.dtype = self.op.inputs[0].op.dtype
-        self.tile = tiling.best_tile(self.sizes, self.dtype, machine, bool(group.columns))
-        self.blocks = tiling.blocks_of(self.sizes, self.tile.rows, self.tile.columns)
-        self.itemsize, self.step = ITEM_BYTES[self.dtype], self.tile.step(self.dtype)
+        self.op, self.dtype = group.anchor, group.anchor.inputs[0].op.dtype
+        chosen: tiling.Tiling = self.op.attributes
+        tile = chosen.row_tile if group.columns else chosen.tile
+        assert tile
+        self.sizes, self.tile, self.stages = chosen.sizes, tile, tile.stages
+        self.blocks = tiling.blocks_of(self.sizes, tile.rows, tile.columns)
+        self.itemsize, self.step = DTYPES[self.dtype].itemsize, tile.step(self.dtype)
         self.steps = ceil_div(self.sizes.k_per_split, self.step)
-        assert self.sizes.splits == 1 or self.sizes.k_per_split % self.step == 0
-        self.stages = min(self.tile.stages(self.dtype, machine, self.blocks), self.steps + 1)
         self.operands = [Operand(storage, self.op, side) for side in range(2)]
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
@@ -236,7 +236,7 @@ def recompute(scope: Scope, k_parts: list[Address], partial: Index, row: Index, 
     """
     code, op = scope.code, scope.group.anchor
     assert op
-    batches, rows, columns, k, _, k_per_split = op.attributes[0]
+    batches, rows, columns, k, _, k_per_split = op.attributes.sizes
     probe = code.constant("f32", 0)
     for address in k_parts:
         code.emit("fma.rn.f32", probe, code.compute("ld.shared.f32", address), 0.0, probe)
@@ -260,7 +260,7 @@ def recompute(scope: Scope, k_parts: list[Address], partial: Index, row: Index, 
 def row_of(scope: Scope, partial: Index, row: Index, column: Index, chunks: list[Index], width: int) -> Row:
     """The given chunks of one row of the result. Each has `width` elements, and they are counted from `column`."""
     assert scope.group.anchor
-    sizes: Matmul = scope.group.anchor.attributes[0]
+    sizes: Matmul = scope.group.anchor.attributes.sizes
     whole = members.chunk_at(scope, row, sizes.m, 1, partial * sizes.m)
     start, count = whole.index * sizes.n, sizes.n // width
     return Row(

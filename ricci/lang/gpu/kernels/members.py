@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ricci.lang.gpu.flatten import identity
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import Index, lanes, through
 from ricci.lang.gpu.kernels import arithmetic
-from ricci.lang.gpu.kernels.arithmetic import HELD_AS
 from ricci.lang.gpu.kernels.scope import Scope, Values, splat
-from ricci.lang.gpu.operations import Op, Ref
+from ricci.lang.gpu.operations import Op, Ref, identity
 from ricci.ptx.builder import Builder, Register
 
 WARP = 32
@@ -111,7 +110,7 @@ def _enter(scope: Scope, row: Row, at: Chunk) -> None:
 
 
 def _reduce(scope: Scope, op: Op, row: Row, row_threads: RowThreads) -> Values:
-    code, reduction, held = scope.code, op.function, HELD_AS[op.dtype]
+    code, reduction, held = scope.code, op.function, DTYPES[op.dtype].register
 
     def combine(a: Register, b: Register) -> Register:
         return arithmetic.combine(code, reduction, a, b, op.dtype)

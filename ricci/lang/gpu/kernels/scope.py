@@ -10,13 +10,12 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from ricci._base.wording import printable
-from ricci.lang.gpu.flatten import identity
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import Index, through
 from ricci.lang.gpu.kernels import arithmetic
-from ricci.lang.gpu.kernels.arithmetic import HELD_AS
 from ricci.lang.gpu.kernels.positions import Positions
-from ricci.lang.gpu.operations import ITEM_BYTES, Lookup, Op, Ref
+from ricci.lang.gpu.operations import Lookup, Op, Ref, identity
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.ptx.builder import Address, Builder, Register, Symbol
 
@@ -88,8 +87,8 @@ class Scope(Positions):
         if (key := (repr(value), dtype)) not in self.known:
             if dtype == "bool":
                 self.known[key] = self.code.compute("setp.ne.u32", int(value), 0)
-            elif dtype in ("i32", "i64"):
-                self.known[key] = self.code.constant(HELD_AS[dtype], int(value))
+            elif DTYPES[dtype].is_integer:
+                self.known[key] = self.code.constant(DTYPES[dtype].register, int(value))
             else:
                 self.known[key] = self.code.constant("f32", _nearest(value, dtype))
         register: Register = self.known[key]
@@ -113,7 +112,7 @@ class Scope(Positions):
                 value = self.parameters[self.storage.places[op].buffer]
                 return [self.code.compute("setp.ne.s32", value, 0) if op.dtype == "bool" else value]
             case "constant":
-                return [self.constant(op.attributes[0], op.dtype)]
+                return [self.constant(op.attributes.value, op.dtype)]
             case "iota":
                 return [self.register(index.at(lane)) for lane in range(index.width)]
             case "map":
@@ -139,8 +138,8 @@ class Scope(Positions):
 
     def access(self, buffer: Buffer, index: Index, dtype: str, count: int) -> Address:
         """The address of `count` elements, which one instruction moves."""
-        self.alignments[buffer] = max(self.alignments.get(buffer, 1), count * ITEM_BYTES[dtype])
-        return self.address(self.parameters[buffer], index, ITEM_BYTES[dtype])
+        self.alignments[buffer] = max(self.alignments.get(buffer, 1), count * DTYPES[dtype].itemsize)
+        return self.address(self.parameters[buffer], index, DTYPES[dtype].itemsize)
 
     def load(self, op: Op, index: Index) -> Values:
         code, (buffer, index) = self.code, self.locate(op, index)
@@ -151,8 +150,8 @@ class Scope(Positions):
             if op.dtype == "bool":
                 values.append(code.compute("setp.ne.u32", code.compute(f"{opcode}.u8", address), 0))
             elif op.dtype != "bf16":
-                values += [code.register(HELD_AS[op.dtype]) for _ in range(count)]
-                code.emit(f"{opcode}{vector(count)}.{HELD_AS[op.dtype]}", values[-count:], address)
+                values += [code.register(DTYPES[op.dtype].register) for _ in range(count)]
+                code.emit(f"{opcode}{vector(count)}.{DTYPES[op.dtype].register}", values[-count:], address)
             else:
                 pairs = [code.register("b32") for _ in range(0, count, 2)]
                 code.emit(f"{opcode}{vector(len(pairs))}.{'b32' if count > 1 else 'u16'}", pairs, address)
@@ -166,7 +165,7 @@ class Scope(Positions):
         count, values = _run(index, op.dtype), splat(values, index.width)
         for lane in range(0, index.width, count):
             address = self.access(buffer, index.at(lane), op.dtype, count)
-            part, type = list(values[lane : lane + count]), HELD_AS[op.dtype]
+            part, type = list(values[lane : lane + count]), DTYPES[op.dtype].register
             if op.dtype == "bool":
                 part, type = [code.compute("selp.u32", 1, 0, part[0])], "u8"
             elif op.dtype == "bf16":
@@ -185,7 +184,7 @@ class Scope(Positions):
 
     def _serial(self, op: Op, index: Index) -> Values:
         reduction, count = op.attributes
-        turns, held = count // _UNROLLED, HELD_AS[op.dtype]
+        turns, held = count // _UNROLLED, DTYPES[op.dtype].register
 
         def combined(totals: Values | None, first: Index, partials: int) -> Values:
             parts = [
@@ -210,7 +209,7 @@ class Scope(Positions):
         length, padded, filling = op.attributes
         values = splat(self.read(*op.operands_at(index)[0]), index.width)
         tests = [self.is_below((index % padded).at(lane), length) for lane in range(index.width)]
-        other, opcode = self.constant(filling, op.dtype), f"selp.{HELD_AS[op.dtype]}"
+        other, opcode = self.constant(filling, op.dtype), f"selp.{DTYPES[op.dtype].register}"
         return [self.code.compute(opcode, x, other, test) if test else x for x, test in zip(values, tests, strict=True)]
 
     def _checked(self, op: Op, index: Index) -> Values:
@@ -223,7 +222,7 @@ class Scope(Positions):
         return values
 
     def _gather(self, op: Op, index: Index) -> Values:
-        lookup: Lookup = op.attributes[0]
+        lookup: Lookup = op.attributes
         which, start = lookup.parts(index)
         rows = self.read(op.inputs[1], which)
         self.comment_source(op)
@@ -238,16 +237,16 @@ class Scope(Positions):
 
     def _row(self, op: Op, start: Index, row: Register) -> Values:
         """A wrong index reads the last row, and gives NaN, 0 or false."""
-        code, lookup = self.code, op.attributes[0]
+        code, lookup = self.code, op.attributes
         safe = self.variable(code.compute("min.u32", row, lookup.rows - 1), lookup.rows)
         values = self.read(op.inputs[0], start + safe * lookup.width)
         is_right = code.compute("setp.lt.u32", row, lookup.rows)
-        wrong = self.constant(math.nan if HELD_AS[op.dtype] == "f32" else 0, op.dtype)
+        wrong = self.constant(math.nan if DTYPES[op.dtype].is_float else 0, op.dtype)
         return [arithmetic.apply(code, "where", (is_right, value, wrong), op.dtype, op.dtype) for value in values]
 
 
 def _run(index: Index, dtype: str) -> int:
-    return 1 if dtype == "bool" else math.gcd(index.run, WIDEST_ACCESS // ITEM_BYTES[dtype])
+    return 1 if dtype == "bool" else math.gcd(index.run, WIDEST_ACCESS // DTYPES[dtype].itemsize)
 
 
 def _nearest(value: float, dtype: str) -> float:

@@ -39,8 +39,8 @@ class Elements(Emitter):
 class Scatter(Elements):
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         code, op = scope.code, scope.group.members[0]
-        lookup: Lookup = op.attributes[0]
-        opcode = {"max": "red.global.max.s32", "add": "red.global.add.u64"}[op.attributes[1]]
+        lookup: Lookup = op.attributes.lookup
+        opcode = {"max": "red.global.max.s32", "add": "red.global.add.u64"}[op.attributes.atomic]
         for chunk in self.chunks_of(scope, block, thread):
             scope.is_inside = chunk.is_inside
             which, start = lookup.parts(chunk.index)

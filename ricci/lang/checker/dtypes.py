@@ -1,0 +1,51 @@
+"""The language's one table of element types. Every pass and both back ends read it."""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+from ricci.dtypes import BY_SHORT
+
+
+class DType(NamedTuple):
+    name: str  # as in a signature, where `ricci.dtypes` has its size and its NumPy name
+    python: type[bool | int | float]  # the type of its constants
+    largest: float  # finite value
+    accumulator: str  # the type in which both back ends hold it, and add it up
+    register: str  # the PTX type that holds it
+    in_source: bool = True  # whether a program can name it
+
+    @property
+    def is_float(self) -> bool:
+        return self.python is float
+
+    @property
+    def is_integer(self) -> bool:
+        return self.python is int
+
+    @property
+    def itemsize(self) -> int:
+        return BY_SHORT[self.name].size
+
+    @property
+    def numpy_name(self) -> str:
+        return BY_SHORT[self.name].name
+
+    @property
+    def held_as(self) -> str:
+        """The NumPy dtype that the NumPy back end computes in."""
+        return BY_SHORT[self.accumulator].name
+
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("f32", float, 2.0**128 - 2.0**104, "f32", "f32"),
+        DType("bf16", float, 2.0**128 - 2.0**120, "f32", "f32"),
+        DType("i32", int, 2**31 - 1, "i32", "s32"),
+        DType("bool", bool, 1, "bool", "pred"),
+        DType("f64", float, sys.float_info.max, "f64", "f64", in_source=False),  # replaces f32 with `float64=True`
+        DType("i64", int, 2**63 - 1, "i64", "s64", in_source=False),  # for a scatter's fixed-point sums
+    )
+}

@@ -1,0 +1,127 @@
+"""Reading and adding rows of a table, at indices that are known only when the program runs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ricci.errors import OutOfRange
+from ricci.lang.frontend.diagnostics import excerpt
+from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
+from ricci.lang.ir.primitives.gradients import (
+    Gradient,
+    Used,
+)
+from ricci.lang.ir.primitives.masking import Masks
+from ricci.lang.ir.ssa import Node, Shape, Type
+
+if TYPE_CHECKING:
+    from ricci.lang.ir.builder import Builder
+
+
+@dataclass(frozen=True)
+class Lookup(Primitive):
+    """The table is `[B.., N, R..]`, the indices are `[B.., I..]`, and the rows that they name are `[B.., I.., R..]`."""
+
+    batch_axes: int  # how many axes B has
+
+    def table_shape(self, node: Node) -> Shape:
+        raise NotImplementedError
+
+    def _rows_shape(self, table: Shape, indices: Node) -> Shape:
+        return indices.shape + table[self.batch_axes + 1 :]
+
+    def _fits(self, table: Shape, indices: Node) -> bool:
+        batch = self.batch_axes
+        return indices.dtype == "i32" and batch < len(table) and table[:batch] == indices.shape[:batch]
+
+    def _as_matrix(self, node: Node) -> tuple[NumPyFunction, int]:
+        """With the table seen as one matrix: a function from the indices to its row numbers, and its width."""
+        table, batch = self.table_shape(node), self.batch_axes
+        firsts = np.arange(0, math.prod(table[: batch + 1]), table[batch])[:, None]
+
+        def row_numbers(indices: Any) -> Any:
+            check_indices(node, indices)
+            return (indices.reshape(len(firsts), -1) + firsts).ravel()
+
+        return row_numbers, math.prod(table[batch + 1 :])
+
+
+class Gather(Lookup):
+    """Reads the rows."""
+
+    name = "gather"
+
+    def table_shape(self, node: Node) -> Shape:
+        return node.inputs[0].shape
+
+    def accepts(self, table: Node, indices: Node) -> bool:
+        return self._fits(table.shape, indices)
+
+    def shape_rule(self, table: Node, indices: Node) -> Type:
+        return Type(table.dtype, self._rows_shape(table.shape, indices))
+
+    def numpy(self, node: Node) -> NumPyFunction:
+        row_numbers, width = self._as_matrix(node)
+        return lambda table, indices: table.reshape(-1, width).take(row_numbers(indices), 0).reshape(node.shape)
+
+    def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
+        table, indices = node.inputs
+        return Gradient(builder.scatter(g.value, indices, self.batch_axes, table.shape), Used.UNLESS_ZERO)
+
+    def masked(self, masks: Masks, node: Node) -> Node:
+        return masks.moved(node)
+
+
+@dataclass(frozen=True)
+class Scatter(Lookup):
+    """Adds the rows into a table of zeros."""
+
+    shape: Shape = field(repr=False)
+    name = "scatter"
+
+    def table_shape(self, node: Node) -> Shape:
+        return self.shape
+
+    def accepts(self, rows: Node, indices: Node) -> bool:
+        return rows.is_float and self._fits(self.shape, indices) and rows.shape == self._rows_shape(self.shape, indices)
+
+    def shape_rule(self, rows: Node, indices: Node) -> Type:
+        return Type(rows.dtype, self.shape)
+
+    def numpy(self, node: Node) -> NumPyFunction:
+        row_numbers, width = self._as_matrix(node)
+
+        def scatter(rows: Any, indices: Any) -> Any:
+            table = np.zeros(self.shape, rows.dtype)
+            used, places = np.unique(row_numbers(indices), return_inverse=True)
+            if width > 1:
+                places = (places[:, None] * width + np.arange(width)).ravel()
+            table.reshape(-1, width)[used] = np.bincount(places, rows.ravel()).reshape(-1, width)  # adds in float64
+            return table
+
+        return scatter
+
+    def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
+        used = g.used if g.used is Used.EVERYWHERE else Used.UNLESS_ZERO
+        return Gradient(builder.gather(g.value, node.inputs[1], self.batch_axes), used)
+
+
+def _row_count(lookup: Node) -> int:
+    assert isinstance(lookup.primitive, Lookup)
+    return lookup.primitive.table_shape(lookup)[lookup.primitive.batch_axes]
+
+
+def check_indices(lookup: Node, indices: Any) -> None:
+    if np.maximum.reduce(indices.view(np.uint32), None) >= (count := _row_count(lookup)):
+        place = [int(each) for each in np.argwhere((indices < 0) | (indices >= count))[0]]
+        raise out_of_range(lookup, indices[tuple(place)], place)
+
+
+def out_of_range(lookup: Node, index: int, place: list[int], more: str = "") -> OutOfRange:
+    count = _row_count(lookup)
+    which = f"The index {index}" + (f", at {place} of the indices," if place else "")
+    return OutOfRange(f"{which} is outside an axis of {count}. Use 0 to {count - 1}.\n{excerpt(lookup.span)}{more}")

@@ -1,0 +1,63 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ricci.lang.ir import sums
+from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
+from ricci.lang.ir.primitives.gradients import (
+    Gradient,
+    Used,
+    after_sum,
+    mask_of,
+)
+from ricci.lang.ir.primitives.masking import Masks
+from ricci.lang.ir.primitives.sources import number_in
+from ricci.lang.ir.ssa import Node, Type
+
+if TYPE_CHECKING:
+    from ricci.lang.ir.builder import Builder
+
+
+class Matmul(Primitive):
+    """`[B.., M, K] @ [B.., K, N]`. A mask for each operand may follow, and a term with a false factor is left out."""
+
+    name = "matmul"
+
+    def accepts(self, a: Node, b: Node, *masks: Node) -> bool:
+        fits = len(a.shape) == len(b.shape) >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
+        masks_fit = [mask.type for mask in masks] in ([], [("bool", a.shape), ("bool", b.shape)])
+        return a.is_float and a.dtype == b.dtype and fits and masks_fit
+
+    def shape_rule(self, a: Node, b: Node, *masks: Node) -> Type:
+        return Type(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def numpy(self, node: Node) -> NumPyFunction:
+        return sums.masked_matmul if node.inputs[2:] else sums.matmul
+
+    def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
+        other, g_mask, m = builder.matrix_transpose(node.inputs[1 - position]), mask_of(builder, g), builder.map
+        own_mask, other_mask = _mask_of_operand(node, position), _mask_of_operand(node, 1 - position)
+        other_mask = builder.matrix_transpose(other_mask) if other_mask else None
+        if position == 0:
+            part = builder.matmul(g.value, other, g_mask, other_mask)
+        else:
+            part = builder.matmul(other, g.value, other_mask, g_mask)
+        if own_mask:  # a masked factor has a gradient, but takes no NaN from the terms that were left out
+            part = m("where", m("or", own_mask, m("less", m("abs", part), math.inf)), part, 0)
+        return Gradient(part, Used.UNLESS_ZERO if other_mask else after_sum(g.used, [len(node.shape) - 1 - position]))
+
+    def masked(self, masks: Masks, node: Node) -> Node:
+        found = list(map(masks.of_weight, node.inputs))
+        if not any(found):
+            return node
+        a, b = (masks.enforce(x, mask) if mask else x for x, mask in zip(node.inputs, found, strict=True))
+        return masks.builder.matmul(a, b, *(mask.is_unmasked if mask else None for mask in found))
+
+
+def _mask_of_operand(node: Node, position: int) -> Node | None:
+    """None if the operand has no mask, or one that is true everywhere."""
+    masks = node.inputs[2:]
+    return masks[position] if masks and number_in(masks[position]) != 1 else None
