@@ -7,11 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ricci.lang.gpu import tiling
-from ricci.lang.gpu.inlining import Read
+from ricci.lang.gpu.inlining import INLINABLE, Read
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.operations import ATTENTIONS, Op
+from ricci.lang.gpu.operations import Op
 
-_ANCHORS = ("matmul", "scatter", *ATTENTIONS)
+# The general kernels compute these kinds. Any other is an anchor, which has a kernel of its own.
+_FUSIBLE = (*INLINABLE, "row", "serial")
 _MAX_COST = 600  # of one group, so that its kernel is quick to compile
 _MAX_ARRAYS = 56
 _MAX_SIBLINGS = 4  # other readers of the same source, with which an operation tries to fuse
@@ -83,7 +84,7 @@ class Fusion:
     def start(self, op: Op) -> Group:
         """Puts `op` in a new group."""
         read = self.kept[op]
-        columns, anchor = op.attributes.length if op.kind == "row" else 0, op if op.kind in _ANCHORS else None
+        columns, anchor = op.attributes.length if op.kind == "row" else 0, None if op.kind in _FUSIBLE else op
         group = Group([op], op.domain, columns, anchor, read.cost, set(read.sources), bits=1 << len(self.group_of))
         self.group_of[op] = group
         for source in read.sources:
@@ -93,7 +94,7 @@ class Fusion:
         return group
 
     def fuse(self, op: Op) -> None:
-        if op.kind in _ANCHORS:
+        if op.kind not in _FUSIBLE:
             return
         sources = self.kept[op].sources
         # Try the largest source first, which saves the most traffic, and then the latest, which delays nothing.

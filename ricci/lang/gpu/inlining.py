@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ricci.lang.gpu.indices import Index, View, through, variable
 from ricci.lang.gpu.operations import ATTENTIONS, Op, OpGraph
 
-_INLINED = ("number", "constant", "iota", "map", "checked", "gather", "pad")
+INLINABLE = ("number", "constant", "iota", "map", "checked", "gather", "pad")
 # Roughly in instructions.
 _COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14, "sin": 20, "cos": 20, "pow": 35}
 _COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4, "to_fixed": 12, "from_fixed": 12}
@@ -53,7 +53,7 @@ def kept_values(graph: OpGraph) -> dict[Op, Read]:
             own.update((part, way + rest) for part, rest in parts[ref.op])
         cost = _COSTS.get(op.function, 1) + sum(_LOAD if x in kept else _COSTS.get(x.function, 1) for x, _ in own)
         if (
-            op.kind not in _INLINED
+            op.kind not in INLINABLE
             or op in required
             or op.destination
             or op.is_kept

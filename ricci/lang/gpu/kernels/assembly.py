@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
@@ -16,8 +16,13 @@ from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.ptx.builder import Address, Builder, Register, Symbol
 
 _MAP_BYTES = 128
-_ATTENTIONS = {"attention": attention.Forward, "query_gradient": attention.QueryGradient}
-_ATTENTIONS |= {"key_gradient": attention.KeyGradient}
+# The kernels that need only their group, by `Group.kind`.
+_EMITTERS: dict[str, Callable[[Group], Emitter]] = {
+    "rows": sweeps.Rows,
+    "attention": attention.Forward,
+    "query_gradient": attention.QueryGradient,
+    "key_gradient": attention.KeyGradient,
+}
 
 
 class Part(NamedTuple):
@@ -71,11 +76,9 @@ def part_of(group: Group, storage: Storage) -> Part:
 def emitter_of(group: Group, storage: Storage) -> Emitter:
     if group.kind == "matmul":
         return hopper.emitter_for(group, storage) or matmul.MmaMatmul(group, storage)
-    if group.kind in _ATTENTIONS:
-        return _ATTENTIONS[group.kind](group)
-    if group.kind == "rows":
-        return sweeps.Rows(group)
-    return (sweeps.Scatter if group.anchor else sweeps.Elements)(group, storage.fusion.machine)
+    if group.kind in ("map", "scatter"):
+        return (sweeps.Scatter if group.anchor else sweeps.Elements)(group, storage.fusion.machine)
+    return _EMITTERS[group.kind](group)
 
 
 def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
