@@ -8,6 +8,7 @@ import itertools
 import numpy as np
 import pytest
 from support.echo import echo_ptx
+from support.standin import run_python
 
 import ricci
 from ricci import templates
@@ -98,3 +99,7 @@ def test_an_object_that_skipped_its_constructor_cannot_crash(reference, kind):
             with contextlib.suppress(Exception):
                 getattr(hollow, name)(*[None] * count)
     assert ricci.array([1]).numpy() == [1]
+
+
+def test_a_negative_index_is_refused_before_the_gpus_are_listed():
+    assert "ArgumentError: There is no GPU -1" in run_python("-c", "import ricci; ricci.device(-1)").stderr

@@ -366,8 +366,6 @@ def device(which=None):
     index = as_integer(which)
     if index is None or not -2**31 <= index < 2**31:
         raise ArgumentError(f"ricci.device takes None, a GPU's index or 'cpu'; got {describe(which)}.")
-    if not 0 <= index < len(find_gpus()):
-        raise no_such_gpu(index)
     return gpu(index)
 
 
