@@ -57,8 +57,7 @@ def scalar(function: str, node: Node, value: Any) -> float:
         value = value.item()
     if node.dtype == "bool":
         return int(value)
-    largest = DTYPES[node.dtype].largest
-    if not -largest - 1 <= value <= largest and value == value and abs(value) != float("inf"):
+    if not DTYPES[node.dtype].holds(value) and value == value and abs(value) != float("inf"):
         message = f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
         raise ArgumentError(f"{function}: `{label_of(node)}` {message}")
     return DTYPES[node.dtype].python(bfloat16(float(value)) if node.dtype == "bf16" else value)

@@ -13,8 +13,9 @@ from ricci._base.wording import counted
 from ricci.lang.checker import hints, inference
 from ricci.lang.checker.checked import Item, Step
 from ricci.lang.checker.dims import Need, Variable
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.checker.types import Literal, Tensor, Type
-from ricci.lang.frontend import limits, syntax
+from ricci.lang.frontend import syntax
 from ricci.lang.frontend.diagnostics import MAX_SHOWN, AlreadyReported, Note, Problem, nearest
 from ricci.lang.frontend.source import Span
 
@@ -90,8 +91,9 @@ class Context(abc.ABC):
         need = Need.FLOATS if literal.type.is_float else Need.NUMBERS
         self.require(literal._replace(type=beside), need, f"{literal.type}", literal.span, "what is beside it")
         number = literal.type.exact.constant if literal.type.exact else None
-        if number and not -limits.EXTENT - 1 <= number <= limits.EXTENT and "i32" in inference.elements_of(beside):
-            raise Problem(f"{number} does not fit in an i32", literal.span, "Use a float.")
+        for element in inference.elements_of(beside):
+            if number and isinstance(element, str) and DTYPES[element].is_integer and not DTYPES[element].holds(number):
+                raise Problem(f"{number} does not fit in an {element}", literal.span, "Use a float.")
 
     def require(self, value: Value, need: Need, user: str, span: Span, role: str = "this") -> None:
         for element in inference.elements_of(value.type):

@@ -37,6 +37,10 @@ class DType(NamedTuple):
         """The NumPy dtype that the NumPy back end computes in."""
         return BY_SHORT[self.accumulator].name
 
+    def holds(self, number: float) -> bool:
+        """Whether the number is within its finite range."""
+        return -self.largest - 1 <= number <= self.largest
+
 
 DTYPES = {
     dtype.name: dtype

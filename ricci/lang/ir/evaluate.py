@@ -54,10 +54,11 @@ def _reusable_operands(program: Program, kept: set[Node]) -> dict[Node, Node]:
     return {
         node: x
         for node in program.nodes
-        if node.is_a(Elementwise) and node.size > 1 and isinstance(numpy_function(node), np.ufunc)
+        if node.is_a(Elementwise) and node.size > 1
         for x in node.inputs
-        if last_reader[owner[x]] is node and x.type == node.type
+        if last_reader[owner[x]] is node and (x.dtype, x.shape) == (node.dtype, node.shape)
         if x is owner[x] or (x.is_a(Reshape) and x.inputs[0] is owner[x])
+        if isinstance(numpy_function(node), np.ufunc)
     }
 
 

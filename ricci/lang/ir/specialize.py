@@ -11,6 +11,7 @@ import numpy as np
 from ricci.lang.checker import types
 from ricci.lang.checker.checked import Item, Loop, Step, Use
 from ricci.lang.checker.dims import Size, Variable
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.checker.program import PRELUDE
 from ricci.lang.checker.types import Bindings, Bound, List, Tensor, Type
 from ricci.lang.frontend import limits
@@ -180,10 +181,10 @@ class _Inliner:
     def converted(self, x: Node | float, dtype: str, is_explicit: bool = False) -> Node:
         if isinstance(x, Node):
             return self.builder.cast(x, dtype)
-        if dtype == "i32" and not -limits.EXTENT - 1 <= x <= limits.EXTENT:
+        if DTYPES[dtype].is_integer and not DTYPES[dtype].holds(x):
             if is_explicit and isinstance(x, float):
                 return self.builder.cast(self.builder.constant(x, self.wide), dtype)
-            raise TooLarge(f"{x} does not fit in an i32", "Use a float.")
+            raise TooLarge(f"{x} does not fit in an {dtype}", "Use a float.")
         return self.builder.constant(x, dtype)
 
     def map(self, function: str, lead: int, operands: Sequence[Node | float]) -> Node:

@@ -110,14 +110,13 @@ class Result(Primitive):
 
 def numpy_function(node: Node) -> NumPyFunction:
     """The node's NumPy meaning, followed by the rounding of its bf16 results."""
-    exact, dtypes = node.primitive.numpy(node), [dtype for dtype, _ in node.results]
-    if "bf16" not in dtypes or node.primitive.is_view:
+    exact = node.primitive.numpy(node)
+    if node.further_results:
+        rounds = [dtype == "bf16" for dtype, _ in node.results]
+        return lambda *inputs: [_to_bf16(x) if does else x for x, does in zip(exact(*inputs), rounds, strict=True)]
+    if node.dtype != "bf16" or node.primitive.is_view:
         return exact
-    if not node.further_results:
-        return lambda *inputs: _to_bf16(exact(*inputs))
-    return lambda *inputs: [
-        _to_bf16(x) if dtype == "bf16" else x for x, dtype in zip(exact(*inputs), dtypes, strict=True)
-    ]
+    return lambda *inputs: _to_bf16(exact(*inputs))
 
 
 def _to_bf16(x: Any) -> Any:
