@@ -14,7 +14,7 @@ from ricci.lang.gpu.flatten import Flattener
 from ricci.lang.gpu.indices import strides_of
 from ricci.lang.gpu.machine import Machine, Unsupported
 from ricci.lang.gpu.operations import OpGraph, Ref
-from ricci.lang.ir.primitives.attention import AttentionFamily, AttentionGradient
+from ricci.lang.ir.primitives.attention import AttentionFamily, AttentionGradient, KeyGradient
 from ricci.lang.ir.primitives.base import Primitive, Result
 from ricci.lang.ir.primitives.elementwise import Divide, Elementwise
 from ricci.lang.ir.primitives.layout import Broadcast, Concat, Reshape, Slice, Transpose
@@ -203,5 +203,6 @@ def _attention(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
     q, k, v = (x.shape for x in node.inputs[:3])
     skips_queries = isinstance(primitive, AttentionGradient) and primitive.skips_queries
     sizes = math.prod(q[:-2]), q[-2], k[-2], k[-1], v[-1]
-    attributes = operations.Attention(*sizes, primitive.scale, primitive.is_causal, skips_queries)
+    tile_rows = tiling.attention_tile_rows(q[-2] if isinstance(primitive, KeyGradient) else k[-2], max(k[-1], v[-1]))
+    attributes = operations.Attention(*sizes, primitive.scale, primitive.is_causal, skips_queries, tile_rows)
     return flat.add(primitive.name, [flat[x] for x in node.inputs], node.dtype, node.size, attributes)

@@ -87,7 +87,8 @@ class Attention(NamedTuple):
     value_width: int
     scale: float
     is_causal: bool
-    skips_queries: bool = False  # see the primitive
+    skips_queries: bool  # see the primitive
+    tile_rows: int  # of the side that a block loops over: the queries in `key_gradient`, and otherwise the keys
 
 
 class Lookup(NamedTuple):
@@ -122,7 +123,7 @@ class Op:
     size: int
     span: Span
     position: int = 0
-    is_kept: bool = False  # however cheap it is to work out again
+    is_kept: bool = False  # however cheap it is to recompute
     destination: Ref | None = None  # the concat or scatter that it is written into
 
     @property

@@ -127,11 +127,11 @@ class _Inliner:
         start, count = (number(size.substituted(bindings)) for size in (loop.start, loop.count))
         self.spend(count)
         results = [] if loop.carried is None else [inputs[0]]
-        for turn in range(count):
+        for iteration in range(count):
             if loop.counter:
-                bindings[loop.counter] = Size.of(start + turn)
+                bindings[loop.counter] = Size.of(start + iteration)
             else:
-                slots[loop.item] = inputs[-1][turn]
+                slots[loop.item] = inputs[-1][iteration]
             if loop.carried is not None:
                 slots[loop.carried] = results[-1]
             results.append(self.run(loop.steps, slots, loop.result, bindings))

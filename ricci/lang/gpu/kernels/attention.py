@@ -30,7 +30,6 @@ from ricci.lang.ir.primitives import attention as primitives
 from ricci.ptx.builder import Register
 
 _BLOCK_ROWS = 64
-_TILE_ELEMENTS = 2048
 _LOWEST, _TINIEST = -(2.0**128 - 2.0**104), 2.0**-149  # in f32
 
 Accumulators = list[list[Register]]  # as in `fragments.zeros`
@@ -59,8 +58,7 @@ class _AttentionEmitter(Emitter):
         queries, keys = self.sizes.queries, self.sizes.keys
         self.own, self.other = (keys, queries) if self.owns_keys else (queries, keys)
         self.blocks = self.sizes.batch * ceil_div(self.own, _BLOCK_ROWS)
-        widest = max(self.sizes.key_width, self.sizes.value_width)
-        self.step = min(_TILE_ELEMENTS >> max(widest - 1, 31).bit_length(), ceil_div(self.other, 16) * 16)
+        self.step = self.sizes.tile_rows
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         self.start(scope, block, thread)
@@ -150,18 +148,18 @@ class _AttentionEmitter(Emitter):
         for matrix, values in zip(own, loaded, strict=True):
             self.store_shared(matrix, self.first, values)
         with scope.branch(), code.for_("u32", scope.number(start), stop) as counter:
-            turn = scope.variable(counter, count)
+            iteration = scope.variable(counter, count)
             code.emit("bar.sync", 0)
             for matrix, values in zip(others, coming, strict=True):
-                self.store_shared(matrix, turn * self.step, values)
+                self.store_shared(matrix, iteration * self.step, values)
             code.emit("bar.sync", 0)
             if count > 1:
-                with scope.when(code.compute("setp.lt.u32", scope.number(turn + 1), stop)):
-                    following = scope.variable(scope.register(turn + 1), count) * self.step
+                with scope.when(code.compute("setp.lt.u32", scope.number(iteration + 1), stop)):
+                    following = scope.variable(scope.register(iteration + 1), count) * self.step
                     for matrix, values in zip(others, coming, strict=True):
                         for register, value in zip(values, self.load(matrix, following), strict=True):
                             code.emit("mov.b32", register, value)
-            yield turn * self.step
+            yield iteration * self.step
 
     def scores(self, own: _Matrix, other: _Matrix) -> Accumulators:
         """The dot products of the warp's 16 rows with each row of the other side's tile."""
@@ -220,8 +218,8 @@ class _AttentionEmitter(Emitter):
         if not self.handles_non_finite:
             return
         code.emit("bar.sync", 0)
-        with scope.repeat(self.step * other.padded // self.threads) as turn:
-            position = turn * self.threads + self.thread
+        with scope.repeat(self.step * other.padded // self.threads) as iteration:
+            position = iteration * self.threads + self.thread
             address = other.tile.address(scope, position // other.padded, position % other.padded)
             is_finite = arithmetic.is_finite(code, code.compute("ld.shared.f32", address))
             code.emit("st.shared.f32", address, 0.0, when=~is_finite)

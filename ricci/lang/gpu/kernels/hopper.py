@@ -34,8 +34,9 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # for each thread; the three
 
 
 def matrix_descriptor(swizzle: int, stride_bytes: int, leading_bytes: int) -> int:
-    """A wgmma shared memory descriptor without its address, which goes in bits 0 to 13. Offsets are in 16 bytes."""
+    """A wgmma shared memory descriptor without its address, which goes in bits 0 to 13."""
     mode = {0: 0, 128: 1, 64: 2, 32: 3}[swizzle]
+    # The offsets are stored in units of 16 bytes.
     return (mode << 62) | (stride_bytes // 16 << 32) | (leading_bytes // 16 << 16)
 
 
@@ -221,9 +222,9 @@ class WgmmaMatmul(Emitter):
                             scope, [staging.address(scope, line, lane)], batch, row + line, column + first + lane
                         )
                     scope.code.emit("bar.warp.sync", -1)
-            with scope.repeat(passes // 2) as turn:
+            with scope.repeat(passes // 2) as iteration:
                 rows = []
-                for own in ((turn * 2 + n) * (WARP // row_threads) + lane // row_threads for n in range(2)):
+                for own in ((iteration * 2 + n) * (WARP // row_threads) + lane // row_threads for n in range(2)):
                     rows.append(matmul.row_of(scope, batch, row + own, column + first, [chunk], width))
                     rows[-1].parts[0].values[anchor] = matmul.load_sums(scope, staging, [own], chunk * width, width)
                 members.run(scope, rows, RowThreads(thread, row_threads))

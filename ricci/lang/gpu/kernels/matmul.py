@@ -163,8 +163,8 @@ class MmaMatmul(Emitter):
         scope, lane, k_per_warp = self.scope, self.thread % WARP, self.step // self.tile.warps_k
         rows = [self.lines[0] + lane // 4 + start for start in range(0, self.extents[0], 8)]
         columns = [self.lines[1] + lane % 4 * 2 + start + n for start in range(0, self.extents[1], 8) for n in range(2)]
-        with scope.repeat(k_per_warp // 2) as turn:
-            for k in (self.warp_k * k_per_warp + turn * 2 + n for n in range(2)):
+        with scope.repeat(k_per_warp // 2) as iteration:
+            for k in (self.warp_k * k_per_warp + iteration * 2 + n for n in range(2)):
                 left, right = (
                     [scope.code.compute("ld.shared.f32", tile.address(scope, line, k)) for line in lines]
                     for tile, lines in zip(stage, (rows, columns), strict=True)
@@ -195,14 +195,14 @@ class MmaMatmul(Emitter):
         passes = tile.rows // at_once
         together = min(passes, max(_MAX_CHUNKS // len(chunks), 1))
 
-        def rows_at(turn: Index) -> list[tuple[Index, Row]]:
+        def rows_at(iteration: Index) -> list[tuple[Index, Row]]:
             top, left = self.corner
-            places = ((turn * together + n) * at_once + self.thread // row_threads for n in range(together))
+            places = ((iteration * together + n) * at_once + self.thread // row_threads for n in range(together))
             return [(row, row_of(scope, self.partial, top + row, left, chunks, width)) for row in places]
 
         def run_members() -> None:
-            with scope.repeat(passes // together) as turn:
-                rows = rows_at(turn)
+            with scope.repeat(passes // together) as iteration:
+                rows = rows_at(iteration)
                 for row, (_, parts) in rows:
                     for part, chunk in zip(parts, chunks, strict=True):
                         k_parts = [row + warp_k * tile.rows for warp_k in range(tile.warps_k)]
@@ -221,8 +221,8 @@ class MmaMatmul(Emitter):
 
     def recompute_non_finite(self, staging: SharedTile) -> None:
         scope, tile = self.scope, self.tile
-        with scope.repeat(tile.rows * tile.columns // self.threads) as turn:
-            position = turn * self.threads + self.thread
+        with scope.repeat(tile.rows * tile.columns // self.threads) as iteration:
+            position = iteration * self.threads + self.thread
             row, column = position // tile.columns, position % tile.columns
             k_parts = [staging.address(scope, row + warp_k * tile.rows, column) for warp_k in range(tile.warps_k)]
             recompute(scope, k_parts, self.partial, self.corner[0] + row, self.corner[1] + column)

@@ -184,7 +184,7 @@ class Scope(Positions):
 
     def _serial(self, op: Op, index: Index) -> Values:
         reduction, count = op.attributes
-        turns, held = count // _UNROLLED, DTYPES[op.dtype].register
+        iterations, held = count // _UNROLLED, DTYPES[op.dtype].register
 
         def combined(totals: Values | None, first: Index, partials: int) -> Values:
             parts = [
@@ -197,13 +197,13 @@ class Scope(Positions):
                 totals = [arithmetic.combine(self.code, reduction, *pair, op.dtype) for pair in pairs]
             return totals
 
-        if turns < 2:
+        if iterations < 2:
             return self.rounded(combined(None, Index(), count), op.dtype)
         totals = [self.code.constant(held, identity(reduction, op.dtype)) for _ in range(index.width)]
-        with self.repeat(turns) as turn:
-            for total, value in zip(totals, combined(totals, turn * _UNROLLED, _UNROLLED), strict=True):
+        with self.repeat(iterations) as iteration:
+            for total, value in zip(totals, combined(totals, iteration * _UNROLLED, _UNROLLED), strict=True):
                 self.code.emit(f"mov.{held}", total, value)
-        return self.rounded(combined(totals, Index((), turns * _UNROLLED), count % _UNROLLED), op.dtype)
+        return self.rounded(combined(totals, Index((), iterations * _UNROLLED), count % _UNROLLED), op.dtype)
 
     def _pad(self, op: Op, index: Index) -> Values:
         length, padded, filling = op.attributes

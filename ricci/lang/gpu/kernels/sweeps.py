@@ -29,7 +29,7 @@ class Elements(Emitter):
         self.threads, self.blocks = THREADS, ceil_div(self.chunks, self.each * THREADS)
 
     def chunks_of(self, scope: Scope, block: Index, thread: Index) -> list[Chunk]:
-        chunks = [(block * self.each + turn) * THREADS + thread for turn in range(self.each)]
+        chunks = [(block * self.each + iteration) * THREADS + thread for iteration in range(self.each)]
         return [members.chunk_at(scope, chunk, self.chunks, self.width, ZERO) for chunk in chunks]
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
