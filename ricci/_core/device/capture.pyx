@@ -6,11 +6,11 @@ from libc.stdlib cimport calloc, free
 
 from ricci._core.device.timeline cimport new_timeline
 from ricci._driver cimport (
+    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+    CUDA_SUCCESS,
     CU_STREAM_CAPTURE_STATUS_ACTIVE,
     CU_STREAM_CAPTURE_STATUS_NONE,
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
-    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
-    CUDA_SUCCESS,
     CUgraph,
     CUstreamCaptureStatus,
     CUuserObject,

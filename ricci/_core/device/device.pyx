@@ -9,10 +9,10 @@ from libc.stdlib cimport getenv
 from ricci._core.device.context_stack cimport new_context_stack
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
-    CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_ERROR_NO_DEVICE,
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
+    CU_STREAM_CAPTURE_MODE_RELAXED,
     CUdevice_attribute,
     CUdeviceptr,
     CUkernel,
@@ -21,11 +21,11 @@ from ricci._driver cimport (
 )
 
 from ricci._base import remedies
-from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci._base.lazy import imported
 from ricci._base.locks import Lock
 from ricci._base.values import as_integer
 from ricci._base.wording import callers_level, counted, describe, suggestion
+from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci.errors import ArgumentError, CudaError
 from ricci.ptx import isa
 

@@ -6,7 +6,6 @@ itself waits. Finalizers only gather them. They are freed when a wait happens an
 
 from ricci._core.device.capture cimport release_destroyed_graphs
 from ricci._core.device.device cimport set_synchronizer
-from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.device.holds cimport release_finished
 from ricci._core.device.stream cimport is_in_capture, visible_streams
 from ricci._core.device.timeline cimport StreamHandle, Timeline, borrowed_timelines
@@ -82,13 +81,4 @@ def wait_sparing_captures(Device device not None):
 
 
 def may_be_capturing(Device device not None):
-    """Whether a capture is known to be under way. The driver has no way to ask about all streams."""
-    cdef Framework framework
-    if device.is_reference:
-        return False
-    if is_in_capture(device):
-        return True
-    for framework in all_frameworks():
-        if framework.captures_elsewhere(device):
-            return True
-    return False
+    return is_in_capture(device)

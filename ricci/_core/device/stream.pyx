@@ -305,8 +305,16 @@ cdef StreamHandle captured_stream(Device device):
 
 
 cdef bint is_in_capture(Device device) except -1:
-    """Whether one of this thread's current streams, or any blocking stream, is being captured."""
-    return default_stream(device).is_blocked_by_capture() or captured_stream(device) is not None
+    """Whether a capture is known to be under way, in any thread. The driver has no way to ask about all streams."""
+    cdef Framework framework
+    if device.is_reference:
+        return False
+    if default_stream(device).is_blocked_by_capture() or captured_stream(device) is not None:
+        return True
+    for framework in frameworks:
+        if framework.captures_elsewhere(device):
+            return True
+    return False
 
 
 cdef int release_holds(Device device) except -1:

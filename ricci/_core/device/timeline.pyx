@@ -8,11 +8,11 @@ cimport cython
 
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
-    CU_EVENT_DISABLE_TIMING,
-    CU_STREAM_CAPTURE_STATUS_NONE,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
     CUDA_SUCCESS,
+    CU_EVENT_DISABLE_TIMING,
+    CU_STREAM_CAPTURE_STATUS_NONE,
     CUresult,
     CUstreamCaptureStatus,
     abandoned,

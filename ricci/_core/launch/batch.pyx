@@ -7,14 +7,14 @@ from cpython.object cimport PyObject, PyTypeObject
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.stream cimport chosen_stream, read_stream
 from ricci._core.launch.express cimport Express, Taken, express_pack, express_release
 from ricci._core.launch.graph cimport new_graph
 from ricci._core.launch.launcher cimport Launcher, Recent, check_count, expanded, is_usual, prepare
 from ricci._core.launch.library cimport Function, is_replaced
-from ricci._core.memory.operands cimport Operands, drop_operands, operands_device, refuse_immutable, start_operands
 from ricci._core.launch.packing cimport Layout, Slot, pack_arguments
 from ricci._core.launch.recording cimport USE_HASH_BITS, Recording, Use
-from ricci._core.device.stream cimport chosen_stream, read_stream
+from ricci._core.memory.operands cimport Operands, drop_operands, operands_device, refuse_immutable, start_operands
 from ricci._core.memory.views cimport Readers, all_readers
 
 from ricci._base.wording import counted, describe
@@ -43,7 +43,6 @@ cdef extern from *:
     }
     """
     int install_add "ricci_install_add"(PyTypeObject* kind, void* function) except -1
-
 
 cdef Readers* readers = all_readers()
 

@@ -3,14 +3,14 @@
 cimport cython
 from libc.limits cimport INT_MAX
 
-from ricci._core.memory.allocation cimport PINNED, Allocation, ArrayBase
 from ricci._core.device.device cimport Device
 from ricci._core.device.stream cimport device_for
 from ricci._core.launch.tensor_map cimport TensorMap
+from ricci._core.memory.allocation cimport PINNED, Allocation, ArrayBase
 from ricci._core.memory.views cimport FORM_OTHER, OWN, Reader, Strided, View, find_reader, read_array
 
-from ricci._core.launch import refusals
 from ricci import dtypes
+from ricci._core.launch import refusals
 from ricci._core.memory.allocation import allocate
 from ricci.errors import ArgumentError
 

@@ -1,12 +1,12 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from ricci._driver cimport CUgraph, CUgraphExec, CUgraphNode, CUresult, CUstream
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, StreamHandle
 from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport Layout
 from ricci._core.launch.sequence cimport Sequence
 from ricci._core.launch.shape cimport Shape
+from ricci._driver cimport CUgraph, CUgraphExec, CUgraphNode, CUresult, CUstream
 
 
 @cython.final

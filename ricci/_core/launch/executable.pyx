@@ -9,19 +9,19 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memset
 
 from ricci._core.device.device cimport Active
+from ricci._core.launch.library cimport SERIAL_SHIFT, set_unload_listener
+from ricci._core.launch.sequence cimport Node, point_at_parameters
+from ricci._core.launch.shape cimport MOST_ATTRIBUTES, fill_config
 from ricci._driver cimport (
-    CU_STREAM_CAPTURE_MODE_RELAXED,
     CUDA_KERNEL_NODE_PARAMS,
     CUDA_SUCCESS,
+    CU_STREAM_CAPTURE_MODE_RELAXED,
     Api,
     CUlaunchAttribute,
     CUlaunchConfig,
     abandoned,
     set_capture_mode,
 )
-from ricci._core.launch.library cimport SERIAL_SHIFT, set_unload_listener
-from ricci._core.launch.sequence cimport Node, point_at_parameters
-from ricci._core.launch.shape cimport MOST_ATTRIBUTES, fill_config
 
 cdef enum:
     MOST_GRAPHS = 256

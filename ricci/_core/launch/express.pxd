@@ -16,16 +16,8 @@ from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot, fits_record
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
 from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
-from ricci._core.memory.dlpack cimport DL_CUDA, DLTensor, Exchange
-from ricci._core.memory.views cimport (
-    FORM_ARRAY,
-    FORM_EXCHANGE,
-    Reader,
-    Readers,
-    fingerprint,
-    item_bytes,
-    known_reader,
-)
+from ricci._core.memory.dlpack cimport DL_CUDA, DLTensor, Exchange, item_bytes
+from ricci._core.memory.views cimport FORM_ARRAY, FORM_EXCHANGE, Reader, Readers, fingerprint, known_reader
 
 
 cdef extern from "Python.h":
@@ -53,6 +45,7 @@ cdef struct Taken:  # an array that the launch will use
 cdef struct Express:
     Py_ssize_t count  # of `arrays`
     bint has_arrays  # that select the device
+    bint has_own_arrays
     bint wants_fingerprints
     Readers* readers
     Exchange* exchange  # of the tensors, like `framework`
@@ -67,6 +60,7 @@ cdef inline bint express_pack(
 ) noexcept:
     cdef Py_ssize_t index
     express.count, express.has_arrays, express.exchange, express.framework = 0, False, NULL, NULL
+    express.has_own_arrays = False
     for index in range(count):
         express.pointers[index] = &express.words[index]
         if not express_value(express, &slots[index], values[index], index, device):
@@ -139,7 +133,7 @@ cdef inline bint express_value(
     if reader.form == FORM_EXCHANGE:
         express.has_arrays, express.framework = True, reader.framework
         return express_tensor(express, slot, taken, reader.exchange, word, device)
-    word[0] = (<ArrayBase>value).address
+    word[0], express.has_own_arrays = (<ArrayBase>value).address, True
     express.has_arrays |= not (<ArrayBase>value).pinned
     taken.allocation = <PyObject*>(<ArrayBase>value).allocation
     retain(taken.allocation)  # another thread may close the Array during the launch

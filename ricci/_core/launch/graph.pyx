@@ -7,21 +7,21 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from ricci._core.device.device cimport Active
+from ricci._core.device.stream cimport read_stream
 from ricci._core.launch.executable cimport Executable
-from ricci._core.memory.operands cimport Operands, drop_operands, refuse_immutable, start_operands
 from ricci._core.launch.packing cimport POINTER, WORD, Layout, Slot, pack_object
 from ricci._core.launch.recording cimport Use
 from ricci._core.launch.sequence cimport Node, reserve
-from ricci._core.device.stream cimport read_stream
 from ricci._core.launch.tensor_map cimport TensorMap
+from ricci._core.memory.operands cimport Operands, drop_operands, refuse_immutable, start_operands
 from ricci._core.memory.views cimport Strided
 
 from ricci import dtypes
+from ricci._base.wording import counted, describe
 from ricci._core.launch import unrepeatable
 from ricci._core.launch.bindings import Binding, Bindings
 from ricci._core.memory.transfer import find_array
 from ricci._core.memory.views import strided
-from ricci._base.wording import counted, describe
 from ricci.errors import ArgumentError
 
 cdef object FROM_BATCH = object()

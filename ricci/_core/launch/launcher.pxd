@@ -2,13 +2,13 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from ricci._core.launch.convention cimport Convention
 from ricci._core.device.device cimport Device
-from ricci._driver cimport Api, CUfunction
+from ricci._core.launch.convention cimport Convention
 from ricci._core.launch.executable cimport Executable
 from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport Layout, Slot
 from ricci._core.launch.shape cimport BlockRule, Shape, has_attributes, volume
+from ricci._driver cimport Api, CUfunction
 
 
 # The function that a kernel last launched, if the express path may use it, with copies of all that path reads.

@@ -31,7 +31,14 @@ from ricci._core.launch.shape cimport (
     read_grid,
     volume,
 )
-from ricci._core.memory.one_stream cimport OneStream, find_one_stream, is_allocation_on, is_on, note_allocation
+from ricci._core.memory.one_stream cimport (
+    OneStream,
+    find_one_stream,
+    find_timeline,
+    is_allocation_on,
+    is_on,
+    note_allocation,
+)
 from ricci._core.memory.operands cimport (
     Operands,
     add_variables,
@@ -44,8 +51,8 @@ from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
 from ricci._core.memory.views cimport Readers, all_readers
 from ricci._driver cimport CUDA_SUCCESS, CUresult, CUstream
 
-from ricci._core.launch import refusals, unrepeatable
 from ricci._base import remedies
+from ricci._core.launch import refusals, unrepeatable
 from ricci.errors import ArgumentError
 
 
@@ -288,7 +295,10 @@ cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t c
             express_pack(&express, recent.slots, args, count, recent.device)
             and (express.has_arrays or not (flags.device_blocks or flags.cpu_is_forced))
             and find_one_stream(&stream, flags, <Device>recent.device, express.exchange)
-            and needs_no_wait(&express, &stream, &recent)
+            and (
+                not (express.has_own_arrays or recent.variables != NULL or launcher.replays)
+                or (find_timeline(&stream, <Device>recent.device) and needs_no_wait(&express, &stream, &recent))
+            )
             and submit_express(launcher, function, &recent, &express, &stream)
         )
     finally:
@@ -319,7 +329,7 @@ cdef inline bint submit_express(
         if not launcher.replays:
             with nogil:
                 code = call_driver(recent.api, recent.handle, &launcher.shape, stream.handle, express.pointers, 1)
-        elif timeline is None or not replay(launcher, function, stream.handle, express.pointers, 1):
+        elif not replay(launcher, function, stream.handle, express.pointers, 1):
             return False
     finally:
         if recent.variables != NULL:
@@ -466,7 +476,6 @@ cdef int queue_launches(
         if not times:
             return 0
         PyErr_CheckSignals()
-
 
 cdef Launcher specimen = Launcher.__new__(Launcher)
 enable_vectorcall(specimen, &specimen.vectorcall)

@@ -4,12 +4,15 @@ cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from ricci._core.memory.allocation cimport borrow
 from ricci._core.device.device cimport Active
 from ricci._core.device.disposal cimport defer, free_if_due
 from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.handles cimport private_stream
+from ricci._core.memory.allocation cimport borrow
 from ricci._driver cimport (
+    CUDA_ERROR_INVALID_VALUE,
+    CUDA_ERROR_NOT_FOUND,
+    CUDA_SUCCESS,
     CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
     CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -22,9 +25,6 @@ from ricci._driver cimport (
     CU_JIT_ERROR_LOG_BUFFER,
     CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
     CU_STREAM_CAPTURE_MODE_RELAXED,
-    CUDA_ERROR_INVALID_VALUE,
-    CUDA_ERROR_NOT_FOUND,
-    CUDA_SUCCESS,
     CUdeviceptr,
     CUresult,
     abandoned,

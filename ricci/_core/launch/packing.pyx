@@ -11,9 +11,9 @@ from libc.math cimport isinf
 from libc.stdint cimport UINT64_MAX
 from libc.string cimport memcpy
 
-from ricci._core.memory.operands cimport add_operand, drop_operands, require_device, start_operands
 from ricci._core.launch.scalars cimport store_float
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
+from ricci._core.memory.operands cimport add_operand, drop_operands, require_device, start_operands
 from ricci._core.memory.views cimport (
     FORM_BYTES,
     FORM_NUMPY_SCALAR,

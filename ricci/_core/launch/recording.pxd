@@ -4,11 +4,11 @@ from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.memory.dlpack cimport Exchange
 from ricci._core.launch.executable cimport Executable
-from ricci._core.memory.operands cimport Operands
 from ricci._core.launch.packing cimport Slot
 from ricci._core.launch.sequence cimport Sequence
+from ricci._core.memory.dlpack cimport Exchange
+from ricci._core.memory.operands cimport Operands
 
 
 # One place where an array went into a recording's parameters. `Recording.owners` keeps the objects alive.

@@ -16,8 +16,15 @@ from ricci._core.launch.library cimport Function, count_call
 from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
 from ricci._core.launch.tensor_map cimport TensorMap
 from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
-from ricci._core.memory.dlpack cimport DLTensor
-from ricci._core.memory.one_stream cimport OneStream, find_one_stream, is_allocation_on, is_on, note_allocation
+from ricci._core.memory.dlpack cimport DLTensor, item_bytes
+from ricci._core.memory.one_stream cimport (
+    OneStream,
+    find_one_stream,
+    find_timeline,
+    is_allocation_on,
+    is_on,
+    note_allocation,
+)
 from ricci._core.memory.operands cimport add_operand, add_variables, drop_operands, mapped_address, start_operands
 from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
 from ricci._core.memory.views cimport (
@@ -32,7 +39,6 @@ from ricci._core.memory.views cimport (
     find_reader,
     fingerprint,
     fingerprint_of,
-    item_bytes,
     read_array,
 )
 from ricci._driver cimport CUstream
@@ -258,7 +264,7 @@ cdef inline bint run_on_one_stream(Recording self, Sequence sequence, Executable
     cdef bint skips_repeats = self.forms is None
     if not (self.is_usual and find_one_stream(&stream, flags, sequence.device, self.exchange)):
         return False
-    if stream.timeline == NULL or flags.waits_for_each:
+    if flags.waits_for_each or not find_timeline(&stream, sequence.device):
         return False
     cdef Timeline timeline = <Timeline>stream.timeline
     for function in sequence.with_variables:

@@ -3,10 +3,10 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
-from ricci._driver cimport CUDA_SUCCESS, Api, CUfunction, CUlaunchAttribute, CUlaunchConfig, CUresult, CUstream
 from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport Layout
 from ricci._core.launch.shape cimport MOST_ATTRIBUTES, Shape, fill_config, has_attributes
+from ricci._driver cimport CUDA_SUCCESS, Api, CUfunction, CUlaunchAttribute, CUlaunchConfig, CUresult, CUstream
 
 
 cdef struct Node:

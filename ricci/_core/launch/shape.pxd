@@ -1,5 +1,5 @@
-from ricci._driver cimport CUlaunchAttribute, CUlaunchConfig, CUstream
 from ricci._core.launch.library cimport Function
+from ricci._driver cimport CUlaunchAttribute, CUlaunchConfig, CUstream
 
 
 cdef struct Shape:

@@ -10,23 +10,13 @@ from libc.limits cimport LLONG_MAX
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memcpy
 
-from ricci._core.memory.allocation cimport PINNED, Allocation, ArrayBase
 from ricci._core.device.device cimport current, enter, gpu, leave
-from ricci._core.memory.dlpack cimport DL_BFLOAT, DL_COMPLEX, DL_CUDA, DL_FLOAT, DL_INT, DLTensor
-from ricci._driver cimport (
-    CUcontext,
-    CUresult,
-    CUtensorMap,
-    CUtensorMapDataType,
-    CUtensorMapFloatOOBfill,
-    CUtensorMapInterleave,
-    CUtensorMapL2promotion,
-    CUtensorMapSwizzle,
-)
 from ricci._core.launch.integers cimport int_value, is_int
-from ricci._core.memory.operands cimport mapped_address
 from ricci._core.launch.shape cimport read_flag
 from ricci._core.launch.tensor_layout cimport check_address, check_layout, spans_less
+from ricci._core.memory.allocation cimport PINNED, Allocation, ArrayBase
+from ricci._core.memory.dlpack cimport DL_BFLOAT, DL_COMPLEX, DL_CUDA, DL_FLOAT, DL_INT, DLTensor
+from ricci._core.memory.operands cimport mapped_address
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_EXCHANGE,
@@ -42,6 +32,16 @@ from ricci._core.memory.views cimport (
     find_reader,
     known_reader,
     read_array,
+)
+from ricci._driver cimport (
+    CUcontext,
+    CUresult,
+    CUtensorMap,
+    CUtensorMapDataType,
+    CUtensorMapFloatOOBfill,
+    CUtensorMapInterleave,
+    CUtensorMapL2promotion,
+    CUtensorMapSwizzle,
 )
 
 from ricci import dtypes

@@ -16,11 +16,11 @@ from ricci._core.device.stream cimport captured_stream, current_stream
 from ricci._core.device.timeline cimport advance
 from ricci._core.device.usage cimport Access, note_use
 from ricci._driver cimport (
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
     CU_MEMHOSTALLOC_DEVICEMAP,
     CU_MEMHOSTALLOC_PORTABLE,
     CU_MEMHOSTALLOC_WRITECOMBINED,
-    CUDA_ERROR_OUT_OF_MEMORY,
-    CUDA_SUCCESS,
     CUdeviceptr,
     CUresult,
     abandoned,

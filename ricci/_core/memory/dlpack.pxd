@@ -58,3 +58,7 @@ cdef struct Exchange:
 cdef inline int raise_pending() except -1:
     """Raises the Python error that a failed exchange call has set, if it set one."""
     return -1 if PyErr_Occurred() != NULL else 0
+
+
+cdef inline int64_t item_bytes(uint32_t dtype) noexcept:
+    return ((dtype >> 8 & 0xFF) * (dtype >> 16) + 7) >> 3

@@ -22,7 +22,7 @@ from ricci._driver cimport CUcontext, CUstream, is_known_uncaptured
 
 cdef struct OneStream:
     CUstream handle
-    PyObject* timeline  # borrowed; NULL unless the stream is a lasting one
+    PyObject* timeline  # borrowed; NULL until `find_timeline`
     bint is_everyones  # it is the current stream of PyTorch and of CuPy, where they are in use
 
 
@@ -31,7 +31,6 @@ cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device de
     cdef CUcontext context = NULL
     cdef CUstream cupys = NULL
     cdef void* handle = NULL
-    cdef StreamHandle stream
     # Other threads may run during these two, so they come before anything that a thread could change.
     cdef bint has_cupy = read_cupy_stream(device.index, &cupys)
     if flags.torch_exchange != NULL or torch_has_started():
@@ -45,12 +44,20 @@ cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device de
         PyErr_Clear()
         return False
     found.handle = canonical(<size_t>handle)
+    found.timeline = NULL
     found.is_everyones = not has_cupy or cupys == found.handle
-    stream = <StreamHandle>device.default_stream if found.handle == NULL else known_stream(device, found.handle)
-    found.timeline = <PyObject*>stream.timeline if stream is not None else NULL
     return is_known_uncaptured(device.api, found.handle) and (
         found.is_everyones or is_known_uncaptured(device.api, cupys)
     )
+
+
+cdef inline bint find_timeline(OneStream* found, Device device) except -1:
+    """For work that Ricci must remember, which that on tensors alone is not. Only a lasting stream has one."""
+    stream = <StreamHandle>device.default_stream if found.handle == NULL else known_stream(device, found.handle)
+    if stream is None:
+        return False
+    found.timeline = <PyObject*>stream.timeline
+    return True
 
 
 cdef inline bint is_on(OneStream* stream, Usage usage, bint writes) noexcept:

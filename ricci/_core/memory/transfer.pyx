@@ -22,14 +22,7 @@ from ricci._core.memory.views cimport (
     find_reader,
     read_array,
 )
-from ricci._driver cimport (
-    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-    CUDA_SUCCESS,
-    Api,
-    CUpointer_attribute,
-    CUresult,
-    CUstream,
-)
+from ricci._driver cimport CUDA_SUCCESS, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, Api, CUpointer_attribute, CUresult, CUstream
 
 
 cdef class Found:

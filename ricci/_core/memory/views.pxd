@@ -73,10 +73,6 @@ cdef class Strided:
     cdef readonly object array
 
 
-cdef inline int64_t item_bytes(uint32_t dtype) noexcept:
-    return ((dtype >> 8 & 0xFF) * (dtype >> 16) + 7) >> 3
-
-
 cdef inline uint64_t fingerprint(uint32_t dtype, int ndim, int64_t* shape, int64_t* strides, int64_t unit) noexcept:
     """Of all that a launch checks but the address: the dtype, the size and, unless it is C-contiguous, the layout.
 

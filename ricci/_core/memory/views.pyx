@@ -7,9 +7,13 @@ from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport INT64_MAX
 
-from ricci._core.memory.allocation cimport ArrayBase
 from ricci._core.device.device cimport Active, Device, gpu
 from ricci._core.device.frameworks cimport Framework, all_frameworks
+from ricci._core.device.stream cimport current_stream
+from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle, canonical
+from ricci._core.memory.adapters.exchange cimport exchange_table, framework_with_table
+from ricci._core.memory.adapters.torch_table cimport hidden_state, read_declined
+from ricci._core.memory.allocation cimport ArrayBase
 from ricci._core.memory.dlpack cimport (
     DL_COPIED,
     DL_CPU,
@@ -20,6 +24,7 @@ from ricci._core.memory.dlpack cimport (
     DLManagedTensor,
     DLManagedTensorVersioned,
     DLTensor,
+    item_bytes,
 )
 from ricci._driver cimport (
     CU_MEMORYTYPE_HOST,
@@ -27,15 +32,11 @@ from ricci._driver cimport (
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     CUpointer_attribute,
 )
-from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle, canonical
-from ricci._core.memory.adapters.exchange cimport exchange_table, framework_with_table
-from ricci._core.memory.adapters.torch_table cimport hidden_state, read_declined
-from ricci._core.device.stream cimport current_stream
 
-from ricci._core.memory import interfaces
-from ricci._core.memory.adapters import cupy, jax, torch  # no-cython-lint; each registers itself
 from ricci._base.wording import describe, type_name
+from ricci._core.memory import interfaces
 from ricci.errors import ArgumentError, RicciError
+from ricci._core.memory.adapters import cupy, jax, torch  # no-cython-lint; each registers itself
 
 cdef Readers readers
 cdef list kept_types = [None] * KNOWN_TYPES  # so that no address in `readers` is reused

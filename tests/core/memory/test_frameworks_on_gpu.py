@@ -116,6 +116,7 @@ def test_a_captured_function_goes_with_its_graph(torch):
         torch.zeros(4, dtype=torch.int32, device="cuda"),
         torch.cuda.CUDAGraph(),
     )
+    gc.collect()  # compiling would, and PyTorch's capture does not survive the end of an earlier test's graph
     with torch.cuda.graph(graph):
         module.f(x, at, donate="x")
     sites = weakref.ref(module.f._caller.recent[-1].executable.sites)

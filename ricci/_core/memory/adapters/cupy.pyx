@@ -22,14 +22,18 @@ cdef enum:
 cdef dict modules = sys.modules
 cdef object get_current_stream = None
 cdef StreamGetter get_stream_handle = NULL  # the same from CuPy's C interface, which a launch can afford
+cdef Py_ssize_t module_count = 0  # when it was last found not to be imported
 cdef list kept = []  # the latest streams, so that launches on them need no event
 
 
 cdef bint cupy_is_imported() except -1:
-    global get_current_stream, get_stream_handle
+    global get_current_stream, get_stream_handle, module_count
     if get_current_stream is not None:
         return True
+    if len(modules) == module_count:  # a look-up would miss the cache at each launch
+        return False
     cdef PyObject* found = PyDict_GetItem(modules, "cupy.cuda")
+    module_count = len(modules) if found == NULL else 0
     function = getattr(<object>found, "get_current_stream", None) if found != NULL else None
     if function is None:
         return False

@@ -12,7 +12,7 @@ from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int8_t, int32_t, int64_t, uint16_t, uint64_t
 
-from ricci._core.memory.dlpack cimport raise_pending
+from ricci._core.memory.dlpack cimport item_bytes, raise_pending
 
 # `tensor` is the address of an at::Tensor, which is one pointer. Zero means success.
 ctypedef int32_t (*Getter)(void* tensor, void* answer) noexcept
@@ -25,7 +25,6 @@ cdef enum:
     INLINE_DIMS = 5
     SEARCHED_WORDS = 23  # of a TensorImpl, which is no smaller
     STORAGE_WORD = 2  # in a TensorImpl
-    NBYTES_WORD = 6  # in a StorageImpl
     VERSION_OFFSET = 16  # in the counter, after its virtual table and its reference counts
 
 
@@ -37,6 +36,15 @@ cdef struct Fields:  # a run of a TensorImpl's
     uint16_t dtype
     int8_t device_type
     int8_t device_index
+
+
+cdef struct Storage:  # the start of a StorageImpl
+    void* header[2]
+    char* data
+    void* owner[3]
+    int64_t nbytes
+    char[3] flags
+    char has_data_check  # asking for the address must do more, such as end a copy-on-write storage's sharing
 
 
 cdef struct KeySet:  # dispatch keys tell the layout, the kind of device, and whether a view is lazy
@@ -114,10 +122,15 @@ cdef int view_by_fields(PyObject* value, DLTensor* tensor) noexcept:
         if index == KEY_SETS:
             return -1
     cdef Fields* fields = <Fields*>&words[fields_index]
-    # The address needs a call, because asking for it is what ends a copy-on-write storage's sharing.
-    if fields.dtype >= SCALAR_TYPES or not dtypes[fields.dtype] or get_data(handle, &tensor.data):
+    cdef Storage* storage = <Storage*>words[STORAGE_WORD]
+    if fields.dtype >= SCALAR_TYPES or not dtypes[fields.dtype] or storage == NULL:
         return -1
-    cdef int64_t last = fields.storage_offset, nbytes = (<int64_t*>words[STORAGE_WORD])[NBYTES_WORD]
+    cdef int64_t last = fields.storage_offset, itemsize = item_bytes(dtypes[fields.dtype])
+    if storage.has_data_check or storage.data == NULL or not fields.numel:
+        if get_data(handle, &tensor.data):
+            return -1
+    else:
+        tensor.data = storage.data + last * itemsize
     if fields.ndim <= INLINE_DIMS:
         tensor.shape, tensor.strides = fields.extents, fields.extents + INLINE_DIMS
     else:
@@ -129,7 +142,7 @@ cdef int view_by_fields(PyObject* value, DLTensor* tensor) noexcept:
         if tensor.shape[axis] == 0:
             return 0 if is_plain(value) else -1  # a lazy module's parameter looks empty until it is asked
         last += (tensor.shape[axis] - 1) * tensor.strides[axis]
-    return 0 if (last + 1) * ((tensor.dtype >> 8 & 0xFF) * (tensor.dtype >> 16) >> 3) <= nbytes else -1
+    return 0 if (last + 1) * itemsize <= storage.nbytes else -1
 
 
 cdef int view_by_methods(PyObject* value, DLTensor* tensor) noexcept:
@@ -183,7 +196,7 @@ cdef int learn(object value, DLTensor* expected) except -1:
         return 0
     if expected.data == NULL or (expected.ndim > INLINE_DIMS and not keys_index):  # it would not show the layout
         return 0
-    if key_set is None or not (keys_index or locate_fields(value, key_set.raw_repr(), expected)):
+    if key_set is None or not hasattr(value, "_cdata") or not (keys_index or locate_fields(value, key_set.raw_repr(), expected)):
         own.view = view_by_methods
         return 0
     cdef uint64_t* words = <uint64_t*><size_t>value._cdata
@@ -221,8 +234,9 @@ cdef bint locate_fields(object value, uint64_t keys, DLTensor* expected) except 
         and (fields.storage_offset, fields.numel) == (value.storage_offset(), value.numel())
         and get_dtype(&words, &dtype) == 0
         and fields.dtype == dtype
-        and words[STORAGE_WORD] == storage._cdata
-        and (<int64_t*>words[STORAGE_WORD])[NBYTES_WORD] == storage.nbytes()
+        and words[STORAGE_WORD] == getattr(storage, "_cdata", None)
+        and (<Storage*>words[STORAGE_WORD]).nbytes == storage.nbytes()
+        and <size_t>(<Storage*>words[STORAGE_WORD]).data == storage.data_ptr()
     ):
         return False
     if get_version_counter != NULL and words < <uint64_t*>get_version_counter(&words) < <uint64_t*>fields:
