@@ -45,7 +45,22 @@ cdef object FROM_DISCOVERY = object()
 @cython.final
 @cython.no_gc_clear  # the finalizers of its streams and memory use it, at exit too
 cdef class Device:
-    """A GPU, or the reference device. Get one from `ricci.device()`; `with device:` makes it current."""
+    """A GPU, or the reference device. Get one from `ricci.device()`; `with device:` makes it current.
+
+    Attributes
+    ----------
+    index : int
+        Among the GPUs that this process can see.
+    name : str
+    compute_capability : tuple of int
+        Such as `(9, 0)`.
+    sm_count : int
+        The number of streaming multiprocessors.
+    total_memory : int
+        In bytes.
+    is_reference : bool
+        Whether it is the reference device, which runs kernels on the CPU.
+    """
 
     def __cinit__(self, token=None, Driver driver=None, int index=0, bint is_reference=False):
         global next_slot
@@ -126,7 +141,7 @@ cdef class Device:
         return code == CUDA_SUCCESS
 
     def memory_info(self):
-        """(free, total) bytes."""
+        """The free and the total bytes of the device's memory."""
         cdef size_t free = 0, total = 0
         with Active(self):
             with nogil:
@@ -356,7 +371,17 @@ def devices():
 
 
 def device(which=None):
-    """The current device; the GPU with index `which`; or for "cpu", the reference device."""
+    """Finds a device. Use it in a `with` block to make it current.
+
+    Parameters
+    ----------
+    which : int or "cpu", optional
+        A GPU's index, or "cpu" for the reference device. By default, the current device.
+
+    Returns
+    -------
+    Device
+    """
     if which is None:
         return current()
     if isinstance(which, Device):

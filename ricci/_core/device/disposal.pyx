@@ -11,12 +11,12 @@ from ricci._core.device.stream cimport is_in_capture, visible_streams
 from ricci._core.device.timeline cimport StreamHandle, Timeline, borrowed_timelines
 
 cdef enum:
-    # From here on they are freed if the GPU looks idle,
+    # Past these limits, deferred resources are freed if the GPU looks idle.
     MANY_RESOURCES = 256
     MANY_BYTES = 64 << 20
-    # and from here on in any case.
-    MOST_RESOURCES = 16384
-    MOST_BYTES = 1 << 30
+    # Past these, they are freed even if that means a wait.
+    MAX_RESOURCES = 16384
+    MAX_BYTES = 1 << 30
 
 
 cdef int defer(Device device, object resource, size_t nbytes) except -1:
@@ -28,10 +28,10 @@ cdef int defer(Device device, object resource, size_t nbytes) except -1:
 
 
 cdef int wait_and_free(Device device, bint spares_captures) except -1:
-    # What the first wait lets go of may itself be deferred, like an exported array behind a held tensor.
+    # Twice, because what the first wait releases may itself be deferred, like an exported array behind a held tensor.
     for _ in range(2):
         release_destroyed_graphs(device)
-        # Other threads may defer more during the wait, which does not cover that.
+        # Take the list first: the wait does not cover what other threads defer during it.
         resources, nbytes = device.deferred, device.deferred_bytes
         device.deferred, device.deferred_bytes = [], 0
         try:
@@ -68,7 +68,7 @@ cdef int free_if_due(Device device) except -1:
         return 0
     release_destroyed_graphs(device)
     release_finished(device)
-    if len(device.deferred) >= MOST_RESOURCES or device.deferred_bytes >= MOST_BYTES or (
+    if len(device.deferred) >= MAX_RESOURCES or device.deferred_bytes >= MAX_BYTES or (
         (len(device.deferred) >= MANY_RESOURCES or device.deferred_bytes >= MANY_BYTES) and looks_idle(device)
     ):
         wait_and_free(device, True)

@@ -79,7 +79,7 @@ cdef StreamHandle lasting_stream(Device device, CUstream handle, object keeper):
         stream = wrap(device, NULL) if handle == NULL else locate(device, handle)
     if stream.is_lasting:
         return stream
-    if stream.green_context != NULL:  # which may be destroyed, with all its streams
+    if stream.green_context != NULL:  # a green context may be destroyed, with all its streams
         return borrowed_stream(device, handle)
     stream.keeper = keeper
     stream = make_lasting(stream)
@@ -137,7 +137,7 @@ cdef StreamHandle locate(Device device, CUstream handle):
     block.green_context = context
     with block:
         owner, green = gpu_of_context(), is_green(device, handle)
-    with Active(owner):  # which makes its primary context known
+    with Active(owner):  # entering it retains its primary context
         if not green and context != owner.context:
             raise ArgumentError(
                 f"The stream {<size_t>handle:#x} belongs to a context that its library made for itself, but Ricci "

@@ -10,6 +10,6 @@ cdef struct Span:
 
 
 cdef bytes sorted_spans(Span* spans, size_t count)
-cdef int hold(Timeline timeline, uint64_t tick, object things, bytes spans) except -1
+cdef int hold(Timeline timeline, uint64_t tick, object resources, bytes spans) except -1
 cdef list conflicting_holds(Device device, bytes spans, Timeline waiter)
 cdef int release_finished(Device device) except -1

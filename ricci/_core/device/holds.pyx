@@ -15,7 +15,7 @@ from ricci._core.device.timeline cimport EventHandle
 cdef class Hold:
     cdef uint64_t tick
     cdef EventHandle event  # None while a capture keeps one from being recorded
-    cdef object things
+    cdef object resources
     cdef bytes spans
 
 
@@ -28,17 +28,17 @@ cdef bytes sorted_spans(Span* spans, size_t count):
     return (<char*>spans)[:count * sizeof(Span)]
 
 
-cdef int hold(Timeline timeline, uint64_t tick, object things, bytes spans) except -1:
-    """Keeps `things` until the timeline's work up to `tick` is over. They are kept even if this raises."""
+cdef int hold(Timeline timeline, uint64_t tick, object resources, bytes spans) except -1:
+    """Keeps `resources` until the timeline's work up to `tick` is over. They are kept even if this raises."""
     cdef Hold entry = Hold.__new__(Hold)
-    entry.tick, entry.things, entry.spans = tick, things, spans
+    entry.tick, entry.resources, entry.spans = tick, resources, spans
     if not timeline.holds:
         timeline.device.holding.append(timeline)
     timeline.holds.append(entry)
-    return give_event(timeline, entry)
+    return attach_event(timeline, entry)
 
 
-cdef int give_event(Timeline timeline, Hold entry) except -1:
+cdef int attach_event(Timeline timeline, Hold entry) except -1:
     if timeline.cover(entry.tick):
         entry.event, timeline.event_is_held = timeline.event, True
     return 0
@@ -95,7 +95,7 @@ cdef int release_finished(Device device) except -1:
             oldest = timeline.holds[0]
             if not timeline.is_finished(oldest.tick):
                 if oldest.event is None:
-                    give_event(timeline, oldest)
+                    attach_event(timeline, oldest)
                 if oldest.event is None or not oldest.event.passed():
                     break
                 timeline.finished = max(timeline.finished, oldest.tick)

@@ -22,8 +22,18 @@ cdef list frameworks = all_frameworks()
 cdef class Stream:
     """Stream(priority=0)
 
-    A stream on the current device. It does not synchronize with the default stream. A lower `priority`
-    runs sooner. `with stream:` makes it current for this thread or task, and does not close it.
+    A stream on the current device. It does not synchronize with the default stream.
+
+    `with stream:` makes it current for this thread or task, and does not close it.
+
+    Parameters
+    ----------
+    priority : int
+        Work on a stream with a lower number runs sooner.
+
+    Attributes
+    ----------
+    device : Device
     """
 
     def __cinit__(self, priority=0):
@@ -104,6 +114,11 @@ cdef class Event:
     """Event(timing=True)
 
     A point in a stream. It belongs to the device of the stream that it was last recorded on.
+
+    Parameters
+    ----------
+    timing : bool
+        Whether `elapsed_ms` may be used. An event without it is a little cheaper.
     """
 
     def __cinit__(self, timing=True):
@@ -159,6 +174,7 @@ cdef class Event:
         return milliseconds
 
     def close(self):
+        """Gives the event up."""
         self.closed = True
         self.event = None
 

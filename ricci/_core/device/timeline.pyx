@@ -21,7 +21,7 @@ from ricci._driver cimport (
 from ricci.errors import RicciError
 
 cdef enum:
-    MOST_AWAITED = 256  # forgetting them costs only a repeated wait
+    MAX_AWAITED = 256  # entries of `Timeline.awaited`; forgetting one costs only a repeated wait
 
 cdef LaunchFlags* flags = launch_flags()
 cdef uint64_t serials = 0
@@ -247,7 +247,7 @@ cdef class StreamHandle:
             return other.finish(tick)
         cdef uint64_t marked = other.marked
         self.wait_event(other.event)
-        if len(timeline.awaited) >= MOST_AWAITED:
+        if len(timeline.awaited) >= MAX_AWAITED:
             timeline.awaited.clear()
         timeline.awaited[other.serial] = marked
         return 0

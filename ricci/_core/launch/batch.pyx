@@ -192,7 +192,7 @@ cdef inline bint add_express(Batch batch, Launcher launcher, PyObject** values, 
             return False
         if recording is None:
             recording = Recording(function.device)
-        if is_replaced(function):  # before the recording was made, which would then never notice
+        if is_replaced(function):  # a recording notices only later replacements
             return False
         if express.exchange != NULL and recording.exchange not in (NULL, express.exchange):
             return False

@@ -11,7 +11,7 @@ from libc.string cimport memcmp, memset
 from ricci._core.device.device cimport Active
 from ricci._core.launch.library cimport SERIAL_SHIFT, set_unload_listener
 from ricci._core.launch.sequence cimport Node, point_at_parameters
-from ricci._core.launch.shape cimport MOST_ATTRIBUTES, fill_config
+from ricci._core.launch.shape cimport MAX_ATTRIBUTES, fill_config
 from ricci._driver cimport (
     CUDA_KERNEL_NODE_PARAMS,
     CUDA_SUCCESS,
@@ -24,10 +24,10 @@ from ricci._driver cimport (
 )
 
 cdef enum:
-    MOST_GRAPHS = 256
-    MOST_NODES = 1 << 15  # in all of them together
-    MOST_MISSES = 4096
-    # More sequences than fit may take turns. One that was evicted has to earn its place again.
+    MAX_GRAPHS = 256
+    MAX_NODES = 1 << 15  # in all of them together
+    MAX_MISSES = 4096
+    # An evicted sequence must miss this often before it gets a graph again, or too many would evict each other in turn.
     MISSES_AFTER_EVICTION = 32
 
 cdef dict cache = {}
@@ -135,7 +135,7 @@ cdef size_t list_predecessors(Executable self, Py_ssize_t index) noexcept:
 cdef CUresult add_node(Executable self, Api* api, Py_ssize_t index, size_t predecessors) noexcept nogil:
     cdef CUDA_KERNEL_NODE_PARAMS params
     cdef CUlaunchConfig config
-    cdef CUlaunchAttribute[MOST_ATTRIBUTES] attributes
+    cdef CUlaunchAttribute[MAX_ATTRIBUTES] attributes
     cdef Shape shape = self.current.nodes[index].shape
     cdef unsigned which
     describe(&self.current.nodes[index], self.current.arena, self.pointers, &params)
@@ -186,10 +186,10 @@ cdef Executable cached(Sequence sequence, CUstream stream, bint at_first_sight):
     found = cache.get(key)
     if found is not None and found.handle != NULL and found.stream == stream and found.current.same_kernels(sequence):
         return found
-    if sequence.count > MOST_NODES // 4:
+    if sequence.count > MAX_NODES // 4:
         return None
     needed = misses_before_graph.pop(key, 0 if at_first_sight and found is None else 1)
-    if len(misses_before_graph) >= MOST_MISSES:
+    if len(misses_before_graph) >= MAX_MISSES:
         misses_before_graph.clear()
     if needed:
         misses_before_graph[key] = needed - 1
@@ -198,7 +198,7 @@ cdef Executable cached(Sequence sequence, CUstream stream, bint at_first_sight):
     found.stream = stream
     with Active(sequence.device):
         if found.build() != CUDA_SUCCESS:
-            misses_before_graph[key] = MOST_MISSES
+            misses_before_graph[key] = MAX_MISSES
             return None
     found.last_used = clock
     cache.pop(key, None)
@@ -215,7 +215,7 @@ cdef int make_room(Py_ssize_t nodes) except -1:
             total += each.current.count
             if oldest is None or each.last_used < oldest.last_used:
                 oldest_key, oldest = key, each
-        if len(cache) < MOST_GRAPHS and total <= MOST_NODES:
+        if len(cache) < MAX_GRAPHS and total <= MAX_NODES:
             break
         evict(oldest_key)
         misses_before_graph[oldest_key] = MISSES_AFTER_EVICTION

@@ -44,7 +44,7 @@ cdef struct Taken:  # an array that the launch will use
 
 cdef struct Express:
     Py_ssize_t count  # of `arrays`
-    bint has_arrays  # that select the device
+    bint has_arrays  # whether any array selects the device
     bint has_own_arrays
     bint wants_fingerprints
     Readers* readers

@@ -44,7 +44,7 @@ cdef class Graph:
             raise ArgumentError("A Graph cannot be made directly. Use ricci.Batch().graph().")
 
     def launch(self, stream=None):
-        """Runs it on `stream`, by default the one that a launch of its arrays would use."""
+        """Runs the launches on `stream`, by default the one that a launch of its arrays would use."""
         chosen = read_stream(stream) if stream is not None else None
         recording, executable = self.recording, self.executable
         if recording is None:

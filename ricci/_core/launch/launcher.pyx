@@ -201,7 +201,15 @@ cdef inline Function function_on(KernelBase kernel, Device device):
 @cython.no_gc
 @cython.freelist(8)
 cdef class Launcher:
-    """A kernel with its launch shape. Calling it checks the arguments, packs them and launches."""
+    """A kernel with its launch shape. Calling it checks the arguments, packs them and launches.
+
+    Get one from `kernel[grid, block]`, `kernel.configure` or `kernel.over`. Keeping it saves a little at each launch.
+
+    Attributes
+    ----------
+    kernel : Kernel
+    grid, block : tuple of 3 ints
+    """
 
     def __init__(self, *args, **kwargs):
         raise ArgumentError("A Launcher cannot be made directly. Use kernel[grid, block].")
@@ -234,7 +242,8 @@ cdef class Launcher:
     def __repr__(self):
         options = f", shared={self.shape.shared}" if self.shape.shared else ""
         options += f", cluster={tuple(self.shape.cluster)}" if self.shape.cluster[0] else ""
-        options += ", cooperative" * self.shape.cooperative + ", pdl" * self.shape.pdl + ", replay" * self.replays
+        switches = {"cooperative": self.shape.cooperative, "pdl": self.shape.pdl, "replay": self.replays}
+        options += "".join([f", {name}" for name, is_set in switches.items() if is_set])
         return f"<ricci.Launcher {getattr(self.kernel, 'name', None)}: grid={self.grid}, block={self.block}{options}>"
 
 
@@ -245,7 +254,7 @@ cdef inline Launcher new_launcher(KernelBase kernel, object grid, object block):
     if not read_plain_shape(<PyObject*>grid, <PyObject*>block, &kernel.rule, &launcher.shape):
         read_grid(grid, &launcher.shape, kernel.name)
         read_block(block, &kernel.rule, &launcher.shape, kernel.name)
-        if kernel.convention is not None:  # whose block is required, so that its shape is never plain
+        if kernel.convention is not None:  # such a kernel fixes its block, so its shape is never plain
             kernel.convention.fit(&launcher.shape)
             launcher.vectorcall = <void*>call_by_convention
     return launcher
@@ -270,7 +279,7 @@ cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_cou
 
 cdef object call_by_convention(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
     if keywords != NULL and len(<tuple>keywords):
-        return call_launcher(launcher, args, flagged_count, keywords)  # which refuses them
+        return call_launcher(launcher, args, flagged_count, keywords)  # it raises the error for keywords
     cdef list values = expanded(launcher, args, PyVectorcall_NARGS(flagged_count))
     return call_launcher(launcher, PySequence_Fast_ITEMS(values), len(values), NULL)
 
@@ -336,7 +345,7 @@ cdef inline bint submit_express(
             count_call(function, -1)
     if code != CUDA_SUCCESS:
         raise function.device.driver.error(code, f"Launching {launcher.kernel.name}")
-    if timeline is not None:  # without one, there are only tensors
+    if timeline is not None:  # there is no timeline when all the arrays are tensors
         tick = advance(timeline, flags)
     if recent.variables != NULL:
         note_use(<Usage>recent.variables, timeline, tick, function.writes_variables)
@@ -422,7 +431,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
     cdef Device device = operands_device(operands)
     cdef Function function = prepare(launcher, device)
     cdef Work work
-    while is_replaced(function):  # by another thread, meanwhile
+    while is_replaced(function):  # another thread has instantiated a template meanwhile
         function = prepare(launcher, device)
     if function.variables is not None:
         count_call(function, 1)

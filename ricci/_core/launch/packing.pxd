@@ -33,7 +33,7 @@ cdef struct Slot:
     unsigned char moves_in_bulk, widest_number
     unsigned char lanes, lane_kind  # of a vector or a complex number, whose range and exponent are those of a lane
     PyObject* label
-    PyObject* layout  # which owns this slot
+    PyObject* layout  # the layout that owns this slot
 
 
 @cython.final
@@ -59,7 +59,7 @@ cdef inline bint fits_record(Slot* slot, uint32_t dtype, int64_t item) noexcept:
     cdef int64_t size = slot.record_bytes
     if not size:
         return False
-    if is_plain_number(dtype):  # which it takes as raw memory
+    if is_plain_number(dtype):  # plain numbers count as raw memory
         return item <= slot.widest_number
     return item == size or (slot.moves_in_bulk and item > 0 and (item % size == 0 or size % item == 0))
 

@@ -39,8 +39,8 @@ cdef class Recording:
     cdef bint is_usual  # all its arrays are `Array`s, or tensors on a GPU with the one table `exchange`
     cdef Exchange* exchange
     cdef Framework framework  # of those tensors
-    cdef uint64_t replaced_libraries  # how many there had been when its functions were last known to be current
-    cdef bint is_reloaded  # since it was frozen, so that the frozen graph has old code
+    cdef uint64_t replaced_libraries  # `LaunchFlags.replaced_libraries` when its functions were last checked
+    cdef bint is_reloaded  # a module was replaced after freezing, so the frozen graph has old code
     cdef list forms  # once frozen: the shape, strides, dtype and span of each use's array
     cdef Py_ssize_t distinct  # the uses before this one name every array
 

@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 from ricci._core.device.device cimport Device
 from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport Layout
-from ricci._core.launch.shape cimport MOST_ATTRIBUTES, Shape, fill_config, has_attributes
+from ricci._core.launch.shape cimport MAX_ATTRIBUTES, Shape, fill_config, has_attributes
 from ricci._driver cimport CUDA_SUCCESS, Api, CUfunction, CUlaunchAttribute, CUlaunchConfig, CUresult, CUstream
 
 
@@ -50,7 +50,7 @@ cdef inline CUresult call_driver(
     Api* api, CUfunction function, Shape* shape, CUstream stream, void** pointers, long long times
 ) noexcept nogil:
     cdef CUlaunchConfig config
-    cdef CUlaunchAttribute[MOST_ATTRIBUTES] attributes
+    cdef CUlaunchAttribute[MAX_ATTRIBUTES] attributes
     cdef CUresult code = CUDA_SUCCESS
     if has_attributes(shape):
         fill_config(shape, stream, &config, attributes)

@@ -16,7 +16,7 @@ cdef struct BlockRule:
 
 
 cdef enum:
-    MOST_ATTRIBUTES = 3
+    MAX_ATTRIBUTES = 3
 
 
 cdef inline unsigned volume(unsigned* dims) noexcept nogil:

@@ -177,7 +177,7 @@ cdef int check_on_device(Shape* shape, Function function, str name) except -1:
 cdef int check_cluster(Shape* shape, Function function, str name) except -1:
     cdef Device device = function.device
     cdef CUlaunchConfig config
-    cdef CUlaunchAttribute[MOST_ATTRIBUTES] attributes
+    cdef CUlaunchAttribute[MAX_ATTRIBUTES] attributes
     cdef int most = 0
     cdef unsigned* cluster = &function.cluster[0] if function.cluster[0] else &shape.cluster[0]
     if not function.clustered and not device.attribute("cluster_launch"):
@@ -239,7 +239,7 @@ cdef void fill_config(
     Shape* shape, CUstream stream, CUlaunchConfig* config, CUlaunchAttribute* attributes
 ) noexcept nogil:
     cdef CUlaunchAttribute* attribute = attributes
-    memset(attributes, 0, MOST_ATTRIBUTES * sizeof(CUlaunchAttribute))
+    memset(attributes, 0, MAX_ATTRIBUTES * sizeof(CUlaunchAttribute))
     if shape.cluster[0]:
         attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         attribute.value.clusterDim.x = shape.cluster[0]

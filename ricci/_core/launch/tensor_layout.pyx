@@ -8,7 +8,7 @@ from libc.stdint cimport int32_t
 from ricci._core.launch import tensor_refusals
 
 cdef enum:
-    MOST_BOX_BYTES = 228 << 10
+    MAX_BOX_BYTES = 228 << 10
     ADDRESS_BITS = 57
     SWIZZLE_32 = 1
     SWIZZLE_128 = 3
@@ -90,7 +90,7 @@ cdef inline int check_box(TensorLayout* layout) except -1:
         refuse(layout, "inner box")
     if layout.swizzle and not layout.interleave and inner_bits > 8 * span:
         refuse(layout, "swizzle span", 0, span)
-    if count * BOX_BITS[layout.data_type] > 8 * MOST_BOX_BYTES:
+    if count * BOX_BITS[layout.data_type] > 8 * MAX_BOX_BYTES:
         refuse(layout, "box bytes", 0, count * BOX_BITS[layout.data_type] >> 3)
     return 0
 

@@ -59,21 +59,21 @@ cdef extern from *:
 
 cdef enum:
     # Up to CUDA 13.1, the driver lets the copy engine read ahead further than a small tensor allows.
-    LAST_DRIVER_TO_MEND = 13010
+    LAST_DRIVER_TO_OVERREAD = 13010
     SMALL_TENSOR_BYTES = 128 << 10
     READ_AHEAD_BIT = 21
 
 cdef enum:
-    MODEL_BITS = 7
+    CACHE_BITS = 7
 
 
-cdef struct Model:
+cdef struct CachedMap:
     void* device
     TensorLayout layout
     char[MAP_BYTES] data
 
 
-cdef Model models[1 << MODEL_BITS]
+cdef CachedMap cached_maps[1 << CACHE_BITS]
 cdef object UNFINISHED = object(), ZERO = 0, UNFINISHED_ARGUMENTS = (UNFINISHED, None)
 cdef Readers* readers = all_readers()
 
@@ -104,11 +104,11 @@ cdef class TensorMap:
             return
         cdef TensorLayout* layout = &self.layout
         read_options(layout, swizzle, interleave, l2_promotion, nan_fill, "TensorMap")
-        cdef bint is_tensor = adopt(self, array, "TensorMap")
+        cdef bint is_tensor = read_map_array(self, array, "TensorMap")
         describe_array(self, layout.interleave and count_of(box) == self.form.ndim - 1, "TensorMap")
         read_list(box, layout.box, layout.rank, "box", "TensorMap", True)
         read_element_strides(element_strides, layout, "TensorMap")
-        encode_again(self) if is_tensor else encode(self)
+        encode_cached(self) if is_tensor else encode(self)
 
     @staticmethod
     def im2col(
@@ -126,7 +126,7 @@ cdef class TensorMap:
         caller = "TensorMap.im2col"
         layout.is_im2col = True
         read_options(layout, swizzle, interleave, l2_promotion, nan_fill, caller)
-        adopt(self, array, caller)
+        read_map_array(self, array, caller)
         describe_array(self, layout.interleave and count_of(lower_corner) == self.form.ndim - 3, caller)
         if layout.rank >= 3:
             read_list(lower_corner, layout.lower, layout.rank - 2, "lower_corner", caller, True)
@@ -142,7 +142,7 @@ cdef class TensorMap:
         if self.array is None:
             raise ArgumentError("rebind: this map was made from an address. Call create_tensor_map with the new one.")
         memcpy(&fresh.layout, &self.layout, sizeof(TensorLayout))
-        adopt(fresh, array, "rebind")
+        read_map_array(fresh, array, "rebind")
         if memcmp(&fresh.form, &self.form, sizeof(Form)):
             raise ArgumentError(
                 f"rebind: this map is for {in_words(&self.form)}, but the array is {in_words(&fresh.form)}. "
@@ -203,7 +203,7 @@ def map_from_start(array, data_type, shape, strides, box, swizzle, nan_fill, str
     cdef TensorLayout* layout = &self.layout
     layout.data_type, layout.rank = data_type, read_between(len(box), 1, MAX_RANK, "rank")
     layout.swizzle, layout.l2_promotion, layout.fill = swizzle, 2, nan_fill
-    adopt(self, array, caller)
+    read_map_array(self, array, caller)
     read_list(shape, layout.extents, layout.rank, "shape", caller, True)
     read_list(strides, layout.strides, layout.rank, "strides", caller, True)
     read_list(box, layout.box, layout.rank, "box", caller, True)
@@ -330,26 +330,26 @@ cdef inline int read_options(
     return 0
 
 
-cdef inline int adopt(TensorMap self, object array, str caller) except -1:
+cdef inline int read_map_array(TensorMap self, object array, str caller) except -1:
     """Notes the array with its device, address and form. Returns whether it is a plain tensor on a GPU."""
     cdef Reader* reader = known_reader(readers, <PyObject*>array)
     cdef DLTensor tensor
     cdef int axis
     if reader == NULL or reader.form != FORM_EXCHANGE:
-        return adopt_any(self, array, caller)
+        return read_any_array(self, array, caller)
     if reader.exchange.view(<PyObject*>array, &tensor) != 0:
         PyErr_Clear()
-        return adopt_any(self, array, caller)
+        return read_any_array(self, array, caller)
     # A plain tensor on a GPU needs none of the closer looks that `read_array` takes.
     if not (
         tensor.device_type == DL_CUDA and tensor.data != NULL
         and tensor.dtype & 0xFF != DL_COMPLEX and 1 <= tensor.ndim <= MAX_RANK
         and tensor.shape != NULL and tensor.strides != NULL
     ):
-        return adopt_any(self, array, caller)
+        return read_any_array(self, array, caller)
     for axis in range(tensor.ndim):
         if tensor.shape[axis] <= 1 or <uint64_t>tensor.strides[axis] >> 40:
-            return adopt_any(self, array, caller)
+            return read_any_array(self, array, caller)
         self.form.shape[axis] = tensor.shape[axis]
         self.form.strides[axis] = tensor.strides[axis] * (tensor.dtype >> 11 & 0x1F)
     self.form.dtype, self.form.ndim, self.device, self.array = tensor.dtype, tensor.ndim, gpu(tensor.device_id), array
@@ -357,14 +357,14 @@ cdef inline int adopt(TensorMap self, object array, str caller) except -1:
     return True
 
 
-cdef int adopt_any(TensorMap self, object array, str caller) except -1:
+cdef int read_any_array(TensorMap self, object array, str caller) except -1:
     cdef Reader reader
     cdef View view
     cdef Form* form = &self.form
     cdef int axis
     find_reader(array, &reader)
     if reader.form == FORM_STRIDED:
-        return adopt(self, (<Strided>array).array, caller)
+        return read_map_array(self, (<Strided>array).array, caller)
     if reader.form >= FORM_OTHER:
         raise ArgumentError(f"{caller} takes an array; got {describe(array)}. For an address, use create_tensor_map.")
     keeper = read_array(array, &reader, &view, None, caller)
@@ -443,30 +443,30 @@ cdef str in_words(Form* form):
     return f"{dtypes.name_of(form.dtype)} {shape} with byte strides {strides}"
 
 
-cdef inline int readdress(TensorMap self, const char* model) except -1:
+cdef inline int readdress(TensorMap self, const char* cached) except -1:
     """Copies a map of the same layout and device, which has passed every other check."""
     cdef CUcontext saved
     check_address(&self.layout)
-    memcpy(self.data, model, MAP_BYTES)
+    memcpy(self.data, cached, MAP_BYTES)
     enter(self.device, &saved)
     code = self.device.api.cuTensorMapReplaceAddress(<CUtensorMap*>self.data, <void*>self.layout.address)
     leave(self.device, saved)
     return finish(self, code)
 
 
-cdef inline int encode_again(TensorMap self) except -1:
+cdef inline int encode_cached(TensorMap self) except -1:
     """A training step makes the same few layouts each time, and a new address costs the driver less than a new map."""
     cdef TensorLayout* layout = &self.layout
     cdef uint64_t key = layout.extents[0] + 31 * layout.extents[1] + 961 * layout.extents[2] + layout.data_type
     key += (layout.box[0] << 20) + (layout.box[1] << 29) + (layout.swizzle << 38)
-    cdef Model* model = &models[key * 0x9E3779B97F4A7C15ULL >> (64 - MODEL_BITS)]
-    model.layout.address = layout.address
-    if model.device == <void*>self.device and not memcmp(&model.layout, layout, sizeof(TensorLayout)):
-        return readdress(self, model.data)
+    cdef CachedMap* cached = &cached_maps[key * 0x9E3779B97F4A7C15ULL >> (64 - CACHE_BITS)]
+    cached.layout.address = layout.address
+    if cached.device == <void*>self.device and not memcmp(&cached.layout, layout, sizeof(TensorLayout)):
+        return readdress(self, cached.data)
     encode(self)
-    model.device = <void*>self.device
-    memcpy(&model.layout, layout, sizeof(TensorLayout))
-    memcpy(model.data, self.data, MAP_BYTES)
+    cached.device = <void*>self.device
+    memcpy(&cached.layout, layout, sizeof(TensorLayout))
+    memcpy(cached.data, self.data, MAP_BYTES)
     return 0
 
 
@@ -503,6 +503,6 @@ cdef int encode(TensorMap self) except -1:
 cdef inline int finish(TensorMap self, CUresult code) except -1:
     if code:
         self.device.check(code, "Encoding a tensor map")
-    if self.device.driver.release <= LAST_DRIVER_TO_MEND and spans_less(&self.layout, SMALL_TENSOR_BYTES):
+    if self.device.driver.release <= LAST_DRIVER_TO_OVERREAD and spans_less(&self.layout, SMALL_TENSOR_BYTES):
         (<uint64_t*>self.data)[1] &= ~(1ULL << READ_AHEAD_BIT)
     return 0

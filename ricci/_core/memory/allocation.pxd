@@ -43,8 +43,8 @@ cdef class FreeList:
 @cython.no_gc
 cdef class Allocation:
     cdef Usage usage
-    cdef Framework framework  # if the memory is a donated array of a framework,
-    cdef object donor  # which is this one
+    cdef Framework framework  # None unless the memory is that of a framework's donated array
+    cdef object donor  # that array
     cdef MemoryRange memory
     cdef bint is_exported
     cdef FreeList free_list  # where its memory goes when it is dropped, if anywhere
@@ -62,7 +62,7 @@ cdef class ArrayBase:
     cdef readonly size_t nbytes
     cdef readonly tuple shape
     cdef readonly object dtype
-    cdef Allocation promised  # to a consumer that holds only this object, so `close` must not free it
+    cdef Allocation promised  # kept for a consumer of the array interface, even after `close`
     cdef object __weakref__
 
     cdef Allocation open_allocation(self)

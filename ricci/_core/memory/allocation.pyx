@@ -30,7 +30,7 @@ from ricci._base import remedies
 from ricci.errors import ArgumentError, RicciError
 
 cdef enum:
-    MOST_SPARES = 2  # of one form: a loop holds one result while it makes the next
+    MAX_SPARES = 2  # for each size: a loop holds one result while it makes the next
 
 cdef set free_lists = set()  # weak references, whose callback runs no Python and so cannot swallow a Ctrl-C
 # Live pinned allocations in the order of their host addresses, so that a view of one is recognized.
@@ -47,16 +47,16 @@ cdef class MemoryRange:
             return
         try:
             with Active(self.device):
-                if give_back(self) == CUDA_SUCCESS:
+                if free_range(self) == CUDA_SUCCESS:
                     self.address = 0
         except RicciError:
             pass
         if self.address and not self.is_last_try:
             # If the context is lost, no wait succeeds and this is never tried again.
-            defer(self.device, last_try(self), self.nbytes)
+            defer(self.device, retry_owner(self), self.nbytes)
 
 
-cdef CUresult give_back(MemoryRange memory) noexcept:
+cdef CUresult free_range(MemoryRange memory) noexcept:
     with nogil:
         if memory.source == POOL:
             return memory.device.api.cuMemFreeAsync(memory.address, memory.stream.handle)
@@ -65,7 +65,7 @@ cdef CUresult give_back(MemoryRange memory) noexcept:
         return memory.device.api.cuMemFreeHost(memory.host)
 
 
-cdef MemoryRange last_try(MemoryRange memory):
+cdef MemoryRange retry_owner(MemoryRange memory):
     """A new owner for memory that could not be freed."""
     cdef MemoryRange again = MemoryRange.__new__(MemoryRange)
     again.device, again.source, again.address, again.host = memory.device, memory.source, memory.address, memory.host
@@ -123,7 +123,7 @@ cdef int keep_spare(FreeList free_list, MemoryRange memory, Usage usage) except 
     cdef list kept = free_list.allocations
     spare.memory, spare.usage = memory, usage
     kept.append(spare)
-    if len(kept) > MOST_SPARES:
+    if len(kept) > MAX_SPARES:
         del kept[0]
     return 0
 
@@ -135,7 +135,7 @@ cdef int dispose(MemoryRange memory, Usage usage, bint is_exported) except -1:
     cdef Access access
     cdef bint is_deferred = is_exported or memory.source == PINNED or memory.source == PLAIN
     if is_exported:
-        keep_for_capture(device, memory)  # whose framework may have recorded work on it
+        keep_for_capture(device, memory)  # its consumer may have captured work on it
     if is_deferred:
         defer(device, memory, memory.nbytes)
     elif memory.keeper_waits:
@@ -183,7 +183,7 @@ cdef Allocation find_pinned(uint64_t start, uint64_t end):
     return allocation if end <= <size_t>allocation.memory.host + allocation.memory.nbytes else None
 
 
-cdef CUresult take(MemoryRange memory, StreamHandle stream) except *:
+cdef CUresult allocate_range(MemoryRange memory, StreamHandle stream) except *:
     cdef CUdeviceptr address = 0
     cdef CUresult code
     with stream.active():
@@ -209,12 +209,12 @@ def allocate(Device device not None, size_t nbytes):
     # On a captured stream the memory would belong to the graph, and exist only while that runs.
     if not stream.runs_now():
         stream = memory.stream
-    code = take(memory, stream)
+    code = allocate_range(memory, stream)
     if code == CUDA_ERROR_OUT_OF_MEMORY:
         empty_free_lists()
         wait_and_free(device, True)
         memory.stream.synchronize()
-        code = take(memory, stream)
+        code = allocate_range(memory, stream)
     remedy = None
     if code == CUDA_ERROR_OUT_OF_MEMORY:
         free, total = device.memory_info()
@@ -224,7 +224,7 @@ def allocate(Device device not None, size_t nbytes):
     note_use(allocation.usage, stream.timeline, advance(stream.timeline, launch_flags()), True)
     if not stream.is_lasting:
         stream.mark()
-    keep_for_capture(device, allocation)  # which may use it by its address
+    keep_for_capture(device, allocation)  # the graph may use the memory by its raw address
     return allocation
 
 

@@ -23,7 +23,7 @@ from ricci._driver cimport CUcontext, CUstream, is_known_uncaptured
 cdef struct OneStream:
     CUstream handle
     PyObject* timeline  # borrowed; NULL until `find_timeline`
-    bint is_everyones  # it is the current stream of PyTorch and of CuPy, where they are in use
+    bint is_current_for_all  # it is the current stream of PyTorch and of CuPy, where they are in use
 
 
 cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device device, Exchange* exchange) except -1:
@@ -31,7 +31,7 @@ cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device de
     cdef CUcontext context = NULL
     cdef CUstream cupys = NULL
     cdef void* handle = NULL
-    # Other threads may run during these two, so they come before anything that a thread could change.
+    # Asking CuPy and PyTorch may let other threads run, so it comes before the checks that they could spoil.
     cdef bint has_cupy = read_cupy_stream(device.index, &cupys)
     if flags.torch_exchange != NULL or torch_has_started():
         if flags.torch_exchange == NULL or (exchange != NULL and exchange != flags.torch_exchange):
@@ -45,9 +45,9 @@ cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device de
         return False
     found.handle = canonical(<size_t>handle)
     found.timeline = NULL
-    found.is_everyones = not has_cupy or cupys == found.handle
+    found.is_current_for_all = not has_cupy or cupys == found.handle
     return is_known_uncaptured(device.api, found.handle) and (
-        found.is_everyones or is_known_uncaptured(device.api, cupys)
+        found.is_current_for_all or is_known_uncaptured(device.api, cupys)
     )
 
 
@@ -63,14 +63,14 @@ cdef inline bint find_timeline(OneStream* found, Device device) except -1:
 cdef inline bint is_on(OneStream* stream, Usage usage, bint writes) noexcept:
     """Whether Ricci's own memory needs no wait there."""
     return is_ready(usage, stream.timeline, writes) and (
-        not is_shared(usage) or (stream.is_everyones and not usage.has_immutable_consumer)
+        not is_shared(usage) or (stream.is_current_for_all and not usage.has_immutable_consumer)
     )
 
 
 cdef inline bint is_allocation_on(OneStream* stream, PyObject* allocation, bint writes) noexcept:
     return is_on(stream, (<Allocation>allocation).usage, writes) and (
         (<Allocation>allocation).framework is None
-        or (stream.is_everyones and is_plainly_in_place(<Allocation>allocation))
+        or (stream.is_current_for_all and is_plainly_in_place(<Allocation>allocation))
     )
 
 

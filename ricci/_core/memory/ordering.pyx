@@ -53,7 +53,7 @@ cdef Work begin_work(Operands* operands, Device device, Purpose purpose):
         work.stream = preferred if preferred is not None else fallback_stream(device)
     if not device.is_reference:
         join_capture(work)
-    if work.capture is None and purpose != EXPORT:  # as `release_holds` would, which looks for a capture itself
+    if work.capture is None and purpose != EXPORT:  # holds are not released during a capture
         release_finished(device)
     wait_for_earlier_work(work)
     return work
@@ -88,7 +88,7 @@ cdef StreamHandle find_homes(Work work, Device device):
 
 cdef bint may_be_used_by(Operand* operand, Framework framework) except -1:
     """For pinned, exported and captured memory, which a framework can use without telling Ricci."""
-    cdef bint may = framework.can_wait  # and so can copy to pinned memory, or replay a graph
+    cdef bint may = framework.can_wait  # such a framework can copy to pinned memory, or replay a graph
     if operand.usage != NULL and operand.framework != <PyObject*>framework:
         may = (<Usage>operand.usage).consumers & framework.bit or (may and (<Usage>operand.usage).graphs)
     return may and framework.is_started()
@@ -232,7 +232,7 @@ cdef list held_conflicts(Operands* operands, Device device, Timeline waiter):
     cdef Device holder
     cdef bytes spans = None
     cdef list found = []
-    for holder in started_gpus():  # any of them may have pinned memory
+    for holder in started_gpus():  # any GPU may be using pinned memory
         if holder.holding and (holder is device or has_host_memory(operands)):
             spans = spans or spans_of(operands)
             if spans is not None:
@@ -279,7 +279,7 @@ cdef class Work:
 
 cdef bint follows(Work work, Home home) except -1:
     """Whether an array's own stream is made to wait for the work."""
-    if work.capture is not None:  # where nothing else would keep its allocator from reusing the memory
+    if work.capture is not None:  # in a capture, only this keeps an allocator from reusing the memory
         return home.stream.timeline.is_captured
     if work.purpose == EXPORT or home.following == NEVER or home.stream.is_blocked_by_capture():
         return False

@@ -73,7 +73,7 @@ cdef class OutputPool:
             find_reader(found.array, &reader)
             if reader.framework != NULL:
                 allocation.framework, allocation.donor = <Framework>reader.framework, found.array
-                allocation.memory.keeper_waits = True  # since each use is ordered like one of the framework's array
+                allocation.memory.keeper_waits = True  # each use is ordered like a use of the donor
             if beside.usage.timeline is not None:
                 note_use(allocation.usage, beside.usage.timeline, beside.usage.used, True)
             result = self.kind(allocation, 0, found.shape, dtype, found.code)
@@ -98,10 +98,10 @@ cdef inline Allocation spare_on(list spares, Timeline timeline):
     return None
 
 
-def reopen(donor, ArrayBase heir not None):
+def reopen(donor, ArrayBase result not None):
     """Undoes `inherit`, so that both arrays share the memory."""
     if isinstance(donor, ArrayBase) and (<ArrayBase>donor).allocation is None:
-        (<ArrayBase>donor).allocation = heir.allocation
+        (<ArrayBase>donor).allocation = result.allocation
 
 
 def keep_if_captured(ArrayBase array not None, resource):

@@ -265,7 +265,8 @@ cdef object read_dlpack(object value, View* view, object stream, str label):
     else:
         capsule = export_capsule(value, options)
     keeper = read_capsule(capsule, view, value, label)
-    view.readonly |= framework is not None and framework.is_immutable  # which JAX's capsules do not say
+    # JAX's capsules do not say that they are read-only.
+    view.readonly |= framework is not None and framework.is_immutable
     return keeper
 
 

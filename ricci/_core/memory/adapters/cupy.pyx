@@ -17,12 +17,12 @@ from ricci._core.device.timeline cimport PER_THREAD_STREAM, StreamHandle, canoni
 ctypedef intptr_t (*StreamGetter)(int device_index) noexcept  # -1 with an exception set
 
 cdef enum:
-    MOST_KEPT = 16
+    MAX_KEPT = 16
 
 cdef dict modules = sys.modules
 cdef object get_current_stream = None
 cdef StreamGetter get_stream_handle = NULL  # the same from CuPy's C interface, which a launch can afford
-cdef Py_ssize_t module_count = 0  # when it was last found not to be imported
+cdef Py_ssize_t module_count = 0  # the size of `sys.modules` when CuPy was last missing from it
 cdef list kept = []  # the latest streams, so that launches on them need no event
 
 
@@ -95,7 +95,7 @@ cdef class CuPy(Framework):
         cdef StreamHandle opened = lasting_stream(device, <CUstream>handle, stream)
         if opened.is_lasting and opened not in kept:
             kept.append(opened)
-            del kept[:-MOST_KEPT]
+            del kept[:-MAX_KEPT]
         return opened
 
 

@@ -30,7 +30,7 @@ cdef extern from *:
 
 
 cdef enum:
-    MOST_WRAPPED = 256
+    MAX_WRAPPED = 256
 
 
 cdef enum Counters:  # whether versions may be incremented in C, which is ten times quicker than any call of PyTorch's
@@ -78,7 +78,7 @@ cdef class Torch(Framework):
 
     cdef StreamHandle current_stream(self, Device device):
         cdef size_t handle
-        if not torch_has_started():  # a pinned tensor is all that it has
+        if not torch_has_started():  # PyTorch has only made a pinned tensor so far
             return borrowed_stream(device, NULL)
         if exchange != NULL:
             handle = work_stream(exchange, device)
@@ -96,13 +96,13 @@ cdef class Torch(Framework):
                 raise ArgumentError(f"This torch.Stream is on {stream.device}. Pass a stream of a CUDA device.")
             stream = torch.cuda.Stream(
                 stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type)
-        # One that it has only borrowed may be on another GPU than it says.
+        # A stream that PyTorch only wraps may be on another GPU than it says.
         return stream.cuda_stream, -1 if is_borrowed(stream, stream.cuda_stream) else stream.device_index
 
     cdef StreamHandle open_stream(self, object stream, Device device, size_t handle):
         if handle > PER_THREAD_STREAM and not is_borrowed(stream, handle):
             return lasting_stream(device, <CUstream>handle, None)
-        if len(wrapped) >= MOST_WRAPPED:
+        if len(wrapped) >= MAX_WRAPPED:
             wrapped.clear()
         wrapped.add(handle)
         return borrowed_stream(device, <CUstream>(0 if handle == 1 else handle))

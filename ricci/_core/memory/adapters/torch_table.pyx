@@ -23,12 +23,12 @@ cdef enum:
     SCALAR_TYPES = 64
     KEY_SETS = 8
     INLINE_DIMS = 5
-    SEARCHED_WORDS = 23  # of a TensorImpl, which is no smaller
+    SEARCHED_WORDS = 23  # a TensorImpl has at least this many
     STORAGE_WORD = 2  # in a TensorImpl
     VERSION_OFFSET = 16  # in the counter, after its virtual table and its reference counts
 
 
-cdef struct Fields:  # a run of a TensorImpl's
+cdef struct Fields:  # consecutive fields of a TensorImpl
     size_t ndim
     int64_t[2 * INLINE_DIMS] extents  # the sizes and then the strides, or a pointer to them if there are more
     int64_t storage_offset
@@ -192,11 +192,13 @@ cdef int learn(object value, DLTensor* expected) except -1:
     cdef int index = 0
     bindings = sys.modules["torch"]._C
     key_set = bindings._dispatch_keys(value) if hasattr(bindings, "_dispatch_keys") else None
-    if key_set is not None and key_set.has(bindings.DispatchKey.Python):  # whose Python code has the last word
+    if key_set is not None and key_set.has(bindings.DispatchKey.Python):  # a subclass's Python code decides what it is
         return 0
-    if expected.data == NULL or (expected.ndim > INLINE_DIMS and not keys_index):  # it would not show the layout
+    # Such a tensor does not show where the fields are.
+    if expected.data == NULL or (expected.ndim > INLINE_DIMS and not keys_index):
         return 0
-    if key_set is None or not hasattr(value, "_cdata") or not (keys_index or locate_fields(value, key_set.raw_repr(), expected)):
+    cdef bint can_look = key_set is not None and hasattr(value, "_cdata")
+    if not (can_look and (keys_index or locate_fields(value, key_set.raw_repr(), expected))):
         own.view = view_by_methods
         return 0
     cdef uint64_t* words = <uint64_t*><size_t>value._cdata
