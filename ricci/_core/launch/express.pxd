@@ -5,7 +5,6 @@
 # it or explains the refusal. The driver evicts most of the caches, so code size matters here as much as
 # instruction count.
 
-from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uint64_t
@@ -13,11 +12,12 @@ from libc.string cimport memcpy, memset
 
 from ricci._core.device.device cimport Device
 from ricci._core.launch.integers cimport int_value, is_int
-from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot, fits_record
+from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot, is_in_range, takes_dtype
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
-from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
-from ricci._core.memory.dlpack cimport DL_CUDA, DLTensor, Exchange, item_bytes
-from ricci._core.memory.views cimport FORM_ARRAY, FORM_EXCHANGE, Reader, Readers, fingerprint, known_reader
+from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.memory.dlpack cimport DL_CUDA, Exchange, item_bytes
+from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor, tensor_fingerprint
+from ricci._core.memory.views cimport FORM_ARRAY, FORM_EXCHANGE, Reader, Readers, known_reader
 
 
 cdef extern from "Python.h":
@@ -102,13 +102,7 @@ cdef inline bint express_value(
     if is_int(value) or ((value == Py_True or value == Py_False) and slot.kind != POINTER):
         number = int_value(value, &overflow)
         word[0] = number
-        return (
-            slot.kind <= POINTER
-            and not overflow
-            and number >= slot.lowest
-            and (number < 0 or <uint64_t>number <= slot.highest)
-            and not number & slot.misalignment
-        )
+        return slot.kind <= POINTER and not overflow and is_in_range(slot, number) and not number & slot.misalignment
     if slot.kind == FLOAT:
         if not is_float(value):
             return False
@@ -140,11 +134,7 @@ cdef inline bint express_value(
     return (
         <PyObject*>(<ArrayBase>value).allocation != Py_None
         and <PyObject*>(<ArrayBase>value).device == device
-        and (
-            slot.dtype == (<ArrayBase>value).code
-            or not slot.dtype
-            or fits_record(slot, (<ArrayBase>value).code, (<ArrayBase>value).itemsize)
-        )
+        and takes_dtype(slot, (<ArrayBase>value).code, (<ArrayBase>value).itemsize)
         and not word[0] & slot.misalignment
     )
 
@@ -152,33 +142,16 @@ cdef inline bint express_value(
 cdef inline bint express_tensor(
     Express* express, Slot* slot, Taken* taken, Exchange* exchange, uint64_t* word, PyObject* device
 ) noexcept:
-    cdef DLTensor tensor
-    cdef uint64_t size = 1, factors = 0
-    cdef int64_t* strides = NULL  # unless it is not contiguous
-    cdef int axis
-    if express.exchange != exchange and express.exchange != NULL:
+    cdef PlainTensor tensor
+    if express.exchange not in (NULL, exchange) or not read_plain_tensor(exchange, taken.array, &tensor):
         return False
-    if exchange.view(taken.array, &tensor) != 0:
-        PyErr_Clear()
-        return False
-    express.exchange = exchange
-    if <unsigned>tensor.ndim > MAX_DIMS or (tensor.shape == NULL and tensor.ndim):
-        return False
-    for axis in range(tensor.ndim - 1, -1, -1):
-        if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
-            if not slot.may_be_strided:
-                return False
-            strides = tensor.strides
-        factors |= size | <uint64_t>tensor.shape[axis]
-        size *= tensor.shape[axis]
-    word[0] = <uint64_t>tensor.data + tensor.byte_offset
+    express.exchange, word[0] = exchange, tensor.address
     if express.wants_fingerprints:
-        taken.fingerprint = fingerprint(tensor.dtype, tensor.ndim, tensor.shape, strides, item_bytes(tensor.dtype))
+        taken.fingerprint = tensor_fingerprint(&tensor)
     return (
-        tensor.device_type == DL_CUDA
-        and tensor.device_id == (<Device>device).index
-        and (slot.dtype == tensor.dtype or not slot.dtype or fits_record(slot, tensor.dtype, item_bytes(tensor.dtype)))
+        tensor.dlpack.device_type == DL_CUDA
+        and tensor.dlpack.device_id == (<Device>device).index
+        and (tensor.is_contiguous or slot.may_be_strided)
+        and takes_dtype(slot, tensor.dlpack.dtype, item_bytes(tensor.dlpack.dtype))
         and not word[0] & slot.misalignment
-        and not (factors >> 32 | size >> 48)  # no extent was negative, and no product wrapped
-        and tensor.data != NULL
     )

@@ -54,6 +54,15 @@ cdef class Struct:
     cdef tuple values
 
 
+cdef inline bint is_in_range(Slot* slot, int64_t number) noexcept:
+    return number >= slot.lowest and (number < 0 or <uint64_t>number <= slot.highest)
+
+
+cdef inline bint takes_dtype(Slot* slot, uint32_t dtype, int64_t item) noexcept:
+    """`item` is the size of one element."""
+    return slot.dtype == dtype or not slot.dtype or fits_record(slot, dtype, item)
+
+
 cdef inline bint fits_record(Slot* slot, uint32_t dtype, int64_t item) noexcept:
     """For a pointer to a struct or a vector. Records and complex numbers must have its size."""
     cdef int64_t size = slot.record_bytes

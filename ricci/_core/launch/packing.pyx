@@ -194,7 +194,7 @@ cdef inline int pack_integer(Slot* slot, object value, char* target) except -1:
     cdef uint64_t bits = small
     if overflow > 0 and slot.highest == UINT64_MAX and value.bit_length() == 64:
         bits = value
-    elif overflow or small < slot.lowest or (small > 0 and bits > slot.highest):
+    elif overflow or not is_in_range(slot, small):
         raise refusals.out_of_range(<str>slot.label, value, slot.lowest, slot.highest)
     if bits & slot.misalignment and slot.kind == INTEGER:
         raise refusals.not_divisible(<str>slot.label, value, slot.misalignment + 1)
@@ -320,7 +320,7 @@ cdef inline int pack_array(Slot* slot, object array, Reader* reader, char* targe
         array = (<Strided>array).array
         find_reader(array, reader)
     keeper = read_array(array, reader, &view, <object>operands.stream, <str>slot.label)
-    if slot.dtype and view.dtype != slot.dtype and not fits_record(slot, view.dtype, view.itemsize):
+    if not takes_dtype(slot, view.dtype, view.itemsize):
         if slot.record_bytes and not is_plain_number(view.dtype):
             raise refusals.wrong_record(<str>slot.label, slot.record_bytes, view.itemsize, view.dtype, array)
         raise refusals.wrong_dtype(<str>slot.label, slot.dtype, view.dtype, array)

@@ -3,8 +3,6 @@
 from bisect import bisect_right
 
 cimport cython
-from cpython.exc cimport PyErr_Clear
-from libc.stdint cimport int64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy
 
@@ -15,8 +13,7 @@ from ricci._core.launch.executable cimport cached, can_use_graph
 from ricci._core.launch.library cimport Function, count_call
 from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
 from ricci._core.launch.tensor_map cimport TensorMap
-from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
-from ricci._core.memory.dlpack cimport DLTensor, item_bytes
+from ricci._core.memory.allocation cimport ArrayBase
 from ricci._core.memory.one_stream cimport (
     OneStream,
     find_one_stream,
@@ -27,6 +24,7 @@ from ricci._core.memory.one_stream cimport (
 )
 from ricci._core.memory.operands cimport add_operand, add_variables, drop_operands, mapped_address, start_operands
 from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
+from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor, tensor_fingerprint
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_EXCHANGE,
@@ -37,7 +35,6 @@ from ricci._core.memory.views cimport (
     Strided,
     View,
     find_reader,
-    fingerprint,
     fingerprint_of,
     read_array,
 )
@@ -238,21 +235,12 @@ cdef tuple form_of(object array, bint is_own, str label):
 
 
 cdef inline bint is_unchanged(Exchange* exchange, Use* use) noexcept:
-    cdef DLTensor tensor
-    cdef int64_t* strides = NULL  # unless it is not contiguous
-    cdef uint64_t size = 1
-    cdef int axis
-    if exchange.view(use.array, &tensor) != 0:
-        PyErr_Clear()
-        return False
-    if <unsigned>tensor.ndim > MAX_DIMS or (tensor.shape == NULL and tensor.ndim):
-        return False
-    for axis in range(tensor.ndim - 1, -1, -1):
-        if tensor.shape[axis] != 1 and tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
-            strides = tensor.strides
-        size *= tensor.shape[axis]
-    return <uint64_t>tensor.data + tensor.byte_offset == use.address and use.fingerprint == fingerprint(
-        tensor.dtype, tensor.ndim, tensor.shape, strides, item_bytes(tensor.dtype))
+    cdef PlainTensor tensor
+    return (
+        read_plain_tensor(exchange, use.array, &tensor)
+        and tensor.address == use.address
+        and tensor_fingerprint(&tensor) == use.fingerprint
+    )
 
 
 cdef inline bint run_on_one_stream(Recording self, Sequence sequence, Executable frozen, bint is_stale) except -1:

@@ -2,7 +2,6 @@
 """TMA descriptors, checked and then encoded by the driver."""
 
 cimport cython
-from cpython.exc cimport PyErr_Clear
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
@@ -15,8 +14,9 @@ from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.shape cimport read_flag
 from ricci._core.launch.tensor_layout cimport check_address, check_layout, spans_less
 from ricci._core.memory.allocation cimport PINNED, Allocation, ArrayBase
-from ricci._core.memory.dlpack cimport DL_BFLOAT, DL_COMPLEX, DL_CUDA, DL_FLOAT, DL_INT, DLTensor
+from ricci._core.memory.dlpack cimport DL_BFLOAT, DL_COMPLEX, DL_CUDA, DL_FLOAT, DL_INT, DLTensor, item_bytes
 from ricci._core.memory.operands cimport mapped_address
+from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_EXCHANGE,
@@ -333,27 +333,22 @@ cdef inline int read_options(
 cdef inline int read_map_array(TensorMap self, object array, str caller) except -1:
     """Notes the array with its device, address and form. Returns whether it is a plain tensor on a GPU."""
     cdef Reader* reader = known_reader(readers, <PyObject*>array)
-    cdef DLTensor tensor
+    cdef PlainTensor plain
+    cdef DLTensor* tensor = &plain.dlpack
     cdef int axis
-    if reader == NULL or reader.form != FORM_EXCHANGE:
-        return read_any_array(self, array, caller)
-    if reader.exchange.view(<PyObject*>array, &tensor) != 0:
-        PyErr_Clear()
-        return read_any_array(self, array, caller)
-    # A plain tensor on a GPU needs none of the closer looks that `read_array` takes.
     if not (
-        tensor.device_type == DL_CUDA and tensor.data != NULL
-        and tensor.dtype & 0xFF != DL_COMPLEX and 1 <= tensor.ndim <= MAX_RANK
-        and tensor.shape != NULL and tensor.strides != NULL
+        reader != NULL and reader.form == FORM_EXCHANGE and read_plain_tensor(reader.exchange, <PyObject*>array, &plain)
+        and tensor.device_type == DL_CUDA and 1 <= tensor.ndim <= MAX_RANK and tensor.strides != NULL
+        and tensor.dtype & 0xFF != DL_COMPLEX
     ):
         return read_any_array(self, array, caller)
     for axis in range(tensor.ndim):
-        if tensor.shape[axis] <= 1 or <uint64_t>tensor.strides[axis] >> 40:
+        if tensor.shape[axis] <= 1 or <uint64_t>tensor.strides[axis] >> 40:  # such a stride must be chosen, or refused
             return read_any_array(self, array, caller)
         self.form.shape[axis] = tensor.shape[axis]
-        self.form.strides[axis] = tensor.strides[axis] * (tensor.dtype >> 11 & 0x1F)
+        self.form.strides[axis] = tensor.strides[axis] * item_bytes(tensor.dtype)
     self.form.dtype, self.form.ndim, self.device, self.array = tensor.dtype, tensor.ndim, gpu(tensor.device_id), array
-    self.array_address = self.layout.address = <uint64_t>tensor.data + tensor.byte_offset
+    self.array_address = self.layout.address = plain.address
     return True
 
 

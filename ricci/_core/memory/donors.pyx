@@ -1,10 +1,8 @@
 """Whether a result that lives in a donated tensor still has its memory. Holding a storage does not stop a resize."""
 
-from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t
 
-from ricci._core.memory.dlpack cimport DLTensor
+from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor
 from ricci._core.memory.views cimport (
     FORM_EXCHANGE,
     FORM_OLD_TORCH,
@@ -21,16 +19,15 @@ from ricci.errors import ArgumentError
 
 cdef bint is_plainly_in_place(Allocation allocation) noexcept:
     """For the express path. False leaves it to `require_in_place`."""
-    cdef DLTensor tensor
+    cdef PlainTensor tensor
     cdef Reader* reader = known_reader(all_readers(), <PyObject*>allocation.donor)
     if reader == NULL or reader.form == FORM_OLD_TORCH:
         return False
     if reader.form != FORM_EXCHANGE:
         return True
-    if reader.exchange.view(<PyObject*>allocation.donor, &tensor) != 0:
-        PyErr_Clear()
+    if not read_plain_tensor(reader.exchange, <PyObject*>allocation.donor, &tensor):
         return False
-    return <uint64_t>tensor.data + tensor.byte_offset == allocation.memory.address
+    return tensor.address == allocation.memory.address
 
 
 cdef int require_in_place(Allocation allocation, str label) except -1:

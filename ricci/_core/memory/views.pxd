@@ -3,7 +3,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ricci._core.memory.allocation cimport MAX_DIMS
-from ricci._core.memory.dlpack cimport Exchange
+from ricci._core.memory.dlpack cimport DLTensor, Exchange
 from ricci._driver cimport CUstream
 
 
@@ -71,6 +71,15 @@ cdef struct View:
 @cython.final
 cdef class Strided:
     cdef readonly object array
+
+
+cdef inline bint has_usable_shape(DLTensor* tensor) noexcept:
+    return <unsigned>tensor.ndim <= MAX_DIMS and (tensor.shape != NULL or not tensor.ndim)
+
+
+cdef inline uint64_t tensor_address(DLTensor* tensor) noexcept:
+    """0 if it has no memory."""
+    return <uint64_t>tensor.data + tensor.byte_offset if tensor.data != NULL else 0
 
 
 cdef inline uint64_t fingerprint(uint32_t dtype, int ndim, int64_t* shape, int64_t* strides, int64_t unit) noexcept:

@@ -297,9 +297,9 @@ cdef object read_capsule(object capsule, View* view, object value, str label):
 
 cdef inline int read_tensor(DLTensor* tensor, View* view, Origin origin, object value, str label) except -1:
     cdef int axis
-    if not 0 <= tensor.ndim <= MAX_DIMS or (tensor.ndim and tensor.shape == NULL):
+    if not has_usable_shape(tensor):
         raise ArgumentError(f"{label}: this {type_name(value)} has no usable shape. Pass a plain, dense array.")
-    view.address = <uint64_t>tensor.data + tensor.byte_offset if tensor.data != NULL else 0
+    view.address = tensor_address(tensor)
     view.dtype = tensor.dtype
     view.itemsize = item_bytes(tensor.dtype)
     view.ndim = tensor.ndim
