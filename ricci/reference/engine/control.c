@@ -26,8 +26,10 @@ static void note_loop(Warp* warp, uint32_t looping) {
 
 /* Immediates: the target. */
 HANDLER(jump) {
-    EACH(lane, mask) warp->pc[lane] = (uint32_t)op->immediates[0];
-    if (&warp->program->ops[op->immediates[0]] <= op) note_loop(warp, mask);
+    uint32_t target = (uint32_t)op->immediates[0];
+    ALL_OR_EACH(lane, mask, warp->pc[lane] = target)
+
+    if (&warp->program->ops[target] <= op) note_loop(warp, mask);
     return true;
 }
 
