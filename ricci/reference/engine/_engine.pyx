@@ -5,10 +5,8 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from ricci.reference.engine import enums
-from ricci.reference.engine.accesses import Location, MemoryAccess
+from ricci.reference.engine.accesses import from_numbers
 from ricci.reference.engine.enums import Reason
-from ricci.reference.engine.semantics import Semantics
 
 
 cdef extern from "reference/engine/access.h" nogil:
@@ -332,29 +330,17 @@ cdef class Worker:
 
 cdef bool call_on_access(void* context, const AccessEvent* event) noexcept with gil:
     cdef Worker worker = <Worker>context
+    cdef const CLocation* at
+    cdef uint32_t lane
     try:
-        worker.on_access(access_of_event(event, worker.worker.program))
+        locations = []
+        for lane in range(WARP_SIZE):
+            if event.lanes >> lane & 1:
+                at = &event.locations[lane]
+                locations.append((event.warp.number * WARP_SIZE + lane, at.space, at.rank, at.address))
+        op_index, block = event.op - worker.worker.program.ops, tuple(event.warp.block.index)
+        worker.on_access(from_numbers(op_index, block, event.kind, event.semantics, event.nbytes, locations))
     except BaseException as error:
         worker.hook_error = error
         return False
     return True
-
-
-cdef object access_of_event(const AccessEvent* event, const CProgram* program):
-    cdef CSemantics fields = event.semantics
-    cdef CLocation at
-    cdef int lane
-    locations = []
-    for lane in range(WARP_SIZE):
-        if event.lanes >> lane & 1:
-            at = event.locations[lane]
-            locations.append(Location(event.warp.number * WARP_SIZE + lane, enums.Space(at.space), at.rank, at.address))
-    semantics = Semantics(
-        enums.MemoryOrder(fields.order),
-        enums.ThreadScope(fields.scope),
-        enums.Proxy(fields.proxy),
-        enums.Fence(fields.fence),
-        enums.Space(fields.fenced_space),
-    )
-    kind, block = enums.AccessKind(event.kind), tuple(event.warp.block.index)
-    return MemoryAccess(event.op - program.ops, block, kind, semantics, event.nbytes, locations)

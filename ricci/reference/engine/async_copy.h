@@ -8,7 +8,7 @@
 
 typedef struct {
     uint8_t* to;
-    const uint8_t* from; /* NULL to fill */
+    const uint8_t* from; /* NULL to write the copy's `fill` */
     size_t nbytes;
 } Segment;
 
@@ -17,7 +17,7 @@ struct AsyncCopy {
     uint64_t group; /* the number of commits before it */
     uint8_t* barrier; /* the mbarrier that counts its bytes */
     uint64_t nbytes;
-    const Block* source; /* if it reads shared memory for another block */
+    const Block* source; /* the block whose shared memory it reads, if it writes to another block */
     CopyQueue* then_arrive; /* for cp.async.mbarrier.arrive: the thread's queue, which this arrival waits for */
     uint64_t issued_before; /* how many copies of that queue it waits for */
     uint8_t values[16]; /* the source of st.async and red.async */
@@ -32,7 +32,7 @@ struct AsyncCopy {
 /* Appends an empty copy to a queue; NULL, with the worker stopped, if there is no memory. */
 AsyncCopy* ricci_issue(Warp* warp, const Op* op, CopyQueue* queue);
 bool ricci_add_segment(Warp* warp, const Op* op, AsyncCopy* copy, uint8_t* to, const uint8_t* from, size_t nbytes);
-/* Completes the copy that `link` points to, and frees it. */
+/* Completes the copy that `link` points to, and frees it. With a NULL `worker`, it is dropped instead. */
 void ricci_complete(Worker* worker, CopyQueue* queue, AsyncCopy** link);
 void ricci_complete_first(Worker* worker, CopyQueue* queue, uint64_t count);
 

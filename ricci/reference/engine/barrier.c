@@ -36,7 +36,7 @@ bool ricci_release_barriers(Warp* warp) {
     uint32_t id = (uint32_t)OPERAND_OF(leader, ID), count = (uint32_t)OPERAND_OF(leader, COUNT);
     if (id >= BARRIERS || count % WARP_SIZE) return stop(warp, waited_at(warp, leader), warp->live, REASON_BAD_BARRIER);
     EACH(lane, warp->live) {
-        if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* stuck, which the scheduler reports */
+        if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* a deadlock, which the scheduler reports */
     }
     if (waited_at(warp, leader)->immediates[0] == BARRIER_MODE_WARPGROUP)
         id = BARRIERS + warp->number / WARPGROUP_WARPS;

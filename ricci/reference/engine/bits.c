@@ -54,7 +54,7 @@ static inline uint64_t looked_up(uint64_t a, uint64_t b, uint64_t c, uint64_t ta
     return result;
 }
 
-/* A named mode is four ready selectors, of which the low bits of `selector` pick one. */
+/* prmt. A mode such as .f4e is given as four selectors, of which the low two bits of `selector` pick one. */
 static inline uint64_t permuted(uint64_t bytes, uint64_t selector, uint64_t named_mode) {
     uint64_t result = 0;
     if (named_mode) selector = named_mode >> (selector & 3) * 16;

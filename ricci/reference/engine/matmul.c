@@ -3,7 +3,7 @@
 
 #include <fenv.h>
 
-enum { NO_EXPONENT = -10000 }; /* of zero, which takes no part in aligning */
+enum { NO_EXPONENT = -10000 }; /* the exponent of zero, so low that it never decides the alignment */
 
 static double value_of(uint64_t bits, Format id) { return widened(id == FORMAT_TF32 ? bits >> 13 : bits, id); }
 
@@ -55,7 +55,7 @@ static uint64_t float_element(const Matmul* matmul, Terms terms, uint64_t c) {
     if (matmul->accumulation == ACCUMULATION_ALIGNED_SUM) {
         for (int64_t k = 0; k < matmul->k; k += matmul->k_block) {
             sum = add_block(matmul, terms, k, sum);
-            if (!magnitude(sum, id)) sum = 0; /* never negative */
+            if (!magnitude(sum, id)) sum = 0; /* a sum of zero is always +0 */
         }
     } else {
         for (int64_t k = 0; k < matmul->k;) {

@@ -63,7 +63,7 @@ COLLECTIVE(multiply) {
 typedef struct {
     int64_t writes, line_length;
     int64_t alignment; /* of each line: the GPU moves this many bytes at once */
-    int64_t stride_shift; /* where the stride counts elements of under a byte */
+    int64_t stride_shift; /* turns a stride in elements smaller than a byte into bytes */
     Fragment fragment;
 } Placement;
 

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-/* Bit 21 is clear, since Ricci clears it in the maps of small tensors. */
+/* Marks a map as this device's. Bit 21 must be clear, because Ricci clears that bit in the maps of small tensors. */
 #define TENSOR_MAP_MARK UINT64_C(0x70616D2069430952)
 
 typedef struct {

@@ -68,7 +68,8 @@ static bool read_operands(Warp* warp, const PendingWgmma* pending, Matrices* mat
            read_operand(warp, pending->op, pending->b_descriptor, false, matrices ? matrices->b : NULL, checksum);
 }
 
-/* Looks only at an operand's start, since a kernel may let rows that it does not need run into other buffers. */
+/* Whether a pending copy writes to an operand. It looks only at the operand's start, because a kernel may let rows that
+ * it does not need run into other buffers. */
 static bool is_being_copied_over(Warp* warp, const PendingWgmma* pending) {
     uint64_t descriptors[] = {pending->b_descriptor, pending->a_descriptor};
     Access access = {warp, pending->op, SPACE_SHARED, CHUNK, CHUNK, ACCESS_KIND_WGMMA_READ, .is_probe = true};
@@ -157,7 +158,7 @@ HANDLER(require_complete) {
 
 void ricci_discard_wgmmas(Warp* warp) {
     while (warp->wgmmas.first) drop_oldest(&warp->wgmmas);
-    /* The next block reuses these registers, and its warps must count alike. */
+    /* The next block reuses these registers. Give all its warps one fresh count, so that old tags mean nothing. */
     warp->wgmmas.completed = warp->wgmmas.commits = warp->worker->steps;
 }
 

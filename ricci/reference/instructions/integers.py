@@ -116,7 +116,7 @@ def min_max_or_packed_add(code: Routine, form: Form) -> None:
 @rule("dp4a dp2a")
 def dot_product(code: Routine, form: Form) -> None:
     left, right = form.type("u32 s32"), form.type("u32 s32")
-    bits, first = (8, 0) if form.opcode == "dp4a" else (16, 2 * form.mode("lo", "hi"))
+    bits, first = (8, 0) if form.opcode == "dp4a" else (16, 2 if form.mode("lo", "hi") else 0)
     code.apply("dot", form.operands(4), [B32] * 4, (bits, left is S32, 8, right is S32, first))
 
 
@@ -126,13 +126,11 @@ def simd_video(code: Routine, form: Form) -> None:
     result_is_signed = operation != "set" and form.type("u32 s32") is S32
     signs = [result_is_signed, form.type("u32 s32") is S32, form.type("u32 s32") is S32]
     outcomes = COMPARISONS[form.need(*COMPARISONS)] if operation == "set" else 0
-    result = (
-        SimdResult.ACCUMULATE
-        if form.take("add")
-        else SimdResult.SATURATE
-        if operation != "set" and form.take("sat")
-        else SimdResult.WRAP
-    )
+    result = SimdResult.WRAP
+    if form.take("add"):
+        result = SimdResult.ACCUMULATE
+    elif operation != "set" and form.take("sat"):
+        result = SimdResult.SATURATE
     operands = form.operands(4)
     if any(isinstance(each, Name) and "." in each.name for each in operands):
         raise Unsupported(f"{form.name} with part selectors")
