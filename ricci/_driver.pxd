@@ -273,6 +273,11 @@ cdef class Driver:
     cdef readonly tuple version
     cdef int release  # the version as the driver gives it, such as 13010
     cdef readonly frozenset missing
+    # Capabilities. Code above the seam asks for these, and never for the kind of driver.
+    cdef public bint is_synchronous  # work is over when its call returns, so nothing is ordered, held or captured
+    cdef public bint uses_host_memory  # its device memory is the host's, which the CPU can read in place
+    cdef public bint wants_extents  # each launch lends it the bounds of its arrays, to check accesses against
+    cdef public bint runs_machine_code  # it compiles PTX, and loads cubins, for the architecture of each device
 
     cdef int check(self, CUresult code, str doing) except -1
 

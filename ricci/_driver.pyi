@@ -1,6 +1,10 @@
 from ricci.errors import CudaError
 
 class Driver:
+    is_synchronous: bool
+    uses_host_memory: bool
+    wants_extents: bool
+    runs_machine_code: bool
     def __new__(cls, get_proc_address: int, path: str) -> Driver: ...
     @property
     def path(self) -> str: ...

@@ -43,7 +43,7 @@ cdef class Driver:
         cdef CUdriverProcAddressQueryResult status
         cdef void** field
         cdef int version = 0
-        self.path = path
+        self.path, self.runs_machine_code = path, True
         missing = set()
         while entry.name != NULL:
             field = <void**>(<char*>&self.api + entry.offset)

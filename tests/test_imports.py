@@ -103,3 +103,8 @@ def test_a_hidden_cycle_is_seen(header):
 
 def test_the_top_of_the_package_stays_small():
     assert len([each for each in PACKAGE.iterdir() if each.is_file() and each.suffix != ".so"]) <= 16
+
+
+def test_code_above_the_seam_asks_for_capabilities():
+    asking = [each for each in SOURCES if re.search(r"\.is_reference\b", each.read_text())]
+    assert asking == [PACKAGE / "_core/device/device.pyx"]  # for the device's own name

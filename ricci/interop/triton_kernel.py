@@ -46,14 +46,14 @@ class TritonKernel(Kernel):
     _codes: dict[bool, Code]
 
     def _load(self, on: Device) -> Function:
-        if on.is_reference not in self._codes:
-            # A GPU gets the cubin, since Triton's PTX may be newer than the driver. The reference device needs PTX.
-            image, _ = sources.read(self._description.ptx if on.is_reference else self._description.cubin)
+        takes_cubin = on._driver.runs_machine_code  # a cubin is safer, as Triton's PTX may be newer than the driver
+        if takes_cubin not in self._codes:
+            image, _ = sources.read(self._description.cubin if takes_cubin else self._description.ptx)
             with on:
                 code = Code(image, f"<Triton kernel {self.name}>")
-            code.orders_variables = False  # Triton's only variables are the texts of its assertions and prints
-            self._codes.setdefault(on.is_reference, code)
-        return self._codes[on.is_reference].function(on, self.name)
+            code.orders_variables = False  # Triton's only ones are the texts of its assertions and prints
+            self._codes.setdefault(takes_cubin, code)
+        return self._codes[takes_cubin].function(on, self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _make_kernel, (self._description,)

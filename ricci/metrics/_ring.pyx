@@ -270,13 +270,13 @@ cdef class RingBase:
 
 cdef bint is_inherited(RingBase ring) except -1:
     # In a forked child, a GPU's pinned memory is either unmapped or still the parent's.
-    return ring.host != NULL and not ring.device.is_reference and ring.process != getpid()
+    return ring.host != NULL and not ring.device.driver.uses_host_memory and ring.process != getpid()
 
 
 cdef int collect(RingBase ring) except -1:
     if ring.host != NULL and not is_inherited(ring):
         move_finished(ring)
-        if ring.device.is_reference and begun_footprint(ring):
+        if ring.device.driver.is_synchronous and begun_footprint(ring):
             ring._recover()
     return 0
 

@@ -51,7 +51,7 @@ class Storage:
         """Lets queued records finish, makes later ones do nothing, and gives the memory up. It may be repeated."""
         self._device.synchronize()  # outside the lock, which rings on other devices need too
         # On the reference device, `synchronize` does not wait for another thread's launch.
-        with launch._turn if self._device.is_reference else _NO_LOCK, _lock:
+        with launch._turn if self._device._driver.is_synchronous else _NO_LOCK, _lock:
             if self._is_releasing:  # by the call that this signal handler or finalizer has interrupted
                 return
             try:

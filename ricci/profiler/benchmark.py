@@ -76,7 +76,7 @@ def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: in
     _check_count("warmup", warmup, 0)
     if rounds is not None:
         _check_count("rounds", rounds, 1)
-    cold, on_cpu = flag(cold, "benchmark's cold"), device().is_reference
+    cold, on_cpu = flag(cold, "benchmark's cold"), device()._driver.is_synchronous
     with contextlib.ExitStack() as cleanup:
         delay = None if on_cpu else cleanup.enter_context(internal_kernels.module())[internal_kernels.DELAY][1, 1]
         flush_buffer = cleanup.enter_context(_l2_flush_buffer()) if cold else None
@@ -98,7 +98,7 @@ def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: in
 def _l2_flush_buffer() -> Array:
     """Writing all of it pushes everything else out of L2, or out of the CPU's caches on the reference device."""
     words = device().attribute("l2_cache_size") // 4
-    return empty(words if device().is_reference else words * _CACHE_SIZES_WRITTEN, "uint32")
+    return empty(words if device()._driver.uses_host_memory else words * _CACHE_SIZES_WRITTEN, "uint32")
 
 
 class _Stopwatch:

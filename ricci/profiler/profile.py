@@ -63,7 +63,7 @@ class Profile(_activity.Scope):
                     "or run the script without `ricci profile`."
                 )
             accumulators = self._accumulators or {on_cpu: _activity.Accumulator() for on_cpu in (False, True)}
-            tracing = None if device().is_reference else Tracing(accumulators[False], self._serialize)
+            tracing = Tracing(accumulators[False], self._serialize) if device()._driver.runs_machine_code else None
             try:
                 self._is_switching, self._tracing, _running = True, tracing, self
                 if tracing is not None:

@@ -94,15 +94,14 @@ class Code:
             self._libraries.clear()
 
     def _architecture_error(self, on: Device) -> PtxError | None:
-        # The reference device checks the target itself as it loads, with a more exact message.
-        error = (
-            None if on.is_reference else compatibility.architecture_error(self.image, str(on), on.compute_capability)
-        )
+        if not on._driver.runs_machine_code:  # the reference device checks the target itself, with a more exact message
+            return None
+        error = compatibility.architecture_error(self.image, str(on), on.compute_capability)
         return error and compatibility.with_source_name(error, self.name)
 
     def _first_suitable_device(self) -> Device:
         current = device()
-        others = [] if current.is_reference else devices()
+        others = devices() if current._driver.runs_machine_code else []
         return next((each for each in (current, *others) if not self._architecture_error(each)), current)
 
     def _load(self, driver: Driver) -> Library:

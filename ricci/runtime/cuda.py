@@ -192,7 +192,7 @@ class Context:
                         "Copy fewer, or allocate more."
                     )
                 memory = owned[address - start : address - start + nbytes]
-        if memory is None and not self.device.is_reference:  # another library's, if the driver knows it
+        if memory is None and not self.device._driver.uses_host_memory:  # another library's, if the driver knows it
             interface = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, False)}
             memory = SimpleNamespace(__cuda_array_interface__=interface)
         found = transfer.find_array(memory, caller)

@@ -178,7 +178,7 @@ class Array(ArrayBase):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self.device.is_reference:
+        if self.device._driver.uses_host_memory:
             raise AttributeError("An Array on the reference device is host memory.")
         return {
             "version": 3,

@@ -67,7 +67,7 @@ cdef class Device:
         cdef char[256] name
         if token is not FROM_DISCOVERY:
             raise ArgumentError("A Device cannot be made directly. Use ricci.device(index).")
-        self.finished = UINT64_MAX if is_reference else 0  # where work is over when its call returns
+        self.finished = UINT64_MAX if driver.is_synchronous else 0
         self.lasting_streams, self.captures = {}, {}
         self.spare_streams, self.holding, self.deferred = [], [], []
         self.driver = driver
@@ -201,7 +201,7 @@ cdef class Device:
         cdef uint64_t tick = launch_flags().clock
         with Active(self):
             with nogil:
-                if spares_captures and not self.is_reference:
+                if spares_captures and not self.driver.is_synchronous:
                     code = self.api.cuMemAlloc(&byte, 1)
                 if code == CUDA_SUCCESS:
                     code = self.api.cuMemFree(byte)

@@ -21,7 +21,7 @@ cdef enum:
 
 cdef int defer(Device device, object resource, size_t nbytes) except -1:
     """Keeps `resource`, which frees itself when dropped, until the device is next waited for."""
-    if not device.is_reference:
+    if not device.driver.is_synchronous:
         device.deferred.append(resource)
         device.deferred_bytes += nbytes
     return 0

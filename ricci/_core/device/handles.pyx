@@ -96,7 +96,7 @@ cdef StreamHandle borrowed_stream(Device device, CUstream handle):
     cdef StreamHandle stream
     cdef CUcontext context = NULL
     cdef unsigned long long number = 0
-    if device.is_reference:
+    if device.driver.is_synchronous:
         return known_stream(device, handle) or default_stream(device)
     if <size_t>handle > PER_THREAD_STREAM:
         stream = known_stream(device, handle) or locate(device, handle)

@@ -242,7 +242,7 @@ cdef StreamHandle open_stream(object stream, Device device):
     if isinstance(stream, Stream):
         return (<Stream>stream).opened()
     cdef ForeignStream foreign = stream
-    if foreign.framework is None or device.is_reference:
+    if foreign.framework is None or device.driver.is_synchronous:
         return borrowed_stream(device, foreign.handle)
     return foreign.framework.open_stream(foreign.owner, device, <size_t>foreign.handle)
 
@@ -286,7 +286,7 @@ cdef StreamHandle chosen_stream(object stream, Device device):
 cdef StreamHandle fallback_stream(Device device):
     """PyTorch's current stream if PyTorch has started CUDA, or else the default stream."""
     cdef Framework framework
-    if device.is_reference:
+    if device.driver.is_synchronous:
         return default_stream(device)
     for framework in frameworks:
         if framework.gives_default and framework.is_started():
@@ -305,7 +305,7 @@ cdef StreamHandle captured_stream(Device device):
     cdef Framework framework
     cdef StreamHandle stream
     cdef Stream entered
-    if device.is_reference:
+    if device.driver.is_synchronous:
         return None
     if blocks.count[0]:
         for entered in reversed(blocks.entered()):
@@ -323,7 +323,7 @@ cdef StreamHandle captured_stream(Device device):
 cdef bint is_in_capture(Device device) except -1:
     """Whether a capture is known to be under way, in any thread. The driver has no way to ask about all streams."""
     cdef Framework framework
-    if device.is_reference:
+    if device.driver.is_synchronous:
         return False
     if default_stream(device).is_blocked_by_capture() or captured_stream(device) is not None:
         return True

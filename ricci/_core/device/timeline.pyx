@@ -195,7 +195,7 @@ cdef class StreamHandle:
     cdef bint is_blocked_by_capture(self) except -1:
         """Whether it is the default stream while a blocking one is being captured. Any use would ruin that capture."""
         cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
-        if self.handle != NULL or self.device.is_reference:
+        if self.handle != NULL or self.device.driver.is_synchronous:
             return False
         with self.active():
             code = self.device.api.cuStreamIsCapturing(NULL, &status)
@@ -243,7 +243,7 @@ cdef class StreamHandle:
         if timeline.is_after(other, tick):
             return 0
         # A graph cannot depend on work outside it, so that work must be over before it is replayed.
-        if timeline.is_captured != other.is_captured or self.device.is_reference or not other.cover(tick):
+        if timeline.is_captured != other.is_captured or self.device.driver.is_synchronous or not other.cover(tick):
             return other.finish(tick)
         cdef uint64_t marked = other.marked
         self.wait_event(other.event)

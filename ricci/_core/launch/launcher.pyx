@@ -381,7 +381,7 @@ cdef int check_count(Launcher launcher, Py_ssize_t count) except -1:
 cdef Function prepare(Launcher launcher, Device device):
     """The kernel's function on `device`, with the shape checked against it."""
     cdef Function function = function_on(launcher.kernel, device)
-    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not device.is_reference and not flags.waits_for_each:
+    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not (device.driver.wants_extents or flags.waits_for_each):
         remember(launcher.kernel, function)
     if launcher.checked_for != function.key:
         check_on_device(&launcher.shape, function, launcher.kernel.name)
@@ -443,7 +443,7 @@ cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, l
             if work.capture is not None:
                 unrepeatable.refuse([launcher.kernel.layout])
                 work.capture.keep(function)
-            if device.is_reference:
+            if device.driver.wants_extents:
                 loans = device.driver.loans
                 try:
                     lend_operands(operands, device)

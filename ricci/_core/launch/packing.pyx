@@ -302,7 +302,7 @@ cdef int pack_tensor_map(Slot* slot, TensorMap value, char* target, Operands* op
     if slot.kind < SIZED or slot.size != MAP_BYTES:
         raise refusals.misplaced_map(<str>slot.label)
     memcpy(target, value.data, MAP_BYTES)
-    if value.device.is_reference:  # the reference device encodes maps in its own way
+    if not value.device.driver.runs_machine_code:  # the reference device encodes maps in its own way
         require_device(operands, <PyObject*>value.device, <str>slot.label)
     if value.array is None:
         return 0

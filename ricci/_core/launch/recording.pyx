@@ -52,7 +52,7 @@ cdef class Recording:
     def __cinit__(self, Device device not None):
         self.sequence = Sequence(device)
         self.owners = []
-        self.is_usual = not device.is_reference
+        self.is_usual = not device.driver.wants_extents
         self.replaced_libraries = flags.replaced_libraries
 
     def __dealloc__(self):
@@ -290,17 +290,17 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
     cdef Device device = sequence.device
     start_operands(&operands, stream)
     try:
-        spans = [[] for _ in range(sequence.count)] if device.is_reference else None
+        spans = [[] for _ in range(sequence.count)] if device.driver.wants_extents else None
         self.read_arrays(&operands, spans)
         for function in sequence.with_variables:
             add_variables(&operands, function.variables, function, function.writes_variables)
-        loans = device.driver.loans if device.is_reference else None
+        loans = device.driver.loans if device.driver.wants_extents else None
         work = begin_work(&operands, device, KERNEL)
         try:
             if work.capture is not None:
                 unrepeatable.refuse(sequence.owners)
                 work.capture.keep(sequence.functions)
-            if device.is_reference:
+            if device.driver.wants_extents:
                 device.driver.lend(*spans)
             with work.stream.active():
                 if flags.waits_for_each or not (
@@ -308,7 +308,7 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
                 ):
                     sequence.launch_each(work.stream.handle, flags.waits_for_each and work.capture is None)
         finally:
-            if device.is_reference:
+            if device.driver.wants_extents:
                 device.driver.loans = loans
             work.finish()
     finally:

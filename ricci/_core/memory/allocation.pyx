@@ -304,7 +304,7 @@ cdef class ArrayBase:
 
     @property
     def _on_host(self):
-        return self._is_pinned or self.device.is_reference
+        return self._is_pinned or self.device.driver.uses_host_memory
 
     def _verify(self):
         check = self.open_allocation().check

@@ -130,8 +130,8 @@ cdef int admit_host_memory(Operands* operands, Device device) except -1:
                 operand.address, operand.low, operand.high, <object>operand.array, <str>operand.label, device)
             if operand.slot != NULL:
                 memcpy(operand.slot, &address, sizeof(address))
-        elif operand.on_host and operand.origin == OWN and not device.is_reference:
-            if (<Allocation>operand.keeper).memory.device.is_reference:
+        elif operand.on_host and operand.origin == OWN and not device.driver.uses_host_memory:
+            if (<Allocation>operand.keeper).memory.device.driver.uses_host_memory:
                 raise ArgumentError(
                     f"{<str>operand.label}: this array was pinned on the reference device, and {device} "
                     "cannot use it. Make it with that GPU current."

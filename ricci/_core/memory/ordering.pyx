@@ -48,10 +48,10 @@ cdef Work begin_work(Operands* operands, Device device, Purpose purpose):
     admit_host_memory(operands, device)
     work.stream = chosen_stream(<object>operands.stream, device)
     work.user_chose = work.stream is not None
-    preferred = None if device.is_reference else find_homes(work, device)
+    preferred = None if device.driver.is_synchronous else find_homes(work, device)
     if work.stream is None:
         work.stream = preferred if preferred is not None else fallback_stream(device)
-    if not device.is_reference:
+    if not device.driver.is_synchronous:
         join_capture(work)
     if work.capture is None and purpose != EXPORT:  # holds are not released during a capture
         release_finished(device)

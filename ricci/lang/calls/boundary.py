@@ -141,7 +141,7 @@ class Arguments:
             leaf = leaf_of(value)
         except ArgumentError as error:
             raise self._refusal(label, f"cannot be read. {str(error).removeprefix(f'{ANY_ARRAY}: ')}") from None
-        if self.device is None or self.device.is_reference:
+        if self.device is None or self.device._driver.uses_host_memory:
             self.device = value.device if isinstance(value, Array) else leaf.device or self.device
         return leaf
 

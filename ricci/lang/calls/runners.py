@@ -80,7 +80,7 @@ class PtxRunner:
         self.donated_outputs, target = pair(program), machine.of_device(device, tf32)
         self.executable = executable.Executable(name, program, device, target, numbers, self.donated_outputs)
         self.lookups, self.indexing = _uses_as_indices(program)
-        self.always_waits = device.is_reference or settings.waits_after_each_launch
+        self.always_waits = device._driver.is_synchronous or settings.waits_after_each_launch
         self.is_first = True
 
     def converter(self, position: int, leaf: Leaf) -> Converter | None:
@@ -153,7 +153,7 @@ def make(
     pair: Pairing,
 ) -> Runner:
     """`compile` is told whether it may use the primitive `attention`."""
-    if options.backend == "ptx" or not (options.backend or options.float64 or device.is_reference):
+    if options.backend == "ptx" or (device._driver.runs_machine_code and not (options.backend or options.float64)):
         from ricci.lang.gpu.machine import Unsupported
 
         try:

@@ -32,7 +32,7 @@ class Loader:
 
     def add(self, kernel: Kernel) -> None:
         self.kernels.append(kernel)
-        if self.device.is_reference:  # which loads with the GIL held
+        if not self.device._driver.runs_machine_code:  # the reference device loads with the GIL held
             return
         self.waiting.append(len(self.kernels) - 1)
         self.threads = [thread for thread in self.threads if thread.is_alive()]

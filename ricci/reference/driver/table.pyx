@@ -35,4 +35,7 @@ class ReferenceDriver(Driver):
 
 
 def open_driver():
-    return ReferenceDriver(code_calls.GET_PROC_ADDRESS, "the reference driver")
+    driver = ReferenceDriver(code_calls.GET_PROC_ADDRESS, "the reference driver")
+    driver.is_synchronous = driver.uses_host_memory = driver.wants_extents = True
+    driver.runs_machine_code = False
+    return driver

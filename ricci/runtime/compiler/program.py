@@ -37,7 +37,7 @@ class Program:
         compiler = nvrtc.load()
         self.request = request
         self.arch = _supported(arch, on, compiler)
-        self.needs_cubin = not on.is_reference and (
+        self.needs_cubin = on._driver.runs_machine_code and (
             isa.newest_version(on._driver.version) < isa.newest_version(compiler.version)
         )
         scan = self._scan(compiler)
