@@ -148,7 +148,7 @@ def test_a_variable_gets_its_first_value_once_whatever_interrupts(reference, mon
             module["k"][1, 1](word)
 
         try:
-            with interrupted("reference/decoder/statics", place, ctrl_c if handler == "ctrl_c" else launch) as calls:
+            with interrupted("reference/decoder/module", place, ctrl_c if handler == "ctrl_c" else launch) as calls:
                 launch()
         except KeyboardInterrupt:
             word[0] = 0
