@@ -4,7 +4,7 @@ from typing import Any, SupportsIndex
 from ricci._core.device.device import Device
 from ricci._core.launch.batch import Batch
 from ricci._core.launch.launcher import KernelBase
-from ricci._core.memory.allocation import ArrayBase
+from ricci._core.memory.array import ArrayBase
 from ricci.metrics.ring import Record
 
 class Format(IntEnum):

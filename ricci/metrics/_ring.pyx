@@ -12,9 +12,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ricci._core.memory.allocation cimport MAX_DIMS, ArrayBase
 from ricci._core.device.device cimport Device
 from ricci._core.launch.integers cimport int_value, is_int
+from ricci._core.memory.array cimport MAX_DIMS, ArrayBase
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_OTHER,
@@ -27,10 +27,10 @@ from ricci._core.memory.views cimport (
 )
 
 from ricci import dtypes
-from ricci._core.launch.batch import Batch
 from ricci._base.lazy import np
 from ricci._base.values import as_integer, flag
 from ricci._base.wording import counted, describe, type_name
+from ricci._core.launch.batch import Batch
 from ricci.errors import ArgumentError, RicciError
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import sys
 
 from ricci._core.device.device import Device, devices
+from ricci._core.memory.adapters import torch as torch_adapter
 from ricci.errors import RicciError
 from ricci.profiler import _activity, internal_kernels, libcupti
 
@@ -82,11 +82,11 @@ class Tracing:
         self.was_displaced = bool(gpus) and not accounted_for
 
     def _subscribe(self) -> None:
-        if _torch_is_profiling():
+        if torch_adapter.is_profiling():
             raise RicciError("torch.profiler is running, and CUPTI serves one profiler at a time. Stop it first.")
         arguments = ctypes.byref(self._subscriber), ctypes.c_void_p(_activity.IGNORE), None
         status = self._library.cuptiSubscribe(*arguments)
-        if status == HELD_BY_ANOTHER and _torch_has_profiled() and self._can_detach:
+        if status == HELD_BY_ANOTHER and torch_adapter.has_profiled() and self._can_detach:
             # torch.profiler never gives up its subscription, and does not need it to run again.
             self._library.cuptiActivityFlushAll(FLUSH_FORCED)
             self._detach()
@@ -95,13 +95,13 @@ class Tracing:
             self._subscriber.value = None
         if status == HELD_BY_ANOTHER:
             remedy = "Run without it: it may be Nsight, cuda-gdb, compute-sanitizer or a framework's profiler."
-            if _torch_has_profiled():
+            if torch_adapter.has_profiled():
                 remedy = "torch.profiler keeps it once it has run: use ricci.profile first, or in another process."
             raise RicciError(f"Another profiler holds CUPTI, which serves one at a time. {remedy} {_INSTEAD}")
         self._check("cuptiSubscribe", status)
 
     def _enable(self) -> None:
-        if _torch_has_profiled():
+        if torch_adapter.has_profiled():
             # PyTorch sets CUPTI's clock to one that counts processor cycles.
             self._call("cuptiActivityRegisterTimestampCallback", ctypes.c_void_p(_activity.WALL_CLOCK))
         next_record = ctypes.cast(self._library.cuptiActivityGetNextRecord, ctypes.c_void_p)
@@ -117,7 +117,7 @@ class Tracing:
         _activity.stop_listening()
         self._library.cuptiUnsubscribe(self._subscriber)
         # Launches stay slower for as long as CUPTI is attached.
-        if self._can_detach and not _torch_is_profiling():
+        if self._can_detach and not torch_adapter.is_profiling():
             self._detach()
         self._subscriber.value = None
 
@@ -153,17 +153,3 @@ def _wait_for_gpus() -> list[Device]:
     for gpu in in_use:
         gpu.synchronize()
     return in_use
-
-
-def _torch_is_profiling() -> bool:
-    return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
-
-
-def _torch_has_profiled() -> bool:
-    """PyTorch keeps no flag for this. But each profile adds an entry to one dict, which stays enlarged afterwards.
-
-    Should that change, the answer is no, and start() raises instead of taking CUPTI from an unknown client.
-    """
-    tracker = getattr(sys.modules.get("torch.autograd.profiler"), "KinetoStepTracker", None)
-    steps = getattr(tracker, "_step_dict", None)
-    return isinstance(steps, dict) and sys.getsizeof(steps) > sys.getsizeof(type(steps)())

@@ -12,7 +12,8 @@ from ricci._base.values import as_integer, flag
 from ricci._base.wording import describe
 from ricci._core.device.device import device
 from ricci._core.memory import export, transfer
-from ricci._core.memory.allocation import ArrayBase, allocate, allocate_pinned
+from ricci._core.memory.allocation import allocate, allocate_pinned
+from ricci._core.memory.array import ArrayBase
 from ricci.errors import ArgumentError, ExportError, OutOfRange
 from ricci.runtime import host, python_data
 from ricci.runtime.python_data import MAX_DIMS

@@ -17,6 +17,7 @@ from support.interrupting import ctrl_c_at_each_place, interrupted
 from support.standin import run_script
 
 import ricci
+from ricci._core.memory.adapters import torch as torch_adapter
 from ricci.profiler import _activity, internal_kernels
 from ricci.profiler import cupti as binding
 
@@ -191,11 +192,11 @@ def test_when_torch_cannot_be_followed(cupti, monkeypatch, running, knobs, messa
 def test_torchs_private_signs_are_still_there(torch):
     if torch.cuda.is_available():
         pytest.skip("would hold CUPTI; test_profiler_on_gpu.py covers it in other processes")
-    assert not binding._torch_has_profiled()
+    assert not torch_adapter.has_profiled()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        assert binding._torch_is_profiling()
-    assert binding._torch_has_profiled()
-    assert not binding._torch_is_profiling()
+        assert torch_adapter.is_profiling()
+    assert torch_adapter.has_profiled()
+    assert not torch_adapter.is_profiling()
 
 
 def test_an_old_cupti_stays_attached(cupti):
@@ -233,6 +234,7 @@ def test_a_wrong_library_is_explained(cupti, monkeypatch, path, message):
 def test_a_missing_cupti_is_explained():
     script = """
 import ricci
+from ricci._core.memory.adapters import torch as torch_adapter
 from cuda import pathfinder
 def missing(name):
     raise pathfinder.DynamicLibNotFoundError(name)
@@ -253,6 +255,7 @@ cupti = ctypes.CDLL({os.fspath(support.build(tmp_path, soname))!r})
 state = lambda library, name: ctypes.c_int.in_dll(library, "standin_" + name).value
 atexit.register(lambda: print("attached", state(cupti, "attached")))
 import ricci
+from ricci._core.memory.adapters import torch as torch_adapter
 ricci.profile().start().stop()
 print("contexts", state(ctypes.CDLL(os.environ["RICCI_LIBCUDA"]), "contexts"), flush=True)
 profile = ricci.profile().start()

@@ -56,12 +56,12 @@ CASES = {
     ],
     "device/handles.pyx": [("timeline.follower.wait(timeline, timeline.queued)", "pass")],
     "device/timeline.pyx": [
-        ("            return self.device.wait(True)\n", "            return 0\n"),
+        ("            return wait_for_device(self.device, True)\n", "            return 0\n"),
         ("            return other.finish(tick)\n", "            return 0\n"),
         ("return other.drain()", "return 0"),
     ],
     "device/usage.pyx": [("stream.wait(access.timeline, access.used if writes else", "stream.wait(access.timeline,")],
-    "device/disposal.pyx": [("device.wait(spares_captures)", "pass")],
+    "device/disposal.pyx": [("wait_for_device(device, spares_captures)", "pass")],
     "launch/launcher.pyx": [
         ("work.capture.keep(function)", "pass"),
         ("add_variables(operands, function.variables, function, function.writes_variables)", "pass"),

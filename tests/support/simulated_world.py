@@ -210,7 +210,7 @@ def memory_snapshot():
 def install_modules():
     cuda = module(
         "torch.cuda",
-        _initialized=True,
+        is_initialized=lambda: True,  # with no private flag, so that the public route is tested
         current_stream=lambda index: current["torch"],
         default_stream=lambda index: TorchStream(0),
         ExternalStream=lambda handle, index: TorchStream(handle, is_wrapped=True),

@@ -4,7 +4,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdlib cimport calloc, free
 
-from ricci._core.device.timeline cimport new_timeline
+from ricci._core.device.timeline cimport new_timeline, state_of
 from ricci._driver cimport (
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_SUCCESS,
@@ -83,10 +83,10 @@ cdef CaptureResources capture_of(StreamHandle stream):
         return None
     if status != CU_STREAM_CAPTURE_STATUS_ACTIVE:
         device.check(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "Recording into a graph")
-    if number not in device.captures:
+    if number not in state_of(device).captures:
         with stream.active():
-            device.captures.setdefault(number, tied_to(graph, device))
-    return device.captures[number]
+            state_of(device).captures.setdefault(number, tied_to(graph, device))
+    return state_of(device).captures[number]
 
 
 cdef CaptureResources tied_to(CUgraph graph, Device device):
@@ -107,10 +107,10 @@ cdef CaptureResources tied_to(CUgraph graph, Device device):
 
 cdef int release_destroyed_graphs(Device device) except -1:
     cdef CaptureResources capture
-    if not device.captures:
+    if not state_of(device).captures:
         return 0
-    for number, capture in list(device.captures.items()):
-        if is_raised(capture.is_destroyed) and device.captures.pop(number, None) is not None:
+    for number, capture in list(state_of(device).captures.items()):
+        if is_raised(capture.is_destroyed) and state_of(device).captures.pop(number, None) is not None:
             for usage in capture.usages:
                 if usage is not None:
                     (<Usage>usage).graphs -= 1

@@ -1,5 +1,4 @@
 cimport cython
-from libc.stdint cimport uint64_t
 
 from ricci._core.device.context_stack cimport ContextStack
 from ricci._driver cimport Api, CUcontext, CUdevice, CUresult, CUstreamCaptureMode, Driver
@@ -20,20 +19,10 @@ cdef class Device:
     cdef readonly size_t total_memory
     cdef readonly bint is_reference
     cdef tuple versions
-
-    cdef uint64_t finished  # all of Ricci's work on the device up to this tick is known to be over
-    cdef object default_stream, private_stream
-    cdef dict lasting_streams  # the address of each lasting `StreamHandle`, by its `CUstream`
-    cdef list spare_streams  # each dropped stream that could not be destroyed: (handle, priority, is_immortal)
-    cdef list holding  # the timelines that have holds
-    cdef list deferred  # what is freed after the next wait for the whole device
-    cdef size_t deferred_bytes
-    cdef dict captures  # `CaptureResources`, by the id of their capture
-    cdef public object _check_after_wait  # called with the device, to raise what its kernels have reported
+    cdef object state  # the `DeviceState` that the layers above keep for it
 
     cdef int check(self, CUresult code, str doing) except -1
     cdef int switch(self, CUcontext* saved) except -1
-    cdef int wait(self, bint spares_captures) except -1
 
 
 @cython.final
@@ -59,7 +48,7 @@ cdef inline int leave(Device device, CUcontext saved) except -1:
     return 0
 
 
-ctypedef int (*Synchronizer)(Device device, bint spares_captures) except -1
+ctypedef int (*Synchronizer)(Device device) except -1
 
 cdef void set_synchronizer(Synchronizer function) noexcept
 cdef ContextStack device_blocks()
@@ -67,5 +56,4 @@ cdef list started_gpus()
 cdef Device gpu_of_context()
 cdef Device gpu(Py_ssize_t index)
 cdef Device current()
-cpdef str device_setting()
 cpdef Driver cuda_driver()

@@ -3,24 +3,21 @@
 import warnings
 
 cimport cython
-from libc.stdint cimport UINT64_MAX
 from libc.stdlib cimport getenv
 
 from ricci._core.device.context_stack cimport new_context_stack
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
     CUDA_ERROR_NO_DEVICE,
-    CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
     CU_STREAM_CAPTURE_MODE_RELAXED,
     CUdevice_attribute,
-    CUdeviceptr,
     CUkernel,
     CUlibrary,
     set_capture_mode,
 )
 
-from ricci._base import remedies
+from ricci._base import remedies, settings
 from ricci._base.lazy import imported
 from ricci._base.locks import Lock
 from ricci._base.values import as_integer
@@ -39,6 +36,7 @@ cdef Device reference_device = None
 cdef str reference_module = None
 cdef bint warned = False
 cdef Py_ssize_t next_slot = 0
+cdef bytes DEVICE_VARIABLE = settings.DEVICE.encode()
 cdef object FROM_DISCOVERY = object()
 
 
@@ -67,9 +65,6 @@ cdef class Device:
         cdef char[256] name
         if token is not FROM_DISCOVERY:
             raise ArgumentError("A Device cannot be made directly. Use ricci.device(index).")
-        self.finished = UINT64_MAX if driver.is_synchronous else 0
-        self.lasting_streams, self.captures = {}, {}
-        self.spare_streams, self.holding, self.deferred = [], [], []
         self.driver = driver
         self.api = &driver.api
         self.index = index
@@ -151,9 +146,7 @@ cdef class Device:
 
     def synchronize(self):
         """Waits for all work on this device, whoever queued it."""
-        synchronizer(self, False)
-        if self._check_after_wait is not None:
-            self._check_after_wait(self)
+        synchronizer(self)
 
     def __enter__(self):
         blocks.push(self)
@@ -188,27 +181,6 @@ cdef class Device:
         # A thread with no context means GPU 0, so leaving that one current changes nothing.
         if saved[0] == NULL and self.index == 0:
             saved[0] = self.context
-        return 0
-
-    cdef int wait(self, bint spares_captures) except -1:
-        """Blocks until all work on the device is over.
-
-        `cuCtxSynchronize` invalidates any capture under way, in any thread. `cuMemFree` waits for the same work, since
-        a kernel may be using the memory, and leaves captures alone.
-        """
-        cdef CUresult code = CUDA_ERROR_OUT_OF_MEMORY
-        cdef CUdeviceptr byte = 0
-        cdef uint64_t tick = launch_flags().clock
-        with Active(self):
-            with nogil:
-                if spares_captures and not self.driver.is_synchronous:
-                    code = self.api.cuMemAlloc(&byte, 1)
-                if code == CUDA_SUCCESS:
-                    code = self.api.cuMemFree(byte)
-                elif code == CUDA_ERROR_OUT_OF_MEMORY:
-                    code = self.api.cuCtxSynchronize()
-            self.check(code, f"Waiting for {self}")
-        self.finished = max(self.finished, tick)
         return 0
 
 
@@ -320,12 +292,9 @@ cdef Device current():
     return gpu_of_context()
 
 
-cpdef str device_setting():
-    cdef const char* value = getenv("RICCI_DEVICE")
-    setting = value.decode("utf-8", "replace").strip().lower() if value != NULL else ""
+cdef str device_setting():
+    setting = settings.device() if getenv(DEVICE_VARIABLE) != NULL else ""  # C is quicker to find it unset
     launch_flags().cpu_is_forced = setting == "cpu"
-    if setting not in ("", "cpu", "cuda"):
-        raise ArgumentError(f"RICCI_DEVICE is {setting!r}. Set it to cpu or cuda, or unset it.")
     return setting
 
 

@@ -8,7 +8,14 @@ from ricci._core.device.capture cimport release_destroyed_graphs
 from ricci._core.device.device cimport set_synchronizer
 from ricci._core.device.holds cimport release_finished
 from ricci._core.device.stream cimport is_in_capture, visible_streams
-from ricci._core.device.timeline cimport StreamHandle, Timeline, borrowed_timelines
+from ricci._core.device.timeline cimport (
+    DeviceState,
+    StreamHandle,
+    Timeline,
+    borrowed_timelines,
+    state_of,
+    wait_for_device,
+)
 
 cdef enum:
     # Past these limits, deferred resources are freed if the GPU looks idle.
@@ -18,36 +25,52 @@ cdef enum:
     MAX_RESOURCES = 16384
     MAX_BYTES = 1 << 30
 
+cdef list listeners = []
+
 
 cdef int defer(Device device, object resource, size_t nbytes) except -1:
     """Keeps `resource`, which frees itself when dropped, until the device is next waited for."""
+    cdef DeviceState state = state_of(device)
     if not device.driver.is_synchronous:
-        device.deferred.append(resource)
-        device.deferred_bytes += nbytes
+        state.deferred.append(resource)
+        state.deferred_bytes += nbytes
     return 0
 
 
 cdef int wait_and_free(Device device, bint spares_captures) except -1:
+    cdef DeviceState state = state_of(device)
     # Twice, because what the first wait releases may itself be deferred, like an exported array behind a held tensor.
     for _ in range(2):
         release_destroyed_graphs(device)
         # Take the list first: the wait does not cover what other threads defer during it.
-        resources, nbytes = device.deferred, device.deferred_bytes
-        device.deferred, device.deferred_bytes = [], 0
+        resources, nbytes = state.deferred, state.deferred_bytes
+        state.deferred, state.deferred_bytes = [], 0
         try:
-            device.wait(spares_captures)
+            wait_for_device(device, spares_captures)
         except BaseException:
-            device.deferred += resources
-            device.deferred_bytes += nbytes
+            state.deferred += resources
+            state.deferred_bytes += nbytes
             raise
         del resources
         release_finished(device)
-        if not device.deferred:
+        if not state.deferred:
             break
     return 0
 
 
-set_synchronizer(wait_and_free)
+cdef int synchronize(Device device) except -1:
+    wait_and_free(device, False)
+    for listener in listeners:
+        listener(device)
+    return 0
+
+
+set_synchronizer(synchronize)
+
+
+def call_after_synchronize(listener):
+    """Has `Device.synchronize` call `listener(device)`, which can raise what the kernels have reported."""
+    listeners.append(listener)
 
 
 cdef bint looks_idle(Device device) except -1:
@@ -64,12 +87,13 @@ cdef bint looks_idle(Device device) except -1:
 
 cdef int free_if_due(Device device) except -1:
     """For calls that take memory or load code. Never call it from a finalizer."""
-    if not (device.captures or device.holding or device.deferred) or is_in_capture(device):
+    cdef DeviceState state = state_of(device)
+    if not (state.captures or state.holding or state.deferred) or is_in_capture(device):
         return 0
     release_destroyed_graphs(device)
     release_finished(device)
-    if len(device.deferred) >= MAX_RESOURCES or device.deferred_bytes >= MAX_BYTES or (
-        (len(device.deferred) >= MANY_RESOURCES or device.deferred_bytes >= MANY_BYTES) and looks_idle(device)
+    if len(state.deferred) >= MAX_RESOURCES or state.deferred_bytes >= MAX_BYTES or (
+        (len(state.deferred) >= MANY_RESOURCES or state.deferred_bytes >= MANY_BYTES) and looks_idle(device)
     ):
         wait_and_free(device, True)
     return 0

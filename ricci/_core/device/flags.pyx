@@ -1,9 +1,9 @@
 """The process's one `LaunchFlags`."""
 
-import os
+from ricci._base import settings
 
 cdef LaunchFlags flags
-flags.waits_for_each = os.environ.get("RICCI_SYNC", "0") not in ("", "0")
+flags.waits_for_each = settings.waits_after_each_launch
 
 
 cdef LaunchFlags* launch_flags() noexcept:

@@ -3,7 +3,7 @@
 from cpython.object cimport PyObject
 
 from ricci._core.device.device cimport Active, gpu_of_context
-from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, new_timeline, timeline_with_key
+from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, new_timeline, state_of, timeline_with_key
 from ricci._driver cimport CU_STREAM_NON_BLOCKING, CUcontext, CUgreenCtx
 
 from ricci.errors import ArgumentError
@@ -20,7 +20,7 @@ cdef StreamHandle wrap(Device device, CUstream handle):
 cdef StreamHandle make_lasting(StreamHandle stream):
     """Returns the one that another thread made first, if one did."""
     cdef Timeline timeline = new_timeline(stream.device)
-    address = stream.device.lasting_streams.setdefault(<size_t>stream.handle, <size_t><void*>stream)
+    address = state_of(stream.device).lasting_streams.setdefault(<size_t>stream.handle, <size_t><void*>stream)
     if <void*><size_t>address != <void*>stream:
         return <StreamHandle><void*><size_t>address
     stream.timeline, stream.is_lasting, timeline.stream = timeline, True, <PyObject*>stream
@@ -29,18 +29,18 @@ cdef StreamHandle make_lasting(StreamHandle stream):
 
 cdef StreamHandle default_stream(Device device):
     """That of the primary context."""
-    if device.default_stream is None:
-        device.default_stream = lasting_stream(device, NULL, None)
-    return <StreamHandle>device.default_stream
+    if state_of(device).default_stream is None:
+        state_of(device).default_stream = lasting_stream(device, NULL, None)
+    return state_of(device).default_stream
 
 
 cdef StreamHandle private_stream(Device device):
     """A stream that nobody captures, and that never waits for another."""
-    if device.private_stream is None:
+    if state_of(device).private_stream is None:
         stream = new_stream(device, 0)
-        if device.private_stream is None:  # another thread may have got here first
-            device.private_stream = stream
-    return <StreamHandle>device.private_stream
+        if state_of(device).private_stream is None:  # another thread may have got here first
+            state_of(device).private_stream = stream
+    return state_of(device).private_stream
 
 
 cdef StreamHandle new_stream(Device device, int priority, bint is_immortal=False):
@@ -57,18 +57,18 @@ cdef StreamHandle new_stream(Device device, int priority, bint is_immortal=False
 
 
 cdef StreamHandle take_spare(Device device, int priority, bint is_immortal):
-    for spare in device.spare_streams[:]:
+    for spare in state_of(device).spare_streams[:]:
         stream = wrap(device, <CUstream><size_t>spare[0])
         if spare[1:] == (priority, is_immortal) and stream.runs_now() and stream.is_idle():
-            if spare in device.spare_streams:  # another thread may have taken it
-                device.spare_streams.remove(spare)
+            if spare in state_of(device).spare_streams:  # another thread may have taken it
+                state_of(device).spare_streams.remove(spare)
                 return stream
     return None
 
 
 cdef StreamHandle known_stream(Device device, CUstream handle):
     """The lasting stream with this handle, or None."""
-    address = device.lasting_streams.get(<size_t>handle)
+    address = state_of(device).lasting_streams.get(<size_t>handle)
     return None if address is None else <StreamHandle><void*><size_t>address
 
 

@@ -7,7 +7,7 @@ libraries' arrays, which have no `Usage` of their own, so that Ricci's later wor
 cimport cython
 from libc.stdlib cimport qsort
 
-from ricci._core.device.timeline cimport EventHandle
+from ricci._core.device.timeline cimport EventHandle, state_of
 
 
 @cython.final
@@ -33,7 +33,7 @@ cdef int hold(Timeline timeline, uint64_t tick, object resources, bytes spans) e
     cdef Hold entry = Hold.__new__(Hold)
     entry.tick, entry.resources, entry.spans = tick, resources, spans
     if not timeline.holds:
-        timeline.device.holding.append(timeline)
+        state_of(timeline.device).holding.append(timeline)
     timeline.holds.append(entry)
     return attach_event(timeline, entry)
 
@@ -70,7 +70,7 @@ cdef list conflicting_holds(Device device, bytes spans, Timeline waiter):
     cdef Timeline timeline
     cdef Hold entry
     cdef list found = []
-    for timeline in device.holding[:]:
+    for timeline in state_of(device).holding[:]:
         if timeline is waiter:
             continue
         for entry in reversed(timeline.holds):
@@ -88,9 +88,9 @@ cdef int release_finished(Device device) except -1:
     """Drops the holds whose work is over. It never waits."""
     cdef Timeline timeline
     cdef Hold oldest
-    if not device.holding:
+    if not state_of(device).holding:
         return 0
-    for timeline in device.holding[:]:
+    for timeline in state_of(device).holding[:]:
         while timeline.holds:
             oldest = timeline.holds[0]
             if not timeline.is_finished(oldest.tick):
@@ -102,5 +102,5 @@ cdef int release_finished(Device device) except -1:
             if timeline.holds and timeline.holds[0] is oldest:  # another thread may have got here first
                 del timeline.holds[0]
                 if not timeline.holds:
-                    device.holding.remove(timeline)
+                    state_of(device).holding.remove(timeline)
     return 0

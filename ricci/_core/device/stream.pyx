@@ -8,7 +8,7 @@ from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.frameworks cimport all_frameworks
 from ricci._core.device.handles cimport borrowed_stream, default_stream, new_stream
 from ricci._core.device.holds cimport release_finished
-from ricci._core.device.timeline cimport PER_THREAD_STREAM, canonical, new_event, same_stream
+from ricci._core.device.timeline cimport PER_THREAD_STREAM, canonical, new_event, same_stream, state_of
 
 from ricci._base.values import as_integer, flag
 from ricci._base.wording import describe
@@ -335,7 +335,7 @@ cdef bint is_in_capture(Device device) except -1:
 
 cdef int release_holds(Device device) except -1:
     """Not during a capture, because PyTorch ends the process if freeing a pinned tensor meets another library's."""
-    return release_finished(device) if device.holding and not is_in_capture(device) else 0
+    return release_finished(device) if state_of(device).holding and not is_in_capture(device) else 0
 
 
 cdef list visible_streams(Device device):
@@ -345,7 +345,7 @@ cdef list visible_streams(Device device):
     for framework in frameworks:
         if framework.can_wait and framework.is_started():
             streams.append(framework.current_stream(device))
-    for address in device.lasting_streams.values():
+    for address in state_of(device).lasting_streams.values():
         streams.append(<object><void*><size_t>address)
     return streams
 

@@ -9,6 +9,19 @@ from ricci._driver cimport CUcontext, CUevent, CUstream
 
 @cython.final
 @cython.no_gc
+cdef class DeviceState:
+    cdef list holding  # the timelines that have holds
+    cdef uint64_t finished  # all of Ricci's work on the device up to this tick is known to be over
+    cdef StreamHandle default_stream, private_stream
+    cdef dict lasting_streams  # the address of each lasting `StreamHandle`, by its `CUstream`
+    cdef list spare_streams  # each dropped stream that could not be destroyed: (handle, priority, is_immortal)
+    cdef list deferred  # what is freed after the next wait for the whole device
+    cdef size_t deferred_bytes
+    cdef dict captures  # `CaptureResources`, by the id of their capture
+
+
+@cython.final
+@cython.no_gc
 cdef class EventHandle:
     cdef Device device
     cdef CUevent handle
@@ -92,6 +105,12 @@ cdef inline uint64_t advance(Timeline timeline, LaunchFlags* flags) noexcept:
     return flags.clock
 
 
+cdef inline DeviceState state_of(Device device):
+    return <DeviceState>device.state if device.state is not None else new_state(device)
+
+
+cdef DeviceState new_state(Device device)
+cdef int wait_for_device(Device device, bint spares_captures) except -1
 cdef EventHandle new_event(Device device, bint timing)
 cdef Timeline new_timeline(Device device)
 cdef Timeline timeline_with_key(Device device, object key)

@@ -5,14 +5,17 @@ stream, and stays meaningful after the stream is destroyed.
 """
 
 cimport cython
+from libc.stdint cimport UINT64_MAX
 
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
     CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
     CUDA_SUCCESS,
     CU_EVENT_DISABLE_TIMING,
     CU_STREAM_CAPTURE_STATUS_NONE,
+    CUdeviceptr,
     CUresult,
     CUstreamCaptureStatus,
     abandoned,
@@ -26,6 +29,45 @@ cdef enum:
 cdef LaunchFlags* flags = launch_flags()
 cdef uint64_t serials = 0
 cdef dict timelines = {}  # the address of each borrowed stream's timeline, by the stream's context and id
+
+
+@cython.final
+@cython.no_gc
+cdef class DeviceState:
+    """What Ricci remembers of the work on one device."""
+
+
+cdef DeviceState new_state(Device device):
+    cdef DeviceState state = DeviceState.__new__(DeviceState)
+    state.finished = UINT64_MAX if device.driver.is_synchronous else 0
+    state.lasting_streams, state.captures = {}, {}
+    state.spare_streams, state.holding, state.deferred = [], [], []
+    if device.state is None:  # another thread may have got here first
+        device.state = state
+    return <DeviceState>device.state
+
+
+cdef int wait_for_device(Device device, bint spares_captures) except -1:
+    """Blocks until all work on the device is over.
+
+    `cuCtxSynchronize` invalidates any capture under way, in any thread. `cuMemFree` waits for the same work, since a
+    kernel may be using the memory, and leaves captures alone.
+    """
+    cdef CUresult code = CUDA_ERROR_OUT_OF_MEMORY
+    cdef CUdeviceptr byte = 0
+    cdef uint64_t tick = flags.clock
+    cdef DeviceState state = state_of(device)
+    with Active(device):
+        with nogil:
+            if spares_captures and not device.driver.is_synchronous:
+                code = device.api.cuMemAlloc(&byte, 1)
+            if code == CUDA_SUCCESS:
+                code = device.api.cuMemFree(byte)
+            elif code == CUDA_ERROR_OUT_OF_MEMORY:
+                code = device.api.cuCtxSynchronize()
+        device.check(code, f"Waiting for {device}")
+    state.finished = max(state.finished, tick)
+    return 0
 
 
 @cython.final
@@ -82,7 +124,7 @@ cdef class Timeline:
 
     cdef bint is_finished(self, uint64_t tick) noexcept:
         """As far as is known without asking the driver. Captured work is never finished, since it has not run."""
-        return not tick or (not self.is_captured and (tick <= self.finished or tick <= self.device.finished))
+        return not tick or (not self.is_captured and tick <= max(self.finished, state_of(self.device).finished))
 
     cdef bint is_after(self, Timeline other, uint64_t tick) except -1:
         """Whether work that is queued here now will follow the other's up to `tick`."""
@@ -113,7 +155,7 @@ cdef class Timeline:
         if self.is_finished(tick):
             return 0
         if not self.cover(tick):
-            return self.device.wait(True)
+            return wait_for_device(self.device, True)
         cdef uint64_t marked = self.marked
         cdef EventHandle event = self.event
         event.synchronize()
@@ -162,7 +204,7 @@ cdef class StreamHandle:
         self.timeline.stream = NULL
         if self.timeline.is_captured:
             return
-        self.device.lasting_streams.pop(<size_t>self.handle, None)
+        state_of(self.device).lasting_streams.pop(<size_t>self.handle, None)
         if abandoned():
             return
         cdef bint is_captured = False
@@ -174,7 +216,7 @@ cdef class StreamHandle:
         except RicciError:
             pass  # whoever needs that event waits for the whole device instead
         if self.is_owned and (self.is_immortal or is_captured):
-            self.device.spare_streams.append((<size_t>self.handle, self.priority, self.is_immortal))
+            state_of(self.device).spare_streams.append((<size_t>self.handle, self.priority, self.is_immortal))
         elif self.is_owned:
             with nogil:
                 self.device.api.cuStreamDestroy(self.handle)
@@ -271,4 +313,4 @@ cdef class StreamHandle:
 
     cdef int drain(self) except -1:
         """Like `synchronize`, but it also works on a stream that a capture has taken over."""
-        return self.synchronize() if self.runs_now() else self.device.wait(True)
+        return self.synchronize() if self.runs_now() else wait_for_device(self.device, True)

@@ -6,7 +6,8 @@ from libc.limits cimport INT_MAX
 from ricci._core.device.device cimport Device
 from ricci._core.device.stream cimport device_for
 from ricci._core.launch.tensor_map cimport TensorMap
-from ricci._core.memory.allocation cimport PINNED, Allocation, ArrayBase
+from ricci._core.memory.allocation cimport PINNED, Allocation
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.views cimport FORM_OTHER, OWN, Reader, Strided, View, find_reader, read_array
 
 from ricci import dtypes

@@ -14,7 +14,7 @@ from ricci._core.device.device cimport Device
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot, is_in_range, takes_dtype
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
-from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.dlpack cimport DL_CUDA, Exchange, item_bytes
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor, tensor_fingerprint
 from ricci._core.memory.views cimport FORM_ARRAY, FORM_EXCHANGE, Reader, Readers, known_reader

@@ -13,7 +13,7 @@ from ricci._core.launch.executable cimport cached, can_use_graph
 from ricci._core.launch.library cimport Function, count_call
 from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
 from ricci._core.launch.tensor_map cimport TensorMap
-from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.one_stream cimport (
     OneStream,
     find_one_stream,

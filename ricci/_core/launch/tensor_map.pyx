@@ -13,7 +13,8 @@ from ricci._core.device.device cimport current, enter, gpu, leave
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.shape cimport read_flag
 from ricci._core.launch.tensor_layout cimport check_address, check_layout, spans_less
-from ricci._core.memory.allocation cimport PINNED, Allocation, ArrayBase
+from ricci._core.memory.allocation cimport PINNED, Allocation
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.dlpack cimport DL_BFLOAT, DL_COMPLEX, DL_CUDA, DL_FLOAT, DL_INT, DLTensor, item_bytes
 from ricci._core.memory.operands cimport mapped_address
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor

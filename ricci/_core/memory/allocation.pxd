@@ -1,14 +1,10 @@
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.timeline cimport StreamHandle
 from ricci._core.device.usage cimport Usage
-
-
-cdef enum:
-    MAX_DIMS = 64
 
 
 cdef enum Source:
@@ -50,23 +46,6 @@ cdef class Allocation:
     cdef FreeList free_list  # where its memory goes when it is dropped, if anywhere
     cdef object check  # raises if the work that filled it went wrong
     cdef object __weakref__
-
-
-cdef class ArrayBase:
-    cdef Allocation allocation
-    cdef readonly Device device
-    cdef uint64_t address
-    cdef uint32_t code
-    cdef bint pinned
-    cdef Py_ssize_t itemsize
-    cdef readonly size_t nbytes
-    cdef readonly tuple shape
-    cdef readonly object dtype
-    cdef Allocation promised  # kept for a consumer of the array interface, even after `close`
-    cdef object __weakref__
-
-    cdef Allocation open_allocation(self)
-    cdef int64_t host_address(self) except -1
 
 
 cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper, Usage usage)

@@ -1,4 +1,4 @@
-"""Memory that Ricci owns, and the part of `Array` that the compiled core reads."""
+"""Memory that Ricci owns or has borrowed: taking it, and freeing it once no queued work can use it."""
 
 import weakref
 from bisect import bisect_left, bisect_right
@@ -13,7 +13,7 @@ from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.handles cimport private_stream
 from ricci._core.device.holds cimport hold
 from ricci._core.device.stream cimport captured_stream, current_stream
-from ricci._core.device.timeline cimport advance
+from ricci._core.device.timeline cimport advance, state_of
 from ricci._core.device.usage cimport Access, note_use
 from ricci._driver cimport (
     CUDA_ERROR_OUT_OF_MEMORY,
@@ -27,7 +27,7 @@ from ricci._driver cimport (
 )
 
 from ricci._base import remedies
-from ricci.errors import ArgumentError, RicciError
+from ricci.errors import RicciError
 
 cdef enum:
     MAX_SPARES = 2  # for each size: a loop holds one result while it makes the next
@@ -69,7 +69,7 @@ cdef MemoryRange retry_owner(MemoryRange memory):
     """A new owner for memory that could not be freed."""
     cdef MemoryRange again = MemoryRange.__new__(MemoryRange)
     again.device, again.source, again.address, again.host = memory.device, memory.source, memory.address, memory.host
-    again.stream, again.is_last_try = <StreamHandle>memory.device.private_stream, True
+    again.stream, again.is_last_try = state_of(memory.device).private_stream, True
     return again
 
 
@@ -258,63 +258,3 @@ def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
         raise device.driver.error(code, f"Pinning {nbytes:,} bytes of host memory", remedy)
     keep_for_capture(device, allocation)
     return allocation
-
-
-cdef class ArrayBase:
-    """A C-contiguous window on an allocation."""
-
-    def __cinit__(self, allocation=None, size_t offset=0, tuple shape=(), dtype=None, uint32_t code=0, *rest):
-        if not isinstance(allocation, Allocation):
-            raise ArgumentError("An Array cannot be made directly. Use ricci.array, ricci.empty or ricci.zeros.")
-        self.allocation = allocation
-        self.device = self.allocation.memory.device
-        self.address = self.allocation.memory.address + offset
-        self.shape = shape
-        self.dtype = dtype
-        self.code = code
-        self.pinned = self.allocation.memory.source == PINNED
-        self.itemsize = dtype.itemsize
-        nbytes = dtype.itemsize
-        for extent in shape:
-            nbytes *= extent
-        self.nbytes = nbytes
-
-    cdef Allocation open_allocation(self):
-        if self.allocation is None:
-            raise ArgumentError("This Array is closed. Make a new one.")
-        return self.allocation
-
-    cdef int64_t host_address(self) except -1:
-        cdef MemoryRange memory = self.open_allocation().memory
-        return <int64_t>memory.host + (self.address - memory.address) if memory.host != NULL else self.address
-
-    @property
-    def ptr(self):
-        """The address that kernels use."""
-        self.open_allocation()
-        return self.address
-
-    @property
-    def _closed(self):
-        return self.allocation is None
-
-    @property
-    def _is_pinned(self):
-        return self.open_allocation().memory.source == PINNED
-
-    @property
-    def _on_host(self):
-        return self._is_pinned or self.device.driver.uses_host_memory
-
-    def _verify(self):
-        check = self.open_allocation().check
-        if check is not None:
-            check()
-
-    def _window(self, size_t offset, tuple shape):
-        allocation = self.open_allocation()
-        return type(self)(allocation, self.address - allocation.memory.address + offset, shape, self.dtype, self.code)
-
-    def close(self):
-        """Gives the memory up. It is freed once queued work, views and exports are done with it."""
-        self.allocation = None

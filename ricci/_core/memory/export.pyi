@@ -1,4 +1,5 @@
-from ricci._core.memory.allocation import Allocation, ArrayBase
+from ricci._core.memory.allocation import Allocation
+from ricci._core.memory.array import ArrayBase
 
 def host_memory(array: ArrayBase) -> tuple[int, Allocation]: ...
 def for_current_stream(array: ArrayBase) -> int: ...

@@ -8,7 +8,8 @@ from libc.stdlib cimport calloc, free
 from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.device.stream cimport read_stream
 from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle
-from ricci._core.memory.allocation cimport Allocation, ArrayBase
+from ricci._core.memory.allocation cimport Allocation
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.dlpack cimport DL_COPIED, DL_CPU, DL_CUDA, DLManagedTensor, DLManagedTensorVersioned, DLTensor
 from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
 from ricci._core.memory.ordering cimport EXPORT, Work, begin_work

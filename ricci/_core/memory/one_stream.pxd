@@ -10,7 +10,7 @@ from ricci._core.device.flags cimport LaunchFlags
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.handles cimport known_stream
 from ricci._core.device.stream cimport is_in_stream_block
-from ricci._core.device.timeline cimport StreamHandle, Timeline, canonical
+from ricci._core.device.timeline cimport StreamHandle, Timeline, canonical, state_of
 from ricci._core.device.usage cimport Usage, is_ready, is_shared, note_use
 from ricci._core.memory.adapters.cupy cimport read_cupy_stream
 from ricci._core.memory.adapters.torch cimport torch_has_started
@@ -38,7 +38,7 @@ cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device de
             return False
         exchange = <Exchange*>flags.torch_exchange
     device.api.cuCtxGetCurrent(&context)
-    if context != device.context or device.holding or (flags.stream_blocks and is_in_stream_block()):
+    if context != device.context or state_of(device).holding or (flags.stream_blocks and is_in_stream_block()):
         return False
     if exchange != NULL and exchange.current_stream(DL_CUDA, device.index, &handle) != 0:
         PyErr_Clear()
@@ -53,7 +53,7 @@ cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device de
 
 cdef inline bint find_timeline(OneStream* found, Device device) except -1:
     """For work that Ricci must remember, which that on tensors alone is not. Only a lasting stream has one."""
-    stream = <StreamHandle>device.default_stream if found.handle == NULL else known_stream(device, found.handle)
+    stream = state_of(device).default_stream if found.handle == NULL else known_stream(device, found.handle)
     if stream is None:
         return False
     found.timeline = <PyObject*>stream.timeline

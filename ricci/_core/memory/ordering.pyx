@@ -14,7 +14,7 @@ from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.device.handles cimport borrowed_stream
 from ricci._core.device.holds cimport Span, conflicting_holds, hold, release_finished, sorted_spans
 from ricci._core.device.stream cimport captured_stream, chosen_stream, fallback_stream, release_holds
-from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, advance, same_stream
+from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, advance, same_stream, state_of
 from ricci._core.device.usage cimport Usage, is_shared, note_use
 from ricci._core.memory.operands cimport Operand, admit_host_memory, refuse_immutable
 from ricci._core.memory.views cimport ANNOUNCED, HOST, READY, UNORDERED
@@ -233,7 +233,7 @@ cdef list held_conflicts(Operands* operands, Device device, Timeline waiter):
     cdef bytes spans = None
     cdef list found = []
     for holder in started_gpus():  # any GPU may be using pinned memory
-        if holder.holding and (holder is device or has_host_memory(operands)):
+        if state_of(holder).holding and (holder is device or has_host_memory(operands)):
             spans = spans or spans_of(operands)
             if spans is not None:
                 found += conflicting_holds(holder, spans, waiter)

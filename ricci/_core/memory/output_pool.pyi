@@ -4,7 +4,7 @@ from typing import Any, Generic, TypeVar, final
 from typing_extensions import Self
 
 from ricci._core.device.device import Device
-from ricci._core.memory.allocation import ArrayBase
+from ricci._core.memory.array import ArrayBase
 
 _Array = TypeVar("_Array", bound=ArrayBase)
 

@@ -9,9 +9,10 @@ from ricci._core.device.capture cimport CaptureResources
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.stream cimport captured_stream, current_stream
-from ricci._core.device.timeline cimport Timeline
+from ricci._core.device.timeline cimport Timeline, state_of
 from ricci._core.device.usage cimport Usage, note_use
-from ricci._core.memory.allocation cimport Allocation, ArrayBase, FreeList, borrow
+from ricci._core.memory.allocation cimport Allocation, FreeList, borrow
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.views cimport Reader, find_reader
 
 from ricci._core.memory.allocation import allocate
@@ -108,7 +109,7 @@ def keep_if_captured(ArrayBase array not None, resource):
     """Gives `resource` to the graph that has just recorded work on a new array. Returns False if that work runs now."""
     cdef Usage usage = array.open_allocation().usage
     cdef CaptureResources capture
-    for capture in list(array.device.captures.values()) if usage.graphs else ():
+    for capture in list(state_of(array.device).captures.values()) if usage.graphs else ():
         if usage in capture.usages:
             capture.keep(resource)
     return usage.graphs != 0

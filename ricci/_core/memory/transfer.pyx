@@ -8,7 +8,7 @@ from ricci._core.device.device cimport Active, Device, started_gpus
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.stream cimport release_holds
 from ricci._core.device.timeline cimport StreamHandle
-from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
 from ricci._core.memory.ordering cimport HOST_COPY, KERNEL, Purpose, Work, begin_work, wait_on_host
 from ricci._core.memory.views cimport (

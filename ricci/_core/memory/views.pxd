@@ -2,7 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from ricci._core.memory.allocation cimport MAX_DIMS
+from ricci._core.memory.array cimport MAX_DIMS
 from ricci._core.memory.dlpack cimport DLTensor, Exchange
 from ricci._driver cimport CUstream
 

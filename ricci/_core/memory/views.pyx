@@ -13,7 +13,7 @@ from ricci._core.device.stream cimport current_stream
 from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle, canonical
 from ricci._core.memory.adapters.exchange cimport exchange_table, framework_with_table
 from ricci._core.memory.adapters.torch_table cimport hidden_state, read_declined
-from ricci._core.memory.allocation cimport ArrayBase
+from ricci._core.memory.array cimport MAX_DIMS, ArrayBase
 from ricci._core.memory.dlpack cimport (
     DL_COPIED,
     DL_CPU,

@@ -7,8 +7,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from ricci._core.memory.allocation cimport ArrayBase
 from ricci._core.device.device cimport current
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
     FORM_STRIDED,

@@ -22,7 +22,7 @@ import numpy as np
 from ricci._base.exit_status import fail_at_exit
 from ricci._base.locks import Lock
 from ricci._core.device.device import Device
-from ricci._core.device.disposal import wait_sparing_captures
+from ricci._core.device.disposal import call_after_synchronize, wait_sparing_captures
 from ricci._core.memory.output_pool import reopen
 from ricci.errors import CudaError, OutOfRange
 from ricci.lang.ir.primitives.lookups import out_of_range
@@ -72,7 +72,6 @@ class Record:
         self.words, self.address = np.asarray(self.memory).data, self.memory.ptr
         self.device, self.thread = device, threading.current_thread()
         self.latest: Sites | None = None  # kept, since its function may be gone before the report is read
-        device._check_after_wait = _check_after_wait
 
     def check(self, is_synchronous: bool = False) -> None:
         """Raises once for whatever has been reported. `is_synchronous` says that the current call reported it."""
@@ -127,6 +126,9 @@ def _unused_record(device: Device) -> Record:
 def _check_after_wait(device: Device) -> None:
     if (record := record_for(device, None)) and record.latest:
         record.latest.end_donation(record, has_failed=False)
+
+
+call_after_synchronize(_check_after_wait)
 
 
 @atexit.register

@@ -67,6 +67,7 @@ import ctypes, json, os, sys, types, ricci
 launch = ricci.load({writer_ptx([])!r})["echo"][1, 1]
 cuda = sys.modules["torch.cuda"] = types.ModuleType("torch.cuda")
 sys.modules["torch"] = types.SimpleNamespace(Tensor=type("Tensor", (), {{}}))
+cuda.is_initialized = lambda: cuda._initialized
 cuda._initialized, cuda.current_stream = False, lambda index: types.SimpleNamespace(cuda_stream=99, stream_id=3)
 launch()
 cuda._initialized = True

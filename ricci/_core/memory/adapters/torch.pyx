@@ -1,4 +1,7 @@
-"""PyTorch's adapter. `torch_table` reads its tensors."""
+"""PyTorch's adapter. `torch_table` reads its tensors.
+
+Only these two use PyTorch's private parts, and each takes the public route where such a part is missing.
+"""
 
 import sys
 
@@ -56,10 +59,11 @@ cdef bint torch_has_started() except -1:
         return True
     if torch_cuda is None:
         found = PyDict_GetItem(modules, "torch.cuda")
-        if found == NULL or not hasattr(<object>found, "_initialized"):
+        if found == NULL or not hasattr(<object>found, "is_initialized"):
             return False
         torch_cuda = vars(<object>found)
-    if PyDict_GetItem(torch_cuda, "_initialized") != Py_True:
+    found = PyDict_GetItem(torch_cuda, "_initialized")
+    if found != Py_True and (found != NULL or not torch_cuda["is_initialized"]()):
         return False
     exchange = exchange_table(modules["torch"].Tensor)
     launch_flags().torch_exchange = exchange
@@ -185,8 +189,23 @@ cdef int increment_version(object tensor) except -1:
     cdef uint32_t before = version[0] if version != NULL else 0
     modules["torch"].autograd.graph.increment_version(tensor)
     if version != NULL:
-        counters = TRUSTED if version[0] == before + 1 == tensor._version else DISTRUSTED
+        counters = TRUSTED if version[0] == before + 1 == getattr(tensor, "_version", None) else DISTRUSTED
     return 0
+
+
+def is_profiling():
+    """Whether torch.profiler is running."""
+    return bool(getattr(modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
+
+
+def has_profiled():
+    """PyTorch keeps no flag for this. But each profile adds an entry to one dict, which stays enlarged afterwards.
+
+    Should that change, the answer is no, and a profile raises instead of taking CUPTI from an unknown client.
+    """
+    tracker = getattr(modules.get("torch.autograd.profiler"), "KinetoStepTracker", None)
+    steps = getattr(tracker, "_step_dict", None)
+    return isinstance(steps, dict) and sys.getsizeof(steps) > sys.getsizeof(type(steps)())
 
 
 register(Torch())

@@ -1,1 +1,0 @@
-"""Offers only C functions, which the .pxd declares."""
