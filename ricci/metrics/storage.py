@@ -51,7 +51,7 @@ class Storage:
         """Lets queued records finish, makes later ones do nothing, and gives the memory up. It may be repeated."""
         self._device.synchronize()  # outside the lock, which rings on other devices need too
         # On the reference device, `synchronize` does not wait for another thread's launch.
-        with launch._turn if self._device._driver.is_synchronous else _NO_LOCK, _lock:
+        with launch.kernel_lock if self._device._driver.is_synchronous else _NO_LOCK, _lock:
             if self._is_releasing:  # by the call that this signal handler or finalizer has interrupted
                 return
             try:
@@ -69,8 +69,8 @@ class Storage:
 
     def when_idle(self, action: Callable[[], object]) -> None:
         """Calls it between the reference device's launches. A signal handler that interrupted one cannot wait."""
-        if not launch._turn.is_held_here:
-            with launch._turn:
+        if not launch.kernel_lock.is_held_here:
+            with launch.kernel_lock:
                 action()
 
 

@@ -29,7 +29,7 @@ lent = _LentArrays()
 # If set, each launch that starts calls it with the kernel and every `MemoryAccess`.
 watch: Callable[[LinkedKernel, MemoryAccess], None] | None = None
 # One kernel runs at a time, which makes atomics atomic.
-_turn = Lock()
+kernel_lock = Lock()
 
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
@@ -40,7 +40,7 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     on_access = functools.partial(watch, kernel.linked) if watch else None
     state = LaunchState(kernel, shape, arguments, next(lent.turns, []), on_access)
     try:
-        with _turn:
+        with kernel_lock:
             start, began = time.time_ns(), time.perf_counter_ns()
             while (reason := state.worker.resume()) == Reason.REQUESTED:
                 system_calls.serve(state)
