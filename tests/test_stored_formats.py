@@ -72,3 +72,16 @@ def test_devices_records_timings_and_errors(load):
 def test_a_program_reads_the_arrays_that_it_saved(folder):
     result = run_python("-m", "ricci", "run", "program.ri", "total", "made.npz:0", "made.npz:1", cwd=folder)
     assert float(result.stdout.split()[-1]) == 41, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("stored", "meant"),
+    [
+        ("f32 a, f32 const* x, const f32 const *y, i32 const e4m3", ["const f32* x", "const f32* y", "i32 e4m3"]),
+        ("f32, e4m3* x, const float8_e5m2* y, i32", ["f8e4m3* x", "const f8e5m2* y", "i32"]),
+        ("f32,f8e4m3fn const* x,fp8e5m2* y,i32", ["const f8e4m3* x", "f8e5m2* y", "i32"]),
+    ],
+)
+def test_a_kernel_whose_signature_has_an_earlier_spelling(load, stored, meant):
+    make, (code, entry, _) = load("kernel").__reduce__()
+    assert [str(each) for each in make(code, entry, stored).params[1:]] == meant

@@ -52,6 +52,11 @@ def require_convention(convention: object) -> None:
 
 
 def make_kernel(code: Code, entry: Entry, signature: str | None) -> Kernel:
+    """What a pickle calls."""
+    return create_kernel(code, entry, signatures.from_pickle(signature))
+
+
+def create_kernel(code: Code, entry: Entry, signature: str | None) -> Kernel:
     name = cutile_symbols.function_name(entry.name) or entry.name
     declared = _parse(signature)
     assumptions = iter(_assumptions(name, entry.name, declared))

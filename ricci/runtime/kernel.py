@@ -62,7 +62,12 @@ class Kernel(KernelBase):
     __iter__ = None  # indexing makes launchers, which Python would otherwise loop over for ever
 
     @classmethod
-    def _make(cls, source: Code | Function, entry: Entry, signature: str | None) -> Kernel:
+    def _make(cls, source: Code, entry: Entry, signature: str | None) -> Kernel:
+        """What a pickle calls."""
+        return cls._create(source, entry, signatures.from_pickle(signature))
+
+    @classmethod
+    def _create(cls, source: Code | Function, entry: Entry, signature: str | None) -> Kernel:
         params: Sequence[Param] = param_types.resolve(entry, signature)
         if isinstance(source, Code):
             params = param_types.narrow_writes(params, source.analysis, entry.name, signature is not None)
@@ -126,7 +131,7 @@ class Kernel(KernelBase):
                 raise ArgumentError("A driver before CUDA 12.4 cannot list a function's parameters. Pass a signature.")
             sizes = [param.size for param in signatures.parse(signature)]
         entry = Entry(borrowed.name or f"function {handle:#x}", tuple(map(Parameter, sizes)))
-        kernel = cls._make(borrowed, entry, signature)
+        kernel = cls._create(borrowed, entry, signature)
         kernel._loan = Loan(borrowed)
         return kernel
 

@@ -87,8 +87,8 @@ class Module:
         self._code.require_open()
         if convention is not None:
             cutile.require_convention(convention)
-            return cutile.make_kernel(*self._find(name), signature)
-        return Kernel._make(*self._find(name), signature)
+            return cutile.create_kernel(*self._find(name), signature)
+        return Kernel._create(*self._find(name), signature)
 
     def __getitem__(self, name: str) -> Kernel:
         by_name = self._by_name
@@ -96,7 +96,7 @@ class Module:
         if kernel is None:
             self._code.require_open()
             code, entry = self._find(name)
-            kernel = self._by_symbol.get(entry.name) or Kernel._make(code, entry, None)
+            kernel = self._by_symbol.get(entry.name) or Kernel._create(code, entry, None)
             kernel = by_name[name] = self._by_symbol.setdefault(entry.name, kernel)
         return kernel
 

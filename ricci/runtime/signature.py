@@ -47,6 +47,14 @@ def check_length(signature: str) -> None:
         )
 
 
+def from_pickle(signature: str | None) -> str | None:
+    """Stored kernels may have `f32 const*`, and other spellings of the fp8 types, which a signature no longer takes."""
+    if signature is None:
+        return None
+    signature = re.sub(r"(?<![^,<])\s*(?:const\s+)?(\w+)\s+const\b", r"const \1", signature)
+    return re.sub(r"(?<![^,<])(\s*(?:const\s+)?)(?:fp8|f8|float8_)?(e4m3|e5m2)(?:fn)?\b", r"\1f8\2", signature)
+
+
 def parse_fields(signature: object) -> list[Field]:
     if not isinstance(signature, str):
         raise ArgumentError(f"A signature is text such as 'const f32* x, i32 n'; got {describe(signature)}.")
