@@ -1,3 +1,4 @@
+# cython: binding=False
 """Python's handle on the C engine."""
 
 cimport cython

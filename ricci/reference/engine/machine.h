@@ -112,6 +112,7 @@ struct Warp {
     Block* block;
     Lanes *registers, *constants;
     uint8_t* local;
+    uint32_t pc[WARP_SIZE]; /* the index of each lane's next operation */
     uint32_t number;
     /* Masks of lanes. */
     uint32_t live; /* have not exited */
@@ -126,7 +127,6 @@ struct Warp {
     bool yielded, stuck_on_mbarrier;
     uint32_t polled, polling_loops, starvation;
     uint64_t changes_seen;
-    uint32_t pc[WARP_SIZE]; /* the index of each lane's next operation */
     FailedWait failed_wait;
     CopyQueue groups[ASYNC_GROUP_COUNT][WARP_SIZE];
     WgmmaQueue wgmmas;

@@ -118,14 +118,12 @@ def _numbered(routines: list[Routine]) -> list[Op]:
 
 def _encoded(ops: list[Op]) -> array[int]:
     """The words that `_engine.Code` takes."""
-    words = array("q")
+    words: list[int] = []
     for op in ops:
         guarded = 0 if op.guard is None else 1 + op.guard_negated
-        immediates = [
-            each.index if isinstance(each, JumpTarget) else (each + 2**63) % 2**64 - 2**63 for each in op.immediates
-        ]
-        words.extend((_engine.OPERATIONS[op.name], guarded, op.guard or 0, len(op.slots), len(immediates)))
-        words.extend(op.semantics)
-        words.extend(op.slots)
-        words.extend(immediates)
-    return words
+        words += _engine.OPERATIONS[op.name], guarded, op.guard or 0, len(op.slots), len(op.immediates)
+        words += op.semantics
+        words += op.slots
+        for each in op.immediates:
+            words.append(each.index if isinstance(each, JumpTarget) else (each + 2**63) % 2**64 - 2**63)
+    return array("q", words)

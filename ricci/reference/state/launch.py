@@ -48,8 +48,9 @@ class LaunchState:
         self.output = Output()
         self._snapshots: list[allocations.Snapshot] = []
         self._argument_bytes = array("B", b"".join(arguments))
-        dynamic = NamedRegion("dynamic shared memory", Space.SHARED, linked.dynamic_shared_start, shape.shared)
-        self.shared = [*linked.shared, dynamic._replace(host=dynamic.start)]
+        start = linked.dynamic_shared_start
+        dynamic = NamedRegion("dynamic shared memory", Space.SHARED, start, shape.shared, host=start)
+        self.shared = [*linked.shared, dynamic]
 
         constants = array("Q", linked.constants)
         if linked.launch_constants:
@@ -78,7 +79,10 @@ class LaunchState:
 
     def _tables(self) -> dict[TableKind, bytes]:
         hosts = itertools.accumulate(map(len, self.arguments), initial=self._argument_bytes.buffer_info()[0])
-        parameters = (each._replace(host=host) for each, host in zip(self.linked.parameters, hosts, strict=False))
+        parameters = (
+            NamedRegion(name, space, start, nbytes, host)
+            for (name, space, start, nbytes, _), host in zip(self.linked.parameters, hosts, strict=False)
+        )
         return {
             TableKind.LENT: _merged(each for each in self.arrays if not each.readonly),
             TableKind.LENT_READ_ONLY: _merged(each for each in self.arrays if each.readonly),
