@@ -109,12 +109,13 @@ def test_fused_attention_has_gradients_as_exact_as_the_plain_ones(device, torch,
     assert (errors[0] <= 3 * errors[1]).all(), errors
 
 
-def test_the_gradient_of_gather_is_the_same_in_any_order(loads):
-    module = loads("""fn loss<N>(t: f32[7, 6], i: i32[N], g: f32[N, 6]) -> f32 { sum(gather(t, i) * g) }
-    fn f<N>(t: f32[7, 6], i: i32[N], g: f32[N, 6]) -> f32[7, 6] { grad(loss)(t, i, g) }""")
-    at, g, want = indices(6, 3000), normal(3000, 6) * np.array([1, 1e-42, 1e-20, 1e35, 1, 1], "f4"), np.zeros((7, 6))
+@pytest.mark.parametrize("rows", [7, 9000], ids=["segment_sum", "atomics"])
+def test_the_gradient_of_gather_is_the_same_in_any_order(loads, rows):
+    module = loads("""fn loss<R, N>(t: f32[R, 6], i: i32[N], g: f32[N, 6]) -> f32 { sum(gather(t, i) * g) }
+    fn f<R, N>(t: f32[R, 6], i: i32[N], g: f32[N, 6]) -> f32[R, 6] { grad(loss)(t, i, g) }""")
+    at, g, want = indices(6, 3000), normal(3000, 6) * np.array([1, 1e-42, 1e-20, 1e35, 1, 1], "f4"), np.zeros((rows, 6))
     at[:6], g[:6, 4] = [0, 1, 2, 2, 3, 3], [np.inf, -np.inf, np.inf, -np.inf, np.nan, -np.inf]
     with np.errstate(invalid="ignore"):
         np.add.at(want, at, g.astype("f8"))
     for order in (np.arange(3000), np.argsort(normal(3000))):
-        np.testing.assert_array_equal(module.f(normal(7, 6), at[order], g[order]).numpy(), want.astype("f4"))
+        np.testing.assert_array_equal(module.f(normal(rows, 6), at[order], g[order]).numpy(), want.astype("f4"))

@@ -140,6 +140,8 @@ class Fusion:
             if group.size != size and (group.columns or group.anchor or group.size * columns != size):
                 return False
         anchor = first.anchor or second.anchor
+        if anchor and anchor.kind == "segment_sum":
+            return not columns and size > 1  # with one position, a scalar operand would pass for the thread's own
         if anchor is None or anchor.kind != "matmul":
             return anchor is None
         chosen: tiling.Tiling = anchor.attributes

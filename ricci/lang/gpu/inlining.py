@@ -41,6 +41,8 @@ def kept_values(graph: OpGraph) -> dict[Op, Read]:
                 repeated.add(ref.op)
         if op.kind == "matmul":
             required.update(ref.op for ref in op.inputs[:2])
+        elif op.kind == "segment_sum":  # each block reads all the indices
+            repeated.add(op.inputs[1].op)
         elif op.kind == "gather" and op.size > op.inputs[0].op.size:
             repeated.add(op.inputs[0].op)
 

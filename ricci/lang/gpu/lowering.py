@@ -172,6 +172,8 @@ def _scatter(primitive: Scatter, flat: Flattener, node: Node) -> Ref:
     lookup, size = _lookup_sizes(primitive, node), node.size
     indices = flat.checked_indices(node, lookup.rows)
     if lookup.indices > 1:
+        if tiling.suits_segment_sum(lookup, size, flat.machine):
+            return flat.add("segment_sum", [flat[node.inputs[0]], indices], node.dtype, size, lookup)
         return _scatter_with_atomics(flat, node, indices, lookup)
     # With one index for each table no two rows can meet, so each element is either its row's or 0.
     shape = node.inputs[1].size, lookup.rows, lookup.width

@@ -8,6 +8,7 @@
 | checked | `Check` | Passes indices on, and reports any that is out of range. |
 | gather | `Lookup` | |
 | scatter | `Scatter` | Combines integers into its last input, which is zeros. |
+| segment_sum | `Lookup` | Adds up the rows that each index names, for a small table. |
 | pad | `Padding` | |
 | row | `Reduction` | Reduces each run of `length` elements, with threads that work together. |
 | serial | `Reduction` | Reduces `length` arrays that lie one after another, in a loop of each thread. |

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.operations import Matmul
+from ricci.lang.gpu.operations import Lookup, Matmul
 
 WARPS = 8
 WGMMA_ROWS = 128  # of a wgmma tile
@@ -21,6 +22,10 @@ _FIRST_LOAD_CYCLES = 500
 _STEP_CYCLES = 60
 _INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 64, 4000, 128
 _FMAS_PER_CYCLE = {"exact": 80, "f32": 700, "bf16": 1400}
+SEGMENT_ROUND = 2048  # indices that a block of a segment sum searches at a time
+# A round waits for memory twice, about 1 us, and an SM overlaps those of several blocks. With these many rounds, the
+# search takes about as long as the three more launches that atomics need.
+_ROUNDS_OF_BLOCK, _ROUNDS_OF_SM = 16, 32
 
 
 class Tile(NamedTuple):
@@ -139,3 +144,23 @@ def _with_splits(matmul: Matmul, dtype: str, machine: Machine) -> Matmul:
         if k_per_split < matmul.k and blocks_of(matmul, 128, 128) < machine.sm_count:
             choices.append(matmul._replace(splits=ceil_div(matmul.k, k_per_split), k_per_split=k_per_split))
     return min(choices, key=lambda choice: _best(choice, dtype, machine, False)[0])
+
+
+class Strips(NamedTuple):
+    """How a segment sum splits a table's row among blocks."""
+
+    width: int  # adjacent elements for each thread
+    threads: int  # across one strip: a power of two, and at most a warp
+    number: int
+
+
+def strips_of(columns: int) -> Strips:
+    width = math.gcd(columns, 4)
+    threads = min(1 << (columns // width - 1).bit_length(), 32)
+    return Strips(width, threads, ceil_div(columns, width * threads))
+
+
+def suits_segment_sum(lookup: Lookup, size: int, machine: Machine) -> bool:
+    """Whether each row of the tables, which have `size` elements, can afford to go through all its table's indices."""
+    rounds, blocks = ceil_div(lookup.indices, SEGMENT_ROUND), size // lookup.width * strips_of(lookup.width).number
+    return rounds <= _ROUNDS_OF_BLOCK and rounds * blocks <= _ROUNDS_OF_SM * machine.sm_count

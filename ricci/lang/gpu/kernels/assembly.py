@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
-from ricci.lang.gpu.kernels import attention, hopper, matmul, sweeps
+from ricci.lang.gpu.kernels import attention, hopper, matmul, segment_sum, sweeps
 from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.scope import WIDEST_ACCESS, Scope
 from ricci.lang.gpu.operations import Op
@@ -19,6 +19,7 @@ _MAP_BYTES = 128
 # The kernels that need only their group, by `Group.kind`.
 _EMITTERS: dict[str, Callable[[Group], Emitter]] = {
     "rows": sweeps.Rows,
+    "segment_sum": segment_sum.SegmentSum,
     "attention": attention.Forward,
     "query_gradient": attention.QueryGradient,
     "key_gradient": attention.KeyGradient,

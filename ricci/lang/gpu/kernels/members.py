@@ -17,7 +17,7 @@ from ricci.lang.gpu.operations import Op, Ref, identity
 from ricci.ptx.builder import Builder, Register
 
 WARP = 32
-_ALL_LANES = 0xFFFFFFFF
+ALL_LANES = 0xFFFFFFFF
 
 
 @dataclass(slots=True)
@@ -58,7 +58,7 @@ def chunk_at(
 def shuffled(code: Builder, reduction: str, value: Register, dtype: str, threads: int) -> Register:
     """A butterfly reduction over `threads` adjacent lanes of a warp, which all get the same bits."""
     for step in range(threads.bit_length() - 1):
-        other = code.compute("shfl.sync.bfly.b32", value, 1 << step, WARP - 1, _ALL_LANES)
+        other = code.compute("shfl.sync.bfly.b32", value, 1 << step, WARP - 1, ALL_LANES)
         value = arithmetic.combine(code, reduction, value, other, dtype)
     return value
 
