@@ -27,8 +27,12 @@ def cuda_include_directory():
 FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-fno-plt", "-Werror=incompatible-pointer-types"]
 
 MORE_FLAGS = {
-    # The engine's results must not depend on whether the compiler fuses a multiply with an add.
-    "_engine": ["-O3", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"],
+    "_engine": [
+        # Results must not depend on whether the compiler fuses a multiply with an add.
+        *("-O3", "-ffp-contract=off", "-frounding-math", "-fno-math-errno"),
+        # Direct calls between its files, and a speed that depends less on where the linker puts a loop.
+        *("-fvisibility=hidden", "-falign-loops=32"),
+    ],
     # The C library clears and copies a map several times faster than the compiler's `rep` instructions.
     "tensor_map": ["-fno-builtin-memset", "-fno-builtin-memcpy"],
 }
