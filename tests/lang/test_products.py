@@ -44,6 +44,18 @@ def test_each_tile_one_past_its_size(device, tile, way):
         product(tile.rows + 8, tile.columns + 8, 5 * tile.step(WAYS[way][0]), way, "a", after="a @ b + c")
 
 
+@pytest.mark.parametrize("kind", ["f32", "bf16", "bool"])
+@pytest.mark.parametrize(("rows", "columns"), [(128, 128), (131, 136), (70, 129)])
+@pytest.mark.parametrize("tile", tiling._TILES[:3], ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_an_epilogue_that_loops_reads_each_turns_operands(device, tile, rows, columns, kind):
+    source = "fn f<M, N>(a: f32[M, 16], b: f32[16, N], c: KIND[M, N]) -> f32[M, N] { a @ b * f32(c) }"
+    a = normal(rows, 16)
+    a[-1, 0] = np.inf  # so that the last blocks take the path for sums that are not finite
+    with mock.patch.object(tiling, "_best", lambda product, *_: (product.splits, tile)):
+        arrays = a, normal(16, columns), normal(rows, columns, dtype=kind)
+        assert kinds_of(compare(source.replace("KIND", kind), *arrays, tolerance=1e-3)) == ["matmul"]
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_tf32_is_rounded_and_not_cut(device, target):
     rng = np.random.default_rng(0)

@@ -200,9 +200,13 @@ class MmaMatmul(Emitter):
             places = ((iteration * together + n) * at_once + self.thread // row_threads for n in range(together))
             return [(row, row_of(scope, self.partial, top + row, left, chunks, width)) for row in places]
 
+        prefetch: members.Prefetch | None = None
+
         def run_members() -> None:
             with scope.repeat(passes // together) as iteration:
                 rows = rows_at(iteration)
+                if prefetch:
+                    prefetch.advance(iteration, [row for _, row in rows])
                 for row, (_, parts) in rows:
                     for part, chunk in zip(parts, chunks, strict=True):
                         k_parts = [row + warp_k * tile.rows for warp_k in range(tile.warps_k)]
@@ -212,6 +216,9 @@ class MmaMatmul(Emitter):
         if self.op.inputs[2:] or (self.dtype == "f32" and scope.machine.tf32):
             if passes == together:  # load early, to overlap the barrier; ptxas moves no load across a branch
                 members.preload(scope, [row for _, row in rows_at(ZERO)])
+            else:
+                with scope.branch():
+                    prefetch = members.Prefetch(scope, passes // together, lambda at: [row for _, row in rows_at(at)])
             with scope.exit_if_finite([x for accumulators in sums for fragment in accumulators for x in fragment]):
                 run_members()
             self.recompute_non_finite(staging)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from ricci.ptx.builder import Builder, Register
 
 WARP = 32
 ALL_LANES = 0xFFFFFFFF
+_MAX_PREFETCHED = 16  # registers
 
 
 @dataclass(slots=True)
@@ -85,24 +86,54 @@ def run(scope: Scope, rows: Sequence[Row], row_threads: RowThreads) -> None:
     scope.members, scope.is_inside = {}, None
 
 
-def preload(scope: Scope, rows: Sequence[Row]) -> None:
+def preload(scope: Scope, rows: Sequence[Row]) -> list[Values]:
     """Starts the plain loads that `run` will need."""
-    group = scope.group
+    return [scope.read(Ref(op), index) for op, index in plain_loads(scope, rows)]
+
+
+def plain_loads(scope: Scope, rows: Sequence[Row]) -> list[tuple[Op, Index]]:
+    """What `run` reads from memory at positions that are known beforehand."""
+    group, visited = scope.group, dict[tuple[Op, Index], None]()
+
+    def visit(op: Op, position: Index) -> None:
+        for ref in op.inputs:
+            if ref.op not in group.members and (key := (ref.op, through(ref.views, position))) not in visited:
+                visited[key] = None
+                if ref.op.kind == "map" and ref.op not in scope.storage.fusion.kept:
+                    visit(*key)
+
     for op in (op for op in group.members if op.kind in ("map", "row")):
         for row in rows:
             for each in row.parts if op.domain == group.size else [row.whole]:
-                _preload_inputs(scope, op, each.index, set())
+                visit(op, each.index)
+    return [key for key in visited if key[0] in scope.storage.fusion.kept]
 
 
-def _preload_inputs(scope: Scope, op: Op, index: Index, visited: set[tuple[Ref, Index]]) -> None:
-    for ref in op.inputs:
-        if ref.op in scope.group.members or (ref, index) in visited:
-            continue
-        visited.add((ref, index))
-        if ref.op in scope.storage.fusion.kept:
-            scope.read(ref, index)
-        elif ref.op.kind == "map":
-            _preload_inputs(scope, ref.op, through(ref.views, index), visited)
+class Prefetch:
+    """Loads the operands of a loop's next turn during this one, since ptxas would wait for each load in turn.
+
+    Making it starts the loads of the first turn. It does nothing if they would take many registers.
+    """
+
+    def __init__(self, scope: Scope, turns: int, rows_at: Callable[[Index], Sequence[Row]]) -> None:
+        self.scope, self.turns, self.rows_at = scope, turns, rows_at
+        rows = rows_at(scope.variable(scope.code.constant("u32", 0), turns))  # a variable, so that all turns look alike
+        is_small = sum(index.width for _, index in plain_loads(scope, rows)) <= _MAX_PREFETCHED
+        self.coming = [self._copied(values) for values in preload(scope, rows)] if is_small else []
+
+    def advance(self, turn: Index, rows: Sequence[Row]) -> None:
+        scope = self.scope
+        if not self.coming:
+            return
+        scope.known.update(zip(plain_loads(scope, rows), map(self._copied, self.coming), strict=True))
+        with scope.when(scope.is_below(turn + 1, self.turns)):
+            following = self.rows_at(scope.variable(scope.register(turn + 1), self.turns))
+            for registers, values in zip(self.coming, preload(scope, following), strict=True):
+                for register, value in zip(registers, values, strict=True):
+                    scope.code.emit(f"mov.{value.type.name}", register, value)
+
+    def _copied(self, values: Values) -> Values:
+        return [self.scope.code.compute(f"mov.{value.type.name}", value) for value in values]
 
 
 def _enter(scope: Scope, row: Row, at: Chunk) -> None:
