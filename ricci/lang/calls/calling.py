@@ -73,7 +73,9 @@ class _Route:
         self.from_host = {position for position, leaf in enumerate(leaves) if leaf.device is None}
         self.sizes = [leaf.nbytes if leaf.is_dense and donation.is_written(leaf) else 0 for leaf in leaves]
         self.is_donated = [position in donated for position in range(len(leaves))] if donated else []
-        self.to_close = [position for position in donated if isinstance(leaves[position].value, Array)]
+        # The back end closes the arrays that it overwrites in place.
+        in_place = {at for at in runner.donated_outputs.values() if not converters[at][1]}
+        self.to_close = [at for at in donated if at not in in_place and isinstance(leaves[at].value, Array)]
         # A converter hands the back end a copy, so the result must be copied to the donated array afterwards.
         self.write_backs = [
             (output, position, leaves[position]._replace(value=None))
@@ -115,6 +117,7 @@ class Caller:
         self.names = [each.name for each in item.parameters]
         self.defaults = {each.name: each.default for each in item.parameters if each.default}
         self.default_values: dict[str, Any] = {}
+        self.donors: tuple[str, ...] = ()  # the latest that were found valid
         self.routes: dict[object, _Route] = {}
         self.cache: OrderedDict[object, Runner] = OrderedDict()
         self.recent: list[Runner | None] = [None]
@@ -192,6 +195,8 @@ class Caller:
                 oldest.release_spares()
 
     def read_donate(self, donate: object) -> tuple[str, ...]:
+        if donate is (known := self.donors):
+            return known
         names = (donate,) if isinstance(donate, str) else donate
         if not isinstance(names, tuple | list | set | frozenset):
             raise ArgumentError(
@@ -201,7 +206,8 @@ class Caller:
             if not isinstance(name, str) or name not in self.names:
                 hint = suggestion(str(name), self.names) or f" Name some of {', '.join(self.names) or 'none'}."
                 raise ArgumentError(f"{self.item.name} has no parameter {name!r:.60} to donate.{hint}")
-        return tuple(names)
+        self.donors = known = tuple(names)
+        return known
 
     def default(self, name: str) -> Any:
         if name not in self.default_values:

@@ -53,6 +53,8 @@ def leaf_of(array: Any) -> Leaf:
 
 def scalar(function: str, node: Node, value: Any) -> float:
     """A number, as the input `node` holds it."""
+    if type(value) is float and node.dtype == "f32" and -3e38 < value < 3e38:  # the usual case, at once
+        return value
     if isinstance(value, np.generic):
         value = value.item()
     if node.dtype == "bool":

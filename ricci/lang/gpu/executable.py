@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,6 @@ from ricci.runtime.memory import Array
 
 # Values of the driver's enums for tensor maps.
 _BFLOAT16, _INTERLEAVE_NONE, _SWIZZLE_128, _L2_PROMOTION_128, _FILL_ZEROS = 9, 0, 3, 2, 0
-_MAIN_THREAD = threading.main_thread()
 
 
 def _form(shape: tuple[int, ...], element: str, size: int) -> tuple[Any, ...]:
@@ -104,7 +102,7 @@ class Executable:
             batch.submit()
         # A captured graph must keep both alive, since the kernels hold only an address and a serial.
         if record and self.sites and not keep_if_captured(arena, (record, self.sites)):
-            if is_synchronous or not _MAIN_THREAD.is_alive():  # the exit handler may have run already
+            if is_synchronous or record.is_late:
                 wait_for(arena)
                 record.check(is_synchronous=True)
             elif self.donated_outputs:

@@ -71,6 +71,7 @@ class Record:
         # The function's serial, the node's position, the index, and its position. The host reads it without waiting.
         self.words, self.address = np.asarray(self.memory).data, self.memory.ptr
         self.device, self.thread = device, threading.current_thread()
+        self.is_late = not threading.main_thread().is_alive()  # the exit handler may have run, so calls must wait
         self.latest: Sites | None = None  # kept, since its function may be gone before the report is read
 
     def check(self, is_synchronous: bool = False) -> None:
@@ -103,7 +104,7 @@ _local = _Local()
 def record_for(device: Device, sites: Sites | None) -> Record | None:
     """This thread's record, once any error in it has been raised. Only a function with lookups makes one."""
     record = _local.records.get(device)
-    if record:
+    if record and record.words[0]:
         record.check()
     if sites:
         record = record or _local.records.setdefault(device, _unused_record(device))
@@ -134,6 +135,7 @@ call_after_synchronize(_check_after_wait)
 @atexit.register
 def _report_at_exit() -> None:
     for record in _records:
+        record.is_late = True
         try:
             with contextlib.suppress(CudaError):  # some other kernel has faulted
                 wait_sparing_captures(record.device)
