@@ -102,7 +102,13 @@ cdef class Device:
         return active != 0
 
     def attribute(self, name):
-        """A `CUdevice_attribute`, by a name such as `warp_size`. Case and the C prefix do not matter."""
+        """The value of a `CUdevice_attribute`, as an integer.
+
+        Parameters
+        ----------
+        name : str
+            Such as `"warp_size"`. Case and the prefix `CU_DEVICE_ATTRIBUTE_` do not matter.
+        """
         cdef int value = 0
         key = name.lower().removeprefix("cu_device_attribute_") if isinstance(name, str) else ""
         if key not in DEVICE_ATTRIBUTES:

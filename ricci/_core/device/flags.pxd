@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
 
-# What a launch must know about the process, kept together because the driver evicts the caches between launches.
+# What a launch must know about the process, kept together because each driver call evicts the CPU's caches.
 cdef struct LaunchFlags:
     uint64_t clock  # ticks once for each piece of work that Ricci queues, on any stream
     uint64_t replaced_libraries  # how many so far, so that a batch can tell when to look at its kernels again

@@ -33,7 +33,10 @@ cdef class Framework:
         return array
 
     cdef object keep_for_graph(self, object array, object keeper, size_t address, dict notes):
-        """The same, for a captured graph. `keeper` is what reading the array gave, and `notes` lasts with the graph."""
+        """The object that a captured graph must hold to keep the array's memory valid.
+
+        `keeper` is the reference that `read_array` returned, and `notes` lasts as long as the graph.
+        """
         return keeper
 
     cdef int mark_written(self, object array) except -1:

@@ -28,7 +28,7 @@ cdef StreamHandle make_lasting(StreamHandle stream):
 
 
 cdef StreamHandle default_stream(Device device):
-    """That of the primary context."""
+    """The default stream of the device's primary context."""
     if state_of(device).default_stream is None:
         state_of(device).default_stream = lasting_stream(device, NULL, None)
     return state_of(device).default_stream

@@ -65,7 +65,13 @@ cdef class Stream:
         release_holds(self.device)
 
     def wait(self, event_or_stream):
-        """Makes later work on this stream wait for an event, or for another stream's work so far."""
+        """Makes later work on this stream wait for an event, or for another stream's work so far.
+
+        Parameters
+        ----------
+        event_or_stream : Event, Stream, a torch or CuPy stream, or a handle
+            The default stream is 0. An event that was never recorded causes no wait.
+        """
         cdef EventHandle event
         cdef StreamHandle own = self.opened(), other
         if isinstance(event_or_stream, Event):
@@ -131,7 +137,13 @@ cdef class Event:
         return self.event
 
     def record(self, stream=None):
-        """Marks the work queued so far on `stream`, by default the current one. Returns the event."""
+        """Marks the work queued so far on a stream, in place of any earlier mark. Returns the event.
+
+        Parameters
+        ----------
+        stream : Stream, a torch or CuPy stream, or a handle
+            By default the current stream.
+        """
         event = self.recorded()
         chosen = read_stream(stream)
         target = current_stream(chosen, device_for(chosen))
@@ -155,7 +167,13 @@ cdef class Event:
             release_holds(event.device)
 
     def elapsed_ms(self, end):
-        """Milliseconds from this event to `end`. Waits for both."""
+        """Milliseconds from this event to `end`. Waits for both.
+
+        Parameters
+        ----------
+        end : Event
+            The later event. Both must have `timing=True`, and have been recorded on one device.
+        """
         cdef float milliseconds = 0
         if not isinstance(end, Event):
             raise ArgumentError(f"elapsed_ms takes the later Event; got {describe(end)}.")

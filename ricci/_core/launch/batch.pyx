@@ -31,7 +31,10 @@ cdef extern from *:
     static PyMethodDef ricci_add = {
         "add", NULL, METH_FASTCALL,
         "add($self, launcher, /, *args)\\n--\\n\\n"
-        "Checks and queues `launcher(*args)`. Its arrays are kept alive until they are submitted."
+        "Checks and queues `launcher(*args)`. Its arrays are kept alive until they are submitted.\\n\\n"
+        "Parameters\\n----------\\n"
+        "launcher : Launcher\\n    Such as `kernel[grid, block]`.\\n"
+        "*args\\n    The kernel's arguments. If one is refused, the queue stays as it was."
     };
     static int ricci_install_add(PyTypeObject* type, void* function) {
         ricci_add.ml_meth = (PyCFunction)function;
@@ -61,7 +64,13 @@ cdef class Batch:
     cdef bint is_busy  # a call is under way, which another thread or a signal handler must not disturb
 
     def submit(self, stream=None):
-        """Runs the queue on `stream`, by default the one that a launch of its arrays would use, and empties it."""
+        """Runs the queued launches in order, and empties the queue.
+
+        Parameters
+        ----------
+        stream : Stream, a torch or CuPy stream, or a handle
+            By default the one that a single launch with all the batch's arrays would use.
+        """
         chosen = read_stream(stream) if stream is not None else None
         claim(self)
         cdef Recording recording = self.recording

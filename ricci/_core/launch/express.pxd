@@ -1,9 +1,9 @@
-# The usual launch, as one run of straight-line C: Python numbers, Arrays, exchange-table tensors and
-# their tensor maps, all on one stream of the thread's own device.
+# The fast path of a launch, as straight-line C. It takes Python numbers, Arrays, tensors whose type has DLPack's
+# C exchange table, and tensor maps of those, all on one stream of the thread's own device.
 #
 # It only accepts. Whatever is unusual or wrong is declined untouched, and the general path then handles
-# it or explains the refusal. The driver evicts most of the caches, so code size matters here as much as
-# instruction count.
+# it or explains the refusal. Each driver call evicts most of the CPU's caches, so code size matters here
+# as much as instruction count.
 
 from cpython.object cimport PyObject
 from libc.math cimport isfinite

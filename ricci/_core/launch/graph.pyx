@@ -44,7 +44,13 @@ cdef class Graph:
             raise ArgumentError("A Graph cannot be made directly. Use ricci.Batch().graph().")
 
     def launch(self, stream=None):
-        """Runs the launches on `stream`, by default the one that a launch of its arrays would use."""
+        """Runs the graph's launches.
+
+        Parameters
+        ----------
+        stream : Stream, a torch or CuPy stream, or a handle
+            By default the one that a single launch with all the graph's arrays would use.
+        """
         chosen = read_stream(stream) if stream is not None else None
         recording, executable = self.recording, self.executable
         if recording is None:
@@ -61,7 +67,15 @@ cdef class Graph:
                     recording.sequence)
 
     def replace(self, old, new):
-        """Puts `new` wherever `old` is used, in tensor maps and packs too. On an error, nothing has changed."""
+        """Puts `new` wherever `old` is used, in tensor maps and packed structs too. An error changes nothing.
+
+        Parameters
+        ----------
+        old
+            An array that the graph uses.
+        new
+            An array of the same shape, dtype and device. Neither may overlap another of the graph's arguments.
+        """
         require_open(self)
         before, after = require_array(old), require_array(new)
         if before.shape == after.shape and before.code == after.code and 0 in before.shape:

@@ -11,7 +11,7 @@ from ricci._core.launch.shape cimport BlockRule, Shape, has_attributes, volume
 from ricci._driver cimport Api, CUfunction
 
 
-# The function that a kernel last launched, if the express path may use it, with copies of all that path reads.
+# The function that a kernel last launched, if the fast path may use it, with a copy of each field that it reads.
 cdef struct Recent:
     PyObject* function  # `KernelBase.functions` owns it
     PyObject* device

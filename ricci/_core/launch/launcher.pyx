@@ -115,7 +115,15 @@ cdef class KernelBase:
         )
 
     def over(self, n, block=None):
-        """A launcher with enough blocks for `n` threads. A block has 256, unless the kernel says otherwise."""
+        """A launcher with enough blocks for `n` threads.
+
+        Parameters
+        ----------
+        n : int
+            Threads in all. The grid lies along x and is rounded up, so the kernel must check its index.
+        block : int or 1 to 3 ints
+            By default 256, or the kernel's `.reqntid`, or its `.maxntid` if that is less than 256.
+        """
         if self.convention is not None:
             raise ArgumentError(
                 f"{self.name} works on tiles, so a count of threads does not give its grid. "
@@ -163,7 +171,15 @@ cdef class KernelBase:
         return launcher
 
     def occupancy(self, block, shared=0):
-        """How many blocks of this size one SM of the current device holds at a time."""
+        """How many blocks of this size one SM of the current device holds at a time.
+
+        Parameters
+        ----------
+        block : int or 1 to 3 ints
+            Threads in each block.
+        shared : int
+            Bytes of dynamic shared memory for each block.
+        """
         cdef Launcher launcher = self.configure(1, block, shared=shared)
         cdef Function function = function_on(self, current())
         function.allow_shared(launcher.shape.shared, self.name)
@@ -218,7 +234,15 @@ cdef class Launcher:
         launch_arguments(self, args, len(keywords), 1)
 
     def repeat(self, count, *args):
-        """Packs the arguments once and launches `count` times. Ctrl-C interrupts it."""
+        """Packs the arguments once and launches `count` times. Ctrl-C interrupts it.
+
+        Parameters
+        ----------
+        count : int
+            The number of launches, 0 or more.
+        *args
+            The kernel's arguments, which are the same for every launch.
+        """
         times = read_count(count, LLONG_MAX - 1, "the count", "repeat")
         launch_arguments(self, args, False, times)
 

@@ -101,7 +101,7 @@ cdef class Library:
 
     @property
     def devices(self):
-        """Those that it has been used on."""
+        """The devices that this library has been used on."""
         return list(self.usages)
 
     cdef CUkernel find(self, str name) except? NULL:
@@ -141,7 +141,7 @@ cdef class Library:
         return found and borrow(device, found[0], found[1], self, usage_on(self, device))
 
     def read_variable(self, Device device not None, str name):
-        """Its address and its bytes, or None. It waits for nothing, and works during a capture."""
+        """The variable's address and contents, or None. This waits for nothing, and works during a capture."""
         found = locate(self, device, name)
         if found is None:
             return None

@@ -113,7 +113,7 @@ cdef class Recording:
         return 0
 
     cdef Recording copy(self):
-        """Of a frozen one."""
+        """Copies a frozen recording."""
         cdef Recording other = Recording(self.sequence.device)
         cdef Py_ssize_t index
         other.sequence, other.stream = self.sequence.copy(), self.stream

@@ -192,7 +192,7 @@ cdef int check_cluster(Shape* shape, Function function, str name) except -1:
         check_grid_of_clusters(shape, cluster, name)
     else:
         check_grid_divides(shape, cluster, name)
-    # What fits depends on what each block takes.
+    # Whether a cluster fits depends on each block's threads and shared memory.
     cdef unsigned* known = function.cluster_known_to_fit
     if volume(cluster) <= known[0] and volume(shape.block) <= known[1] and shape.shared <= known[2]:
         return 0

@@ -16,7 +16,7 @@ cdef enum:
     SWIZZLE_ATOM_64 = 6
     INTERLEAVE_32 = 2
 
-# Of each data type, in global memory and in shared memory.
+# The bits of one element of each `CUtensorMapDataType`, in global memory and in shared memory.
 cdef int[16] BITS = [8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 4, 6]
 cdef int[16] BOX_BITS = [8, 16, 32, 32, 64, 64, 16, 32, 64, 16, 32, 32, 32, 4, 8, 8]
 

@@ -97,6 +97,13 @@ cdef class TensorMap:
     l2_promotion : 0, 64, 128 or 256
     nan_fill : bool
         Reads outside the array give NaN, not zero.
+
+    Attributes
+    ----------
+    array
+        The array that the map describes, or None if `create_tensor_map` made it from an address.
+    device : Device
+        The device that the map was made for.
     """
 
     def __cinit__(self, array, box, *, swizzle=0, element_strides=None, interleave=0, l2_promotion=0, nan_fill=False):
@@ -118,9 +125,22 @@ cdef class TensorMap:
     ):
         """A descriptor that gathers `pixels` positions of `channels` values each, from an NWC, NHWC or NDHWC array.
 
-        The corners have an offset for each spatial axis, in the array's order. The positions visited along an axis
-        run from `lower_corner` to below its extent plus `upper_corner`. For a convolution those are `-padding`
-        and `padding - (filter - 1) * dilation`, and `element_strides` holds its strides.
+        Parameters
+        ----------
+        array
+            Of rank 3 to 5.
+        lower_corner, upper_corner : sequence of int
+            An offset for each spatial axis, in the array's order. The positions visited along an axis run from
+            `lower_corner` to below its extent plus `upper_corner`. For a convolution they are `-padding` and
+            `padding - (filter - 1) * dilation`.
+        channels : int
+            Values at each position, up to 256.
+        pixels : int
+            Positions in one copy, up to 1,024.
+        element_strides : sequence of int
+            The step along each axis of the array. For a convolution, the spatial ones are its strides.
+        swizzle, interleave, l2_promotion, nan_fill
+            As for `TensorMap`.
         """
         cdef TensorMap self = unfinished_map()
         cdef TensorLayout* layout = &self.layout
@@ -138,7 +158,13 @@ cdef class TensorMap:
         return self
 
     def rebind(self, array):
-        """A new map like this one, for another array of the same shape, strides and dtype."""
+        """A new map like this one, for another array of the same shape, strides and dtype.
+
+        Parameters
+        ----------
+        array
+            The new map keeps it alive. It may be on another device.
+        """
         cdef TensorMap fresh = unfinished_map()
         if self.array is None:
             raise ArgumentError("rebind: this map was made from an address. Call create_tensor_map with the new one.")

@@ -44,6 +44,7 @@ cdef struct DLManagedTensorVersioned:
     DLTensor tensor
 
 
+# `DLPackExchangeAPI`: the table of C functions through which an array type is read without calling Python.
 cdef struct Exchange:
     uint32_t major
     uint32_t minor

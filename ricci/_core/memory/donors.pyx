@@ -18,7 +18,7 @@ from ricci.errors import ArgumentError
 
 
 cdef bint is_plainly_in_place(Allocation allocation) noexcept:
-    """For the express path. False leaves it to `require_in_place`."""
+    """For the fast path. False leaves it to `require_in_place`."""
     cdef PlainTensor tensor
     cdef Reader* reader = known_reader(all_readers(), <PyObject*>allocation.donor)
     if reader == NULL or reader.form == FORM_OLD_TORCH:

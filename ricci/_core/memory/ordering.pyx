@@ -198,7 +198,7 @@ cdef bint is_new(StreamHandle stream, list seen) except -1:
 
 
 cdef list inner_usages(CaptureResources capture, Operand* operand):
-    """Its records inside a capture, where all memory that other libraries can name shares one."""
+    """The operand's usages inside a capture. There, all memory that other libraries can reach shares one `Usage`."""
     cdef list usages = [capture.usage_of(<Usage>operand.usage)] if operand.usage != NULL else []
     if has_other_names(operand):
         usages.append(capture.usage_of(None))

@@ -24,7 +24,7 @@ from ricci._core.memory.transfer import find_array
 cdef class OutputPool:
     """Makes arrays of fixed forms, from the memory of earlier ones that nobody can reach any more.
 
-    A form is a shape, a dtype, its code and the bytes.
+    A form is a tuple of a shape, a dtype, that dtype's DLPack code and the size in bytes.
     """
 
     cdef Device device
@@ -89,7 +89,7 @@ cdef class OutputPool:
 
 
 cdef inline Allocation spare_on(list spares, Timeline timeline):
-    """One that needs no wait for another stream."""
+    """Removes and returns a free allocation that `timeline` can use without a wait, or None."""
     cdef Py_ssize_t index
     cdef Usage usage
     for index in range(len(spares or ()) - 1, -1, -1):

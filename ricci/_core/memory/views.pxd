@@ -83,7 +83,7 @@ cdef inline uint64_t tensor_address(DLTensor* tensor) noexcept:
 
 
 cdef inline uint64_t fingerprint(uint32_t dtype, int ndim, int64_t* shape, int64_t* strides, int64_t unit) noexcept:
-    """Of all that a launch checks but the address: the dtype, the size and, unless it is C-contiguous, the layout.
+    """A hash of what a launch checks, other than the address: the dtype, the size and any non-contiguous layout.
 
     `strides` is NULL for a contiguous array, and otherwise counts in `unit` bytes.
     """

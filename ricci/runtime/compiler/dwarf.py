@@ -58,7 +58,7 @@ class Die:
         self.children: list[Die] = []
 
     def get(self, attribute: Attribute) -> Any:
-        """Its own value, or that of the declaration which it completes, or None."""
+        """The attribute's value on this entry, or else on the declaration that this entry completes, or None."""
         if attribute in self.attributes:
             return self.attributes[attribute]
         origin = self.attributes.get(Attribute.ABSTRACT_ORIGIN) or self.attributes.get(Attribute.SPECIFICATION)

@@ -129,7 +129,7 @@ class Scan:
 
 
 def _files_under(directory: str, names: Collection[str]) -> Iterator[str]:
-    """Those of `names` that `directory` has, with the headers inside the folders among them."""
+    """The files among `names` in `directory`, and the headers inside any of `names` that are folders."""
     for name in names:
         path = os.path.join(directory, name)
         if os.path.isfile(path):

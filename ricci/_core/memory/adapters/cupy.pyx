@@ -72,7 +72,7 @@ cdef class CuPy(Framework):
         return read_cupy_stream(0, &handle)
 
     cdef StreamHandle current_stream(self, Device device):
-        """Its array interface names that of the current GPU, which may not be the array's."""
+        """Asks CuPy, because its array interface names the current GPU's stream even for an array on another GPU."""
         cdef CUstream handle = NULL
         read_cupy_stream(device.index, &handle)
         if <size_t>handle <= PER_THREAD_STREAM or known_stream(device, handle) is not None:

@@ -248,7 +248,7 @@ cdef bint locate_fields(object value, uint64_t keys, DLTensor* expected) except 
 
 
 cdef int find_word(uint64_t* words, int count, uint64_t wanted) noexcept:
-    """Its index, or 0 if it is not among those after the first."""
+    """The index of `wanted` in `words`, searching from index 1, or 0 if it is not found."""
     cdef int index
     for index in range(1, count):
         if words[index] == wanted:
