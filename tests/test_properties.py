@@ -161,7 +161,7 @@ def test_any_dlpack_tensor(any_device, echo):
         tensor = array.tensor
         tensor.dtype, tensor.device, tensor.byte_offset, tensor.ndim = dtype, where, offset, ndim or len(shape)
         try:
-            # The first call must refuse too, and it is the one that the express path sees.
+            # The first call must refuse too, and it is the one that the fast path sees.
             kernel.kernel[1, 1](array)
         except ricci.ArgumentError:
             return

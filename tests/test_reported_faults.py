@@ -25,7 +25,7 @@ class Saxpy:
         self.kernel = ricci.load(SAXPY).kernel("saxpy", SIGNATURE)
         self.x, self.y = ricci.array(RAMP), ricci.zeros(64, "float32")
         self.launcher = self.kernel[1, 64]
-        self.launcher(0.0, self.x, self.y, 64)  # so that later calls try the express path
+        self.launcher(0.0, self.x, self.y, 64)  # so that later calls try the fast path
 
     def gave(self, a):
         np.testing.assert_array_equal(self.y.numpy(), np.float32(a) * RAMP)

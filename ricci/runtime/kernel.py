@@ -10,7 +10,7 @@ from ricci._base.values import as_integer
 from ricci._base.wording import describe
 from ricci._core.device.device import Device, device
 from ricci._core.launch.convention import Convention
-from ricci._core.launch.executable import Loan
+from ricci._core.launch.executable import BorrowedHandle
 from ricci._core.launch.launcher import KernelBase
 from ricci._core.launch.library import Function
 from ricci._core.launch.packing import Layout
@@ -57,7 +57,7 @@ class Kernel(KernelBase):
     _source: Code | Function
     _entry: Entry
     _signature: str | None
-    _loan: Loan  # of a borrowed function
+    _loan: BorrowedHandle  # of a borrowed function
 
     __iter__ = None  # indexing makes launchers, which Python would otherwise loop over for ever
 
@@ -132,7 +132,7 @@ class Kernel(KernelBase):
             sizes = [param.size for param in signatures.parse(signature)]
         entry = Entry(borrowed.name or f"function {handle:#x}", tuple(map(Parameter, sizes)))
         kernel = cls._create(borrowed, entry, signature)
-        kernel._loan = Loan(borrowed)
+        kernel._loan = BorrowedHandle(borrowed)
         return kernel
 
     @property

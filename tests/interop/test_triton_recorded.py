@@ -83,7 +83,7 @@ each_way = pytest.mark.parametrize("launch", WAYS.values(), ids=WAYS)
 def test_it_takes_the_arguments_that_are_not_constexpr(device, launch):
     scale = kernel("scale")
     assert [param.name for param in scale.params] == ["x", "x_stride", "out", "out_stride", "bias", "a", "negate", "n"]
-    for a in (2.0, 3.0):  # a second launch may take the express path
+    for a in (2.0, 3.0):  # a second launch may take the fast path
         args = scaling(a, 240)
         launch(scale, 2, *args)
         np.testing.assert_array_equal(args[2].numpy(), np.where(np.arange(256) < 240, a * np.arange(256), 0))
@@ -434,7 +434,7 @@ def test_neither_triton_nor_torch_is_imported(reference):
     assert run_script(script) == "k set()\n"
 
 
-def test_the_express_path_checks_specializations_too(standin):
+def test_the_fast_path_checks_specializations_too(standin):
     with ricci.device(0):
         source, args = compiled("scale"), scaling()
         source.asm["cubin"] = source.asm["ptx"].encode()

@@ -65,7 +65,7 @@ CASES = {
     "launch/launcher.pyx": [
         ("work.capture.keep(function)", "pass"),
         ("add_variables(operands, function.variables, function, function.writes_variables)", "pass"),
-        ("note_allocation(taken.allocation, timeline, tick, taken.written)", "pass"),
+        ("note_allocation(argument.allocation, timeline, tick, argument.written)", "pass"),
         ("note_use(<Usage>recent.variables, timeline, tick, function.writes_variables)", "pass"),
     ],
     "launch/recording.pyx": [

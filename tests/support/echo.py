@@ -55,7 +55,7 @@ class Echo:
         self.sizes = [size_of(each) for each in types]
         self.module = ricci.load(echo_ptx(types, name, directives))
         self.kernel = self.module.kernel(name, signature)
-        # After one launch, a call tries the express path first; `repeat` always takes the general one.
+        # After one launch, a call tries the fast path first; `repeat` always takes the general one.
         self(*(bytes(each.size) if each._kind in RAW_KINDS else 0 for each in self.kernel.params))
 
     def __call__(self, *args):

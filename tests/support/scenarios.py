@@ -59,7 +59,7 @@ def pinning():
 @scenario
 def launching():
     kernel, x, out = operands()
-    for total in (2, 3):  # the second takes the express path
+    for total in (2, 3):  # the second takes the fast path
         kernel[1, 8](x, out if total == 3 else x, out, 8)
         holds(out, total * RAMP)
     assert kernel.attributes.registers == 40

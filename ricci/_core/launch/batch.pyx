@@ -8,9 +8,9 @@ from cpython.object cimport PyObject, PyTypeObject
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.stream cimport chosen_stream, read_stream
-from ricci._core.launch.express cimport Express, Taken, express_pack, express_release
+from ricci._core.launch.fast_path cimport PackedCall, ArrayArgument, pack_call, release_call
 from ricci._core.launch.graph cimport new_graph
-from ricci._core.launch.launcher cimport Launcher, Recent, check_count, expanded, is_usual, prepare
+from ricci._core.launch.launcher cimport Launcher, LastFunction, check_count, expanded, is_usual, prepare
 from ricci._core.launch.library cimport Function, is_replaced
 from ricci._core.launch.packing cimport Layout, Slot, pack_arguments
 from ricci._core.launch.recording cimport USE_HASH_BITS, Recording, Use
@@ -149,7 +149,7 @@ cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
         args, count = PySequence_Fast_ITEMS(values), len(values)
     claim(batch)
     try:
-        if not add_express(batch, launcher, args, count):
+        if not add_fast(batch, launcher, args, count):
             add_any(batch, launcher, tuple([<object>args[index] for index in range(count)]))
     finally:
         batch.is_busy = False
@@ -179,49 +179,49 @@ cdef object one_stream(Recording recording, object stream):
     return stream
 
 
-cdef inline bint add_express(Batch batch, Launcher launcher, PyObject** values, Py_ssize_t count) except -1:
+cdef inline bint add_fast(Batch batch, Launcher launcher, PyObject** values, Py_ssize_t count) except -1:
     """Queues the usual launch, and declines any other untouched."""
-    cdef Express express
+    cdef PackedCall call
     cdef Use use
     cdef size_t start
     cdef Recording recording = batch.recording
     cdef Slot* slot
-    cdef Taken* taken
+    cdef ArrayArgument* argument
     if launcher.kernel is None:
         return False
-    cdef Recent recent = launcher.kernel.recent
+    cdef LastFunction recent = launcher.kernel.recent
     if not is_usual(launcher, &recent, count):
         return False
     if recording is not None and <PyObject*>recording.sequence.device != recent.device:
         return False
     cdef Function function = <Function>recent.function
-    express.readers, express.wants_fingerprints = readers, True
+    call.readers, call.wants_fingerprints = readers, True
     try:
-        if not express_pack(&express, recent.slots, values, recent.count, recent.device) or not express.has_arrays:
+        if not pack_call(&call, recent.slots, values, recent.count, recent.device) or not call.has_arrays:
             return False
         if recording is None:
             recording = Recording(function.device)
         if is_replaced(function):  # a recording notices only later replacements
             return False
-        if express.exchange != NULL and recording.exchange not in (NULL, express.exchange):
+        if call.exchange != NULL and recording.exchange not in (NULL, call.exchange):
             return False
         start = recording.sequence.used
         recording.sequence.append(
-            function, launcher.kernel.layout, launcher.kernel.name, &launcher.shape, express.pointers)
-        for taken in express.arrays[:express.count]:
-            slot = &recent.slots[taken.parameter]
-            if express.words[taken.parameter]:
+            function, launcher.kernel.layout, launcher.kernel.name, &launcher.shape, call.pointers)
+        for argument in call.arrays[:call.count]:
+            slot = &recent.slots[argument.parameter]
+            if call.words[argument.parameter]:
                 use = Use(
-                    slot, start + slot.offset, values[taken.parameter], taken.array, taken.allocation,
-                    express.words[taken.parameter], 0 if taken.allocation != NULL else taken.fingerprint,
-                    taken.written, False,
+                    slot, start + slot.offset, values[argument.parameter], argument.array, argument.allocation,
+                    call.words[argument.parameter], 0 if argument.allocation != NULL else argument.fingerprint,
+                    argument.written, False,
                 )
                 note_array(recording, use)
-        if express.exchange != NULL:
-            recording.exchange, recording.framework = express.exchange, <Framework>express.framework
+        if call.exchange != NULL:
+            recording.exchange, recording.framework = call.exchange, <Framework>call.framework
         batch.recording = recording
     finally:
-        express_release(&express)
+        release_call(&call)
     return True
 
 

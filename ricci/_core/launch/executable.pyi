@@ -3,7 +3,7 @@ from typing import final
 from ricci._core.launch.library import Function
 
 @final
-class Loan:
-    def __new__(cls, function: Function) -> Loan: ...
+class BorrowedHandle:
+    def __new__(cls, function: Function) -> BorrowedHandle: ...
 
 def clear_cache() -> None: ...

@@ -257,7 +257,7 @@ set_unload_listener(forget_library)
 
 
 @cython.final
-cdef class Loan:
+cdef class BorrowedHandle:
     """Drops the graphs of a borrowed function when it goes, since the owner may then reuse the handle."""
 
     cdef uint64_t key

@@ -12,7 +12,7 @@ from ricci._driver cimport Api, CUfunction
 
 
 # The function that a kernel last launched, if the fast path may use it, with a copy of each field that it reads.
-cdef struct Recent:
+cdef struct LastFunction:
     PyObject* function  # `KernelBase.functions` owns it
     PyObject* device
     CUfunction handle
@@ -24,7 +24,7 @@ cdef struct Recent:
 
 
 cdef class KernelBase:
-    cdef Recent recent
+    cdef LastFunction recent
     cdef readonly str name
     cdef readonly tuple params
     cdef Layout layout
@@ -46,7 +46,7 @@ cdef class Launcher:
     cdef Executable replayer  # the graph that it last went through
 
 
-cdef inline bint is_usual(Launcher launcher, Recent* recent, Py_ssize_t count) noexcept:
+cdef inline bint is_usual(Launcher launcher, LastFunction* recent, Py_ssize_t count) noexcept:
     """Whether the kernel's recent function takes this many arguments, and this shape without further checks."""
     cdef Shape* shape = &launcher.shape
     if recent.function == NULL or count != recent.count or launcher.stream is not None:

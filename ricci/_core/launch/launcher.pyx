@@ -15,7 +15,7 @@ from ricci._core.device.timeline cimport StreamHandle, Timeline, advance
 from ricci._core.device.usage cimport Usage, note_use
 from ricci._core.launch.convention cimport Convention
 from ricci._core.launch.executable cimport can_use_graph, replayer
-from ricci._core.launch.express cimport EXPRESS_PARAMETERS, Express, Taken, express_pack, express_release
+from ricci._core.launch.fast_path cimport FAST_PARAMETERS, PackedCall, ArrayArgument, pack_call, release_call
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.library cimport Function, count_call, is_replaced
 from ricci._core.launch.packing cimport Layout, pack_arguments
@@ -297,7 +297,7 @@ cdef inline bint read_plain_shape(PyObject* grid, PyObject* block, BlockRule* ru
 
 cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
     cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count)
-    if keywords != NULL or not launch_express(launcher, args, count):
+    if keywords != NULL or not launch_fast(launcher, args, count):
         launch(launcher, args, count, keywords != NULL and len(<tuple>keywords), 1)
 
 
@@ -314,34 +314,34 @@ cdef int launch_arguments(Launcher launcher, object args, bint has_keywords, lon
     return launch(launcher, PySequence_Fast_ITEMS(args), len(args), has_keywords, times)
 
 
-cdef inline bint launch_express(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:
+cdef inline bint launch_fast(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:
     """Launches in the usual case, and returns False, with nothing done, in any other."""
-    cdef Express express
+    cdef PackedCall call
     cdef OneStream stream
-    cdef Recent recent = launcher.kernel.recent
+    cdef LastFunction recent = launcher.kernel.recent
     if not is_usual(launcher, &recent, count):
         return False
     cdef Function function = <Function>recent.function  # another thread may close its module
-    express.readers, express.wants_fingerprints = readers, False
+    call.readers, call.wants_fingerprints = readers, False
     try:
         return (
-            express_pack(&express, recent.slots, args, count, recent.device)
-            and (express.has_arrays or not (flags.device_blocks or flags.cpu_is_forced))
-            and find_one_stream(&stream, flags, <Device>recent.device, express.exchange)
+            pack_call(&call, recent.slots, args, count, recent.device)
+            and (call.has_arrays or not (flags.device_blocks or flags.cpu_is_forced))
+            and find_one_stream(&stream, flags, <Device>recent.device, call.exchange)
             and (
-                not (express.has_own_arrays or recent.variables != NULL or launcher.replays)
-                or (find_timeline(&stream, <Device>recent.device) and needs_no_wait(&express, &stream, &recent))
+                not (call.has_own_arrays or recent.variables != NULL or launcher.replays)
+                or (find_timeline(&stream, <Device>recent.device) and needs_no_wait(&call, &stream, &recent))
             )
-            and submit_express(launcher, function, &recent, &express, &stream)
+            and submit_fast(launcher, function, &recent, &call, &stream)
         )
     finally:
-        express_release(&express)
+        release_call(&call)
 
 
-cdef inline bint needs_no_wait(Express* express, OneStream* stream, Recent* recent) noexcept:
-    cdef Taken* taken
-    for taken in express.arrays[:express.count]:
-        if taken.allocation != NULL and not is_allocation_on(stream, taken.allocation, taken.written):
+cdef inline bint needs_no_wait(PackedCall* call, OneStream* stream, LastFunction* recent) noexcept:
+    cdef ArrayArgument* argument
+    for argument in call.arrays[:call.count]:
+        if argument.allocation != NULL and not is_allocation_on(stream, argument.allocation, argument.written):
             return False
     return recent.variables == NULL or (
         is_on(stream, <Usage>recent.variables, (<Function>recent.function).writes_variables)
@@ -349,11 +349,11 @@ cdef inline bint needs_no_wait(Express* express, OneStream* stream, Recent* rece
     )
 
 
-cdef inline bint submit_express(
-    Launcher launcher, Function function, Recent* recent, Express* express, OneStream* stream
+cdef inline bint submit_fast(
+    Launcher launcher, Function function, LastFunction* recent, PackedCall* call, OneStream* stream
 ) except -1:
     cdef CUresult code = CUDA_SUCCESS
-    cdef Taken* taken
+    cdef ArrayArgument* argument
     cdef uint64_t tick = 0
     cdef Timeline timeline = <Timeline>stream.timeline if stream.timeline != NULL else None
     if recent.variables != NULL:
@@ -361,8 +361,8 @@ cdef inline bint submit_express(
     try:
         if not launcher.replays:
             with nogil:
-                code = call_driver(recent.api, recent.handle, &launcher.shape, stream.handle, express.pointers, 1)
-        elif not replay(launcher, function, stream.handle, express.pointers, 1):
+                code = call_driver(recent.api, recent.handle, &launcher.shape, stream.handle, call.pointers, 1)
+        elif not replay(launcher, function, stream.handle, call.pointers, 1):
             return False
     finally:
         if recent.variables != NULL:
@@ -373,11 +373,11 @@ cdef inline bint submit_express(
         tick = advance(timeline, flags)
     if recent.variables != NULL:
         note_use(<Usage>recent.variables, timeline, tick, function.writes_variables)
-    for taken in express.arrays[:express.count]:
-        if taken.allocation != NULL:
-            note_allocation(taken.allocation, timeline, tick, taken.written)
-        elif taken.written:
-            (<Framework>express.framework).mark_written(<object>taken.array)
+    for argument in call.arrays[:call.count]:
+        if argument.allocation != NULL:
+            note_allocation(argument.allocation, timeline, tick, argument.written)
+        elif argument.written:
+            (<Framework>call.framework).mark_written(<object>argument.array)
     return True
 
 
@@ -405,7 +405,7 @@ cdef int check_count(Launcher launcher, Py_ssize_t count) except -1:
 cdef Function prepare(Launcher launcher, Device device):
     """The kernel's function on `device`, with the shape checked against it."""
     cdef Function function = function_on(launcher.kernel, device)
-    if launcher.kernel.layout.count <= EXPRESS_PARAMETERS and not (device.driver.wants_extents or flags.waits_for_each):
+    if launcher.kernel.layout.count <= FAST_PARAMETERS and not (device.driver.wants_extents or flags.waits_for_each):
         remember(launcher.kernel, function)
     if launcher.checked_for != function.key:
         check_on_device(&launcher.shape, function, launcher.kernel.name)
@@ -417,7 +417,7 @@ cdef inline void remember(KernelBase kernel, Function function) noexcept:
     cdef Device device = function.device
     cdef PyObject* variables = <PyObject*>function.variables if function.variables is not None else NULL
     if device.slot < len(kernel.functions) and kernel.functions[device.slot] is function and not is_replaced(function):
-        kernel.recent = Recent(
+        kernel.recent = LastFunction(
             <PyObject*>function, <PyObject*>device, function.handle, function.key, variables, device.api,
             kernel.layout.slots, kernel.layout.count,
         )

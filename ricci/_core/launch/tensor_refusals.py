@@ -77,7 +77,7 @@ def _about_the_box(rule: str, layout: dict[str, Any], axis: int, limit: int, bit
         + ("Copy a larger tile in several parts." if value > 0 else "Use 1 for an axis that the tile does not span."),
         "inner box": f"{inner}, but the innermost must be a multiple of 16 bytes. Use {_rounded_up(value, step)}.",
         "swizzle span": f"{inner}, but the innermost must fit the swizzle's {limit} bytes. "
-        f"Use {limit * 8 // bits} or less{', or a wider swizzle' * (limit < 128)}.",
+        f"Use {limit * 8 // bits} or less{', or a wider swizzle' if limit < 128 else ''}.",
         "box bytes": f"the box takes {limit:,} bytes, more than the 228 KiB of shared memory. Use a smaller box.",
         "packed box": f"{box}, but this packed type needs exactly 128. Use 128.",
         "element stride": f"{_entry(layout, axis, 'element_strides', 'the element stride')} is "

@@ -30,7 +30,7 @@ from ricci._base import remedies
 from ricci.errors import RicciError
 
 cdef enum:
-    MAX_SPARES = 2  # for each size: a loop holds one result while it makes the next
+    MAX_FREE = 2  # for each size: a loop holds one result while it makes the next
 
 cdef set free_lists = set()  # weak references, whose callback runs no Python and so cannot swallow a Ctrl-C
 # Live pinned allocations in the order of their host addresses, so that a view of one is recognized.
@@ -111,19 +111,19 @@ cdef class Allocation:
             return
         try:
             if self.free_list is not None and self.free_list.allocations is not None and not self.is_exported:
-                keep_spare(self.free_list, self.memory, self.usage)
+                add_to_free_list(self.free_list, self.memory, self.usage)
             else:
                 dispose(self.memory, self.usage, self.is_exported)
         except RicciError:
             defer(self.memory.device, self.memory, self.memory.nbytes)  # the next call that can raise reports it
 
 
-cdef int keep_spare(FreeList free_list, MemoryRange memory, Usage usage) except -1:
+cdef int add_to_free_list(FreeList free_list, MemoryRange memory, Usage usage) except -1:
     cdef Allocation spare = Allocation.__new__(Allocation)
     cdef list kept = free_list.allocations
     spare.memory, spare.usage = memory, usage
     kept.append(spare)
-    if len(kept) > MAX_SPARES:
+    if len(kept) > MAX_FREE:
         del kept[0]
     return 0
 

@@ -1,5 +1,5 @@
 # The fast half of ordering: recognizes that everything is on one stream that is not being captured, so that there is
-# nothing to wait for or to hold. Like `express.pxd` it only accepts, and `ordering` handles all the rest.
+# nothing to wait for or to hold. Like `fast_path.pxd` it only accepts, and `ordering` handles all the rest.
 
 from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject

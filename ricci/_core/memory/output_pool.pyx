@@ -50,14 +50,14 @@ cdef class OutputPool:
         for index in range(len(self.forms)):
             shape, dtype, code, nbytes = <tuple>self.forms[index]
             free_list = self.free_lists[index]
-            allocation = None if is_recorded else spare_on(free_list.allocations, timeline)
+            allocation = None if is_recorded else take_free(free_list.allocations, timeline)
             if allocation is None:
                 allocation = allocate(self.device, nbytes)
             allocation.free_list, allocation.check = None if is_recorded else free_list, check
             arrays.append(self.kind(allocation, 0, shape, dtype, code))
         return arrays
 
-    def inherit(self, donor, dtype, ArrayBase companion not None):
+    def reuse_donated(self, donor, dtype, ArrayBase companion not None):
         """A new array in the memory of `donor`, which is closed if it is Ricci's. Work on both has just been queued."""
         cdef Allocation allocation, beside = companion.open_allocation()
         cdef Reader reader
@@ -88,19 +88,19 @@ cdef class OutputPool:
             (<FreeList>free_list).allocations = None
 
 
-cdef inline Allocation spare_on(list spares, Timeline timeline):
+cdef inline Allocation take_free(list free, Timeline timeline):
     """Removes and returns a free allocation that `timeline` can use without a wait, or None."""
     cdef Py_ssize_t index
     cdef Usage usage
-    for index in range(len(spares or ()) - 1, -1, -1):
-        usage = (<Allocation>spares[index]).usage
+    for index in range(len(free or ()) - 1, -1, -1):
+        usage = (<Allocation>free[index]).usage
         if usage.next is None and (usage.timeline is timeline or usage.timeline.is_finished(usage.used)):
-            return spares.pop(index)
+            return free.pop(index)
     return None
 
 
 def reopen(donor, ArrayBase result not None):
-    """Undoes `inherit`, so that both arrays share the memory."""
+    """Undoes `reuse_donated`, so that both arrays share the memory."""
     if isinstance(donor, ArrayBase) and (<ArrayBase>donor).allocation is None:
         (<ArrayBase>donor).allocation = result.allocation
 

@@ -109,7 +109,7 @@ class Executable:
                 self.pending[record] = arguments, results
         # Another library's arrays may have chosen the stream, and the arena knows which.
         for at, dtype in self.donated_dtypes.items():
-            results.insert(at, self.pool.inherit(arguments[self.donated_outputs[at]], dtype, arena))
+            results.insert(at, self.pool.reuse_donated(arguments[self.donated_outputs[at]], dtype, arena))
         return results
 
     def release_spares(self) -> None:

@@ -19,7 +19,7 @@ import ricci
 @pytest.fixture
 def kernel(standin):
     made = ricci.load(writer_ptx(["u64", "u32"])).kernel("echo", "f32* x, i32 n")
-    made[1, 1](None, 0)  # so that later calls try the express path
+    made[1, 1](None, 0)  # so that later calls try the fast path
     standin.expect([8, 4])
     standin.log()
     yield made

@@ -19,7 +19,7 @@ import ricci
 def kernel(standin):
     kernels = [ricci.load(writer_ptx(["u64"] * count))["echo"] for count in range(3)]
     for count, each in enumerate(kernels):
-        each[1, 1](*[0] * count)  # so that later calls try the express path
+        each[1, 1](*[0] * count)  # so that later calls try the fast path
     standin.log()
     yield lambda *args, **options: kernels[len(args)].configure(1, 1, **options)(*args)
     kernels.clear()

@@ -92,7 +92,7 @@ def tensors(torch, device):
 
 
 def newer(tensors, call):
-    """Which of the tensors a call gives a new version, by the general path and then by the express one."""
+    """Which of the tensors a call gives a new version, by the general path and then by the fast one."""
     seen = []
     for _ in range(2):
         before = [each._version for each in tensors]

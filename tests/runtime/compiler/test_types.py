@@ -167,7 +167,7 @@ def test_records_must_have_the_structs_size(device, name, signature):
         graph.replace(aligned, packed)
 
 
-@pytest.mark.parametrize("wrap", [lambda array: array, InterfaceArray], ids=["express", "interface"])
+@pytest.mark.parametrize("wrap", [lambda array: array, InterfaceArray], ids=["fast path", "interface"])
 def test_records_are_checked_on_a_gpus_paths(standin, wrap):
     launch, y = ricci.compile(RECORDS)["plain"][1, 4], ricci.zeros(4, "float64")
     for _ in range(2):

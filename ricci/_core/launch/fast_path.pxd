@@ -31,10 +31,10 @@ cdef extern from "Python.h":
 
 
 cdef enum:
-    EXPRESS_PARAMETERS = 128
+    FAST_PARAMETERS = 128
 
 
-cdef struct Taken:  # an array that the launch will use
+cdef struct ArrayArgument:  # an array that the launch will use
     PyObject* allocation  # owned; NULL for a tensor
     PyObject* array
     uint64_t fingerprint  # of a tensor, if that was asked for
@@ -42,7 +42,7 @@ cdef struct Taken:  # an array that the launch will use
     bint written
 
 
-cdef struct Express:
+cdef struct PackedCall:
     Py_ssize_t count  # of `arrays`
     bint has_arrays  # whether any array selects the device
     bint has_own_arrays
@@ -50,50 +50,50 @@ cdef struct Express:
     Readers* readers
     Exchange* exchange  # of the tensors, like `framework`
     PyObject* framework
-    uint64_t[EXPRESS_PARAMETERS] words
-    void* pointers[EXPRESS_PARAMETERS]
-    Taken[EXPRESS_PARAMETERS] arrays
+    uint64_t[FAST_PARAMETERS] words
+    void* pointers[FAST_PARAMETERS]
+    ArrayArgument[FAST_PARAMETERS] arrays
 
 
-cdef inline bint express_pack(
-    Express* express, Slot* slots, PyObject** values, Py_ssize_t count, PyObject* device
+cdef inline bint pack_call(
+    PackedCall* call, Slot* slots, PyObject** values, Py_ssize_t count, PyObject* device
 ) noexcept:
     cdef Py_ssize_t index
-    express.count, express.has_arrays, express.exchange, express.framework = 0, False, NULL, NULL
-    express.has_own_arrays = False
+    call.count, call.has_arrays, call.exchange, call.framework = 0, False, NULL, NULL
+    call.has_own_arrays = False
     for index in range(count):
-        express.pointers[index] = &express.words[index]
-        if not express_value(express, &slots[index], values[index], index, device):
-            if slots[index].size != MAP_BYTES or not express_map(express, &slots[index], values[index], index, device):
+        call.pointers[index] = &call.words[index]
+        if not accept_value(call, &slots[index], values[index], index, device):
+            if slots[index].size != MAP_BYTES or not accept_map(call, &slots[index], values[index], index, device):
                 return False
     return True
 
 
-cdef inline bint express_map(
-    Express* express, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
+cdef inline bint accept_map(
+    PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
 ) noexcept:
     cdef Slot any_array
     if <void*>value.ob_type != <void*>TensorMap or <PyObject*>(<TensorMap>value).device != device:
         return False
     memset(&any_array, 0, sizeof(any_array))
     any_array.kind, any_array.may_be_strided, any_array.may_write = POINTER, True, slot.may_write
-    express.pointers[index] = (<TensorMap>value).data
+    call.pointers[index] = (<TensorMap>value).data
     return (
-        express_value(express, &any_array, <PyObject*>(<TensorMap>value).array, index, device)
-        and express.words[index] == (<TensorMap>value).array_address
+        accept_value(call, &any_array, <PyObject*>(<TensorMap>value).array, index, device)
+        and call.words[index] == (<TensorMap>value).array_address
     )
 
 
-cdef inline void express_release(Express* express) noexcept:
+cdef inline void release_call(PackedCall* call) noexcept:
     cdef Py_ssize_t index
-    for index in range(express.count):
-        release(express.arrays[index].allocation)
+    for index in range(call.count):
+        release(call.arrays[index].allocation)
 
 
-cdef inline bint express_value(
-    Express* express, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
+cdef inline bint accept_value(
+    PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
 ) noexcept:
-    cdef uint64_t* word = &express.words[index]
+    cdef uint64_t* word = &call.words[index]
     cdef int overflow
     cdef int64_t number
     cdef double real
@@ -118,19 +118,19 @@ cdef inline bint express_value(
     if value == Py_None:
         word[0] = 0
         return True
-    reader = known_reader(express.readers, value)
+    reader = known_reader(call.readers, value)
     if reader == NULL or (reader.form != FORM_EXCHANGE and reader.form != FORM_ARRAY):
         return False
-    cdef Taken* taken = &express.arrays[express.count]
-    express.count += 1
-    taken.allocation, taken.array, taken.parameter, taken.written = NULL, value, index, slot.may_write
+    cdef ArrayArgument* argument = &call.arrays[call.count]
+    call.count += 1
+    argument.allocation, argument.array, argument.parameter, argument.written = NULL, value, index, slot.may_write
     if reader.form == FORM_EXCHANGE:
-        express.has_arrays, express.framework = True, reader.framework
-        return express_tensor(express, slot, taken, reader.exchange, word, device)
-    word[0], express.has_own_arrays = (<ArrayBase>value).address, True
-    express.has_arrays |= not (<ArrayBase>value).pinned
-    taken.allocation = <PyObject*>(<ArrayBase>value).allocation
-    retain(taken.allocation)  # another thread may close the Array during the launch
+        call.has_arrays, call.framework = True, reader.framework
+        return accept_tensor(call, slot, argument, reader.exchange, word, device)
+    word[0], call.has_own_arrays = (<ArrayBase>value).address, True
+    call.has_arrays |= not (<ArrayBase>value).pinned
+    argument.allocation = <PyObject*>(<ArrayBase>value).allocation
+    retain(argument.allocation)  # another thread may close the Array during the launch
     return (
         <PyObject*>(<ArrayBase>value).allocation != Py_None
         and <PyObject*>(<ArrayBase>value).device == device
@@ -139,15 +139,15 @@ cdef inline bint express_value(
     )
 
 
-cdef inline bint express_tensor(
-    Express* express, Slot* slot, Taken* taken, Exchange* exchange, uint64_t* word, PyObject* device
+cdef inline bint accept_tensor(
+    PackedCall* call, Slot* slot, ArrayArgument* argument, Exchange* exchange, uint64_t* word, PyObject* device
 ) noexcept:
     cdef PlainTensor tensor
-    if express.exchange not in (NULL, exchange) or not read_plain_tensor(exchange, taken.array, &tensor):
+    if call.exchange not in (NULL, exchange) or not read_plain_tensor(exchange, argument.array, &tensor):
         return False
-    express.exchange, word[0] = exchange, tensor.address
-    if express.wants_fingerprints:
-        taken.fingerprint = tensor_fingerprint(&tensor)
+    call.exchange, word[0] = exchange, tensor.address
+    if call.wants_fingerprints:
+        argument.fingerprint = tensor_fingerprint(&tensor)
     return (
         tensor.dlpack.device_type == DL_CUDA
         and tensor.dlpack.device_id == (<Device>device).index
