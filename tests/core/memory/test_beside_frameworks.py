@@ -172,7 +172,7 @@ def test_a_graph_keeps_what_it_uses_for_exactly_as_long_as_it_lives(world, frame
 @pytest.mark.parametrize("how", ["replace", "resize"])
 def test_a_result_in_a_donated_tensor_outlives_a_move_and_is_refused_after_a_resize(world, code, mix, how):
     tensor, out, batch = world.new("torch", 1), cell(), ricci.Batch()
-    result = OutputPool(ricci.device(), ricci.Array, []).inherit(tensor, np.dtype("int32"), out)
+    result = OutputPool(ricci.device(), ricci.Array, []).reuse_donated(tensor, np.dtype("int32"), out)
     batch.add(code["mix"][1, 1], result, result, out, 0)
     graph = batch.graph()
     calls = [lambda: mix(result, result, out), graph.launch]
