@@ -8,6 +8,7 @@ import ctypes
 import functools
 import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -68,6 +69,7 @@ class Code:
 class Program:
     def __init__(self, world, seed, code):
         self.world, self.random, self.log = world, random.Random(seed), []
+        self.reads_in_captures = world.is_simulated and seed % 4 == 1  # which hides other races, as it waits
         self.codes = [code, *([Code()] if seed % 8 == 0 else [])]
         self.arrays, self.graphs, self.frozen, self.handles, self.staged = [], [], [], [], []
         self.streams = [ricci.Stream(), ricci.Stream()]
@@ -318,6 +320,13 @@ class Program:
                 self.world.used_on_host(array.ptr, False)
         assert value == named.cell.value
 
+    def read_in_capture(self):
+        """For another thread, which must wait for earlier work on the stream that is now being captured."""
+        for named in self.arrays:
+            if named.kind == "ricci" and not (named.cell.is_captured or named.cell.is_exported):
+                with self.streams[0]:
+                    assert named.array.numpy()[0] == named.cell.value
+
     def drop(self):
         if len(self.codes) > 1 and self.chance(0.3):
             self.note("drop a module")
@@ -381,6 +390,9 @@ class Program:
             self.brief = ricci.load(WITHOUT_VARIABLES)
             assert self.brief["mix"].attributes
         with self.world.capture(framework, graphs := []):
+            if self.reads_in_captures:
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(self.read_in_capture).result()
             if self.fork:
                 self.world.follow(self.fork, self.world.record(self.world.handle(framework)))
             for step in self.random.choices(list(weights), list(weights.values()), k=self.random.randint(1, 8)):

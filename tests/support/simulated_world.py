@@ -60,6 +60,8 @@ def describe(address, device_type, shape):
 class Allocation:
     """Of a caching allocator, or borrowed from `owner`."""
 
+    is_fixed = False  # as a storage is once NumPy has viewed it
+
     def __init__(self, framework, is_pinned=False, address=None, owner=None):
         self.framework, self.owner, self.is_borrowed, self.recorded = framework, owner, owner is not None, []
         self.address = address or sim.allocate(f"an array of {framework}", is_pinned)
@@ -69,7 +71,7 @@ class Allocation:
         return 4 if self.address else 0
 
     def resizable(self):
-        return not self.is_borrowed
+        return not (self.is_borrowed or self.is_fixed)
 
     def resize_(self, nbytes):
         address, self.address = self.address, None
@@ -301,7 +303,7 @@ class World:
     def new(self, kind, value, is_slow=False):
         if kind == "pinned tensor":
             storage = Allocation("torch", is_pinned=True)
-            word(storage.address, ctypes.c_int).value = value
+            word(storage.address, ctypes.c_int).value, storage.is_fixed = value, value % 2 == 1
             return Tensor(storage)
         storage, stream = Allocation(kind), stream_of(kind)
         if storage.pool:
@@ -343,7 +345,7 @@ class World:
         """Frees the memory while the array lives on."""
         if framework == "jax":
             array.use()
-        if how == "resize":
+        if how == "resize" and array.storage.resizable():
             array.storage.resize_(0)
         else:
             array.storage = Allocation("jax" if framework == "jax" else "torch")
