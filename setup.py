@@ -70,9 +70,12 @@ def extension(source):
     )
 
 
+# The engine takes longest, so it starts first, and the other cores are not left idle at the end.
+SOURCES = sorted(Path("ricci").rglob("*.pyx"), key=lambda source: (source.stem != "_engine", source))
+
 setup(
     ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("ricci").rglob("*.pyx"))],
+        [extension(source) for source in SOURCES],
         nthreads=os.cpu_count() if sys.platform == "linux" and sys.version_info < (3, 14) else 0,
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "auto_pickle": False, "annotation_typing": False},
