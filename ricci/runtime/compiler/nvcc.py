@@ -1,0 +1,79 @@
+"""`Nvcc`: NVIDIA's offline compiler, from its wheels or from a toolkit."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+
+from ricci._base.lazy import imported
+from ricci._base.wording import install_command
+from ricci.errors import CompileError
+from ricci.ptx.isa import Version, dotted
+
+_USUAL_FOLDERS = ("/usr/local/cuda/bin", "/opt/cuda/bin")
+
+
+class Nvcc:
+    """One copy of the compiler."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        status, printed = self.run(["--version"])
+        release = re.search(r"release (\d+)\.(\d+)", printed)
+        if status or not release:
+            raise CompileError(f"{path} does not work. Run {install_command('nvcc')}.\n{printed}")
+        self.version: Version = (int(release[1]), int(release[2]))
+        self.banner = printed  # with the build's number
+
+    def __str__(self) -> str:
+        return f"nvcc {dotted(self.version)}"
+
+    def run(self, arguments: Sequence[str], directory: str | None = None) -> tuple[int, str]:
+        """Returns the exit status and all that was printed. Ctrl-C stops the compiler, and leaves no files."""
+        scratch = tempfile.mkdtemp(prefix="ricci-")
+        # NVIDIA's compilers crash with a sanitizer preloaded.
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        try:
+            process = subprocess.Popen(
+                [self.path, *arguments],
+                cwd=directory,
+                env=environment | {"TMPDIR": scratch},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # so that its own children can be stopped with it
+            )
+        except OSError as error:
+            os.rmdir(scratch)
+            raise CompileError(f"{self.path} cannot be started: {error}. Run {install_command('nvcc')}.") from None
+        try:
+            printed, _ = process.communicate()
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+            raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return process.returncode, printed.decode("utf-8", "replace").strip()
+
+
+@functools.cache
+def load() -> Nvcc:
+    """The nvcc of NVIDIA's wheels, of conda, of `CUDA_HOME`, on `PATH`, or in the toolkit's usual folder."""
+    path = None
+    with contextlib.suppress(OSError, RuntimeError):
+        path = imported("cuda.pathfinder").find_nvidia_binary_utility("nvcc")
+    path = path or shutil.which("nvcc") or shutil.which("nvcc", path=os.pathsep.join(_USUAL_FOLDERS))
+    if path is None:
+        raise CompileError(
+            f"nvcc is not installed. Run {install_command('nvcc')}, or set CUDA_HOME to a CUDA toolkit's folder."
+        )
+    return Nvcc(path)
