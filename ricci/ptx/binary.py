@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import mmap
 import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ricci._base.encoding import decode
+from ricci._base.lazy import imported
 from ricci.errors import PtxError
-from ricci.ptx import parser, text, variables
+from ricci.ptx import limits, parser, text, variables
 from ricci.ptx.image import Dims, Entry, Image, Parameter
 
 ELF_MAGIC = b"\x7fELF"
@@ -28,7 +30,8 @@ _MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 
 _BLOCKS_ARE_CLUSTERS = 0x5B
 _MEMBER_PTX, _MEMBER_CUBIN = 1, 2
 _MAX_REREADINGS = 8
-_COMPRESSED = 0x1000 | 0x2000 | 0x4000 | 0x8000
+_LZ4, _ZSTANDARD = 0x2000, 0x8000
+_COMPRESSED = 0x1000 | _LZ4 | 0x4000 | _ZSTANDARD  # the other two schemes are NVIDIA's own
 
 
 class _Section(NamedTuple):
@@ -138,7 +141,7 @@ def read_cubin(data: bytes) -> Image:
 
 
 def variables_in(image: Image) -> list[variables.Variable] | None:
-    """The variables of a cubin or a fatbin. None if all its members are compressed, which hides them."""
+    """The variables of a cubin or a fatbin. None if no member can be read."""
     members = open_fatbin(image.data)[1] if image.format == "fatbin" else [image]
     found = {each.name: each for member in members for each in _variables(member)}
     return list(found.values()) if members else None
@@ -205,19 +208,25 @@ def read_fatbin(data: bytes) -> Image:
 
 
 def open_fatbin(data: bytes) -> tuple[Image, list[Image]]:
-    """The whole, and the members that are not compressed."""
+    """The whole, and the members that can be read, uncompressed."""
     header_size, size = _unpack("<6xHQ", data, 0, "the fatbin header")
     members = _part(data, header_size, size, "the fatbin")
     targets: dict[int, list[str]] = {_MEMBER_PTX: [], _MEMBER_CUBIN: []}
     readable: list[Image] = []
     version = None
-    offset = 0
+    offset = unpacked_bytes = 0
     while offset < len(members):
         fields = _unpack("<H2xIQI4xHHI8xQ", members, offset, "a fatbin member")
         kind, header_size, size, packed_size, minor, major, architecture, flags = fields
         if header_size < 48 or packed_size > size:
             raise _damaged("a fatbin member has impossible sizes")
         body = _part(members, offset + header_size, size, "a fatbin member")
+        if kind in (_MEMBER_PTX, _MEMBER_CUBIN) and flags & (_LZ4 | _ZSTANDARD):
+            (full_size,) = _unpack("<56xQ", members[offset : offset + header_size], 0, "a fatbin member's header")
+            unpacked_bytes += full_size
+            if unpacked_bytes > limits.MAX_SOURCE_BYTES:
+                raise _damaged(f"its members would take over {limits.MAX_SOURCE_BYTES:,} bytes uncompressed")
+            body, flags = _uncompressed(body[:packed_size], flags, full_size), 0
         offset += header_size + size
         targets.setdefault(kind, []).append(f"sm_{architecture}")
         if kind == _MEMBER_PTX:
@@ -235,6 +244,21 @@ def open_fatbin(data: bytes) -> tuple[Image, list[Image]]:
         version,
     )
     return whole, readable
+
+
+def _uncompressed(packed: bytes, flags: int, size: int) -> bytes:
+    cramjam = imported("cramjam")
+    body = mmap.mmap(-1, size + 1)  # its pages cost nothing until they are written, should the size be wrong
+    try:
+        if flags & _LZ4:
+            length = cramjam.lz4.decompress_block_into(packed, body, output_len=size)
+        else:
+            length = cramjam.zstd.decompress_into(packed, body)
+    except cramjam.DecompressionError:
+        raise _damaged("a compressed member cannot be unpacked") from None
+    if length != size:
+        raise _damaged(f"a compressed member has {length:,} bytes, not {size:,}")
+    return body[:size]
 
 
 def _common_entries(members: list[Image]) -> dict[str, Entry] | None:

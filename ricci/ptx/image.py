@@ -38,7 +38,7 @@ class Image:
 
     format: Literal["PTX", "cubin", "fatbin"]
     data: bytes = field(repr=False)
-    entries: dict[str, Entry] | None  # None when compressed, so that only the driver can tell
+    entries: dict[str, Entry] | None  # None when compressed in a way that only the driver can read
     ptx_targets: tuple[str, ...] = ()
     cubin_targets: tuple[str, ...] = ()
     version: Version | None = None  # of the PTX ISA

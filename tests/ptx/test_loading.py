@@ -167,6 +167,8 @@ BINARIES = {
     "debug cubin": ("-cubin", "-G"),
     "fatbin": ("-fatbin",),
     "plain fatbin": ("-fatbin", "--no-compress"),
+    "LZ4": ("-fatbin", "-Xfatbin=-compress-all", "--compress-mode=speed"),
+    "Zstandard": ("-fatbin", "-Xfatbin=-compress-all"),
 }
 
 
@@ -184,12 +186,27 @@ def test_a_cubin_gives_its_required_block():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [*BINARIES.values(), ("-fatbin", "-Xfatbin=-compress-all")], ids=" ".join)
+@pytest.mark.parametrize("options", BINARIES.values(), ids=" ".join)
 def test_binaries_run(options):
     module = ricci.load(toolkit.nvcc(SOURCE, f"-arch={ricci.device().target}", *options))
     assert sorted(module.kernels) == ["big", "store"]
     assert stores(module["store"])
     assert stores(module.kernel("store", "i32* out, i32 value"))
+
+
+@pytest.mark.parametrize("form", ["fatbin", "LZ4", "Zstandard"])
+def test_compressed_fatbins_run_without_a_gpu(form):
+    with ricci.device("cpu"):
+        assert stores(ricci.load(toolkit.nvcc(SOURCE, "-arch=sm_90", *BINARIES[form]))["store"])
+
+
+@pytest.mark.parametrize("form", ["LZ4", "Zstandard"])
+@pytest.mark.parametrize("size", [0, 100, 1 << 29, 1 << 62])
+def test_a_compressed_member_of_another_size_is_refused(form, size):
+    data = bytearray(toolkit.nvcc(SOURCE, "-arch=sm_90", *BINARIES[form]))
+    data[72:80] = size.to_bytes(8, "little")
+    with pytest.raises(ricci.PtxError, match="damaged.*compressed"):
+        source.read(data)
 
 
 def test_a_cubin_for_another_gpu_names_both_sides(standin):
@@ -209,6 +226,7 @@ def test_damaged_files_are_read_or_refused():
     originals = [
         toolkit.ptxas(echo_ptx(["u32"])),
         toolkit.nvcc(SOURCE, "-arch=sm_90", "-fatbin"),
+        toolkit.nvcc(SOURCE, "-arch=sm_90", *BINARIES["LZ4"]),
         STORE.encode(),
     ]
 

@@ -274,7 +274,6 @@ def test_machine_code_is_refused_with_the_reason():
     for options, message in (
         (("-cubin", "-arch=sm_80"), "a cubin holds a GPU's machine code.* Load the PTX"),
         (("-fatbin", "-gencode=arch=compute_90,code=sm_90"), "only machine code"),
-        (("-fatbin", "-arch=sm_90", "-Xfatbin=-compress-all"), "compressed.*--no-compress"),
     ):
         with pytest.raises(ricci.PtxError, match=message):
             ricci.load(toolkit.nvcc(source, *options))

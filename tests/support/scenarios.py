@@ -197,5 +197,5 @@ def borrowing():
 
 @scenario
 def compressed_code():
-    member = struct.pack("<H2xIQI4xHHI8xQ", 2, 48, 8, 8, 0, 0, 90, 0x2000) + bytes(8)
+    member = struct.pack("<H2xIQI4xHHI8xQ", 2, 48, 8, 8, 0, 0, 90, 0x1000) + bytes(8)
     assert ricci.load(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(member)) + member).kernels == ["listed"]
