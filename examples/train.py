@@ -14,6 +14,10 @@ import sys
 
 import torch
 import torch.distributed as dist
+
+# PyTorch imports this at an optimizer's first use, and its default arguments hold the process group of that time. The
+# group's threads would then outlive `destroy_process_group`, and one that is still at work aborts the process's exit.
+import torch.distributed.nn
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
