@@ -10,7 +10,7 @@ from ricci.errors import RicciError
 
 __all__ = ["imported", "ml_dtypes", "np"]
 
-_LIBRARIES = ("numpy", "ml_dtypes", "difflib", "platformdirs", "cuda.pathfinder")
+_LIBRARIES = ("numpy", "ml_dtypes", "difflib", "platformdirs", "cuda.pathfinder", "cramjam")
 _kept: dict[str, ModuleType] = {}
 
 
