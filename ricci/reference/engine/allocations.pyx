@@ -40,7 +40,8 @@ cdef uint64_t in_use = 0, total = 0, last_priority = 0
 @cython.no_gc
 cdef class Buffer:
     cdef void* storage
-    cdef uint64_t start, nbytes
+    cdef uint64_t start, nbytes, host
+    cdef object owner  # of the bytes, if `storage` is not
     cdef uint64_t priority  # higher is nearer the root
 
     def __dealloc__(self):
@@ -64,7 +65,7 @@ cdef inline const Tree* tree_of(Node node) noexcept:
 cdef Node new_node(Node lower, Buffer buffer, Node higher):
     cdef Node node = Node.__new__(Node)
     node.lower, node.buffer, node.higher = lower, buffer, higher
-    node.tree.region = Region(buffer.start, buffer.start + buffer.nbytes, buffer.start)
+    node.tree.region = Region(buffer.start, buffer.start + buffer.nbytes, buffer.host)
     node.tree.lower, node.tree.higher = tree_of(lower), tree_of(higher)
     return node
 
@@ -113,7 +114,6 @@ cdef uint64_t bytes_in_use() noexcept:
 
 cdef uint64_t new_buffer(uint64_t nbytes, uint64_t alignment, bint poisoned) except? 0:
     """The address; 0 if there is no room."""
-    global in_use, root
     if nbytes > capacity() - in_use:
         return 0
     cdef Buffer buffer = Buffer.__new__(Buffer)
@@ -127,9 +127,15 @@ cdef uint64_t new_buffer(uint64_t nbytes, uint64_t alignment, bint poisoned) exc
     buffer.start, buffer.nbytes = (<uint64_t>buffer.storage + margin + alignment - 1) & ~(alignment - 1), nbytes
     if poisoned:
         memset(<void*>buffer.start, POISON, nbytes)
+    buffer.host = buffer.start
+    return insert(buffer)
+
+
+cdef uint64_t insert(Buffer buffer) except? 0:
+    global in_use, root
     buffer.priority = next_priority()
     root = joined(joined(below(root, buffer.start), new_node(None, buffer, None)), above(root, buffer.start))
-    in_use += nbytes
+    in_use += buffer.nbytes
     return buffer.start
 
 
@@ -168,6 +174,17 @@ cdef class MemoryRange:
         if not self.is_initialized:
             memcpy(<void*>self.address, <const char*>data, len(data))
         self.is_initialized = True
+
+
+def map_memory(uint64_t address, uint64_t nbytes, uint64_t host, owner):
+    """Lets kernels reach the bytes at `host`, which `owner` keeps alive, at an address that no other buffer has."""
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.start, buffer.nbytes, buffer.host, buffer.owner = address, nbytes, host, owner
+    insert(buffer)
+
+
+def unmap_memory(uint64_t address):
+    drop_buffer(address)
 
 
 @cython.final
