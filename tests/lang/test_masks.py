@@ -240,7 +240,7 @@ def test_a_spoilt_query_reaches_only_the_columns_that_are_used(loads, is_causal)
 
 
 @pytest.mark.parametrize("is_causal", [True, False])
-def test_a_key_whose_scores_are_all_minus_infinity_has_no_effect(loads, torch, is_causal):
+def test_an_infinite_key_is_used_even_where_its_weight_is_zero(loads, torch, is_causal):
     attention = "causal_attention(q, k, v)" if is_causal else "softmax(q @ transpose(k) / 2) @ v"
     body = f"let (q, k, v) = x; sum(sin({attention})[:, :3] + 1)"
     q, k, v = (normal(9, 4, seed=seed) for seed in range(3))
@@ -249,5 +249,34 @@ def test_a_key_whose_scores_are_all_minus_infinity_has_no_effect(loads, torch, i
     want = by_torch(
         torch, lambda *x: attend(*(each[None] for each in x), is_causal=is_causal)[0, :, :3].sin().add(1).sum(), q, k, v
     )
-    k[3, 0] = -np.inf
+    k[3, 0], want[1][0][3 if is_causal else 0 :, 0] = -np.inf, np.nan
     assert_near(on_host(loads(with_gradient("f32[9, 4], f32[9, 4], f32[9, 4]", body)).f((q, k, v))), want, 5e-3)
+
+
+# Of y: f32[4, 4]. Each uses all of y's second row, and nothing of its last.
+CHOICES = {
+    "product": "where(iota(4)[:, None] < 3 & iota(4)[None] != 2, y @ (zeros([4, 4]) + 1), 0)",
+    "right of a product": "where(iota(4)[:, None] != 1 & iota(4)[None] < 3, (zeros([4, 4]) + 1) @ transpose(y), 0)",
+    "masked product": "where(iota(4)[:, None] < 3 & iota(4)[None] <= iota(4)[:, None] + 2, "
+    "softmax(where(iota(4)[None] <= iota(4)[:, None], zeros([4, 4]), -inf)) @ y, 0)",
+    "broadcast": "where(iota(3)[:, None, None] == iota(4)[None, :, None], y, 0)",
+    "lookup": "gather(y, iota(5) % 3)",
+    "part of a lookup": "where(iota(8)[:, None] % 4 < 3 & iota(4) % 2 == iota(8)[:, None] / 4, "
+    "gather(y, iota(8) % 4), 0)",
+    "pick": "where(iota(4) < 3, stack(for i in 0..4 { pick(y, zeros(i32[4]) + i) }), 0)",
+    "slices": "concat([y[:1], y[1:2], y[1:3]])",
+    "slices with a gap": "y[1, :2] + y[1, 2:] + y[2, 1:3] + y[0, 3:]",
+    "values of attention": "causal_attention(zeros([4, 4]), zeros([4, 4]), y)[:3]",
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES.values(), ids=CHOICES)
+def test_a_nan_that_is_chosen_reaches_the_gradient_through_a_factor_of_zero(loads, choice):
+    function = loads(with_gradient("f32[4, 4]", f"let y = sqrt(x.0); sum(0 * ({choice}))")).f
+    x = np.ones((4, 4), "f4")
+    x[3] = -1
+    value, (gradient,) = on_host(function((x,)))
+    assert value == 0 and not gradient.any()
+    x[1] = -1
+    value, (gradient,) = on_host(function((x,)))
+    assert np.isnan(value) and np.isnan(gradient).tolist() == [[row == 1] * 4 for row in range(4)]

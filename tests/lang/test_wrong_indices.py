@@ -147,3 +147,14 @@ work = multiprocessing.get_context("fork").Process(target=exec, args=({work!r}, 
 work.start()
 work.join()"""
     assert "never raised. The index 9" in run_python("-c", script, library=None, RICCI_DEVICE="cpu").stderr
+
+
+@pytest.mark.parametrize("backend", ["numpy", "ptx"])
+def test_a_lookup_that_no_result_depends_on_cannot_change_one(device, backend):
+    source = """fn loss(x: f32[3], table: f32[5], i: i32[3]) -> f32 { sum(x * x + gather(table, i)) }
+    fn f(x: f32[3], table: f32[5], i: i32[3]) -> (f32[3], f32[3]) {
+        (grad(loss)(x, table, i), where(false, gather(table, i), x))
+    }"""
+    function, x = ricci.lang.loads(source, backend=backend).f, np.array([1, 2, 3], "f4")
+    results = function(x, np.ones(5, "f4"), np.array([5, -1, 2**31 - 1], "i4"))
+    assert [each.numpy().tolist() for each in results] == [[2, 4, 6], [1, 2, 3]]

@@ -18,7 +18,7 @@ from ricci.lang.ir.primitives.lookups import Gather, Scatter
 from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.primitives.reduce import Reduce
 from ricci.lang.ir.primitives.sources import Constant, Input, Iota
-from ricci.lang.ir.ssa import Node, PrimitiveClass, Program, Shape, Type
+from ricci.lang.ir.ssa import Node, PrimitiveClass, Program, Shape, Type, with_extent
 
 
 class Builder:
@@ -73,6 +73,10 @@ class Builder:
 
     def iota(self, count: int) -> Node:
         return self.add(Iota(count))
+
+    def places(self, count: int, axis: int, rank: int) -> Node:
+        """An iota along one axis, which broadcasts along the others."""
+        return self.reshape(self.iota(count), with_extent((1,) * rank, axis, count))
 
     def map(self, function: str | Elementwise, *operands: Node | float) -> Node:
         """Applies an elementwise primitive, which may be given by name. A number takes the dtype of the last node."""

@@ -11,8 +11,8 @@ from ricci.lang.frontend.source import Span
 from ricci.lang.ir.builder import Builder, Pass
 from ricci.lang.ir.primitives.autodiff import Grad, StopGrad, Variable
 from ricci.lang.ir.primitives.base import Result
-from ricci.lang.ir.primitives.gradients import Gradient, SliceGradient, Used, added
-from ricci.lang.ir.ssa import Node, Program, with_extent
+from ricci.lang.ir.primitives.gradients import Gradient, SliceGradient, added
+from ricci.lang.ir.ssa import Node, Program, Shape, broadcast_shapes, with_extent
 
 
 def _without_overlaps(pieces: list[SliceGradient]) -> list[list[SliceGradient]]:
@@ -30,25 +30,28 @@ def _without_overlaps(pieces: list[SliceGradient]) -> list[list[SliceGradient]]:
 
 def _padded(builder: Builder, pieces: list[SliceGradient], node: Node) -> Gradient:
     """The gradient of `node` from those of its slices, which are in order, with zeros between them."""
-    axis, parts, end = pieces[0].axis, list[Node](), 0
-    count = node.shape[axis]
+    axis, m = pieces[0].axis, builder.map
 
-    def pad_to(start: int) -> None:
-        if start > end:
-            parts.append(builder.constant(0, node.dtype, with_extent(node.shape, axis, start - end)))
+    def joined(parts: list[Node], shape: Shape) -> Node:
+        whole, end = [], 0
+        for piece, part in zip(pieces, parts, strict=True):
+            start, stop = piece.start, piece.stop
+            if start > end:
+                whole.append(builder.constant(0, part.dtype, with_extent(shape, axis, start - end)))
+            whole.append(builder.broadcast(part, with_extent(shape, axis, stop - start)))
+            end = stop
+        if end < node.shape[axis]:
+            whole.append(builder.constant(0, parts[0].dtype, with_extent(shape, axis, node.shape[axis] - end)))
+        return builder.concat(whole, axis)
 
-    for piece in pieces:
-        pad_to(piece.start)
-        parts.append(piece.gradient.value)
-        end = piece.stop
-    pad_to(count)
-    value, first, m = builder.concat(parts, axis), pieces[0].start, builder.map
-    has_gaps = end - first > sum(piece.stop - piece.start for piece in pieces)
-    if has_gaps or any(piece.gradient.used is not Used.EVERYWHERE for piece in pieces):
-        return Gradient(value, Used.UNLESS_ZERO)
-    if len(parts) == len(pieces):
+    value, first, end = joined([piece.gradient.value for piece in pieces], node.shape), pieces[0].start, pieces[-1].stop
+    masks = [piece.gradient.used for piece in pieces]
+    if any(masks) or end - first > sum(piece.stop - piece.start for piece in pieces):
+        parts = [mask or builder.constant(True, "bool") for mask in masks]
+        return Gradient(value, joined(parts, broadcast_shapes([(1,) * len(node.shape), *(x.shape for x in parts)])))
+    if end - first == node.shape[axis]:
         return Gradient(value)
-    places = builder.reshape(builder.iota(count), with_extent((1,) * len(node.shape), axis, count))
+    places = builder.places(node.shape[axis], axis, len(node.shape))
     return Gradient(value, m("and", m("greater_equal", places, first), m("less", places, end)))
 
 

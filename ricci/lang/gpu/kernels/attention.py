@@ -197,8 +197,11 @@ class _AttentionEmitter(Emitter):
     def by_row(self, values: Sequence[Register]) -> Accumulators:
         return [[values[n // 2] for n in range(4)]] * (self.step // 8)
 
-    def add_non_finite(self, sums: Accumulators, other: _Matrix, first: Index) -> None:
-        """Adds the tile's non-finite values to the rows that attend to them, and then zeroes them in the tile."""
+    def add_non_finite(self, sums: Accumulators, other: _Matrix, first: Index, as_nan: bool = False) -> None:
+        """Adds the tile's non-finite values to the rows that attend to them, and then zeroes them in the tile.
+
+        `as_nan` is for keys, since the score of an infinite key has a gradient of 0 or NaN.
+        """
         scope, code = self.scope, self.code
         if not (self.handles_non_finite and self.sizes.is_causal):
             return
@@ -207,13 +210,13 @@ class _AttentionEmitter(Emitter):
             sees = [code.compute(comparison, scope.number(line), place) for line in self.lines]
             for at, n in itertools.product(range(len(sums)), range(2)):
                 x = code.compute("ld.shared.f32", other.tile.address(scope, row, self.lane % 4 * 2 + 8 * at + n))
-                x = code.compute("selp.f32", 0.0, x, arithmetic.is_finite(code, x))
+                x = code.compute("selp.f32", 0.0, math.nan if as_nan else x, arithmetic.is_finite(code, x))
                 for total, is_seen in zip(sums[at][n::2], sees, strict=True):
                     code.emit("add.f32", total, total, x, when=is_seen)
         self.zero_non_finite(other)
 
     def zero_non_finite(self, other: _Matrix) -> None:
-        """Zeroes the tile's non-finite values. Those of a query or a key have already reached the scores' gradient."""
+        """Zeroes the tile's non-finite values. Those of a query have already reached the scores' gradient."""
         scope, code = self.scope, self.code
         if not self.handles_non_finite:
             return
@@ -344,7 +347,7 @@ class QueryGradient(_AttentionEmitter):
         sums = fragments.zeros(self.code, k.padded)
         with self.each_tile([q, g], [k, v]) as first:
             _, score_gradients = self.score_gradients(self.scores(q, k), self.scores(g, v), statistics, first)
-            self.zero_non_finite(k)
+            self.add_non_finite(sums, k, first, as_nan=True)
             self.accumulate(sums, score_gradients, k)
         self.store(self.op, sums, [self.sizes.scale] * 2, k.width)
         return sums

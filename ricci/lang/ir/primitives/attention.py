@@ -15,12 +15,11 @@ from ricci.lang.ir import sums
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
-    Used,
     after_sum,
+    any_along,
     mask_of,
     masked_to_used,
 )
-from ricci.lang.ir.primitives.reduce import any_along
 from ricci.lang.ir.ssa import Node, Type
 
 if TYPE_CHECKING:
@@ -91,13 +90,22 @@ class Attention(AttentionFamily):
         delta = m("multiply", delta, builder.cast(m("not_equal", logsumexp, 0), "f32"))
         inputs = q, k, v, upstream, row_max, logsumexp, delta
         if position == 0:
-            skips_queries = after_sum(g.used, last) is Used.UNLESS_ZERO  # as the plain form's gradient would
-            dq = builder.add(QueryGradient(self.scale, self.is_causal, skips_queries), *inputs)
+            dq = builder.add(QueryGradient(self.scale, self.is_causal, False), *inputs)
             return Gradient(m("where", is_query_used, dq, 0), is_query_used) if is_query_used else Gradient(dq)
         dk = builder.add(KeyGradient(self.scale, self.is_causal, bool(mask)), *inputs)
-        has_unseen_keys = self.is_causal and k.shape[-2] > q.shape[-2]
-        used = Used.UNLESS_ZERO if mask or has_unseen_keys else Used.EVERYWHERE
-        return Gradient(dk if position == 1 else builder.result(dk, KeyGradient.VALUES), used)
+        if position == 1:
+            return Gradient(dk, self._seen_keys(builder, node, is_query_used))
+        return Gradient(builder.result(dk, KeyGradient.VALUES), self._seen_keys(builder, node, mask))
+
+    def _seen_keys(self, builder: Builder, node: Node, used: Node | None) -> Node | None:
+        """For each column of `used`, which has a row for each query: the keys that a used query attends to."""
+        axis, m = len(node.shape) - 2, builder.map
+        queries, keys = (x.shape[axis] for x in node.inputs[:2])
+        if not self.is_causal or (not used and keys <= queries):
+            return after_sum(builder, used, [axis])
+        rows, columns = (builder.places(count, axis, len(node.shape)) for count in (queries, keys))
+        last = builder.reduce("max", m("where", used, rows, -1), [axis]) if used else queries - 1
+        return m("less_equal", columns, last)
 
 
 @dataclass(frozen=True)
@@ -122,10 +130,6 @@ class AttentionGradient(AttentionFamily):
         excess = sums.matmul(g, v.swapaxes(-1, -2)) * (logsumexp != 0) - delta
         return weights, np.where(is_unmasked, self.scale * weights * excess, 0)
 
-    def _as_factor(self, x: Any) -> Any:
-        """Queries or keys, for a product with masked zeros. A NaN that was used is in the other factor already."""
-        return np.where(np.isfinite(x), x, 0) if self.is_causal or self.skips_queries else x
-
 
 class QueryGradient(AttentionGradient):
     name = "query_gradient"
@@ -134,7 +138,11 @@ class QueryGradient(AttentionGradient):
         return q.type
 
     def numpy(self, node: Node) -> NumPyFunction:
-        return lambda q, k, *others: sums.matmul(self._backward(q, k, *others)[1], self._as_factor(k))
+        def gradient(q: Any, k: Any, *others: Any) -> Any:
+            is_unmasked = np.tri(q.shape[-2], k.shape[-2], dtype=bool) if self.is_causal else True
+            return sums.masked_matmul(self._backward(q, k, *others)[1], k, is_unmasked, True)
+
+        return gradient
 
 
 class KeyGradient(AttentionGradient):
@@ -151,6 +159,8 @@ class KeyGradient(AttentionGradient):
             weights, score_gradients = (x.swapaxes(-1, -2) for x in self._backward(q, k, v, g, *statistics))
             weights = np.fmax(weights, 0) if self.skips_queries else weights
             is_unmasked = np.tri(q.shape[-2], k.shape[-2], dtype=bool).T if self.is_causal else True
-            return [sums.matmul(score_gradients, self._as_factor(q)), sums.masked_matmul(weights, g, is_unmasked, True)]
+            if self.is_causal or self.skips_queries:  # a query's NaN that was used is in the other factor already
+                q = np.where(np.isfinite(q), q, 0)
+            return [sums.matmul(score_gradients, q), sums.masked_matmul(weights, g, is_unmasked, True)]
 
         return gradients

@@ -23,6 +23,7 @@ from ricci.lang.ir.primitives.gradients import (
 )
 from ricci.lang.ir.primitives.layout import Broadcast
 from ricci.lang.ir.primitives.masking import HIGHEST_MASK, Mask, Masks
+from ricci.lang.ir.primitives.reduce import Reduce
 from ricci.lang.ir.primitives.sources import Constant, Input, number_in
 from ricci.lang.ir.ssa import Node, Type, broadcast_shapes, broadcasts_to
 
@@ -504,10 +505,31 @@ class And(Elementwise):
     name = "and"
     function = np.logical_and
 
+    def identity(self, builder: Builder, node: Node, values: Sequence[float | None]) -> Node | None:
+        pairs = node.inputs, node.inputs[::-1]
+        return next((builder.broadcast(a, node.shape) for a, b in pairs if _implies(a, b)), None)
+
 
 class Or(Elementwise):
     name = "or"
     function = np.logical_or
+
+    def identity(self, builder: Builder, node: Node, values: Sequence[float | None]) -> Node | None:
+        pairs = node.inputs, node.inputs[::-1]
+        return next((builder.broadcast(b, node.shape) for a, b in pairs if _implies(a, b)), None)
+
+
+def _implies(a: Node, b: Node, depth: int = 3) -> bool:
+    """Whether `b` is plainly true wherever `a` is. The masks of gradients often are, and then need no work."""
+    if a.dtype != "bool" or not depth:
+        return False
+    if a is b or number_in(b) == 1 or (a.is_a(And) and any(_implies(x, b, depth - 1) for x in a.inputs)):
+        return True
+    reduced = b.inputs[0] if b.is_a(Cast) else b  # as `any_along` writes it
+    if not (isinstance(reduced.primitive, Reduce) and reduced.primitive.kind == "max" and reduced.inputs[0].is_a(Cast)):
+        return False
+    source = reduced.inputs[0].inputs[0]
+    return source.dtype == "bool" and _implies(a, source, depth - 1)
 
 
 class Not(Elementwise):

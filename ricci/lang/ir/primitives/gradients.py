@@ -6,9 +6,8 @@ each gradient says which of its elements were used.
 
 from __future__ import annotations
 
-import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ricci.lang.ir.ssa import Node, Shape
@@ -20,14 +19,9 @@ if TYPE_CHECKING:
 Map = Callable[..., Node]  # `Builder.map`, which rules call `m`
 
 
-class Used(enum.Enum):
-    EVERYWHERE = enum.auto()
-    UNLESS_ZERO = enum.auto()  # any 0 counts as unused; for where an exact mask would cost a pass over memory
-
-
 class Gradient(NamedTuple):
     value: Node
-    used: Node | Used = Used.EVERYWHERE  # a node is a mask that broadcasts to `value`, which is 0 where that is false
+    used: Node | None = None  # a mask that broadcasts to `value`, which is 0 where that is false; None if all are used
 
 
 class SliceGradient(NamedTuple):
@@ -44,35 +38,37 @@ class SliceGradient(NamedTuple):
 
 def mask_of(builder: Builder, g: Gradient) -> Node | None:
     """Which elements were used, in the gradient's own shape. None if all were."""
-    if isinstance(g.used, Node):
-        return builder.broadcast(g.used, g.value.shape)
-    return builder.map("not_equal", g.value, 0) if g.used is Used.UNLESS_ZERO else None
+    return g.used and builder.broadcast(g.used, g.value.shape)
 
 
 def masked_to_used(builder: Builder, part: Node, g: Gradient) -> Node:
     """`part` is `g` times something that may not be finite. This makes it 0 again where `g` was not used."""
-    if g.used is Used.UNLESS_ZERO:  # only NaNs are replaced, since another 0 may have a second gradient
-        is_stray_nan = builder.map("and", builder.map("equal", g.value, 0), builder.map("not_equal", part, part))
-        return builder.map("where", is_stray_nan, 0, part)
-    return builder.map("where", g.used, part, 0) if isinstance(g.used, Node) else part
+    return builder.map("where", g.used, part, 0) if g.used else part
 
 
-def narrowed(builder: Builder, used: Node | Used, is_chosen: Node) -> Node | Used:
+def narrowed(builder: Builder, used: Node | None, is_chosen: Node | None) -> Node | None:
     """What is both used and chosen."""
-    if isinstance(used, Node):
-        return builder.map("and", used, is_chosen)
-    return is_chosen if used is Used.EVERYWHERE else used
+    return builder.map("and", used, is_chosen) if used and is_chosen else used or is_chosen
 
 
-def after_sum(used: Node | Used, axes: Sequence[int]) -> Node | Used:
+def varies(mask: Node, axes: Iterable[int]) -> bool:
+    return bool(mask.shape) and any(mask.shape[axis] > 1 for axis in axes)
+
+
+def any_along(builder: Builder, mask: Node, axes: Sequence[int]) -> Node:
+    if not varies(mask, axes):
+        return mask
+    return builder.cast(builder.reduce("max", builder.cast(mask, "i32"), axes), "bool")
+
+
+def after_sum(builder: Builder, used: Node | None, axes: Sequence[int]) -> Node | None:
     """What is used once the gradient has been summed along those axes."""
-    varies = isinstance(used, Node) and used.shape and any(used.shape[axis] > 1 for axis in axes)
-    return Used.UNLESS_ZERO if varies else used
+    return used and any_along(builder, used, axes)
 
 
 def viewed(builder: Builder, g: Gradient, view: Callable[[Node], Node]) -> Gradient:
     """Rearranges the gradient, and its mask in the same way."""
-    if isinstance(g.used, Node) and g.used.shape:
+    if g.used and g.used.shape:
         return Gradient(view(g.value), view(builder.broadcast(g.used, g.value.shape)))
     return Gradient(view(g.value), g.used)
 
@@ -80,15 +76,15 @@ def viewed(builder: Builder, g: Gradient, view: Callable[[Node], Node]) -> Gradi
 def summed_to(builder: Builder, g: Gradient, shape: Shape) -> Gradient:
     """Undoes a broadcast from `shape`."""
     axes = [axis for axis in range(len(g.value.shape)) if not shape or shape[axis] == 1]
-    used = after_sum(g.used, axes)
-    if isinstance(used, Node) and not shape:
+    used = after_sum(builder, g.used, axes)
+    if used and not shape:
         used = builder.reshape(used, ())
     return Gradient(builder.reshape(builder.reduce("sum", g.value, axes), shape), used)
 
 
 def added(builder: Builder, first: Gradient, second: Gradient) -> Gradient:
-    used: Node | Used = Used.EVERYWHERE if Used.EVERYWHERE in (first.used, second.used) else Used.UNLESS_ZERO
-    if isinstance(first.used, Node) and isinstance(second.used, Node):
+    used = None
+    if first.used and second.used:
         used = first.used if first.used is second.used else builder.map("or", first.used, second.used)
     return Gradient(builder.map("add", first.value, second.value), used)
 

@@ -33,9 +33,16 @@ class _View(Primitive):
         return masks.moved(node)
 
     def simplified(self, builder: Builder, node: Node) -> Node | None:
-        """Any view of a broadcast scalar is another broadcast."""
+        """Any view of a broadcast scalar is another broadcast. So is a mask's, which is then cheaper to reduce."""
         (x,) = node.inputs
-        return builder.broadcast(x.inputs[0], node.shape) if x.is_a(Broadcast) and not x.inputs[0].shape else None
+        if not x.is_a(Broadcast) or (x.inputs[0].shape and x.dtype != "bool"):
+            return None
+        source = self.before_broadcast(builder, x.inputs[0], x.shape) if x.inputs[0].shape else x.inputs[0]
+        return source and builder.broadcast(source, node.shape)
+
+    def before_broadcast(self, builder: Builder, source: Node, shape: Shape) -> Node | None:
+        """What broadcasts to this view of `source`, once that is broadcast to `shape`. None if nothing does."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,21 @@ class Reshape(_View):
             return builder.broadcast(x, self.shape)
         return builder.reshape(x.inputs[0], self.shape) if x.is_a(Reshape) else super().simplified(builder, node)
 
+    def before_broadcast(self, builder: Builder, source: Node, shape: Shape) -> Node | None:
+        """Each new axis must lie within one run of axes that are all repeated, or all not."""
+        axes = [(extent, own == 1) for extent, own in zip(shape, source.shape, strict=True) if extent > 1]
+        runs = itertools.groupby(axes, operator.itemgetter(1))
+        left, is_repeated, extents = 1, False, []
+        for extent in self.shape:
+            if left == 1 < extent:
+                is_repeated, run = next(runs)
+                left = math.prod(each for each, _ in run)
+            if left % extent:
+                return None
+            left //= extent
+            extents.append(1 if is_repeated else extent)
+        return builder.reshape(source, tuple(extents))
+
     def keeps_constant(self, node: Node) -> bool:
         return True
 
@@ -118,6 +140,9 @@ class Transpose(_View):
             return builder.transpose(x.inputs[0], [x.primitive.order[axis] for axis in self.order])
         return super().simplified(builder, node)
 
+    def before_broadcast(self, builder: Builder, source: Node, shape: Shape) -> Node:
+        return builder.add(self, source)
+
 
 @dataclass(frozen=True)
 class Slice(_View):
@@ -137,6 +162,9 @@ class Slice(_View):
 
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> SliceGradient:
         return SliceGradient(self.axis, self.start, g)
+
+    def before_broadcast(self, builder: Builder, source: Node, shape: Shape) -> Node:
+        return builder.add(self, source) if source.shape[self.axis] > 1 else source
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from ricci.lang.frontend.diagnostics import excerpt
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
-    Used,
+    varies,
+    viewed,
 )
 from ricci.lang.ir.primitives.masking import Masks
 from ricci.lang.ir.ssa import Node, Shape, Type
@@ -70,7 +71,17 @@ class Gather(Lookup):
 
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
         table, indices = node.inputs
-        return Gradient(builder.scatter(g.value, indices, self.batch_axes, table.shape), Used.UNLESS_ZERO)
+        batch, count = self.batch_axes, len(indices.shape)
+        # Counts the uses of each row, or of each element if they differ within a row.
+        mask = g.used or builder.constant(True, "bool")
+        row = mask.shape[count:] if mask.shape else (1,) * (len(node.shape) - count)
+        is_by_table = not varies(mask, range(batch, len(node.shape)))
+        uses = builder.constant(1, "f32") if is_by_table else builder.cast(mask, "f32")
+        uses = builder.broadcast(uses, indices.shape + row)
+        used = builder.cast(builder.scatter(uses, indices, batch, table.shape[: batch + 1] + row), "bool")
+        if g.used and is_by_table:
+            used = builder.map("and", builder.reshape(mask, mask.shape and (*mask.shape[:batch], 1, *row)), used)
+        return Gradient(builder.scatter(g.value, indices, batch, table.shape), used)
 
     def masked(self, masks: Masks, node: Node) -> Node:
         return masks.moved(node)
@@ -106,8 +117,7 @@ class Scatter(Lookup):
         return scatter
 
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
-        used = g.used if g.used is Used.EVERYWHERE else Used.UNLESS_ZERO
-        return Gradient(builder.gather(g.value, node.inputs[1], self.batch_axes), used)
+        return viewed(builder, g, lambda each: builder.gather(each, node.inputs[1], self.batch_axes))
 
 
 def _row_count(lookup: Node) -> int:

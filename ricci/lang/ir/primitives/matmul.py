@@ -9,13 +9,14 @@ from ricci.lang.ir import sums
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
-    Used,
     after_sum,
     mask_of,
+    narrowed,
+    varies,
 )
 from ricci.lang.ir.primitives.masking import Masks
 from ricci.lang.ir.primitives.sources import number_in
-from ricci.lang.ir.ssa import Node, Type
+from ricci.lang.ir.ssa import Node, Shape, Type, with_extent
 
 if TYPE_CHECKING:
     from ricci.lang.ir.builder import Builder
@@ -47,7 +48,7 @@ class Matmul(Primitive):
             part = builder.matmul(other, g.value, other_mask, g_mask)
         if own_mask:  # a masked factor has a gradient, but takes no NaN from the terms that were left out
             part = m("where", m("or", own_mask, m("less", m("abs", part), math.inf)), part, 0)
-        return Gradient(part, Used.UNLESS_ZERO if other_mask else after_sum(g.used, [len(node.shape) - 1 - position]))
+        return Gradient(part, _used_factors(builder, g.used, other_mask, position, part.shape))
 
     def masked(self, masks: Masks, node: Node) -> Node:
         found = list(map(masks.of_weight, node.inputs))
@@ -55,6 +56,16 @@ class Matmul(Primitive):
             return node
         a, b = (masks.enforce(x, mask) if mask else x for x, mask in zip(node.inputs, found, strict=True))
         return masks.builder.matmul(a, b, *(mask.is_unmasked if mask else None for mask in found))
+
+
+def _used_factors(builder: Builder, used: Node | None, mask: Node | None, position: int, shape: Shape) -> Node | None:
+    """The elements of an operand that have a term in a used result. `mask` is the other operand's, transposed."""
+    summed, other = len(shape) - 1 - position, len(shape) - 2 + position
+    if not (mask and used and varies(used, [summed])):
+        return narrowed(builder, after_sum(builder, used, [summed]), after_sum(builder, mask, [other]))
+    used = builder.broadcast(used, with_extent(shape, summed, mask.shape[other]))
+    operands = [builder.cast(x, "bf16") for x in ((mask, used) if position else (used, mask))]
+    return builder.cast(builder.matmul(*operands), "bool")
 
 
 def _mask_of_operand(node: Node, position: int) -> Node | None:

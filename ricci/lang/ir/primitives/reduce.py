@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,10 +12,12 @@ from ricci.lang.ir import sums
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
+    any_along,
     masked_to_used,
     narrowed,
     unless_nan,
 )
+from ricci.lang.ir.primitives.layout import Broadcast
 from ricci.lang.ir.primitives.masking import Masks
 from ricci.lang.ir.ssa import Node, Type
 
@@ -58,6 +59,14 @@ class Reduce(Primitive):
         part = m("where", is_chosen, unless_nan(m, m("divide", g.value, ties), node), 0)
         return Gradient(masked_to_used(builder, part, g), narrowed(builder, g.used, is_chosen))
 
+    def simplified(self, builder: Builder, node: Node) -> Node | None:
+        """An extreme need not go through the repeats of a broadcast."""
+        (x,) = node.inputs
+        if self.kind == "sum" or not x.is_a(Broadcast):
+            return None
+        (source,) = x.inputs
+        return builder.broadcast(builder.reduce(self.kind, source, self.axes if source.shape else ()), node.shape)
+
     def masked(self, masks: Masks, node: Node) -> Node:
         """Weights that are reduced over heads, say, are still weights. Reduced over keys, they are not."""
         x, builder = node.inputs[0], masks.builder
@@ -65,7 +74,3 @@ class Reduce(Primitive):
             return node
         is_unmasked = any_along(builder, builder.broadcast(mask.is_unmasked, x.shape), self.axes)
         return masks.record(node, mask._replace(is_unmasked=is_unmasked))
-
-
-def any_along(builder: Builder, x: Node, axes: Sequence[int]) -> Node:
-    return builder.cast(builder.reduce("max", builder.cast(x, "i32"), axes), "bool")
