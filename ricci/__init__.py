@@ -26,7 +26,7 @@ from ricci._core.launch.launcher import Launcher
 from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.views import strided
 from ricci._version import __version__ as __version__
-from ricci.errors import ArgumentError, CompileError, CudaError, DriverNotFound, PtxError, RicciError
+from ricci.errors import ArgumentError, CompileError, CompileWarning, CudaError, DriverNotFound, PtxError, RicciError
 
 if _typing.TYPE_CHECKING:
     from ricci import lang as lang
@@ -46,6 +46,7 @@ __all__ = [
     "Array",
     "Batch",
     "CompileError",
+    "CompileWarning",
     "CudaError",
     "Device",
     "DriverNotFound",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-__all__ = ["ArgumentError", "CompileError", "CudaError", "DriverNotFound", "PtxError", "RicciError"]
+__all__ = ["ArgumentError", "CompileError", "CompileWarning", "CudaError", "DriverNotFound", "PtxError", "RicciError"]
 
 
 class RicciError(Exception):
@@ -59,6 +59,10 @@ class CompileError(RicciError):
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message)
         self.log = log
+
+
+class CompileWarning(UserWarning):
+    """The compiler warned about CUDA C++ that it compiled. `module.log` has all that it said."""
 
 
 class ArgumentError(RicciError, TypeError, ValueError):
