@@ -54,6 +54,32 @@ class Array(ArrayBase):
         self._verify()
         return values
 
+    def item(self) -> Any:
+        """Waits for the array's one element, and gives it as a Python number. `float`, `int` and formats do so too.
+
+        Returns
+        -------
+        bool, int, float or complex
+
+        Raises
+        ------
+        ArgumentError
+            The array has more elements than one, or none.
+        """
+        if math.prod(self.shape) != 1:
+            raise ArgumentError(f"An Array of the shape {self.shape} is not one number. Read it with .numpy().")
+        return self.numpy().item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, specification: str) -> str:
+        is_number = specification or not (self.shape or self._closed)
+        return format(self.item(), specification) if is_number else repr(self)
+
     def copy_from(self, source: Any) -> Array:
         """Copies values into this array.
 
