@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ricci.reference.engine import allocations
 
-_CAPACITY = 8 << 20  # a GPU's default
+capacity = 8 << 20  # a GPU's default
 _OVERHEAD = 64
 
 live: dict[int, allocations.MemoryRange] = {}  # by address
@@ -18,7 +18,7 @@ _used = 0  # Keep its updates next to those of `live`: Ctrl-C could interrupt a 
 def allocate(nbytes: int, taken: set[int]) -> int:
     """The address, which is also added to `taken`; 0 if there is no room."""
     global _used
-    if not 0 < nbytes <= _CAPACITY - _OVERHEAD - _used:
+    if not 0 < nbytes <= capacity - _OVERHEAD - _used:
         return 0
     allocation = allocations.MemoryRange(nbytes)
     if allocation.address:
