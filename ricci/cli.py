@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ import ricci
 from ricci._base import console
 
 __all__ = ["main"]
+
+_NO_SANITIZE = "--no-sanitize"
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -36,6 +39,19 @@ def _profile(options: argparse.Namespace) -> int:
     # One list, because argparse would take a `--` after the script for its own.
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     return profile_script.run(command[0], command[1:], options.output, options.serialize)
+
+
+def _exec(options: argparse.Namespace) -> int:
+    words, sanitize = options.words, options.sanitize
+    if words[0].endswith(".py"):
+        from ricci.tools import exec_script
+
+        return exec_script.run(words[0], words[2:] if words[1:2] == ["--"] else words[1:], sanitize)
+    from ricci.tools.cudart import process
+
+    end = words.index("--") if "--" in words else len(words)
+    building = [each for each in words[:end] if each != _NO_SANITIZE]
+    process.run(building, words[end + 1 :], sanitize and len(building) == end)
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -113,9 +129,25 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     profile.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments")
     profile.set_defaults(run=_profile)
 
+    summary = "run a CUDA program on the reference device, or a Python script with Triton's launches through Ricci"
+    usage = (
+        "%(prog)s [-h] [--no-sanitize] PROGRAM.cu [SOURCE | NVCC_OPTION ...] [-- ARGUMENT ...]\n"
+        "       %(prog)s [-h] [--no-sanitize] SCRIPT.py [ARGUMENT ...]"
+    )
+    execute = commands.add_parser("exec", help=summary, description=summary, usage=usage)
+    execute.add_argument(_NO_SANITIZE, dest="sanitize", action="store_false", help="do not check for races")
+    execute.set_defaults(run=_exec)
+
     _add_language(commands)
 
-    options, extra = parser.parse_known_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["exec"]:
+        # The rest is for nvcc or the program, and argparse would take options from it.
+        own = list(itertools.takewhile({"-h", "--help", _NO_SANITIZE}.__contains__, words[1:]))
+        options = parser.parse_args(["exec", *own])
+        options.words = words[1 + len(own) :] or execute.error("name a .cu file or a Python script")
+        return options
+    options, extra = parser.parse_known_args(words)
     # argparse loses the inputs that follow an option.
     if extra and (options.run is not _run or any(each.startswith("-") for each in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")

@@ -1,0 +1,1 @@
+"""A stand-in for the CUDA runtime, on which `ricci exec` runs whole programs."""

@@ -1,0 +1,97 @@
+"""Copies and fills, of rows of bytes in up to three dimensions."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ricci._base.wording import counted
+from ricci.errors import CudaError
+from ricci.tools.cudart import allocations
+from ricci.tools.cudart.allocations import Allocation
+from ricci.tools.cudart.entries import Origin
+from ricci.tools.cudart.status import Refusal, Status
+from ricci.tools.cudart.tasks import Task, Work
+
+
+class Box(NamedTuple):
+    """The bytes on one side of a copy. Without an allocation, they are the host's pageable memory."""
+
+    address: int
+    width: int
+    height: int
+    depth: int
+    pitch: int
+    slice_pitch: int
+    allocation: Allocation | None
+
+    @property
+    def span(self) -> int:
+        if not self.width * self.height * self.depth:
+            return 0
+        return (self.depth - 1) * self.slice_pitch + (self.height - 1) * self.pitch + self.width
+
+    def view(self) -> NDArray[np.uint8]:
+        host = self.address
+        if self.allocation:
+            if not self.allocation.is_mapped:
+                raise CudaError(f"{self.allocation} is not allocated when this runs.", Status.ILLEGAL_ADDRESS)
+            host += self.allocation.host - self.allocation.start
+        data = (ctypes.c_char * self.span).from_address(host)
+        return np.ndarray((self.depth, self.height, self.width), np.uint8, data, 0, (self.slice_pitch, self.pitch, 1))
+
+
+def box_at(
+    role: str, address: int, width: int, height: int = 1, depth: int = 1, pitch: int | None = None, rows: int = 0
+) -> Box:
+    """Checks that the bytes lie in one allocation, or in none. Each slice starts `rows` rows after the last."""
+    pitch = width if pitch is None else pitch
+    box = Box(address, width, height, depth, pitch, pitch * rows, allocations.holding(address))
+    if not box.span:
+        return box
+    if width > pitch:
+        raise Refusal(
+            f"the {role}'s pitch is {counted(pitch, 'byte')}, less than the width of {width:,}. Give both in bytes.",
+            Status.INVALID_PITCH_VALUE,
+        )
+    if not address:
+        raise Refusal(f"the {role} is a null pointer.")
+    if depth > 1 and height > rows:
+        raise Refusal(f"the {role}'s slices have {counted(rows, 'row')}, less than the height of {height:,}.")
+    if box.allocation is None and allocations.is_reserved(address):
+        found = allocations.stray(address)
+        raise Refusal(f"the {role} is {found.place_of(address) if found else 'device memory that has been freed'}.")
+    if box.allocation and address + box.span > box.allocation.end:
+        raise Refusal(f"the {role}'s {counted(box.span, 'byte')} end {box.allocation.place_of(address + box.span)}.")
+    return box
+
+
+class Copy(Work):
+    node_type = 1
+
+    def __init__(self, target: Box, source: Box) -> None:
+        self.target, self.source, self.origin = target, source, Origin()
+        self.staged: NDArray[np.uint8] | None = None  # the source's bytes, if they were taken at the call
+
+    def run(self, task: Task) -> None:
+        if self.target.span:
+            self.target.view()[...] = self.source.view() if self.staged is None else self.staged
+
+
+class Fill(Work):
+    node_type = 2
+
+    def __init__(self, target: Box, value: int, element_bytes: int = 1) -> None:
+        if target.span and target.allocation is None:
+            raise Refusal(f"{target.address:#x} is not memory that CUDA gave. Use memset for the host's own.")
+        if element_bytes not in (1, 2, 4):
+            raise Refusal(f"the element size is {element_bytes}. Use 1, 2 or 4.")
+        self.target, self.origin = target, Origin()
+        self.value = np.dtype(f"u{element_bytes}").type(value % (1 << 8 * element_bytes))
+
+    def run(self, task: Task) -> None:
+        if self.target.span:
+            self.target.view().view(self.value.dtype)[...] = self.value

@@ -1,0 +1,154 @@
+"""Builds a program with nvcc, as a shared library whose calls to CUDA are left for the stand-in."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ricci._base import cache, console
+from ricci._base.wording import install_command
+from ricci.errors import ArgumentError, CompileError, SourceNotFound
+from ricci.reference import hardware
+from ricci.runtime.compiler import nvcc
+from ricci.tools.cudart import entries
+
+SOURCE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
+_LINKED = re.compile(r".*\.(o|a|so(\.\d+)*)")
+# Options for a GPU's code, NVIDIA's runtime or the output, which the stand-in chooses itself. Each has a value.
+_REPLACED = re.compile(
+    r"(-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code|--?cudart|-o|--output-file)(=.*)?"
+)
+_CUDA_LIBRARY = re.compile(r"cuda|cudart(_static)?|cudadevrt")
+_SHARED = ("-shared", "-cudart=none", "-cudadevrt=none", "-nodlink")
+_SUPPORT = Path(__file__).with_name("support.c")
+_IN_SUPPORT = {"cudaGetDeviceProperties", "cudaRuntimeGetVersion", "cudaDriverGetVersion", "cuDriverGetVersion"}
+_FOR_SUPPORT = {"cudaDeviceGetAttribute", "cuDeviceGetName", "cuDeviceTotalMem_v2"}
+_ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH", "PATH")
+
+
+class Command(NamedTuple):
+    """The words of an nvcc command line."""
+
+    sources: list[str]
+    options: list[str]
+    linked: list[str]  # objects and libraries
+
+
+class Built(NamedTuple):
+    program: bytes
+    stubs: bytes  # a library that defines `symbols`, each as its element of the array `ricci_functions`
+    symbols: list[str]
+    support: bytes
+
+
+def read_command(words: Sequence[str]) -> Command:
+    command, rest, follows_option = Command([], [], []), iter(words), False
+    for word in rest:
+        if replaced := _REPLACED.fullmatch(word):
+            if not replaced[2]:
+                next(rest, None)
+        elif word.startswith("-l") and word not in ("-lineinfo", "-link", "-lib", "-lto"):
+            name = word[2:].removeprefix("=") or next(rest, "")
+            if not (_CUDA_LIBRARY.fullmatch(name) or entries.library_of(name)):
+                command.linked.append(f"-l{name}")
+        elif not word.startswith("-") and (word.endswith(SOURCE_SUFFIXES) or _LINKED.fullmatch(word)):
+            if not os.path.isfile(word):
+                raise SourceNotFound(f"There is no file {word}.")
+            (command.sources if word.endswith(SOURCE_SUFFIXES) else command.linked).append(word)
+        elif word.startswith("-") or follows_option:
+            command.options.append(word)
+        else:
+            raise ArgumentError(
+                f"{word!r} is no Python script, no source ({', '.join(SOURCE_SUFFIXES)}) and no option of nvcc. "
+                "Put the program's own arguments after `--`."
+            )
+        follows_option = word.startswith("-") and "=" not in word
+    if not command.sources:
+        raise ArgumentError("There is nothing to run. Name a .cu file or a Python script.")
+    return command
+
+
+def build(command: Command) -> Built:
+    compiler = nvcc.load()
+    if compiler.version[0] != 13:
+        raise CompileError(f"`ricci exec` stands in for CUDA 13, but found {compiler}. Run {install_command('nvcc')}.")
+    major, minor = hardware.CAPABILITY
+    target = f"compute_{major}{minor}{'a' if major == 9 else ''}"
+    lines = [] if {"-G", "--device-debug"} & set(command.options) else ["-lineinfo"]
+    options = [f"-gencode=arch={target},code={target}", *lines, "-Xcompiler=-fPIC,-g1", *command.options]
+    with tempfile.TemporaryDirectory(prefix="ricci-") as folder:
+        objects = [os.path.join(folder, f"{number}.o") for number in range(len(command.sources))]
+        for source, output in zip(command.sources, objects, strict=True):
+            _compile(source, options, output)
+        program = os.path.join(folder, "program.so")
+        # -Bsymbolic keeps the program's own names from meaning those of a library that Python has loaded.
+        linking = [*_SHARED, "-Xlinker=-Bsymbolic", *objects, *command.linked]
+        _run([*options, *linking, "-o", program], "The program does not link")
+        listed = subprocess.run(["nm", "-D", "-u", program], capture_output=True, text=True, check=True).stdout
+        symbols = sorted({*filter(entries.CUDA_SYMBOL.fullmatch, listed.split()), *_FOR_SUPPORT} - _IN_SUPPORT)
+        support = _library(_SUPPORT.read_text(), folder)
+        return Built(Path(program).read_bytes(), _stubs(symbols, folder), symbols, support)
+
+
+def _run(arguments: list[str], failure: str) -> str:
+    status, printed = nvcc.load().run(arguments)
+    if status:
+        header = re.search(r"fatal error: (\S+): No such file", printed)
+        library = header and "_kernel" not in header[1] and entries.library_of(header[1])
+        lack = f"\nThat header is of {library}, which `ricci exec` lacks. Run the program on a GPU." if library else ""
+        raise CompileError(f"{failure}.\n{printed}{lack}", printed)
+    return printed
+
+
+def _compile(source: str, options: list[str], output: str) -> None:
+    """Takes the object from the cache if no file that it was made from has changed."""
+    environment = [os.environ.get(each) for each in _ENVIRONMENT]
+    key = cache.key_of("exec object", nvcc.load().banner, os.getcwd(), source, options, environment)
+    header, _, data = (cache.read(key) or b"").partition(b"\n")
+    log, digests = json.loads(header) if header else ("", {})
+    if digests and all(_digest(path) == digest for path, digest in digests.items()):
+        Path(output).write_bytes(data)
+    else:
+        started, rule = time.time(), Path(f"{output}.d")
+        log = _run([*options, "-c", source, "-o", output, "-MD", "-MF", str(rule)], f"{source} does not compile")
+        listed = re.findall(r"(?:\\ |[^\s\\])+", os.fsdecode(rule.read_bytes()).partition(" : ")[2])
+        digests = {path: _digest(path) for path in (each.replace("\\ ", " ") for each in listed)}
+        if all(digest and os.path.getmtime(path) < started for path, digest in digests.items()):
+            cache.write(key, json.dumps([log, digests]).encode() + b"\n" + Path(output).read_bytes())
+    if log:
+        console.print_error(log)
+
+
+def _digest(path: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
+def _stubs(symbols: list[str], folder: str) -> bytes:
+    """An indirect function lets the loader bind a symbol to any address, whatever its prototype."""
+    lines = [f"void* ricci_functions[{len(symbols)}];"]
+    for number, symbol in enumerate(symbols):
+        lines.append(f"static void* find_{number}(void) {{ return ricci_functions[{number}]; }}")
+        lines.append(f'void {symbol}(void) __attribute__((ifunc("find_{number}")));')
+    return _library("\n".join(lines), folder)
+
+
+def _library(text: str, folder: str) -> bytes:
+    """Compiles C."""
+    key = cache.key_of("exec library", nvcc.load().banner, text)
+    if (library := cache.read(key)) is None:
+        source, output = Path(folder, "library.c"), Path(folder, "library.so")
+        source.write_text(text)
+        _run([*_SHARED, "-Xcompiler=-fPIC", str(source), "-o", str(output)], "The stand-in does not compile")
+        cache.write(key, library := output.read_bytes())
+    return library

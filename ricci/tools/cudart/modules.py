@@ -1,0 +1,122 @@
+"""The program's device code, and the host addresses that stand for its kernels and variables."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import c_char, c_size_t
+
+from ricci.ptx import demangling
+from ricci.reference.driver.library import Library
+from ricci.reference.linker.kernel import Kernel
+from ricci.tools.cudart.allocations import Allocation, Kind
+from ricci.tools.cudart.entries import Address, Handle, Pointer, entry
+from ricci.tools.cudart.status import Refusal, Status
+from ricci.tools.cudart.structs import FatbinWrapper
+
+
+class Module(Handle):
+    noun = "module"
+
+    def __init__(self, wrapper: FatbinWrapper) -> None:
+        super().__init__()
+        header_bytes = ctypes.c_uint16.from_address(wrapper.data + 6).value
+        self.fatbin = ctypes.string_at(wrapper.data, header_bytes + c_size_t.from_address(wrapper.data + 8).value)
+
+    @functools.cached_property
+    def library(self) -> Library:
+        return Library(self.fatbin)
+
+
+class Function:
+    def __init__(self, module: Module, symbol: bytes) -> None:
+        self.module, self.symbol = module, symbol
+        self.settings: dict[int, int] = {}  # by cudaFuncAttribute
+
+    def __str__(self) -> str:
+        return demangling.readable(self.symbol.decode())
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        if (kernel := self.module.library.kernel(self.symbol.decode())) is None:
+            raise Refusal(
+                f"{self} was not compiled for the device. Check for an `#if __CUDA_ARCH__` around it or its launch.",
+                Status.INVALID_DEVICE_FUNCTION,
+            )
+        return kernel
+
+
+class _Variable:
+    def __init__(self, module: Module, symbol: bytes, kind: Kind) -> None:
+        self.module, self.symbol, self.kind = module, symbol.decode(), kind
+
+    @functools.cached_property
+    def allocation(self) -> Allocation:
+        name = demangling.readable(self.symbol)
+        if (region := self.module.library.variable(self.symbol)) is None:
+            raise Refusal(f"the variable {name} was not compiled for the device.", Status.INVALID_SYMBOL)
+        return Allocation(self.kind, region.host, region.nbytes, name)
+
+
+_functions: dict[int, Function] = {}
+_variables: dict[int, _Variable] = {}
+
+
+def function_at(address: int) -> Function:
+    if address not in _functions:
+        raise Refusal(f"{address:#x} is not a __global__ function.", Status.INVALID_DEVICE_FUNCTION)
+    return _functions[address]
+
+
+def variable_at(address: int) -> Allocation:
+    if address not in _variables:
+        raise Refusal(
+            "the symbol is no __device__ or __constant__ variable. Pass the variable itself: no &, and no quotes.",
+            Status.INVALID_SYMBOL,
+        )
+    return _variables[address].allocation
+
+
+@entry("__cudaRegisterFatBinary", result=c_size_t)
+def register_module(wrapper: FatbinWrapper) -> int:
+    return Module(wrapper).handle
+
+
+@entry("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaInitModule", result=c_char)
+def do_nothing(module: Address) -> int:
+    return 1
+
+
+@entry("__cudaRegisterFunction")
+def register_function(module: Module, address: Address, _: Address, symbol: bytes) -> None:
+    _functions.setdefault(address, Function(module, symbol))
+
+
+@entry("__cudaRegisterVar")
+def register_variable(module: Module, address: Address, _: Address, symbol: bytes) -> None:
+    _variables.setdefault(address, _Variable(module, symbol, Kind.DEVICE))
+
+
+@entry("__cudaRegisterManagedVar")
+def register_managed(module: Module, pointer: Pointer[c_size_t], _: Address, symbol: bytes) -> None:
+    """Host code reaches a __managed__ variable through a pointer."""
+    variable = _Variable(module, symbol, Kind.MANAGED)
+    pointer.set(variable.allocation.start)
+    _variables[variable.allocation.start] = variable
+
+
+@entry("__cudaGetKernel cudaGetKernel cudaGetFuncBySymbol", survives_faults=True)
+def get_kernel(kernel: Pointer[c_size_t], address: Address) -> None:
+    """A kernel's handle is its host function's address."""
+    function_at(address)
+    kernel.set(address)
+
+
+@entry("cudaGetSymbolAddress")
+def symbol_address(address: Pointer[c_size_t], symbol: Address) -> None:
+    address.set(variable_at(symbol).start)
+
+
+@entry("cudaGetSymbolSize")
+def symbol_size(nbytes: Pointer[c_size_t], symbol: Address) -> None:
+    nbytes.set(variable_at(symbol).nbytes)

@@ -1,0 +1,91 @@
+"""Runs a CUDA program in this process, which ends with it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int, c_size_t
+from typing import NoReturn
+
+from ricci._base import console
+from ricci.ptx import demangling
+from ricci.runtime.compiler import nvcc
+
+# Importing these registers their calls.
+from ricci.tools.cudart import allocations, build, devices, driver, entries, graphs, outcome, sites, tasks  # noqa: F401
+
+
+def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool) -> NoReturn:
+    """Builds what nvcc would from `words`, and exits with the status of its `main`."""
+    command = build.read_command(words)
+    built = build.build(command)
+    sites.cuda_headers = os.path.dirname(os.path.dirname(os.path.realpath(nvcc.load().path)))
+    stubs = ctypes.CDLL(_in_memory(built.stubs), ctypes.RTLD_GLOBAL)
+    table = (c_size_t * len(built.symbols)).in_dll(stubs, "ricci_functions")
+    table[:] = [entries.address_of(each) for each in built.symbols]
+    ctypes.CDLL(_in_memory(built.support), ctypes.RTLD_GLOBAL).ricci_watch(_explain_crash, _finish)
+    # Python handles or ignores these, and a C program does not.
+    for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    console.flush(sys.stdout)
+    main = _load_main(built.program)
+    argv = [os.fsencode(each) for each in (os.path.splitext(command.sources[0])[0], *arguments)]
+    pointers = (c_char_p * (len(argv) + 1))(*map(_writable, argv))
+    status = main(len(argv), pointers, ctypes.c_void_p.in_dll(sites.libc, "environ"))
+    _run_what_is_left()
+    sites.libc.exit(status)
+    raise AssertionError("exit returned")
+
+
+def _writable(text: bytes) -> c_char_p:
+    strdup = ctypes.CFUNCTYPE(c_size_t, c_char_p)(("strdup", sites.libc))
+    return c_char_p(strdup(text))
+
+
+def _in_memory(library: bytes) -> str:
+    """The path of a file that needs no removal, however the process ends."""
+    with open(descriptor := os.memfd_create("ricci"), "wb", closefd=False) as file:
+        file.write(library)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def _load_main(program: bytes) -> ctypes._NamedFuncPointer:
+    sites.program_path = _in_memory(program)
+    try:
+        return ctypes.CDLL(sites.program_path)["main"]
+    except AttributeError:
+        outcome.stop("The program has no `main`. To launch its kernels from Python, use ricci.compile.")
+    except OSError as error:
+        reason = str(error).removeprefix(f"{sites.program_path}: ")
+        if (symbol := reason.removeprefix("undefined symbol: ")) != reason:
+            reason = f"nothing defines {demangling.readable(symbol)}. Name its source or library too"
+        outcome.stop(f"The program does not link: {reason}.")
+
+
+def _run_what_is_left() -> None:
+    """A kernel that nothing waited for may still have a fault to report."""
+    if not entries.caller().is_device:
+        with entries.lock:
+            tasks.finish(tasks.pending())
+
+
+@ctypes.CFUNCTYPE(None, c_int, c_size_t)
+def _finish(status: int, _: int) -> None:
+    _run_what_is_left()
+    for thread in list(entries.callers.values()):
+        if thread.refused_launch:
+            outcome.fail(f"the launch at {thread.refused_launch} never ran, and the program did not check for that.")
+    if outcome.has_failed and status % 256 == 0:
+        sites.libc.fflush(None)
+        os._exit(1)
+
+
+@ctypes.CFUNCTYPE(None, c_size_t)
+def _explain_crash(address: int) -> None:
+    what = f"the address {address:#x}"
+    if found := allocations.stray(address):
+        what = f"device memory, {found.place_of(address)}. Copy it with cudaMemcpy, or use cudaMallocManaged"
+    outcome.say(f"{sites.Site()}: the host crashed on an access to {what}.")

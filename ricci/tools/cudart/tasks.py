@@ -1,0 +1,122 @@
+"""The device's queue. One thread runs each task when something waits for it, and not before.
+
+A program that forgets to wait so reads stale data, as it may on a GPU.
+"""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+import time
+import traceback
+
+from ricci.errors import CudaError
+from ricci.tools.cudart import entries, outcome
+from ricci.tools.cudart.entries import Origin
+from ricci.tools.cudart.status import Refusal, Status
+
+# After so long, a task runs unasked, since the host may be waiting for a flag or a callback without telling us.
+_PATIENCE_SECONDS = 1.0
+# A GPU's queue is bounded too.
+_MAX_PENDING = 4096
+
+
+class Work:
+    """What a stream or a graph's node does. This base does nothing, and only marks a point in time."""
+
+    node_type = 5  # cudaGraphNodeType
+    origin: Origin | None = None
+    runs_after_faults = False
+
+    def issue(self, after: list[Task]) -> Task:
+        if _thread.ident is None:
+            _thread.start()
+        return Task(self, after)
+
+    def run(self, task: Task) -> None:
+        pass
+
+
+class Task:
+    """One run of some work, after other tasks."""
+
+    _serials = itertools.count()
+
+    def __init__(self, work: Work, after: list[Task]) -> None:
+        self.serial = next(self._serials)
+        self.work: Work | None = work  # None once it has run
+        self.after = after
+        # When it would have ended, had it started as early as it could. Events report this.
+        self.time = self.issued = time.perf_counter()
+        _pending[self.serial] = self
+
+    def _run(self) -> None:
+        assert self.work is not None
+        started = time.perf_counter()
+        try:
+            if not outcome.fault or self.work.runs_after_faults:
+                self.work.run(self)
+        except CudaError as error:
+            outcome.fault = error.code if error.code != 999 else Status.LAUNCH_FAILURE
+            outcome.fail(f"{self.work.origin}: {error}")
+        self.time = max([self.issued, *(each.time for each in self.after)]) + time.perf_counter() - started
+        self.work, self.after = None, []
+        del _pending[self.serial]
+
+
+_pending: dict[int, Task] = {}
+_requests: queue.SimpleQueue[tuple[list[Task], threading.Event]] = queue.SimpleQueue()
+_thread = threading.Thread(target=lambda: _serve(), name="ricci device", daemon=True)
+
+
+def make_room() -> None:
+    if len(_pending) > _MAX_PENDING:
+        finish(pending())
+
+
+def pending() -> list[Task]:
+    return list(_pending.values())
+
+
+def finish(tasks: list[Task]) -> None:
+    """Runs these tasks, and those that they come after. Other threads may make calls meanwhile."""
+    if any(each.work for each in tasks):
+        _requests.put((tasks, done := threading.Event()))
+        entries.lock.release()
+        done.wait()
+        entries.lock.acquire()
+
+
+def wait(tasks: list[Task]) -> None:
+    """What a program's wait does."""
+    finish(tasks)
+    if outcome.fault:
+        raise Refusal("", outcome.fault)
+
+
+def _serve() -> None:
+    entries.caller().is_device = True
+    try:
+        while True:
+            try:
+                wanted, done = _requests.get(timeout=_PATIENCE_SECONDS / 4)
+            except queue.Empty:
+                wanted, done = [], threading.Event()
+            deadline = time.perf_counter() - _PATIENCE_SECONDS
+            overdue = itertools.takewhile(lambda each: each.issued < deadline, pending())  # noqa: B023
+            for task in _with_earlier([*wanted, *overdue]):
+                task._run()
+            done.set()
+    except BaseException:
+        outcome.stop(f"the device failed inside Ricci.\n{traceback.format_exc()}")
+
+
+def _with_earlier(tasks: list[Task]) -> list[Task]:
+    found: dict[int, Task] = {}
+    while tasks:
+        task = tasks.pop()
+        if task.work and task.serial not in found:
+            found[task.serial] = task
+            tasks += task.after
+    return [found[serial] for serial in sorted(found)]
