@@ -14,6 +14,7 @@ from ricci.runtime import params
 from ricci.runtime.params import Param
 
 Path = tuple[int, ...]  # an argument's position, and then its position in each tuple
+Expander = Callable[[Any], list[object]]
 
 _ELEMENTS = {
     **dtypes.BY_SHORT,
@@ -38,7 +39,8 @@ class Specialization:
 class Argument(NamedTuple):
     shown: Param
     slots: list[tuple[Param, str]]  # the parameters that it becomes, with their labels
-    expander: Callable[[Any], list[object]] | None
+    expander: Expander | None
+    leaves: Sequence[tuple[Path, Expander | None]] = ()  # its parts that become parameters, with tuples taken apart
 
 
 def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specialization:
@@ -69,7 +71,8 @@ def read(source: Any, descriptors: Sequence[dict[str, Any]] | None) -> Specializ
     return Specialization(tuple(arguments), constants, divisors, tuple(map(dict, descriptors or ())), tuple(fields))
 
 
-def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> list[Argument]:
+def plan(kernel: str, specialization: Specialization, descriptor_flags: int, counts_constexpr: bool) -> list[Argument]:
+    """With `counts_constexpr`, messages number the arguments as in a call of the jit function."""
     descriptors, fields = iter(specialization.descriptors), dict(specialization.fields)
 
     def argument(path: Path, name: str, kind: Any, owner: str) -> Argument:
@@ -78,7 +81,8 @@ def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> 
             slots = [slot for item in items for slot in item.slots]
             size = sum(param.size for param, _ in slots)
             shown = Param(f"({', '.join(item.shown.type for item in items)})", size, name)
-            return Argument(shown, slots, _Tuple(f"{owner} ({shown})", items, fields.get(path)))
+            leaves = [leaf for item in items for leaf in item.leaves]
+            return Argument(shown, slots, _Tuple(f"{owner} ({shown})", items, fields.get(path)), leaves)
         if kind == "constexpr":
             if path not in specialization.constants:  # old pickles record only numbers and strings
                 return Argument(Param("constexpr", 0, name), [], lambda value: [])
@@ -93,17 +97,18 @@ def plan(kernel: str, specialization: Specialization, descriptor_flags: int) -> 
                     label, element, block, next(descriptors, None), descriptor_flags
                 )
                 own = expander.params()
-                return Argument(replace(shown, size=sum(p.size for p in own)), [(p, label) for p in own], expander)
+                shown = replace(shown, size=sum(p.size for p in own))
+                return Argument(shown, [(p, label) for p in own], expander, [(path, expander)])
         param = _single(kind, specialization.divisors.get(path, 1))
         if param is None:
             raise ArgumentError(f"{owner} ({name}): from_triton cannot pass a {kind}. Launch this kernel with Triton.")
         param = replace(param, name=name)
         is_aligned_pointer = kind[0] == "*" and path in specialization.divisors
         note = f", specialized as {param._alignment}-byte aligned" if is_aligned_pointer else ""
-        return Argument(param, [(param, f"{owner} ({param}{note})")], None)
+        return Argument(param, [(param, f"{owner} ({param}{note})")], None, [(path, None)])
 
     return [
-        argument((position,), name, kind, f"{kernel}, argument {number}")
+        argument((position,), name, kind, f"{kernel}, argument {position + 1 if counts_constexpr else number}")
         for number, (position, name, kind) in enumerate(specialization.arguments, 1)
     ]
 

@@ -10,24 +10,18 @@ from typing import Any
 from ricci import dtypes
 from ricci._base.wording import counted, describe
 from ricci._core.launch import refusals
-from ricci._core.launch.tensor_map import map_from_start
 from ricci._core.memory.transfer import Found, find_array
 from ricci.errors import ArgumentError
+from ricci.interop.triton_maps import DescriptorBase
 from ricci.runtime import params, signature
 from ricci.runtime.params import Param
 
 FORM = re.compile(r"tensordesc<(\w+)\[(\d+(?:, ?\d+)*)\]")
 
-_DRIVER_TYPES = {
-    8: 10,
-    9: 8,
-    10: 9,
-}  # Triton records the hardware's type numbers, three of which differ from the driver's
-_TFLOAT32 = 11
 _ALIGNMENT = 16
 
 
-class Descriptor:
+class Descriptor(DescriptorBase):
     """Expands a `TensorDescriptor`, or an array, which stands for a descriptor of all of it."""
 
     def __init__(
@@ -35,24 +29,26 @@ class Descriptor:
     ) -> None:
         if tma and tma.get("is_im2col"):
             raise ArgumentError(f"{label}: from_triton cannot pass an im2col descriptor. Launch this with Triton.")
-        self.label, self.element, self.block, self.tma, self.flags = label, element, block, tma, flags
+        super().__init__(label, element.code, block, tma, flags)
+        self.element = element
 
     def params(self) -> list[Param]:
         rank = len(self.block)
         geometry = signature.parse("i32," * rank + "i64," * rank)
-        if self.tma:
+        if self.uses_tma:
             return [params.tensor_map(), *geometry]
         base = replace(params.pointer(self.element, False, _ALIGNMENT), _strided=True)
         return [base, *signature.parse("i64," * 2 * rank + "bool," * self.flags), *geometry]
 
-    def __call__(self, value: Any) -> list[object]:
+    def _read(self, value: Any) -> tuple[object, list[int], list[int]]:
+        """The base, the shape and the strides, checked."""
         is_descriptor = hasattr(value, "block_shape")
         found = find_array(getattr(value, "base", None) if is_descriptor else value, self.label)
         if found is None:
             raise self._error(f"expected a TensorDescriptor of an array, or an array; got {describe(value)}. Pass one.")
         if found.code != self.element.code:
             raise refusals.wrong_dtype(self.label, self.element.code, found.code, found.array)
-        shape, strides = self._read(value) if is_descriptor else (list(found.shape), self._strides_of(found))
+        shape, strides = self._geometry(value) if is_descriptor else (list(found.shape), self._strides_of(found))
         self._check(shape, strides)
         if is_descriptor and not _lies_inside(
             shape, [stride * self.element.size for stride in strides], found, self.element.size
@@ -62,18 +58,9 @@ class Descriptor:
                 f"the shape {shape} with the strides {strides} reaches outside the descriptor's base, which has the "
                 f"shape {list(found.shape)}{layout}. Make the descriptor smaller, or make it of the whole tensor."
             )
-        nan_fill = is_descriptor and getattr(value, "padding", None) == "nan"
-        rounds = is_descriptor and bool(getattr(value, "round_f32_to_tf32", False))
-        if not self.tma:
-            return [found.array, *shape, *strides, *(nan_fill, rounds)[: self.flags], *shape, *strides]
-        data_type = _TFLOAT32 if rounds else _DRIVER_TYPES.get(self.tma["elem_type"], self.tma["elem_type"])
-        encoded = (*shape[:-1], shape[-1] * (2 if self.tma["fp4_padded"] else 1))
-        steps = tuple([stride * self.element.size for stride in strides])
-        box, swizzle = tuple(self.tma["block_size"]), self.tma["swizzle"]
-        tensor_map = map_from_start(found.array, data_type, encoded, steps, box, swizzle, nan_fill, self.label)
-        return [tensor_map, *shape, *strides]
+        return found.array, shape, strides
 
-    def _read(self, descriptor: Any) -> tuple[list[int], list[int]]:
+    def _geometry(self, descriptor: Any) -> tuple[list[int], list[int]]:
         try:
             block, shape, strides = (
                 list(map(operator.index, each))

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ricci._base.lazy import imported
+from ricci._base.values import flag
 from ricci._base.wording import describe
 from ricci._core.device.device import Device
 from ricci._core.launch.convention import Convention
 from ricci._core.launch.library import Function
 from ricci.errors import ArgumentError
 from ricci.interop import triton_arguments
-from ricci.interop.triton_arguments import Argument, Specialization
+from ricci.interop.triton_arguments import Argument, Expander, Path, Specialization
 from ricci.ptx import source as sources
 from ricci.ptx.effects import Analysis
+from ricci.ptx.image import Entry, Image
 from ricci.runtime import params
 from ricci.runtime.code import Code
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.param_types import narrow_writes
+from ricci.runtime.params import Param
 
 # Without TMA, a descriptor has one flag in Triton 3.5 and 3.6, none before and two after. The binary tells which.
 _DESCRIPTOR_FLAGS = (1, 2, 0)
@@ -59,32 +64,45 @@ class TritonKernel(Kernel):
         return _make_kernel, (self._description,)
 
 
-def from_triton(compiled: Any) -> Kernel:
-    """Wraps a kernel that Triton has compiled.
+def from_triton(function: Any, *, replay: bool = False) -> Any:
+    """Launches a Triton function, or a kernel that Triton has compiled, through Ricci.
 
     Parameters
     ----------
-    compiled : triton.compiler.CompiledKernel
-        What `fn[grid](...)`, `fn.warmup(...)` or `triton.compile(...)` returns.
+    function : a `@triton.jit` function, or a `triton.compiler.CompiledKernel`
+        A function may be wrapped in `triton.autotune` and `triton.heuristics`. A compiled kernel is what
+        `fn[grid](...)`, `fn.warmup(...)` or `triton.compile(...)` returns.
+    replay : bool
+        Launches a function through cached graphs. For a compiled kernel, use `configure(replay=True)`.
 
     Returns
     -------
-    Kernel
-        Launch it as `kernel[grid](*args)`, with the arguments that are not `constexpr`. Each launch checks them against
-        what Triton specialized for.
+    callable or Kernel
+        For a function, an object that is called as the function was. Triton still compiles and tunes it.
+        For a compiled kernel, a `Kernel`. Launch that as `kernel[grid](*args)`, with the arguments that are not
+        `constexpr`; each launch checks them against what Triton specialized for.
 
     Raises
     ------
     ArgumentError
         The kernel was compiled from IR or for another vendor's GPU, or takes a type that Ricci cannot pass.
     """
-    if hasattr(compiled, "result") and not hasattr(compiled, "asm"):
-        compiled = compiled.result()  # a compilation in the background
-    if not all(hasattr(compiled, name) for name in ("asm", "metadata", "src")):
+    replay = flag(replay, "from_triton: replay")
+    if isinstance(function, getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ())):
+        return imported("ricci.interop.triton_dispatch").TritonFunction(function, replay)
+    if hasattr(function, "result") and not hasattr(function, "asm"):
+        function = function.result()  # a compilation in the background
+    if not all(hasattr(function, name) for name in ("asm", "metadata", "src")):
         raise ArgumentError(
-            f"from_triton takes a CompiledKernel; got {describe(compiled)}. Pass what fn[grid](...), "
-            "fn.warmup(..., grid=grid) or triton.compile(...) returns."
+            f"from_triton takes a @triton.jit function or a CompiledKernel; got {describe(function)}. Pass the "
+            "decorated function, or what fn[grid](...), fn.warmup(..., grid=grid) or triton.compile(...) returns."
         )
+    if replay:
+        raise ArgumentError("from_triton: replay= is for a function. Use kernel.configure(grid, replay=True).")
+    return _make_kernel(_describe(function))
+
+
+def _describe(compiled: Any) -> _Description:
     if "cubin" not in compiled.asm or "ptx" not in compiled.asm:
         raise ArgumentError("from_triton: this kernel has no cubin and PTX. Compile it for an NVIDIA GPU.")
     if not hasattr(getattr(compiled.src, "fn", None), "params"):
@@ -93,13 +111,12 @@ def from_triton(compiled: Any) -> Kernel:
             "Compile the @triton.jit function, or use ricci.load(compiled.asm['cubin'])."
         )
     try:
-        description = _describe(compiled)
+        return _read_description(compiled)
     except AttributeError as error:
         raise ArgumentError(f"from_triton cannot read this kernel: {error}. Use Triton 3.4 or newer.") from None
-    return _make_kernel(description)
 
 
-def _describe(compiled: Any) -> _Description:
+def _read_description(compiled: Any) -> _Description:
     metadata = compiled.metadata
     x, y, z = getattr(metadata, "cluster_dims", None) or (metadata.num_ctas, 1, 1)
     scratch = [(metadata.global_scratch_size, metadata.global_scratch_align)]
@@ -120,41 +137,72 @@ def _describe(compiled: Any) -> _Description:
 
 
 def _make_kernel(description: _Description) -> Kernel:
-    name = description.name
-    image, _ = sources.read(description.ptx)
-    entry = (image.entries or {}).get(name)
-    if entry is None:
-        raise ArgumentError(f"from_triton: the PTX has no kernel {name!r}. Compile it again.")
-    arguments = _matching_arguments(description, [parameter.size for parameter in entry.parameters])
-    slots = [slot for argument in arguments for slot in argument.slots]
-    slots += [(params.pointer(None, False), f"{name}, scratch memory")] * len(description.scratch)
+    image, entry, arguments = _read_interface(description, counts_constexpr=False)
+    flat, labels = _parameters(description, arguments)
+    # Few Triton kernels say tl.const, so the PTX must show which pointers are inputs.
+    flat = narrow_writes(flat, Analysis(image), description.name, trusts_pointers=False)
     shown = [argument.shown for argument in arguments]
     convention = Convention(
-        name,
+        description.name,
         shown,
         [argument.expander for argument in arguments],
-        len(slots),
+        len(flat),
         scratch=description.scratch,
         shared=description.shared,
         cluster=description.cluster,
         cooperative=description.cooperative,
         pdl=description.pdl,
     )
-    entry = replace(entry, required_block=(description.threads, 1, 1))
-    # Few Triton kernels say tl.const, so the PTX must show which pointers are inputs.
-    flat = narrow_writes([slot[0] for slot in slots], Analysis(image), name, trusts_pointers=False)
-    kernel = TritonKernel._assemble(entry, shown, flat, [slot[1] for slot in slots], convention)
-    kernel._description, kernel._codes = description, {}
-    return kernel
+    return _assemble(description, entry, shown, flat, labels, convention)
 
 
-def _matching_arguments(description: _Description, sizes: list[int]) -> list[Argument]:
+def flat_kernel(compiled: Any) -> tuple[TritonKernel, list[tuple[Path, Expander | None]]]:
+    """A kernel that takes one value for each parameter, and where in a jit function's arguments those come from.
+
+    Like Triton's launcher, it takes any dtype for a pointer, and leaves autograd's version counters alone.
+    """
+    description = _describe(compiled)
+    _, entry, arguments = _read_interface(description, counts_constexpr=True)
+    flat, labels = _parameters(description, arguments)
+    flat = [replace(each, _written=False, _may_write=False) for each in flat]
+    flat = [replace(each, dtype=None) if each._kind == "pointer" else each for each in flat]
+    leaves = [leaf for each in arguments for leaf in each.leaves]
+    return _assemble(description, entry, flat, flat, labels, None), leaves
+
+
+def _read_interface(description: _Description, counts_constexpr: bool) -> tuple[Image, Entry, list[Argument]]:
+    name = description.name
+    image, _ = sources.read(description.ptx)
+    entry = (image.entries or {}).get(name)
+    if entry is None:
+        raise ArgumentError(f"from_triton: the PTX has no kernel {name!r}. Compile it again.")
+    sizes = [parameter.size for parameter in entry.parameters]
     for flags in _DESCRIPTOR_FLAGS:
-        arguments = triton_arguments.plan(description.name, description.specialization, flags)
-        expected = [param.size for each in arguments for param, _ in each.slots] + [8] * len(description.scratch)
+        arguments = triton_arguments.plan(name, description.specialization, flags, counts_constexpr)
+        expected = [param.size for param in _parameters(description, arguments)[0]]
         if expected == sizes:
-            return arguments
+            return image, replace(entry, required_block=(description.threads, 1, 1)), arguments
     raise ArgumentError(
-        f"from_triton: {description.name} has parameters of {sizes} bytes, but its signature implies {expected}. "
+        f"from_triton: {name} has parameters of {sizes} bytes, but its signature implies {expected}. "
         "Compile it without instrumentation, with Triton 3.4 to 3.9."
     )
+
+
+def _parameters(description: _Description, arguments: list[Argument]) -> tuple[list[Param], list[str]]:
+    """The binary's parameters, and their labels."""
+    slots = [slot for argument in arguments for slot in argument.slots]
+    slots += [(params.pointer(None, False), f"{description.name}, scratch memory")] * len(description.scratch)
+    return [param for param, _ in slots], [label for _, label in slots]
+
+
+def _assemble(
+    description: _Description,
+    entry: Entry,
+    shown: list[Param],
+    flat: list[Param],
+    labels: list[str],
+    convention: Convention | None,
+) -> TritonKernel:
+    kernel = TritonKernel._assemble(entry, shown, flat, labels, convention)
+    kernel._description, kernel._codes = description, {}
+    return kernel

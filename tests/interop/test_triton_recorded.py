@@ -139,7 +139,7 @@ def test_strided_views_need_no_wrapper(reference):
         (lambda k: k.configure(2, cluster=2), "compiled in"),
         (lambda k: k[2](*scaling(), 128), "takes 8 arguments"),
         (lambda k: k[2](*scaling()[:-1], n=256), "by position"),
-        (lambda k: ricci.from_triton(k), "takes a CompiledKernel"),
+        (lambda k: ricci.from_triton(k), "or a CompiledKernel"),
     ],
 )
 def test_misuse(reference, misuse, message):

@@ -1,0 +1,258 @@
+"""What `triton_dispatch` asks of Triton: to choose a kernel, to tune, or to launch what Ricci cannot."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import inspect
+import math
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from ricci._base import settings
+from ricci._base.lazy import imported
+from ricci._base.wording import callers_level, type_name
+from ricci._core.device.device import Device, cuda_driver, device
+from ricci._core.memory.transfer import find_array
+from ricci.errors import ArgumentError, CudaError
+from ricci.interop import triton_reference
+from ricci.interop.triton_launch import Variant
+
+Condition = tuple[object, object, object]  # a dict, a key and its value; or a list that is empty, and None twice
+
+ABSENT = object()
+_OLDEST, _NEWEST = (3, 4), (3, 9)
+# The knobs that Triton's `run` reads at each call.
+_HOOKS = ("launch_enter_hook", "launch_exit_hook", "add_stages_inspection_hook")
+_KNOBS = {"runtime": ("debug", *_HOOKS), "compilation": ("instrumentation_mode", "fpsan_homomorphic_casts")}
+
+handed_over: collections.Counter[tuple[str, str]] = collections.Counter()  # by function and reason
+patched_runs: set[object] = set()  # those of `patch_triton` that are in place
+
+
+@functools.cache
+def own_runs() -> dict[str, tuple[type, Callable[..., Any]]]:
+    """Each kind of Triton's objects, with its class and its `run` as that was before any patch of Ricci's."""
+    runtime = imported("triton").runtime
+    classes = {"jit": runtime.JITFunction, "tuner": runtime.Autotuner, "heuristics": runtime.Heuristics}
+    return {kind: (each, each.run) for kind, each in classes.items()}
+
+
+def is_tritons_own(method: object) -> bool:
+    return method in patched_runs or any(method is run for _, run in own_runs().values())
+
+
+def _kind_of(function: object) -> str | None:
+    return next((kind for kind, (each, _) in own_runs().items() if isinstance(function, each)), None)
+
+
+def examine(function: Any) -> tuple[str | None, str | None]:
+    """Its kind, and why Ricci cannot do the work of its `run`, if there is a reason."""
+    kind, version = _kind_of(function), imported("triton").__version__
+    if kind is None:
+        return None, f"Ricci does not know {type_name(function)}"
+    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST:
+        return kind, f"Ricci knows Triton {_OLDEST[0]}.{_OLDEST[1]} to {_NEWEST[0]}.{_NEWEST[1]}, and this is {version}"
+    if not getattr(own_runs()[kind][1], "__globals__", {}).get("__name__", "").startswith("triton.runtime."):
+        return kind, "another library has replaced Triton's run method"
+    parameters = function.signature.parameters.values() if kind == "jit" else ()
+    if any(each.kind is not inspect.Parameter.POSITIONAL_OR_KEYWORD for each in parameters):
+        return kind, "it has * or / among its parameters"
+    return kind, None
+
+
+def prepare_for_reference() -> None:
+    """Gives Triton a driver if it has none, since libraries ask for the target before they launch anything."""
+    if triton_reference.is_the_default() and (settings.device() or not _has_other_vendors_gpu()):
+        triton_reference.install()
+
+
+def _has_other_vendors_gpu() -> bool:
+    backends = imported("triton.backends").backends
+    return cuda_driver() is None and any(each.driver.is_active() for name, each in backends.items() if name != "nvidia")
+
+
+def _uses_reference(chosen: Device) -> bool:
+    if not triton_reference.runs_ptx_on_cpu(chosen) or (not settings.device() and _has_other_vendors_gpu()):
+        return False
+    triton_reference.install()
+    return True
+
+
+def _devices_in(values: Iterable[Any]) -> Iterator[Device]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _devices_in(value)
+        elif hasattr(value, "data_ptr") or hasattr(value, "block_shape"):
+            with contextlib.suppress(ArgumentError):  # the launch will explain
+                found = find_array(getattr(value, "base", value), "")
+                if found is not None and found.device is not None:
+                    yield found.device
+
+
+@contextlib.contextmanager
+def _on_their_device(args: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[bool]:
+    """Makes the arguments' device current, for Triton too. Gives whether that is the reference device."""
+    with next(_devices_in((*args, *keywords.values())), None) or device() as chosen, contextlib.ExitStack() as stack:
+        if not triton_reference.runs_ptx_on_cpu(chosen):
+            driver = imported("triton").runtime.driver.active
+            if (before := driver.get_current_device()) != chosen.index:
+                driver.set_current_device(chosen.index)
+                stack.callback(driver.set_current_device, before)
+        yield _uses_reference(chosen)
+
+
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, torch.compile would try to trace each Python function that the dispatcher calls."""
+
+    @functools.cache
+    def disabled() -> Any:
+        return sys.modules["torch"].compiler.disable(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
+
+    return call
+
+
+def active_hook(function: Any) -> str | None:
+    """A hook that must see each launch, as a reason to leave it to Triton."""
+    if function.pre_run_hooks:
+        return "it has a pre-run hook"
+    runtime = imported("triton").knobs.runtime
+    hooks = {name: getattr(runtime, name, None) for name in _HOOKS}
+    return next((f"Triton's {name} is set" for name, hook in hooks.items() if getattr(hook, "calls", hook)), None)
+
+
+@_hidden_from_dynamo
+def choose(
+    function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Any, Variant | str, list[Condition]] | None:
+    """The kernel that Triton would launch, its `Variant` or why it has none, and when that choice stands."""
+    with _on_their_device(args, keywords) as is_on_reference:
+        compiled = own_runs()["jit"][1](function, *args, **{**keywords, "warmup": True})
+        if compiled is None:
+            return None
+        compiled = compiled.result() if hasattr(compiled, "result") else compiled
+        compiled._init_handles()  # raises OutOfResources, and sets `n_regs` for the caller
+        if is_on_reference:
+            variant = compiled.function
+        elif (variant := vars(compiled).get("_ricci_variant")) is None:
+            try:
+                variant = Variant(compiled)
+            except (ArgumentError, CudaError) as error:
+                variant = str(error)
+            compiled._ricci_variant = variant
+        index = imported("triton").runtime.driver.active.get_current_device()
+    return compiled, variant, list(_conditions(function, index, compiled))
+
+
+def _conditions(function: Any, index: int, compiled: Any) -> Iterator[Condition]:
+    """All that Triton's `run` looks at besides the arguments."""
+
+    def unchanged(fields: dict[Any, Any], name: object) -> Condition:
+        return fields, name, fields.get(name, ABSENT)
+
+    yield from (unchanged(vars(function), name) for name in ("debug", "device_caches", "pre_run_hooks"))
+    yield function.pre_run_hooks, None, None
+    yield unchanged(function.device_caches, index)
+    kernels = function.device_caches[index][0]
+    key = next((key for key, each in reversed(list(kernels.items())) if each is compiled), "")
+    yield kernels, key, compiled
+    for (name, _), (_, scope) in function.used_global_vals.items():
+        yield unchanged(scope, name)
+    knobs = imported("triton").knobs
+    for group, names in _KNOBS.items():
+        yield from (unchanged(vars(getattr(knobs, group)), name) for name in names)
+    for name in _HOOKS:
+        if hasattr(hook := getattr(knobs.runtime, name, None), "calls"):
+            yield hook.calls, None, None  # type: ignore[union-attr]
+
+
+def hand_over(function: Any, args: tuple[Any, ...], keywords: dict[str, Any], reason: str) -> Any:
+    """Runs Triton's own `run`. On the reference device, that too ends in a launch of Ricci's."""
+    kind = _kind_of(function)
+    assert kind is not None
+    if kind == "tuner":
+        return tune(function, function.fn, args, keywords) if patched_runs else call_foreign(function, args, keywords)
+    is_on_reference = _uses_reference(device())
+    result = own_runs()[kind][1](function, *args, **keywords)
+    if not is_on_reference and (kind == "jit" or not patched_runs):
+        _note(function, reason)
+    return result
+
+
+def call_foreign(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """For an object with a `run` of its own. Under `patch_triton`, what that calls comes back to Ricci."""
+    is_lost = not patched_runs and not _uses_reference(device())
+    result = function.run(*args, **keywords)
+    if is_lost:
+        _note(function, f"Ricci cannot stand in for this {type_name(function)} without ricci.patch_triton()")
+    return result
+
+
+def _note(function: Any, reason: str) -> None:
+    while hasattr(function, "fn"):
+        function = function.fn
+    name = getattr(function, "__name__", type_name(function))
+    kind = re.sub(r"0x[0-9a-f]+|\d[\d,.]*", "", reason)  # one warning for all sizes and addresses
+    handed_over[name, kind] += 1
+    if handed_over[name, kind] == 1:
+        warnings.warn(
+            f"{name} goes through Triton's own launcher, which is slower: {reason.rstrip('.')}.",
+            RuntimeWarning,
+            stacklevel=callers_level(),
+        )
+
+
+@_hidden_from_dynamo
+def tune(tuner: Any, inner: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Runs Triton's tuner around `inner`, which stands for `tuner.fn`."""
+    trial = copy.copy(tuner)  # it shares the cache
+    trial.fn = inner
+    with _on_their_device(args, keywords) as is_on_reference:
+        if is_on_reference:
+            _stop_timing(trial)
+            if index := triton_reference.ordinal():  # a GPU must not inherit a choice that was never timed
+                trial.cache = vars(tuner).setdefault("_ricci_untimed", {}).setdefault(index, {})
+        try:
+            return own_runs()["tuner"][1](trial, *args, **keywords)
+        finally:
+            results = ("best_config", "configs_timings", "bench_time")
+            vars(tuner).update({name: value for name, value in vars(trial).items() if name in results})
+
+
+def _stop_timing(tuner: Any) -> None:
+    """Makes the first valid configuration win. The others are tried only if all are to be checked."""
+    inner, bench, checks_all, has_winner = tuner.fn, tuner._bench, settings.checks_all_triton_configs(), False
+
+    def load(*args: Any, **keywords: Any) -> None:
+        inner.run(*args, **{**keywords, "warmup": True})._init_handles()
+
+    def run_once(call: Callable[[], None], **options: object) -> list[float]:
+        call()
+        return [0.0] * 3
+
+    def try_config(*args: Any, config: object, **keywords: Any) -> Any:
+        nonlocal has_winner
+        if has_winner and not checks_all:
+            return [math.inf] * 3
+        tuner.fn = inner if checks_all else SimpleNamespace(run=load)
+        try:
+            times = bench(*args, config=config, **keywords)
+        except CudaError as error:
+            error.args = (f"{error.args[0]}\nTriton's configuration was {config}.", *error.args[1:])
+            raise
+        finally:
+            tuner.fn = inner
+        has_winner |= times[0] == 0
+        return times
+
+    tuner._bench, tuner.do_bench, tuner.cache_results = try_config, run_once, False

@@ -1,0 +1,63 @@
+"""A compiled variant of a jit function, with the parts of its launch that need Python."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ricci._base.lazy import imported, np
+from ricci._core.device.device import device
+from ricci.errors import ArgumentError
+from ricci.interop.triton_kernel import flat_kernel
+from ricci.interop.triton_variant import VariantBase
+from ricci.runtime.memory import empty
+from ricci.runtime.params import Param
+
+Guard = Callable[[str, list[Param], list[Any]], contextlib.AbstractContextManager[None]]
+
+# Surrounds each launch on the reference device while CUDA tensors are emulated.
+guard: Guard | None = None
+
+
+class Variant(VariantBase):
+    def __init__(self, compiled: Any) -> None:
+        kernel, leaves = flat_kernel(compiled)
+        about = kernel._description
+        if any(size for size, _ in about.scratch[1:]):
+            raise ArgumentError(f"{about.name} is instrumented for a profiler. Compile it without that.")
+        self.is_on_reference = not device()._driver.runs_machine_code
+        self._scratch_bytes, self._scratch_alignment = about.scratch[0]
+        self._scratch_position = -len(about.scratch)
+        options = {name: getattr(about, name) for name in ("shared", "cluster", "cooperative", "pdl")}
+        super().__init__(kernel, leaves, len(about.scratch), options, self.is_on_reference or self._scratch_bytes > 0)
+
+    def _launch_slowly(self, values: list[Any], blocks: tuple[int, int, int], replays: bool) -> None:
+        params = list(self.kernel.params)
+        if self._scratch_bytes:
+            values[self._scratch_position] = self._scratch(self._scratch_bytes * math.prod(blocks))
+        plain = list(map(_plain, values, params))  # `values` keeps the memory behind addresses alive
+        with guard(self.kernel.name, params, plain) if guard and self.is_on_reference else contextlib.nullcontext():
+            self._submit(plain, blocks, replays)
+
+    def _scratch(self, nbytes: int) -> object:
+        """From the allocator of `triton.set_allocator`, which raises if there is none."""
+        runtime = imported("triton").runtime
+        allocator, driver = runtime._allocation._allocator, runtime.driver.active
+        allocate = allocator if callable(allocator) else allocator.get()
+        buffer = allocate(nbytes, self._scratch_alignment, driver.get_current_stream(driver.get_current_device()))
+        if self.is_on_reference and buffer.data_ptr() % self._scratch_alignment:
+            return empty(nbytes, "uint8")  # PyTorch aligns the CPU's memory less than a GPU's
+        return buffer
+
+
+def _plain(value: Any, param: Param) -> object:
+    """What Triton's launcher would make of a value that Ricci's refuses."""
+    if isinstance(value, float) and param.dtype == "float32":
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    if param._kind == "pointer" and hasattr(value, "data_ptr") and not hasattr(value, "__dlpack__"):
+        base = getattr(value, "base", None)  # of `triton.reinterpret`
+        return base if hasattr(base, "__dlpack__") and base.data_ptr() == value.data_ptr() else value.data_ptr()  # type: ignore[union-attr]
+    return value

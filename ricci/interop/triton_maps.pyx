@@ -1,0 +1,104 @@
+"""Expands the usual tensor descriptor in C: one of a contiguous PyTorch tensor. It only accepts."""
+
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint32_t
+
+from ricci._core.launch.integers cimport int_value, is_int
+from ricci._core.launch.tensor_layout cimport MAX_RANK
+from ricci._core.memory.dlpack cimport item_bytes
+from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor
+from ricci._core.memory.views cimport FORM_EXCHANGE, Reader, Readers, all_readers, known_reader
+
+from ricci._core.launch.tensor_map import map_from_start
+
+
+cdef extern from "Python.h":
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+
+
+cdef enum:
+    TFLOAT32 = 11
+
+cdef Readers* readers = all_readers()
+# Triton records the hardware's type numbers, three of which differ from the driver's.
+cdef dict DRIVER_TYPES = {8: 10, 9: 8, 10: 9}
+
+
+cdef class DescriptorBase:
+    """Called with a descriptor, it gives the parameters' values. A subclass's `_read` checks any unusual one."""
+
+    cdef readonly str label
+    cdef readonly tuple block
+    cdef readonly int flags  # how many of `nan_fill` and `rounds` a kernel without TMA takes
+    cdef uint32_t dtype
+    cdef int64_t itemsize
+    cdef object box, data_type, swizzle  # `box` is None without TMA
+    cdef bint is_padded
+
+    def __init__(self, str label, uint32_t dtype, tuple block, tma, int flags):
+        self.label, self.dtype, self.itemsize, self.block, self.flags = label, dtype, item_bytes(dtype), block, flags
+        if tma:
+            self.box, self.swizzle, self.is_padded = tuple(tma["block_size"]), tma["swizzle"], tma["fp4_padded"]
+            self.data_type = DRIVER_TYPES.get(tma["elem_type"], tma["elem_type"])
+
+    @property
+    def uses_tma(self):
+        return self.box is not None
+
+    def __call__(self, value):
+        base, shape, strides = getattr(value, "base", None), None, None
+        if base is not None:
+            shape, strides = getattr(value, "shape", None), getattr(value, "strides", None)
+        if not self.is_usual(base, shape, strides, getattr(value, "block_shape", None)):
+            base, shape, strides = self._read(value)
+        nan_fill = getattr(value, "padding", None) == "nan"
+        rounds = bool(getattr(value, "round_f32_to_tf32", False))
+        shape, strides = list(shape), list(strides)
+        if self.box is None:
+            return [base, *shape, *strides, *(nan_fill, rounds)[: self.flags], *shape, *strides]
+        extents = (*shape[:-1], 2 * shape[-1]) if self.is_padded else tuple(shape)
+        steps = tuple([stride * self.itemsize for stride in strides])
+        data_type = TFLOAT32 if rounds else self.data_type
+        tensor_map = map_from_start(base, data_type, extents, steps, self.box, self.swizzle, nan_fill, self.label)
+        return [tensor_map, *shape, *strides]
+
+    cdef bint is_usual(self, object base, object shape, object strides, object block) except -1:
+        cdef int64_t[MAX_RANK] extents
+        cdef int64_t[MAX_RANK] steps
+        cdef int64_t[MAX_RANK] given_block
+        cdef PlainTensor tensor
+        cdef Py_ssize_t axis, rank = len(self.block)
+        cdef double reach = 1, size = 1
+        cdef Reader* reader = known_reader(readers, <PyObject*>base)
+        if not (
+            reader != NULL and reader.form == FORM_EXCHANGE
+            and read_plain_tensor(reader.exchange, <PyObject*>base, &tensor)
+            and tensor.is_contiguous and tensor.dlpack.dtype == self.dtype
+            and read_axes(shape, extents, rank) and read_axes(strides, steps, rank)
+            and read_axes(block, given_block, rank) and steps[rank - 1] == 1
+        ):
+            return False
+        for axis in range(rank):
+            if given_block[axis] != <int64_t>self.block[axis] or not 0 < extents[axis] < 1LL << 31:
+                return False
+            if axis < rank - 1 and steps[axis] * self.itemsize % 16:
+                return False
+            reach += <double>(extents[axis] - 1) * steps[axis]
+        for axis in range(tensor.dlpack.ndim):
+            size *= tensor.dlpack.shape[axis]
+        return reach <= size
+
+
+cdef inline bint read_axes(object values, int64_t* axes, Py_ssize_t rank) except -1:
+    cdef int overflow
+    cdef Py_ssize_t axis
+    if not isinstance(values, (list, tuple)) or len(values) != rank or rank > MAX_RANK:
+        return False
+    cdef PyObject** items = PySequence_Fast_ITEMS(values)
+    for axis in range(rank):
+        if not is_int(items[axis]):
+            return False
+        axes[axis] = int_value(items[axis], &overflow)
+        if overflow or not 0 <= axes[axis] < 1LL << 40:
+            return False
+    return True

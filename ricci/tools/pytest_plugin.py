@@ -1,0 +1,48 @@
+"""`pytest --ricci`. Without that flag, this does nothing and imports nothing more."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+
+from ricci._base import settings
+from ricci._base.lazy import imported
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ricci")
+    group.addoption(
+        "--ricci",
+        action="store_true",
+        help='launch Triton kernels through Ricci; with no GPU, run them and "cuda" tensors on the CPU',
+    )
+    group.addoption(
+        "--ricci-no-sanitize", action="store_true", help="on the CPU, do not look for races and other hazards"
+    )
+    group.addoption(
+        "--ricci-all-configs",
+        action="store_true",
+        help="on the CPU, run every configuration of triton.autotune, and not only the first valid one",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may already ask whether there is a GPU."""
+    options = early_config.known_args_namespace
+    if not options.ricci:
+        if options.ricci_no_sanitize or options.ricci_all_configs:
+            raise pytest.UsageError("--ricci-no-sanitize and --ricci-all-configs need --ricci. Add it.")
+        return
+    session = imported("ricci.tools.triton_session")
+    patches = session.start(sanitize=not options.ricci_no_sanitize)
+    early_config.add_cleanup(patches.close)
+    if options.ricci_all_configs:
+        session.set_variable(patches, settings.TRITON_CONFIGS, "all")
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if config.getoption("ricci"):
+        for line in imported("ricci.tools.triton_session").summary():
+            terminalreporter.write_line(line)
