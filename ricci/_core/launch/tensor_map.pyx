@@ -230,12 +230,12 @@ def map_from_start(array, data_type, shape, strides, box, swizzle, nan_fill, str
     cdef TensorLayout* layout = &self.layout
     layout.data_type, layout.rank = data_type, read_between(len(box), 1, MAX_RANK, "rank")
     layout.swizzle, layout.l2_promotion, layout.fill = swizzle, 2, nan_fill
-    read_map_array(self, array, caller)
+    cdef bint is_tensor = read_map_array(self, array, caller)
     read_list(shape, layout.extents, layout.rank, "shape", caller, True)
     read_list(strides, layout.strides, layout.rank, "strides", caller, True)
     read_list(box, layout.box, layout.rank, "box", caller, True)
     read_element_strides(None, layout, caller)
-    encode(self)
+    encode_cached(self) if is_tensor else encode(self)
     return self
 
 
