@@ -11,6 +11,7 @@ CACHE_DIR = "RICCI_CACHE_DIR"
 LIBCUDA = "RICCI_LIBCUDA"
 LIBCUPTI = "RICCI_LIBCUPTI"
 SYNC = "RICCI_SYNC"
+SANITIZE = "RICCI_SANITIZE"
 
 # Read once, so that a launch only tests a flag.
 waits_after_each_launch = environ.get(SYNC, "0") not in ("", "0")
@@ -22,6 +23,10 @@ def device() -> str:
     if kind not in ("", "cpu", "cuda"):
         raise ArgumentError(f"{DEVICE} is {kind!r}. Set it to cpu or cuda, or unset it.")
     return kind
+
+
+def sanitizes() -> bool:
+    return environ.get(SANITIZE, "0") not in ("", "0")
 
 
 def cache_dir() -> str | None:
