@@ -32,6 +32,7 @@ if _typing.TYPE_CHECKING:
     from ricci import lang as lang
     from ricci import templates as templates
     from ricci.interop.triton_kernel import from_triton
+    from ricci.interop.triton_patch import patch_triton
     from ricci.metrics.ring import MetricRing
     from ricci.profiler.benchmark import benchmark
     from ricci.profiler.profile import profile
@@ -70,6 +71,7 @@ __all__ = [
     "from_triton",
     "load",
     "pack",
+    "patch_triton",
     "pinned",
     "profile",
     "strided",
@@ -90,6 +92,7 @@ _LAZY_NAMES = {
     "compile": "runtime.compiler.frontend",
     "from_triton": "interop.triton_kernel",
     "pack": "runtime.structs",
+    "patch_triton": "interop.triton_patch",
     "profile": "profiler.profile",
 }
 

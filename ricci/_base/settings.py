@@ -12,6 +12,7 @@ LIBCUDA = "RICCI_LIBCUDA"
 LIBCUPTI = "RICCI_LIBCUPTI"
 SYNC = "RICCI_SYNC"
 SANITIZE = "RICCI_SANITIZE"
+TRITON_CONFIGS = "RICCI_TRITON_CONFIGS"
 
 # Read once, so that a launch only tests a flag.
 waits_after_each_launch = environ.get(SYNC, "0") not in ("", "0")
@@ -39,3 +40,11 @@ def libcuda() -> str | None:
 
 def libcupti() -> str | None:
     return environ.get(LIBCUPTI) or None
+
+
+def checks_all_triton_configs() -> bool:
+    """Whether Triton's tuner runs every configuration on the reference device, or only the first valid one."""
+    which = environ.get(TRITON_CONFIGS, "").strip().lower()
+    if which not in ("", "first", "all"):
+        raise ArgumentError(f"{TRITON_CONFIGS} is {which!r}. Set it to first or all, or unset it.")
+    return which == "all"
