@@ -83,7 +83,12 @@ def exchange_capsule(current_stream):
         stream[0] = current_stream()
         return 0
 
-    functions = (ctypes.cast(each, ctypes.c_void_p).value for each in (_view, work_stream))
+    return table_capsule(_view, work_stream)
+
+
+def table_capsule(view, work_stream):
+    """A table of these two C functions."""
+    functions = (ctypes.cast(each, ctypes.c_void_p).value for each in (view, work_stream))
     table = (ctypes.c_uint64 * 7)(1 | 3 << 32, 0, 0, 0, 0, *functions)
     _tables.append((table, work_stream, name := b"dlpack_exchange_api"))
     return _new_capsule(ctypes.addressof(table), name, None)
