@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-__all__ = ["ArgumentError", "CompileError", "CompileWarning", "CudaError", "DriverNotFound", "PtxError", "RicciError"]
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "CompileWarning",
+    "CudaError",
+    "DriverNotFound",
+    "HazardError",
+    "PtxError",
+    "RicciError",
+]
 
 
 class RicciError(Exception):
@@ -45,6 +54,22 @@ class PtxError(CudaError):
     def __init__(self, message: str, code: int = 218, name: str = "CUDA_ERROR_INVALID_PTX", log: str = "") -> None:
         super().__init__(message, code, name)
         self.log = log
+
+
+class HazardError(CudaError):
+    """Under `ricci.sanitize`, a kernel did something whose outcome is not defined.
+
+    Attributes
+    ----------
+    kind : str
+        "race", "uninitialized", "sync", "stream", "bounds" or "nan".
+    """
+
+    def __init__(
+        self, message: str, code: int = 719, name: str = "CUDA_ERROR_LAUNCH_FAILED", kind: str = "race"
+    ) -> None:
+        super().__init__(message, code, name)
+        self.kind = kind
 
 
 class CompileError(RicciError):

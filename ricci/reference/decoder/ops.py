@@ -45,13 +45,15 @@ class SlotPool:
 
     def __init__(self) -> None:
         self.register_count = 0
+        self.register_bits: list[int] = []
         self.constants: list[int | JumpTarget] = []
         self.named: dict[object, Slot] = {}
         self._by_value: dict[int | JumpTarget, Slot] = {}
         self._temporaries: list[Slot] = []
         self.sink, self.carry, self.frame = self.registers(3)
 
-    def registers(self, count: int) -> range:
+    def registers(self, count: int, bits: int = 64) -> range:
+        self.register_bits += [bits] * count
         self.register_count += count
         return range(self.register_count - count, self.register_count)
 

@@ -79,7 +79,7 @@ class SymbolTable:
 
     def _new_register(self, variable: Variable) -> Register:
         type = TYPES[variable.type]
-        slots = self._pool.registers(2 if type.bits == 128 else variable.width)
+        slots = self._pool.registers(2 if type.bits == 128 else variable.width, min(type.bits, 64))
         self.owned += slots
         return Register(type, slots, 1 if type.bits == 128 else variable.width)
 

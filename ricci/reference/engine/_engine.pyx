@@ -10,7 +10,7 @@ from ricci.reference.engine.accesses import from_numbers
 from ricci.reference.engine.enums import Reason
 
 
-cdef extern from "reference/engine/access.h" nogil:
+cdef extern from "reference/engine/checker.h" nogil:
     enum:
         WARP_SIZE, BARRIERS, TABLE_KIND_COUNT
 
@@ -105,11 +105,36 @@ cdef extern from "reference/engine/access.h" nogil:
 
     ctypedef bool (*AccessHook)(void* context, const AccessEvent* event) noexcept
 
+    ctypedef struct Party:
+        uint32_t op, block, thread
+        int agent
+        bint writes
+
+    ctypedef struct Hazard:
+        int problem
+        Party earlier, later
+        int space
+        uint32_t rank
+        uint64_t address, nbytes, detail
+
+    ctypedef struct OpFacts:
+        pass
+
+    ctypedef struct CChecker "Checker":
+        const OpFacts* facts
+        const uint64_t* register_masks
+        uint32_t enabled, fatal, hazard_count
+        bint has_observers, specializes_warps
+        const CProgram* program
+        Hazard* hazards
+
     ctypedef struct CWorker "Worker":
         const CProgram* program
         const Tree* allocated
         AccessHook hook
         void* hook_context
+        CChecker* checker
+        uint64_t random
         Stop stop
 
     ctypedef struct Access:
@@ -120,6 +145,7 @@ cdef extern from "reference/engine/access.h" nogil:
     void ricci_begin(CWorker* worker, const CProgram* program)
     StopReason ricci_resume(CWorker* worker)
     void ricci_end(CWorker* worker)
+    void ricci_free_checker(CChecker* checker)
     uint64_t* slot(const Warp* warp, int64_t index)
     const Op* waited_at(const Warp* warp, int lane)
     Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, AccessKind kind)
@@ -224,6 +250,30 @@ cdef class Program:
 
 
 @cython.final
+cdef class Checker:
+    """Looks for hazards in one launch. `enabled` and `fatal` have a bit for each `HazardKind`."""
+
+    cdef CChecker checker
+    cdef const int64_t[::1] facts
+    cdef const uint64_t[::1] register_masks
+
+    def __cinit__(self, flows, *, uint32_t enabled, uint32_t fatal):
+        cdef CChecker* checker = &self.checker
+        self.facts, self.register_masks = flows.facts, flows.register_masks
+        checker.facts, checker.register_masks = <const OpFacts*>&self.facts[0], &self.register_masks[0]
+        checker.has_observers, checker.specializes_warps = flows.has_observers, flows.specializes_warps
+        checker.enabled, checker.fatal = enabled, fatal
+
+    def __dealloc__(self):
+        ricci_free_checker(&self.checker)
+
+    @property
+    def hazards(self):
+        """Those found so far, as dicts. One that stopped the worker is the last."""
+        return [self.checker.hazards[index] for index in range(self.checker.hazard_count)]
+
+
+@cython.final
 @cython.no_gc_clear  # `ricci_end` reads the program
 cdef class Worker:
     """Runs a program's clusters. After `resume`, the other methods describe the warp that stopped it.
@@ -233,6 +283,7 @@ cdef class Worker:
 
     cdef CWorker worker
     cdef Program program
+    cdef Checker checker
     cdef object on_access, hook_error
 
     def __cinit__(self, Program program not None, on_access=None):
@@ -248,6 +299,13 @@ cdef class Worker:
         """Frees the threads' memory now, because a traceback may keep this object alive."""
         ricci_end(&self.worker)
         self.worker.program, self.worker.stop.warp, self.program = NULL, NULL, None
+        if self.checker is not None:
+            ricci_free_checker(&self.checker.checker)
+
+    def check_with(self, Checker checker not None, uint64_t random):
+        """Call it before the first `resume`. Unless `random` is 0, it seeds a shuffled schedule."""
+        self.checker, self.worker.checker, self.worker.random = checker, &checker.checker, random
+        checker.checker.program = self.worker.program
 
     def set_allocated(self, size_t tree):
         """Takes the address of a `Tree`, which the caller keeps alive."""

@@ -1,6 +1,8 @@
 /* Checks each access against the memory that the kernel may touch, and tells the hook of it. */
 #include "access.h"
 
+#include "watch.h"
+
 static const Region* find(const Table* table, uint64_t address, uint64_t nbytes) {
     size_t low = 0, high = table->count;
     while (low < high) {
@@ -43,7 +45,9 @@ static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
             "this address is in another block of the cluster, but the instruction reaches only the block's own "
             "shared memory. Use .shared::cluster or a generic address.";
     } else if (!warp->block->cluster->blocks[rank].live_warps) {
-        message = "this address is in the shared memory of a block that has exited. Synchronize the cluster last.";
+        return report_as(
+            REASON_TOO_EARLY, warp, access->op, lane,
+            "this address is in the shared memory of a block that has exited. Synchronize the cluster last.");
     } else {
         access->owner = &warp->block->cluster->blocks[rank], *address = offset;
     }
@@ -123,7 +127,9 @@ static bool locate_watched(Access* access, const uint64_t* addresses, uint32_t m
             (Location){access->found_in, access->owner->rank, address - access->prefix, hosts[lane]};
     }
     access->room = 0; /* so that the next `locate` comes here too */
-    return worker->hook(worker->hook_context, &event) || stop(access->warp, access->op, mask, REASON_HOOK);
+    if (worker->checker && !ricci_watch_access(worker->checker, &event)) return false;
+    return !worker->hook || worker->hook(worker->hook_context, &event) ||
+           stop(access->warp, access->op, mask, REASON_HOOK);
 }
 
 static uint8_t* locate_watched_lane(Access* access, uint32_t lane, uint64_t address) {
@@ -133,14 +139,16 @@ static uint8_t* locate_watched_lane(Access* access, uint32_t lane, uint64_t addr
     return locate_watched(access, addresses, 1u << lane, hosts) ? hosts[lane] : NULL;
 }
 
+static inline bool is_watched(const Worker* worker) { return worker->hook || worker->checker; }
+
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address) {
-    bool is_watched = access->warp->worker->hook && !access->is_probe;
-    return is_watched ? locate_watched_lane(access, lane, address) : look_up(access, lane, address);
+    bool makes_event = is_watched(access->warp->worker) && !access->is_probe;
+    return makes_event ? locate_watched_lane(access, lane, address) : look_up(access, lane, address);
 }
 
 bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, uint8_t** hosts) {
     const Op* op = access->op;
-    if (access->warp->worker->hook) {
+    if (is_watched(access->warp->worker)) {
         Lanes addresses;
         EACH(lane, mask) addresses[lane] = address_in(op, bases[lane]);
         return locate_watched(access, addresses, mask, hosts);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "formats.h"
+#include "watch.h"
 
 AsyncCopy* ricci_issue(Warp* warp, const Op* op, CopyQueue* queue) {
     AsyncCopy* copy = calloc(1, sizeof(AsyncCopy));
@@ -64,6 +65,7 @@ static void copy_segment(const AsyncCopy* copy, const Segment* segment) {
 
 void ricci_complete(Worker* worker, CopyQueue* queue, AsyncCopy** link) {
     AsyncCopy* copy = *link;
+    if (copy->warp) ricci_watch_completion(copy, worker != NULL);
     for (size_t index = 0; worker && index < copy->count; index++) copy_segment(copy, &copy->segments[index]);
     if (worker) worker->changes++, worker->steps += copy->count + copy->nbytes / sizeof(Lanes);
     if (!(*link = copy->next)) queue->end = link;
@@ -102,11 +104,13 @@ bool ricci_is_copied_from(const Program* program, const Block* block) {
 /* Immediate: the kind of group. */
 HANDLER(commit_group) {
     EACH(lane, mask) warp->groups[op->immediates[0]][lane].commits++;
+    WATCH(warp->worker, ricci_watch_commit(warp, mask, op->immediates[0]));
     return true;
 }
 
-/* Immediates: the kind of group; how many of the latest may stay pending. */
+/* Immediates: the kind of group; how many of the latest may stay pending; whether it waits only for reads. */
 HANDLER(wait_group) {
+    WATCH(warp->worker, ricci_watch_wait(warp, mask, op->immediates[0], op->immediates[1], op->immediates[2]));
     EACH(lane, mask) {
         CopyQueue* queue = &warp->groups[op->immediates[0]][lane];
         while (queue->first && queue->first->group + op->immediates[1] < queue->commits)
@@ -134,6 +138,7 @@ HANDLER(copy_async) {
         AsyncCopy* copy = ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_CP_ASYNC][lane]);
         if (!copy || !ricci_add_segment(warp, op, copy, to, from, read)) return false;
         if (!ricci_add_segment(warp, op, copy, to + read, NULL, size - read)) return false;
+        WATCH(warp->worker, ricci_watch_issue(warp, op, lane, copy));
     }
     return true;
 }
@@ -159,6 +164,7 @@ HANDLER(copy_bulk) {
             if (!copy || !ricci_add_segment(warp, op, copy, to, from, size)) return false;
             copy->nbytes = size, copy->reduction = *reduction;
             if (loads && op->immediates[1] != SPACE_GLOBAL && access.owner != warp->block) copy->source = warp->block;
+            WATCH(warp->worker, ricci_watch_issue(warp, op, lane, copy));
         }
     }
     return true;
@@ -175,6 +181,7 @@ HANDLER(store_async) {
         if (!copy || !ricci_add_segment(warp, op, copy, to, copy->values, access.nbytes)) return false;
         for (uint64_t at = 0; at < count; at++) memcpy(copy->values + at * size, &OPERAND(2 + at)[lane], size);
         copy->nbytes = access.nbytes, copy->reduction = *reduction;
+        WATCH(warp->worker, ricci_watch_issue(warp, op, lane, copy));
     }
     return true;
 }

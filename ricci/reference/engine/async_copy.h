@@ -27,6 +27,11 @@ struct AsyncCopy {
     uintptr_t lowest, highest; /* bounds of what the segments write */
     size_t count, capacity;
     Segment* segments;
+    /* Set only in a checked launch: who issued it, and what its mbarrier learns when it completes. */
+    Warp* warp;
+    const Op* op;
+    uint32_t lane;
+    struct Clock* clock;
 };
 
 /* Appends an empty copy to a queue; NULL, with the worker stopped, if there is no memory. */

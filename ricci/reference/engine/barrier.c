@@ -1,11 +1,13 @@
 /* A block's sixteen barriers. As on a GPU, a warp arrives once all its lanes have, and counts as 32 threads. */
 #include <string.h>
 
-#include "machine.h"
+#include "watch.h"
 
-enum { ID, COUNT, VOTE, RESULT }; /* operands; the one immediate is a `BarrierMode` */
+enum { ID, COUNT, VOTE, RESULT }; /* operands; the immediates are a `BarrierMode`, and whether it is aligned */
 
 static void release(Block* block, Barrier* barrier) {
+    uint32_t id = barrier - block->barriers;
+    if (id < BARRIERS) WATCH(block->warps->worker, ricci_watch_barrier_release(block, id));
     EACH(number, barrier->waiting) {
         Warp* warp = &block->warps[number];
         EACH(lane, warp->at_barrier) {
@@ -42,8 +44,9 @@ bool ricci_release_barriers(Warp* warp) {
         id = BARRIERS + warp->number / WARPGROUP_WARPS;
     Barrier* barrier = &block->barriers[id];
     if (count && barrier->expected && count != barrier->expected)
-        return report_misuse(warp, waited_at(warp, leader), leader,
-                             "warps give this barrier different thread counts. Match them.");
+        return report_as(REASON_BAD_SYNC, warp, waited_at(warp, leader), leader,
+                         "warps give this barrier different thread counts. Match them.");
+    if (id < BARRIERS) WATCH(warp->worker, ricci_watch_barrier_arrival(warp, id));
     barrier->arrived += WARP_SIZE, barrier->expected = count;
     EACH(lane, warp->live) {
         if (waited_at(warp, lane)->immediates[0] < BARRIER_MODE_POPC || id >= BARRIERS) continue;

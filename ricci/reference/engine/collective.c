@@ -1,7 +1,7 @@
 /* Operations across a warp. Operand 0 is the member mask, and immediate 0 is the variant.
  *
  * A lane waits until every member has exited, or waits at the same variant with the same mask. */
-#include "machine.h"
+#include "watch.h"
 
 #define IMMEDIATES (waited_at(warp, lowest_bit(members))->immediates)
 
@@ -18,7 +18,8 @@ bool ricci_release_collectives(Warp* warp) {
         unseen &= ~present;
         if (wanted & warp->live & ~present) continue;
         if (op->kind.aligned && present != UINT32_MAX) return stop(warp, op, present, REASON_PARTIAL_WARP);
-        if (!op->kind.collective(warp, present)) return false;
+        if (!(warp->checks ? ricci_complete_watched(warp, op, present) : op->kind.collective(warp, present)))
+            return false;
         warp->at_collective &= ~present;
     }
     return true;
@@ -34,7 +35,7 @@ bool ricci_wait_for_members(Warp* warp, const Op* op, uint32_t mask) {
     return ricci_release_collectives(warp);
 }
 
-COLLECTIVE(synchronize) { return true; }
+COLLECTIVE(synchronize) { return WATCH(warp->worker, ricci_watch_warp_sync(warp, members)), true; }
 
 /* Operands: members, result, whether the source lane was in range, value, lane or distance, limits. */
 COLLECTIVE(shuffle) {

@@ -1,5 +1,5 @@
 /* Branches, and the end of a thread. Each lane's `pc` has already moved past the operation. */
-#include "machine.h"
+#include "watch.h"
 
 /* Lanes that have left a loop wait to reconverge with those still in it. In case the loop is waiting for them, they
  * run on after 16 iterations of spinning on a lock or an mbarrier, 512 on a flag, or 65,536 of any other loop. */
@@ -44,12 +44,13 @@ HANDLER(jump_indirect) {
 }
 
 HANDLER(exit_thread) {
+    WATCH(warp->worker, ricci_watch_exit(warp, mask));
     warp->live &= ~mask;
     if (!warp->live) warp->block->live_warps--, warp->block->cluster->live_warps--;
     if (!warp->block->live_warps && ricci_is_copied_from(warp->program, warp->block))
-        return report_misuse(warp, op, lowest_bit(mask),
-                             "the block exits while a copy from its shared memory is under way. "
-                             "Wait for the copy in the block that gets it, then synchronize the cluster.");
+        return report_as(REASON_TOO_EARLY, warp, op, lowest_bit(mask),
+                         "the block exits while a copy from its shared memory is under way. "
+                         "Wait for the copy in the block that gets it, then synchronize the cluster.");
     if (warp->block->cluster->has_arrivals) ricci_release_cluster_barrier(warp->worker, warp->block->cluster);
     return ricci_release_collectives(warp) && ricci_release_barriers(warp);
 }
@@ -60,12 +61,22 @@ HANDLER(ask_host) { return stop(warp, op, mask, REASON_REQUESTED); }
  * the scheduler that the loop around it may be waiting. */
 HANDLER(note_sleep) { return warp->polled |= SLEPT, true; }
 
+HANDLER(fence) { return WATCH(warp->worker, ricci_watch_fence(warp, op, mask)), note_sleep(warp, op, mask); }
+
+/* Kernels run one at a time, so the previous grid has always finished. */
+HANDLER(wait_for_grid) { return WATCH(warp->worker, ricci_watch_grid_wait(warp, mask)), true; }
+
 /* Follows a load that could see another thread's write, such as a volatile one. */
 HANDLER(note_poll) { return warp->polled |= POLLED_MEMORY, true; }
 
 const OpKind ricci_control_ops[] = {
-    {"jump", jump, true},        {"jump_indirect", jump_indirect, true},
-    {"exit", exit_thread, true}, {"stop", ask_host, true},
-    {"poll", note_poll},         {"fence", note_sleep},
-    {"nanosleep", note_sleep},   {NULL},
+    {"jump", jump, true},
+    {"jump_indirect", jump_indirect, true},
+    {"exit", exit_thread, true},
+    {"stop", ask_host, true},
+    {"poll", note_poll},
+    {"fence", fence},
+    {"grid.wait", wait_for_grid},
+    {"nanosleep", note_sleep},
+    {NULL},
 };

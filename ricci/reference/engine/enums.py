@@ -212,3 +212,83 @@ class Reason(IntEnum):
     STUCK_ON_MBARRIER = 13
     LIVELOCK = 14
     HOOK = 15  # the access hook returned false
+    HAZARD = 16  # the checker found one of a kind that stops the launch
+    BAD_SYNC = 17  # a MISUSE of a barrier
+    TOO_EARLY = 18  # a MISUSE of memory or registers that another unit may still be using, or not yet have set up
+
+
+# Checking
+
+
+class HazardKind(IntEnum):
+    RACE, UNINITIALIZED, SYNC, STREAM, BOUNDS, NAN = range(6)
+
+
+class Problem(IntEnum):
+    """What is wrong, more exactly than a hazard's kind says. The comments give the hazard's `detail`, if any."""
+
+    # Races
+    UNORDERED = 0
+    NOT_ACQUIRED = 1
+    NARROW_ATOMIC = 2
+    NO_PROXY_FENCE = 3
+    NONCOHERENT = 4
+    BEFORE_GRID_WAIT = 5  # the index of the earlier work
+    # Synchronization: the barrier's number
+    DIFFERENT_BARRIERS = 6
+    SKIPPED_BARRIER = 7
+    BARRIER_COUNT = 8
+    # Where an unwritten value was used
+    IN_RESULT = 9
+    IN_ADDRESS = 10
+    IN_BRANCH = 11
+    # The rest
+    OTHER_STREAM = 12  # the index of the earlier work
+    OUTSIDE_EXTENT = 13  # the index of the extent
+    NAN = 14
+
+
+class Agent(IntEnum):
+    """What makes an access. Each has its own times in a clock, because each is waited for in its own way."""
+
+    THREAD = 0
+    CP_ASYNC = 1
+    BULK_READ = 2  # a bulk store, reading its source
+    BULK_WRITE = 3
+    WGMMA = 4
+    MBARRIER_COPY = 5  # a copy that signals an mbarrier
+    # Only in clocks:
+    BLOCK = 6  # all of a block's threads at once
+    PREVIOUS_GRID = 7
+
+
+class Flow(IntEnum):
+    """How an operation's results depend on its sources."""
+
+    MIX = 0  # every bit may depend on every bit
+    MOVE = 1
+    ADD = 2  # this and the next three carry only upward
+    SUBTRACT = 3
+    MULTIPLY = 4
+    MULTIPLY_ADD = 5
+    AND = 6
+    OR = 7
+    BITWISE = 8
+    SELECT = 9
+    REARRANGE = 10  # it moves its sources' bits, in a way that its other operands decide
+    LOAD = 11
+    STORE = 12
+    ATOMIC = 13
+    LOAD_MATRIX = 14
+    STORE_MATRIX = 15
+    FRAGMENT = 16  # wmma.load and wmma.store
+    COPY = 17  # from memory to memory, at once
+    ASYNC_COPY = 18
+    SHUFFLE = 19
+    ACROSS_LANES = 20
+    MMA = 21
+    WGMMA = 22
+    JUMP = 23
+    LEAVE = 24  # an exit, or a return from a function
+    REQUEST = 25
+    OPAQUE = 26  # its results, and what it writes, count as defined

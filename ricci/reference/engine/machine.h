@@ -74,6 +74,11 @@ typedef struct Cluster Cluster;
 typedef struct AsyncCopy AsyncCopy;
 typedef struct Matrices Matrices;
 typedef struct PendingWgmma PendingWgmma;
+/* The search for hazards, and its state; see checker.h. Each pointer to one is NULL in a launch that is not checked. */
+typedef struct Checker Checker;
+typedef struct ClusterChecks ClusterChecks;
+typedef struct BlockChecks BlockChecks;
+typedef struct WarpChecks WarpChecks;
 
 /* Asynchronous copies that have not completed, oldest first. */
 typedef struct {
@@ -104,6 +109,7 @@ typedef struct {
     /* The named barriers, then one for each warpgroup. */
     Barrier barriers[BARRIERS + MAX_THREADS / WARP_SIZE / WARPGROUP_WARPS];
     CopyQueue incoming; /* copies that an mbarrier of this block counts */
+    BlockChecks* checks;
 } Block;
 
 struct Warp {
@@ -130,6 +136,7 @@ struct Warp {
     FailedWait failed_wait;
     CopyQueue groups[ASYNC_GROUP_COUNT][WARP_SIZE];
     WgmmaQueue wgmmas;
+    WarpChecks* checks;
 };
 
 /* The blocks that start and end together: one, unless the launch has clusters. */
@@ -142,6 +149,7 @@ struct Cluster {
     uint32_t index[3], live_warps;
     uint32_t stuck_turns; /* consecutive turns in which its warps only spun on mbarriers */
     bool has_async_work, has_arrivals;
+    ClusterChecks* checks;
 };
 
 /* What a launch runs: its code, its shape and its memory map. Nothing here changes once the launch has started, so
@@ -172,6 +180,8 @@ struct Worker {
     const Tree* allocated; /* the device's memory, which Python replaces after the kernel's malloc or free */
     AccessHook hook; /* NULL if nobody watches */
     void* hook_context;
+    Checker* checker;
+    uint64_t random; /* the state of a shuffled schedule; 0 for the usual one */
     Stop stop;
     Matrices* matrices; /* scratch space for one matrix product, allocated on first use */
     uint64_t steps; /* operations run: the scheduler's clock */
@@ -222,9 +232,9 @@ static inline int lowest_bit(uint32_t bits) { return bit_length(bits & (0 - bits
 #endif
 
 static inline uint64_t popcount(uint64_t value) {
-    uint64_t count = 0;
-    for (; value; value &= value - 1) count++;
-    return count;
+    value -= value >> 1 & UINT64_MAX / 3;
+    value = (value & UINT64_MAX / 5) + (value >> 2 & UINT64_MAX / 5);
+    return ((value + (value >> 4)) & UINT64_MAX / 17) * (UINT64_MAX / 255) >> 56;
 }
 
 static inline uint64_t low_bits(uint64_t count) { return count >= 64 ? UINT64_MAX : (UINT64_C(1) << count) - 1; }
@@ -246,9 +256,13 @@ static inline bool stop(Warp* warp, const Op* op, uint32_t lanes, Reason reason)
     return false;
 }
 
-static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const char* message) {
+static inline bool report_as(Reason reason, Warp* warp, const Op* op, uint32_t lane, const char* message) {
     warp->worker->stop.message = message;
-    return stop(warp, op, 1u << lane, REASON_MISUSE);
+    return stop(warp, op, 1u << lane, reason);
+}
+
+static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const char* message) {
+    return report_as(REASON_MISUSE, warp, op, lane, message);
 }
 
 #define HANDLER(name) static bool name(Warp* warp, const Op* op, uint32_t mask)

@@ -2,6 +2,7 @@
 #ifndef RICCI_MATMUL_H
 #define RICCI_MATMUL_H
 
+#include "access.h"
 #include "formats.h"
 
 enum { MAX_A_ELEMENTS = 1024, MAX_B_ELEMENTS = 256 * 32, MAX_C_ELEMENTS = 16 * 256 };
@@ -26,6 +27,15 @@ typedef struct {
     Fragment a, b, c, d;
 } Matmul;
 
+/* The immediates of `wmma.load` or `wmma.store`, after those of an access. A line is a row or a column, whichever is
+ * dense. */
+typedef struct {
+    int64_t writes, line_length;
+    int64_t alignment; /* of each line: the GPU moves this many bytes at once */
+    int64_t stride_shift; /* turns a stride in elements smaller than a byte into bytes */
+    Fragment fragment;
+} Placement;
+
 /* Elements as their bits. The result replaces `c`. */
 struct Matrices {
     uint64_t a[MAX_A_ELEMENTS], b[MAX_B_ELEMENTS], c[MAX_C_ELEMENTS];
@@ -49,6 +59,43 @@ static inline int64_t sum_of_strides(const int64_t* strides, uint32_t number) {
     int64_t sum = 0;
     EACH(bit, number) sum += strides[bit];
     return sum;
+}
+
+/* Runs the body for each element, with its register's `lanes`, its `lane`, its `shift` there and its `position`. */
+#define EACH_ELEMENT(warp, slots, fragment, ...)                                                 \
+    do {                                                                                         \
+        int64_t per_register = elements_per_register(fragment), lane_parts[WARP_SIZE];           \
+        for (uint32_t lane = 0; lane < WARP_SIZE; lane++)                                        \
+            lane_parts[lane] = sum_of_strides((fragment)->lane_strides, lane);                   \
+        /* Backwards, since a GPU reads only the first copy of an element that is held twice. */ \
+        for (int64_t index = (fragment)->registers * per_register - 1; index >= 0; index--) {    \
+            uint64_t* lanes = slot(warp, (slots)[index / per_register]);                         \
+            int64_t shift = index % per_register * (fragment)->bits;                             \
+            int64_t index_part = sum_of_strides((fragment)->index_strides, (uint32_t)index);     \
+            for (uint32_t lane = 0; lane < WARP_SIZE; lane++) {                                  \
+                int64_t position = lane_parts[lane] + index_part;                                \
+                __VA_ARGS__;                                                                     \
+            }                                                                                    \
+        }                                                                                        \
+    } while (0)
+
+typedef struct {
+    int64_t index, shift; /* of a register among the fragment's, and of an element in it */
+} ElementPlace;
+
+/* The element that `wmma.load` or `wmma.store` moves in its access of this number. */
+static inline ElementPlace moved_element(const Op* op, uint32_t access) {
+    const Fragment* fragment = &((const Placement*)(op->immediates + FIRST_OTHER_IMMEDIATE))->fragment;
+    int64_t per_register = elements_per_register(fragment);
+    int64_t index = fragment->registers * per_register - 1 - access / WARP_SIZE;
+    return (ElementPlace){index / per_register, index % per_register * fragment->bits};
+}
+
+enum { MATRIX_SIDE = 8 };
+
+/* For `ldmatrix` and `stmatrix`: twice the lane that holds an element, plus 1 if it is in the register's upper half. */
+static inline uint32_t matrix_half(const Op* op, uint32_t row, uint32_t column) {
+    return op->immediates[FIRST_OTHER_IMMEDIATE] ? column * MATRIX_SIDE + row : row * MATRIX_SIDE + column;
 }
 
 #endif

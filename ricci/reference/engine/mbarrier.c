@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "async_copy.h"
+#include "watch.h"
 
 enum { LIMIT = 1 << 20, VALID = 1, MODE = FIRST_OTHER_IMMEDIATE };
 
@@ -24,8 +25,12 @@ static uint64_t word_at(const uint8_t* host) {
 }
 
 /* Writes the mbarrier's state, and starts the next phase if this one is complete. */
-static void store(Worker* worker, uint8_t* host, State state) {
-    if (!state.pending && !state.bytes) state.phase ^= 1, state.pending = state.expected;
+static void store(Block* owner, uint8_t* host, State state) {
+    Worker* worker = owner->warps->worker;
+    if (!state.pending && !state.bytes) {
+        state.phase ^= 1, state.pending = state.expected;
+        WATCH(worker, ricci_watch_mbarrier_phase(owner, host));
+    }
     uint64_t word = state.pending | state.expected << 20 | (state.bytes & low_bits(21)) << 40;
     word |= state.phase << 61 | state.mark << 62;
     memcpy(host, &word, 8);
@@ -47,7 +52,8 @@ static Found locate_barrier(Access access, uint32_t lane, uint64_t address) {
             access.owner == access.warp->block
                 ? "this mbarrier is not initialized, or was overwritten. Run mbarrier.init, then synchronize the block."
                 : "this mbarrier of another block is not initialized. Run mbarrier.init, then synchronize the cluster.";
-    if (message) report_misuse(access.warp, access.op, lane, message);
+    Reason reason = access.found_in == SPACE_SHARED ? REASON_TOO_EARLY : REASON_MISUSE;
+    if (message) report_as(reason, access.warp, access.op, lane, message);
     return (Found){message ? NULL : host, access.owner};
 }
 
@@ -83,10 +89,11 @@ static void complete_copies(Warp* warp, Block* owner, uint8_t* host) {
             continue;
         }
         if (done.then_arrive) ricci_complete_first(warp->worker, done.then_arrive, done.issued_before);
+        WATCH(warp->worker, ricci_watch_mbarrier_signal(owner, &done));
         ricci_complete(warp->worker, queue, link);
         State state = unpacked(word_at(host));
         state.bytes -= done.nbytes, state.pending -= done.then_arrive && state.pending;
-        store(warp->worker, host, state);
+        store(owner, host, state);
     }
 }
 
@@ -97,8 +104,9 @@ HANDLER(initialize) {
         uint8_t* host = operand_barrier(warp, op, lane, ACCESS_KIND_STORE);
         if (!host) return false;
         if (!count || count >= LIMIT)
-            return report_misuse(warp, op, lane, "an mbarrier's count must be from 1 to 2^20 - 1.");
-        store(warp->worker, host, (State){count, count, 0, 0, VALID});
+            return report_as(REASON_BAD_SYNC, warp, op, lane, "an mbarrier's count must be from 1 to 2^20 - 1.");
+        WATCH(warp->worker, ricci_watch_mbarrier_init(warp->block, host));
+        store(warp->block, host, (State){count, count, 0, 0, VALID});
     }
     return true;
 }
@@ -125,13 +133,15 @@ HANDLER(arrive) {
         OPERAND(1)[lane] = word_at(host);
         state.pending -= count, state.bytes += bytes, state.expected -= op->immediates[MODE] & ARRIVAL_DROP ? count : 0;
         if (state.pending < 0 || state.expected < 0)
-            return report_misuse(warp, op, lane,
-                                 "more arrivals than this phase of the mbarrier expects. Check its count.");
+            return report_as(REASON_BAD_SYNC, warp, op, lane,
+                             "more arrivals than this phase of the mbarrier expects. Check its count.");
         if (state.bytes <= -LIMIT || state.bytes >= LIMIT)
             return report_misuse(warp, op, lane, "an mbarrier counts up to 2^20 - 1 bytes. Expect fewer in one phase.");
         if (op->immediates[MODE] & ARRIVAL_NO_COMPLETE && !state.pending && !state.bytes)
-            return report_misuse(warp, op, lane, "this arrival completes the phase. Leave .noComplete out.");
-        store(warp->worker, host, state);
+            return report_as(REASON_BAD_SYNC, warp, op, lane,
+                             "this arrival completes the phase. Leave .noComplete out.");
+        WATCH(warp->worker, ricci_watch_mbarrier_arrival(warp, op, lane, found.owner, host));
+        store(found.owner, host, state);
     }
     return true;
 }
@@ -146,7 +156,8 @@ HANDLER(arrive_after_copies) {
         copy->issued_before = copy->then_arrive->issued;
         State state = unpacked(word_at(host));
         state.pending += op->immediates[MODE] && state.pending < LIMIT - 1;
-        store(warp->worker, host, state);
+        WATCH(warp->worker, ricci_watch_issue(warp, op, lane, copy));
+        store(warp->block, host, state);
     }
     return true;
 }
@@ -159,7 +170,10 @@ HANDLER(test_phase) {
         if (!host) return false;
         if (unpacked(word_at(host)).phase == phase) complete_copies(warp, warp->block, host);
         State state = unpacked(word_at(host));
-        if ((OPERAND(1)[lane] = state.phase != phase)) continue;
+        if ((OPERAND(1)[lane] = state.phase != phase)) {
+            WATCH(warp->worker, ricci_watch_mbarrier_wait(warp, op, lane, host));
+            continue;
+        }
         warp->polled |= POLLED_MBARRIER;
         warp->failed_wait = (FailedWait){op, lane, state.pending, state.bytes};
     }

@@ -10,24 +10,6 @@ Matrices* ricci_matrices(Warp* warp, const Op* op) {
     return worker->matrices;
 }
 
-/* Runs the body for each element, with its register's `lanes`, its `lane`, its `shift` there and its `position`. */
-#define EACH_ELEMENT(warp, slots, fragment, ...)                                                 \
-    do {                                                                                         \
-        int64_t per_register = elements_per_register(fragment), lane_parts[WARP_SIZE];           \
-        for (uint32_t lane = 0; lane < WARP_SIZE; lane++)                                        \
-            lane_parts[lane] = sum_of_strides((fragment)->lane_strides, lane);                   \
-        /* Backwards, since a GPU reads only the first copy of an element that is held twice. */ \
-        for (int64_t index = (fragment)->registers * per_register - 1; index >= 0; index--) {    \
-            uint64_t* lanes = slot(warp, (slots)[index / per_register]);                         \
-            int64_t shift = index % per_register * (fragment)->bits;                             \
-            int64_t index_part = sum_of_strides((fragment)->index_strides, (uint32_t)index);     \
-            for (uint32_t lane = 0; lane < WARP_SIZE; lane++) {                                  \
-                int64_t position = lane_parts[lane] + index_part;                                \
-                __VA_ARGS__;                                                                     \
-            }                                                                                    \
-        }                                                                                        \
-    } while (0)
-
 static uint64_t with_element(uint64_t word, uint64_t element, int64_t bits, int64_t shift) {
     return (word & ~(low_bits(bits) << shift)) | (element & low_bits(bits)) << shift;
 }
@@ -58,14 +40,6 @@ COLLECTIVE(multiply) {
     ricci_to_registers(warp, d, &matmul->d, matrices->c, 0);
     return true;
 }
-
-/* The immediates of a load or a store, after those of an access. A line is a row or a column, whichever is dense. */
-typedef struct {
-    int64_t writes, line_length;
-    int64_t alignment; /* of each line: the GPU moves this many bytes at once */
-    int64_t stride_shift; /* turns a stride in elements smaller than a byte into bytes */
-    Fragment fragment;
-} Placement;
 
 /* Operands from 1: the address, the stride in elements, the registers. */
 COLLECTIVE(load_or_store) {

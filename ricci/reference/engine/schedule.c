@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "machine.h"
+#include "watch.h"
 
 enum {
     STEPS_PER_TURN = 1 << 14,
@@ -17,6 +17,7 @@ enum {
     IDLE_ROUNDS_BETWEEN_CHECKSUMS = 256,
     MAX_POISONED_LOCAL_BYTES = 4096,
     STUCK_TURNS_BEFORE_REPORT = 1 << 14,
+    SHUFFLED_CLUSTERS = 8, /* that start together in a shuffled schedule */
     POISON = 0xFF, /* a NaN in every float type, so that reading unwritten shared memory shows */
 };
 
@@ -50,7 +51,7 @@ static uint32_t passing_guard(const Warp* warp, const Op* op) {
 }
 
 /* Runs the lanes of `group` from `at` until they branch, wait, or reach other lanes at `rejoin`. */
-static bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin) {
+static inline bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin, bool is_checked) {
     const Op* ops = warp->program->ops;
     uint32_t first = at, mask = 0;
     for (; at != rejoin; at++) {
@@ -58,15 +59,29 @@ static bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin) 
         mask = op->guarded ? group & passing_guard(warp, op) : group;
         if (!mask) continue;
         if (op->kind.changes_flow) break;
-        if (!op->kind.run(warp, op, mask)) return false;
+        if (!(is_checked ? ricci_run_watched : op->kind.run)(warp, op, mask)) return false;
     }
     warp->worker->steps += at - first + 1;
     ALL_OR_EACH(lane, group, warp->pc[lane] = at + (at != rejoin))
-    return at == rejoin || ops[at].kind.run(warp, &ops[at], mask);
+    return at == rejoin || (is_checked ? ricci_run_watched : ops[at].kind.run)(warp, &ops[at], mask);
+}
+
+/* A number below `limit`, from xorshift64*. */
+static uint64_t random_below(Worker* worker, uint64_t limit) {
+    uint64_t state = worker->random;
+    state ^= state >> 12, state ^= state << 25, state ^= state >> 27;
+    worker->random = state;
+    return (state * UINT64_C(0x2545F4914F6CDD1D) >> 32) % limit;
+}
+
+/* In a shuffled schedule, half of the turns are passed up, and the rest have lengths of every order. */
+static uint64_t turn_length(Worker* worker) {
+    if (!worker->random) return STEPS_PER_TURN;
+    return random_below(worker, 2) ? STEPS_PER_TURN >> random_below(worker, bit_length(STEPS_PER_TURN)) : 0;
 }
 
 static bool run_warp(Warp* warp) {
-    uint64_t deadline = warp->worker->steps + STEPS_PER_TURN;
+    uint64_t deadline = warp->worker->steps + turn_length(warp->worker);
     warp->yielded = false;
     while (!warp->yielded && warp->worker->steps < deadline) {
         uint32_t ready = runnable(warp) & ~warp->parked, group = 0, earliest = UINT32_MAX, rejoin = UINT32_MAX;
@@ -88,7 +103,10 @@ static bool run_warp(Warp* warp) {
                 rejoin = at;
             }
         }
-        if (!run_group(warp, group, earliest, rejoin)) return false;
+        /* Two calls, so that the usual one is compiled with no test for the checker. */
+        if (!(warp->checks ? run_group(warp, group, earliest, rejoin, true)
+                           : run_group(warp, group, earliest, rejoin, false)))
+            return false;
     }
     return true;
 }
@@ -97,6 +115,7 @@ static void free_clusters(Worker* worker, Cluster* cluster) {
     while (cluster) {
         Cluster* next = cluster->next;
         ricci_finish_async_work(worker, cluster, false);
+        WATCH(worker, ricci_watch_free(worker, cluster));
         free(cluster->blocks), free(cluster->warps), free(cluster->storage), free(cluster);
         cluster = next;
     }
@@ -173,6 +192,7 @@ static bool admit(Worker* worker, uint64_t count) {
         *worker->turn = cluster;
         worker->turn = &cluster->next;
         worker->resident++;
+        if (worker->checker && !ricci_watch_start(worker, cluster)) return false;
     }
     return true;
 }
@@ -217,7 +237,7 @@ static Reason report_livelock(Worker* worker) {
 /* Called when every resident cluster has had its turn, so `turn` is the end of their list. */
 static bool start_round(Worker* worker) {
     const Program* program = worker->program;
-    uint64_t wanted = program->cooperative ? program->cluster_count : 1;
+    uint64_t wanted = program->cooperative ? program->cluster_count : worker->random ? SHUFFLED_CLUSTERS : 1;
     if (worker->resident) {
         worker->rounds++, worker->polling_rounds += worker->polled;
         bool is_time =
@@ -239,6 +259,7 @@ static void end_turn(Worker* worker, Cluster* cluster) {
         return;
     }
     ricci_finish_async_work(worker, cluster, true);
+    WATCH(worker, ricci_watch_end(worker, cluster));
     *worker->turn = cluster->next;
     cluster->next = worker->spare, worker->spare = cluster;
     worker->resident--, worker->rounds = worker->polling_rounds = 0;
@@ -256,9 +277,12 @@ static Reason run(Worker* worker) {
         } else if (worker->next_warp < program->blocks_per_cluster * program->warps_per_block) {
             Warp* warp = &cluster->warps[worker->next_warp];
             if (runnable(warp)) {
+                uint64_t before = worker->steps;
                 worker->ran = true;
                 if (!run_warp(warp)) return worker->stop.reason;
-                if (!warp->yielded || !warp->stuck_on_mbarrier) {
+                if (worker->steps == before) {
+                    /* It passed up its turn. */
+                } else if (!warp->yielded || !warp->stuck_on_mbarrier) {
                     worker->advanced = true;
                 } else if (cluster->stuck_turns > STUCK_TURNS_BEFORE_REPORT) {
                     stop(warp, warp->failed_wait.op, 1u << warp->failed_wait.lane, REASON_STUCK_ON_MBARRIER);

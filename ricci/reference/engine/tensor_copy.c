@@ -8,6 +8,7 @@
 #include "async_copy.h"
 #include "formats.h"
 #include "tensor_map.h"
+#include "watch.h"
 
 enum { MAP, TILE, BARRIER, BLOCKS, COORDINATES };
 enum { RANK, LOADS, IM2COL, MULTICASTS, OPERATION, TILE_SPACE };
@@ -163,7 +164,8 @@ static bool copy_for_lane(Warp* warp, const Op* op, uint32_t lane, uint32_t bloc
     if (op->immediates[OPERATION] != NO_REDUCTION)
         box.copy->reduction = (Reduction){op->immediates[OPERATION], 8 * ELEMENT_BYTES[type],
                                           type == INT32 || type == INT64, ELEMENT_FORMATS[type]};
-    return box.map.is_im2col ? move_pixels(&box, start, offsets) : move_box(&box, start);
+    if (!(box.map.is_im2col ? move_pixels(&box, start, offsets) : move_box(&box, start))) return false;
+    return WATCH(warp->worker, ricci_watch_issue(warp, op, lane, box.copy)), true;
 }
 
 HANDLER(copy_tensor) {

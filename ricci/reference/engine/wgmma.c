@@ -7,6 +7,7 @@
 
 #include "async_copy.h"
 #include "matmul.h"
+#include "watch.h"
 
 enum { ROWS = 16, CHUNK = 16, CORE_ROWS = 8 };
 enum { GROUP_BITS = 20, TAG = 0xD1A };
@@ -109,7 +110,7 @@ COLLECTIVE(multiply) {
     return true;
 }
 
-COLLECTIVE(commit) { return warp->wgmmas.commits++, true; }
+COLLECTIVE(commit) { return WATCH(warp->worker, ricci_watch_wgmma_commit(warp)), warp->wgmmas.commits++, true; }
 
 static void drop_oldest(WgmmaQueue* queue) {
     PendingWgmma* oldest = queue->first;
@@ -121,6 +122,7 @@ static void drop_oldest(WgmmaQueue* queue) {
 COLLECTIVE(wait) {
     WgmmaQueue* own = &warp->wgmmas;
     uint64_t pending = waited_at(warp, 0)->immediates[0], checksum;
+    WATCH(warp->worker, ricci_watch_wgmma_wait(warp, pending));
     if (own->commits - own->completed > pending) own->completed = own->commits - pending;
     /* Once one warp has waited, the operands are free for all four. */
     for (uint32_t number = warp->number & -WARPGROUP_WARPS, end = number + WARPGROUP_WARPS; number < end; number++) {
@@ -128,14 +130,13 @@ COLLECTIVE(wait) {
         for (WgmmaQueue* queue = &member->wgmmas; queue->first && queue->first->group < own->completed;) {
             if (!read_operands(member, queue->first, NULL, &checksum)) return false;
             if (checksum != queue->first->checksum)
-                return report_misuse(
-                    member, queue->first->op, 0,
-                    "an operand in shared memory changed while this was under way. Wait for the copies "
-                    "into it first, and run wgmma.wait_group before it is written again.");
+                return report_as(REASON_TOO_EARLY, member, queue->first->op, 0,
+                                 "an operand in shared memory changed while this was under way. Wait for the copies "
+                                 "into it first, and run wgmma.wait_group before it is written again.");
             if (is_being_copied_over(member, queue->first))
-                return report_misuse(member, queue->first->op, 0,
-                                     "a copy into an operand was under way at the same time as this. Wait for the copy "
-                                     "first, and run wgmma.wait_group before the operand's stage is freed.");
+                return report_as(REASON_TOO_EARLY, member, queue->first->op, 0,
+                                 "a copy into an operand was under way at the same time as this. Wait for the copy "
+                                 "first, and run wgmma.wait_group before the operand's stage is freed.");
             drop_oldest(queue);
         }
     }
@@ -149,9 +150,9 @@ HANDLER(require_complete) {
         uint64_t tag = OPERAND(index)[lowest_bit(mask)] >> 32;
         bool is_pending = ((tag - queue->completed) & low_bits(GROUP_BITS)) <= queue->commits - queue->completed;
         if (tag >> GROUP_BITS == TAG && is_pending && queue->first)
-            return report_misuse(warp, op, lowest_bit(mask),
-                                 "this reads the result of a wgmma that is still under way. "
-                                 "Run wgmma.commit_group and wgmma.wait_group first.");
+            return report_as(REASON_TOO_EARLY, warp, op, lowest_bit(mask),
+                             "this reads the result of a wgmma that is still under way. "
+                             "Run wgmma.commit_group and wgmma.wait_group first.");
     }
     return true;
 }

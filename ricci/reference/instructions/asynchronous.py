@@ -125,15 +125,15 @@ def copy(code: Routine, form: Form) -> None:
 
 
 def _group(code: Routine, form: Form, action: str, kind: AsyncGroup) -> None:
-    if action == "wait_group" and kind == AsyncGroup.BULK:
-        form.take("read", "sync_restrict::proxy::async")  # here, a copy reads and writes at the same moment
+    is_bulk_wait = action == "wait_group" and kind == AsyncGroup.BULK
+    reads_only = is_bulk_wait and form.take("read", "sync_restrict::proxy::async") == "read"
     pending, *_ = *form.operands(action == "wait_group"), 0
     if not isinstance(pending, int) or not 0 <= pending < 2**31:
         raise Malformed("the number of groups must be a constant, 0 or more.")
     if action != "wait_group":
         code.emit("commit_group", immediates=[kind])
     if action != "commit_group":
-        code.emit("wait_group", immediates=[kind, pending])
+        code.emit("wait_group", immediates=[kind, pending, reads_only])
 
 
 def _copy_for_thread(code: Routine, form: Form) -> None:

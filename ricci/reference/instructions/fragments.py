@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ricci.ptx.syntax import Operand
@@ -117,3 +118,10 @@ def usual_arithmetic(a: Fragment, c: Fragment, d: Fragment, bit_operation: str |
 
 def matmul_immediates(arithmetic: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment) -> list[int]:
     return [d.rows, d.columns, a.columns, *arithmetic, *a.immediates, *b.immediates, *c.immediates, *d.immediates]
+
+
+def result_registers(immediates: Sequence[object]) -> int:
+    """How many registers D has, read from immediates that end with those of `matmul_immediates`."""
+    count = immediates[-1 - LANE_BITS - INDEX_BITS]
+    assert isinstance(count, int)
+    return count

@@ -27,7 +27,7 @@ def barrier(code: Routine, form: Form) -> None:
     if form.opcode == "barrier" and form.take("cluster"):
         return clusters.barrier(code, form)
     form.take("cta")
-    form.take("aligned")
+    is_aligned = bool(form.take("aligned")) or form.opcode == "bar"
     action, extra = form.need("arrive", "sync", "red"), []
     if action == "red":
         mode = form.member((BarrierMode.POPC, BarrierMode.AND, BarrierMode.OR))
@@ -38,7 +38,7 @@ def barrier(code: Routine, form: Form) -> None:
         mode = BarrierMode[action.upper()]
         operands = list(form.operands(2) if mode == BarrierMode.ARRIVE else form.operands(1, 2))
     number, count, *_ = *operands, 0
-    code.emit("barrier", code.read(number, U32), code.read(count, U32), *extra, immediates=[mode])
+    code.emit("barrier", code.read(number, U32), code.read(count, U32), *extra, immediates=[mode, is_aligned])
 
 
 def _members(code: Routine, form: Form, count: int) -> tuple[Slot, tuple[Operand, ...]]:
@@ -113,9 +113,10 @@ def sleep(code: Routine, form: Form) -> None:
 
 @rule("griddepcontrol")
 def grid_dependency(code: Routine, form: Form) -> None:
-    """Does nothing: kernels run one at a time, so the previous grid has always finished."""
-    form.need("wait", "launch_dependents")
+    action = form.need("wait", "launch_dependents")
     form.operands(0)
+    if action == "wait":
+        code.emit("grid.wait")
 
 
 @rule("pmevent")

@@ -65,7 +65,7 @@ def _multiply(code: Routine, form: Form) -> None:
         "wgmma", code.constant(-1), *slots, immediates=[transposes_a, transposes_b, *immediates], semantics=ASYNC_PROXY
     )
     # One warp's wait releases the shared operands of all four, so all must have issued before any goes on.
-    code.emit("barrier", code.constant(0), code.constant(_THREADS), immediates=[BarrierMode.WARPGROUP])
+    code.emit("barrier", code.constant(0), code.constant(_THREADS), immediates=[BarrierMode.WARPGROUP, True])
 
 
 @rule("setmaxnreg")

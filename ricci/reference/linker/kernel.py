@@ -27,6 +27,7 @@ class LinkedKernel:
     ops: list[Op]
     code: _engine.Code
     entry: int
+    register_bits: list[int]
     constants: array[int]
     launch_constants: dict[object, Slot]
     parameters: list[NamedRegion]
@@ -40,6 +41,7 @@ class LinkedKernel:
     is_recursive: bool
     copies_asynchronously: bool
     source_bytes: int  # of the kernel and all that it may call
+    flows: object = None  # kept here by the checker, when it first needs them
 
 
 class Kernel:

@@ -59,6 +59,7 @@ def _link(builder: KernelBuilder) -> LinkedKernel:
         unsupported=builder.unsupported,
         ops=ops,
         code=_engine.Code(_encoded(ops), pool.register_count, len(pool.constants)),
+        register_bits=pool.register_bits,
         entry=main.entry.index,
         constants=array("Q", [each.index if isinstance(each, JumpTarget) else each for each in pool.constants]),
         launch_constants=pool.named,

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from ricci._base.locks import Lock
 from ricci.errors import PtxError
 from ricci.ptx.text import quote_line
-from ricci.reference.checks import faults
+from ricci.reference.checks import faults, options, places
+from ricci.reference.checks.launch import CheckedLaunch
 from ricci.reference.engine.accesses import MemoryAccess
 from ricci.reference.engine.enums import Reason
 from ricci.reference.linker.kernel import Kernel, LinkedKernel
@@ -41,10 +42,13 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     state = LaunchState(kernel, shape, arguments, next(lent.turns, []), on_access)
     try:
         with kernel_lock:
+            checked = CheckedLaunch(state, chosen) if (chosen := options.current()) else None
             start, began = time.time_ns(), time.perf_counter_ns()
             while (reason := state.worker.resume()) == Reason.REQUESTED:
                 system_calls.serve(state)
             end = start + time.perf_counter_ns() - began
+            if checked:
+                checked.finish(reason)
             if reason != Reason.FINISHED:
                 raise faults.explain(state, reason)
     except BaseException:
@@ -65,7 +69,7 @@ def _refuse_unsupported(kernel: Kernel) -> None:
     more = " and more" if len(found) > 6 else ""
     also = f" Nor does it implement {', '.join(others)}{more}." if others else ""
     raise PtxError(
-        f"{faults.kernel_name(kernel.linked)}, PTX line {line}: the reference device does not implement {what[:200]}, "
+        f"{places.kernel_name(kernel.linked)}, PTX line {line}: the reference device does not implement {what[:200]}, "
         f"so nothing was run.{also} If the PTX is valid, run this kernel on a GPU.\n"
         + quote_line(kernel.module.unit.text, line),
         801,

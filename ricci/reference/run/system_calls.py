@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 
 from ricci._base.wording import printable
-from ricci.reference.checks import faults
+from ricci.reference.checks import faults, places
 from ricci.reference.engine.enums import Reason
 from ricci.reference.run import printf
 from ricci.reference.state import heap
@@ -71,7 +71,7 @@ def _assert(state: LaunchState, thread: int, condition: int, file: int, line: in
     text, path, name = (
         os.fsdecode(_string(state, thread, each)) if each else "?" for each in (condition, file, function)
     )
-    what = f"assertion `{printable(text)}` failed, in {printable(name)} at {faults.file_name(path)}:{line % 2**32}."
+    what = f"assertion `{printable(text)}` failed, in {printable(name)} at {places.file_name(path)}:{line % 2**32}."
     raise faults.fault(state, faults.ASSERT, what, thread)
 
 

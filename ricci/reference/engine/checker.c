@@ -1,0 +1,189 @@
+/* The checker's state, and the entry points that hand the engine's events to its parts. */
+#include "checker.h"
+
+#include <string.h>
+
+#include "matmul.h"
+#include "watch.h"
+
+void ricci_report(Checker* checker, HazardKind kind, Hazard hazard) {
+    bool is_fatal = checker->fatal >> kind & 1;
+    if (!checks(checker, kind) || checker->must_stop || (!is_fatal && checker->hazard_count >= MAX_HAZARDS - 1)) return;
+    for (const Hazard* each = checker->hazards; each < checker->hazards + checker->hazard_count; each++)
+        if (each->problem == hazard.problem && each->earlier.op == hazard.earlier.op &&
+            each->later.op == hazard.later.op)
+            return;
+    checker->hazards[checker->hazard_count++] = hazard;
+    checker->must_stop = is_fatal;
+}
+
+static bool has_failed(const Checker* checker) {
+    return checker->failed || checker->clocks.failed || checker->shadow.failed;
+}
+
+static bool may_go_on(Warp* warp, const Op* op, uint32_t lanes) {
+    const Checker* checker = warp->worker->checker;
+    if (has_failed(checker)) return stop(warp, op, lanes, REASON_NO_MEMORY);
+    return !checker->must_stop || stop(warp, op, lanes, REASON_HAZARD);
+}
+
+/* Clusters */
+
+static size_t shared_pages(const Program* program) { return program->shared_bytes / PAGE_BYTES + 1; }
+
+static bool allocate(const Program* program, Cluster* cluster) {
+    if (!(cluster->checks = calloc(1, sizeof(ClusterChecks)))) return false;
+    for (Block* block = cluster->blocks; block < cluster->blocks + program->blocks_per_cluster; block++) {
+        if (!(block->checks = calloc(1, sizeof(BlockChecks)))) return false;
+        if (!(block->checks->pages = calloc(shared_pages(program), sizeof(Page)))) return false;
+        for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block; warp++)
+            if (!(warp->checks = calloc(1, sizeof(WarpChecks)))) return false;
+    }
+    return cluster->checks->is_complete = true;
+}
+
+bool ricci_watch_start(Worker* worker, Cluster* cluster) {
+    const Program* program = worker->program;
+    if (!cluster->checks && !allocate(program, cluster)) return false;
+    cluster->checks->now = 1, cluster->checks->has_released = false;
+    for (Block* block = cluster->blocks; block < cluster->blocks + program->blocks_per_cluster; block++) {
+        block->checks->serial = cluster->serial * program->blocks_per_cluster + block->rank;
+        for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block; warp++) {
+            warp->checks->id = block->checks->serial << WARP_BITS | warp->number, warp->checks->time = 1;
+            memset(warp->checks->last_access, 0, sizeof(warp->checks->last_access));
+        }
+    }
+    return true;
+}
+
+static void isolate(Checker* checker, uint32_t block) {
+    if (block >= checker->isolated_count) {
+        size_t count = 2 * (size_t)block + 64;
+        bool* larger = realloc(checker->is_isolated, count);
+        if (!larger) return; /* it only saves work */
+        memset(larger + checker->isolated_count, 0, count - checker->isolated_count);
+        checker->is_isolated = larger, checker->isolated_count = count;
+    }
+    checker->is_isolated[block] = true;
+}
+
+void ricci_watch_end(Worker* worker, Cluster* cluster) {
+    Checker* checker = worker->checker;
+    ricci_forget_ordering(checker, cluster);
+    for (Block* block = cluster->blocks; block < cluster->blocks + worker->program->blocks_per_cluster; block++) {
+        for (size_t page = 0; page < shared_pages(worker->program); page++)
+            ricci_clear_page(&checker->shadow, &block->checks->pages[page]);
+        if (!cluster->checks->has_released) isolate(checker, block->checks->serial);
+    }
+}
+
+void ricci_watch_free(Worker* worker, Cluster* cluster) {
+    const Program* program = worker->program;
+    if (!cluster->checks) return;
+    if (cluster->checks->is_complete) ricci_watch_end(worker, cluster);
+    for (Block* block = cluster->blocks; block < cluster->blocks + program->blocks_per_cluster; block++) {
+        for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block; warp++) free(warp->checks);
+        if (block->checks) free(block->checks->pages);
+        free(block->checks);
+    }
+    free(cluster->checks);
+}
+
+void ricci_free_checker(Checker* checker) {
+    ricci_free_clocks(&checker->clocks);
+    ricci_free_pages(&checker->pages);
+    map_clear(&checker->releases);
+    free(checker->shadow.links), free(checker->is_isolated);
+    memset(checker, 0, sizeof(Checker));
+}
+
+/* Operations */
+
+bool ricci_run_watched(Warp* warp, const Op* op, uint32_t mask) {
+    Checker* checker = warp->worker->checker;
+    checker->active = mask, checker->published_lanes = 0;
+    return op->kind.run(warp, op, mask) && may_go_on(warp, op, mask);
+}
+
+bool ricci_complete_watched(Warp* warp, const Op* op, uint32_t members) {
+    Checker* checker = warp->worker->checker;
+    Flow flow = (Flow)facts_of(checker, op)->flow;
+    /* The lanes make such an access together, so it follows all that they did before, and precedes the rest. */
+    bool is_joint = flow == FLOW_LOAD_MATRIX || flow == FLOW_STORE_MATRIX || flow == FLOW_FRAGMENT;
+    checker->events = 0, warp->checks->wgmmas += flow == FLOW_WGMMA;
+    if (is_joint) ricci_watch_warp_sync(warp, members);
+    if (!op->kind.collective(warp, members)) return false;
+    if (is_joint) ricci_watch_warp_sync(warp, members);
+    return may_go_on(warp, op, members);
+}
+
+/* Accesses */
+
+Location ricci_location_of(const Warp* warp, const uint8_t* host) {
+    const Program* program = warp->program;
+    for (uint32_t rank = 0; rank < program->blocks_per_cluster; rank++) {
+        uintptr_t offset = (uintptr_t)host - (uintptr_t)warp->block->cluster->blocks[rank].shared;
+        if (offset < program->shared_bytes) return (Location){SPACE_SHARED, rank, offset, (uint8_t*)host};
+    }
+    return (Location){SPACE_GLOBAL, warp->block->rank, (uintptr_t)host, (uint8_t*)host};
+}
+
+bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32_t lane, Lanes* registers,
+                        Lanes* constants, uint8_t* bytes) {
+    const Op* op = event->op;
+    const OpFacts* facts = facts_of(checker, op);
+    const int64_t* sources = op->slots + facts->first_source;
+#define SOURCE(index, lane) \
+    (sources[index] >= 0 ? registers[sources[index]][lane] : constants ? constants[~sources[index]][lane] : 0)
+    if (facts->flow == FLOW_STORE) {
+        uint64_t count = facts->end_of_sources - facts->first_source, size = event->nbytes / count;
+        for (uint64_t index = 0; index < count; index++) {
+            uint64_t value = SOURCE(index, lane);
+            memcpy(bytes + index * size, &value, size);
+        }
+    } else if (facts->flow == FLOW_STORE_MATRIX) {
+        for (uint32_t column = 0; column < MATRIX_SIDE; column++) {
+            uint32_t half = matrix_half(op, lane % MATRIX_SIDE, column);
+            uint16_t value = (uint16_t)(SOURCE(lane / MATRIX_SIDE, half / 2) >> half % 2 * 16);
+            memcpy(bytes + 2 * column, &value, 2);
+        }
+    } else if (facts->flow == FLOW_FRAGMENT) {
+        ElementPlace place = moved_element(op, checker->events);
+        uint64_t value = SOURCE(place.index, lane) >> place.shift;
+        memcpy(bytes, &value, event->nbytes);
+    } else {
+        return false;
+    }
+    return true;
+#undef SOURCE
+}
+
+bool ricci_watch_access(Checker* checker, const AccessEvent* event) {
+    const OpFacts* facts = facts_of(checker, event->op);
+    Warp* warp = (Warp*)event->warp;
+    if (facts->flow == FLOW_REQUEST) return true; /* Python reads a string for printf */
+    Space space = event->locations[lowest_bit(event->lanes)].space;
+    bool is_private = event->op->immediates[SPACE] != SPACE_GENERIC && space != SPACE_GLOBAL && space != SPACE_SHARED;
+    bool is_copy = event->kind == ACCESS_KIND_COPY_READ || event->kind == ACCESS_KIND_COPY_WRITE ||
+                   event->kind == ACCESS_KIND_COPY_REDUCE;
+    Semantics semantics = event->semantics;
+    if (facts->is_strong) semantics = (Semantics){MEMORY_ORDER_RELAXED, THREAD_SCOPE_GPU};
+    if (!is_private && !is_copy) {
+        ALL_OR_EACH(lane, event->lanes, warp->checks->last_access[lane] = index_of(checker, event->op))
+        if (checks(checker, HAZARD_KIND_RACE)) ricci_check_races(checker, event, semantics);
+        bool is_plain = facts->flow == FLOW_LOAD || facts->flow == FLOW_STORE || facts->flow == FLOW_ATOMIC;
+        if (is_plain && semantics.order) ricci_order_strong_access(checker, event, semantics);
+    }
+    checker->events++;
+    return may_go_on(warp, event->op, event->lanes);
+}
+
+void ricci_watch_issue(Warp* warp, const Op* op, uint32_t lane, AsyncCopy* copy) {
+    copy->warp = warp, copy->op = op, copy->lane = lane;
+    Stamp stamp = ricci_order_copy(warp, op, lane, copy);
+    if (checks(warp->worker->checker, HAZARD_KIND_RACE)) ricci_check_copy_races(warp, lane, copy, stamp);
+}
+
+void ricci_watch_completion(AsyncCopy* copy, bool takes_effect) {
+    ricci_assign_clock(&copy->warp->worker->checker->clocks, &copy->clock, NULL);
+}

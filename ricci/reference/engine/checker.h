@@ -1,0 +1,172 @@
+/* Looks for hazards while a worker runs. The handlers tell it of each access and each synchronization.
+ *
+ * ordering.c keeps the clocks that say what happens before what, races.c compares each access with the shadow,
+ * divergence.c checks barriers, undefined.c follows unwritten values, pointers.c follows pointers, and nans.c finds
+ * the first NaN. */
+#ifndef RICCI_CHECKER_H
+#define RICCI_CHECKER_H
+
+#include "async_copy.h"
+#include "clock.h"
+#include "shadow.h"
+
+enum { MAX_STORE_BYTES = 64, MAX_HAZARDS = 64, REMEMBERED_GROUPS = 64, WGMMA_GROUPS = ASYNC_GROUP_COUNT, GROUP_KINDS };
+/* The scopes at which a release is kept. */
+enum { IN_BLOCK, IN_CLUSTER, IN_GRID, LEVELS };
+
+/* One side of a hazard. */
+typedef struct {
+    uint32_t op, block, thread;
+    Agent agent;
+    bool writes;
+} Party;
+
+typedef struct {
+    Problem problem;
+    Party earlier, later;
+    Space space;
+    uint32_t rank;
+    uint64_t address, nbytes; /* in global memory, the host address */
+    uint64_t detail; /* see `Problem` */
+} Hazard;
+
+/* What the checker needs to know of an operation, from checks/flows.py. */
+typedef struct {
+    int64_t flow; /* a Flow */
+    int64_t first_result, end_of_results, first_source, end_of_sources; /* positions among its slots */
+    int64_t first_control, end_of_controls; /* slots that must be defined, such as addresses */
+    int64_t observes; /* it is a strong read whose result is used */
+    int64_t is_strong; /* it is a plain load that counts as relaxed */
+    int64_t format, is_pair; /* of an operation that can make a NaN; otherwise NOT_A_FLOAT */
+} OpFacts;
+
+/* What a lane had done and knew at its last fence. */
+typedef struct {
+    Clock* clock;
+    uint32_t time, synced;
+} FencePoint;
+
+struct WarpChecks {
+    uint32_t id; /* as in a stamp */
+    uint32_t time; /* of its accesses now. It moves on whenever the warp publishes them. */
+    uint32_t synced; /* every lane knows of every lane's accesses up to this time, whatever its clock says */
+    Clock* clocks[WARP_SIZE];
+    bool has_fenced, has_observed;
+    FencePoint fences[LEVELS][WARP_SIZE];
+    Clock* observed[LEVELS][WARP_SIZE]; /* what a fence would acquire */
+    uint32_t arrival_times[BARRIERS];
+    uint32_t wgmmas; /* issued so far, which is the time of that agent */
+    uint32_t commits[GROUP_KINDS][WARP_SIZE], commit_times[GROUP_KINDS][REMEMBERED_GROUPS][WARP_SIZE];
+    uint32_t last_access[WARP_SIZE]; /* the operation, if the lane has made one since its last barrier */
+};
+
+/* An mbarrier, or the barrier of a cluster. */
+typedef struct {
+    Clock *arriving, *completed;
+} Phases;
+
+typedef struct {
+    Clock* clock;
+    uint32_t warps, earlier_warps; /* that have arrived; that took part the last time */
+    const Op* op; /* at which the first of them did */
+} BarrierChecks;
+
+struct BlockChecks {
+    uint32_t serial;
+    Page* pages; /* of its shared memory */
+    BarrierChecks barriers[BARRIERS];
+    Map mbarriers; /* `Phases`, by host address */
+};
+
+struct ClusterChecks {
+    uint32_t now; /* the latest time that was handed out */
+    bool is_complete; /* all its parts were allocated */
+    bool has_released; /* to other clusters */
+    Phases barrier;
+    Map releases; /* the clock of each flag within one block or the cluster; see `release_key` */
+};
+
+struct Checker {
+    /* Filled in by Python. */
+    const OpFacts* facts;
+    const uint64_t* register_masks;
+    uint32_t enabled, fatal; /* a bit for each HazardKind */
+    bool has_observers; /* whether any operation `observes`. If none does, releases need no record. */
+    bool specializes_warps;
+
+    const Program* program;
+    Hazard hazards[MAX_HAZARDS];
+    uint32_t hazard_count;
+    bool must_stop, failed;
+
+    ClockPool clocks;
+    Shadow shadow;
+    Map pages, releases; /* of global memory */
+    Page* recent_page;
+    uint64_t recent_page_number;
+    /* For each block: whether it has ended, and no other cluster can ever be ordered after it. */
+    bool* is_isolated;
+    size_t isolated_count;
+
+    /* About the operation that is running. */
+    uint32_t active, events;
+    uint32_t published_lanes;
+    Clock* published[LEVELS];
+};
+
+static inline bool checks(const Checker* checker, HazardKind kind) { return checker->enabled >> kind & 1; }
+static inline uint32_t index_of(const Checker* checker, const Op* op) { return op - checker->program->ops; }
+static inline const OpFacts* facts_of(const Checker* checker, const Op* op) {
+    return &checker->facts[index_of(checker, op)];
+}
+
+/* The key in a clock of 32 agents: the lanes of a warp, or for AGENT_MBARRIER_COPY, neighbouring mbarriers. */
+static inline uint64_t clock_key(uint32_t block, Agent agent, uint32_t index) {
+    return (uint64_t)block << 20 | (uint64_t)agent << 16 | index;
+}
+
+static inline uint64_t warp_key(uint32_t warp, Agent agent) {
+    return clock_key(warp >> WARP_BITS, agent, warp & low_bits(WARP_BITS));
+}
+
+/* Those of `lanes` that have the same clock as the lowest. */
+static inline uint32_t sharing_clock(const WarpChecks* own, uint32_t lanes) {
+    const Clock* first = own->clocks[lowest_bit(lanes)];
+    uint32_t same = 0;
+    for (int lane = 0; lane < WARP_SIZE; lane++) same |= (uint32_t)(own->clocks[lane] == first) << lane;
+    return same & lanes;
+}
+
+#define EACH_GROUP(group, own, lanes)                                                                           \
+    for (uint32_t group##s_left = (lanes), group; group##s_left && (group = sharing_clock(own, group##s_left)); \
+         group##s_left &= ~group)
+
+static inline Party party_of(const Warp* warp, const Op* op, uint32_t lane, bool writes) {
+    return (Party){op - warp->program->ops, warp->block->checks->serial, warp->number * WARP_SIZE + lane, AGENT_THREAD,
+                   writes};
+}
+
+/* checker.c */
+void ricci_report(Checker* checker, HazardKind kind, Hazard hazard);
+/* Where a copy's host address lies: in a block of the warp's cluster, or else in global memory. */
+Location ricci_location_of(const Warp* warp, const uint8_t* host);
+/* The bytes that one lane of a store writes, taken from `registers`. Constants count as zeros if they are NULL. */
+bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32_t lane, Lanes* registers,
+                        Lanes* constants, uint8_t* bytes);
+void ricci_free_checker(Checker* checker);
+
+/* ordering.c */
+void ricci_forget_ordering(Checker* checker, Cluster* cluster);
+void ricci_order_strong_access(Checker* checker, const AccessEvent* event, Semantics semantics);
+/* Gives a copy its time, and returns the stamp of its reads or writes. */
+Stamp ricci_order_copy(Warp* warp, const Op* op, uint32_t lane, AsyncCopy* copy);
+
+/* races.c */
+void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics semantics);
+void ricci_check_copy_races(Warp* warp, uint32_t lane, const AsyncCopy* copy, Stamp stamp);
+
+/* divergence.c */
+void ricci_check_arrival(Warp* warp, uint32_t id);
+void ricci_check_absentees(Block* block, uint32_t id);
+
+#endif

@@ -1,0 +1,401 @@
+/* Keeps each lane's clock, by PTX's memory model. A lane knows its own accesses without its clock saying so. */
+#include <string.h>
+
+#include "checker.h"
+#include "watch.h"
+
+enum { ALL_LANES = -1, RELEASE_KEY_SHIFT = 56 };
+
+static ClockPool* pool_of(const Warp* warp) { return &warp->worker->checker->clocks; }
+static bool releases(Semantics semantics) { return semantics.order >= MEMORY_ORDER_RELEASE; }
+static bool acquires(Semantics semantics) {
+    return semantics.order == MEMORY_ORDER_ACQUIRE || semantics.order >= MEMORY_ORDER_ACQ_REL;
+}
+
+/* Returns the time of the warp's accesses so far, and gives later ones a later time. */
+static uint32_t tick(const Warp* warp) {
+    uint32_t time = warp->checks->time;
+    warp->checks->time = ++warp->block->cluster->checks->now;
+    return time;
+}
+
+static void add_point(const Warp* warp, Clock** clock, FencePoint point, uint32_t lanes) {
+    ClockPool* pool = pool_of(warp);
+    uint64_t key = warp_key(warp->checks->id, AGENT_THREAD);
+    ricci_merge_clock(pool, clock, point.clock);
+    if (point.synced < point.time) ricci_advance_clock(pool, clock, key, lanes, point.time);
+    if (lanes != UINT32_MAX || point.synced >= point.time)
+        ricci_advance_clock(pool, clock, key, ALL_LANES, point.synced);
+}
+
+/* Adds all that these lanes have done and know to a clock. */
+static void publish(const Warp* warp, uint32_t lanes, Clock** clock) {
+    WarpChecks* own = warp->checks;
+    EACH_GROUP(group, own, lanes) ricci_merge_clock(pool_of(warp), clock, own->clocks[lowest_bit(group)]);
+    add_point(warp, clock, (FencePoint){NULL, tick(warp), own->synced}, lanes);
+}
+
+/* The same, as it was at each lane's last fence of at least this scope. */
+static void publish_fenced(const Warp* warp, uint32_t lanes, int level, Clock** clock) {
+    const FencePoint* points = warp->checks->fences[level];
+    for (uint32_t group; warp->checks->has_fenced && lanes; lanes &= ~group) {
+        FencePoint first = points[lowest_bit(lanes)];
+        group = 0;
+        EACH(lane, lanes)
+            group |= (uint32_t)(points[lane].time == first.time && points[lane].clock == first.clock) << lane;
+        if (first.time) add_point(warp, clock, first, group);
+    }
+}
+
+/* What an arrival at an mbarrier or at the cluster's barrier hands on. */
+static void publish_arrival(const Warp* warp, const Op* op, uint32_t lanes, Clock** clock) {
+    if (releases(op->semantics)) publish(warp, lanes, clock);
+    else publish_fenced(warp, lanes, IN_BLOCK, clock);
+}
+
+static void assign_lanes(const Warp* warp, uint32_t lanes, Clock* clock) {
+    Clock** clocks = warp->checks->clocks;
+    for (uint32_t group; lanes; lanes &= ~group) {
+        int first = lowest_bit(lanes);
+        group = sharing_clock(warp->checks, lanes);
+        uint32_t others = (uint32_t)popcount(group) - 1;
+        if (clocks[first]) clocks[first]->references -= others;
+        if (clock) clock->references += others;
+        ricci_assign_clock(pool_of(warp), &clocks[first], clock);
+        ALL_OR_EACH(lane, group, clocks[lane] = clock)
+    }
+}
+
+static void learn(const Warp* warp, uint32_t lanes, Clock* news) {
+    EACH_GROUP(group, warp->checks, news ? lanes : 0) {
+        Clock* clock = NULL;
+        ricci_assign_clock(pool_of(warp), &clock, warp->checks->clocks[lowest_bit(group)]);
+        ricci_merge_clock(pool_of(warp), &clock, news);
+        assign_lanes(warp, group, clock);
+        ricci_assign_clock(pool_of(warp), &clock, NULL);
+    }
+}
+
+static void learn_time(const Warp* warp, uint32_t lanes, uint64_t key, uint32_t agents, uint32_t time) {
+    Clock* news = NULL;
+    ricci_advance_clock(pool_of(warp), &news, key, agents, time);
+    learn(warp, lanes, news);
+    ricci_assign_clock(pool_of(warp), &news, NULL);
+}
+
+/* A read of a flag or an mbarrier. If it does not acquire, the lane's next fence will. */
+static void observe(const Warp* warp, uint32_t lane, int level, Clock* news, bool acquire) {
+    WarpChecks* own = warp->checks;
+    ricci_merge_clock(pool_of(warp), acquire ? &own->clocks[lane] : &own->observed[level][lane], news);
+    own->has_observed |= news && !acquire;
+}
+
+static int level_of(const Warp* warp, ThreadScope scope) {
+    if (scope >= THREAD_SCOPE_GPU) return IN_GRID;
+    return scope == THREAD_SCOPE_CLUSTER && warp->program->blocks_per_cluster > 1 ? IN_CLUSTER : IN_BLOCK;
+}
+
+/* Fences */
+
+static void fence_proxy(Warp* warp, Semantics semantics, uint32_t lanes) {
+    ClockPool* pool = pool_of(warp);
+    bool is_async = semantics.proxy == PROXY_ASYNC;
+    EACH_GROUP(group, warp->checks, lanes) {
+        Clock *known = NULL, *fenced = NULL;
+        publish(warp, group, &known);
+        if (is_async && semantics.fenced_space != SPACE_GLOBAL)
+            ricci_fence_clock(pool, &fenced, VIEW_ASYNC_SHARED, known);
+        if (is_async && semantics.fenced_space <= SPACE_GLOBAL)
+            ricci_fence_clock(pool, &fenced, VIEW_ASYNC_GLOBAL, known);
+        if (semantics.proxy == PROXY_TENSORMAP && acquires(semantics))
+            ricci_fence_clock(pool, &fenced, VIEW_TENSOR_MAP, known);
+        learn(warp, group, fenced);
+        ricci_assign_clock(pool, &known, NULL), ricci_assign_clock(pool, &fenced, NULL);
+    }
+}
+
+void ricci_watch_fence(Warp* warp, const Op* op, uint32_t lanes) {
+    WarpChecks* own = warp->checks;
+    if (op->semantics.fence == FENCE_PROXY) {
+        fence_proxy(warp, op->semantics, lanes);
+        return;
+    }
+    int widest = level_of(warp, (ThreadScope)op->semantics.scope);
+    for (int level = 0; own->has_observed && acquires(op->semantics) && level <= widest; level++)
+        EACH(lane, lanes) {
+            ricci_merge_clock(pool_of(warp), &own->clocks[lane], own->observed[level][lane]);
+            ricci_assign_clock(pool_of(warp), &own->observed[level][lane], NULL);
+        }
+    if (!releases(op->semantics)) return;
+    uint32_t time = tick(warp);
+    own->has_fenced = true;
+    for (int level = 0; level <= widest; level++)
+        EACH(lane, lanes) {
+            FencePoint* point = &own->fences[level][lane];
+            ricci_assign_clock(pool_of(warp), &point->clock, own->clocks[lane]);
+            point->time = time, point->synced = own->synced;
+        }
+}
+
+/* Flags, locks and counters */
+
+static Map* releases_at(const Warp* warp, int level) {
+    return level == IN_GRID ? &warp->worker->checker->releases : &warp->block->cluster->checks->releases;
+}
+
+static uint64_t release_key(const Warp* warp, int level, const uint8_t* host) {
+    return (uintptr_t)host | (uint64_t)(level == IN_BLOCK ? warp->block->rank + 1 : 0) << RELEASE_KEY_SHIFT;
+}
+
+/* CUDA's own samples take a ticket with an atomic, and then read what the other blocks wrote with no second fence. */
+static bool takes_ticket(const AccessEvent* event, uint32_t lane) {
+    if (event->kind != ACCESS_KIND_ATOMIC) return false;
+    const Reduction* how = (const Reduction*)(event->op->immediates + FIRST_OTHER_IMMEDIATE);
+    bool counts = how->operation == ATOMIC_OP_ADD || how->operation == ATOMIC_OP_INC || how->operation == ATOMIC_OP_DEC;
+    return counts && slot(event->warp, event->op->slots[2])[lane] & low_bits(how->bits);
+}
+
+/* Sets what the lanes of this instruction release. An atomic makes an event for each lane, and they share the work. */
+static void prepare_release(Checker* checker, const Warp* warp, uint32_t lane, Semantics semantics, int widest) {
+    if (checker->published_lanes >> lane & 1) return;
+    uint32_t lanes = checker->published_lanes =
+        sharing_clock(warp->checks, checker->active >> lane << lane | 1u << lane);
+    for (int level = 0; level <= widest; level++) {
+        Clock** clock = &checker->published[level];
+        ricci_assign_clock(&checker->clocks, clock, level && releases(semantics) ? checker->published[0] : NULL);
+        if (!releases(semantics)) publish_fenced(warp, lanes, level, clock);
+        else if (!level) publish(warp, lanes, clock);
+    }
+}
+
+void ricci_order_strong_access(Checker* checker, const AccessEvent* event, Semantics semantics) {
+    const Warp* warp = event->warp;
+    bool observes = facts_of(checker, event->op)->observes, writes = event->kind != ACCESS_KIND_LOAD;
+    bool may_release = writes && (releases(semantics) || warp->checks->has_fenced);
+    EACH(lane, checker->has_observers ? event->lanes : 0) {
+        const Location* at = &event->locations[lane];
+        int widest = level_of(warp, at->space == SPACE_SHARED && semantics.scope > THREAD_SCOPE_CLUSTER
+                                        ? THREAD_SCOPE_CLUSTER
+                                        : (ThreadScope)semantics.scope);
+        if (may_release) prepare_release(checker, warp, lane, semantics, level_of(warp, (ThreadScope)semantics.scope));
+        for (int level = 0; level <= widest; level++) {
+            if (level == IN_CLUSTER && warp->program->blocks_per_cluster == 1) continue;
+            Map* map = releases_at(warp, level);
+            uint64_t key = release_key(warp, level, at->host);
+            Clock *earlier = map_get(map, key), *published = may_release ? checker->published[level] : NULL;
+            if (observes) observe(warp, lane, level, earlier, acquires(semantics) || takes_ticket(event, lane));
+            if (!writes || !(earlier || published)) continue;
+            Clock** place = (Clock**)map_place(map, key);
+            if (!place) checker->failed = true;
+            /* An atomic carries earlier releases on, and a store ends them. */
+            else if (event->kind == ACCESS_KIND_ATOMIC) ricci_merge_clock(&checker->clocks, place, published);
+            else ricci_assign_clock(&checker->clocks, place, published);
+            warp->block->cluster->checks->has_released |= published && level == IN_GRID;
+        }
+    }
+}
+
+/* Barriers */
+
+void ricci_watch_warp_sync(Warp* warp, uint32_t members) {
+    WarpChecks* own = warp->checks;
+    bool is_whole = !(warp->live & ~members);
+    if (is_whole) own->synced = tick(warp);
+    if (is_whole && sharing_clock(own, ALL_LANES) == UINT32_MAX) return;
+    Clock* clock = NULL;
+    publish(warp, is_whole ? UINT32_MAX : members, &clock);
+    assign_lanes(warp, is_whole ? UINT32_MAX : members, clock);
+    ricci_assign_clock(pool_of(warp), &clock, NULL);
+}
+
+static void add_knowledge(const Warp* warp, Clock** clock) {
+    EACH_GROUP(group, warp->checks, ALL_LANES)
+        ricci_merge_clock(pool_of(warp), clock, warp->checks->clocks[lowest_bit(group)]);
+}
+
+void ricci_watch_barrier_arrival(Warp* warp, uint32_t id) {
+    BarrierChecks* barrier = &warp->block->checks->barriers[id];
+    ricci_check_arrival(warp, id);
+    add_knowledge(warp, &barrier->clock);
+    barrier->warps |= 1u << warp->number;
+    warp->checks->synced = warp->checks->arrival_times[id] = tick(warp);
+}
+
+void ricci_watch_barrier_release(Block* block, uint32_t id) {
+    BarrierChecks* barrier = &block->checks->barriers[id];
+    uint32_t waiting = block->barriers[id].waiting, all = (uint32_t)low_bits(block->warps->program->warps_per_block);
+    ClockPool* pool = pool_of(block->warps);
+    ricci_check_absentees(block, id);
+    if (popcount(waiting) == block->live_warps) {
+        /* One entry stands for the whole block. As on a GPU, threads that have exited count as having arrived. */
+        EACH(number, all & ~waiting) add_knowledge(&block->warps[number], &barrier->clock);
+        uint64_t key = clock_key(block->checks->serial, AGENT_BLOCK, 0);
+        ricci_advance_clock(pool, &barrier->clock, key, 1, block->cluster->checks->now);
+        EACH(number, waiting) tick(&block->warps[number]);
+    } else {
+        EACH(number, barrier->warps) {
+            const WarpChecks* each = block->warps[number].checks;
+            ricci_advance_clock(pool, &barrier->clock, warp_key(each->id, AGENT_THREAD), ALL_LANES,
+                                each->arrival_times[id]);
+        }
+    }
+    EACH(number, waiting) assign_lanes(&block->warps[number], ALL_LANES, barrier->clock);
+    ricci_assign_clock(pool, &barrier->clock, NULL);
+    barrier->earlier_warps = barrier->warps, barrier->warps = 0;
+}
+
+void ricci_watch_cluster_arrival(Warp* warp, const Op* op, uint32_t lanes) {
+    publish_arrival(warp, op, lanes, &warp->block->cluster->checks->barrier.arriving);
+}
+
+void ricci_watch_exit(Warp* warp, uint32_t lanes) {
+    if (warp->program->blocks_per_cluster > 1) publish(warp, lanes, &warp->block->cluster->checks->barrier.arriving);
+}
+
+void ricci_watch_cluster_release(Cluster* cluster) {
+    const Program* program = cluster->warps->program;
+    Phases* barrier = &cluster->checks->barrier;
+    ricci_assign_clock(pool_of(cluster->warps), &barrier->completed, barrier->arriving);
+    for (uint32_t index = 0; index < program->blocks_per_cluster * program->warps_per_block; index++)
+        ricci_watch_cluster_wait(&cluster->warps[index], cluster->warps[index].at_cluster);
+}
+
+void ricci_watch_cluster_wait(Warp* warp, uint32_t lanes) {
+    learn(warp, lanes, warp->block->cluster->checks->barrier.completed);
+}
+
+void ricci_watch_grid_wait(Warp* warp, uint32_t lanes) {
+    learn_time(warp, lanes, clock_key(0, AGENT_PREVIOUS_GRID, 0), 1, 1);
+}
+
+/* mbarriers. Their scope is not checked, because CUTLASS arrives at other blocks with the default of .cta. */
+
+static Phases* phases_of(Block* owner, const uint8_t* host) {
+    void** place = map_place(&owner->checks->mbarriers, (uintptr_t)host);
+    if (place && !*place) *place = calloc(1, sizeof(Phases));
+    if (place && *place) return *place;
+    owner->warps->worker->checker->failed = true;
+    return &owner->cluster->checks->barrier; /* any will do, since the worker stops */
+}
+
+static void forget_phases(ClockPool* pool, Phases* phases) {
+    ricci_assign_clock(pool, &phases->arriving, NULL), ricci_assign_clock(pool, &phases->completed, NULL);
+}
+
+void ricci_watch_mbarrier_init(Block* owner, const uint8_t* host) {
+    forget_phases(pool_of(owner->warps), phases_of(owner, host));
+}
+
+void ricci_watch_mbarrier_arrival(Warp* warp, const Op* op, uint32_t lane, Block* owner, const uint8_t* host) {
+    Checker* checker = warp->worker->checker;
+    if (!(checker->published_lanes >> lane & 1)) {
+        /* The lanes that arrive at one mbarrier together publish once. */
+        const uint64_t* addresses = OPERAND(0);
+        checker->published_lanes = 0;
+        EACH(other, checker->active)
+            checker->published_lanes |= (uint32_t)(addresses[other] == addresses[lane]) << other;
+        checker->published_lanes |= 1u << lane;
+        publish_arrival(warp, op, checker->published_lanes, &phases_of(owner, host)->arriving);
+    }
+}
+
+void ricci_watch_mbarrier_signal(Block* owner, const AsyncCopy* copy) {
+    ricci_merge_clock(pool_of(owner->warps), &phases_of(owner, copy->barrier)->arriving, copy->clock);
+}
+
+void ricci_watch_mbarrier_phase(Block* owner, const uint8_t* host) {
+    Phases* phases = phases_of(owner, host);
+    ricci_assign_clock(pool_of(owner->warps), &phases->completed, phases->arriving);
+}
+
+void ricci_watch_mbarrier_wait(Warp* warp, const Op* op, uint32_t lane, const uint8_t* host) {
+    observe(warp, lane, IN_BLOCK, phases_of(warp->block, host)->completed, acquires(op->semantics));
+}
+
+/* Asynchronous work */
+
+Stamp ricci_order_copy(Warp* warp, const Op* op, uint32_t lane, AsyncCopy* copy) {
+    WarpChecks* own = warp->checks;
+    Stamp stamp = {own->id, own->time, 1u << lane, index_of(warp->worker->checker, op)};
+    if (!copy->barrier) {
+        stamp.traits = op->semantics.proxy == PROXY_ASYNC ? AGENT_BULK_READ : AGENT_CP_ASYNC;
+        return stamp;
+    }
+    publish(warp, 1u << lane, &copy->clock);
+    if (copy->then_arrive) {
+        ricci_advance_clock(pool_of(warp), &copy->clock, warp_key(own->id, AGENT_CP_ASYNC), 1u << lane, stamp.time);
+        return stamp;
+    }
+    /* Copies that signal one mbarrier complete in order, so it serves as their agent. */
+    Location at = ricci_location_of(warp, copy->barrier);
+    uint32_t id = at.rank << 15 | at.address / 8;
+    stamp.traits = AGENT_MBARRIER_COPY, stamp.lanes = id << LANE_BITS | lane, stamp.time = own->time;
+    uint64_t key = clock_key(block_of(stamp), AGENT_MBARRIER_COPY, id / WARP_SIZE);
+    ricci_advance_clock(pool_of(warp), &copy->clock, key, 1u << id % WARP_SIZE, stamp.time);
+    return stamp;
+}
+
+static void commit(WarpChecks* own, uint32_t lanes, int64_t kind, uint32_t time) {
+    EACH(lane, lanes) own->commit_times[kind][own->commits[kind][lane]++ % REMEMBERED_GROUPS][lane] = time;
+}
+
+/* The time of the last group that a wait covers; 0 if it covers none. */
+static uint32_t awaited_time(const WarpChecks* own, uint32_t lane, int64_t kind, uint64_t pending) {
+    uint32_t commits = own->commits[kind][lane];
+    if (commits <= pending) return 0;
+    if (pending >= REMEMBERED_GROUPS) pending = REMEMBERED_GROUPS - 1;
+    return own->commit_times[kind][(commits - pending - 1) % REMEMBERED_GROUPS][lane];
+}
+
+void ricci_watch_commit(Warp* warp, uint32_t lanes, int64_t kind) { commit(warp->checks, lanes, kind, tick(warp)); }
+
+void ricci_watch_wait(Warp* warp, uint32_t lanes, int64_t kind, uint64_t pending, bool reads_only) {
+    WarpChecks* own = warp->checks;
+    for (uint32_t group; lanes; lanes &= ~group) {
+        uint32_t time = awaited_time(own, lowest_bit(lanes), kind, pending);
+        group = 0;
+        EACH(lane, lanes) group |= (uint32_t)(awaited_time(own, lane, kind, pending) == time) << lane;
+        Agent agent = kind == ASYNC_GROUP_BULK ? AGENT_BULK_READ : AGENT_CP_ASYNC;
+        learn_time(warp, group, warp_key(own->id, agent), group, time);
+        if (kind == ASYNC_GROUP_BULK && !reads_only)
+            learn_time(warp, group, warp_key(own->id, AGENT_BULK_WRITE), group, time);
+    }
+}
+
+void ricci_watch_wgmma_commit(Warp* warp) { commit(warp->checks, 1, WGMMA_GROUPS, warp->checks->wgmmas); }
+
+/* A warpgroup is one agent, because a wait by one of its warps frees the operands of all four. */
+void ricci_watch_wgmma_wait(Warp* warp, uint64_t pending) {
+    uint64_t key = warp_key(warp->checks->id & -WARPGROUP_WARPS, AGENT_WGMMA);
+    learn_time(warp, ALL_LANES, key, ALL_LANES, awaited_time(warp->checks, 0, WGMMA_GROUPS, pending));
+}
+
+static void forget_warp(ClockPool* pool, Warp* warp) {
+    WarpChecks* own = warp->checks;
+    assign_lanes(warp, ALL_LANES, NULL);
+    for (int level = 0; (own->has_fenced || own->has_observed) && level < LEVELS; level++)
+        for (int lane = 0; lane < WARP_SIZE; lane++) {
+            ricci_assign_clock(pool, &own->fences[level][lane].clock, NULL), own->fences[level][lane].time = 0;
+            ricci_assign_clock(pool, &own->observed[level][lane], NULL);
+        }
+    own->has_fenced = own->has_observed = false, own->synced = own->wgmmas = 0;
+    memset(own->commits, 0, sizeof(own->commits));
+}
+
+void ricci_forget_ordering(Checker* checker, Cluster* cluster) {
+    ClockPool* pool = &checker->clocks;
+    for (Block* block = cluster->blocks; block < cluster->blocks + checker->program->blocks_per_cluster; block++) {
+        for (uint32_t number = 0; number < checker->program->warps_per_block; number++)
+            forget_warp(pool, &block->warps[number]);
+        for (int id = 0; id < BARRIERS; id++) ricci_assign_clock(pool, &block->checks->barriers[id].clock, NULL);
+        memset(block->checks->barriers, 0, sizeof(block->checks->barriers));
+        EACH_ENTRY(entry, &block->checks->mbarriers) {
+            if (entry->value) forget_phases(pool, entry->value);
+            free(entry->value);
+        }
+        map_clear(&block->checks->mbarriers);
+    }
+    forget_phases(pool, &cluster->checks->barrier);
+    EACH_ENTRY(entry, &cluster->checks->releases) ricci_assign_clock(pool, (Clock**)&entry->value, NULL);
+    map_clear(&cluster->checks->releases);
+}
