@@ -52,6 +52,20 @@ def create_tensor_map(
     l2_promotion: SupportsIndex,
     oob_fill: SupportsIndex,
 ) -> TensorMap: ...
+def raw_map(
+    data_type: int,
+    rank: int,
+    global_address: int,
+    global_dim: _Numbers,
+    global_stride: _Numbers,
+    box_dim: _Numbers,
+    element_strides: _Numbers,
+    interleave: int,
+    swizzle: int,
+    l2_promotion: int,
+    oob_fill: int,
+    corners: tuple[_Numbers, _Numbers] | None,
+) -> TensorMap: ...
 def map_from_start(
     array: Any,
     data_type: int,

@@ -204,10 +204,20 @@ def create_tensor_map(
     Axis 0 is the innermost, `global_stride` has `rank - 1` entries in bytes, and the options are the driver's
     enum values. The address is trusted: the map keeps nothing alive, and orders nothing.
     """
+    return raw_map(
+        data_type, rank, global_address, global_dim, global_stride, box_dim, element_strides,
+        interleave, swizzle, l2_promotion, oob_fill, None)
+
+
+def raw_map(
+    data_type, rank, global_address, global_dim, global_stride, box_dim, element_strides,
+    interleave, swizzle, l2_promotion, oob_fill, corners,
+):
+    """With the lower and upper `corners`, it is an im2col map, and the box is its channels and pixels."""
     cdef TensorMap self = unfinished_map()
     cdef TensorLayout* layout = &self.layout
     caller = "create_tensor_map"
-    layout.is_raw = True
+    layout.is_raw, layout.is_im2col = True, corners is not None
     layout.data_type = read_between(data_type, 0, 15, "data_type")
     layout.rank = read_between(rank, 1, MAX_RANK, "rank")
     layout.interleave = read_between(interleave, 0, 2, "interleave")
@@ -217,7 +227,10 @@ def create_tensor_map(
     layout.address = read_number(global_address, "global_address", caller)
     read_list(global_dim, layout.extents, layout.rank, "global_dim", caller, False)
     read_list(global_stride, &layout.strides[1], layout.rank - 1, "global_stride", caller, False)
-    read_list(box_dim, layout.box, layout.rank, "box_dim", caller, False)
+    read_list(box_dim, layout.box, 2 if layout.is_im2col else layout.rank, "box_dim", caller, False)
+    if layout.is_im2col and layout.rank >= 3:
+        read_list(corners[0], layout.lower, layout.rank - 2, "lower_corner", caller, False)
+        read_list(corners[1], layout.upper, layout.rank - 2, "upper_corner", caller, False)
     read_list(element_strides, layout.element_strides, layout.rank, "element_strides", caller, False)
     self.device = current()
     encode(self)
