@@ -26,7 +26,16 @@ from ricci._core.launch.launcher import Launcher
 from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.views import strided
 from ricci._version import __version__ as __version__
-from ricci.errors import ArgumentError, CompileError, CompileWarning, CudaError, DriverNotFound, PtxError, RicciError
+from ricci.errors import (
+    ArgumentError,
+    CompileError,
+    CompileWarning,
+    CudaError,
+    DriverNotFound,
+    HazardError,
+    PtxError,
+    RicciError,
+)
 
 if _typing.TYPE_CHECKING:
     from ricci import lang as lang
@@ -36,6 +45,7 @@ if _typing.TYPE_CHECKING:
     from ricci.metrics.ring import MetricRing
     from ricci.profiler.benchmark import benchmark
     from ricci.profiler.profile import profile
+    from ricci.reference.sanitizer import sanitize
     from ricci.runtime.compiler.frontend import compile
     from ricci.runtime.kernel import Kernel
     from ricci.runtime.memory import Array, array, empty, pinned, zeros
@@ -53,6 +63,7 @@ __all__ = [
     "DriverNotFound",
     "Event",
     "Graph",
+    "HazardError",
     "Kernel",
     "Launcher",
     "MetricRing",
@@ -74,6 +85,7 @@ __all__ = [
     "patch_triton",
     "pinned",
     "profile",
+    "sanitize",
     "strided",
     "synchronize",
     "zeros",
@@ -94,6 +106,7 @@ _LAZY_NAMES = {
     "pack": "runtime.structs",
     "patch_triton": "interop.triton_patch",
     "profile": "profiler.profile",
+    "sanitize": "reference.sanitizer",
 }
 
 
