@@ -11,6 +11,7 @@ from ricci._core.device.timeline cimport LEGACY_STREAM, StreamHandle
 from ricci._core.memory.allocation cimport Allocation
 from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.dlpack cimport DL_COPIED, DL_CPU, DL_CUDA, DLManagedTensor, DLManagedTensorVersioned, DLTensor
+from ricci._core.memory.donors cimport forbid_resizing
 from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
 from ricci._core.memory.ordering cimport EXPORT, Work, begin_work
 from ricci._core.memory.views cimport Reader, View, find_reader, read_array
@@ -30,6 +31,8 @@ cdef Allocation share(ArrayBase array):
     """From now on, the frameworks that choose their own streams may use it on their current ones."""
     cdef Allocation allocation = array.open_allocation()
     cdef Framework framework
+    if allocation.donor is not None:
+        forbid_resizing(allocation)
     allocation.is_exported = True
     for framework in all_frameworks():
         if framework.can_wait:
