@@ -219,7 +219,7 @@ def test_ctrl_c_stops_an_endless_kernel(body, grid):
 @pytest.mark.parametrize(
     ("statement", "what"),
     [
-        ("tex.1d.v4.f32.s32 {%f0, %f1, %f2, %f3}, [%d0, {%r0}];", "tex.1d.v4.f32.s32"),
+        ("istypep.texref %p0, %d0;", "istypep.texref"),
         ("add.rn.unheard_of.f32 %f0, %f0, %f0;", "add.rn.unheard_of.f32"),
         ("ld.global.L2::bogus.u32 %r1, [%d0];", "ld.global.L2::bogus.u32"),
         ("vmad.s32.s32.s32 %r1, -%r0, %r0, %r0;", "vmad.s32.s32.s32"),

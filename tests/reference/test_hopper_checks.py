@@ -142,7 +142,6 @@ def test_misuse_is_reported(name):
 @pytest.mark.parametrize(
     "instruction",
     [
-        "mma.sp.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%r1, %r2}, {%r1, %r2}, {%r1, %r2}, {%r1, %r2}, %r3, 0;",
         "mma.sync.aligned.m16n8k8.col.col.f16.f16.f16.f16 {%r1, %r2}, {%r1, %r2}, {%r1}, {%r1, %r2};",
         PRODUCT.replace("n8", "n12"),
     ],

@@ -61,6 +61,7 @@ _SHAPES = {
     **_each("vote redux", _Shape(Flow.ACROSS_LANES, (1, 2), (2, 3), (0, 1))),
     "match": _Shape(Flow.ACROSS_LANES, (1, 3), (3, 4), (0, 1)),
     "elect": _Shape(Flow.OPAQUE, (1, 3), _NONE, (0, 1)),
+    "tex": _Shape(Flow.MIX, (0, 4), (4, _ALL)),
     "jump": _Shape(Flow.JUMP, _NONE, _NONE),
     **_each("exit jump_indirect", _Shape(Flow.LEAVE, _NONE, _NONE)),
     "stop": _Shape(Flow.REQUEST, (0, 1), _NONE),

@@ -55,7 +55,7 @@ def begin(code: Routine) -> None:
 
 def finish(code: Routine, reentrant: bool) -> None:
     """Adds the epilogue. A function that can be re-entered also saves and restores its registers."""
-    code.body.append(code.epilogue)
+    code.body[:] = *code.on_entry, *code.body, code.epilogue, *code.on_return
     frame, offsets = code.pool.frame, interface(code.function)
     for variable in code.function.results:
         if variable.space == "reg":

@@ -23,7 +23,7 @@ from ricci.reference.decoder.emitter import Emitter
 from ricci.reference.decoder.layout import NamedRegion, aligned
 from ricci.reference.decoder.literals import bits_of
 from ricci.reference.decoder.module import LoadedModule
-from ricci.reference.decoder.ops import JumpTarget, Slot, SlotPool, Use
+from ricci.reference.decoder.ops import JumpTarget, Op, Slot, SlotPool, Use
 from ricci.reference.decoder.symbols import MemoryVariable, Register, Symbol, SymbolTable
 from ricci.reference.decoder.types import B16, PRED, Type
 from ricci.reference.decoder.variables import KernelVariables
@@ -47,6 +47,7 @@ class KernelBuilder:
         self.undecoded: list[Routine] = []
         self.dispatchers: dict[int, Routine] = {}  # the routine that serves the indirect calls of each prototype
         self.called_address, self.bad_address_handler = self.pool.registers(2)  # a dispatcher's two arguments
+        self.stack_top: Slot | None = None  # for alloca
 
     def routine(self, function: Function) -> Routine:
         """The function's routine. A new one is queued for decoding."""
@@ -65,6 +66,8 @@ class Routine(Emitter):
         self.function = function
         self.symbols = SymbolTable(self.pool)
         self.entry, self.epilogue = JumpTarget(), JumpTarget()
+        self.on_entry: list[Op] = []  # of a device function
+        self.on_return: list[Op] = []
         self.callees: list[Routine] = []
         self.variables: list[NamedRegion] = []
         self.frame_bytes, self.frame_alignment = 0, 16

@@ -14,7 +14,7 @@ Rule = Callable[[Routine, Form], None]
 
 # Opcodes that are valid PTX but have no rule. Any other unknown opcode is a mistake in the PTX.
 UNIMPLEMENTED = frozenset(
-    "tex tld4 txq suld sust sured suq istypep alloca stacksave stackrestore multimem "  # noqa: SIM905
+    "istypep multimem "  # noqa: SIM905
     "tcgen05 clusterlaunchcontrol fabric spcompress spdecompress "
     "vadd vsub vabsdiff vmin vmax vshl vshr vmad vset".split()
 )

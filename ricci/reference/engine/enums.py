@@ -135,6 +135,14 @@ class Flag(IntEnum):
     PAIR = 512  # each register holds two 16-bit values
 
 
+class Sparsity(IntEnum):
+    """Of a matrix product's A."""
+
+    DENSE = 0
+    SPARSE = 1
+    ORDERED = 2  # sparse, with each chunk's indices in ascending order
+
+
 class Outcome(IntEnum):
     """A comparison is the set of these bits for which it holds."""
 

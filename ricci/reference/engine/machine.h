@@ -209,7 +209,7 @@ extern const OpKind* const ricci_op_tables[];
 extern const OpKind ricci_control_ops[], ricci_barrier_ops[], ricci_collective_ops[], ricci_special_ops[],
     ricci_memory_ops[], ricci_atomic_ops[], ricci_integer_ops[], ricci_bit_ops[], ricci_float_ops[],
     ricci_convert_ops[], ricci_matrix_move_ops[], ricci_async_copy_ops[], ricci_mbarrier_ops[], ricci_tensor_copy_ops[],
-    ricci_mma_ops[], ricci_wgmma_ops[], ricci_cluster_ops[], ricci_tensor_map_ops[];
+    ricci_mma_ops[], ricci_wgmma_ops[], ricci_cluster_ops[], ricci_tensor_map_ops[], ricci_texture_ops[];
 
 /* The ricci_release functions wake the lanes whose wait is over. Call them when lanes start to wait, or exit. */
 bool ricci_release_collectives(Warp* warp);

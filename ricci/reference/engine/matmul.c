@@ -104,17 +104,31 @@ void ricci_multiply(Worker* worker, const Matmul* matmul) {
     if (!is_integer && !is_double) {
         decode(matmul, matrices->a, m * k, matmul->a.format, matmul->negates ? -1 : 1, matrices->a_values,
                matrices->a_exponents);
-        decode(matmul, matrices->b, m / per_b * n * k, matmul->b.format, 1, matrices->b_values, matrices->b_exponents);
+        decode(matmul, matrices->b, m / per_b * n * length_of_b(matmul), matmul->b.format, 1, matrices->b_values,
+               matrices->b_exponents);
     }
+    /* The elements of a column of B that meet those which a sparse A keeps. */
+    uint64_t chosen_bits[MAX_SPARSE_K];
+    double chosen_values[MAX_SPARSE_K];
+    int32_t chosen_exponents[MAX_SPARSE_K];
     if (is_double) fesetround(host_rounding[matmul->rounding]);
     for (int64_t row = 0; row < m; row++)
         for (int64_t column = 0; column < n; column++) {
-            int64_t a = row * k, b = (row / per_b * n + column) * k;
+            int64_t a = row * k, b = (row / per_b * n + column) * length_of_b(matmul);
             Terms terms = {matrices->a_values + a, matrices->b_values + b, matrices->a_exponents + a,
                            matrices->b_exponents + b};
+            const uint64_t* b_bits = matrices->b + b;
+            if (matmul->sparsity) {
+                for (int64_t at = 0; at < k; at++) {
+                    int64_t from = b + matrices->positions[a + at];
+                    chosen_bits[at] = matrices->b[from], chosen_values[at] = matrices->b_values[from];
+                    chosen_exponents[at] = matrices->b_exponents[from];
+                }
+                b_bits = chosen_bits, terms.b = chosen_values, terms.b_exponents = chosen_exponents;
+            }
             uint64_t* c = &matrices->c[row * n + column];
-            *c = is_integer  ? integer_element(matmul, matrices->a + a, matrices->b + b, *c)
-                 : is_double ? double_element(matmul, matrices->a + a, matrices->b + b, *c)
+            *c = is_integer  ? integer_element(matmul, matrices->a + a, b_bits, *c)
+                 : is_double ? double_element(matmul, matrices->a + a, b_bits, *c)
                              : float_element(matmul, terms, *c);
         }
     if (is_double) fesetround(FE_TONEAREST);

@@ -5,7 +5,7 @@
 #include "access.h"
 #include "formats.h"
 
-enum { MAX_A_ELEMENTS = 1024, MAX_B_ELEMENTS = 256 * 32, MAX_C_ELEMENTS = 16 * 256 };
+enum { MAX_A_ELEMENTS = 1024, MAX_B_ELEMENTS = 256 * 64, MAX_C_ELEMENTS = 16 * 256, MAX_SPARSE_K = 64 };
 
 /* The structs of int64_t below are laid over an operation's immediates. */
 
@@ -24,6 +24,9 @@ typedef struct {
     int64_t widens; /* A and B are converted to f16 first */
     int64_t adds_c_last, rounding, saturates, negates;
     int64_t rows_per_b; /* if not 0, each group of so many rows is a product of its own, with its own B */
+    /* If A is sparse, `k` counts the elements that it keeps, B is twice as long, and the last operand is the metadata.
+     */
+    int64_t sparsity, selector;
     Fragment a, b, c, d;
 } Matmul;
 
@@ -41,6 +44,7 @@ struct Matrices {
     uint64_t a[MAX_A_ELEMENTS], b[MAX_B_ELEMENTS], c[MAX_C_ELEMENTS];
     double a_values[MAX_A_ELEMENTS], b_values[MAX_B_ELEMENTS];
     int32_t a_exponents[MAX_A_ELEMENTS], b_exponents[MAX_B_ELEMENTS];
+    uint8_t positions[MAX_A_ELEMENTS]; /* along K, of a sparse A's elements */
 };
 
 /* NULL, with the worker stopped, if there is no memory. */
@@ -49,7 +53,11 @@ void ricci_from_registers(const Warp* warp, const int64_t* slots, const Fragment
 /* `tag` goes above the 32 bits of each register. */
 void ricci_to_registers(Warp* warp, const int64_t* slots, const Fragment* fragment, const uint64_t* matrix,
                         uint64_t tag);
+/* Fills in `positions`. Like a handler, it returns false to stop the worker. */
+bool ricci_read_metadata(Warp* warp, const Op* op, const Matmul* matmul, Matrices* matrices);
 void ricci_multiply(Worker* worker, const Matmul* matmul);
+
+static inline int64_t length_of_b(const Matmul* matmul) { return matmul->sparsity ? 2 * matmul->k : matmul->k; }
 
 static inline int64_t elements_per_register(const Fragment* fragment) {
     return fragment->bits < 32 ? 32 / fragment->bits : 1;

@@ -36,6 +36,7 @@ COLLECTIVE(multiply) {
     ricci_from_registers(warp, a, &matmul->a, matrices->a);
     ricci_from_registers(warp, b, &matmul->b, matrices->b);
     ricci_from_registers(warp, b + matmul->b.registers, &matmul->c, matrices->c);
+    if (matmul->sparsity && !ricci_read_metadata(warp, op, matmul, matrices)) return false;
     ricci_multiply(warp->worker, matmul);
     ricci_to_registers(warp, d, &matmul->d, matrices->c, 0);
     return true;

@@ -40,6 +40,7 @@ const OpKind* const ricci_op_tables[] = {
     ricci_wgmma_ops,
     ricci_cluster_ops,
     ricci_tensor_map_ops,
+    ricci_texture_ops,
     NULL,
 };
 

@@ -44,10 +44,11 @@ static bool read_operand(Warp* warp, const Op* op, uint64_t descriptor, bool is_
     const Matmul* matmul = &immediates->matmul;
     bool transposed = is_a ? immediates->transposes_a : immediates->transposes_b;
     int64_t size = matmul->b.bits / 8, per_chunk = CHUNK / size, rows = is_a ? ROWS : matmul->n;
-    int64_t first_row = is_a ? warp->number % WARPGROUP_WARPS * ROWS : 0;
+    int64_t first_row = is_a ? warp->number % WARPGROUP_WARPS * ROWS : 0,
+            length = is_a ? matmul->k : length_of_b(matmul);
     Access access = {warp, op, SPACE_SHARED, CHUNK, CHUNK, ACCESS_KIND_WGMMA_READ, .is_probe = !matrix};
     for (int64_t row = 0; row < rows; row += transposed ? per_chunk : 1)
-        for (int64_t k = 0; k < matmul->k; k += transposed ? 1 : per_chunk) {
+        for (int64_t k = 0; k < length; k += transposed ? 1 : per_chunk) {
             uint64_t words[2];
             const uint8_t* host = locate(&access, 0, chunk_address(descriptor, transposed, first_row + row, k, size));
             if (!host) return false;
@@ -55,7 +56,7 @@ static bool read_operand(Warp* warp, const Op* op, uint64_t descriptor, bool is_
             for (int half = 0; half < 2; half++)
                 *checksum = ((*checksum ^ *checksum >> 31) + words[half]) * 0x100000001B3;
             for (int64_t at = 0; matrix && at < per_chunk; at++)
-                matrix[row * matmul->k + k + at * (transposed ? matmul->k : 1)] =
+                matrix[row * length + k + at * (transposed ? length : 1)] =
                     words[at * size / 8] >> at * size % 8 * 8 & low_bits(8 * size);
         }
     return true;
@@ -104,6 +105,7 @@ COLLECTIVE(multiply) {
     ricci_from_registers(warp, d + matmul->d.registers, &matmul->a, matrices->a);
     if (OPERAND(USES_D)[0] & 1) ricci_from_registers(warp, d, &matmul->d, matrices->c);
     else memset(matrices->c, 0, ROWS * matmul->n * sizeof(uint64_t));
+    if (matmul->sparsity && !ricci_read_metadata(warp, op, matmul, matrices)) return false;
     ricci_multiply(warp->worker, matmul);
     uint64_t tag = (uint64_t)TAG << GROUP_BITS | (queue->commits & low_bits(GROUP_BITS));
     ricci_to_registers(warp, d, &matmul->d, matrices->c, tag);

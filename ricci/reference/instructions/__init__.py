@@ -13,7 +13,9 @@ from ricci.reference.instructions import (  # noqa: F401
     memory,
     mma,
     moves,
+    stack,
     synchronization,
     tensor_maps,
+    textures,
     wgmma,
 )

@@ -9,7 +9,7 @@ from ricci.ptx.syntax import Operand
 from ricci.reference.decoder.ops import Slot
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.types import B32, B64, Type
-from ricci.reference.engine.enums import INDEX_BITS, LANE_BITS, NOT_A_FLOAT, Accumulation, Format, Rounding
+from ricci.reference.engine.enums import INDEX_BITS, LANE_BITS, NOT_A_FLOAT, Accumulation, Format, Rounding, Sparsity
 
 Offset = tuple[int, int]  # in rows and in columns
 
@@ -103,6 +103,8 @@ class Arithmetic(NamedTuple):
     saturates: bool = False
     negates: bool = False
     rows_per_b: int = 0
+    sparsity: Sparsity = Sparsity.DENSE
+    selector: int = 0  # of the lanes that hold the metadata
 
 
 def usual_arithmetic(a: Fragment, c: Fragment, d: Fragment, bit_operation: str | None = None) -> Arithmetic:

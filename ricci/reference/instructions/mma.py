@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 
+from ricci.ptx.syntax import Malformed, Operand
 from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.routine import Routine
 from ricci.reference.decoder.rules import rule
-from ricci.reference.decoder.types import IEEE_ROUNDINGS, ROUNDINGS, U32, Type
-from ricci.reference.engine.enums import Accumulation, Format, Space
+from ricci.reference.decoder.types import B32, IEEE_ROUNDINGS, ROUNDINGS, U32, Type
+from ricci.reference.engine.enums import Accumulation, Format, Space, Sparsity
 from ricci.reference.instructions.fragments import (
     Arithmetic,
     Fragment,
@@ -64,33 +65,54 @@ def take_arithmetic(form: Form, a: Fragment, c: Fragment, d: Fragment) -> Arithm
     )
 
 
+def take_sparsity(form: Form, a_type: Type) -> Sparsity:
+    word = form.take("sp", "sp::ordered_metadata")
+    if word and a_type.bits in (1, 64):
+        raise Unsupported(form.name)
+    return Sparsity.DENSE if word is None else Sparsity.SPARSE if word == "sp" else Sparsity.ORDERED
+
+
+def with_selector(arithmetic: Arithmetic, a: Fragment, selector: Operand) -> Arithmetic:
+    """The metadata has four bits for each chunk of a row, so it fills one, two or all four lanes of a quad."""
+    choices = 16 * {32: 1, 4: 4}.get(a.bits, 2) // a.columns
+    if not isinstance(selector, int) or not 0 <= selector < choices:
+        raise Malformed(f"the sparsity selector of this shape is a constant below {choices}.")
+    return arithmetic._replace(selector=selector)
+
+
 def _emit(
     code: Routine, form: Form, arithmetic: Arithmetic, a: Fragment, b: Fragment, c: Fragment, d: Fragment
 ) -> None:
+    operands = form.operands(6 if arithmetic.sparsity else 4)
     slots = [
         slot
-        for position, (fragment, operand) in enumerate(zip((d, a, b, c), form.operands(4), strict=True))
+        for position, (fragment, operand) in enumerate(zip((d, a, b, c), operands, strict=False))
         for slot in fragment.slots(code, operand, written=not position)
     ]
+    if arithmetic.sparsity:
+        slots.append(code.read(operands[4], B32))
+        arithmetic = with_selector(arithmetic, a, operands[5])
     code.emit("mma", code.constant(-1), *slots, immediates=matmul_immediates(arithmetic, a, b, c, d))
 
 
 @rule("mma")
 def multiply(code: Routine, form: Form) -> None:
     d_type, a_type, b_type, c_type, (_, shapes, _) = take_types(form, has_c=True)
+    if sparsity := take_sparsity(form, a_type):
+        shapes = " ".join(f"m16n8k{bits // a_type.bits}" for bits in (256, 512))
     m, n, k = take_shape(form, shapes, a_type)
     layouts = form.need("row", "col"), form.need("row", "col")
     if a_type.format == Format.F16 and k == 4:
         return _multiply_in_quad_pairs(code, form, layouts, a_type, c_type, d_type)
     if layouts != ("row", "col"):
         raise Unsupported(form.name)
-    a, b = multiplicand(a_type, m, k, is_tall=True), multiplicand(b_type, n, k, is_tall=False)
+    a, b = multiplicand(a_type, m, k // 2 if sparsity else k, is_tall=True), multiplicand(b_type, n, k, is_tall=False)
     c, d = accumulator(c_type, m, n), accumulator(d_type, m, n)
-    arithmetic = take_arithmetic(form, a, c, d)
+    arithmetic = take_arithmetic(form, a, c, d)._replace(sparsity=sparsity)
     if a_type.format in (Format.E4M3, Format.E5M2):
         # An H100 widens to f16, and multiplies the low halves of the registers and then the high ones.
-        a, b = (_halves_apart(each) for each in (a, b))
-        arithmetic = arithmetic._replace(k_block=k // 2, widens=True, adds_c_last=True)
+        a, b = (a, b) if sparsity else map(_halves_apart, (a, b))
+        arithmetic = arithmetic._replace(k_block=a.columns // 2, widens=True, adds_c_last=True)
     _emit(code, form, arithmetic, a, b, c, d)
 
 
