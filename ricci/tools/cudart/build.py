@@ -29,7 +29,13 @@ _REPLACED = re.compile(
 _CUDA_LIBRARY = re.compile(r"cuda|cudart(_static)?|cudadevrt")
 _SHARED = ("-shared", "-cudart=none", "-cudadevrt=none", "-nodlink")
 _SUPPORT = Path(__file__).with_name("support.c")
-_IN_SUPPORT = {"cudaGetDeviceProperties", "cudaRuntimeGetVersion", "cudaDriverGetVersion", "cuDriverGetVersion"}
+_IN_SUPPORT = {
+    "cudaGetDeviceProperties",
+    "cudaRuntimeGetVersion",
+    "cudaDriverGetVersion",
+    "cuDriverGetVersion",
+    "cudaCreateChannelDesc",
+}
 _FOR_SUPPORT = {"cudaDeviceGetAttribute", "cuDeviceGetName", "cuDeviceTotalMem_v2"}
 _ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH", "PATH")
 

@@ -7,14 +7,15 @@ from typing import TypeVar
 
 from ricci.tools.cudart import modules, outcome, streams
 from ricci.tools.cudart.allocations import Kind
+from ricci.tools.cudart.arrays import Array
 from ricci.tools.cudart.boxes import Box, Copy, Fill, box_at
 from ricci.tools.cudart.entries import Address, Size, derived_entry
-from ricci.tools.cudart.status import Lacking, Refusal, Status
+from ricci.tools.cudart.status import Refusal, Status
 from ricci.tools.cudart.streams import Stream
 from ricci.tools.cudart.structs import Extent, Memcpy3DParms, MemsetParams, PitchedPtr, Pos
 
 _DIRECTIONS = ("HostToHost", "HostToDevice", "DeviceToHost", "DeviceToDevice", "Default")
-DEFAULT_DIRECTION = 4
+_DEFAULT_DIRECTION = 4
 _Describe = TypeVar("_Describe", bound=Callable[..., Copy | Fill])
 
 
@@ -43,7 +44,7 @@ def _in_stream(stream: Stream) -> None:
     """The last parameter of an Async call."""
 
 
-def transfer(name: str) -> Callable[[_Describe], _Describe]:
+def _transfer(name: str) -> Callable[[_Describe], _Describe]:
     """Registers a function that describes a copy or a fill as the call `name`, and as its Async form."""
 
     def register(describe: _Describe) -> _Describe:
@@ -56,11 +57,11 @@ def transfer(name: str) -> Callable[[_Describe], _Describe]:
     return register
 
 
-def directed(target: Box, source: Box, direction: int) -> Copy:
-    if not 0 <= direction <= DEFAULT_DIRECTION:
+def _directed(target: Box, source: Box, direction: int) -> Copy:
+    if not 0 <= direction <= _DEFAULT_DIRECTION:
         raise Refusal(f"the direction {direction} is no cudaMemcpyKind.", Status.INVALID_MEMCPY_DIRECTION)
     copy = Copy(target, source)
-    if direction != DEFAULT_DIRECTION and target.span:
+    if direction != _DEFAULT_DIRECTION and target.span:
         right = _DIRECTIONS[2 * _is_on_device(source) + _is_on_device(target)]
         sides = (("destination", target, direction & 1), ("source", source, direction & 2))
         for role, box, on_device in sides:
@@ -78,21 +79,21 @@ def directed(target: Box, source: Box, direction: int) -> Copy:
     return copy
 
 
-@transfer("cudaMemcpy")
+@_transfer("cudaMemcpy")
 def copy_bytes(target: Address, source: Address, nbytes: Size, direction: int) -> Copy:
-    return directed(box_at("destination", target, nbytes), box_at("source", source, nbytes), direction)
+    return _directed(box_at("destination", target, nbytes), box_at("source", source, nbytes), direction)
 
 
-@transfer("cudaMemcpyPeer")
+@_transfer("cudaMemcpyPeer")
 def copy_between_devices(target: Address, _: int, source: Address, __: int, nbytes: Size) -> Copy:
-    return copy_bytes(target, source, nbytes, DEFAULT_DIRECTION)
+    return copy_bytes(target, source, nbytes, _DEFAULT_DIRECTION)
 
 
-@transfer("cudaMemcpy2D")
+@_transfer("cudaMemcpy2D")
 def copy_rows(
     target: Address, target_pitch: Size, source: Address, source_pitch: Size, width: Size, height: Size, direction: int
 ) -> Copy:
-    return directed(
+    return _directed(
         box_at("destination", target, width, height, pitch=target_pitch),
         box_at("source", source, width, height, pitch=source_pitch),
         direction,
@@ -107,16 +108,57 @@ def _pitched(role: str, pointer: PitchedPtr, at: Pos, width: int, extent: Extent
     )
 
 
-@transfer("cudaMemcpy3D")
+@_transfer("cudaMemcpy3D")
 def copy_box(parameters: Memcpy3DParms) -> Copy:
-    if parameters.srcArray or parameters.dstArray:
-        raise Lacking("CUDA arrays")
     extent = parameters.extent
-    return directed(
-        _pitched("destination", parameters.dstPtr, parameters.dstPos, extent.width, extent),
-        _pitched("source", parameters.srcPtr, parameters.srcPos, extent.width, extent),
+    target, source = (Array.of(each) if each else None for each in (parameters.dstArray, parameters.srcArray))
+    # With an array on either side, the width counts its elements.
+    width = extent.width * (array.element_bytes if (array := target or source) else 1)
+
+    def side(role: str, array: Array | None, pointer: PitchedPtr, at: Pos) -> Box:
+        if array is None:
+            return _pitched(role, pointer, at, width, extent)
+        return array.box(role, at.x * array.element_bytes, at.y, at.z, width, extent.height, extent.depth)
+
+    return _directed(
+        side("destination", target, parameters.dstPtr, parameters.dstPos),
+        side("source", source, parameters.srcPtr, parameters.srcPos),
         parameters.kind,
     )
+
+
+@_transfer("cudaMemcpy2DToArray")
+def copy_rows_to_array(
+    target: Array, x: Size, y: Size, source: Address, pitch: Size, width: Size, height: Size, direction: int
+) -> Copy:
+    rows = box_at("source", source, width, height, pitch=pitch)
+    return _directed(target.box("destination", x, y, 0, width, height), rows, direction)
+
+
+@_transfer("cudaMemcpy2DFromArray")
+def copy_rows_from_array(
+    target: Address, pitch: Size, source: Array, x: Size, y: Size, width: Size, height: Size, direction: int
+) -> Copy:
+    rows = box_at("destination", target, width, height, pitch=pitch)
+    return _directed(rows, source.box("source", x, y, 0, width, height), direction)
+
+
+@_transfer("cudaMemcpy2DArrayToArray")
+def copy_between_arrays(
+    target: Array, to_x: Size, to_y: Size, source: Array, x: Size, y: Size, width: Size, height: Size, direction: int
+) -> Copy:
+    rows = source.box("source", x, y, 0, width, height)
+    return _directed(target.box("destination", to_x, to_y, 0, width, height), rows, direction)
+
+
+@_transfer("cudaMemcpyToArray")
+def copy_to_array(target: Array, x: Size, y: Size, source: Address, nbytes: Size, direction: int) -> Copy:
+    return _directed(target.run("destination", x, y, nbytes), box_at("source", source, nbytes), direction)
+
+
+@_transfer("cudaMemcpyFromArray")
+def copy_from_array(target: Address, source: Array, x: Size, y: Size, nbytes: Size, direction: int) -> Copy:
+    return _directed(box_at("destination", target, nbytes), source.run("source", x, y, nbytes), direction)
 
 
 def _in_variable(symbol: int, offset: int, nbytes: int) -> int:
@@ -126,27 +168,27 @@ def _in_variable(symbol: int, offset: int, nbytes: int) -> int:
     return variable.start + offset
 
 
-@transfer("cudaMemcpyToSymbol")
+@_transfer("cudaMemcpyToSymbol")
 def copy_to_symbol(symbol: Address, source: Address, nbytes: Size, offset: Size, direction: int) -> Copy:
     return copy_bytes(_in_variable(symbol, offset, nbytes), source, nbytes, direction)
 
 
-@transfer("cudaMemcpyFromSymbol")
+@_transfer("cudaMemcpyFromSymbol")
 def copy_from_symbol(target: Address, symbol: Address, nbytes: Size, offset: Size, direction: int) -> Copy:
     return copy_bytes(target, _in_variable(symbol, offset, nbytes), nbytes, direction)
 
 
-@transfer("cudaMemset")
+@_transfer("cudaMemset")
 def fill_bytes(target: Address, value: int, nbytes: Size) -> Fill:
     return Fill(box_at("destination", target, nbytes), value)
 
 
-@transfer("cudaMemset2D")
+@_transfer("cudaMemset2D")
 def fill_rows(target: Address, pitch: Size, value: int, width: Size, height: Size) -> Fill:
     return Fill(box_at("destination", target, width, height, pitch=pitch), value)
 
 
-@transfer("cudaMemset3D")
+@_transfer("cudaMemset3D")
 def fill_box(target: PitchedPtr, value: int, extent: Extent) -> Fill:
     return Fill(_pitched("destination", target, Pos(), extent.width, extent), value)
 

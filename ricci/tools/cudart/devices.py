@@ -9,9 +9,8 @@ from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci._core.device.device import device
 from ricci.reference import hardware
 from ricci.reference.state import heap
-from ricci.tools.cudart import allocations, outcome, status, streams
+from ricci.tools.cudart import allocations, outcome, status, streams, textures
 from ricci.tools.cudart.entries import Origin, Pointer, Size, Unsigned, caller, entry
-from ricci.tools.cudart.memory import PITCH_ALIGNMENT
 from ricci.tools.cudart.status import Refusal, Status
 
 # What programs get beyond the reference device's own attributes. The figures are an H100's.
@@ -33,7 +32,18 @@ _MORE_ATTRIBUTES = {
     "max_persisting_l2_cache_size": 30 << 20,
     "max_access_policy_window_size": (128 << 20) - 4096,
 }
-_TEXTURE_ATTRIBUTES = {14: PITCH_ALIGNMENT, 30: PITCH_ALIGNMENT, 51: 32}
+# By cudaDeviceAttr: the alignments of textures and surfaces, and then their largest extents.
+_TEXTURE_ATTRIBUTES = {
+    **dict.fromkeys((14, 30), textures.ADDRESS_ALIGNMENT),
+    51: textures.PITCH_ALIGNMENT,
+    **dict.fromkeys((21, 22, 56, 70), 131072),
+    **dict.fromkeys((23, 57), 65536),
+    **dict.fromkeys((27, 28, 42, 45, 46, 52, 53, 55, 61, 63, 64, 66, 67, 73, 74, 77), 32768),
+    **dict.fromkeys((24, 25, 26, 58, 59, 60), 16384),
+    **dict.fromkeys((29, 43, 62, 65), 2048),
+    **dict.fromkeys((54, 68), 2046),
+    **{69: 1 << 28, 71: 65000, 72: 2097120},
+}
 _DEVICE_NAME = b"Ricci reference device"
 _HEAP_LIMIT = 2
 _limits = dict(enumerate((1024, 1 << 20, heap.capacity, 2, 2048, 64, 0)))  # by cudaLimit

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ctypes import c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64
+from typing import NamedTuple
 
 from ricci._core.device.device import device
-from ricci._core.launch.tensor_map import create_tensor_map
+from ricci._core.launch.tensor_map import raw_map
 from ricci.errors import ArgumentError
 from ricci.tools.cudart import entries, status
 from ricci.tools.cudart.entries import Address, Pointer, Size, Unsigned, entry
@@ -51,11 +52,37 @@ def keep_context() -> None:
     pass
 
 
-def _encode(target: Pointer[c_char], rank: int) -> None:
+class _Tensor(NamedTuple):
+    data_type: int
+    rank: int
+    address: int
+    extents: Pointer[c_uint64]
+    strides: Pointer[c_uint64]
+    steps: Pointer[c_uint]
+
+
+def _encode(
+    target: Pointer[c_char],
+    tensor: _Tensor,
+    box: list[int],
+    options: tuple[int, int, int, int],
+    corners: tuple[list[int], list[int]] | None = None,
+) -> None:
+    data_type, rank, address, extents, strides, steps = tensor
     if target.address % _MAP_ALIGNMENT:
         raise Refusal(f"the CUtensorMap at {target.address:#x} must be aligned to {_MAP_ALIGNMENT} bytes.")
+    shape = extents.array(rank)[:], strides.array(rank - 1)[:], box, steps.array(rank)[:]
+    try:
+        with device("cpu"):
+            target.array(_MAP_BYTES).raw = bytes(raw_map(data_type, rank, address, *shape, *options, corners))
+    except ArgumentError as error:
+        raise Refusal(str(error).removeprefix("create_tensor_map: ")) from None
+
+
+def _checked(rank: int) -> int:
     if not 1 <= rank <= _MAX_RANK:
         raise Refusal(f"the rank is {rank}, but must be from 1 to {_MAX_RANK}.")
+    return rank
 
 
 @entry("cuTensorMapEncodeTiled")
@@ -73,14 +100,31 @@ def encode_tiled(
     l2_promotion: int,
     fill: int,
 ) -> None:
-    _encode(target, rank)
-    lists = extents.array(rank)[:], strides.array(rank - 1)[:], box.array(rank)[:], steps.array(rank)[:]
-    try:
-        with device("cpu"):
-            made = create_tensor_map(data_type, rank, address, *lists, interleave, swizzle, l2_promotion, fill)
-    except ArgumentError as error:
-        raise Refusal(str(error).removeprefix("create_tensor_map: ")) from None
-    target.array(_MAP_BYTES).raw = bytes(made)
+    tensor = _Tensor(data_type, _checked(rank), address, extents, strides, steps)
+    _encode(target, tensor, box.array(rank)[:], (interleave, swizzle, l2_promotion, fill))
+
+
+@entry("cuTensorMapEncodeIm2col")
+def encode_im2col(
+    target: Pointer[c_char],
+    data_type: int,
+    rank: Unsigned,
+    address: Address,
+    extents: Pointer[c_uint64],
+    strides: Pointer[c_uint64],
+    lower: Pointer[c_int],
+    upper: Pointer[c_int],
+    channels: Unsigned,
+    pixels: Unsigned,
+    steps: Pointer[c_uint],
+    interleave: int,
+    swizzle: int,
+    l2_promotion: int,
+    fill: int,
+) -> None:
+    tensor = _Tensor(data_type, _checked(rank), address, extents, strides, steps)
+    corners = lower.array(max(rank - 2, 0))[:], upper.array(max(rank - 2, 0))[:]
+    _encode(target, tensor, [channels, pixels], (interleave, swizzle, l2_promotion, fill), corners)
 
 
 @entry("cuTensorMapReplaceAddress")

@@ -15,7 +15,7 @@ from ricci.tools.cudart.streams import Stream
 from ricci.tools.cudart.structs import Extent, MemLocation, PitchedPtr, PointerAttributes
 from ricci.tools.cudart.tasks import Task, Work
 
-PITCH_ALIGNMENT = 512
+_PITCH_ALIGNMENT = 512
 _REGISTER = "cudaHostRegister"
 _PORTABLE, _MAPPED = 1, 2  # flags that pinned memory always has here
 
@@ -52,13 +52,13 @@ def allocate_host(address: Pointer[c_size_t], nbytes: Size) -> None:
 
 @entry("cudaMallocPitch")
 def allocate_rows(address: Pointer[c_size_t], pitch: Pointer[c_size_t], width: Size, height: Size) -> None:
-    pitch.set(aligned(width, PITCH_ALIGNMENT))
+    pitch.set(aligned(width, _PITCH_ALIGNMENT))
     allocate(address, pitch.get() * height)
 
 
 @entry("cudaMalloc3D")
 def allocate_box(box: Pointer[PitchedPtr], extent: Extent) -> None:
-    box.set(PitchedPtr(0, aligned(extent.width, PITCH_ALIGNMENT), extent.width, extent.height))
+    box.set(PitchedPtr(0, aligned(extent.width, _PITCH_ALIGNMENT), extent.width, extent.height))
     allocate(Pointer(c_size_t, box.address, "box"), box.get().pitch * extent.height * extent.depth)
 
 

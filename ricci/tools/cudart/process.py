@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_size_t
 from typing import NoReturn
 
-from ricci._base import console
+from ricci._base import console, settings
 from ricci.ptx import demangling
 from ricci.runtime.compiler import nvcc
 
@@ -30,6 +30,7 @@ def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool) -> NoRet
     # Python handles or ignores these, and a C program does not.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    os.environ[settings.SANITIZE] = str(int(sanitize))
     console.flush(sys.stdout)
     main = _load_main(built.program)
     argv = [os.fsencode(each) for each in (os.path.splitext(command.sources[0])[0], *arguments)]

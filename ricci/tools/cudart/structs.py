@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import POINTER, Structure, Union, c_int, c_size_t, c_uint, c_uint64
+from ctypes import POINTER, Structure, Union, c_float, c_int, c_size_t, c_uint, c_uint64
 from typing import Any
 
 from ricci.ptx.image import Dims
@@ -120,6 +120,34 @@ class GraphExecUpdateResultInfo(Structure):
 
 class GraphInstantiateParams(Structure):
     _fields_ = fields(flags=c_uint64, uploadStream=c_size_t, errNode_out=c_size_t, result_out=c_int)
+
+
+class ChannelFormatDesc(Structure):
+    _fields_ = fields(x=c_int, y=c_int, z=c_int, w=c_int, f=c_int)
+
+
+class ResourceDesc(Structure):
+    """Each member of CUDA's union is a prefix of these. `sizes` is the bytes, or the width, height and pitch."""
+
+    _fields_ = fields(resType=c_int, pointer=c_size_t, desc=ChannelFormatDesc, sizes=c_size_t * 3)
+
+
+class TextureDesc(Structure):
+    _fields_ = fields(
+        addressMode=c_int * 3,
+        filterMode=c_int,
+        readMode=c_int,
+        sRGB=c_int,
+        borderColor=c_uint * 4,  # the bits of floats, or integers
+        normalizedCoords=c_int,
+        maxAnisotropy=c_uint,
+        mipmapFilterMode=c_int,
+        mipmapLevelBias=c_float,
+        minMipmapLevelClamp=c_float,
+        maxMipmapLevelClamp=c_float,
+        disableTrilinearOptimization=c_int,
+        seamlessCubemap=c_int,
+    )
 
 
 class FatbinWrapper(Structure):

@@ -1,15 +1,18 @@
 /* The part of the stand-in that needs CUDA's own headers, or that Python cannot do. It is compiled on first use. */
+#include <cuda.h>
+#include <cuda_runtime_api.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-
 cudaError_t cudaRuntimeGetVersion(int* version) { return version ? (*version = CUDART_VERSION, 0) : 1; }
 cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
 CUresult cuDriverGetVersion(int* version) { return (CUresult)cudaRuntimeGetVersion(version); }
+
+struct cudaChannelFormatDesc cudaCreateChannelDesc(int x, int y, int z, int w, enum cudaChannelFormatKind kind) {
+    return (struct cudaChannelFormatDesc){x, y, z, w, kind};
+}
 
 static int attribute(enum cudaDeviceAttr which) {
     int value = 0;
@@ -37,6 +40,18 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* p, int device) {
     SET(major, ComputeCapabilityMajor), SET(minor, ComputeCapabilityMinor);
     SET(textureAlignment, TextureAlignment), SET(texturePitchAlignment, TexturePitchAlignment);
     SET(surfaceAlignment, SurfaceAlignment);
+#define SET_2(field, name, second) SET(field[0], name##Width), SET(field[1], name##second)
+#define SET_3(field, name, third) SET_2(field, name, Height), SET(field[2], name##third)
+#define SET_EXTENTS(Kind)                                                                         \
+    SET(max##Kind##1D, Max##Kind##1DWidth), SET_2(max##Kind##2D, Max##Kind##2D, Height);          \
+    SET_3(max##Kind##3D, Max##Kind##3D, Depth), SET(max##Kind##Cubemap, Max##Kind##CubemapWidth); \
+    SET_2(max##Kind##1DLayered, Max##Kind##1DLayered, Layers);                                    \
+    SET_3(max##Kind##2DLayered, Max##Kind##2DLayered, Layers);                                    \
+    SET_2(max##Kind##CubemapLayered, Max##Kind##CubemapLayered, Layers)
+    SET_EXTENTS(Texture);
+    SET_EXTENTS(Surface);
+    SET_3(maxTexture2DLinear, MaxTexture2DLinear, Pitch), SET_2(maxTexture2DGather, MaxTexture2DGather, Height);
+    SET(maxTexture1DMipmap, MaxTexture1DMipmappedWidth), SET_2(maxTexture2DMipmap, MaxTexture2DMipmapped, Height);
     SET(multiProcessorCount, MultiProcessorCount);
     SET(integrated, Integrated);
     SET(canMapHostMemory, CanMapHostMemory);
