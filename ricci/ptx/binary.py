@@ -24,7 +24,7 @@ FATBIN_MAGIC = b"\x50\xed\x55\xba"
 _MACHINE_CUDA = 190
 _SYMBOL_TABLE, _RELOCATIONS, _NO_BITS, _SHORT_RELOCATIONS = 2, 4, 8, 9
 _WITHOUT_CONTENTS = (0, _NO_BITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015)  # global, local, shared
-_SYMBOL_IS_KERNEL = 0x10
+_SYMBOL_IS_KERNEL, _GLOBAL_BINDING = 0x10, 1
 _VARIABLE_SECTIONS = {".nv.global": False, ".nv.global.init": False, ".nv.constant3": True}  # whether it is constant
 _MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 0x45
 _BLOCKS_ARE_CLUSTERS = 0x5B
@@ -159,6 +159,16 @@ def _variables(member: Image) -> Iterator[variables.Variable]:
                 name = reader.name(contents[section.link], name_at)
                 if not variables.COMPILERS_OWN.match(name):
                     yield variables.Variable(name, _VARIABLE_SECTIONS[names[home]], size)
+
+
+def public_definitions(cubin: Image) -> Iterator[str]:
+    """The functions and variables that a cubin defines for other modules, the weak ones aside."""
+    reader, sections, contents, _, _ = _read_elf(cubin.data)
+    for section, body in zip(sections, contents, strict=True):
+        for offset in range(0, len(body) if section.type == _SYMBOL_TABLE else 0, 24):
+            name_at, info, home, size = _unpack("<IBxH8xQ", body, offset, "the symbol table")
+            if info >> 4 == _GLOBAL_BINDING and 0 < home < len(sections) and size:
+                yield reader.name(contents[section.link], name_at)
 
 
 def _kernels(reader: _Reader, sections: list[_Section], contents: list[bytes]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from ricci.errors import CudaError, PtxError
 from ricci.ptx import isa, text
@@ -32,6 +33,21 @@ def architecture_error(image: Image, gpu: str, capability: isa.Version) -> PtxEr
         209,
         "CUDA_ERROR_NO_BINARY_FOR_GPU",
     )
+
+
+def capability_of(target: str) -> isa.Version:
+    return divmod(int(re.sub(r"\D", "", target)[:9] or 0), 10)
+
+
+def newness(target: str) -> tuple[isa.Version, bool, bool]:
+    """Orders targets by the features that they have."""
+    return capability_of(target), target.endswith("a"), target.endswith("f")
+
+
+def best_target(targets: Sequence[str], capability: isa.Version) -> int:
+    """The position of the newest target that this GPU can run, or 0 if there is none."""
+    usable = [at for at, each in enumerate(targets) if isa.runs_on(each, capability)]
+    return max(usable, key=lambda at: newness(targets[at]), default=0)
 
 
 def too_old_for_target(image: Image) -> str | None:

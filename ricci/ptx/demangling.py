@@ -17,6 +17,8 @@ _MAX_NAME_LENGTH = 1024
 _MAX_TEXT_LENGTH = 1 << 16
 _BACK_REFERENCE = re.compile(r"S([0-9A-Z]{1,2})_")
 _REFERENCES_PER_STAGE = 8
+_UNIT = re.compile(r"__nv_static_(\d{1,4})_")
+_PRIVATE_NAMESPACE = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL\w+::")
 
 
 class Demangled(NamedTuple):
@@ -78,7 +80,14 @@ def _split(text: str, separator: str) -> list[str]:
     return [*parts, text[start:].strip()]
 
 
+def _without_unit(symbol: str) -> str:
+    """In relocatable code, nvcc starts the name of a static function or variable with that of its file."""
+    match = _UNIT.match(symbol)
+    return symbol[match.end() + int(match[1]) + 1 :] if match else symbol
+
+
 def spelled_out(symbol: str) -> str | None:
+    symbol = _without_unit(symbol)
     if not symbol.startswith("_Z") or not symbol.isascii() or len(symbol) > _MAX_NAME_LENGTH:
         return None
     demangler = _demangler()
@@ -87,7 +96,7 @@ def spelled_out(symbol: str) -> str | None:
         text = demangler and demangler(stage.encode())
         if not text or len(text) > _MAX_TEXT_LENGTH:
             return None
-    return text and text.replace("(anonymous namespace)::", "")
+    return text and _PRIVATE_NAMESPACE.sub("", text)
 
 
 def _stages(symbol: str) -> Iterator[str]:
@@ -102,10 +111,20 @@ def _stages(symbol: str) -> Iterator[str]:
     yield symbol
 
 
+def without_signatures(name: str) -> str:
+    """Shortens a function that is a template's argument, from `&(int ns::f<int>(int))` to `&ns::f<int>`."""
+    head, found, rest = name.partition("&(")
+    if not found:
+        return name
+    function = _split(rest, ")")[0]
+    bare = _split("(".join(_split(function, "(")[:-1]) or function, " ")[-1]
+    return f"{head}&{without_signatures(bare)}{without_signatures(rest[len(function) + 1 :])}"
+
+
 def readable(symbol: str) -> str:
     """The C++ name of a function or a variable; a symbol that is not mangled stays as it is."""
     function = demangle(symbol)
-    return function.name if function else spelled_out(symbol) or symbol
+    return function.name if function else spelled_out(symbol) or _without_unit(symbol)
 
 
 def demangle(symbol: str) -> Demangled | None:

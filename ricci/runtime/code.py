@@ -13,7 +13,7 @@ from ricci._core.launch.library import Function, Library
 from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
 from ricci.errors import ArgumentError, CudaError, PtxError
-from ricci.ptx import compatibility, isa
+from ricci.ptx import compatibility, isa, linking
 from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Entry, Image, Parameter
 
@@ -34,8 +34,10 @@ class WeakKernelSet:
 class Code:
     """Shared by a module and its kernels, so that a kernel can outlive the `Module` object."""
 
-    def __init__(self, image: Image, name: str) -> None:
+    def __init__(self, image: Image, name: str, machine_code: Image | None = None) -> None:
+        """`machine_code` is the same code as a cubin, which spares the driver its compilation."""
         self.image = image
+        self.machine_code = machine_code
         self.name = name
         self.closed = False
         self.kernels = WeakKernelSet()
@@ -43,6 +45,10 @@ class Code:
         self.orders_variables = True  # False if launches on different streams may use the variables at once
         self._analysis: Analysis | None = None
         self._lock = Lock()
+        self._missing = linking.missing(image)
+        if self._missing:  # it is of use only to ricci.link
+            self.entries = image.entries or {}
+            return
         library = self.library(self._first_suitable_device())
         self.entries = image.entries if image.entries is not None else self._ask_for_entries(library)
 
@@ -57,6 +63,8 @@ class Code:
         # Loading twice would give the module two copies of its variables.
         with self._lock:
             self.require_open()
+            if self._missing:
+                raise linking.missing_error(self._missing, self.name)
             if error := self._architecture_error(on):
                 raise error
             while on._driver not in self._libraries:
@@ -96,7 +104,7 @@ class Code:
     def _architecture_error(self, on: Device) -> PtxError | None:
         if not on._driver.runs_machine_code:  # the reference device checks the target itself, with a more exact message
             return None
-        error = compatibility.architecture_error(self.image, str(on), on.compute_capability)
+        error = compatibility.architecture_error(self._image_for(on._driver), str(on), on.compute_capability)
         return error and compatibility.with_source_name(error, self.name)
 
     def _first_suitable_device(self) -> Device:
@@ -104,8 +112,18 @@ class Code:
         others = devices() if current._driver.runs_machine_code else []
         return next((each for each in (current, *others) if not self._architecture_error(each)), current)
 
+    def _image_for(self, driver: Driver) -> Image:
+        """One library serves all GPUs, so it is the machine code if that suits them all, or if the PTX suits none."""
+        cubin = self.machine_code
+        if cubin is None or not driver.runs_machine_code:
+            return self.image
+        is_too_new = self.image.version is not None and self.image.version > isa.newest_version(driver.version)
+        errors = (compatibility.architecture_error(cubin, "", each.compute_capability) for each in devices())
+        return cubin if is_too_new or not any(errors) else self.image
+
     def _load(self, driver: Driver) -> Library:
-        library = Library(driver, self.image.data)
+        image = self._image_for(driver)
+        library = Library(driver, image.data)
         try:
             library.load(next(iter(self.image.entries or ()), "none"))
         except PtxError as error:
@@ -113,7 +131,7 @@ class Code:
         except CudaError as failure:
             if failure.code not in isa.INVALID_CODE_ERRORS:
                 raise
-            raise compatibility.load_error(self.image, self.name, driver.version, failure, library.log) from None
+            raise compatibility.load_error(image, self.name, driver.version, failure, library.log) from None
         return library
 
     def _ask_for_entries(self, library: Library) -> dict[str, Entry]:
@@ -129,4 +147,4 @@ class Code:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_open()
-        return Code, (self.image, self.name)
+        return Code, (self.image, self.name, self.machine_code)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ricci import dtypes
 from ricci.ptx import demangling
-from ricci.ptx.image import Entry
+from ricci.ptx.image import Parameter
 from ricci.runtime import params
-from ricci.runtime.params import Param
+from ricci.runtime.params import Member, Param
 
 _ELEMENTS = {
     "bool": "bool",
@@ -33,6 +33,13 @@ _ELEMENTS = {
     "__nv_fp8_e4m3": "f8e4m3",
     "__nv_fp8_e5m2": "f8e5m2",
     "__nv_fp8_e8m0": "f8e8m0",
+    "c10::Float8_e4m3fn": "f8e4m3",
+    "c10::Float8_e5m2": "f8e5m2",
+}
+_ALIASES = {
+    **{"half": "__half", "at::Half": "__half", "nv_bfloat16": "__nv_bfloat16", "at::BFloat16": "__nv_bfloat16"},
+    **{"unsigned": "unsigned int", "size_t": "unsigned long"},
+    **{f"{dtypes.BY_SHORT[short].name}_t": name for name, short in _ELEMENTS.items() if short[0] in "iu"},
 }
 _LANES = {
     **{"char": "i8", "short": "i16", "int": "i32", "long": "i64", "longlong": "i64"},
@@ -44,29 +51,47 @@ _COMPLEX = re.compile(r"(?:\w+::)*complex<(float|double)>")  # of libcu++, Thrus
 _QUALIFIERS = re.compile(r"\b(?:const|volatile|restrict|__restrict)\b")
 
 
+class CppField(NamedTuple):
+    name: str
+    type: CppType
+    offset: int
+    bits: int = 0  # of a bit field, which starts at bit `shift` of the byte at `offset`
+    shift: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.offset + (-(-(self.shift + self.bits) // 8) if self.bits else self.type.size)
+
+
 class CppType(NamedTuple):
     """Pickles hold these, so a new field needs a default."""
 
     spelling: str  # as a demangler writes it, such as "float const*"
-    pointee_bytes: int = 0  # 0 if unknown
+    pointee_bytes: int = 0  # 0 if unknown, like `size`
+    size: int = 0
+    fields: tuple[CppField, ...] | None = None  # of a struct by value; an array has one, for its first element
+    length: int = 0  # of an array in a struct
 
-
-@dataclass(frozen=True)
-class TypedEntry(Entry):
-    """An entry with what the compiler said of its parameters, or with the reason why it said nothing."""
-
-    types: tuple[CppType, ...] = ()
-    failure: str = ""
+    @property
+    def holds_its_fields(self) -> bool:
+        if self.length:
+            return bool(self.fields) and [(each.offset, each.end * self.length) for each in self.fields or ()] == [
+                (0, self.size)
+            ]
+        return all(
+            each.offset >= 0 and each.type.size and each.end <= self.size and each.shift < 8 and each.bits <= 64
+            for each in self.fields or ()
+        )
 
 
 def to_param(cpp: CppType) -> Param | None:
-    """None for a type that says no more than the binary does, such as a struct by value."""
+    """None for a type that says no more than the binary does, such as an enum."""
     name, is_pointer, const = _split(cpp.spelling)
     element, vector = _element(name), _vector(name)
     if not is_pointer:
         if name == "CUtensorMap_st":
             return params.tensor_map()
-        return params.scalar(element) if element else vector
+        return (params.scalar(element) if element else vector) or _record(cpp)
     if element:
         return params.pointer(element, const)
     if vector and vector.dtype in ("float16", "bfloat16"):  # half2 is for arithmetic, so its dtype is checked
@@ -76,6 +101,25 @@ def to_param(cpp: CppType) -> Param | None:
     if name.endswith("*"):
         return params.pointer(None, const, 8)
     return replace(params.pointer(None, const), _record_bytes=cpp.pointee_bytes)
+
+
+def _record(cpp: CppType) -> Param | None:
+    if cpp.fields is None:
+        return None
+    members = tuple(Member(each.name, _member(each), each.offset, each.bits, each.shift) for each in cpp.fields)
+    return replace(params.struct(cpp.size), _members=members, _length=cpp.length)
+
+
+def _member(field: CppField) -> Param:
+    param, size = to_param(field.type), field.type.size
+    if param is None or param.size != size:  # an enum or a `char`, unless it is too wide for that
+        param = params.recorded(Parameter(size, f"u{8 * size}")) if size in (1, 2, 4, 8) else params.struct(size)
+        param = replace(param, _kind="integer") if param._kind == "word" else param
+    if not field.bits:
+        return param
+    low, high = param._range
+    span = (-(1 << field.bits - 1) if low else 0), (1 << field.bits - (high < 1 << 8 * size - 1 and low < 0)) - 1
+    return Param(f"{param.type}:{field.bits}", 8, _kind="integer", _range=(max(span[0], low), min(span[1], high)))
 
 
 def _vector_pointer(name: str, vector: Param, const: bool) -> Param:
@@ -103,6 +147,21 @@ def needs_compiler(spelling: str, is_struct: bool) -> bool:
     name, is_pointer, _ = _split(spelling)
     is_known = builtin_bytes(name) or name in ("void", "char") or name.endswith("*")
     return not is_known and (is_pointer or not is_struct)
+
+
+def is_half(cpp: CppType) -> bool:
+    return _ELEMENTS.get(_QUALIFIERS.sub("", cpp.spelling).strip()) in ("f16", "bf16")
+
+
+def spelling_of(element: dtypes.Element) -> str:
+    if element.is_complex:
+        return f"cuda::std::complex<{'float' if element.size == 8 else 'double'}>"
+    return next(name for name, short in _ELEMENTS.items() if short == element.short)
+
+
+def element_named(name: str) -> dtypes.Element | None:
+    """The dtype of a type as a demangler or a person writes it."""
+    return _element(_ALIASES.get(name.removeprefix("std::"), name))
 
 
 def builtin_bytes(name: str) -> int:

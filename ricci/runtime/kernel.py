@@ -167,4 +167,5 @@ class Kernel(KernelBase):
         return Kernel._make, (self._source, self._entry, self._signature)
 
     def __repr__(self) -> str:
-        return f"<ricci.Kernel {self.name}({', '.join(map(str, self.params))})>"
+        listed = (f"{each} = {each._default[0]!r}" if each._default else str(each) for each in self.params)
+        return f"<ricci.Kernel {self.name}({', '.join(listed)})>"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,24 +11,26 @@ from ricci import dtypes
 from ricci._base.wording import counted, describe, printable, suggestion
 from ricci._core.device.device import Device, device
 from ricci._core.memory.allocation import Allocation
-from ricci.errors import ArgumentError, NameNotFound
-from ricci.ptx import demangling
+from ricci.errors import ArgumentError, NameNotFound, PtxError
+from ricci.ptx import binary, compatibility, demangling, isa
 from ricci.ptx import source as sources
 from ricci.ptx.image import Entry
-from ricci.runtime import cutile
+from ricci.runtime import bundle as bundles
+from ricci.runtime import cutile, kernel_names
+from ricci.runtime.bundle import Bundle, Variant
 from ricci.runtime.code import Code
 from ricci.runtime.kernel import Kernel
-from ricci.runtime.kernel_names import KernelNames
+from ricci.runtime.kernel_names import KernelNames, Name
 from ricci.runtime.memory import Array
 
 
 def load(source: sources.Source) -> Module:
-    """Loads PTX, a cubin or a fatbin, without creating a CUDA context.
+    """Loads PTX, a cubin, a fatbin or a bundle, without creating a CUDA context.
 
     Parameters
     ----------
     source : str, bytes or path
-        PTX text, the bytes of any of the three, or a file that holds one.
+        PTX text, the bytes of any of the four, or a file that holds one.
 
     Returns
     -------
@@ -39,35 +43,84 @@ def load(source: sources.Source) -> Module:
     ArgumentError
         The file cannot be read, or is over the size limit.
     """
-    return Module(Code(*sources.read(source)))
+    bundle, name = read_bundle(source)
+    return _module_of(bundle, name)
+
+
+def read_bundle(source: sources.Source) -> tuple[Bundle, str]:
+    """The code in `source`, and a name for it. Any other form is read as a bundle with one variant."""
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and sources.is_file(source)):
+        name = os.fsdecode(source)
+        data = sources.read_file(name)  # once only, since it may be a pipe
+        if data.startswith(bundles.MAGIC):
+            return bundles.read(data, name), name
+        try:
+            image = sources.from_bytes(data)
+        except PtxError as error:
+            raise compatibility.with_source_name(error, name) from None
+    elif isinstance(source, bytes | bytearray) and source.startswith(bundles.MAGIC):
+        return bundles.read(bytes(source), "<bundle>"), "<bundle>"
+    else:
+        image, name = sources.read(source)
+    return Bundle([Variant(image, None, {})], ""), name
+
+
+def _module_of(bundle: Bundle, name: str) -> Module:
+    targets = [each.target for each in bundle.variants]
+    on = device()
+    chosen = bundle.variants[compatibility.best_target(targets, on.compute_capability)]
+    if len(targets) > 1 and not isa.runs_on(chosen.target, on.compute_capability):
+        raise PtxError(
+            f"{name} is for {', '.join(targets)}, but {on} is {on.target}. Build it with {on.target} in --arch.",
+            209,
+            "CUDA_ERROR_NO_BINARY_FOR_GPU",
+        )
+    return Module(Code(chosen.image, name, chosen.machine_code), bundle)
 
 
 class Module:
-    """Loaded GPU code, from `ricci.load` or `ricci.compile`.
+    """Loaded GPU code, from `ricci.load`, `ricci.compile` or `ricci.link`.
 
-    `module[name]` is a kernel with the types that the code records. As a context manager, a module closes at the end.
+    `module[name]` is a kernel with the types that the code records, and `module["cube", x.dtype, 256]` is
+    `module["cube<float, 256>"]`. As a context manager, a module closes at the end.
     """
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, bundle: Bundle | None = None) -> None:
         if not isinstance(code, Code):
             raise ArgumentError("A Module cannot be made directly. Use ricci.load(source).")
         self._code = code
-        self._by_name: dict[str, Kernel] = {}  # as spelled by the user; replaced whenever a kernel is added
+        self._loaded = bundle or Bundle([Variant(code.image, code.machine_code, {})], "")
+        self._by_name: dict[object, Kernel] = {}  # as spelled by the user; replaced whenever a kernel is added
         self._by_symbol: dict[str, Kernel] = {}
         self._index: KernelNames | None = None
 
     @property
     def kernels(self) -> list[str]:
-        """The entry names of the kernels, mangled as they are in the code."""
-        return list(self._entries())
+        """The kernels' names, as in C++. An overloaded one has its parameters too, so each finds its kernel."""
+        names = self._names()
+        return [names.plainest(symbol) for symbol in list(self._entries())]
 
-    def kernel(self, name: str, signature: str | None = None, convention: str | None = None) -> Kernel:
+    @property
+    def ptx(self) -> str | None:
+        """The PTX, with every template that has been looked up. None for machine code."""
+        image = self._code.image
+        members = binary.open_fatbin(image.data)[1] if image.format == "fatbin" else [image]
+        choices = [each for each in members if each.format == "PTX"]
+        best = compatibility.best_target([each.ptx_targets[0] for each in choices], device().compute_capability)
+        return choices[best].data.decode("ascii") if choices else None
+
+    @property
+    def log(self) -> str:
+        """The compiler's warnings."""
+        return self._loaded.log
+
+    def kernel(self, name: Name, signature: str | None = None, convention: str | None = None) -> Kernel:
         """Finds a kernel, and declares its parameters' types.
 
         Parameters
         ----------
-        name : str
-            Its entry name, its C++ name, or a unique short form of that.
+        name : str or tuple
+            Its entry name, its C++ name, or a unique short form of that. Or a template's name and its arguments.
         signature : str, optional
             Such as `"const f32* x, i32 n"`. It is checked against the types that the code records.
         convention : str, optional
@@ -90,14 +143,18 @@ class Module:
             return cutile.create_kernel(*self._find(name), signature)
         return Kernel._create(*self._find(name), signature)
 
-    def __getitem__(self, name: str) -> Kernel:
+    def __getitem__(self, name: Name) -> Kernel:
         by_name = self._by_name
-        kernel = by_name.get(name) if isinstance(name, str) else None
-        if kernel is None:
+        key = (name, *map(type, name)) if type(name) is tuple else name  # with the types, because True == 1
+        try:
+            return by_name[key]
+        except (KeyError, TypeError):
             self._code.require_open()
-            code, entry = self._find(name)
-            kernel = self._by_symbol.get(entry.name) or Kernel._create(code, entry, None)
-            kernel = by_name[name] = self._by_symbol.setdefault(entry.name, kernel)
+        code, entry = self._find(name)
+        kernel = self._by_symbol.get(entry.name) or Kernel._create(code, entry, None)
+        kernel = self._by_symbol.setdefault(entry.name, kernel)
+        with contextlib.suppress(TypeError):  # a 0-d array is an integer, but no key
+            by_name[key] = kernel
         return kernel
 
     def symbol(self, name: str, dtype: Any) -> Array:
@@ -106,7 +163,7 @@ class Module:
         Parameters
         ----------
         name : str
-            Its name in the PTX, or its C++ name in a module from `ricci.compile`.
+            Its name in the PTX, or its C++ name.
         dtype : dtype or str
 
         Returns
@@ -126,7 +183,7 @@ class Module:
         if found is None:
             raise NameNotFound(
                 f"{self._code.name} has no .global or .const variable called {name!r}. "
-                "Use the name that the PTX has; C++ mangles those in a namespace."
+                "Give its namespace in full, or use the name that the PTX has."
             )
         nbytes = found.nbytes
         if nbytes % element.itemsize:
@@ -134,6 +191,27 @@ class Module:
                 f"{name} has {counted(nbytes, 'byte')}, which is no whole number of {element}. Pass its own dtype."
             )
         return Array(found, 0, (nbytes // element.itemsize,), element, dtypes.code_of(element))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a bundle, which `ricci.load` reads with no compiler installed.
+
+        Compiled code is written as PTX and as machine code for each of its targets, with its kernels' signatures and
+        with the templates that have been looked up. Loaded code is written as it is.
+
+        Parameters
+        ----------
+        path : str or path
+            By convention it ends in `.ricci`. If saving fails, a file that was there stays as it was.
+
+        Raises
+        ------
+        ArgumentError
+            The file cannot be written.
+        CompileError
+            The machine code cannot be made.
+        """
+        self._code.require_open()
+        bundles.write(bundles.require_path(path), self._bundle())
 
     def close(self) -> None:
         """Unloads the code once queued work is done with it. Its kernels can no longer be launched."""
@@ -143,15 +221,27 @@ class Module:
     def _entries(self) -> dict[str, Entry]:
         return self._code.entries
 
-    def _find(self, name: str) -> tuple[Code, Entry]:
-        return self._code, self._entry(name)
+    def _bundle(self) -> Bundle:
+        return self._loaded
+
+    def _find(self, name: Name) -> tuple[Code, Entry]:
+        return self._code, self._entry(kernel_names.spelled(name))
 
     def _variable(self, on: Device, name: str) -> Allocation | None:
-        return self._code.variable(on, name)
+        if found := self._code.variable(on, name):
+            return found
+        declared = (each.name for each in binary.variables_in(self._code.image) or ())
+        symbols = [each for each in declared if demangling.readable(each).replace(" ", "") == name.replace(" ", "")]
+        return self._code.variable(on, symbols[0]) if len(symbols) == 1 else None
 
     def _names(self) -> KernelNames:
         if self._index is None:
-            self._index = KernelNames(self._entries())
+            index = KernelNames(self._entries())
+            for variant in self._loaded.variants:
+                for name, symbol in variant.names.items():
+                    if symbol in index.readable:
+                        index.add_alias(name, symbol)
+            self._index = index
         return self._index
 
     def _matching(self, name: str) -> list[str]:
@@ -163,24 +253,25 @@ class Module:
                 demangling.require_demangler(symbol)
         return matches
 
-    def _entry(self, name: object) -> Entry:
-        if not isinstance(name, str):
-            raise ArgumentError(f"A kernel is named by a string; got {describe(name)}.")
+    def _entry(self, name: str) -> Entry:
         matches = self._matching(name)
         if len(matches) == 1:
             return self._entries()[matches[0]]
-        readable = dict(self._names().readable)
         if matches:
-            choices = ", ".join(f"{symbol} ({readable[symbol]})" for symbol in matches[:8])
+            choices = ", ".join(map(self._names().plainest, matches[:8]))
             raise NameNotFound(f"{name!r} names {len(matches)} kernels in {self._code.name}. Pick one: {choices}.")
-        listed = ", ".join(list(readable.values())[:12]) + (", ..." if len(readable) > 12 else "")
-        raise NameNotFound(
-            f"{self._code.name} has no kernel {name!r}.{suggestion(name, readable.values())} "
-            f"It has {printable(listed) or 'none'}."
-        )
+        known = self.kernels
+        listed = ", ".join(known[:12]) + (", ..." if len(known) > 12 else "")
+        hint = suggestion(name, known)
+        if "<" in name and self._code.machine_code:
+            hint = " A bundle has only the instantiations that it was built with, so add this one with --kernel."
+        raise NameNotFound(f"{self._code.name} has no kernel {name!r}.{hint} It has {printable(listed) or 'none'}.")
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and len(self._matching(name)) == 1
+        try:
+            return len(self._matching(kernel_names.spelled(name))) == 1
+        except ArgumentError:
+            return False
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.kernels)
@@ -198,7 +289,7 @@ class Module:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Module, (self._code,)
+        return Module, (self._code, self._loaded)
 
     def __repr__(self) -> str:
         state = "closed" if self._code.closed else counted(len(self._entries()), "kernel")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from ricci.ptx.image import Entry
 from ricci.runtime import cpp_types, params
 from ricci.runtime.params import Param
 from ricci.runtime.signature import parse
+from ricci.runtime.typed_entries import TypedEntry
 
 
 def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
@@ -25,6 +27,8 @@ def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
             _refine(old, new) if new is not None and _agree(new, old) else old
             for old, new in zip(known, from_cpp, strict=True)
         ]
+    if isinstance(entry, TypedEntry):
+        known = [_as_declared(entry, position, param) for position, param in enumerate(known)]
     if signature is None:
         return tuple(known)
     declared = parse(signature)
@@ -43,8 +47,24 @@ def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
     return tuple(map(_refine, known, declared))
 
 
+def _as_declared(entry: TypedEntry, position: int, param: Param) -> Param:
+    """The parameter with its name and its default."""
+    name = entry.names[position] if entry.names else None
+    name = name if entry.names.count(name) == 1 else None  # those of a parameter pack share one
+    default = entry.defaults[position] if entry.defaults else None
+    return replace(param, name=name or None, _default=() if default is None else (_value_of(default, param),))
+
+
+def _value_of(data: bytes, param: Param) -> object:
+    if param._kind == "float" and len(data) in (4, 8):
+        return struct.unpack("<f" if len(data) == 4 else "<d", data)[0]
+    if param._kind in ("integer", "word", "pointer"):
+        return int.from_bytes(data, "little", signed=param._range[0] < 0)
+    return data
+
+
 def _cpp_params(entry: Entry, is_declared: bool) -> list[Param | None] | None:
-    if isinstance(entry, cpp_types.TypedEntry):
+    if isinstance(entry, TypedEntry):
         if not entry.failure:
             return list(map(cpp_types.to_param, entry.types))
         if not is_declared:
@@ -68,16 +88,21 @@ def narrow_writes(known: Sequence[Param], analysis: Analysis, kernel: str, trust
     written = analysis.of(kernel).written if any(map(is_open, known)) else None
     if written is None:
         return list(known)
-    return [
-        replace(param, _written=False, _may_write=False) if is_open(param) and position not in written else param
-        for position, param in enumerate(known)
-    ]
+    return [_only_read(param) if is_open(param) and at not in written else param for at, param in enumerate(known)]
+
+
+def _only_read(param: Param) -> Param:
+    members = param._members and tuple(each._replace(param=_only_read(each.param)) for each in param._members)
+    return replace(param, _written=False, _may_write=False, _members=members)
 
 
 def _refine(old: Param, new: Param) -> Param:
     if new._kind == "pointer" and new.dtype is None and old._record_bytes:  # a pointer to a struct is declared `void*`
         new = replace(new, _record_bytes=old._record_bytes, _moves_in_bulk=old._moves_in_bulk)
-    return replace(new, _alignment=max(new._alignment, old._alignment))
+    if new._kind == "bytes" and old._members is not None:
+        new = replace(new, _members=(old if new._may_write else _only_read(old))._members)
+    alignment = max(new._alignment, old._alignment)
+    return replace(new, name=new.name or old.name, _alignment=alignment, _default=old._default)
 
 
 def _agree(new: Param, old: Param) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ricci import dtypes
 from ricci.ptx.image import Parameter
@@ -13,6 +13,16 @@ Kind = Literal["integer", "word", "pointer", "float", "sized", "bytes", "vector"
 TENSOR_MAP_BYTES = 128
 MAX_PARAMETER_BYTES = 32764
 _TENSOR_MAP_ALIGNMENT = 64
+
+
+class Member(NamedTuple):
+    """A field of a struct that is passed by value."""
+
+    name: str
+    param: Param
+    offset: int
+    bits: int  # of a bit field, which starts at bit `shift` of the byte at `offset`
+    shift: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +56,9 @@ class Param:
     # A pointer to a vector or a struct also takes arrays of `_lane_dtype`, and of numbers up to `_widest_number` bytes.
     _lane_dtype: str = "uint8"
     _widest_number: int = 255
+    _members: tuple[Member, ...] | None = None  # of a struct, which then takes a dict
+    _length: int = 0  # of an array in a struct, which takes a list; its one member is its first element
+    _default: tuple[object, ...] = ()  # the value for an argument that is left out, if there is one
 
     @property
     def _code(self) -> int:

@@ -245,6 +245,6 @@ def test_looking_up_every_name_demangles_each_only_a_few_times(reference, monkey
     count, real, calls = 200, demangling.spelled_out, []
     monkeypatch.setattr(demangling, "spelled_out", lambda symbol: calls.append(symbol) or real(symbol))
     module = ricci.load(HEADER + "".join(f".entry _Z1kILi{at}EEvv() {{ ret; }}\n" for at in range(count)))
-    assert [module[f"k<{at}>"].name for at in range(count)] == module.kernels
+    assert [module[f"k<{at}>"].name for at in range(count)] == [f"_Z1kILi{at}EEvv" for at in range(count)]
     assert not any(f"other<{at}>" in module for at in range(count))
     assert len(calls) < 6 * count

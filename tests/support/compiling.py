@@ -1,9 +1,9 @@
-"""Helpers for tests that need NVRTC."""
+"""Helpers for tests that need a compiler."""
 
 import pytest
 
 import ricci
-from ricci.runtime.compiler import nvrtc
+from ricci.runtime.compiler import nvcc, nvjitlink, nvrtc
 
 
 def require_nvrtc():
@@ -20,10 +20,21 @@ def isolate_cache(tmp_path, monkeypatch):
 
 
 def ptx_of(module):
-    return module._code.image.data.decode()
+    return module.ptx
 
 
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
+
+
+def require_nvcc():
+    try:
+        return nvcc.load()
+    except ricci.CompileError:
+        pytest.skip("needs nvcc, which the nvcc extra installs")
+
+
+def require_nvjitlink():
+    return nvjitlink.find() or pytest.skip("needs nvJitLink, which the nvjitlink extra installs")

@@ -14,6 +14,7 @@ _FIXED_BYTES = {0x01: 8, 0x05: 2, 0x06: 4, 0x07: 8, 0x0B: 1, 0x0C: 1, 0x0E: 4, 0
 _REFERENCE_BYTES = {0x11: 1, 0x12: 2, 0x13: 4, 0x14: 8}
 _BLOCK_LENGTH_BYTES = {0x03: 2, 0x04: 4, 0x0A: 1}
 _STRING, _BLOCKS, _VARIABLE_LENGTH = 0x08, (0x09, 0x18), (0x0D, 0x0F)
+_PLUS_CONSTANT = b"\x23"  # DW_OP_plus_uconst
 
 
 class Unreadable(Exception):
@@ -24,11 +25,13 @@ class Tag(IntEnum):
     ARRAY = 0x01
     CLASS = 0x02
     PARAMETER = 0x05
+    MEMBER = 0x0D
     POINTER = 0x0F
     REFERENCE = 0x10
     STRUCTURE = 0x13
     TYPEDEF = 0x16
     UNION = 0x17
+    INHERITANCE = 0x1C
     CONST = 0x26
     SUBPROGRAM = 0x2E
     VOLATILE = 0x35
@@ -39,8 +42,13 @@ class Tag(IntEnum):
 class Attribute(IntEnum):
     NAME = 0x03
     BYTE_SIZE = 0x0B
+    BIT_OFFSET = 0x0C
+    BIT_SIZE = 0x0D
     LOW_PC = 0x11
+    UPPER_BOUND = 0x2F
     ABSTRACT_ORIGIN = 0x31
+    COUNT = 0x37
+    MEMBER_LOCATION = 0x38
     SPECIFICATION = 0x47
     TYPE = 0x49
     LINKAGE_NAME = 0x6E
@@ -102,6 +110,16 @@ class _Section:
         if form in _BLOCKS:
             return self.take(self.leb128())
         raise Unreadable(f"it has the unknown form {form:#x}")
+
+
+def offset_of(member: Die) -> int | None:
+    """None for a static member, and for one whose place is known only at run time."""
+    location = member.get(Attribute.MEMBER_LOCATION)
+    if not isinstance(location, bytearray):
+        return location if isinstance(location, int) else None
+    if location[:1] != _PLUS_CONSTANT:
+        return None
+    return sum((byte & 0x7F) << 7 * at for at, byte in enumerate(location[1:]))
 
 
 def read(ptx: str) -> list[Die]:

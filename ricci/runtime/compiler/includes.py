@@ -22,7 +22,7 @@ _INCLUDE = re.compile(
     re.MULTILINE,
 )
 _CONTINUATION = re.compile(r"\\[ \t]*\n")
-_CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
+CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
 _UNSPELLABLE = re.compile('["\r\n\udc80-\udcff]')  # in an #include
 
 
@@ -92,7 +92,7 @@ class Scan:
 
     def _follow(self, text: str, directory: str) -> None:
         text = _CONTINUATION.sub("", text)
-        if _CLOCK.search(text):
+        if CLOCK.search(text):
             self.is_cacheable = False
         for quoted, bracketed in _INCLUDE.findall(text):
             if quoted:

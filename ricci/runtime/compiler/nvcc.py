@@ -30,7 +30,15 @@ class Nvcc:
         if status or not release:
             raise CompileError(f"{path} does not work. Run {install_command('nvcc')}.\n{printed}")
         self.version: Version = (int(release[1]), int(release[2]))
-        self.banner = printed  # with the build's number
+        self.root = os.path.dirname(os.path.dirname(path))
+        listed = self.run(["--list-gpu-arch"])[1]
+        self.architectures = sorted(set(map(int, re.findall(r"compute_(\d+)", listed))))
+        # The host's compiler is its preprocessor.
+        self.identity = (
+            printed,
+            path,
+            [(each, os.stat(each).st_mtime_ns) for each in filter(None, [shutil.which("gcc")])],
+        )
 
     def __str__(self) -> str:
         return f"nvcc {dotted(self.version)}"
@@ -67,13 +75,11 @@ class Nvcc:
 
 @functools.cache
 def load() -> Nvcc:
-    """The nvcc of NVIDIA's wheels, of conda, of `CUDA_HOME`, on `PATH`, or in the toolkit's usual folder."""
-    path = None
+    """The nvcc that `CUDACXX` names, or that of NVIDIA's wheels, conda, `CUDA_HOME`, `PATH` or the usual folder."""
+    path = os.environ.get("CUDACXX")
     with contextlib.suppress(OSError, RuntimeError):
-        path = imported("cuda.pathfinder").find_nvidia_binary_utility("nvcc")
+        path = path or imported("cuda.pathfinder").find_nvidia_binary_utility("nvcc")
     path = path or shutil.which("nvcc") or shutil.which("nvcc", path=os.pathsep.join(_USUAL_FOLDERS))
     if path is None:
-        raise CompileError(
-            f"nvcc is not installed. Run {install_command('nvcc')}, or set CUDA_HOME to a CUDA toolkit's folder."
-        )
-    return Nvcc(path)
+        raise CompileError(f"nvcc is not installed. Run {install_command('nvcc')}, or set CUDACXX to a toolkit's nvcc.")
+    return Nvcc(os.path.abspath(shutil.which(path) or path))

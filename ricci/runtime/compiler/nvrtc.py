@@ -12,23 +12,18 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from ricci._base.lazy import imported
 from ricci._base.wording import install_command
 from ricci.errors import CompileError
 from ricci.ptx.isa import Version, dotted
 from ricci.runtime.compiler import cuda_headers, nvrtc_process
+from ricci.runtime.compiler.output import Output, excerpt, readable_by_ptxas
 
 _INVALID_OPTION, _COMPILATION_FAILED = 5, 6
-_QUOTED_LINES = 60
-_FILE_DIRECTIVE = re.compile(rb'^(\s*\.file\s+\d+\s+")((?:[^"\\\n]|\\.)*)', re.MULTILINE)
-
-
-class Output(NamedTuple):
-    ptx: bytes
-    cubin: bytes  # empty unless the target was a real architecture
-    lowered: dict[str, str]  # the symbol for each name expression
+_HOST_CODE = re.compile(
+    r'host \w+ (?:are|is) not allowed|considered a? ?host|identifier "cuda[A-Z]|namespace "std" has no'
+)
 
 
 class Nvrtc:
@@ -69,6 +64,7 @@ class Nvrtc:
         try:
             with _searched_last({name: text for name, text in headers.items() if name not in in_memory}) as search:
                 status, raw_log, ptx, cubin, symbols = nvrtc_process.run(
+                    "compile",
                     self._path,
                     _encode(source),
                     os.fsencode(name),
@@ -80,16 +76,13 @@ class Nvrtc:
             status, printed = crash.args
             raise CompileError(
                 f"{self} crashed or was killed on {subject} (exit status {status}). "
-                f"Simplify the code, or try another release of NVRTC.\n{_excerpt(printed)}"
+                f"Simplify the code, or try another release of NVRTC.\n{excerpt(printed)}"
             ) from None
+        log = raw_log.decode("utf-8", "replace").strip()
         if status:
-            log = raw_log.decode("utf-8", "replace").strip()
-            raise CompileError(f"{self._explain_failure(status, subject, log)}\n{_excerpt(log)}", log)
-        # NVRTC writes a quote in a path as \", which ptxas and the driver cannot read.
-        ptx = _FILE_DIRECTIVE.sub(lambda match: match[1] + match[2].replace(b'\\"', b"\\042"), ptx)
-        return Output(
-            ptx, cubin, dict(zip(expressions, (each.decode("ascii", "replace") for each in symbols), strict=True))
-        )
+            raise CompileError(f"{self._explain_failure(status, subject, log)}\n{excerpt(log)}", log)
+        lowered = dict(zip(expressions, (each.decode("ascii", "replace") for each in symbols), strict=True))
+        return Output(readable_by_ptxas(ptx), cubin, lowered, log)
 
     def _explain_failure(self, status: int, subject: str, log: str) -> str:
         if status == _INVALID_OPTION:
@@ -98,14 +91,15 @@ class Nvrtc:
             return f"{self} failed on {subject} ({self._status_name(status)})."
         remedy = ""
         if "cannot open source file" in log or "could not open source file" in log:
-            remedy = " Pass the missing header's directory in include=[...], or remove it if only host code needs it."
+            remedy = " Pass the missing header's directory in include=[...]."
+            remedy += " For host code and its headers, such as <vector>, pass compiler='nvcc'."
             if re.search(r'open source file "curand', log):
                 wheel = "nvidia-curand-cu12" if self.version[0] == 12 else "nvidia-curand"
                 remedy = f" cuRAND's headers are not installed. Run `pip install {wheel}`."
             elif not self.header_directories:
                 remedy += f" For CUDA's own headers, run {install_command('nvrtc')}."
-        elif "host functions are not allowed" in log:
-            remedy = " NVRTC takes device code only: put host code inside #ifndef __CUDACC_RTC__."
+        elif _HOST_CODE.search(log):
+            remedy = " NVRTC takes device code only. Pass compiler='nvcc', or put host code in #ifndef __CUDACC_RTC__."
         return f"{subject} does not compile with {self}.{remedy}"
 
     def _call(self, function: str, *arguments: object) -> None:
@@ -146,15 +140,6 @@ def load() -> Nvrtc:
             return Nvrtc(path, cuda_headers.directories(pathfinder, path))
         except (OSError, RuntimeError) as error:
             raise CompileError(f"ricci.compile needs NVRTC, which cannot be loaded. {remedy}") from error
-
-
-def _excerpt(log: str) -> str:
-    lines = log.splitlines()
-    if len(lines) <= _QUOTED_LINES:
-        return log
-    # Warnings must not crowd out the first error.
-    first = next((index for index, line in enumerate(lines) if re.search(r"\berror\b[^:]*:", line)), 0)
-    return "\n".join([*lines[first : first + _QUOTED_LINES], f"The error's `log` has all {len(lines):,} lines."])
 
 
 def _stamp(path: str) -> tuple[str, int, int]:

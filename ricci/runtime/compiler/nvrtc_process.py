@@ -1,4 +1,4 @@
-"""Runs NVRTC in a process of its own, which is kept for the next compilation.
+"""Runs NVRTC and nvJitLink in a process of its own, which is kept for the next compilation.
 
 Inside this process, NVRTC could not be stopped by Ctrl-C, a crash in it would end the program, and a child that was
 forked meanwhile would find its locks taken.

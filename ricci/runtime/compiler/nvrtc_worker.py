@@ -1,4 +1,4 @@
-"""Calls NVRTC through ctypes. It imports nothing of Ricci, because `nvrtc_process` runs it as a script."""
+"""Calls NVRTC and nvJitLink. It imports nothing of Ricci, because `nvrtc_process` runs it as a script."""
 
 import _thread
 import ctypes
@@ -15,7 +15,11 @@ class _Failed(Exception):
     """Its argument is NVRTC's status."""
 
 
-def run(
+def run(task: str, *arguments: object) -> Reply:
+    return {"compile": _compile, "link": _link}[task](*arguments)  # type: ignore[operator, no-any-return]
+
+
+def _compile(
     path: str, source: bytes, name: bytes, options: list[bytes], headers: dict[bytes, bytes], expressions: list[bytes]
 ) -> Reply:
     library, program = ctypes.CDLL(path), ctypes.c_void_p()
@@ -54,6 +58,29 @@ def run(
             library.nvrtcDestroyProgram(ctypes.byref(program))
 
 
+def _link(path: str, options: list[bytes], inputs: list[tuple[int, bytes, bytes]]) -> Reply:
+    """Each input has its type, its contents and its name."""
+    library, linker = ctypes.CDLL(path), ctypes.c_void_p()
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(library, f"nvJitLinkGet{what}Size")(linker, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value + 1)
+        getattr(library, f"nvJitLinkGet{what}")(linker, buffer)
+        return buffer.raw[: size.value]
+
+    try:
+        status = library.nvJitLinkCreate(ctypes.byref(linker), len(options), _strings(options))
+        for kind, data, name in inputs:
+            status = status or library.nvJitLinkAddData(linker, kind, data, ctypes.c_size_t(len(data)), name)
+        status = status or library.nvJitLinkComplete(linker)
+        log = fetch("ErrorLog").rstrip(b"\0") if linker else b""
+        return status, log, b"", b"" if status else fetch("LinkedCubin"), []
+    finally:
+        if linker:
+            library.nvJitLinkDestroy(ctypes.byref(linker))
+
+
 def _strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
     return (ctypes.c_char_p * len(items))(*items)
 
@@ -78,7 +105,8 @@ def _serve() -> None:
     with open(os.dup(1), "wb") as replies, open(os.devnull, "wb") as nowhere:
         while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             directory, request = marshal.load(sys.stdin.buffer)
-            _load_builtins(request[0])
+            if request[0] == "compile":
+                _load_builtins(request[1])
             for descriptor in 1, 2:  # some options make NVRTC print, and nobody would read it
                 os.dup2(nowhere.fileno(), descriptor)
             os.chdir(directory)

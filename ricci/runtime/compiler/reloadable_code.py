@@ -22,7 +22,7 @@ from ricci.ptx import compatibility
 from ricci.ptx.effects import Analysis
 from ricci.ptx.image import Image
 from ricci.runtime.code import Code
-from ricci.runtime.compiler.program import Build
+from ricci.runtime.compiler.base_program import Build
 
 _REMEDY = "Look up every template right after ricci.compile, before using the module."
 _TIMEOUT_SECONDS = 30.0
@@ -32,9 +32,9 @@ _instances: set[weakref.ref[ReloadableCode]] = set()
 class CompiledCode(Code):
     """Code that may be for a GPU which this machine lacks. Only using it is refused then."""
 
-    def __init__(self, image: Image, name: str) -> None:
+    def __init__(self, image: Image, name: str, machine_code: Image | None = None) -> None:
         try:
-            super().__init__(image, name)
+            super().__init__(image, name, machine_code)
         except PtxError:
             if not compatibility.architecture_error(image, "", device().compute_capability):
                 raise
@@ -42,7 +42,7 @@ class CompiledCode(Code):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_open()
-        return CompiledCode, (self.image, self.name)
+        return CompiledCode, (self.image, self.name, self.machine_code)
 
 
 class ReloadableCode(CompiledCode):
@@ -53,7 +53,7 @@ class ReloadableCode(CompiledCode):
         self._ever_viewed: set[str] = set()
         self._is_moving = False  # while it is set, the libraries send their launches to `function`
         self._move_lock = Lock()  # held by the thread that moves the variables
-        super().__init__(build.image, name)
+        super().__init__(build.image, name, build.machine_code)
         self._analysis = Analysis(build.image)  # not lazily, which could race with a reload
         _instances.add(weakref.ref(self, _instances.discard))
 
@@ -82,7 +82,7 @@ class ReloadableCode(CompiledCode):
         with self._lock:
             self.require_open()
             self._require_no_move()
-            larger = CompiledCode(build.image, self.name)
+            larger = CompiledCode(build.image, self.name, build.machine_code)
             analysis = larger.analysis
             with self._move_lock:
                 if self.build is not base:
@@ -98,6 +98,8 @@ class ReloadableCode(CompiledCode):
                     vars(self).update(  # in one step, which neither Ctrl-C nor a fork can split
                         build=build,
                         image=build.image,
+                        machine_code=build.machine_code,
+                        _missing=larger._missing,
                         entries=larger.entries,
                         _analysis=analysis,
                         _libraries=larger._libraries,

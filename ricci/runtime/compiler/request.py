@@ -30,6 +30,11 @@ class Request(NamedTuple):
     directories: tuple[str, ...]
     pre_includes: tuple[str, ...]
 
+    @property
+    def folder(self) -> str:
+        """Where the source's own headers in quotes are looked for first."""
+        return os.curdir if self.name == TEXT_NAME else os.path.dirname(self.name)
+
 
 def read(source: object, options: object, include: object) -> Request:
     code, name = _read_source(source)
@@ -52,12 +57,19 @@ def read(source: object, options: object, include: object) -> Request:
     return Request(code, name, tuple(others), tuple(dict.fromkeys(directories)), tuple(pre_includes))
 
 
-def architecture(arch: object) -> str:
+def architectures(arch: object) -> list[str]:
+    """Empty for None."""
+    if arch is None:
+        return []
+    return list(dict.fromkeys(map(_architecture, arch if isinstance(arch, list | tuple) and arch else [arch])))
+
+
+def _architecture(arch: object) -> str:
     """The `90a` of `sm_90a`, `compute_90a` or `90a`."""
     match = _ARCH.fullmatch(arch) if isinstance(arch, str) else None
     if not match:
         raise ArgumentError(
-            f"arch is a string such as 'sm_90', 'sm_90a', 'compute_90' or '90'; got {describe(arch)}. "
+            f"arch is a string such as 'sm_90', 'sm_90a', 'compute_90' or '90', or a list; got {describe(arch)}. "
             "Leave it out to compile for the current device."
         )
     return match[1]

@@ -1,29 +1,34 @@
 """Learns the types of kernels' parameters from the debug information of a second compilation.
 
-A mangled name has no struct's size, and an `extern "C"` name has no types at all. DWARF has both, whatever macros,
-typedefs and templates produced them.
+A mangled name has no struct's size or fields, and an `extern "C"` name has no types at all. DWARF has them all,
+whatever macros, typedefs and templates produced them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from ricci.ptx import demangling
 from ricci.ptx.image import Entry
 from ricci.runtime import cpp_types
 from ricci.runtime.compiler import dwarf
+from ricci.runtime.compiler.declarations import Declared
 from ricci.runtime.compiler.dwarf import Attribute, Die, Tag
-from ricci.runtime.cpp_types import CppType, TypedEntry
+from ricci.runtime.cpp_types import CppField, CppType
+from ricci.runtime.typed_entries import Described, TypedEntry
 
 _PROBE = "ricci_types_of_"
 _POINTERS = (Tag.POINTER, Tag.REFERENCE, Tag.RVALUE_REFERENCE)
-# A pointer to rows, `float (*)[4]`, takes the arrays that `float*` takes.
-_TRANSPARENT = (Tag.TYPEDEF, Tag.CONST, Tag.VOLATILE, Tag.RESTRICT, Tag.ARRAY)
-_WITHOUT_NAMESPACE = {"Half": "c10::Half", "BFloat16": "c10::BFloat16"}  # NVRTC 13 records no namespaces
+_STRUCTS = (Tag.STRUCTURE, Tag.CLASS, Tag.UNION)
+_QUALIFIERS = (Tag.TYPEDEF, Tag.CONST, Tag.VOLATILE, Tag.RESTRICT)
+# CUDA 13 records no namespaces.
+_WITHOUT_NAMESPACE = {name: f"c10::{name}" for name in ("Half", "BFloat16", "Float8_e4m3fn", "Float8_e5m2")}
+_BASE = "__b_"  # starts the name of the member that stands for a base class
 
 
 def are_needed(entry: Entry) -> bool:
-    return None in _from_name(entry)
+    named = zip(_from_name(entry), entry.parameters, strict=True)
+    return any(type is None or (each.is_array and cpp_types.to_param(type) is None) for type, each in named)
 
 
 def probe(symbol: str) -> str:
@@ -31,31 +36,40 @@ def probe(symbol: str) -> str:
     return f'\n\nextern "C" __global__ void {_PROBE}{symbol}(decltype(&{demangling.readable(symbol)})) {{\n}}'
 
 
-def read(ptx: str, entries: Mapping[str, Entry]) -> dict[str, list[CppType]]:
-    """The types of the parameters, for each of the entries that this PTX from -G describes in full."""
-    types = {}
+def read(ptx: str, entries: Mapping[str, Entry]) -> dict[str, Described]:
+    """The parameters of each of the entries that this PTX from -G describes in full."""
+    found, known = {}, dict[Die, CppType]()
     for die in dwarf.read(ptx):
         if die.tag == Tag.SUBPROGRAM and Attribute.LOW_PC in die.attributes:  # a definition
             name = die.get(Attribute.MIPS_LINKAGE_NAME) or die.get(Attribute.LINKAGE_NAME) or die.get(Attribute.NAME)
             symbol, parameters = str(name).removeprefix(_PROBE), _parameters(die)
             if symbol != name and parameters:
-                pointer, _ = _underlying(parameters[0])
+                pointer, _ = _underlying(parameters[0].get(Attribute.TYPE))
                 parameters = _parameters(pointer and _underlying(pointer.get(Attribute.TYPE))[0])
             if symbol in entries and len(parameters) == len(entries[symbol].parameters):
-                types[symbol] = list(map(_type, parameters))
-    return types
+                types = tuple(_type(each.get(Attribute.TYPE), known) for each in parameters)
+                found[symbol] = Described(types, tuple(each.get(Attribute.NAME) or "" for each in parameters))
+    return found
 
 
-def _parameters(function: Die | None) -> list[Die | None]:
-    return [each.get(Attribute.TYPE) for each in function.children if each.tag == Tag.PARAMETER] if function else []
+def _parameters(function: Die | None) -> list[Die]:
+    return [each for each in function.children if each.tag == Tag.PARAMETER] if function else []
 
 
-def attach(entry: Entry, learned: Sequence[CppType], failure: str) -> TypedEntry:
-    """`failure` is the reason to give if `learned` does not cover the parameters."""
-    if len(learned) != len(entry.parameters):
-        return TypedEntry(**vars(entry), failure=failure)
-    types = tuple(named or each for named, each in zip(_from_name(entry), learned, strict=True))
-    return TypedEntry(**vars(entry), types=types)
+def attach(entry: Entry, learned: Described | None, declared: Declared | None, failure: str) -> TypedEntry:
+    """`failure` is the reason to give if the types are needed, and were not learned."""
+    names = tuple(declared.names if declared else learned.names if learned else ())
+    named = _from_name(entry)
+    if learned is None:
+        types = tuple(filter(None, named))
+        is_known = len(types) == len(named)
+        return TypedEntry(
+            **vars(entry), types=types if is_known else (), names=names, failure="" if is_known else failure
+        )
+    types = tuple(
+        each if own is None or each.fields is not None else own for own, each in zip(named, learned.types, strict=True)
+    )
+    return TypedEntry(**vars(entry), types=types, names=names)
 
 
 def _from_name(entry: Entry) -> list[CppType | None]:
@@ -69,21 +83,72 @@ def _from_name(entry: Entry) -> list[CppType | None]:
     ]
 
 
-def _type(declared: Die | None) -> CppType:
+def _type(declared: Die | None, known: dict[Die, CppType]) -> CppType:
     die, _ = _underlying(declared)
-    if die is None or die.tag not in _POINTERS:
-        return CppType(_name(die))
+    if die is None:
+        return CppType("void")
+    if die not in known:
+        known[die] = _pointer(die) if die.tag in _POINTERS else _value(die, known)
+    return known[die]
+
+
+def _pointer(die: Die) -> CppType:
     pointee, const = _underlying(die.get(Attribute.TYPE))
-    is_struct = pointee is not None and pointee.tag in (Tag.STRUCTURE, Tag.CLASS, Tag.UNION)
+    while pointee is not None and pointee.tag == Tag.ARRAY:  # `float (*)[4]` takes the arrays that `float*` takes
+        pointee, is_const = _underlying(pointee.get(Attribute.TYPE))
+        const |= is_const
     # The compiler leaves out the size of a struct that the code never looks into.
-    size = pointee.get(Attribute.BYTE_SIZE) or 0 if pointee and is_struct else 0
-    return CppType(f"{_name(pointee)}{' const' if const else ''}*", size)
+    size = pointee.get(Attribute.BYTE_SIZE) or 0 if pointee and pointee.tag in _STRUCTS else 0
+    return CppType(f"{_name(pointee)}{' const' if const else ''}*", size, 8)
+
+
+def _value(die: Die, known: dict[Die, CppType]) -> CppType:
+    if die.tag == Tag.ARRAY:
+        type = _type(die.get(Attribute.TYPE), known)
+        for axis in reversed(die.children):
+            last = axis.get(Attribute.UPPER_BOUND)
+            length = axis.get(Attribute.COUNT) or (0 if last is None else last + 1)
+            type = CppType("array", 0, type.size * length, (CppField("", type, 0),), length)
+        return type
+    type = CppType(_name(die), size=die.get(Attribute.BYTE_SIZE) or 0)
+    if die.tag not in _STRUCTS or not type.size or cpp_types.to_param(type):
+        return type
+    # A member hides a base's member of the same name, which then goes by `Base::name`.
+    fields: dict[str, CppField] = {}
+    for base, field in sorted(_fields(die, known), key=lambda each: bool(each[0])):
+        name = field.name
+        while name in fields:
+            name = f"{base}::{name}"
+        fields[name] = field._replace(name=name)
+    whole = type._replace(fields=tuple(sorted(fields.values(), key=lambda each: (each.offset, each.shift))))
+    return whole if whole.holds_its_fields else type._replace(size=0)
+
+
+def _fields(struct: Die, known: dict[Die, CppType]) -> Iterator[tuple[str, CppField]]:
+    """Those that hold something, each with the base class or unnamed member that it is from."""
+    for member in struct.children:
+        if member.tag not in (Tag.MEMBER, Tag.INHERITANCE) or (offset := dwarf.offset_of(member)) is None:
+            continue
+        name, type = member.get(Attribute.NAME) or "", _type(member.get(Attribute.TYPE), known)
+        if (not name or name.startswith(_BASE)) and type.fields is not None:
+            yield from ((type.spelling, each._replace(offset=offset + each.offset)) for each in type.fields)
+        elif bits := member.get(Attribute.BIT_SIZE):
+            # DWARF counts from the most significant bit of the storage unit.
+            unit = member.get(Attribute.BYTE_SIZE) or type.size
+            first = 8 * (offset + unit) - (member.get(Attribute.BIT_OFFSET) or 0) - bits
+            yield from [("", CppField(name, type, first // 8, bits, first % 8))] if name else ()
+        elif (
+            type.fields != ()
+            and not (type.spelling == "array" and not type.length)
+            and not name.startswith("__nv_no_debug")
+        ):
+            yield "", CppField(name.removeprefix(_BASE).lstrip("0123456789") or type.spelling, type, offset)
 
 
 def _underlying(die: Die | None) -> tuple[Die | None, bool]:
     """The type behind typedefs and qualifiers, and whether it is const."""
     const = False
-    while die is not None and die.tag in _TRANSPARENT:
+    while die is not None and die.tag in _QUALIFIERS:
         const |= die.tag == Tag.CONST
         die = die.get(Attribute.TYPE)
     return die, const

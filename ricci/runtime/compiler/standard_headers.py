@@ -209,12 +209,13 @@ typedef struct alignas(CUDA_VERSION < 13000 ? 64 : 128) CUtensorMap_st { uint64_
 # NVRTC derives private symbols' names from the first public definition, or else from the process id,
 # so the empty function keeps them the same in every compilation.
 PRELUDE_NAME = "ricci_prelude.h"
+FIRST_DEFINITION = "ricci_first_definition"
 HIDE_DEBUGGING = "RICCI_HIDE_DEBUGGING"  # defined where only Ricci asked for -G, so that the same code is compiled
 _PRELUDE = (
     _LIMITS
     + _MATH_CONSTANTS
     + f"#ifdef {HIDE_DEBUGGING}\n#undef __CUDACC_DEBUG__\n#endif\n"
-    + "__device__ void ricci_first_definition() {}\n"
+    + f"__device__ void {FIRST_DEFINITION}() {{}}\n"
 )
 
 HEADERS: dict[str, str] = {

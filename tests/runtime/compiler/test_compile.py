@@ -21,7 +21,7 @@ __global__ void saxpy(float a, const float* x, float* y, int n) {
 }
 """
 TEMPLATES = """
-constexpr int UNUSED = 7;
+[[maybe_unused]] constexpr int UNUSED = 7;
 template <typename T, int FACTOR> __global__ void scale(T* x) {
     static_assert(FACTOR > 0, "the factor must be positive");
     x[threadIdx.x] *= FACTOR;
@@ -210,9 +210,24 @@ def test_a_long_log_is_quoted_from_its_first_error(any_device):
     assert "oops49" not in str(caught.value)
 
 
-def test_warnings_are_not_printed(any_device, capfd):
-    assert "k" in ricci.compile("__global__ void k() { int unused; }")
+def test_warnings_are_shown_once_for_each_module_and_from_the_cache(reference, capfd):
+    source = "__global__ void k(int* x) { int u; *x = u; }\ntemplate <int N> __global__ void t(int* x) { *x = 1 / N; }"
+    for _ in range(2):
+        with pytest.warns(ricci.CompileWarning, match=r'<source>\(1\).*"u" is used before its value') as caught:
+            module = ricci.compile(source)
+        assert caught[0].filename == __file__
+        with pytest.warns(ricci.CompileWarning, match="division by zero") as caught:
+            module["t<0>"], module["t<1>"]
+        assert len(caught) == 1 and '"u"' not in str(caught[0].message)
+        assert [module.log.count(each) for each in ("used before", "by zero")] == [1, 1]
+    assert pickle.loads(pickle.dumps(module)).log == module.log
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("error::ricci.CompileWarning")
+def test_a_static_kernel_is_not_called_unused(reference):
+    module = ricci.compile("static __global__ void k() {}\nnamespace { __global__ void j() {} }")
+    assert (module.kernels, module.log) == (["k", "j"], "")
 
 
 @pytest.mark.parametrize(
@@ -237,6 +252,9 @@ def test_warnings_are_not_printed(any_device, capfd):
         (SAXPY, {"include": ["absent"]}, "'absent', which is no directory"),
         (SAXPY, {"include": ["a\0b"]}, "no directory"),
         (SAXPY, {"arch": "hopper"}, "such as 'sm_90'"),
+        (SAXPY, {"arch": []}, "such as 'sm_90'"),
+        (SAXPY, {"arch": ["sm_80", "sm_11"]}, "Choose from"),
+        (SAXPY, {"compiler": "clang"}, "'nvrtc' or 'nvcc'"),
         (SAXPY, {"arch": 9.0}, "such as 'sm_90'"),
         (SAXPY, {"arch": "sm_11"}, "Choose from .*sm_90"),
     ],
@@ -251,8 +269,10 @@ def test_bad_arguments_are_refused(any_device, source, keywords, message):
     [
         (SAXPY, ["--no-such-option"], "(?s)refuses an option.*--no-such-option"),
         (SAXPY, ["-dlto"], "made no PTX"),
-        ("#include <vector>\n", [], r"(?s)include=\[.*vector"),
-        ("int main() { return 0; }", [], "__CUDACC_RTC__"),
+        ("#include <vector>\n", [], r"(?s)include=\[.*compiler='nvcc'.*vector"),
+        ("int main() { return 0; }", [], "compiler='nvcc'.*__CUDACC_RTC__"),
+        ("void run(float* x) { cudaFree(x); }", [], "compiler='nvcc'"),
+        ("float table[4];", [], "compiler='nvcc'"),
     ],
 )
 def test_failures_name_a_remedy(any_device, source, options, message):
@@ -274,7 +294,8 @@ def test_an_old_driver_gets_machine_code_with_the_ptxs_types():
     script = """
 import ricci
 module = ricci.compile('extern "C" __global__ void k(float a) {} template <class T> __global__ void t(T) {}')
-print(module._code.image.format, module["k"].params[0].type, module["t<double>"].params[0].type)
+loaded = module._code._image_for(ricci.device()._driver)
+print(loaded.format, module["k"].params[0].type, module["t<double>"].params[0].type)
 """
     assert run_script(script, STANDIN_VERSION=12000).split() == ["cubin", "f32", "f64"]
 

@@ -110,7 +110,7 @@ worker.send_signal(signal.SIGCONT)
 thread.join()
 print(os.waitstatus_to_exitcode(status), *module.kernels)
 """
-    assert run(script).split() == ["3", "_Z3addILi4EEvv"]
+    assert run(script).split() == ["3", "add<4>"]
 
 
 def test_a_handler_compiles_while_nvrtc_is_at_work(run):

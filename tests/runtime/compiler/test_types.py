@@ -210,12 +210,12 @@ def test_pack_lays_vectors_out_as_the_compiler_does(reference):
         packed = bytes(ricci.pack(f"i8, {name}, i8", 0, value, 77))
         source += f'static_assert(sizeof(S<{cpp}>) == {len(packed)}, "{name}");\n'
         source += f'static_assert(alignof({cpp}) + sizeof({cpp}) == {packed.index(77)}, "{name}");\n'
-    assert ricci.compile(source + "__global__ void k() {}").kernels == ["_Z1kv"]
+    assert ricci.compile(source + "__global__ void k() {}", options=["-w"]).kernels == ["k"]
 
 
 def test_machine_code_for_an_old_driver_has_the_types_too():
     script = f"import ricci; print(*ricci.compile({SCALE!r})['scale'].params)"
-    assert run_script(script, STANDIN_VERSION=12000).split() == ["f32*", "i32"]
+    assert run_script(script, STANDIN_VERSION=12000).split() == ["f32*", "x", "i32", "by"]
 
 
 def test_an_address_in_an_integer_may_be_declared_as_a_pointer(reference):

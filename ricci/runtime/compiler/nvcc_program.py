@@ -1,0 +1,162 @@
+"""`NvccProgram`: a source that nvcc compiles. Only its device code is kept."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ricci._base import cache
+from ricci._core.device.device import Device
+from ricci._version import __version__
+from ricci.errors import ArgumentError, CompileError
+from ricci.ptx import source as sources
+from ricci.runtime.compiler import dependencies, nvcc, output
+from ricci.runtime.compiler.base_program import BaseProgram, Job
+from ricci.runtime.compiler.dependencies import Dependencies, Snapshot
+from ricci.runtime.compiler.output import Output
+from ricci.runtime.compiler.request import TEXT_NAME, Request
+
+# Nearly every project's build passes these, and they only accept more code.
+_LENIENT = ("--expt-relaxed-constexpr", "--extended-lambda")
+_MACRO_OPTION = re.compile(r"-[DU].+")
+_OUTPUT_OPTION = re.compile(r"(?:-o|--output-file|-c|--compile|--?cubin|--?fatbin|--?ptx|-E|--?run|-x)(?:[= ].*)?")
+_OPTIONS_FILE = re.compile(r"-optf|--options-file|@")
+_ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH")
+# A variable that starts as the address of a name expression, and so tells its symbol.
+_NAME = "ricci_name_"
+_NAME_VARIABLE = re.compile(rf"^[^\n;]*\b{_NAME}(\d+)\s*=\s*(?:generic\()?([\w$]+)\)?;\n".encode(), re.MULTILINE)
+
+
+class NvccProgram(BaseProgram):
+    def __init__(self, request: Request, archs: Sequence[str], on: Device) -> None:
+        for option in filter(_OUTPUT_OPTION.fullmatch, request.options):
+            raise ArgumentError(f"options has {option!r}, but Ricci chooses what nvcc writes. Leave it out.")
+        self._folder = os.path.abspath(request.folder)
+        self._dependencies: Dependencies | None = None
+        super().__init__(request, archs, on)
+
+    def compiler(self) -> nvcc.Nvcc:
+        return nvcc.load()
+
+    def _headers(self) -> Snapshot:
+        if self._dependencies is not None:
+            return self._snapshot(self._dependencies)
+        key = cache.key_of("headers", __version__, nvcc.load().identity, self.request, self.archs, self._context())
+        if stored := cache.read(key):
+            fingerprint, *listed = json.loads(stored)
+            snapshot = self._snapshot(found := Dependencies(*listed))
+        if not stored or snapshot.fingerprint != fingerprint:
+            started = time.time_ns()
+            snapshot = self._snapshot(found := self._find_dependencies())
+            if snapshot.is_cacheable and not found.have_changed_since(started):
+                cache.write(key, json.dumps([snapshot.fingerprint, *found]).encode())
+        self._dependencies = found
+        return snapshot
+
+    def _context(self) -> list[str | None]:
+        return [self._folder, *map(os.environ.get, _ENVIRONMENT)]
+
+    def _snapshot(self, found: Dependencies) -> Snapshot:
+        snapshot = Snapshot(found, [self._folder, *self.request.directories], nvcc.load().root, self._context())
+        snapshot.is_cacheable &= not any(map(_OPTIONS_FILE.search, self.request.options))
+        return snapshot
+
+    def _find_dependencies(self) -> Dependencies:
+        paths: dict[str, None] = {}
+        with _new_folder() as folder:
+            for arch in self.archs:
+                self._compile_in(folder, Job(arch, self.request.options, (), ""), "-E")
+                paths |= dict.fromkeys(dependencies.entered((folder / "out").read_bytes()))
+        return dependencies.of([each for each in paths if not each.startswith(str(folder))], self.request.source)
+
+    def _run(self, job: Job, headers: Snapshot) -> Output:
+        with _new_folder() as folder:
+            log = self._compile_in(folder, job, "-ptx")
+            ptx, cubin = (folder / "out").read_bytes(), b""
+            symbols = {int(number): symbol.decode() for number, symbol in _NAME_VARIABLE.findall(ptx)}
+            ptx = output.readable_by_ptxas(_NAME_VARIABLE.sub(b"", ptx))
+            if job.makes_cubin:
+                (folder / "in.ptx").write_bytes(ptx)
+                options = [each for each in job.options if not _MACRO_OPTION.fullmatch(each)]
+                arguments = ["-cubin", f"-arch=sm_{job.arch}", *options, f"{folder}/in.ptx", "-o", f"{folder}/out"]
+                log = f"{log}\n\n{self._call(arguments, job)}".strip()
+                cubin = (folder / "out").read_bytes()
+        return Output(ptx, cubin, {each: symbols.get(at, "") for at, each in enumerate(job.expressions)}, log)
+
+    def _compile_in(self, folder: Path, job: Job, phase: str) -> str:
+        """Writes the file `out`, and returns the log."""
+        request = self.request
+        # nvcc names private symbols after its input's path and the first public definition. With the null device as
+        # the input, and the source as a header, they are the same in each compilation, and differ between sources.
+        first = f"void ricci_unit_{cache.key_of(request.name, request.source)[:16]}() {{}}\n"
+        hiding = "#undef __CUDACC_DEBUG__\n" if job.hides_debugging else ""
+        names = "".join(
+            f'\nextern "C" {{ __device__ const volatile void* {_NAME}{at} = '
+            f"(const volatile void*)&{each.removeprefix('&')}; }}"
+            for at, each in enumerate(job.expressions)
+        )
+        (folder / "ricci_before").write_text(f"{hiding}#include <cuda_runtime.h>\n{first}")
+        (folder / "ricci_after").write_text(f'#line 1 "<lookup>"\n{job.appendix}{names}\n', "utf-8")
+        included = [f"{folder}/ricci_before", *request.pre_includes, request.name, f"{folder}/ricci_after"]
+        searched = [part for each in request.directories for part in ("-I", each)]
+        if not self._is_readable_in_place():
+            literal = "".join(f"\\{byte:03o}" for byte in os.fsencode(request.name))
+            (folder / "ricci_source").write_text(f'#line 1 "{literal}"\n{request.source}\n', "utf-8", "replace")
+            included[-2], searched = f"{folder}/ricci_source", ["-iquote", self._folder, *searched]
+        # nvcc hands its arguments to a shell, and splits them at commas. The preprocessor reads this file itself.
+        macros = list(filter(_MACRO_OPTION.fullmatch, job.options))
+        direct = [*searched, *macros, *(part for each in included for part in ("-include", each))]
+        (folder / "options").write_bytes(b"\n".join(re.sub(rb"(\W)", rb"\\\1", os.fsencode(each)) for each in direct))
+        options = [each for each in (*_LENIENT, *job.options) if each not in macros]
+        target = [phase, f"-arch=compute_{job.arch}", "-Xcompiler", f"@{folder}/options"]
+        return self._call([*target, *options, "-x", "cu", os.devnull, "-o", f"{folder}/out"], job)
+
+    def _is_readable_in_place(self) -> bool:
+        """False for text, for a pipe, and for a file in UTF-16."""
+        name = self.request.name
+        if name == TEXT_NAME or not os.path.isfile(name):
+            return False
+        data = sources.read_file(name)
+        return json.detect_encoding(data).startswith("utf-8") and b"\0" not in data
+
+    def _call(self, arguments: Sequence[str], job: Job) -> str:
+        compiler, name = nvcc.load(), self.request.name
+        status, log = compiler.run(arguments)
+        if status:
+            log = log.replace(f'compilation of "{os.devnull}"', f'compilation of "{name}"')
+            subject = f"{job.expressions[-1]} in {name}" if job.expressions else name
+            raise CompileError(f"{subject} does not compile with {compiler}.{_remedy(log)}\n{output.excerpt(log)}", log)
+        return log
+
+
+@contextlib.contextmanager
+def _new_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="ricci-") as folder:
+        yield Path(folder)
+
+
+def _remedy(log: str) -> str:
+    if "Failed to preprocess host compiler properties" in log or "unsupported GNU version" in log:
+        return " nvcc needs a C++ compiler that it supports. Install g++, or name another with options=['-ccbin=PATH']."
+    if re.search(r"^ptxas .* Parsing error", log, re.MULTILINE):
+        return " Correct the inline PTX, or else take the double quote out of a file's path."
+    if "null character(s) ignored" in log:
+        return " A header is in UTF-16, which nvcc cannot read. Save it as UTF-8."
+    if "cuda_cmake_macros.h: No such file" in log:
+        return " These are the headers of a PyTorch without CUDA. Pass options=['-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE']."
+    if missing := re.search(r"fatal error: (\S+): No such file", log):
+        where = ""
+        if missing[1].startswith(("torch/", "ATen/", "c10/")):
+            where = " PyTorch's are in torch.utils.cpp_extension.include_paths()."
+        elif missing[1] == "Python.h":
+            where = " Python's is sysconfig.get_path('include')."
+        elif library := re.match(r"cu(?:blas|sparse|solver|rand|fft)", missing[1]):
+            where = f" It comes with the toolkit, or with `pip install nvidia-{library[0]}`."
+        return f" Pass the directory of {missing[1]} in include=[...].{where}"
+    return ""
