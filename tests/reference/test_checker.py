@@ -224,11 +224,11 @@ def test_ctrl_c_stops_an_endless_kernel(body, grid):
         ("ld.global.L2::bogus.u32 %r1, [%d0];", "ld.global.L2::bogus.u32"),
         ("vmad.s32.s32.s32 %r1, -%r0, %r0, %r0;", "vmad.s32.s32.s32"),
         ("mov.u32 %r1, %pm0;", "the special register %pm0"),
-        ("call outside;", "the external function outside"),
+        ("call cudaBeyond;", "the external function cudaBeyond"),
     ],
 )
 def test_what_is_not_implemented_is_refused_before_anything_runs(statement, what):
-    source = ptx(f"st.u32 [%d0], 1; ret;\n{statement}", ".extern .func outside();") + ".entry other() { ret; }"
+    source = ptx(f"st.u32 [%d0], 1; ret;\n{statement}", ".extern .func cudaBeyond();") + ".entry other() { ret; }"
     module, out = ricci.load(source), np.zeros(1, "int32")
     with pytest.raises(ricci.PtxError, match=f"k, PTX line {FIRST_LINE + 1}: .* does not implement {what}, so nothing"):
         module["k"][1, 1](out)
