@@ -122,6 +122,11 @@ def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options
     return _to(tensor, device or CUDA, **options)
 
 
+def _wide_product(function: Any, *operands: Any, out_dtype: Any, **options: Any) -> Any:
+    """PyTorch has `out_dtype` only for GPUs."""
+    return function(*(each.to(out_dtype or each.dtype) for each in operands), **options)
+
+
 def _data_ptr(tensor: Any) -> int:
     # Triton asks for the address of every argument.
     if not sys._getframe(2).f_globals.get("__name__", "").startswith(("triton.", "ricci.")):
@@ -148,7 +153,9 @@ _METHODS: dict[object, Callable[..., Any]] = {
     torch._C._nn._parse_to: torch._C._nn._parse_to,
 }
 _CONVERSIONS = (torch.as_tensor, torch.asarray)
+_PRODUCTS = (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)
 _defaults = imported("torch.utils._device")
+_CONSTRUCTORS = _defaults._device_constructors()
 
 
 class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -157,7 +164,7 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if (method := _METHODS.get(function)) is not None:
             return method(*args, **keywords)
         device = keywords.get("device")
-        if device is None and function in _defaults._device_constructors():
+        if device is None and function in _CONSTRUCTORS:
             device = _defaults.CURRENT_DEVICE
         if device is not None:
             place = place_named(device)
@@ -166,6 +173,8 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             place = CUDA if any(_place(each) == CUDA for each in _tensors_in((*args, *keywords.values()))) else HOST
         if keywords.get("pin_memory"):
             keywords["pin_memory"], place = False, PINNED
+        if function in _PRODUCTS and "out_dtype" in keywords:
+            return _settle(_wide_product(function, *args, **keywords), place)
         result = function(*args, **keywords)
         if function in _CONVERSIONS and args:
             return _moved(args[0], result, place)

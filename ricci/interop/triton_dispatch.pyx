@@ -8,7 +8,7 @@ import sys
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
-from cpython.dict cimport PyDict_GetItem, PyDict_Next
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
@@ -25,7 +25,7 @@ from ricci.interop.triton_key cimport (
     add_device,
     add_option,
 )
-from ricci.interop.triton_variant cimport MAX_ARGUMENTS, VariantBase
+from ricci.interop.triton_variant cimport MAX_ARGUMENTS, VariantBase, untraced
 
 from ricci.errors import ArgumentError
 from ricci.interop import triton_jit
@@ -34,6 +34,16 @@ from ricci.interop import triton_jit
 cdef extern from "Python.h":
     Py_ssize_t PyDict_GET_SIZE(PyObject* dictionary)
     Py_ssize_t Py_SIZE(PyObject* sequence)
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+    void retain "Py_INCREF"(PyObject* value)
+    void release "Py_DECREF"(PyObject* value)
+
+
+cdef extern from *:
+    """
+    #define ricci_is_interned(name) (PyUnicode_CheckExact(name) && PyUnicode_CHECK_INTERNED(name))
+    """
+    bint is_interned "ricci_is_interned"(PyObject* name)
 
 
 cdef struct Call:
@@ -51,7 +61,7 @@ cdef struct Condition:  # `container[name]` is `value`, which is NULL for "absen
 
 
 cdef object ABSENT = triton_jit.ABSENT
-cdef tuple CONFIG_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")
+cdef tuple CONFIG_OPTIONS = tuple(map(sys.intern, ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")))
 cdef dict dtype_names = {}
 cdef unsigned long long launches = 0
 
@@ -86,12 +96,20 @@ cdef dict named_of(Call* call, list names):
     return named
 
 
-cdef inline Py_ssize_t find_keyword(Call* call, object name) except -2:
+cdef inline bint is_same_name(PyObject* first, PyObject* second) except -1:
+    return first == second or (not (is_interned(first) and is_interned(second)) and <object>first == <object>second)
+
+
+cdef inline Py_ssize_t find_name(PyObject* name, PyObject** names, Py_ssize_t start, Py_ssize_t end) except -2:
     cdef Py_ssize_t index
-    for index in range(call.positional, call.count):
-        if call.names[index] == <PyObject*>name or <object>call.names[index] == name:
+    for index in range(start, end):
+        if is_same_name(names[index], name):
             return index
     return -1
+
+
+cdef inline Py_ssize_t find_keyword(Call* call, PyObject* name) except -2:
+    return find_name(name, call.names, call.positional, call.count)
 
 
 cdef inline void append_keyword(Call* call, PyObject* name, PyObject* value) noexcept:
@@ -110,14 +128,14 @@ cdef class Stage:
         return self.hand_over(call, self.obstacle)
 
     cdef object hand_over(self, Call* call, str reason):
-        return triton_jit.hand_over(self.owner, positional_of(call), keywords_of(call), reason)
+        return untraced(triton_jit.hand_over)(self.owner, positional_of(call), keywords_of(call), reason)
 
     def __reduce__(self):
         return type(None), ()  # a copy of the owner makes its own
 
 
 cdef inline Stage stage_of(object owner, dict fields):
-    cdef PyObject* found = PyDict_GetItem(fields, "_ricci_stage")
+    cdef PyObject* found = PyDict_GetItemWithError(fields, "_ricci_stage")
     if found != NULL and <object>found is not None and (<Stage?>found).owner is owner:
         return <Stage>found
     return new_stage(owner, fields)
@@ -145,12 +163,12 @@ cdef object dispatch(object owner, Call* call):
     """`owner.run(...)`."""
     cdef dict fields = getattr(owner, "__dict__", None)
     cdef Stage stage
-    if fields is not None and PyDict_GetItem(fields, "run") == NULL:
+    if fields is not None and PyDict_GetItemWithError(fields, "run") == NULL:
         stage, method = stage_of(owner, fields), getattr(type(owner), "run", None)
         if method is stage.checked_run or triton_jit.is_tritons_own(method):
             stage.checked_run = method
             return stage.run(call)
-    return triton_jit.call_foreign(owner, positional_of(call), keywords_of(call))
+    return untraced(triton_jit.call_foreign)(owner, positional_of(call), keywords_of(call))
 
 
 @cython.final
@@ -163,7 +181,7 @@ cdef class HeuristicsStage(Stage):
         cdef Py_ssize_t index
         for name, heuristic in heuristics.items():
             value = named[name] = heuristic(named.copy())  # `named` keeps it alive
-            index = find_keyword(call, name)
+            index = find_keyword(call, <PyObject*>name)
             if index < 0:
                 append_keyword(call, <PyObject*>name, <PyObject*>value)
             else:
@@ -180,78 +198,83 @@ cdef class TunerStage(Stage):
 
     cdef object run(self, Call* call):
         tuner = self.owner
+        cdef Py_ssize_t index, given = call.count
         configs = tuner.configs
-        config = configs[0] if len(configs) == 1 else tuner.cache.get(self.tuning_key(call))
-        cdef dict settings = None if config is None else settings_of(config, self.config_type)
-        if settings is None or not has_room_for(call, settings):
+        config = configs[0] if len(configs) == 1 else tuner.cache.get(tuning_key(tuner, call))
+        cdef bint is_plain = type(config) is self.config_type
+        cdef dict settings = None if config is None else as_dict(config.kwargs if is_plain else config.all_kwargs())
+        if config is None or not append_settings(call, settings, config.__dict__ if is_plain else {}):
+            call.count = given
             inner = TritonFunction(tuner.fn, call.replays)
-            return triton_jit.tune(tuner, inner, positional_of(call), keywords_of(call))
-        cdef Py_ssize_t position = 0
-        cdef PyObject* name
-        cdef PyObject* value
-        while PyDict_Next(settings, &position, &name, &value):
-            append_keyword(call, name, value)
-        tuner.best_config, hook = config, config.pre_hook
-        if hook is not None:
-            hook(named_of(call, list(tuner.arg_names)))
-        return dispatch(tuner.fn, call)
+            return untraced(triton_jit.tune)(tuner, inner, positional_of(call), keywords_of(call))
+        cdef Py_ssize_t count = call.count - given
+        cdef PyObject* held[2 * MAX_ARGUMENTS]  # a hook or a grid function may change the configuration
+        for index in range(count):
+            held[2 * index], held[2 * index + 1] = call.names[given + index], call.values[given + index]
+            retain(held[2 * index])
+            retain(held[2 * index + 1])
+        try:
+            tuner.best_config, hook = config, config.pre_hook
+            if hook is not None:
+                hook(named_of(call, list(tuner.arg_names)))
+            return dispatch(tuner.fn, call)
+        finally:
+            for index in range(2 * count):
+                release(held[index])
 
-    cdef tuple tuning_key(self, Call* call):
-        """Triton's own, so that its cache alone says which configuration is best."""
-        cdef list key = [], names = self.owner.arg_names
-        cdef Py_ssize_t index
-        for name in self.owner.keys:
-            index = find_keyword(call, name)
+
+cdef inline dict as_dict(object mapping):
+    return <dict>mapping if type(mapping) is dict else dict(mapping)
+
+
+cdef bint append_settings(Call* call, dict settings, dict fields) except -1:
+    """Adds a configuration's keywords, and the options among its `fields`. Returns False if the caller gave one too."""
+    cdef Py_ssize_t index, position = 0, given = call.count
+    cdef PyObject* name
+    cdef PyObject* value
+    if given + len(settings) + len(CONFIG_OPTIONS) > MAX_ARGUMENTS:
+        return False
+    while PyDict_Next(settings, &position, &name, &value):
+        if find_name(name, call.names, call.positional, given) >= 0:
+            return False
+        append_keyword(call, name, value)
+    for option in CONFIG_OPTIONS:
+        value = PyDict_GetItemWithError(fields, option)
+        if value != NULL and <object>value is not None:
+            index = find_keyword(call, <PyObject*>option)
             if index < 0:
-                index = position_of(name, names, call.positional)
-            elif name not in names:
-                continue
-            if index >= 0:
-                key.append(<object>call.values[index])
-        for index in range(call.count):
-            value = <object>call.values[index]
-            if type(value) is int or type(value) is float or type(value) is bool or value is None:
-                continue
-            dtype = getattr(value, "dtype", ABSENT)
-            if dtype is not ABSENT and (index < call.positional or <object>call.names[index] in names):
-                key.append(dtype_name(dtype))
-        return tuple(key)
+                append_keyword(call, <PyObject*>option, value)
+            elif index < given:
+                return False
+            else:
+                call.values[index] = value
+    return True
 
 
-cdef inline Py_ssize_t position_of(object name, list names, Py_ssize_t count) except -2:
-    cdef Py_ssize_t index
-    for index in range(min(count, len(names))):
-        if names[index] is name:
-            return index
-    return names.index(name) if name in names[:count] else -1
+cdef tuple tuning_key(object tuner, Call* call):
+    """Triton's own, so that its cache alone says which configuration is best."""
+    cdef list names = tuner.arg_names, key = []
+    cdef Py_ssize_t index, position
+    for name in tuner.keys:
+        position = find_name(<PyObject*>name, PySequence_Fast_ITEMS(names), 0, len(names))
+        index = position if position < call.positional else find_keyword(call, <PyObject*>name)
+        if index >= 0:
+            key.append(<object>call.values[index])
+    for index in range(call.count):
+        value = <object>call.values[index]
+        if type(value) is int or type(value) is float or type(value) is bool or value is None:
+            continue
+        dtype = getattr(value, "dtype", ABSENT)
+        if dtype is not ABSENT and (index < call.positional or <object>call.names[index] in names):
+            key.append(dtype_name(dtype))
+    return tuple(key)
 
 
 cdef inline object dtype_name(object dtype):
-    cdef PyObject* found = PyDict_GetItem(dtype_names, dtype)
+    cdef PyObject* found = PyDict_GetItemWithError(dtype_names, dtype)
     if found != NULL:
         return <object>found
     return dtype_names.setdefault(dtype, str(dtype)) if type(dtype).__module__ == "torch" else str(dtype)
-
-
-cdef dict settings_of(object config, object config_type):
-    """`config.all_kwargs()`."""
-    if type(config) is not config_type:
-        return dict(config.all_kwargs())
-    cdef dict settings = dict(config.kwargs)
-    for name in CONFIG_OPTIONS:
-        value = getattr(config, name, None)
-        if value is not None:
-            settings[name] = value
-    return settings
-
-
-cdef inline bint has_room_for(Call* call, dict settings) except -1:
-    """Also whether the caller left these names to the tuner."""
-    cdef Py_ssize_t index
-    for index in range(call.positional, call.count):
-        if <object>call.names[index] in settings:
-            return False
-    return call.count + len(settings) <= MAX_ARGUMENTS
 
 
 @cython.final
@@ -290,14 +313,14 @@ cdef class Choice:
     def __dealloc__(self):
         PyMem_Free(self.conditions)
 
-    cdef inline bint holds(self) noexcept:
+    cdef inline bint holds(self) except -1:
         cdef Condition* each
         for each in self.conditions[:self.count]:
             if each.name == NULL:
                 if Py_SIZE(each.container):
                     return False
             elif each.value != NULL or PyDict_GET_SIZE(each.container):
-                if PyDict_GetItem(<object>each.container, <object>each.name) != each.value:
+                if PyDict_GetItemWithError(<object>each.container, <object>each.name) != each.value:
                     return False
         return True
 
@@ -318,7 +341,7 @@ cdef class JitStage(Stage):
         self.positions = {name: position for position, name in enumerate(self.names)}
         self.template, self.choices = {each.name: each.default for each in params}, {}
         for each in params:
-            self.defaults[self.count] = PyDict_GetItem(self.template, each.name) if each.has_default else NULL
+            self.defaults[self.count] = PyDict_GetItemWithError(self.template, each.name) if each.has_default else NULL
             self.treatments[self.count] = (
                 CONSTEXPR if each.is_constexpr
                 else TYPE_ONLY if each.do_not_specialize
@@ -349,7 +372,7 @@ cdef class JitStage(Stage):
             reason = triton_jit.active_hook(self.owner)
             if reason is not None:
                 return self.hand_over(call, reason)
-            chosen = triton_jit.choose(self.owner, positional_of(call), keywords_of(call))
+            chosen = untraced(triton_jit.choose)(self.owner, positional_of(call), keywords_of(call))
             if chosen is None:  # a hook has cancelled the compilation
                 return None
             choice = self.recent = Choice(PyBytes_FromStringAndSize(<char*>key.words, nbytes), *chosen)
@@ -385,7 +408,7 @@ cdef class JitStage(Stage):
         position = call.positional
         for index in range(call.positional, call.count):
             if position >= self.count or PyTuple_GET_ITEM(self.names, position) != call.names[index]:
-                found = PyDict_GetItem(self.positions, <object>call.names[index])
+                found = PyDict_GetItemWithError(self.positions, <object>call.names[index])
                 if found == NULL:
                     option_indices[options] = index
                     options += 1
@@ -464,8 +487,8 @@ cdef object call_with(object function, tuple args, dict keywords, object grid, b
     if len(args) + len(keywords) > MAX_ARGUMENTS:
         keywords = dict(keywords, grid=grid, warmup=False)
         if not (is_inside_run or triton_jit.is_tritons_own(getattr(type(function), "run", None))):
-            return triton_jit.call_foreign(function, args, keywords)
-        return triton_jit.hand_over(function, args, keywords, "it has too many arguments")
+            return untraced(triton_jit.call_foreign)(function, args, keywords)
+        return untraced(triton_jit.hand_over)(function, args, keywords, "it has too many arguments")
     call.grid, call.replays, call.positional, call.count = <PyObject*>grid, replays, len(args), 0
     for value in args:
         append_keyword(&call, NULL, <PyObject*>value)

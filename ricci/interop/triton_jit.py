@@ -9,7 +9,6 @@ import functools
 import inspect
 import math
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
@@ -52,13 +51,20 @@ def _kind_of(function: object) -> str | None:
     return next((kind for kind, (each, _) in own_runs().items() if isinstance(function, each)), None)
 
 
+def unknown_version() -> str | None:
+    version = imported("triton").__version__
+    if _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST:
+        return None
+    return f"Ricci knows Triton {_OLDEST[0]}.{_OLDEST[1]} to {_NEWEST[0]}.{_NEWEST[1]}, and this is {version}"
+
+
 def examine(function: Any) -> tuple[str | None, str | None]:
     """Its kind, and why Ricci cannot do the work of its `run`, if there is a reason."""
-    kind, version = _kind_of(function), imported("triton").__version__
+    kind = _kind_of(function)
     if kind is None:
         return None, f"Ricci does not know {type_name(function)}"
-    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST:
-        return kind, f"Ricci knows Triton {_OLDEST[0]}.{_OLDEST[1]} to {_NEWEST[0]}.{_NEWEST[1]}, and this is {version}"
+    if reason := unknown_version():
+        return kind, reason
     if not getattr(own_runs()[kind][1], "__globals__", {}).get("__name__", "").startswith("triton.runtime."):
         return kind, "another library has replaced Triton's run method"
     parameters = function.signature.parameters.values() if kind == "jit" else ()
@@ -108,20 +114,6 @@ def _on_their_device(args: tuple[Any, ...], keywords: dict[str, Any]) -> Iterato
         yield _uses_reference(chosen)
 
 
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, torch.compile would try to trace each Python function that the dispatcher calls."""
-
-    @functools.cache
-    def disabled() -> Any:
-        return sys.modules["torch"].compiler.disable(function)
-
-    @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
-
-    return call
-
-
 def active_hook(function: Any) -> str | None:
     """A hook that must see each launch, as a reason to leave it to Triton."""
     if function.pre_run_hooks:
@@ -131,7 +123,6 @@ def active_hook(function: Any) -> str | None:
     return next((f"Triton's {name} is set" for name, hook in hooks.items() if getattr(hook, "calls", hook)), None)
 
 
-@_hidden_from_dynamo
 def choose(
     function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[Any, Variant | str, list[Condition]] | None:
@@ -212,7 +203,6 @@ def _note(function: Any, reason: str) -> None:
         )
 
 
-@_hidden_from_dynamo
 def tune(tuner: Any, inner: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Runs Triton's tuner around `inner`, which stands for `tuner.fn`."""
     trial = copy.copy(tuner)  # it shares the cache

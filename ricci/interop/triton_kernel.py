@@ -88,6 +88,8 @@ def from_triton(function: Any, *, replay: bool = False) -> Any:
         The kernel was compiled from IR or for another vendor's GPU, or takes a type that Ricci cannot pass.
     """
     replay = flag(replay, "from_triton: replay")
+    if type(function).__module__ == "ricci.interop.triton_dispatch":
+        function = getattr(function, "__wrapped__", function)
     if isinstance(function, getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ())):
         return imported("ricci.interop.triton_dispatch").TritonFunction(function, replay)
     if hasattr(function, "result") and not hasattr(function, "asm"):

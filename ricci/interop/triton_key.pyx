@@ -7,7 +7,7 @@ Every word has a tag in its low byte, and the tag tells how many words follow, s
 import enum
 import sys
 
-from cpython.dict cimport PyDict_GetItem
+from cpython.dict cimport PyDict_GetItemWithError
 from cpython.exc cimport PyErr_Clear
 from cpython.long cimport PyLong_AsUnsignedLongLong
 from libc.float cimport FLT_MAX
@@ -41,6 +41,7 @@ cdef enum Tag:
     POINTER  # any other object with `data_ptr`
     DESCRIPTOR
     TUPLE
+    LIST
     CONSTANT
     CONSTANT_BOOL
     CONSTANT_INTEGER
@@ -59,7 +60,7 @@ cdef uint64_t last_token = 0
 cdef dict singletons = {}  # their tokens by `id`
 cdef list kept = []  # the objects behind the tokens, since a `repr` may show an address
 cdef dict tags = {}  # by type
-cdef tuple GEOMETRY = ("base", "shape", "strides")
+cdef frozenset GEOMETRY = frozenset(("base", "shape", "strides"))
 
 
 cdef int add_arguments(Key* key, PyObject** values, const unsigned char* treatments, Py_ssize_t count) except -1:
@@ -148,10 +149,7 @@ cdef int add_other(Key* key, object value, Treatment treatment) except -1:
         add_value(key, <PyObject*>base, TYPE_ONLY)
         add_word(key, len(fields))
         for name, field in fields.items():
-            if name in GEOMETRY:
-                add(key, NONE, 0)
-            else:
-                add_option(key, name, field)
+            add(key, NONE, 0) if name in GEOMETRY else add_option(key, name, field)
     elif tag == POINTER:
         key.has_odd_values = True
         add_word(key, token((value.dtype, getattr(value, "device", None))))
@@ -182,9 +180,10 @@ cdef int add_other_constant(Key* key, object value) except -1:
         return add_word(key, bits)
     if type(value) is str:
         return add(key, CONSTANT, token(value))
-    cdef Tag tag = TUPLE if type(value) is list else tag_of(value)
+    cdef bint is_list = type(value) is list
+    cdef Tag tag = TUPLE if is_list else tag_of(value)
     if tag == TUPLE:
-        add(key, CONSTANT, token(type(value)))
+        add(key, LIST, 0) if is_list else add(key, CONSTANT, token(type(value)))
         add_word(key, len(value))
         for item in value:
             add_constant(key, <PyObject*>item)
@@ -213,7 +212,7 @@ cdef uint64_t shown_token(object value) except? 0:
 
 
 cdef inline uint64_t token(object thing) except? 0:
-    cdef PyObject* found = PyDict_GetItem(tokens, thing)
+    cdef PyObject* found = PyDict_GetItemWithError(tokens, thing)
     return <object>found if found != NULL else new_token(thing)
 
 

@@ -51,9 +51,8 @@ cdef class DescriptorBase:
             shape, strides = getattr(value, "shape", None), getattr(value, "strides", None)
         if not self.is_usual(base, shape, strides, getattr(value, "block_shape", None)):
             base, shape, strides = self._read(value)
-        nan_fill = getattr(value, "padding", None) == "nan"
-        rounds = bool(getattr(value, "round_f32_to_tf32", False))
-        shape, strides = list(shape), list(strides)
+        cdef bint nan_fill = getattr(value, "padding", None) == "nan"
+        cdef bint rounds = getattr(value, "round_f32_to_tf32", False)
         if self.box is None:
             return [base, *shape, *strides, *(nan_fill, rounds)[: self.flags], *shape, *strides]
         extents = (*shape[:-1], 2 * shape[-1]) if self.is_padded else tuple(shape)

@@ -21,3 +21,6 @@ cdef class VariantBase:
 
     cdef int launch(self, PyObject** arguments, object grid, bint replays, bint has_odd_values) except -1
     cdef int submit(self, PyObject** values, long long* blocks, bint replays) except -1
+
+
+cdef object untraced(object function)

@@ -1,5 +1,7 @@
 """Launches one compiled variant of a jit function, given the function's arguments in order."""
 
+import sys
+
 cimport cython
 from cpython.number cimport PyNumber_Index
 
@@ -13,6 +15,16 @@ cdef extern from "Python.h":
 
 
 cdef long long[3] GRID_LIMITS = [2**31 - 1, 65535, 65535]
+cdef dict untraced_functions = {}
+
+
+cdef object untraced(object function):
+    """After a graph break, torch.compile would try to trace each Python function that a launch calls."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    if function not in untraced_functions:
+        untraced_functions[function] = sys.modules["torch"].compiler.disable(function)
+    return untraced_functions[function]
 
 
 cdef class VariantBase:
@@ -70,7 +82,7 @@ cdef class VariantBase:
         while len(values) < self.count:
             values.append(None)
         if has_odd_values or self.needs_python:
-            self._launch_slowly(values, (blocks[0], blocks[1], blocks[2]), replays)
+            untraced(type(self)._launch_slowly)(self, values, (blocks[0], blocks[1], blocks[2]), replays)
             return 0
         return self.submit(PySequence_Fast_ITEMS(values), blocks, replays)
 

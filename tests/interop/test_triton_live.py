@@ -1,35 +1,21 @@
 """`from_triton` on what the installed Triton specializes and compiles for real tensors."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import ricci
+from ricci.interop import triton_reference
 
-triton = pytest.importorskip("triton", minversion="3.5")
+triton = pytest.importorskip("triton", minversion="3.4")
 torch = pytest.importorskip("torch")
 
 from recorders import triton_kernels as kernels  # noqa: E402
-from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 
-@pytest.fixture
-def where(device, monkeypatch):
-    """The torch device. For the reference device, Triton is told of an H100, which it needs only to compile."""
-    if not device.is_reference:
-        if not torch.cuda.is_available():
-            pytest.skip("needs PyTorch with CUDA")
-        with torch.cuda.device(device.index):
-            yield f"cuda:{device.index}"
-        return
-    absent = SimpleNamespace(
-        get_current_device=lambda: "reference",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", absent)
-    yield "cpu"
+@pytest.fixture(autouse=True)
+def a_driver_for_triton():
+    """Triton needs one to compile."""
+    triton_reference.install()
 
 
 def rows(where, dtype=torch.float32):

@@ -1,0 +1,29 @@
+"""Plain functions for `triton.jit`. Each test decorates them itself, so that it starts with empty caches."""
+
+import triton.language as tl
+
+
+def add(x, y, out, n, BLOCK: tl.constexpr = 128, SCALE: tl.constexpr = 1):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, SCALE * (tl.load(x + at, at < n) + tl.load(y + at, at < n)), at < n)
+
+
+def accumulate(x, total, n, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= 64)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(total + at, tl.load(x + at, at < n), at < n)
+
+
+def fill(out, value):
+    tl.store(out + tl.program_id(0), value)
+
+
+def anything(a, b, c, d: tl.int64, E: tl.constexpr, f=None, G: tl.constexpr = 2):
+    pass
+
+
+LIMIT = tl.constexpr(3)
+
+
+def use_global(out):
+    tl.store(out, LIMIT)
