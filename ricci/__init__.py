@@ -46,7 +46,7 @@ if _typing.TYPE_CHECKING:
     from ricci.profiler.benchmark import benchmark
     from ricci.profiler.profile import profile
     from ricci.reference.sanitizer import sanitize
-    from ricci.runtime.compiler.frontend import compile
+    from ricci.runtime.compiler.frontend import compile, link
     from ricci.runtime.kernel import Kernel
     from ricci.runtime.memory import Array, array, empty, pinned, zeros
     from ricci.runtime.module import Module, load
@@ -80,6 +80,7 @@ __all__ = [
     "devices",
     "empty",
     "from_triton",
+    "link",
     "load",
     "pack",
     "patch_triton",
@@ -101,7 +102,7 @@ _LAZY_NAMES = {
     "Kernel": "runtime.kernel",
     "MetricRing": "metrics.ring",
     "benchmark": "profiler.benchmark",
-    "compile": "runtime.compiler.frontend",
+    **dict.fromkeys(("compile", "link"), "runtime.compiler.frontend"),
     "from_triton": "interop.triton_kernel",
     "pack": "runtime.structs",
     "patch_triton": "interop.triton_patch",

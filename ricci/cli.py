@@ -33,6 +33,13 @@ def _inspect(options: argparse.Namespace) -> int:
     return 0
 
 
+def _build(options: argparse.Namespace) -> int:
+    from ricci.tools import build
+
+    passed = [*(f"-I{each}" for each in options.include), *(f"-D{each}" for each in options.define), *options.option]
+    return build.run(options.files, options.output, options.arch, options.kernel, options.compiler, passed)
+
+
 def _profile(options: argparse.Namespace) -> int:
     from ricci.tools import profile_script
 
@@ -100,6 +107,23 @@ def _add_language(commands: argparse._SubParsersAction[_Parser]) -> None:
     emit.set_defaults(run=_emit)
 
 
+def _add_build(commands: argparse._SubParsersAction[_Parser]) -> None:
+    summary = "compile CUDA C++ into a bundle, which loads with no compiler"
+    build = commands.add_parser("build", help=summary, description=summary)
+    build.add_argument("files", nargs="+", type=Path, metavar="FILE", help="CUDA C++ or PTX; several are linked")
+    build.add_argument("-o", "--output", type=Path, metavar="BUNDLE", help="by default, the first FILE's name + .ricci")
+    build.add_argument("--compiler", choices=("nvrtc", "nvcc"), default="nvrtc", help="nvcc also takes host code")
+    for flag, name, metavar, meaning in (
+        ("--arch", "arch", "LIST", "targets, such as sm_80,sm_90a; by default, the current device's"),
+        ("--kernel", "kernel", "NAME", 'a template to instantiate, such as "cube<float>"; repeatable'),
+        ("-I", "include", "DIRECTORY", "where to search for headers; repeatable"),
+        ("-D", "define", "MACRO", "a macro, as NAME or NAME=VALUE; repeatable"),
+        ("--option", "option", "OPTION", "for the compiler, as in --option=-std=c++20; repeatable"),
+    ):
+        build.add_argument(flag, dest=name, action="append", default=[], metavar=metavar, help=meaning)
+    build.set_defaults(run=_build)
+
+
 class _Parser(argparse.ArgumentParser):
     def _print_message(self, message: str, file: Any = None) -> None:
         # argparse's own ignores a failed write, or leaves it for Python to report at exit.
@@ -118,7 +142,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     summary = "list a file's kernels, and say whether this machine can run them"
     inspect = commands.add_parser("inspect", help=summary, description=summary)
-    inspect.add_argument("file", type=Path, metavar="FILE", help="PTX, a cubin or a fatbin")
+    inspect.add_argument("file", type=Path, metavar="FILE", help="PTX, a cubin, a fatbin or a bundle")
     inspect.set_defaults(run=_inspect)
 
     summary = "run a Python script, and report the time of each kernel"
@@ -138,6 +162,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     execute.add_argument(_NO_SANITIZE, dest="sanitize", action="store_false", help="do not check for races")
     execute.set_defaults(run=_exec)
 
+    _add_build(commands)
     _add_language(commands)
 
     words = list(sys.argv[1:] if arguments is None else arguments)
