@@ -54,6 +54,7 @@ class Job(NamedTuple):
     expressions: tuple[str, ...]  # the C++ names to instantiate
     appendix: str  # source that follows the user's
     makes_cubin: bool = False
+    for_types: bool = False  # only its debug information is read
     hides_debugging: bool = False  # only Ricci asked for -G, so the source must not see it
 
 
@@ -179,7 +180,7 @@ class BaseProgram(abc.ABC):
     def _debug_types(self, job: Job, wanted: dict[str, Entry]) -> tuple[dict[str, typed_entries.Described], str]:
         """What the debug information says, and the reason to give for a kernel that it leaves out."""
         is_debug = "-G" in job.options or "--device-debug" in job.options
-        job = job._replace(options=_for_debugging(job.options), hides_debugging=not is_debug)
+        job = job._replace(options=_for_debugging(job.options), for_types=True, hides_debugging=not is_debug)
 
         def ask(job: Job) -> dict[str, typed_entries.Described]:
             def make(headers: Headers) -> bytes:

@@ -16,7 +16,7 @@ from ricci._core.device.device import Device
 from ricci._version import __version__
 from ricci.errors import ArgumentError, CompileError
 from ricci.ptx import source as sources
-from ricci.runtime.compiler import dependencies, nvcc, output
+from ricci.runtime.compiler import dependencies, nvcc, outline, output
 from ricci.runtime.compiler.base_program import BaseProgram, Job
 from ricci.runtime.compiler.dependencies import Dependencies, Snapshot
 from ricci.runtime.compiler.output import Output
@@ -71,13 +71,17 @@ class NvccProgram(BaseProgram):
         paths: dict[str, None] = {}
         with _new_folder() as folder:
             for arch in self.archs:
-                self._compile_in(folder, Job(arch, self.request.options, (), ""), "-E")
+                job = Job(arch, self.request.options, (), "")
+                self._compile_in(folder, job, "-E", self._inputs(folder, job))
                 paths |= dict.fromkeys(dependencies.entered((folder / "out").read_bytes()))
         return dependencies.of([each for each in paths if not each.startswith(str(folder))], self.request.source)
 
     def _run(self, job: Job, headers: Snapshot) -> Output:
         with _new_folder() as folder:
-            log = self._compile_in(folder, job, "-ptx")
+            if job.for_types:
+                with contextlib.suppress(CompileError):  # the whole source does too, only more slowly
+                    return Output(self._compile_outline(folder, job), b"", {}, "")
+            log = self._compile_in(folder, job, "-ptx", self._inputs(folder, job))
             ptx, cubin = (folder / "out").read_bytes(), b""
             symbols = {int(number): symbol.decode() for number, symbol in _NAME_VARIABLE.findall(ptx)}
             ptx = output.readable_by_ptxas(_NAME_VARIABLE.sub(b"", ptx))
@@ -89,19 +93,32 @@ class NvccProgram(BaseProgram):
                 cubin = (folder / "out").read_bytes()
         return Output(ptx, cubin, {each: symbols.get(at, "") for at, each in enumerate(job.expressions)}, log)
 
-    def _compile_in(self, folder: Path, job: Job, phase: str) -> str:
-        """Writes the file `out`, and returns the log."""
+    def _compile_outline(self, folder: Path, job: Job) -> bytes:
+        self._compile_in(folder, job, "-E", self._inputs(folder, job))
+        own = (folder / "out").read_bytes().partition(self._first_definition().encode())[2]
+        (folder / "ricci_outline").write_bytes(outline.without_bodies(own))
+        inputs = ["-w", "-include", f"{folder}/ricci_before", "-include", f"{folder}/ricci_outline"]
+        self._compile_in(folder, job, "-ptx", inputs)
+        return (folder / "out").read_bytes()
+
+    def _first_definition(self) -> str:
+        """nvcc names private symbols after its input's path and the first public definition.
+
+        With this one, the null device as the input, and the source as a header, those names are the same in each
+        compilation, and differ between sources.
+        """
+        return f"void ricci_unit_{cache.key_of(self.request.name, self.request.source)[:16]}() {{}}\n"
+
+    def _inputs(self, folder: Path, job: Job) -> list[str]:
+        """Writes what goes around the source, and returns the options under which the preprocessor reads it all."""
         request = self.request
-        # nvcc names private symbols after its input's path and the first public definition. With the null device as
-        # the input, and the source as a header, they are the same in each compilation, and differ between sources.
-        first = f"void ricci_unit_{cache.key_of(request.name, request.source)[:16]}() {{}}\n"
         hiding = "#undef __CUDACC_DEBUG__\n" if job.hides_debugging else ""
         names = "".join(
             f'\nextern "C" {{ __device__ const volatile void* {_NAME}{at} = '
             f"(const volatile void*)&{each.removeprefix('&')}; }}"
             for at, each in enumerate(job.expressions)
         )
-        (folder / "ricci_before").write_text(f"{hiding}#include <cuda_runtime.h>\n{first}")
+        (folder / "ricci_before").write_text(f"{hiding}#include <cuda_runtime.h>\n{self._first_definition()}")
         (folder / "ricci_after").write_text(f'#line 1 "<lookup>"\n{job.appendix}{names}\n', "utf-8")
         included = [f"{folder}/ricci_before", *request.pre_includes, request.name, f"{folder}/ricci_after"]
         searched = [part for each in request.directories for part in ("-I", each)]
@@ -109,11 +126,14 @@ class NvccProgram(BaseProgram):
             literal = "".join(f"\\{byte:03o}" for byte in os.fsencode(request.name))
             (folder / "ricci_source").write_text(f'#line 1 "{literal}"\n{request.source}\n', "utf-8", "replace")
             included[-2], searched = f"{folder}/ricci_source", ["-iquote", self._folder, *searched]
+        macros = filter(_MACRO_OPTION.fullmatch, job.options)
+        return [*searched, *macros, *(part for each in included for part in ("-include", each))]
+
+    def _compile_in(self, folder: Path, job: Job, phase: str, inputs: Sequence[str]) -> str:
+        """Writes the file `out`, and returns the log."""
         # nvcc hands its arguments to a shell, and splits them at commas. The preprocessor reads this file itself.
-        macros = list(filter(_MACRO_OPTION.fullmatch, job.options))
-        direct = [*searched, *macros, *(part for each in included for part in ("-include", each))]
-        (folder / "options").write_bytes(b"\n".join(re.sub(rb"(\W)", rb"\\\1", os.fsencode(each)) for each in direct))
-        options = [each for each in (*_LENIENT, *job.options) if each not in macros]
+        (folder / "options").write_bytes(b"\n".join(re.sub(rb"(\W)", rb"\\\1", os.fsencode(each)) for each in inputs))
+        options = [each for each in (*_LENIENT, *job.options) if not _MACRO_OPTION.fullmatch(each)]
         target = [phase, f"-arch=compute_{job.arch}", "-Xcompiler", f"@{folder}/options"]
         return self._call([*target, *options, "-x", "cu", os.devnull, "-o", f"{folder}/out"], job)
 

@@ -9,7 +9,7 @@ from support.compiling import require_nvcc, write
 from support.standin import run_script
 
 import ricci
-from ricci.runtime.compiler import nvcc
+from ricci.runtime.compiler import dwarf, nvcc
 
 PROGRAM = """
 #include <cstdio>
@@ -81,6 +81,28 @@ def test_more_instantiations_share_the_variables(device, program):
     assert len(module.kernels) == 4
     with pytest.raises(KeyError, match="Did you mean 'fill'"):
         module["fil<3>"]
+
+
+def test_types_are_learned_without_the_kernels_bodies(reference, runs, monkeypatch):
+    read, real = [], dwarf.read
+    monkeypatch.setattr(dwarf, "read", lambda ptx: read.append(ptx) or real(ptx))
+    module = ricci.compile(
+        """
+        template <class T> struct Row { T cells[3]; };
+        struct Unknown;
+        template <class T> __device__ T in_a_body(T x) { return x; }
+        extern "C" __global__ void __launch_bounds__(2 * 32) k(const Row<double>* __restrict__ rows, Unknown* u,
+                                                              void* v, Row<short> row) {
+            asm(R"(// } ")" "// '{' \\" }");
+            *(float*)v = rows[1].cells[0] + '}' + 1'000 + in_a_body(0);
+        }
+        __global__ void after(Row<char> last) {}
+        """,
+        compiler="nvcc",
+    )
+    rows, _, _, row = module["k"].params
+    assert (rows._record_bytes, row._members[0].param._length, module["after"].params[0].size) == (24, 3, 3)
+    assert len(read) == 1 and "in_a_body" not in read[0]
 
 
 def test_the_cache_follows_every_header(reference, runs, tmp_path):
