@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -17,7 +16,8 @@ from ricci._base import cache, console
 from ricci._base.wording import install_command
 from ricci.errors import ArgumentError, CompileError, SourceNotFound
 from ricci.reference import hardware
-from ricci.runtime.compiler import nvcc
+from ricci.runtime.compiler import dependencies, nvcc
+from ricci.runtime.compiler.dependencies import Dependencies, Snapshot
 from ricci.tools.cudart import entries
 
 SOURCE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
@@ -26,6 +26,7 @@ _LINKED = re.compile(r".*\.(o|a|so(\.\d+)*)")
 _REPLACED = re.compile(
     r"(-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code|--?cudart|-o|--output-file)(=.*)?"
 )
+_INCLUDE_OPTION = re.compile(r"\0(?:-I|--include-path|-isystem)[=\0]?([^\0]+)")
 _CUDA_LIBRARY = re.compile(r"cuda|cudart(_static)?|cudadevrt")
 _SHARED = ("-shared", "-cudart=none", "-cudadevrt=none", "-nodlink")
 _SUPPORT = Path(__file__).with_name("support.c")
@@ -115,29 +116,28 @@ def _run(arguments: list[str], failure: str) -> str:
 
 
 def _compile(source: str, options: list[str], output: str) -> None:
-    """Takes the object from the cache if no file that it was made from has changed."""
+    """Takes the object from the cache if nvcc would read the same files again."""
+    compiler, named = nvcc.load(), _INCLUDE_OPTION.findall("\0" + "\0".join(options))
+    folders = [os.path.abspath(each) for each in ",".join([os.path.dirname(source), *named]).split(",")]
+
+    def snapshot(found: Dependencies) -> Snapshot:
+        return Snapshot(found, folders, compiler.root, None)
+
     environment = [os.environ.get(each) for each in _ENVIRONMENT]
-    key = cache.key_of("exec object", nvcc.load().banner, os.getcwd(), source, options, environment)
+    key = cache.key_of("exec object", compiler.identity, os.getcwd(), source, options, environment)
     header, _, data = (cache.read(key) or b"").partition(b"\n")
-    log, digests = json.loads(header) if header else ("", {})
-    if digests and all(_digest(path) == digest for path, digest in digests.items()):
+    log, fingerprint, listed = json.loads(header or b'["", null, null]')
+    if listed and snapshot(Dependencies(*listed)).fingerprint == fingerprint:
         Path(output).write_bytes(data)
     else:
-        started, rule = time.time(), Path(f"{output}.d")
+        started, rule = time.time_ns(), Path(f"{output}.d")
         log = _run([*options, "-c", source, "-o", output, "-MD", "-MF", str(rule)], f"{source} does not compile")
-        listed = re.findall(r"(?:\\ |[^\s\\])+", os.fsdecode(rule.read_bytes()).partition(" : ")[2])
-        digests = {path: _digest(path) for path in (each.replace("\\ ", " ") for each in listed)}
-        if all(digest and os.path.getmtime(path) < started for path, digest in digests.items()):
-            cache.write(key, json.dumps([log, digests]).encode() + b"\n" + Path(output).read_bytes())
+        words = re.findall(r"(?:\\ |[^\s\\])+", os.fsdecode(rule.read_bytes()).partition(" : ")[2])
+        found = dependencies.of([os.path.abspath(each.replace("\\ ", " ")) for each in words], "")
+        if (taken := snapshot(found)).is_cacheable and not found.have_changed_since(started):
+            cache.write(key, json.dumps([log, taken.fingerprint, found]).encode() + b"\n" + Path(output).read_bytes())
     if log:
         console.print_error(log)
-
-
-def _digest(path: str) -> str | None:
-    try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
-    except OSError:
-        return None
 
 
 def _stubs(symbols: list[str], folder: str) -> bytes:
@@ -151,7 +151,7 @@ def _stubs(symbols: list[str], folder: str) -> bytes:
 
 def _library(text: str, folder: str) -> bytes:
     """Compiles C."""
-    key = cache.key_of("exec library", nvcc.load().banner, text)
+    key = cache.key_of("exec library", nvcc.load().identity, text)
     if (library := cache.read(key)) is None:
         source, output = Path(folder, "library.c"), Path(folder, "library.so")
         source.write_text(text)

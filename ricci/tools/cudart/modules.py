@@ -6,7 +6,7 @@ import ctypes
 import functools
 from ctypes import c_char, c_size_t
 
-from ricci.ptx import demangling
+from ricci.ptx import binary, demangling, linking
 from ricci.reference.driver.library import Library
 from ricci.reference.linker.kernel import Kernel
 from ricci.tools.cudart.allocations import Allocation, Kind
@@ -16,16 +16,27 @@ from ricci.tools.cudart.structs import FatbinWrapper
 
 
 class Module(Handle):
+    """The code of one source, or of all that were compiled with -rdc."""
+
     noun = "module"
 
-    def __init__(self, wrapper: FatbinWrapper) -> None:
+    def __init__(self) -> None:
         super().__init__()
+        self.fatbins: list[bytes] = []
+        self.managed: list[tuple[Pointer[c_size_t], _Variable]] = []  # with the pointers that are still to be set
+
+    def add(self, wrapper: FatbinWrapper) -> None:
         header_bytes = ctypes.c_uint16.from_address(wrapper.data + 6).value
-        self.fatbin = ctypes.string_at(wrapper.data, header_bytes + c_size_t.from_address(wrapper.data + 8).value)
+        self.fatbins.append(
+            ctypes.string_at(wrapper.data, header_bytes + c_size_t.from_address(wrapper.data + 8).value)
+        )
 
     @functools.cached_property
     def library(self) -> Library:
-        return Library(self.fatbin)
+        if self is not _relocatable:
+            return Library(self.fatbins[0])
+        parts = [(image, "a source") for each in self.fatbins for image in binary.open_fatbin(each)[1]]
+        return Library(linking.join([each for each in parts if each[0].format == "PTX"]).encode())
 
 
 class Function:
@@ -58,6 +69,7 @@ class _Variable:
         return Allocation(self.kind, region.host, region.nbytes, name)
 
 
+_relocatable = Module()
 _functions: dict[int, Function] = {}
 _variables: dict[int, _Variable] = {}
 
@@ -79,11 +91,28 @@ def variable_at(address: int) -> Allocation:
 
 @entry("__cudaRegisterFatBinary", result=c_size_t)
 def register_module(wrapper: FatbinWrapper) -> int:
-    return Module(wrapper).handle
+    (module := Module()).add(wrapper)
+    return module.handle
 
 
-@entry("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaInitModule", result=c_char)
-def do_nothing(module: Address) -> int:
+@entry("__cudaRegisterLinkedBinary")
+def register_relocatable(register_symbols: Address, wrapper: FatbinWrapper) -> None:
+    _relocatable.add(wrapper)
+    ctypes.CFUNCTYPE(None, c_size_t)(register_symbols)(_relocatable.handle)
+
+
+@entry("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary", survives_faults=True)
+def do_nothing() -> None:
+    pass
+
+
+@entry("__cudaInitModule", result=c_char)
+def place_managed_variables(module: Module) -> int:
+    """Host code calls this, and then reaches a __managed__ variable through a pointer."""
+    while module.managed:
+        pointer, variable = module.managed.pop()
+        pointer.set(variable.allocation.start)
+        _variables[variable.allocation.start] = variable
     return 1
 
 
@@ -99,10 +128,7 @@ def register_variable(module: Module, address: Address, _: Address, symbol: byte
 
 @entry("__cudaRegisterManagedVar")
 def register_managed(module: Module, pointer: Pointer[c_size_t], _: Address, symbol: bytes) -> None:
-    """Host code reaches a __managed__ variable through a pointer."""
-    variable = _Variable(module, symbol, Kind.MANAGED)
-    pointer.set(variable.allocation.start)
-    _variables[variable.allocation.start] = variable
+    module.managed.append((pointer, _Variable(module, symbol, Kind.MANAGED)))
 
 
 @entry("__cudaGetKernel cudaGetKernel cudaGetFuncBySymbol", survives_faults=True)
