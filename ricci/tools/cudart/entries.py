@@ -9,6 +9,7 @@ import collections
 import ctypes
 import inspect
 import itertools
+import os
 import re
 import threading
 import traceback
@@ -33,6 +34,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 # Held during each call, except while it waits for the device.
 lock = Lock()
+device_process = 0  # the one with the thread that runs the work, once there is any
 
 
 @dataclass
@@ -56,6 +58,10 @@ callers: dict[int, Caller] = collections.defaultdict(Caller)
 
 def caller() -> Caller:
     return callers[threading.get_native_id()]
+
+
+def is_forked() -> bool:
+    return device_process not in (0, os.getpid())
 
 
 class Origin:
@@ -214,6 +220,8 @@ def _callback(symbol: str) -> Any:
         try:
             if thread.is_device and result is None:
                 raise Refusal("a stream's callback must not call CUDA.", Status.NOT_PERMITTED)
+            if is_forked() and not survives_faults:
+                raise Refusal("the process was forked after it had used CUDA.", Status.INITIALIZATION_ERROR)
             if outcome.fault and not survives_faults:
                 raise Refusal("", outcome.fault)
             with lock:

@@ -8,6 +8,7 @@ from ctypes import c_int, c_size_t, c_uint, c_uint64
 from typing import Any
 
 from ricci.tools.cudart import allocations, copies, memory
+from ricci.tools.cudart.boxes import Copy, Fill
 from ricci.tools.cudart.entries import Address, Handle, Pointer, Size, Unsigned, derived_entry, entry
 from ricci.tools.cudart.events import Event, Record, Wait
 from ricci.tools.cudart.launches import Launch
@@ -18,10 +19,13 @@ from ricci.tools.cudart.structs import (
     Dim3,
     GraphExecUpdateResultInfo,
     GraphInstantiateParams,
+    GraphNodeParams,
     HostNodeParams,
     KernelNodeParams,
     LaunchAttributeValue,
     MemAllocNodeParams,
+    Memcpy3DParms,
+    MemsetParams,
 )
 from ricci.tools.cudart.tasks import Task, Work
 
@@ -191,10 +195,6 @@ def _allocate(parameters: MemAllocNodeParams) -> Work:
     return work
 
 
-def _free(address: Address) -> Work:
-    return memory.free_in_graph(address)
-
-
 _register("Kernel", _kernel)
 _register("Memcpy", copies.copy_box)
 _register("Memcpy", copies.copy_bytes, "1D")
@@ -207,7 +207,49 @@ _register("EventRecord", _record, setter="SetEvent")
 _register("EventWait", _wait, setter="SetEvent")
 _register("Empty", lambda: Work(), setter="")
 _register("MemAlloc", _allocate, setter="")
-_register("MemFree", _free, setter="")
+_register("MemFree", memory.free_in_graph, setter="")
+
+
+def _any_work(parameters: GraphNodeParams) -> Work:
+    union = ctypes.addressof(parameters.union)
+    word = c_size_t.from_address(union).value
+    makers: dict[int, Callable[[], Work]] = {
+        Launch.node_type: lambda: _kernel(KernelNodeParams.from_address(union)),
+        Copy.node_type: lambda: copies.copy_box(Memcpy3DParms.from_address(union + 16)),
+        Fill.node_type: lambda: copies.fill_elements(MemsetParams.from_address(union)),
+        HostCall.node_type: lambda: _host_call(HostNodeParams.from_address(union)),
+        Child.node_type: lambda: Child(Graph.of(word)),
+        Work.node_type: Work,
+        Wait.node_type: lambda: Wait(Event.of(word)),
+        Record.node_type: lambda: Record(Event.of(word)),
+        memory.Allocate.node_type: lambda: _allocate(MemAllocNodeParams.from_address(union)),
+        memory.Free.node_type: lambda: memory.free_in_graph(word),
+    }
+    if parameters.type not in makers:
+        raise Lacking("conditional nodes and external semaphores")
+    return makers[parameters.type]()
+
+
+@entry("cudaGraphAddNode")
+def add_node(
+    node: Pointer[c_size_t],
+    graph: Graph,
+    after: Pointer[c_size_t],
+    _: Address,
+    count: Size,
+    parameters: GraphNodeParams,
+) -> None:
+    node.set(Node(graph, _any_work(parameters), listed_nodes(after, count)).handle)
+
+
+@entry("cudaGraphNodeSetParams")
+def change_node(node: Node, parameters: GraphNodeParams) -> None:
+    _replace(node, _any_work(parameters))
+
+
+@entry("cudaGraphExecNodeSetParams")
+def change_executable_node(executable: Executable, node: Node, parameters: GraphNodeParams) -> None:
+    change_node(executable.twin(node), parameters)
 
 
 def _launch_of(node: Node) -> Launch:

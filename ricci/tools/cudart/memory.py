@@ -209,7 +209,7 @@ def allocate_in_stream(address: Pointer[c_size_t], nbytes: Size, stream: Stream)
         stream.submit(work)
 
 
-def free_in_graph(address: int) -> Free:
+def free_in_graph(address: Address) -> Free:
     if not (allocation := _freeable(address, "cudaFree")).is_in_graph:
         raise Refusal(f"a graph can free only what a graph allocates, and this is {allocation}.")
     return Free(allocation)

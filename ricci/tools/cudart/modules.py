@@ -101,7 +101,7 @@ def register_relocatable(register_symbols: Address, wrapper: FatbinWrapper) -> N
     ctypes.CFUNCTYPE(None, c_size_t)(register_symbols)(_relocatable.handle)
 
 
-@entry("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary", survives_faults=True)
+@entry("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary", result=c_char)
 def do_nothing() -> None:
     pass
 

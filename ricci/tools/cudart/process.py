@@ -29,7 +29,8 @@ def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool) -> NoRet
     ctypes.CDLL(_in_memory(built.support), ctypes.RTLD_GLOBAL).ricci_watch(_explain_crash, _finish)
     # Python handles or ignores these, and a C program does not.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+        if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
     os.environ[settings.SANITIZE] = str(int(sanitize))
     console.flush(sys.stdout)
     main = _load_main(built.program)
@@ -68,7 +69,7 @@ def _load_main(program: bytes) -> ctypes._NamedFuncPointer:
 
 def _run_what_is_left() -> None:
     """A kernel that nothing waited for may still have a fault to report."""
-    if not entries.caller().is_device:
+    if not entries.caller().is_device and not entries.is_forked():
         with entries.lock:
             tasks.finish(tasks.pending())
 
@@ -89,4 +90,5 @@ def _explain_crash(address: int) -> None:
     what = f"the address {address:#x}"
     if found := allocations.stray(address):
         what = f"device memory, {found.place_of(address)}. Copy it with cudaMemcpy, or use cudaMallocManaged"
-    outcome.say(f"{sites.Site()}: the host crashed on an access to {what}.")
+    place = tasks.running if entries.caller().is_device else sites.Site()
+    outcome.say(f"{place}: the host crashed on an access to {what}.")

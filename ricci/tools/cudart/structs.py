@@ -114,6 +114,10 @@ class MemAllocNodeParams(Structure):
     )
 
 
+class GraphNodeParams(Structure):
+    _fields_ = fields(type=c_int, reserved=c_int * 3, union=c_uint64 * 29)
+
+
 class GraphExecUpdateResultInfo(Structure):
     _fields_ = fields(result=c_int, errorNode=c_size_t, errorFromNode=c_size_t)
 

@@ -6,6 +6,7 @@ A program that forgets to wait so reads stale data, as it may on a GPU.
 from __future__ import annotations
 
 import itertools
+import os
 import queue
 import threading
 import time
@@ -30,8 +31,9 @@ class Work:
     runs_after_faults = False
 
     def issue(self, after: list[Task]) -> Task:
-        if _thread.ident is None:
-            _thread.start()
+        if not entries.device_process:
+            entries.device_process = os.getpid()
+            threading.Thread(target=_serve, name="ricci device", daemon=True).start()
         return Task(self, after)
 
     def run(self, task: Task) -> None:
@@ -53,7 +55,8 @@ class Task:
 
     def _run(self) -> None:
         assert self.work is not None
-        started = time.perf_counter()
+        global running
+        started, running = time.perf_counter(), self.work.origin
         try:
             if not outcome.fault or self.work.runs_after_faults:
                 self.work.run(self)
@@ -67,7 +70,7 @@ class Task:
 
 _pending: dict[int, Task] = {}
 _requests: queue.SimpleQueue[tuple[list[Task], threading.Event]] = queue.SimpleQueue()
-_thread = threading.Thread(target=lambda: _serve(), name="ricci device", daemon=True)
+running: Origin | None = None
 
 
 def make_room() -> None:
