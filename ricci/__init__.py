@@ -46,6 +46,7 @@ if _typing.TYPE_CHECKING:
     from ricci.profiler.benchmark import benchmark
     from ricci.profiler.profile import profile
     from ricci.reference.sanitizer import sanitize
+    from ricci.runtime.capture import capture
     from ricci.runtime.compiler.frontend import compile, link
     from ricci.runtime.kernel import Kernel
     from ricci.runtime.memory import Array, array, empty, pinned, zeros
@@ -74,6 +75,7 @@ __all__ = [
     "TensorMap",
     "array",
     "benchmark",
+    "capture",
     "compile",
     "create_tensor_map",
     "device",
@@ -103,6 +105,7 @@ _LAZY_NAMES = {
     "MetricRing": "metrics.ring",
     "benchmark": "profiler.benchmark",
     **dict.fromkeys(("compile", "link"), "runtime.compiler.frontend"),
+    "capture": "runtime.capture",
     "from_triton": "interop.triton_kernel",
     "pack": "runtime.structs",
     "patch_triton": "interop.triton_patch",

@@ -99,7 +99,8 @@ def to_param(cpp: CppType) -> Param | None:
     if vector:
         return _vector_pointer(name, vector, const)
     if name.endswith("*"):
-        return params.pointer(None, const, 8)
+        pointee = to_param(CppType(cpp.spelling[: cpp.spelling.rindex("*")]))
+        return params.pointer_to(pointee or params.pointer(None, False), const)
     return replace(params.pointer(None, const), _record_bytes=cpp.pointee_bytes)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ricci import dtypes
@@ -11,11 +12,13 @@ from ricci._base.lazy import np
 from ricci._base.values import as_integer, flag
 from ricci._base.wording import describe
 from ricci._core.device.device import device
-from ricci._core.memory import export, transfer
+from ricci._core.device.disposal import may_be_capturing
+from ricci._core.device.recorder import find_recorder
+from ricci._core.memory import creation, export, transfer
 from ricci._core.memory.allocation import allocate, allocate_pinned
 from ricci._core.memory.array import ArrayBase
 from ricci.errors import ArgumentError, ExportError, OutOfRange
-from ricci.runtime import host, python_data
+from ricci.runtime import host, printing, python_data
 from ricci.runtime.python_data import MAX_DIMS
 
 if TYPE_CHECKING:
@@ -34,12 +37,22 @@ class Array(ArrayBase):
     ----------
     shape : tuple of int
     dtype : numpy.dtype
-    nbytes : int
+    size, ndim, nbytes : int
     device : Device
     ptr : int
     """
 
     __slots__ = ()
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
 
     def numpy(self) -> NDArray[Any]:
         """Waits for the work queued on this array, and copies it to the host.
@@ -66,7 +79,7 @@ class Array(ArrayBase):
         ArgumentError
             The array has more elements than one, or none.
         """
-        if math.prod(self.shape) != 1:
+        if self.size != 1:
             raise ArgumentError(f"An Array of the shape {self.shape} is not one number. Read it with .numpy().")
         return self.numpy().item()
 
@@ -78,7 +91,7 @@ class Array(ArrayBase):
 
     def __format__(self, specification: str) -> str:
         is_number = specification or not (self.shape or self._closed)
-        return format(self.item(), specification) if is_number else repr(self)
+        return format(self.item(), specification) if is_number else str(self)
 
     def copy_from(self, source: Any) -> Array:
         """Copies values into this array.
@@ -108,7 +121,9 @@ class Array(ArrayBase):
                 "Convert or reshape the source first."
             )
         target = self._found("copy_from")
-        if self._can_copy_directly(found):
+        if recorder := find_recorder():
+            recorder.copy(target, found)
+        elif self._can_copy_directly(found):
             transfer.copy_on_device(target, found)
         elif self._is_pinned:
             self._host_view()[...] = _on_host(found, dtype)
@@ -136,7 +151,7 @@ class Array(ArrayBase):
             The dtype cannot hold the value.
         """
         element = python_data.element_bytes(value, self.dtype, "fill")
-        if self._is_pinned:
+        if self._is_pinned and not find_recorder():
             self._host_view()[...] = np.frombuffer(element, self.dtype)[0]
         else:
             transfer.fill(self._found("fill"), element)
@@ -160,13 +175,43 @@ class Array(ArrayBase):
             The number of elements would change.
         """
         wanted = _extents(shape[0] if len(shape) == 1 else shape, lowest=-1)
-        size, known = math.prod(self.shape), math.prod(extent for extent in wanted if extent != -1)
+        size, known = self.size, math.prod(extent for extent in wanted if extent != -1)
         extents = wanted
         if wanted.count(-1) == 1 and known:
             extents = tuple(size // known if extent == -1 else extent for extent in wanted)
         if -1 in extents or math.prod(extents) != size:
             raise ArgumentError(f"Cannot reshape {self.shape} to {wanted}. Keep the {size:,} elements.")
         return self._window(0, extents)
+
+    def view(self, dtype: Any) -> Array:
+        """Views the same bytes as another dtype. If its size differs, so does the length of the last axis.
+
+        Parameters
+        ----------
+        dtype : dtype or str
+            A NumPy or PyTorch dtype, or its name.
+
+        Returns
+        -------
+        Array
+
+        Raises
+        ------
+        ArgumentError
+            The last axis is not a whole number of such elements, or the address is not aligned for one.
+        """
+        element, shape = dtypes.to_numpy(dtype), self.shape
+        if element.itemsize != self.dtype.itemsize:
+            length, rest = divmod(math.prod(shape[-1:]) * self.dtype.itemsize, element.itemsize)
+            if rest or not shape:
+                raise ArgumentError(
+                    f"Cannot view {self.dtype} {shape} as {element}. Reshape it so that the last axis is a multiple of "
+                    f"{element.itemsize} bytes."
+                )
+            shape = (*shape[:-1], length)
+        if self.ptr % element.alignment:
+            raise ArgumentError(f"This view does not start at a multiple of {element.alignment} bytes. Copy it first.")
+        return self._window(0, shape, element)
 
     def __getitem__(self, index: int | slice) -> Array:
         """A view of one row, or of a run of rows."""
@@ -253,7 +298,7 @@ class Array(ArrayBase):
         return found
 
     def _wait_on_host(self, writes: bool) -> None:
-        if self._is_pinned:  # the reference device's other memory has no work pending
+        if self._is_pinned or find_recorder():  # the reference device's other memory has no work pending
             transfer.ready_on_host(self._found("pinned memory"), writes)
 
     def _host_view(self, writes: bool = True) -> NDArray[Any]:
@@ -288,6 +333,10 @@ class Array(ArrayBase):
         where = "closed" if self._closed else "pinned" if self._is_pinned else f"on {self.device}"
         return f"<ricci.Array {self.dtype} {self.shape} {where}>"
 
+    def __str__(self) -> str:
+        """The values, which waits for them. `repr` never does, so debuggers and tracebacks are safe to use it."""
+        return repr(self) if self._closed or may_be_capturing(self.device) else printing.values(self)
+
 
 def array(data: Any) -> Array:
     """Copies values to the current device.
@@ -317,30 +366,6 @@ def array(data: Any) -> Array:
     result = Array(allocate(device(), found.span[1]), 0, found.shape, dtype, found.code)
     transfer.upload(result._found("array"), found.address)
     return result
-
-
-def empty(shape: Any, dtype: Any) -> Array:
-    """Allocates an uninitialized array on the current device.
-
-    Parameters
-    ----------
-    shape : int or tuple of int
-    dtype : dtype or str
-        A NumPy or PyTorch dtype, or its name.
-
-    Returns
-    -------
-    Array
-
-    Raises
-    ------
-    ArgumentError
-        The shape or the dtype is not valid.
-    CudaError
-        There is not enough memory.
-    """
-    extents, element, nbytes = _plan(shape, dtype)
-    return Array(allocate(device(), nbytes), 0, extents, element, dtypes.code_of(element))
 
 
 def zeros(shape: Any, dtype: Any) -> Array:
@@ -430,3 +455,7 @@ def _plan(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     if nbytes >= _MAX_BYTES:
         raise ArgumentError(f"{element} {extents} needs {nbytes:,} bytes, which no device has. Use a smaller shape.")
     return extents, element, nbytes
+
+
+creation.set_array_type(Array, _plan)
+empty: Callable[[Any, Any], Array] = creation.empty

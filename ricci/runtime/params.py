@@ -51,6 +51,7 @@ class Param:
     _may_write: bool = True  # False if `const` or the code shows that the kernel only reads through it
     _strided: bool = False  # takes a view without ricci.strided
     _lane: Param | None = None  # each part of a vector or of a complex number
+    _pointee: Param | None = None  # for a pointer to pointers, which takes a list of arrays
     _record_bytes: int = 0  # the size of the struct that it points to, which records and complex arrays must match
     _moves_in_bulk: bool = False  # as float4* does, so either element size may be a multiple of the other
     # A pointer to a vector or a struct also takes arrays of `_lane_dtype`, and of numbers up to `_widest_number` bytes.
@@ -110,6 +111,11 @@ def pointer(element: dtypes.Element | None, const: bool, alignment: int = 1) -> 
         _written=not const,
         _may_write=not const,
     )
+
+
+def pointer_to(pointee: Param, const: bool = False) -> Param:
+    """A pointer to pointers. `const` is about the pointers themselves, and `pointee` says it of their elements."""
+    return replace(pointer(None, const, 8), type=f"{pointee.type}{' const' if const else ''}*", _pointee=pointee)
 
 
 def struct(size: int) -> Param:

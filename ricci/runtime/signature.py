@@ -14,7 +14,7 @@ from ricci.runtime import params
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
 
 _FIELD = re.compile(
-    r"(?P<const>const )?(?P<type>\w+) ?(?P<star>\*)?"
+    r"(?P<const>const )?(?P<type>\w+) ?(?P<star>\*)?(?P<stars>(?<=\*) ?(?P<inner_const>const ?)?\*)?"
     r"(?P<extents>(?: ?\[ ?\d{1,9} ?\]){0,2}) ?(?P<name>\b[A-Za-z_]\w*)?",
     re.ASCII,
 )
@@ -113,6 +113,8 @@ def _field(entry: str, position: int) -> Field:
             param = replace(
                 param, type=param.type.replace(base, vector.type), _alignment=params.value_alignment(vector)
             )
+        if match["stars"]:
+            param = params.pointer_to(param, bool(match["inner_const"]))
     elif vector:
         param = vector
     elif base == "bytes":

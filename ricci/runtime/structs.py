@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from ricci._base.wording import counted, describe
 from ricci._core.launch import refusals
 from ricci._core.launch.packing import Layout, Struct
+from ricci._core.launch.structs import pack as pack
+from ricci._core.launch.structs import set_planner
 from ricci.errors import ArgumentError
 from ricci.runtime import signature as signatures
 from ricci.runtime.params import Param, value_alignment
@@ -22,28 +24,7 @@ class _Plan(NamedTuple):
     names: list[str]
 
 
-def pack(signature: str, *values: Any) -> Struct:
-    """Makes a struct in C layout, to pass to a kernel by value.
-
-    In a launch the struct counts as the arrays in it, for checks, device, stream and lifetime.
-
-    Parameters
-    ----------
-    signature : str
-        The fields' types, such as `"f32*[3] tensors, i32 count"`.
-    *values
-        One for each field. A field with a length takes a list of that length.
-
-    Returns
-    -------
-    Struct
-        `bytes(struct)` gives its contents.
-
-    Raises
-    ------
-    ArgumentError
-        A value does not fit its field.
-    """
+def _flatten(signature: str, values: tuple[Any, ...]) -> tuple[Layout, int, tuple[Any, ...], bool]:
     plan = _plan(signature) if isinstance(signature, str) else _plan.__wrapped__(signature)
     if len(values) != len(plan.fields):
         raise refusals.wrong_count("This struct", plan.names, len(values))
@@ -63,7 +44,10 @@ def pack(signature: str, *values: Any) -> Struct:
                 f"pack, field {position + 1} ({plan.names[position]}): expected a list of {field.length}, "
                 f"got {got}. {remedy}"
             )
-    return Struct(plan.layout, tuple(flat), plan.alignment, signature)
+    return plan.layout, plan.alignment, tuple(flat), all(field.length is None for field in plan.fields)
+
+
+set_planner(_flatten)
 
 
 def _repack(signature: str, flat: tuple[Any, ...]) -> Struct:

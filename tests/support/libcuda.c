@@ -1,7 +1,7 @@
 /* A stand-in for libcuda. Device memory is host memory, and calls are logged as JSON lines.
  *
  * It runs one kernel, vector_add. The environment makes it play other machines:
- *   STANDIN_VERSION, STANDIN_GPUS, STANDIN_CAPABILITY, STANDIN_POOLS    what it is
+ *   STANDIN_VERSION, STANDIN_GPUS, STANDIN_CAPABILITY, STANDIN_POOLS, STANDIN_FREE_MIB    what it is
  *   STANDIN_INIT_ERROR, STANDIN_CONTEXT_ERROR, STANDIN_STUB, STANDIN_WRONG_SUMS    how it is broken
  * -DANCIENT builds a driver from before CUDA 12, and -DDO_NOTHING one whose launch returns at once.
  */
@@ -188,7 +188,7 @@ static int release(char* address, long stream) {
     free(address);
     return COUNT(-1), OK;
 }
-static int cuMemGetInfo(size_t* free, size_t* total) { ENTER(1); return *free = 3ull << 30, *total = 1ull << 32, OK; }
+static int cuMemGetInfo(size_t* free, size_t* total) { ENTER(1); return *free = (size_t)setting("STANDIN_FREE_MIB", 3072) << 20, *total = 1ull << 32, OK; }
 static int cuMemAlloc(char** address, size_t size) { ENTER(1); return allocate(address, size, context - 1); }
 static int cuMemAllocAsync(char** address, size_t size, uintptr_t stream) {
     ENTER(1);

@@ -215,19 +215,22 @@ class Program:
         return mix, [a, b, out], [x, y, z], lambda: (z, 3 * x.value + y.value + 7 * z.value + 1)
 
     def launch(self):
-        way = self.random.choice(["plain", "plain", "plain", "replay", "batch", "graph"])
-        launches = [self.some_launch() for _ in range(self.random.randint(1, 3) if way in ("batch", "graph") else 1)]
+        way = self.random.choice(["plain", "plain", "plain", "replay", "batch", "graph", "capture"])
+        is_several = way in ("batch", "graph", "capture")
+        launches = [self.some_launch() for _ in range(self.random.randint(1, 3) if is_several else 1)]
         cells, batch = [cell for each in launches for cell in each[2]], ricci.Batch()
         with self.some_stream(cells) as stream:
-            for kernel, arrays, _, _ in launches:
-                self.note(way, kernel.name, *arrays)
-                arguments = [*(each.array for each in arrays), SLOW_NS * self.chance(0.4)]
-                if way in ("batch", "graph"):
-                    batch.add(kernel[1, 1], *arguments)
-                else:
-                    kernel.configure(1, 1, stream=stream, replay=way == "replay")(*arguments)
-            if way == "graph":
-                self.frozen.append((batch.graph(), [each[3] for each in launches], cells))
+            with ricci.capture() if way == "capture" else contextlib.nullcontext() as graph:
+                for kernel, arrays, _, _ in launches:
+                    self.note(way, kernel.name, *arrays)
+                    arguments = [*(each.array for each in arrays), SLOW_NS * self.chance(0.4)]
+                    if way in ("batch", "graph"):
+                        batch.add(kernel[1, 1], *arguments)
+                    else:
+                        branch = self.random.choice([None, *self.streams]) if graph else stream
+                        kernel.configure(1, 1, stream=branch, replay=way == "replay")(*arguments)
+            if way in ("graph", "capture"):
+                self.frozen.append((graph or batch.graph(), [each[3] for each in launches], cells))
                 self.frozen[-1][0].launch(stream)
             batch.submit(stream)
         for _, _, used, effect in launches:

@@ -17,6 +17,7 @@ import numpy as np
 from support import foreign
 from support.simulator import GREEN, PRIMARY, Simulator, merge, word
 
+JAX_GPU = types.SimpleNamespace(platform="gpu", local_hardware_id=0)
 sim = None
 pooled = weakref.WeakSet()  # the allocations of PyTorch's graphs
 current = None
@@ -163,8 +164,15 @@ class CuPyStream:
 
 
 class CuPyArray:
+    dtype, shape, _c_contiguous = np.dtype("int32"), (1,), True
+
     def __init__(self, storage):
         self.storage = storage
+
+    @property
+    def data(self):
+        memory = None if self.storage.is_borrowed else self.storage
+        return types.SimpleNamespace(ptr=self.storage.address, device_id=0, mem=memory)
 
     @property
     def __cuda_array_interface__(self):
@@ -175,8 +183,22 @@ class CuPyArray:
 class JaxArray:
     """Made on `stream`, which is the compute stream or that of uploads."""
 
+    aval = types.SimpleNamespace(shape=(1,), dtype=np.dtype("int32"))
+    sharding = types.SimpleNamespace(device_set=[JAX_GPU], memory_kind="device")
+
     def __init__(self, storage, stream):
         self.storage, self.ready = storage, sim.position(stream)
+
+    def is_ready(self):
+        sim.require_relaxed()
+        return not sim.query(self.ready[1])
+
+    def block_until_ready(self):
+        sim.wait_for(self.ready[1])
+        return self
+
+    def unsafe_buffer_pointer(self):
+        return self.storage.address
 
     @property
     def __cuda_array_interface__(self):
@@ -225,6 +247,7 @@ def install_modules():
     torch = module("torch", Tensor=Tensor, Stream=TorchStream, cuda=cuda, autograd=autograd, nn=layers)
     torch.empty, torch.uint8 = lambda *shape, **options: Byte(), "uint8"
     module("cupy", ndarray=CuPyArray)
+    module("cupy.cuda.memory", PooledMemory=Allocation)
     module("cupy.cuda", Stream=CuPyStream, get_current_stream=lambda index: current["cupy"])
 
     def buffer_callback(callback, *arguments, **options):
@@ -238,7 +261,7 @@ def install_modules():
     module(
         "jax",
         Array=JaxArray,
-        local_devices=lambda: [types.SimpleNamespace(platform="gpu", local_hardware_id=0)],
+        local_devices=lambda: [JAX_GPU],
         jit=lambda function, **options: function,
         ShapeDtypeStruct=lambda *arguments: None,
         sharding=types.SimpleNamespace(SingleDeviceSharding=lambda device: None),

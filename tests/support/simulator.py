@@ -66,7 +66,7 @@ class Simulator:
         self.serials = itertools.count(1)
         self.progress = 0.1  # the chance that a query finds pending work finished
         self.records = 0
-        self.launches = []
+        self.launches, self.ancestors = [], {}
         self.callbacks, self.originals = [], {}
         library.standin_replace.restype = ctypes.c_void_p
         for name in dir(self):
@@ -448,9 +448,11 @@ class Simulator:
         self.chains[handle] = []
 
     def cuGraphAddKernelNode(self, result, chain, before, count, params):
-        word(result).value = len(self.chains[chain])
+        word(result).value = node = len(self.chains[chain])
+        direct = [word(before + 8 * at).value for at in range(count)]
+        self.ancestors[chain, node] = set(direct).union(*(self.ancestors[chain, each] for each in direct))
         self.chains[chain].append(None)
-        self.cuGraphExecKernelNodeSetParams(chain, word(result).value, params)
+        self.cuGraphExecKernelNodeSetParams(chain, node, params)
 
     def cuGraphExecKernelNodeSetParams(self, chain, node, params):
         self.chains[chain][node] = self.read_launch(word(params).value, word(params + 40).value)
@@ -462,7 +464,11 @@ class Simulator:
         if self.stream(handle).capture:
             raise Violation("a graph was launched into a capture")
         self.launches.append(("graph", self.stream(handle)))
-        for work in self.chains[chain]:
+        for node, work in enumerate(self.chains[chain]):
+            for earlier, other in enumerate(self.chains[chain][:node]):
+                conflicts = {*work[2]} & {*other[1], *other[2]} or {*other[2]} & {*work[1]}
+                if conflicts and earlier not in self.ancestors[chain, node]:
+                    raise Violation(f"{work[0]} is not ordered after {other[0]}, in one graph")
             self.queue(self.stream(handle), *work)
 
     def cuGraphExecDestroy(self, chain):

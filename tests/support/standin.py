@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import ricci
+from ricci._core.device import pool
 from ricci._core.launch import executable
 
 ROOT = Path(__file__).parents[2]
@@ -93,7 +94,9 @@ class StandIn:
         self.set(param_count=len(sizes))
 
     def log(self, *calls):
-        """The calls since the last look, or only those of the given kinds."""
+        """The calls since the last look, or only those of the given kinds. Ricci's pool frees its memory first."""
+        for gpu in ricci.devices():
+            pool.drop_spares(gpu)
         entries = [json.loads(line) for line in self.library.standin_take_log().splitlines()]
         return [entry for entry in entries if not calls or entry["call"] in calls]
 
@@ -141,6 +144,7 @@ class StandIn:
         gc.collect(1)
         for gpu in ricci.devices() * 2:
             gpu.synchronize()
+            gpu.empty_cache()
         self.log()
         return self.live
 

@@ -48,9 +48,9 @@ cdef inline int leave(Device device, CUcontext saved) except -1:
     return 0
 
 
-ctypedef int (*Synchronizer)(Device device) except -1
+ctypedef int (*Cleaner)(Device device) except -1
 
-cdef void set_synchronizer(Synchronizer function) noexcept
+cdef void set_cleaners(Cleaner synchronize, Cleaner empty_cache) noexcept
 cdef ContextStack device_blocks()
 cdef list started_gpus()
 cdef Device gpu_of_context()

@@ -27,7 +27,7 @@ from ricci.errors import ArgumentError, CudaError
 from ricci.ptx import isa
 
 cdef ContextStack blocks = new_context_stack("ricci.device", &launch_flags().device_blocks)
-cdef Synchronizer synchronizer = NULL
+cdef Cleaner synchronizer = NULL, cache_emptier = NULL
 cdef object discovery = Lock()
 cdef Driver cuda = None
 cdef bint looked = False
@@ -154,6 +154,10 @@ cdef class Device:
         """Waits for all work on this device, whoever queued it."""
         synchronizer(self)
 
+    def empty_cache(self):
+        """Waits for all work on this device, and gives back the freed memory that Ricci keeps for reuse."""
+        cache_emptier(self)
+
     def __enter__(self):
         blocks.push(self)
         return self
@@ -238,10 +242,10 @@ cdef list find_gpus():
     return gpus
 
 
-cdef void set_synchronizer(Synchronizer function) noexcept:
-    """`Device.synchronize` also frees resources, which is the job of a module that imports this one."""
-    global synchronizer
-    synchronizer = function
+cdef void set_cleaners(Cleaner synchronize, Cleaner empty_cache) noexcept:
+    """Those two methods of a device free resources, which is the job of a module that imports this one."""
+    global synchronizer, cache_emptier
+    synchronizer, cache_emptier = synchronize, empty_cache
 
 
 cdef ContextStack device_blocks():

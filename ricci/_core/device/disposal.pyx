@@ -5,14 +5,18 @@ itself waits. Finalizers only gather them. They are freed when a wait happens an
 """
 
 from ricci._core.device.capture cimport release_destroyed_graphs
-from ricci._core.device.device cimport set_synchronizer
+from ricci._core.device.device cimport set_cleaners
+from ricci._core.device.handles cimport private_stream
 from ricci._core.device.holds cimport release_finished
+from ricci._core.device.pool cimport drop_spares
+from ricci._core.device.recorder cimport current_recorder
 from ricci._core.device.stream cimport is_in_capture, visible_streams
 from ricci._core.device.timeline cimport (
     DeviceState,
     StreamHandle,
     Timeline,
     borrowed_timelines,
+    destroy_spare_events,
     state_of,
     wait_for_device,
 )
@@ -26,6 +30,7 @@ cdef enum:
     MAX_BYTES = 1 << 30
 
 cdef list listeners = []
+cdef int (*empty_free_lists)() except -1  # of the layer above
 
 
 cdef int defer(Device device, object resource, size_t nbytes) except -1:
@@ -55,6 +60,7 @@ cdef int wait_and_free(Device device, bint spares_captures) except -1:
         release_finished(device)
         if not state.deferred:
             break
+    destroy_spare_events(device)
     return 0
 
 
@@ -65,7 +71,23 @@ cdef int synchronize(Device device) except -1:
     return 0
 
 
-set_synchronizer(synchronize)
+cdef int give_back_memory(Device device) except -1:
+    """Frees all that is kept only for reuse. The driver's pool passes it on to the system at the last wait."""
+    for _ in range(2):  # what the first wait releases goes to Ricci's pool
+        if empty_free_lists != NULL:
+            empty_free_lists()
+        drop_spares(device)
+        wait_and_free(device, True)
+    private_stream(device).synchronize()
+    return 0
+
+
+cdef void set_emptier(int (*function)() except -1) noexcept:
+    global empty_free_lists
+    empty_free_lists = function
+
+
+set_cleaners(synchronize, give_back_memory)
 
 
 def call_after_synchronize(listener):
@@ -105,4 +127,4 @@ def wait_sparing_captures(Device device not None):
 
 
 def may_be_capturing(Device device not None):
-    return is_in_capture(device)
+    return current_recorder() is not None or is_in_capture(device)

@@ -9,6 +9,7 @@ cdef class Framework:
     cdef bint can_wait  # its user can make it wait for a stream, and can capture its current stream
     cdef bint gives_default  # its current stream is the one for work without any framework's arrays
 
+    cdef void* table_for(self, object kind) except? NULL
     cdef bint is_started(self) except -1
     cdef StreamHandle current_stream(self, Device device)
     cdef tuple read_stream(self, object stream)

@@ -9,6 +9,10 @@ cdef list frameworks = []
 cdef class Framework:
     """An adapter. None imports its framework, or starts it."""
 
+    cdef void* table_for(self, object kind) except? NULL:
+        """An exchange table of the adapter's own, which reads this type's usual arrays quickly and declines others."""
+        return NULL
+
     cdef bint is_started(self) except -1:
         """Whether the framework may have work on a GPU."""
         return False

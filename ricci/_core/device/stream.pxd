@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
@@ -36,7 +37,7 @@ cdef class Event:
 
 cdef object read_stream(object stream)
 cdef Device device_for(object stream)
-cdef bint is_in_stream_block() except -1
+cdef bint find_plain_choice(object stream, Device device, PyObject** chosen) except -1
 cdef StreamHandle chosen_stream(object stream, Device device)
 cdef StreamHandle fallback_stream(Device device)
 cdef StreamHandle current_stream(object stream, Device device)

@@ -6,9 +6,11 @@ from ricci._core.device.context_stack cimport ContextStack, new_context_stack
 from ricci._core.device.device cimport Active, current, device_blocks, gpu
 from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.frameworks cimport all_frameworks
-from ricci._core.device.handles cimport borrowed_stream, default_stream, new_stream
+from ricci._core.device.handles cimport borrowed_stream, default_stream, known_stream, new_stream
 from ricci._core.device.holds cimport release_finished
+from ricci._core.device.recorder cimport current_recorder
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, canonical, new_event, same_stream, state_of
+from ricci._driver cimport is_known_uncaptured
 
 from ricci._base.values import as_integer, flag
 from ricci._base.wording import describe
@@ -74,6 +76,9 @@ cdef class Stream:
         """
         cdef EventHandle event
         cdef StreamHandle own = self.opened(), other
+        recorder = current_recorder()
+        if recorder is not None:
+            recorder.wait(self, event_or_stream)
         if isinstance(event_or_stream, Event):
             event = (<Event>event_or_stream).recorded()
         elif event_or_stream is None:
@@ -151,6 +156,9 @@ cdef class Event:
             event = new_event(target.device, self.timing)
         event.record(target)
         self.event = event
+        recorder = current_recorder()
+        if recorder is not None:
+            recorder.mark(self, chosen)
         return self
 
     @property
@@ -278,8 +286,34 @@ cdef Device device_for(object stream):
     return current()
 
 
-cdef bint is_in_stream_block() except -1:
-    return len(blocks.entered()) != 0
+cdef bint find_plain_choice(object stream, Device device, PyObject** chosen) except -1:
+    """`chosen_stream` for the fast path. Gives a lasting stream of the device, or NULL if the user chose none.
+
+    Returns False for any other choice, and if this thread may be recording or capturing.
+    """
+    cdef StreamHandle found = None
+    cdef ForeignStream foreign
+    cdef Stream entered
+    if current_recorder() is not None:
+        return False
+    for entered in blocks.entered() if blocks.count[0] else ():
+        found = entered.stream
+        if found is None or found.device is not device or not is_known_uncaptured(device.api, found.handle):
+            return False
+    if type(stream) is Stream:
+        found = (<Stream>stream).stream
+    elif stream is not None:
+        foreign = <ForeignStream>stream
+        found = known_stream(device, foreign.handle) if foreign.device_index in (-1, device.index) else None
+    if stream is not None and (found is None or found.device is not device):
+        return False
+    chosen[0] = <PyObject*>found if found is not None else NULL
+    return True
+
+
+def innermost_stream(Device device not None):
+    """The `Stream` of the device's innermost `with stream:`, or None."""
+    return next((each for each in reversed(blocks.entered()) if each.device is device), None)
 
 
 cdef StreamHandle chosen_stream(object stream, Device device):

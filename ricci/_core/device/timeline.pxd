@@ -7,6 +7,10 @@ from ricci._core.device.flags cimport LaunchFlags
 from ricci._driver cimport CUcontext, CUevent, CUstream
 
 
+cdef enum:
+    MAX_SPARE_EVENTS = 256
+
+
 @cython.final
 @cython.no_gc
 cdef class DeviceState:
@@ -18,6 +22,9 @@ cdef class DeviceState:
     cdef list deferred  # what is freed after the next wait for the whole device
     cdef size_t deferred_bytes
     cdef dict captures  # `CaptureResources`, by the id of their capture
+    cdef object pool  # of freed memory
+    cdef CUevent[MAX_SPARE_EVENTS] spare_events  # without timing; each hold takes one
+    cdef int spare_event_count
 
 
 @cython.final
@@ -25,6 +32,7 @@ cdef class DeviceState:
 cdef class EventHandle:
     cdef Device device
     cdef CUevent handle
+    cdef bint timing
 
     cdef int record(self, StreamHandle stream) except -1
     cdef bint passed(self) except -1
@@ -112,6 +120,7 @@ cdef inline DeviceState state_of(Device device):
 cdef DeviceState new_state(Device device)
 cdef int wait_for_device(Device device, bint spares_captures) except -1
 cdef EventHandle new_event(Device device, bint timing)
+cdef void destroy_spare_events(Device device) noexcept
 cdef Timeline new_timeline(Device device)
 cdef Timeline timeline_with_key(Device device, object key)
 cdef list borrowed_timelines(Device device)

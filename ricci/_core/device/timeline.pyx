@@ -76,7 +76,13 @@ cdef class EventHandle:
     """A `CUevent` of the primary context, which the streams of green contexts can record too."""
 
     def __dealloc__(self):
-        if self.handle != NULL and not abandoned():
+        if self.handle == NULL or abandoned():
+            return
+        cdef DeviceState state = state_of(self.device)
+        if not self.timing and state.spare_event_count < MAX_SPARE_EVENTS:
+            state.spare_events[state.spare_event_count] = self.handle
+            state.spare_event_count += 1
+        else:
             with nogil:
                 self.device.api.cuEventDestroy(self.handle)
 
@@ -103,14 +109,30 @@ cdef class EventHandle:
 
 
 cdef EventHandle new_event(Device device, bint timing):
+    """Record it before any other use, since it may have had an earlier one."""
     cdef CUevent handle = NULL
     cdef EventHandle event = EventHandle.__new__(EventHandle)
+    cdef DeviceState state = state_of(device)
+    event.timing = timing
+    if state.spare_event_count and not timing:
+        state.spare_event_count -= 1
+        event.device, event.handle = device, state.spare_events[state.spare_event_count]
+        return event
     with Active(device):
         with nogil:
             code = device.api.cuEventCreate(&handle, 0 if timing else CU_EVENT_DISABLE_TIMING)
         device.check(code, "Creating an event")
         event.device, event.handle = device, handle
     return event
+
+
+cdef void destroy_spare_events(Device device) noexcept:
+    cdef DeviceState state = state_of(device)
+    while state.spare_event_count:
+        state.spare_event_count -= 1
+        handle = state.spare_events[state.spare_event_count]
+        with nogil:
+            device.api.cuEventDestroy(handle)
 
 
 @cython.final

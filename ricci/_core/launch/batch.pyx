@@ -5,16 +5,13 @@ cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
 
-from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.device.stream cimport chosen_stream, read_stream
-from ricci._core.launch.fast_path cimport PackedCall, ArrayArgument, pack_call, release_call
+from ricci._core.device.stream cimport read_stream
+from ricci._core.launch.fast_path cimport ArrayArgument, PackedCall, pack_call, release_call
 from ricci._core.launch.graph cimport new_graph
-from ricci._core.launch.launcher cimport Launcher, LastFunction, check_count, expanded, is_usual, prepare
+from ricci._core.launch.launcher cimport LastFunction, Launcher, add_to_recording, expanded, is_usual
 from ricci._core.launch.library cimport Function, is_replaced
-from ricci._core.launch.packing cimport Layout, Slot, pack_arguments
-from ricci._core.launch.recording cimport USE_HASH_BITS, Recording, Use
-from ricci._core.memory.operands cimport Operands, drop_operands, operands_device, refuse_immutable, start_operands
+from ricci._core.launch.recording cimport USE_HASH_BITS, WHOLE, Recording, Use
 from ricci._core.memory.views cimport Readers, all_readers
 
 from ricci._base.wording import counted, describe
@@ -77,7 +74,7 @@ cdef class Batch:
         try:
             if recording is not None:
                 if recording.stream is not None:
-                    chosen = one_stream(recording, chosen)
+                    chosen = recording.stream_with(chosen)
                 self.recording = None
                 recording.run(chosen, None, True)
         except ArgumentError:
@@ -137,6 +134,8 @@ cdef class Batch:
 
 
 cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
+    if count == 1 and <void*>args[0].ob_type == <void*>Launches:
+        return add_all(batch, <Launches>args[0])
     if not count or <void*>args[0].ob_type != <void*>Launcher:
         raise ArgumentError(
             f"Batch.add takes a launcher and then its arguments; got {describe(<object>args[0] if count else None)}. "
@@ -150,7 +149,41 @@ cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
     claim(batch)
     try:
         if not add_fast(batch, launcher, args, count):
-            add_any(batch, launcher, tuple([<object>args[index] for index in range(count)]))
+            given = tuple([<object>args[index] for index in range(count)])
+            batch.recording = add_to_recording(batch.recording, launcher, given)
+    finally:
+        batch.is_busy = False
+
+
+@cython.final
+cdef class Launches:
+    """Several launches that a template has bound as one call, which takes no further arguments."""
+
+    cdef list calls  # each is a launcher and then its arguments
+
+    def __cinit__(self, list calls not None):
+        self.calls = calls
+
+    def __call__(self):
+        batch = Batch()
+        batch.add(self)
+        batch.submit()
+
+    def __reduce__(self):
+        raise ArgumentError("A template's bound call cannot be copied or pickled. Bind it again.")
+
+
+cdef object add_all(Batch batch, Launches launches):
+    """Through a batch of their own, so that a refusal leaves the queue as it was."""
+    cdef Batch apart = Batch()
+    for call in launches.calls:
+        apart.add(*call)
+    claim(batch)
+    try:
+        if batch.recording is None:
+            batch.recording = apart.recording
+        elif apart.recording is not None:
+            batch.recording.extend(apart.recording)
     finally:
         batch.is_busy = False
 
@@ -166,28 +199,15 @@ cdef inline int claim(Batch batch) except -1:
     return 0
 
 
-cdef object one_stream(Recording recording, object stream):
-    """The stream of the recording's launchers, which `stream` must not contradict."""
-    device = recording.sequence.device
-    if stream is None or recording.stream is None:
-        return recording.stream if stream is None else stream
-    if chosen_stream(stream, device).handle != chosen_stream(recording.stream, device).handle:
-        raise ArgumentError(
-            "A batch runs on one stream, but a launcher in it was configured with another. "
-            "Leave stream= out of configure(), and pass it to submit()."
-        )
-    return stream
-
-
 cdef inline bint add_fast(Batch batch, Launcher launcher, PyObject** values, Py_ssize_t count) except -1:
     """Queues the usual launch, and declines any other untouched."""
     cdef PackedCall call
     cdef Use use
     cdef size_t start
+    cdef Py_ssize_t index
     cdef Recording recording = batch.recording
-    cdef Slot* slot
     cdef ArrayArgument* argument
-    if launcher.kernel is None:
+    if launcher.kernel is None or launcher.stream is not None:
         return False
     cdef LastFunction recent = launcher.kernel.recent
     if not is_usual(launcher, &recent, count):
@@ -209,14 +229,17 @@ cdef inline bint add_fast(Batch batch, Launcher launcher, PyObject** values, Py_
         recording.sequence.append(
             function, launcher.kernel.layout, launcher.kernel.name, &launcher.shape, call.pointers)
         for argument in call.arrays[:call.count]:
-            slot = &recent.slots[argument.parameter]
-            if call.words[argument.parameter]:
+            if argument.address:
                 use = Use(
-                    slot, start + slot.offset, values[argument.parameter], argument.array, argument.allocation,
-                    call.words[argument.parameter], 0 if argument.allocation != NULL else argument.fingerprint,
-                    argument.written, False,
+                    argument.slot, start + argument.offset, argument.value, argument.array, argument.allocation,
+                    argument.address, 0 if argument.allocation != NULL else argument.fingerprint, argument.written,
+                    False, WHOLE, 0,
                 )
                 note_array(recording, use)
+        for index in range(count if call.has_raw_maps else 0):
+            recording.note_raw_maps(start + recent.slots[index].offset, <object>values[index])
+        if call.spill != NULL:  # a struct owns the slots of its fields
+            recording.owners.append([<object>values[index] for index in range(count)])
         if call.exchange != NULL:
             recording.exchange, recording.framework = call.exchange, <Framework>call.framework
         batch.recording = recording
@@ -245,55 +268,4 @@ cdef inline int note_array(Recording recording, Use use) except -1:
         recording.make_room()
     recording.uses[recording.count] = use
     recording.count += 1
-    return 0
-
-
-cdef int add_any(Batch batch, Launcher launcher, tuple args) except -1:
-    cdef Operands operands
-    cdef Device device
-    cdef Recording recording
-    check_count(launcher, len(args))
-    cdef Layout layout = launcher.kernel.layout
-    cdef void** pointers = <void**>PyMem_Malloc(layout.count * sizeof(void*) + layout.nbytes + 1)
-    if pointers == NULL:
-        raise MemoryError
-    start_operands(&operands, launcher.stream)
-    try:
-        pack_arguments(layout, PySequence_Fast_ITEMS(args), <char*>(pointers + layout.count), pointers, &operands)
-        if launcher.shape.grid[0] and launcher.shape.grid[1] and launcher.shape.grid[2]:
-            device = operands_device(&operands)
-            recording = Recording(device) if batch.recording is None else batch.recording
-            if device is not recording.sequence.device:
-                raise ArgumentError(
-                    f"{launcher.kernel.name} would run on {device}, but this batch is on {recording.sequence.device}. "
-                    "Use one batch for each device, and add a launch without arrays inside `with device:`."
-                )
-            refuse_immutable(&operands)
-            append(recording, launcher, args, pointers)
-            batch.recording = recording
-    finally:
-        drop_operands(&operands)
-        PyMem_Free(pointers)
-    return 0
-
-
-cdef int append(Recording recording, Launcher launcher, tuple args, void** pointers) except -1:
-    """On an error, the recording is as it was."""
-    cdef Layout layout = launcher.kernel.layout
-    cdef Function function = prepare(launcher, recording.sequence.device)
-    cdef Py_ssize_t index, uses = recording.count
-    stream = one_stream(recording, launcher.stream)
-    if launcher.stream is not None:
-        chosen_stream(stream, recording.sequence.device)
-    cdef size_t start = recording.sequence.used, digest = recording.sequence.digest
-    recording.sequence.append(function, layout, launcher.kernel.name, &launcher.shape, pointers)
-    try:
-        for index in range(layout.count):
-            recording.note_value(&layout.slots[index], start + layout.slots[index].offset, args[index])
-        recording.owners.append(args)
-    except BaseException:
-        recording.count, recording.sequence.used, recording.sequence.digest = uses, start, digest
-        recording.sequence.count -= 1
-        raise
-    recording.stream = stream
     return 0

@@ -60,6 +60,16 @@ class Bindings:
     def find(self, array: Binding) -> list[int]:
         return sorted({position for key in array.keys for position in self._positions.get(key, ())})
 
+    def find_views(self, array: Binding, whole: list[int]) -> list[int]:
+        """Those inside the array, other than `whole`. An array with gaps has none, since they could lie in the gaps."""
+        if array.strides is not None or any(self.bindings[position].address != array.address for position in whole):
+            return []
+        regions = self._regions[self._overlapping(array.start, array.end)]
+        others = {position for region in regions for position in region.positions}.difference(whole)
+        return sorted(
+            at for at in others if array.start <= self.bindings[at].start < self.bindings[at].end <= array.end
+        )
+
     def check_replacement(self, positions: list[int], new: Binding) -> None:
         """Refuses to part arguments that share memory, or to join ones that do not."""
         replaced = set(positions)
@@ -70,8 +80,8 @@ class Bindings:
                 label = f"the raw address in {self._raw_addresses[raw][1]}"
             if label is not None:
                 raise ArgumentError(
-                    f"replace: {label} overlaps the old array without being it, and would be left behind. "
-                    "Make a new graph."
+                    f"replace: {label} overlaps the old array without being it or a view of it, and would be left "
+                    "behind. Make a new graph."
                 )
         if (label := self._other_argument(new.start, new.end, replaced)) is not None:
             raise ArgumentError(

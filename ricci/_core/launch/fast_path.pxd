@@ -1,19 +1,19 @@
-# The fast path of a launch, as straight-line C. It takes Python numbers, Arrays, tensors whose type has DLPack's
-# C exchange table, and tensor maps of those, all on one stream of the thread's own device.
+# The fast path of a launch, as straight-line C. It takes Python numbers, Arrays, and arrays that have an exchange
+# table, all on one stream of the thread's own device. fast_path.pyx takes the other values, out of line.
 #
 # It only accepts. Whatever is unusual or wrong is declined untouched, and the general path then handles
 # it or explains the refusal. Each driver call evicts most of the CPU's caches, so code size matters here
 # as much as instruction count.
 
+from cpython.mem cimport PyMem_Free
 from cpython.object cimport PyObject
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from ricci._core.device.device cimport Device
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot, is_in_range, takes_dtype
-from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
 from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.dlpack cimport DL_CUDA, Exchange, item_bytes
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor, tensor_fingerprint
@@ -26,8 +26,6 @@ cdef extern from "Python.h":
     void retain "Py_INCREF"(PyObject* value)
     void release "Py_XDECREF"(PyObject* value)
     PyObject* Py_None
-    PyObject* Py_True
-    PyObject* Py_False
 
 
 cdef enum:
@@ -37,104 +35,106 @@ cdef enum:
 cdef struct ArrayArgument:  # an array that the launch will use
     PyObject* allocation  # owned; NULL for a tensor
     PyObject* array
+    PyObject* value  # as it was passed: the array, or a `Strided` or a `TensorMap` of it
+    Slot* slot
+    uint64_t address
     uint64_t fingerprint  # of a tensor, if that was asked for
-    int parameter
+    int offset  # of its bytes among the parameters
     bint written
 
 
 cdef struct PackedCall:
-    Py_ssize_t count  # of `arrays`
+    ArrayArgument* arrays  # `room`, unless a struct has more
+    Py_ssize_t count, capacity
     bint has_arrays  # whether any array selects the device
-    bint has_own_arrays
+    bint has_own_arrays, has_raw_maps
     bint wants_fingerprints
     Readers* readers
     Exchange* exchange  # of the tensors, like `framework`
     PyObject* framework
+    char* spill  # the bytes of wide parameters, at their offsets; NULL if there are none
     uint64_t[FAST_PARAMETERS] words
     void* pointers[FAST_PARAMETERS]
-    ArrayArgument[FAST_PARAMETERS] arrays
+    ArrayArgument[FAST_PARAMETERS] room
+
+
+cdef bint accept_other(PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device) noexcept
 
 
 cdef inline bint pack_call(
     PackedCall* call, Slot* slots, PyObject** values, Py_ssize_t count, PyObject* device
 ) noexcept:
+    """Call `release_call` afterwards, whatever this returns."""
     cdef Py_ssize_t index
-    call.count, call.has_arrays, call.exchange, call.framework = 0, False, NULL, NULL
-    call.has_own_arrays = False
+    cdef Reader* reader
+    cdef PyObject* value
+    cdef Slot* slot
+    call.arrays, call.count, call.capacity, call.spill = call.room, 0, FAST_PARAMETERS, NULL
+    call.has_arrays = call.has_own_arrays = call.has_raw_maps = False
+    call.exchange, call.framework = NULL, NULL
     for index in range(count):
-        call.pointers[index] = &call.words[index]
-        if not accept_value(call, &slots[index], values[index], index, device):
-            if slots[index].size != MAP_BYTES or not accept_map(call, &slots[index], values[index], index, device):
+        slot, value, call.pointers[index] = &slots[index], values[index], &call.words[index]
+        if accept_number(slot, value, &call.words[index]):
+            continue
+        reader = known_reader(call.readers, value) if slot.kind == POINTER or slot.kind == WORD else NULL
+        if reader != NULL and reader.form <= FORM_EXCHANGE:
+            if not accept_array(call, slot, value, reader, &call.words[index], device):
                 return False
+        elif not accept_other(call, slot, value, index, device):
+            return False
     return True
-
-
-cdef inline bint accept_map(
-    PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
-) noexcept:
-    cdef Slot any_array
-    if <void*>value.ob_type != <void*>TensorMap or <PyObject*>(<TensorMap>value).device != device:
-        return False
-    memset(&any_array, 0, sizeof(any_array))
-    any_array.kind, any_array.may_be_strided, any_array.may_write = POINTER, True, slot.may_write
-    call.pointers[index] = (<TensorMap>value).data
-    return (
-        accept_value(call, &any_array, <PyObject*>(<TensorMap>value).array, index, device)
-        and call.words[index] == (<TensorMap>value).array_address
-    )
 
 
 cdef inline void release_call(PackedCall* call) noexcept:
     cdef Py_ssize_t index
     for index in range(call.count):
         release(call.arrays[index].allocation)
+    if call.spill != NULL:
+        PyMem_Free(call.spill)
+        if call.arrays != call.room:
+            PyMem_Free(call.arrays)
 
 
-cdef inline bint accept_value(
-    PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device
-) noexcept:
-    cdef uint64_t* word = &call.words[index]
+cdef inline bint accept_number(Slot* slot, PyObject* value, uint64_t* word) noexcept:
     cdef int overflow
     cdef int64_t number
     cdef double real
     cdef float single
-    cdef Reader* reader
-    if is_int(value) or ((value == Py_True or value == Py_False) and slot.kind != POINTER):
+    if is_int(value):
         number = int_value(value, &overflow)
         word[0] = number
         return slot.kind <= POINTER and not overflow and is_in_range(slot, number) and not number & slot.misalignment
-    if slot.kind == FLOAT:
-        if not is_float(value):
-            return False
-        real = float_value(value)
-        if slot.size == 8:
-            memcpy(word, &real, 8)
-            return True
-        single = <float>real
-        memcpy(word, &single, 4)
-        return slot.size == 4 and isfinite(single)
-    if slot.kind != POINTER and slot.kind != WORD:
+    if slot.kind != FLOAT or not is_float(value):
         return False
-    if value == Py_None:
-        word[0] = 0
+    real = float_value(value)
+    if slot.size == 8:
+        memcpy(word, &real, 8)
         return True
-    reader = known_reader(call.readers, value)
-    if reader == NULL or (reader.form != FORM_EXCHANGE and reader.form != FORM_ARRAY):
-        return False
+    single = <float>real
+    memcpy(word, &single, 4)
+    return slot.size == 4 and isfinite(single)
+
+
+cdef inline bint accept_array(
+    PackedCall* call, Slot* slot, PyObject* array, Reader* reader, uint64_t* word, PyObject* device
+) noexcept:
+    """`reader` is that of an `Array`, or has a table."""
     cdef ArrayArgument* argument = &call.arrays[call.count]
     call.count += 1
-    argument.allocation, argument.array, argument.parameter, argument.written = NULL, value, index, slot.may_write
-    if reader.form == FORM_EXCHANGE:
+    argument.allocation, argument.array, argument.value, argument.written = NULL, array, array, slot.may_write
+    argument.slot, argument.offset = slot, slot.offset
+    if reader.form != FORM_ARRAY:
         call.has_arrays, call.framework = True, reader.framework
         return accept_tensor(call, slot, argument, reader.exchange, word, device)
-    word[0], call.has_own_arrays = (<ArrayBase>value).address, True
-    call.has_arrays |= not (<ArrayBase>value).pinned
-    argument.allocation = <PyObject*>(<ArrayBase>value).allocation
+    word[0] = argument.address = (<ArrayBase>array).address
+    call.has_own_arrays = True
+    call.has_arrays |= not (<ArrayBase>array).pinned
+    argument.allocation = <PyObject*>(<ArrayBase>array).allocation
     retain(argument.allocation)  # another thread may close the Array during the launch
     return (
-        <PyObject*>(<ArrayBase>value).allocation != Py_None
-        and <PyObject*>(<ArrayBase>value).device == device
-        and takes_dtype(slot, (<ArrayBase>value).code, (<ArrayBase>value).itemsize)
+        <PyObject*>(<ArrayBase>array).allocation != Py_None
+        and <PyObject*>(<ArrayBase>array).device == device
+        and takes_dtype(slot, (<ArrayBase>array).code, (<ArrayBase>array).itemsize)
         and not word[0] & slot.misalignment
     )
 
@@ -145,7 +145,7 @@ cdef inline bint accept_tensor(
     cdef PlainTensor tensor
     if call.exchange not in (NULL, exchange) or not read_plain_tensor(exchange, argument.array, &tensor):
         return False
-    call.exchange, word[0] = exchange, tensor.address
+    call.exchange, argument.address, word[0] = exchange, tensor.address, tensor.address
     if call.wants_fingerprints:
         argument.fingerprint = tensor_fingerprint(&tensor)
     return (

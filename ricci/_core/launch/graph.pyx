@@ -1,24 +1,24 @@
 # cython: binding=False, embedsignature=True, embedsignature.format=clinic
-"""`Graph`: a frozen batch."""
+"""`Graph`: a frozen batch, or what `ricci.capture()` has recorded."""
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from ricci._core.device.device cimport Active
 from ricci._core.device.stream cimport read_stream
 from ricci._core.launch.executable cimport Executable
 from ricci._core.launch.packing cimport POINTER, WORD, Layout, Slot, pack_object
-from ricci._core.launch.recording cimport Use
+from ricci._core.launch.recording cimport LISTED, PART, Use
 from ricci._core.launch.sequence cimport Node, reserve
-from ricci._core.launch.tensor_map cimport TensorMap
+from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap, map_at
 from ricci._core.memory.operands cimport Operands, drop_operands, refuse_immutable, start_operands
 from ricci._core.memory.views cimport Strided
 
 from ricci import dtypes
 from ricci._base.wording import counted, describe
-from ricci._core.launch import unrepeatable
+from ricci._core.launch import refusals, unrepeatable
 from ricci._core.launch.bindings import Binding, Bindings
 from ricci._core.memory.transfer import find_array
 from ricci._core.memory.views import strided
@@ -29,19 +29,19 @@ cdef object FROM_BATCH = object()
 
 @cython.final
 cdef class Graph:
-    """Launches frozen by `Batch.graph()`. It keeps their arrays and modules alive."""
+    """Launches frozen by `Batch.graph()` or `ricci.capture()`. It keeps their arrays and modules alive."""
 
     cdef Recording recording  # None if empty or closed
     cdef Executable executable
     cdef object bindings  # made by the first `replace`
     cdef Py_ssize_t launching  # calls that are reading the recording, which must then be copied to be changed
     cdef bint is_stale  # the executable's nodes may differ from the recording
-    cdef bint is_replacing, closed
+    cdef bint is_finished, is_replacing, closed
     cdef object __weakref__
 
     def __cinit__(self, token=None):
         if token is not FROM_BATCH:
-            raise ArgumentError("A Graph cannot be made directly. Use ricci.Batch().graph().")
+            raise ArgumentError("A Graph cannot be made directly. Use ricci.capture(), or a Batch's graph().")
 
     def launch(self, stream=None):
         """Runs the graph's launches.
@@ -69,12 +69,14 @@ cdef class Graph:
     def replace(self, old, new):
         """Puts `new` wherever `old` is used, in tensor maps and packed structs too. An error changes nothing.
 
+        A view of `old` becomes the same view of `new`.
+
         Parameters
         ----------
         old
             An array that the graph uses.
         new
-            An array of the same shape, dtype and device. Neither may overlap another of the graph's arguments.
+            An array of the same shape, dtype and device. It may not overlap another of the graph's arguments.
         """
         require_open(self)
         before, after = require_array(old), require_array(new)
@@ -117,10 +119,21 @@ cdef class Graph:
 
 
 cdef object new_graph(Recording recording):
-    cdef Graph graph = Graph(FROM_BATCH)
+    graph = unfinished_graph()
+    finish_graph(graph, recording)
+    return graph
+
+
+cdef object unfinished_graph():
+    return Graph(FROM_BATCH)
+
+
+cdef int finish_graph(object unfinished, Recording recording) except -1:
+    cdef Graph graph = unfinished
     cdef Operands operands
-    if recording is None:
-        return graph
+    if recording is None or graph.closed:
+        graph.is_finished = True
+        return 0
     unrepeatable.refuse(recording.sequence.owners)
     start_operands(&operands, recording.stream)
     try:
@@ -131,13 +144,15 @@ cdef object new_graph(Recording recording):
     with Active(recording.sequence.device):
         recording.sequence.device.check(graph.executable.build(), "Making a graph")
     recording.freeze()
-    graph.recording = recording
-    return graph
+    graph.recording, graph.is_finished = recording, True
+    return 0
 
 
 cdef int require_open(Graph graph) except -1:
     if graph.closed:
         raise ArgumentError("This Graph is closed. Make a new one.")
+    if not graph.is_finished:
+        raise ArgumentError("This Graph is still being captured. Use it after the `with` block.")
     return 0
 
 
@@ -159,21 +174,31 @@ cdef object binding_of(object found):
 cdef int replace_array(Graph graph, object old, object new) except -1:
     cdef Recording recording = graph.recording
     cdef Py_ssize_t position
+    cdef Use use
     bindings = graph.bindings or index_bindings(recording)
     graph.bindings, positions = bindings, bindings.find(binding_of(old))
-    if not positions:
+    views = bindings.find_views(binding_of(old), positions) if old.strides == new.strides else []
+    if not (positions or views):
         raise not_used()
     cdef Recording fresh = Recording(recording.sequence.device)
     fresh.stream, fresh.is_usual = recording.stream, recording.is_usual
     fresh.exchange, fresh.framework = recording.exchange, recording.framework
-    for position in positions:
-        before = bindings.bindings[position]
+    views_set = set(views)
+    for position in positions + views:
+        is_view = position in views_set
+        before = old if is_view else bindings.bindings[position]
         if (before.shape, before.code) != (new.shape, new.code):
             raise ArgumentError(
                 f"replace: the old array is {dtypes.name_of(before.code)} {before.shape}, but the new one is "
                 f"{dtypes.name_of(new.code)} {new.shape}. Make a new graph for it."
             )
-        rebind(fresh, &recording.uses[position], before.strides, new)
+        use = recording.uses[position]
+        if is_view:
+            use.placement = max(use.placement, PART)
+            use.shift += <int64_t>(use.address - <uint64_t>old.address)
+        rebind(fresh, &use, before.strides, new)
+    maps = moved_maps(recording, bindings.bindings[positions[0]] if positions else binding_of(old), new)
+    positions += views
     bindings.check_replacement(positions, binding_of(new))
     graph.bindings = None  # if Ctrl-C stops their update, they are made again from the recording
     bindings.replace(positions, binding_of(new))
@@ -183,7 +208,21 @@ cdef int replace_array(Graph graph, object old, object new) except -1:
         recording = recording.copy()
     graph.recording, graph.bindings, graph.is_stale = recording, bindings, True
     recording.replace_uses(positions, fresh, (new.shape, new.strides, new.code, new.span))
+    for position, tensor_map in maps:
+        offset = recording.raw_maps[position][0]
+        recording.raw_maps[position] = offset, tensor_map
+        memcpy(recording.sequence.arena + <size_t>offset, (<TensorMap>tensor_map).data, MAP_BYTES)
     return 0
+
+
+cdef list moved_maps(Recording recording, object old, object new):
+    """Positions in `raw_maps`, each with a map that points into `new` as its own does into `old`."""
+    cdef TensorMap each
+    found = []
+    for position, (_, each) in enumerate(recording.raw_maps):
+        if old.start <= each.layout.address < old.end:
+            found.append((position, map_at(each, each.layout.address - old.address + new.address)))
+    return found
 
 
 cdef object index_bindings(Recording recording):
@@ -213,16 +252,21 @@ cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1
     cdef size_t offset = fresh.sequence.used
     fresh.sequence.used += (use.slot.size + 7) & ~7
     reserve(fresh.sequence, 0, fresh.sequence.used)
+    cdef Slot slot = use.slot[0]
     value = new.array
-    if type(<object>use.value) is TensorMap:
+    if use.placement == LISTED:
+        raise ArgumentError(f"{<str>slot.label}: the addresses of a list of arrays are frozen. Make a new graph.")
+    if use.placement == PART:  # the view's own form was checked, and is the same in `new`
+        slot.kind, slot.size, slot.dtype, slot.misalignment, slot.may_be_strided = POINTER, 8, 0, 0, True
+    if use.placement != PART and type(<object>use.value) is TensorMap:
         value = (<object>use.value).rebind(value)
-    elif type(<object>use.value) is Strided or use.slot.may_be_strided:
+    elif type(<object>use.value) is Strided or slot.may_be_strided:
         if new.strides != strides:
-            raise ArgumentError(f"{<str>use.slot.label}: the new array has other strides, and the kernel's are frozen.")
+            raise ArgumentError(f"{<str>slot.label}: the new array has other strides, and the kernel's are frozen.")
         value = strided(value)
     start_operands(&operands, fresh.stream)
     try:
-        pack_object(use.slot, value, fresh.sequence.arena + offset, &operands)
+        pack_object(&slot, value, fresh.sequence.arena + offset, &operands)
         for index in range(operands.count):
             operands.items[index].written = use.written
         refuse_immutable(&operands)
@@ -235,4 +279,22 @@ cdef int rebind(Recording fresh, Use* use, object strides, object new) except -1
         drop_operands(&operands)
     fresh.owners.append(value)
     fresh.note_array(use.slot, offset, value, use.written)
+    return point_at_view(fresh, use, offset) if use.placement == PART else 0
+
+
+cdef int point_at_view(Recording fresh, Use* old, size_t offset) except -1:
+    """Moves the newest use's parameter from the start of its array to where the view lies."""
+    cdef Use* use = &fresh.uses[fresh.count - 1]
+    cdef char* target = fresh.sequence.arena + offset
+    cdef uint64_t address = (<uint64_t*>target)[0] + old.shift
+    use.placement, use.shift = PART, old.shift
+    if type(<object>old.value) is TensorMap:
+        moved = map_at(<TensorMap>old.value, address)
+        fresh.owners.append(moved)
+        use.value = <PyObject*>moved
+        memcpy(target, moved.data, MAP_BYTES)
+    elif address & old.slot.misalignment:
+        raise refusals.misaligned(<str>old.slot.label, address, old.slot.misalignment + 1)
+    else:
+        memcpy(target, &address, sizeof(address))
     return 0

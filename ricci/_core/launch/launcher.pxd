@@ -3,11 +3,17 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
+from ricci._core.device.flags cimport LaunchFlags
+from ricci._core.device.stream cimport device_for
+from ricci._core.device.usage cimport Usage
 from ricci._core.launch.convention cimport Convention
 from ricci._core.launch.executable cimport Executable
-from ricci._core.launch.library cimport Function
+from ricci._core.launch.fast_path cimport ArrayArgument, PackedCall
+from ricci._core.launch.library cimport Function, is_replaced
 from ricci._core.launch.packing cimport Layout, Slot
+from ricci._core.launch.recording cimport Recording
 from ricci._core.launch.shape cimport BlockRule, Shape, has_attributes, volume
+from ricci._core.memory.one_stream cimport OneStream, find_one_stream, find_timeline, is_allocation_on, is_on
 from ricci._driver cimport Api, CUfunction
 
 
@@ -49,7 +55,7 @@ cdef class Launcher:
 cdef inline bint is_usual(Launcher launcher, LastFunction* recent, Py_ssize_t count) noexcept:
     """Whether the kernel's recent function takes this many arguments, and this shape without further checks."""
     cdef Shape* shape = &launcher.shape
-    if recent.function == NULL or count != recent.count or launcher.stream is not None:
+    if recent.function == NULL or count != recent.count:
         return False
     return shape.grid[0] and shape.grid[1] and shape.grid[2] and (
         launcher.checked_for == recent.key or not (
@@ -61,10 +67,34 @@ cdef inline bint is_usual(Launcher launcher, LastFunction* recent, Py_ssize_t co
     )
 
 
+cdef inline bint is_on_one_stream(
+    Launcher launcher, LastFunction* recent, PackedCall* call, OneStream* stream, LaunchFlags* flags
+) except -1:
+    """Whether a call that `pack_call` has accepted needs no wait and no hold."""
+    cdef ArrayArgument* argument
+    if not call.has_arrays and (flags.device_blocks or flags.cpu_is_forced):
+        if device_for(launcher.stream) is not <Device>recent.device:
+            return False
+    if not find_one_stream(stream, flags, <Device>recent.device, call.exchange, launcher.stream):
+        return False
+    if not (call.has_own_arrays or recent.variables != NULL or launcher.replays):
+        return True
+    if not find_timeline(stream, <Device>recent.device):
+        return False
+    for argument in call.arrays[:call.count]:
+        if argument.allocation != NULL and not is_allocation_on(stream, argument.allocation, argument.written):
+            return False
+    return recent.variables == NULL or (
+        is_on(stream, <Usage>recent.variables, (<Function>recent.function).writes_variables)
+        and not is_replaced(<Function>recent.function)
+    )
+
+
 cdef inline list expanded(Launcher launcher, PyObject** args, Py_ssize_t count):
     """The values of the parameters, for a kernel with a convention."""
     return launcher.kernel.convention.expand(args, count, &launcher.shape, launcher.stream)
 
 
 cdef int check_count(Launcher launcher, Py_ssize_t count) except -1
+cdef Recording add_to_recording(Recording recording, Launcher launcher, tuple args)
 cdef Function prepare(Launcher launcher, Device device)

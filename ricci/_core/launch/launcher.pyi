@@ -4,6 +4,7 @@ from typing import Any, SupportsIndex, TypeAlias, final
 from typing_extensions import Self
 
 from ricci._core.launch.convention import Convention
+from ricci._core.launch.explanation import Explanation
 from ricci._core.launch.library import Function
 from ricci._core.launch.packing import Layout
 
@@ -24,7 +25,18 @@ class KernelBase:
     @property
     def params(self) -> tuple[Any, ...]: ...
     def __getitem__(self, shape: _Dims | tuple[_Dims] | tuple[_Dims, _Dims], /) -> Launcher: ...
-    def over(self, n: SupportsIndex, block: _Dims | None = None) -> Launcher: ...
+    def over(
+        self,
+        n: _Dims,
+        block: _Dims | None = None,
+        *,
+        shared: SupportsIndex = 0,
+        stream: object = None,
+        cluster: _Dims | None = None,
+        cooperative: bool = False,
+        pdl: bool = False,
+        replay: bool = False,
+    ) -> Launcher: ...
     def configure(
         self,
         grid: _Dims,
@@ -53,6 +65,7 @@ class Launcher:
     @property
     def block(self) -> tuple[int, int, int]: ...
     def __call__(self, *args: object) -> None: ...
+    def explain(self, *args: object) -> Explanation: ...
     def repeat(self, count: SupportsIndex, *args: object) -> None: ...
     def __copy__(self) -> Self: ...
     def __deepcopy__(self, memo: object) -> Self: ...

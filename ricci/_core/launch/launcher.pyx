@@ -10,20 +10,24 @@ from libc.stdint cimport uint64_t
 from ricci._core.device.device cimport Device, current
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.device.stream cimport read_stream
+from ricci._core.device.recorder cimport current_recorder
+from ricci._core.device.stream cimport chosen_stream, read_stream
 from ricci._core.device.timeline cimport StreamHandle, Timeline, advance
 from ricci._core.device.usage cimport Usage, note_use
 from ricci._core.launch.convention cimport Convention
 from ricci._core.launch.executable cimport can_use_graph, replayer
-from ricci._core.launch.fast_path cimport FAST_PARAMETERS, PackedCall, ArrayArgument, pack_call, release_call
+from ricci._core.launch.fast_path cimport FAST_PARAMETERS, ArrayArgument, PackedCall, pack_call, release_call
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.library cimport Function, count_call, is_replaced
-from ricci._core.launch.packing cimport Layout, pack_arguments
+from ricci._core.launch.packing cimport Layout, pack_arguments, with_tables
 from ricci._core.launch.sequence cimport call_driver, gather_parameters
 from ricci._core.launch.shape cimport (
     BlockRule,
     Shape,
+    check_grid_divides,
     check_on_device,
+    cover,
+    default_block,
     read_block,
     read_cluster,
     read_count,
@@ -31,20 +35,14 @@ from ricci._core.launch.shape cimport (
     read_grid,
     volume,
 )
-from ricci._core.memory.one_stream cimport (
-    OneStream,
-    find_one_stream,
-    find_timeline,
-    is_allocation_on,
-    is_on,
-    note_allocation,
-)
+from ricci._core.memory.one_stream cimport OneStream, note_allocation
 from ricci._core.memory.operands cimport (
     Operands,
     add_variables,
     drop_operands,
     lend_operands,
     operands_device,
+    refuse_immutable,
     start_operands,
 )
 from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
@@ -52,6 +50,7 @@ from ricci._core.memory.views cimport Readers, all_readers
 from ricci._driver cimport CUDA_SUCCESS, CUresult, CUstream
 
 from ricci._base import remedies
+from ricci._base.lazy import imported
 from ricci._core.launch import refusals, unrepeatable
 from ricci.errors import ArgumentError
 
@@ -78,6 +77,7 @@ cdef enum:
 
 cdef LaunchFlags* flags = launch_flags()
 cdef Readers* readers = all_readers()
+cdef object ZERO = 0
 
 
 cdef class KernelBase:
@@ -114,15 +114,20 @@ cdef class KernelBase:
             "as a tuple, and use configure() for shared memory and streams."
         )
 
-    def over(self, n, block=None):
-        """A launcher with enough blocks for `n` threads.
+    def over(
+        self, n, block=None, *, shared=0, stream=None, cluster=None, cooperative=False, pdl=False, replay=False
+    ):
+        """A launcher with enough blocks for `n` threads. The grid is rounded up, so the kernel must check its index.
 
         Parameters
         ----------
-        n : int
-            Threads in all. The grid lies along x and is rounded up, so the kernel must check its index.
+        n : int or 1 to 3 ints
+            Threads in all, for a grid along x. Or threads along x, y and z.
         block : int or 1 to 3 ints
-            By default 256, or the kernel's `.reqntid`, or its `.maxntid` if that is less than 256.
+            By default the kernel's `.reqntid`, or else 256 threads or its `.maxntid` if that is less. For two axes they
+            are 32 by 8, and for three 32 by 4 by 2.
+        shared, stream, cluster, cooperative, pdl, replay
+            As for `configure`. The grid is rounded up to whole clusters.
         """
         if self.convention is not None:
             raise ArgumentError(
@@ -130,11 +135,12 @@ cdef class KernelBase:
                 "Write kernel[(n + tile - 1) // tile]."
             )
         if block is None and not self.rule.required[0]:
-            block = min(self.rule.max_threads or 256, 256)
+            block = default_block(n, &self.rule)
         cdef Launcher launcher = new_launcher(self, 0, block)
-        cdef long long threads = volume(launcher.shape.block)
-        launcher.shape.grid[0] = (read_count(n, INT_MAX * threads, "n", self.name) + threads - 1) // threads
-        return launcher
+        if cluster is not None:
+            read_cluster(cluster, &launcher.shape, self.name)
+        cover(n, &launcher.shape, self.name)
+        return with_options(launcher, shared, stream, cooperative, pdl, replay)
 
     def configure(
         self, grid, block=None, *, shared=0, stream=None, cluster=None, cooperative=False, pdl=False, replay=False
@@ -161,14 +167,10 @@ cdef class KernelBase:
         cdef Launcher launcher = new_launcher(self, grid, block)
         if self.convention is not None and cluster is not None:
             raise ArgumentError(f"{self.name} has its clusters compiled in. Leave cluster= out.")
-        # A convention has set what its kernel needs, and options only add to that.
-        launcher.shape.shared = max(launcher.shape.shared, read_count(shared, INT_MAX, "shared", self.name))
-        read_cluster(cluster, &launcher.shape, self.name)
-        launcher.shape.cooperative |= read_flag(cooperative, "cooperative", self.name)
-        launcher.shape.pdl |= read_flag(pdl, "pdl", self.name)
-        launcher.replays = read_flag(replay, "replay", self.name) and not launcher.shape.pdl  # no node carries pdl
-        launcher.stream = read_stream(stream)
-        return launcher
+        if cluster is not None:
+            read_cluster(cluster, &launcher.shape, self.name)
+            check_grid_divides(&launcher.shape, launcher.shape.cluster, self.name)
+        return with_options(launcher, shared, stream, cooperative, pdl, replay)
 
     def occupancy(self, block, shared=0):
         """How many blocks of this size one SM of the current device holds at a time.
@@ -200,6 +202,22 @@ cdef class KernelBase:
 
     def __deepcopy__(self, memo):
         return self
+
+
+cdef inline Launcher with_options(
+    Launcher launcher, object shared, object stream, object cooperative, object pdl, object replay
+):
+    """A convention has set what its kernel needs, and options only add to that."""
+    cdef str name = launcher.kernel.name
+    if shared is not ZERO:
+        launcher.shape.shared = max(launcher.shape.shared, read_count(shared, INT_MAX, "shared", name))
+    if cooperative is not False or pdl is not False or replay is not False:
+        launcher.shape.cooperative |= read_flag(cooperative, "cooperative", name)
+        launcher.shape.pdl |= read_flag(pdl, "pdl", name)
+        launcher.replays = read_flag(replay, "replay", name) and not launcher.shape.pdl  # no node carries pdl
+    if stream is not None:
+        launcher.stream = read_stream(stream)
+    return launcher
 
 
 cdef inline Function function_on(KernelBase kernel, Device device):
@@ -245,6 +263,21 @@ cdef class Launcher:
         """
         times = read_count(count, LLONG_MAX - 1, "the count", "repeat")
         launch_arguments(self, args, False, times)
+
+    def explain(self, *args):
+        """Checks a call, and says what it would send, on which stream and by which path. It launches nothing.
+
+        Parameters
+        ----------
+        *args
+            The kernel's arguments.
+
+        Returns
+        -------
+        Explanation
+            Print it, or read its attributes.
+        """
+        return imported("ricci._core.launch.explaining").explain(self, args)
 
     @property
     def grid(self):
@@ -326,27 +359,11 @@ cdef inline bint launch_fast(Launcher launcher, PyObject** args, Py_ssize_t coun
     try:
         return (
             pack_call(&call, recent.slots, args, count, recent.device)
-            and (call.has_arrays or not (flags.device_blocks or flags.cpu_is_forced))
-            and find_one_stream(&stream, flags, <Device>recent.device, call.exchange)
-            and (
-                not (call.has_own_arrays or recent.variables != NULL or launcher.replays)
-                or (find_timeline(&stream, <Device>recent.device) and needs_no_wait(&call, &stream, &recent))
-            )
+            and is_on_one_stream(launcher, &recent, &call, &stream, flags)
             and submit_fast(launcher, function, &recent, &call, &stream)
         )
     finally:
         release_call(&call)
-
-
-cdef inline bint needs_no_wait(PackedCall* call, OneStream* stream, LastFunction* recent) noexcept:
-    cdef ArrayArgument* argument
-    for argument in call.arrays[:call.count]:
-        if argument.allocation != NULL and not is_allocation_on(stream, argument.allocation, argument.written):
-            return False
-    return recent.variables == NULL or (
-        is_on(stream, <Usage>recent.variables, (<Function>recent.function).writes_variables)
-        and not is_replaced(<Function>recent.function)
-    )
 
 
 cdef inline bint submit_fast(
@@ -434,6 +451,8 @@ cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_k
     if has_keywords and kernel is not None:
         raise ArgumentError(f"{kernel.name} takes its arguments by position. Launch options go to configure().")
     check_count(launcher, count)
+    if flags.recorders and current_recorder() is not None:
+        return record(launcher, tuple([<object>args[index] for index in range(count)]), times)
     if count > STACK_PARAMETERS or kernel.layout.nbytes > 8 * STACK_WORDS:
         pointers = <void**>PyMem_Malloc(count * sizeof(void*) + kernel.layout.nbytes)
         if pointers == NULL:
@@ -449,6 +468,48 @@ cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_k
         if pointers != stack_pointers:
             PyMem_Free(pointers)
     return 0
+
+
+cdef int record(Launcher launcher, tuple args, long long times) except -1:
+    cdef Recording recording = add_to_recording(None, launcher, args)
+    for _ in range(times if recording is not None else 0):
+        recording.run(recording.stream, None, True)
+    return 0
+
+
+cdef Recording add_to_recording(Recording recording, Launcher launcher, tuple args):
+    """Checks a launch and appends it, to a new recording in place of None. On an error, the recording is as it was."""
+    cdef Operands operands
+    cdef Device device
+    check_count(launcher, len(args))
+    cdef Layout layout = launcher.kernel.layout
+    args = with_tables(layout, args, launcher.stream)
+    cdef void** pointers = <void**>PyMem_Malloc(layout.count * sizeof(void*) + layout.nbytes + 1)
+    if pointers == NULL:
+        raise MemoryError
+    start_operands(&operands, launcher.stream)
+    try:
+        pack_arguments(layout, PySequence_Fast_ITEMS(args), <char*>(pointers + layout.count), pointers, &operands)
+        if not (launcher.shape.grid[0] and launcher.shape.grid[1] and launcher.shape.grid[2]):
+            return recording
+        device = operands_device(&operands)
+        recording = Recording(device) if recording is None else recording
+        if device is not recording.sequence.device:
+            raise ArgumentError(
+                f"{launcher.kernel.name} would run on {device}, but this batch is on {recording.sequence.device}. "
+                "Use one batch for each device, and add a launch without arrays inside `with device:`."
+            )
+        refuse_immutable(&operands)
+        function = prepare(launcher, device)
+        stream = recording.stream_with(launcher.stream)
+        if launcher.stream is not None:
+            chosen_stream(stream, device)
+        recording.append(function, layout, launcher.kernel.name, &launcher.shape, pointers, args)
+        recording.stream = stream
+        return recording
+    finally:
+        drop_operands(&operands)
+        PyMem_Free(pointers)
 
 
 cdef inline int submit(Launcher launcher, void** pointers, Operands* operands, long long times) except -1:

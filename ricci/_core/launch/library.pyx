@@ -12,6 +12,7 @@ from ricci._core.memory.allocation cimport borrow
 from ricci._driver cimport (
     CUDA_ERROR_INVALID_VALUE,
     CUDA_ERROR_NOT_FOUND,
+    CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
     CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
     CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
@@ -125,9 +126,13 @@ cdef class Library:
         if kernel == NULL:
             raise ArgumentError(f"The code for {device} has no kernel {name}. Compile it for {device.target}.")
         usage = usage_on(self, device)
-        with Active(device):
-            with nogil:
-                code = device.api.cuKernelGetFunction(&handle, kernel)
+        for is_last_try in (False, True):
+            with Active(device):
+                with nogil:
+                    code = device.api.cuKernelGetFunction(&handle, kernel)
+            if code != CUDA_ERROR_OUT_OF_MEMORY or is_last_try:
+                break
+            device.empty_cache()
         device.check(code, f"Loading {name} on {device}")
         cdef Function function = Function(device, <size_t>handle, self)
         function.entry = name

@@ -2,6 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.dlpack cimport DL_COMPLEX
 from ricci._core.memory.operands cimport Operands
 
@@ -32,6 +33,7 @@ cdef struct Slot:
     uint32_t record_bytes  # of the struct that it points to; 0 if there is none, or its size is unknown
     unsigned char moves_in_bulk, widest_number
     unsigned char lanes, lane_kind  # of a vector or a complex number, whose range and exponent are those of a lane
+    Slot* pointee  # what each item of a list must be, for a pointer to pointers; otherwise NULL
     PyObject* label
     PyObject* layout  # the layout that owns this slot
 
@@ -42,16 +44,34 @@ cdef class Layout:
     cdef Py_ssize_t count
     cdef readonly Py_ssize_t nbytes
     cdef tuple labels
+    cdef list pointees  # the layouts that own the slots' `pointee`
+
+
+cdef struct Field:  # where a struct has an array, a tensor map or a list of arrays
+    Slot* slot
+    Py_ssize_t offset
+    PyObject* value  # `Struct.values` keeps it alive
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Struct:
     cdef bytes data
-    cdef list arrays
+    cdef Field* fields
+    cdef Py_ssize_t count, capacity  # of `fields`
     cdef int alignment
     cdef str signature
     cdef Layout layout
     cdef tuple values
+
+    cdef int add_field(self, Slot* slot, Py_ssize_t offset, PyObject* value) except -1
+
+
+@cython.final
+cdef class PointerTable:
+    cdef tuple items
+    cdef bytes addresses
+    cdef ArrayBase array  # of the addresses, on the device
 
 
 cdef inline bint is_in_range(Slot* slot, int64_t number) noexcept:
@@ -77,6 +97,9 @@ cdef inline bint is_plain_number(uint32_t dtype) noexcept:
     return dtype != <uint32_t>-1 and dtype & 0xFF != DL_COMPLEX  # -1 is `dtypes.OPAQUE`
 
 
+cdef Struct new_struct(Layout layout, tuple values, Py_ssize_t nbytes)
+cdef Struct pack_struct_of(Layout layout, tuple values, int alignment, str signature)
+cdef tuple with_tables(Layout layout, tuple values, object stream)
 cdef int pack_arguments(
     Layout layout, PyObject** values, char* buffer, void** pointers, Operands* operands) except -1
 cdef int pack_object(Slot* slot, object value, char* target, Operands* operands) except -1

@@ -2,18 +2,20 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_FULL_RO, PyBuffer_Release, PyBuffer_ToContiguous, PyObject_GetBuffer
-from cpython.bytes cimport PyBytes_AS_STRING
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.math cimport isinf
 from libc.stdint cimport UINT64_MAX
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from ricci._core.launch.scalars cimport store_float
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
-from ricci._core.memory.operands cimport add_operand, drop_operands, require_device, start_operands
+from ricci._core.memory.allocation cimport constant
+from ricci._core.memory.dlpack cimport DL_BOOL, DL_FLOAT, DL_UINT, item_bytes
+from ricci._core.memory.operands cimport add_operand, drop_operands, operands_device, require_device, start_operands
 from ricci._core.memory.views cimport (
     FORM_BYTES,
     FORM_NUMPY_SCALAR,
@@ -28,6 +30,7 @@ from ricci._core.memory.views cimport (
 
 from ricci import dtypes
 from ricci._core.launch import refusals
+from ricci.errors import ArgumentError
 
 KINDS = {
     "integer": INTEGER, "word": WORD, "pointer": POINTER, "float": FLOAT, "sized": SIZED, "bytes": BYTES,
@@ -42,7 +45,7 @@ cdef class Layout:
     def __cinit__(self, params, labels, offsets, Py_ssize_t nbytes):
         cdef Slot* slot
         self.labels = tuple(labels)
-        self.nbytes = nbytes
+        self.nbytes, self.pointees = nbytes, []
         self.slots = <Slot*>PyMem_Calloc(len(self.labels) + 1, sizeof(Slot))
         if self.slots == NULL:
             raise MemoryError
@@ -63,6 +66,9 @@ cdef class Layout:
                 slot.dtype, slot.widest_number = dtypes.BY_NAME[param._lane_dtype].code, param._widest_number
             if param._lane is not None:
                 slot.lanes, slot.lane_kind = param.size // param._lane.size, KINDS[param._lane._kind]
+            if param._pointee is not None:
+                self.pointees.append(Layout([param._pointee], [f"{label}, an item"], [0], 8))
+                slot.pointee = (<Layout>self.pointees[-1]).slots
             self.count += 1
 
     def __dealloc__(self):
@@ -70,40 +76,36 @@ cdef class Layout:
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Struct:
     """A C struct from `ricci.pack`. Its scalars are fixed; its arrays are read again at each launch."""
 
-    def __cinit__(self, Layout layout not None, tuple values not None, int alignment, str signature):
-        cdef Operands operands
-        cdef Slot* slot
-        cdef Struct inner
-        cdef Py_ssize_t index
-        cdef bytearray data = bytearray(layout.nbytes)
-        self.arrays = []
-        self.alignment = alignment
-        self.signature, self.layout, self.values = signature, layout, values
-        start_operands(&operands, None)
-        try:
-            for index in range(layout.count):
-                slot, value = &layout.slots[index], values[index]
-                pack_value(slot, value, <char*>data + slot.offset, &operands)
-                if type(value) is Struct:
-                    inner = <Struct>value
-                    if slot.offset % inner.alignment:
-                        raise refusals.misplaced_struct(<str>slot.label, slot.offset, inner.alignment)
-                    self.alignment = max(self.alignment, inner.alignment)
-                    self.arrays += [(home, at, slot.offset + offset, array) for home, at, offset, array in inner.arrays]
-                elif type(value) is TensorMap or (slot.kind == POINTER and is_array(value)):
-                    self.arrays.append((layout, index, slot.offset, value))
-        finally:
-            drop_operands(&operands)
-        self.data = bytes(data) + bytes(-len(data) % self.alignment)
+    def __init__(self, Layout layout not None, tuple values not None, int alignment, str signature):
+        if self.data is not None:
+            raise ArgumentError("A struct cannot be changed. Make a new one with ricci.pack.")
+        fill_struct(self, layout, values, alignment, signature)
+
+    def __dealloc__(self):
+        PyMem_Free(self.fields)
+
+    cdef int add_field(self, Slot* slot, Py_ssize_t offset, PyObject* value) except -1:
+        cdef void* larger
+        if self.count == self.capacity:
+            larger = PyMem_Realloc(self.fields, (8 * self.capacity + 8) * sizeof(Field))
+            if larger == NULL:
+                raise MemoryError
+            self.fields, self.capacity = <Field*>larger, 8 * self.capacity + 8
+        self.fields[self.count] = Field(slot, offset, value)
+        self.count += 1
+        return 0
 
     def _contents(self):
         """The signature, and values that pack to the same again. Lists and buffers may have changed since."""
         cdef Slot* slot
         cdef Py_ssize_t index
-        values = list(self.values)
+        if self.signature is None:
+            raise ArgumentError("A template's bound call cannot be copied or pickled. Bind it again.")
+        values = [(<PointerTable>each).items if type(each) is PointerTable else each for each in self.values]
         for index in range(self.layout.count):
             slot = &self.layout.slots[index]
             if slot.kind >= SIZED and type(values[index]) not in (Struct, TensorMap):
@@ -115,6 +117,90 @@ cdef class Struct:
 
     def __repr__(self):
         return f"<ricci.pack({self.signature!r}), {len(self.data)} bytes>"
+
+
+cdef Struct new_struct(Layout layout, tuple values, Py_ssize_t nbytes):
+    """Zeros, for a caller that has checked `values` and writes the bytes and the fields itself."""
+    cdef Struct packed = Struct.__new__(Struct)
+    packed.layout, packed.values, packed.alignment, packed.data = layout, values, 8, zeros(nbytes)
+    return packed
+
+
+cdef inline bytes zeros(Py_ssize_t nbytes):
+    cdef bytes data = PyBytes_FromStringAndSize(NULL, nbytes)
+    memset(PyBytes_AS_STRING(data), 0, nbytes)
+    return data
+
+
+cdef Struct pack_struct_of(Layout layout, tuple values, int alignment, str signature):
+    cdef Struct packed = Struct.__new__(Struct)
+    fill_struct(packed, layout, values, alignment, signature)
+    return packed
+
+
+cdef int fill_struct(Struct self, Layout layout, tuple values, int alignment, str signature) except -1:
+    cdef Operands operands
+    cdef Slot* slot
+    cdef Field field
+    cdef Py_ssize_t index
+    values = with_tables(layout, values, None)
+    for value in values:
+        if type(value) is Struct:
+            alignment = max(alignment, (<Struct>value).alignment)
+    cdef bytes data = zeros(layout.nbytes + -layout.nbytes % alignment)
+    self.signature, self.layout, self.values, self.alignment, self.count = signature, layout, values, alignment, 0
+    start_operands(&operands, None)
+    try:
+        for index in range(layout.count):
+            slot, value = &layout.slots[index], values[index]
+            pack_value(slot, value, PyBytes_AS_STRING(data) + slot.offset, &operands)
+            if type(value) is Struct:
+                if slot.offset % (<Struct>value).alignment:
+                    raise refusals.misplaced_struct(<str>slot.label, slot.offset, (<Struct>value).alignment)
+                for field in (<Struct>value).fields[:(<Struct>value).count]:
+                    self.add_field(field.slot, slot.offset + field.offset, field.value)
+            elif type(value) is TensorMap or type(value) is PointerTable or (slot.kind == POINTER and is_array(value)):
+                self.add_field(slot, slot.offset, <PyObject*>value)
+    finally:
+        drop_operands(&operands)
+    self.data = data
+    return 0
+
+
+@cython.final
+cdef class PointerTable:
+    """A list of arrays, and their addresses in device memory, for a pointer to pointers."""
+
+
+cdef PointerTable table_of(Slot* slot, object value, object stream):
+    cdef Operands operands
+    cdef Py_ssize_t index
+    if type(value) is PointerTable:
+        return value
+    cdef PointerTable table = PointerTable.__new__(PointerTable)
+    table.items = tuple(value)
+    table.addresses = zeros(8 * len(table.items))
+    start_operands(&operands, stream)
+    try:
+        for index in range(len(table.items)):
+            pack_value(slot.pointee, table.items[index], PyBytes_AS_STRING(table.addresses) + 8 * index, &operands)
+        table.array = ArrayBase(
+            constant(operands_device(&operands), table.addresses), 0, (len(table.items),), dtypes.to_numpy("uint64"))
+    finally:
+        drop_operands(&operands)
+    return table
+
+
+cdef tuple with_tables(Layout layout, tuple values, object stream):
+    """For a caller that packs the values more than once, and so needs one table for each list."""
+    cdef Py_ssize_t index
+    if not layout.pointees:
+        return values
+    cdef list converted = list(values)
+    for index in range(layout.count):
+        if layout.slots[index].pointee != NULL and isinstance(values[index], (list, tuple)):
+            converted[index] = table_of(&layout.slots[index], values[index], stream)
+    return tuple(converted)
 
 
 cdef bint is_array(object value) except -1:
@@ -153,6 +239,8 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
         return pack_struct(slot, <Struct>value, target, operands)
     if type(value) is TensorMap:
         return pack_tensor_map(slot, <TensorMap>value, target, operands)
+    if slot.pointee != NULL and (type(value) is PointerTable or isinstance(value, (list, tuple))):
+        return pack_table(slot, table_of(slot, value, <object>operands.stream), target, operands)
     find_reader(value, &reader)
     if reader.form < FORM_OTHER:
         if takes_arrays:
@@ -164,15 +252,30 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
             return pack_bytes(slot, value.tobytes(), value, target)
         if reader.form == FORM_BYTES:
             return pack_bytes(slot, value, value, target)
+    elif reader.form == FORM_BYTES:
+        if is_declared_type(slot, reader.scalar_dtype):
+            number = value.value
+            return pack_value(slot, 0 if number is None else +number, target, operands)
     elif slot.kind == FLOAT:
-        if isinstance(value, (int, float)) or (reader.form == FORM_NUMPY_SCALAR and is_real(value)):
+        if reader.scalar_dtype or isinstance(value, (int, float)) or (
+            reader.form == FORM_NUMPY_SCALAR and is_real(value)
+        ):
             return pack_real(slot, value, target)
-    elif isinstance(value, bool) or (reader.form == FORM_NUMPY_SCALAR and value.dtype.kind == "b"):
+    elif isinstance(value, bool) or reader.scalar_dtype & 0xFF == DL_BOOL:
         if slot.kind != POINTER:
             return pack_integer(slot, 1 if value else 0, target)
     elif PyIndex_Check(value):
         return pack_integer(slot, PyNumber_Index(value), target)
     raise refusals.wrong_type(<str>slot.label, kind_name(slot), slot.size, value, reader.form < FORM_OTHER)
+
+
+cdef inline bint is_declared_type(Slot* slot, uint32_t dtype) noexcept:
+    """For a ctypes scalar. One of another type shows that the caller has another kernel in mind."""
+    if slot.kind == POINTER:
+        return dtype & 0xFF == DL_UINT and item_bytes(dtype) == 8
+    if slot.dtype:
+        return dtype == slot.dtype
+    return dtype & 0xFF != DL_FLOAT and item_bytes(dtype) == slot.size
 
 
 cdef str kind_name(Slot* slot):
@@ -283,17 +386,32 @@ cdef int pack_bytes(Slot* slot, object source, object value, char* target) excep
 
 
 cdef int pack_struct(Slot* slot, Struct value, char* target, Operands* operands) except -1:
-    cdef tuple field
+    cdef Field field
     if len(value.data) != slot.size:
         raise refusals.wrong_size(<str>slot.label, slot.size, value, len(value.data))
-    cdef Py_ssize_t index, first = operands.count
+    cdef Py_ssize_t index, first
     memcpy(target, PyBytes_AS_STRING(value.data), slot.size)
-    for field in value.arrays:
-        pack_object(
-            &(<Layout>field[0]).slots[<Py_ssize_t>field[1]], field[3], target + <Py_ssize_t>field[2], operands)
-    for index in range(first, operands.count):
-        operands.items[index].written &= slot.may_write
+    for field in value.fields[:value.count]:
+        first = operands.count
+        pack_object(field.slot, <object>field.value, target + field.offset, operands)
+        if field.slot.pointee == NULL:  # the code shows nothing about pointers that it loads from memory
+            for index in range(first, operands.count):
+                operands.items[index].written &= slot.may_write
     return 0
+
+
+cdef int pack_table(Slot* slot, PointerTable table, char* target, Operands* operands) except -1:
+    cdef uint64_t address
+    cdef Py_ssize_t index, first = operands.count
+    for index in range(len(table.items)):
+        pack_value(slot.pointee, table.items[index], <char*>&address, operands)
+        if address != (<uint64_t*><char*>table.addresses)[index]:
+            raise refusals.stale_table(<str>slot.label, index)
+    for index in range(first, operands.count):
+        operands.items[index].slot = NULL
+    cdef Slot pointer = slot[0]
+    pointer.pointee, pointer.dtype = NULL, 0
+    return pack_object(&pointer, table.array, target, operands)
 
 
 cdef int pack_tensor_map(Slot* slot, TensorMap value, char* target, Operands* operands) except -1:

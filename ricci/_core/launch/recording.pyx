@@ -7,11 +7,13 @@ from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy
 
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
+from ricci._core.device.recorder cimport current_recorder
+from ricci._core.device.stream cimport chosen_stream
 from ricci._core.device.timeline cimport Timeline, advance
 from ricci._core.device.usage cimport note_use
 from ricci._core.launch.executable cimport cached, can_use_graph
-from ricci._core.launch.library cimport Function, count_call
-from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Layout, Struct
+from ricci._core.launch.library cimport count_call
+from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Field, Struct
 from ricci._core.launch.tensor_map cimport TensorMap
 from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.one_stream cimport (
@@ -27,7 +29,6 @@ from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor, tensor_fingerprint
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
-    FORM_EXCHANGE,
     FORM_OTHER,
     HOST,
     OWN,
@@ -51,7 +52,7 @@ cdef LaunchFlags* flags = launch_flags()
 cdef class Recording:
     def __cinit__(self, Device device not None):
         self.sequence = Sequence(device)
-        self.owners = []
+        self.owners, self.resources, self.raw_maps = [], [], []
         self.is_usual = not device.driver.wants_extents
         self.replaced_libraries = flags.replaced_libraries
 
@@ -71,14 +72,69 @@ cdef class Recording:
         self.count += 1
         return &self.uses[self.count - 1]
 
+    cdef object stream_with(self, object stream):
+        """The stream of its launchers, which `stream` must not contradict."""
+        device = self.sequence.device
+        if stream is None or self.stream is None:
+            return self.stream if stream is None else stream
+        if chosen_stream(stream, device).handle != chosen_stream(self.stream, device).handle:
+            raise ArgumentError(
+                "A batch runs on one stream, but a launcher in it was configured with another. "
+                "Leave stream= out of configure(), and pass it to submit()."
+            )
+        return stream
+
+    cdef int append(
+        self, Function function, Layout layout, str name, Shape* shape, void** pointers, tuple args
+    ) except -1:
+        """Adds a launch whose arguments have been packed. On an error, the recording is as it was."""
+        cdef Py_ssize_t index, uses = self.count, maps = len(self.raw_maps)
+        cdef size_t start = self.sequence.used, digest = self.sequence.digest
+        self.sequence.append(function, layout, name, shape, pointers)
+        try:
+            for index in range(layout.count):
+                self.note_value(&layout.slots[index], start + layout.slots[index].offset, args[index])
+                self.note_raw_maps(start + layout.slots[index].offset, args[index])
+            self.owners.append(args)
+        except BaseException:
+            self.count, self.sequence.used, self.sequence.digest = uses, start, digest
+            self.sequence.count -= 1
+            del self.raw_maps[maps:]
+            raise
+        return 0
+
+    cdef int extend(self, Recording other) except -1:
+        """Adds the other's launches, whatever their stream and their branches."""
+        cdef Use use
+        cdef size_t start = self.sequence.used
+        if other.sequence.device is not self.sequence.device:
+            raise ArgumentError(
+                f"This work would run on {other.sequence.device}, but the launches before it are on "
+                f"{self.sequence.device}. Use one batch or graph for each device."
+            )
+        while self.capacity < self.count + other.count:
+            self.make_room()
+        self.owners.append([owners_of(&other.uses[index]) for index in range(other.count)])
+        self.resources += other.resources
+        maps = [(start + offset, each) for offset, each in other.raw_maps]
+        self.sequence.extend(other.sequence)
+        for use in other.uses[:other.count]:
+            use.offset, use.is_repeat = start + use.offset, False
+            self.new_use()[0] = use
+        self.raw_maps += maps
+        self.is_usual &= other.is_usual and (other.exchange == NULL or self.exchange in (NULL, other.exchange))
+        self.replaced_libraries = min(self.replaced_libraries, other.replaced_libraries)
+        if other.exchange != NULL:
+            self.exchange, self.framework = other.exchange, other.framework
+        return 0
+
     cdef int note_value(self, Slot* slot, size_t offset, object value) except -1:
         """Notes the arrays in an argument that has been packed. The caller keeps the argument in `owners`."""
-        cdef tuple field
-        cdef Slot* inner
+        cdef Field field
         if type(value) is Struct:
-            for field in (<Struct>value).arrays:
-                inner = &(<Layout>field[0]).slots[<Py_ssize_t>field[1]]
-                self.note_array(inner, offset + field[2], field[3], slot.may_write and inner.may_write)
+            for field in (<Struct>value).fields[:(<Struct>value).count]:
+                written = slot.may_write and field.slot.may_write
+                self.note_array(field.slot, offset + field.offset, <object>field.value, written)
         elif slot.kind in (WORD, POINTER, SIZED, BYTES) and value is not None and type(value) is not int:
             self.note_array(slot, offset, value, slot.may_write)
         return 0
@@ -88,6 +144,8 @@ cdef class Recording:
         cdef View view
         cdef uint64_t mapped
         cdef bint is_map = type(value) is TensorMap
+        if type(value) is PointerTable:
+            return self.note_table(slot, offset, value)
         array = (<TensorMap>value).array if is_map else (<Strided>value).array if type(value) is Strided else value
         find_reader(array, &reader)
         if reader.form >= FORM_OTHER:
@@ -102,14 +160,33 @@ cdef class Recording:
         if reader.form == FORM_ARRAY:
             self.owners.append(keeper)
             self.is_usual &= view.device == <PyObject*>self.sequence.device
-        elif reader.form != FORM_EXCHANGE or view.origin == HOST or self.exchange not in (NULL, reader.exchange):
+        elif view.ran_python or view.origin == HOST or self.exchange not in (NULL, reader.exchange):
             self.is_usual = False
         else:
             self.exchange, self.framework = reader.exchange, <Framework>reader.framework
         cdef PyObject* allocation = <PyObject*>keeper if reader.form == FORM_ARRAY else NULL
         cdef uint64_t form = fingerprint_of(&view) if allocation == NULL else 0
         self.new_use()[0] = Use(
-            slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address, form, written, False)
+            slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address, form, written, False, WHOLE, 0)
+        return 0
+
+    cdef int note_raw_maps(self, size_t offset, object value) except -1:
+        cdef Field field
+        if type(value) is TensorMap and (<TensorMap>value).array is None:
+            self.raw_maps.append((offset, value))
+        elif type(value) is Struct:
+            for field in (<Struct>value).fields[:(<Struct>value).count]:
+                self.note_raw_maps(offset + field.offset, <object>field.value)
+        return 0
+
+    cdef int note_table(self, Slot* slot, size_t offset, PointerTable table) except -1:
+        cdef Py_ssize_t index, first = self.count
+        for item in table.items:
+            self.note_value(slot.pointee, offset, item)
+        for index in range(first, self.count):
+            self.uses[index].placement = LISTED
+        self.note_array(slot, offset, table.array, slot.may_write)
+        memcpy(self.sequence.arena + offset, &table.array.address, 8)  # noting a pinned item writes its own there
         return 0
 
     cdef Recording copy(self):
@@ -118,6 +195,7 @@ cdef class Recording:
         cdef Py_ssize_t index
         other.sequence, other.stream = self.sequence.copy(), self.stream
         other.owners, other.forms, other.distinct = self.owners[:], self.forms[:], self.distinct
+        other.resources, other.raw_maps = self.resources, self.raw_maps[:]
         other.is_usual, other.exchange, other.framework = self.is_usual, self.exchange, self.framework
         other.replaced_libraries, other.is_reloaded = self.replaced_libraries, self.is_reloaded
         for index in range(self.count):
@@ -173,8 +251,8 @@ cdef class Recording:
                 keeper = <object>use.allocation
                 view.address, view.low, view.high = use.address, 0, (<ArrayBase>use.array).nbytes
                 view.origin, view.device = OWN, <PyObject*>(<ArrayBase>use.array).device
-                view.empty = view.readonly = False
-                view.stream, view.exchange, view.framework = NULL, NULL, NULL
+                view.empty = view.readonly = view.ran_python = False
+                view.stream, view.framework = NULL, NULL
             else:
                 find_reader(<object>use.array, &reader)
                 keeper = read_array(<object>use.array, &reader, &view, <object>operands.stream, <str>use.slot.label)
@@ -189,6 +267,10 @@ cdef class Recording:
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1:
         """Launches everything: through `frozen` if given, and otherwise through the cache."""
         cdef Function function
+        recorder = current_recorder() if flags.recorders else None
+        if recorder is not None:
+            recorder.add(self, stream)
+            return 0
         while self.replaced_libraries != flags.replaced_libraries:
             reload(self)
         cdef Sequence sequence = self.sequence
@@ -197,7 +279,7 @@ cdef class Recording:
         try:
             if self.is_reloaded:
                 frozen, is_stale = None, True
-            if stream is not None or not run_on_one_stream(self, sequence, frozen, is_stale):
+            if not run_on_one_stream(self, sequence, stream, frozen, is_stale):
                 order_and_run(self, sequence, stream, frozen, is_stale)
         finally:
             for function in sequence.with_variables:
@@ -243,14 +325,16 @@ cdef inline bint is_unchanged(Exchange* exchange, Use* use) noexcept:
     )
 
 
-cdef inline bint run_on_one_stream(Recording self, Sequence sequence, Executable frozen, bint is_stale) except -1:
+cdef inline bint run_on_one_stream(
+    Recording self, Sequence sequence, object chosen, Executable frozen, bint is_stale
+) except -1:
     """Returns False, with nothing done, unless the device is current and there is nothing to order."""
     cdef OneStream stream
     cdef Function function
     cdef Use* use
     cdef Py_ssize_t count = self.count if self.forms is None else self.distinct
     cdef bint skips_repeats = self.forms is None
-    if not (self.is_usual and find_one_stream(&stream, flags, sequence.device, self.exchange)):
+    if not (self.is_usual and find_one_stream(&stream, flags, sequence.device, self.exchange, chosen)):
         return False
     if flags.waits_for_each or not find_timeline(&stream, sequence.device):
         return False
@@ -300,6 +384,7 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
             if work.capture is not None:
                 unrepeatable.refuse(sequence.owners)
                 work.capture.keep(sequence.functions)
+                work.capture.keep(self.resources)
             if device.driver.wants_extents:
                 device.driver.lend(*spans)
             with work.stream.active():

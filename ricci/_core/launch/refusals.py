@@ -51,7 +51,9 @@ def wrong_type(label: str, kind: str, size: int, value: object, is_array: bool) 
             remedy = "Check the order of the arguments, or take its value with "
             remedy += ".tolist()." if kind == "vector" else ".item()."
         elif type_name(value).startswith("ctypes.c_"):
-            remedy = "Pass its .value."
+            remedy = "A ctypes scalar must have the parameter's own type. Pass its .value to have it converted."
+        elif kind in ("word", "pointer") and isinstance(value, list | tuple):
+            remedy += " For a list of arrays, declare a pointer to pointers, such as f32**."
     return ArgumentError(f"{label}: expected {expected}, got {describe(value)}. {remedy}")
 
 
@@ -79,6 +81,10 @@ def wrong_size(label: str, size: int, value: object, actual: int) -> ArgumentErr
         f"{label}: expected exactly {counted(size, 'byte')}, got {describe(value)} of {actual:,}. "
         "Match the kernel's type, padding included."
     )
+
+
+def stale_table(label: str, position: int) -> ArgumentError:
+    return ArgumentError(f"{label}: item {position} of this list has moved in memory since. Pack the struct again.")
 
 
 def misplaced_struct(label: str, offset: int, alignment: int) -> ArgumentError:

@@ -34,6 +34,7 @@ cdef class Sequence:
     cdef tuple waits  # for each launch, the earlier ones that it must follow; None if that is all of them
 
     cdef int append(self, Function function, Layout layout, str name, Shape* shape, void** pointers) except -1
+    cdef int extend(self, Sequence other) except -1
     cdef Sequence copy(self)
     cdef Sequence reloaded(self)
     cdef bint same_kernels(self, Sequence other) noexcept

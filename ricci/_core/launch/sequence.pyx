@@ -48,6 +48,9 @@ cdef class Sequence:
         self.digest ^= self.digest >> 29
         return 0
 
+    cdef int extend(self, Sequence other) except -1:
+        return append_all(self, other, {})
+
     cdef Sequence copy(self):
         cdef Sequence other = Sequence.__new__(Sequence, self.device)
         reserve(other, self.count, self.used + 1)
@@ -62,8 +65,6 @@ cdef class Sequence:
         """The same launches, each with the code that now has its module's variables. Itself if none has moved."""
         cdef Sequence other = Sequence.__new__(Sequence, self.device)
         cdef Function function
-        cdef Node* node
-        cdef Py_ssize_t index
         successors = {}
         for function in set(self.functions):
             successor = function.library.successor if is_replaced(function) else None
@@ -71,18 +72,7 @@ cdef class Sequence:
                 successors[function] = successor(self.device, function.entry)
         if not successors:
             return self
-        cdef void** pointers = <void**>malloc((self.most_parameters + 1) * sizeof(void*))
-        if pointers == NULL:
-            raise MemoryError
-        try:
-            for index in range(self.count):
-                node = &self.nodes[index]
-                function = successors.get(<object>node.function, <object>node.function)
-                check_on_device(&node.shape, function, <str>node.name)
-                point_at_parameters(node, self.arena, pointers)
-                other.append(function, <Layout>node.layout, <str>node.name, &node.shape, pointers)
-        finally:
-            free(pointers)
+        append_all(other, self, successors)
         other.waits = self.waits
         return other
 
@@ -133,6 +123,28 @@ cdef class Sequence:
         finally:
             free(pointers)
         return 0
+
+
+cdef int append_all(Sequence target, Sequence source, dict successors) except -1:
+    """`successors` has the functions that take the place of some of the source's."""
+    cdef Function function
+    cdef Node* node
+    cdef Py_ssize_t index
+    reserve(target, target.count + source.count, target.used + source.used + 1)
+    cdef void** pointers = <void**>malloc((source.most_parameters + 1) * sizeof(void*))
+    if pointers == NULL:
+        raise MemoryError
+    try:
+        for index in range(source.count):
+            node = &source.nodes[index]
+            function = successors.get(<object>node.function, <object>node.function)
+            if successors:
+                check_on_device(&node.shape, function, <str>node.name)
+            point_at_parameters(node, source.arena, pointers)
+            target.append(function, <Layout>node.layout, <str>node.name, &node.shape, pointers)
+    finally:
+        free(pointers)
+    return 0
 
 
 cdef int reserve(Sequence sequence, Py_ssize_t count, size_t nbytes) except -1:

@@ -32,6 +32,9 @@ cdef bint read_flag(object value, str what, str name) except -1
 cdef int read_grid(object value, Shape* shape, str name) except -1
 cdef int read_block(object value, BlockRule* rule, Shape* shape, str name) except -1
 cdef int read_cluster(object value, Shape* shape, str name) except -1
+cdef object default_block(object size, BlockRule* rule)
+cdef int cover(object size, Shape* shape, str name) except -1
+cdef int check_grid_divides(Shape* shape, unsigned* cluster, str name) except -1
 cdef int check_on_device(Shape* shape, Function function, str name) except -1
 cdef void fill_config(
     Shape* shape, CUstream stream, CUlaunchConfig* config, CUlaunchAttribute* attributes) noexcept nogil

@@ -123,9 +123,37 @@ cdef int read_block(object value, BlockRule* rule, Shape* shape, str name) excep
 
 
 cdef int read_cluster(object value, Shape* shape, str name) except -1:
-    if value is not None:
-        read_dims(value, shape.cluster, 1, CLUSTER_LIMITS, "cluster", name)
-        check_grid_divides(shape, shape.cluster, name)
+    return read_dims(value, shape.cluster, 1, CLUSTER_LIMITS, "cluster", name)
+
+
+cdef object default_block(object size, BlockRule* rule):
+    """For `over`. A warp lies along x, where accesses are most likely to coalesce."""
+    cdef unsigned threads = min(rule.max_threads or 256, 256u)
+    cdef Py_ssize_t axes = len(size) if isinstance(size, (tuple, list)) else 1
+    if axes < 2 or threads < 64:
+        return threads
+    return [32, threads // 32] if axes == 2 or threads < 128 else [32, threads // 64, 2]
+
+
+cdef int cover(object size, Shape* shape, str name) except -1:
+    """Gives a shape that has its block and its cluster the smallest grid with `size` threads."""
+    cdef int axis
+    if not isinstance(size, (tuple, list)):
+        shape.grid[1], shape.grid[2] = shape.cluster[1] or 1, shape.cluster[2] or 1
+        return cover_axis(size, 0, volume(shape.block), shape, "n", name)
+    cdef tuple extents = tuple(size)
+    if not 1 <= len(extents) <= 3:
+        raise ArgumentError(f"{name}: n is 1 to 3 integers; got {len(extents)}.")
+    for axis, extent in enumerate(extents + (1,) * (3 - len(extents))):
+        cover_axis(extent, axis, shape.block[axis], shape, f"n along {'xyz'[axis]}", name)
+    return 0
+
+
+cdef inline int cover_axis(object size, int axis, long long threads, Shape* shape, str what, str name) except -1:
+    cdef long long together = shape.cluster[axis] or 1
+    threads *= together
+    cdef long long count = read_count(size, GRID_LIMITS[axis] // together * threads, what, name)
+    shape.grid[axis] = (count + threads - 1) // threads * together
     return 0
 
 

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ricci._core.device.device cimport Device
 from ricci._core.launch.tensor_layout cimport MAX_RANK, TensorLayout
@@ -28,3 +28,6 @@ cdef class TensorMap:
     cdef TensorLayout layout
     cdef Form form
     cdef object __weakref__
+
+
+cdef TensorMap map_at(TensorMap model, uint64_t address)

@@ -478,6 +478,15 @@ cdef str in_words(Form* form):
     return f"{dtypes.name_of(form.dtype)} {shape} with byte strides {strides}"
 
 
+cdef TensorMap map_at(TensorMap model, uint64_t address):
+    """A map like `model` at another address of its device. It keeps no array alive."""
+    cdef TensorMap moved = unfinished_map()
+    memcpy(&moved.layout, &model.layout, sizeof(TensorLayout))
+    moved.device, moved.layout.address = model.device, address
+    readdress(moved, model.data)
+    return moved
+
+
 cdef inline int readdress(TensorMap self, const char* cached) except -1:
     """Copies a map of the same layout and device, which has passed every other check."""
     cdef CUcontext saved

@@ -3,7 +3,7 @@ from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.device.timeline cimport StreamHandle
+from ricci._core.device.timeline cimport StreamHandle, Timeline
 from ricci._core.device.usage cimport Usage
 
 
@@ -43,10 +43,13 @@ cdef class Allocation:
     cdef object donor  # that array
     cdef MemoryRange memory
     cdef bint is_exported
+    cdef bint is_spare  # it is in the device's pool, and dropping it frees the memory
     cdef FreeList free_list  # where its memory goes when it is dropped, if anywhere
     cdef object check  # raises if the work that filled it went wrong
     cdef object __weakref__
 
 
+cdef Allocation reuse(Device device, Timeline timeline, size_t nbytes)
+cdef Allocation constant(Device device, bytes data)
 cdef Allocation borrow(Device device, uint64_t address, size_t nbytes, object keeper, Usage usage)
 cdef Allocation find_pinned(uint64_t start, uint64_t end)

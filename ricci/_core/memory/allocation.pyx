@@ -8,10 +8,11 @@ from libc.string cimport memset
 
 from ricci._core.device.capture cimport CaptureResources, capture_of
 from ricci._core.device.device cimport Active
-from ricci._core.device.disposal cimport defer, free_if_due, wait_and_free
+from ricci._core.device.disposal cimport defer, free_if_due, give_back_memory, set_emptier
 from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.handles cimport private_stream
 from ricci._core.device.holds cimport hold
+from ricci._core.device.pool cimport keep_spare, take_spare
 from ricci._core.device.stream cimport captured_stream, current_stream
 from ricci._core.device.timeline cimport advance, state_of
 from ricci._core.device.usage cimport Access, note_use
@@ -92,6 +93,9 @@ cdef int empty_free_lists() except -1:
     return 0
 
 
+set_emptier(empty_free_lists)
+
+
 @cython.final
 @cython.no_gc
 cdef class Allocation:
@@ -112,10 +116,31 @@ cdef class Allocation:
         try:
             if self.free_list is not None and self.free_list.allocations is not None and not self.is_exported:
                 add_to_free_list(self.free_list, self.memory, self.usage)
-            else:
+            elif self.is_spare or self.is_exported or self.memory.source != POOL or not add_to_pool(self):
                 dispose(self.memory, self.usage, self.is_exported)
         except RicciError:
             defer(self.memory.device, self.memory, self.memory.nbytes)  # the next call that can raise reports it
+
+
+cdef bint add_to_pool(Allocation dropped) except -1:
+    cdef Allocation spare = Allocation.__new__(Allocation)
+    spare.memory, spare.usage, spare.is_spare = dropped.memory, dropped.usage, True
+    try:
+        if keep_spare(spare.memory.device, spare, spare.usage, spare.memory.nbytes):
+            return True
+    except RicciError:
+        pass
+    spare.memory = None
+    return False
+
+
+cdef Allocation reuse(Device device, Timeline timeline, size_t nbytes):
+    """Memory from the device's pool that is ready on `timeline`, or None."""
+    cdef Allocation allocation = <Allocation>take_spare(device, timeline, nbytes)
+    if allocation is not None:
+        allocation.is_spare = False
+        note_use(allocation.usage, timeline, advance(timeline, launch_flags()), True)
+    return allocation
 
 
 cdef int add_to_free_list(FreeList free_list, MemoryRange memory, Usage usage) except -1:
@@ -199,21 +224,40 @@ cdef CUresult allocate_range(MemoryRange memory, StreamHandle stream) except *:
 
 def allocate(Device device not None, size_t nbytes):
     """Device memory, ready on the current stream."""
-    allocation = new_allocation(device, POOL if device.has_pool else PLAIN, nbytes)
     if nbytes == 0:
-        return allocation
-    cdef MemoryRange memory = allocation.memory
+        return new_allocation(device, POOL if device.has_pool else PLAIN, 0)
     cdef StreamHandle stream = current_stream(None, device)
-    free_if_due(device)
-    memory.stream = private_stream(device)
     # On a captured stream the memory would belong to the graph, and exist only while that runs.
-    if not stream.runs_now():
-        stream = memory.stream
+    allocation = allocate_on(stream if stream.runs_now() else private_stream(device), device, nbytes)
+    keep_for_capture(device, allocation)  # the graph may use the memory by its raw address
+    return allocation
+
+
+cdef Allocation constant(Device device, bytes data):
+    """Device memory with these bytes. They go by a private stream, and so may during a capture too."""
+    cdef StreamHandle stream = private_stream(device)
+    cdef Allocation allocation = allocate_on(stream, device, max(len(data), 1))
+    cdef const char* source = data
+    cdef size_t nbytes = len(data)
+    with stream.active():
+        with nogil:
+            code = device.api.cuMemcpyHtoDAsync(allocation.memory.address, source, nbytes, stream.handle)
+    note_use(allocation.usage, stream.timeline, advance(stream.timeline, launch_flags()), True)
+    device.check(code, "Copying to the device")
+    return allocation
+
+
+cdef Allocation allocate_on(StreamHandle stream, Device device, size_t nbytes):
+    free_if_due(device)
+    cdef Allocation allocation = reuse(device, stream.timeline, nbytes) if stream.is_lasting else None
+    if allocation is not None:
+        return allocation
+    allocation = new_allocation(device, POOL if device.has_pool else PLAIN, nbytes)
+    cdef MemoryRange memory = allocation.memory
+    memory.stream = private_stream(device)
     code = allocate_range(memory, stream)
     if code == CUDA_ERROR_OUT_OF_MEMORY:
-        empty_free_lists()
-        wait_and_free(device, True)
-        memory.stream.synchronize()
+        give_back_memory(device)
         code = allocate_range(memory, stream)
     remedy = None
     if code == CUDA_ERROR_OUT_OF_MEMORY:
@@ -224,7 +268,6 @@ def allocate(Device device not None, size_t nbytes):
     note_use(allocation.usage, stream.timeline, advance(stream.timeline, launch_flags()), True)
     if not stream.is_lasting:
         stream.mark()
-    keep_for_capture(device, allocation)  # the graph may use the memory by its raw address
     return allocation
 
 

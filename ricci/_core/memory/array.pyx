@@ -2,6 +2,7 @@
 
 from ricci._core.memory.allocation cimport PINNED, MemoryRange
 
+from ricci import dtypes
 from ricci.errors import ArgumentError
 
 
@@ -56,9 +57,10 @@ cdef class ArrayBase:
         if check is not None:
             check()
 
-    def _window(self, size_t offset, tuple shape):
+    def _window(self, size_t offset, tuple shape, dtype=None):
         allocation = self.open_allocation()
-        return type(self)(allocation, self.address - allocation.memory.address + offset, shape, self.dtype, self.code)
+        dtype, code = (self.dtype, self.code) if dtype is None else (dtype, dtypes.code_of(dtype))
+        return type(self)(allocation, self.address - allocation.memory.address + offset, shape, dtype, code)
 
     def close(self):
         """Gives the memory up. It is freed once queued work, views and exports are done with it."""

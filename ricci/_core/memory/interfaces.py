@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import operator
 import re
+import struct
+import sys
 from typing import Any, NamedTuple
 
 from ricci import dtypes
+from ricci._base.lazy import np
 from ricci.errors import ArgumentError
 
 _TYPESTR = re.compile(r"([<>|=])([A-Za-z])(\d{0,9})(?:\[\w+\])?")
+_CTYPES_KINDS = {**dict.fromkeys("bhilq", "i"), **dict.fromkeys("BHILQP", "u"), "f": "f", "d": "f", "?": "b"}
 
 
 class Described(NamedTuple):
@@ -24,6 +28,21 @@ class Described(NamedTuple):
 
 def is_ctypes_value(kind: type) -> bool:
     return any(base.__name__ == "_CData" and base.__module__ == "_ctypes" for base in kind.__mro__)
+
+
+def numpy_scalar_code(kind: type) -> int:
+    """The dtype of NumPy's own scalars of bool, integers, float32 and float64; 0 for any other type."""
+    element = dtypes.element_of(np.dtype(kind)) if kind.__module__ == "numpy" else None
+    return element.code if element and element.short not in ("f16", "c64", "c128") else 0
+
+
+def ctypes_scalar_code(kind: Any) -> int:
+    """The same for ctypes, where `c_void_p` is a uint64."""
+    letter = getattr(kind, "_type_", None)
+    is_native = getattr(kind, f"__ctype_{sys.byteorder[0]}e__", kind) in kind.__mro__
+    if not isinstance(letter, str) or letter not in _CTYPES_KINDS or not is_native:
+        return 0
+    return dtypes.BY_TYPESTR[f"{_CTYPES_KINDS[letter]}{struct.calcsize(letter)}"].code
 
 
 def refuse_masked(array: object, label: str) -> None:

@@ -1,7 +1,6 @@
 # The fast half of ordering: recognizes that everything is on one stream that is not being captured, so that there is
 # nothing to wait for or to hold. Like `fast_path.pxd` it only accepts, and `ordering` handles all the rest.
 
-from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
@@ -9,13 +8,13 @@ from ricci._core.device.device cimport Device
 from ricci._core.device.flags cimport LaunchFlags
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.handles cimport known_stream
-from ricci._core.device.stream cimport is_in_stream_block
+from ricci._core.device.stream cimport find_plain_choice
 from ricci._core.device.timeline cimport StreamHandle, Timeline, canonical, state_of
 from ricci._core.device.usage cimport Usage, is_ready, is_shared, note_use
 from ricci._core.memory.adapters.cupy cimport read_cupy_stream
 from ricci._core.memory.adapters.torch cimport torch_has_started
 from ricci._core.memory.allocation cimport Allocation
-from ricci._core.memory.dlpack cimport DL_CUDA, Exchange
+from ricci._core.memory.dlpack cimport DL_CUDA, Exchange, forget_error
 from ricci._core.memory.donors cimport is_plainly_in_place
 from ricci._driver cimport CUcontext, CUstream, is_known_uncaptured
 
@@ -26,29 +25,45 @@ cdef struct OneStream:
     bint is_current_for_all  # it is the current stream of PyTorch and of CuPy, where they are in use
 
 
-cdef inline bint find_one_stream(OneStream* found, LaunchFlags* flags, Device device, Exchange* exchange) except -1:
-    """`exchange` is the table of the call's tensors, or NULL."""
+cdef inline bint find_one_stream(
+    OneStream* found, LaunchFlags* flags, Device device, Exchange* exchange, object stream
+) except -1:
+    """`exchange` is the table of the call's tensors, or NULL. `stream` is the user's choice, from `read_stream`."""
     cdef CUcontext context = NULL
-    cdef CUstream cupys = NULL
-    cdef void* handle = NULL
+    cdef CUstream cupys = NULL, torchs = NULL
+    cdef PyObject* chosen = NULL
     # Asking CuPy and PyTorch may let other threads run, so it comes before the checks that they could spoil.
     cdef bint has_cupy = read_cupy_stream(device.index, &cupys)
-    if flags.torch_exchange != NULL or torch_has_started():
-        if flags.torch_exchange == NULL or (exchange != NULL and exchange != flags.torch_exchange):
+    cdef bint has_torch = flags.torch_exchange != NULL or torch_has_started()
+    if has_torch and not ask_table(<Exchange*>flags.torch_exchange, device, &torchs):
+        return False
+    found.handle, found.timeline = cupys if exchange == flags.cupy_exchange else torchs, NULL
+    if exchange != NULL and exchange != flags.torch_exchange and exchange != flags.cupy_exchange:
+        if not ask_table(exchange, device, &found.handle):
             return False
-        exchange = <Exchange*>flags.torch_exchange
+    if stream is not None or flags.stream_blocks | flags.recorders:
+        if not find_plain_choice(stream, device, &chosen):
+            return False
+        if chosen != NULL and exchange != NULL and (<StreamHandle>chosen).handle != found.handle:
+            return False
+        if chosen != NULL:
+            found.handle = (<StreamHandle>chosen).handle
     device.api.cuCtxGetCurrent(&context)
-    if context != device.context or state_of(device).holding or (flags.stream_blocks and is_in_stream_block()):
+    if context != device.context or state_of(device).holding or not is_known_uncaptured(device.api, found.handle):
         return False
-    if exchange != NULL and exchange.current_stream(DL_CUDA, device.index, &handle) != 0:
-        PyErr_Clear()
-        return False
-    found.handle = canonical(<size_t>handle)
-    found.timeline = NULL
-    found.is_current_for_all = not has_cupy or cupys == found.handle
-    return is_known_uncaptured(device.api, found.handle) and (
-        found.is_current_for_all or is_known_uncaptured(device.api, cupys)
+    found.is_current_for_all = (not has_cupy or cupys == found.handle) and (not has_torch or torchs == found.handle)
+    return found.is_current_for_all or (
+        is_known_uncaptured(device.api, cupys) and is_known_uncaptured(device.api, torchs)
     )
+
+
+cdef inline bint ask_table(Exchange* exchange, Device device, CUstream* stream) noexcept:
+    cdef void* handle = NULL
+    if exchange == NULL or exchange.current_stream(DL_CUDA, device.index, &handle) != 0:
+        forget_error()
+        return False
+    stream[0] = canonical(<size_t>handle)
+    return True
 
 
 cdef inline bint find_timeline(OneStream* found, Device device) except -1:

@@ -20,7 +20,7 @@ cdef struct Operand:
     char* slot  # where its address was written
     uint64_t address
     int64_t low, high
-    bint readonly, written, on_host
+    bint readonly, written, on_host, ran_python
     Origin origin
     CUstream stream
 

@@ -36,7 +36,7 @@ cdef int add_operand(
     operand.label, operand.slot = <PyObject*>label, slot
     operand.address, operand.low, operand.high = view.address, view.low, view.high
     operand.readonly, operand.written, operand.on_host = view.readonly, written, on_host
-    operand.origin, operand.stream = view.origin, view.stream
+    operand.origin, operand.stream, operand.ran_python = view.origin, view.stream, view.ran_python
     return 0
 
 

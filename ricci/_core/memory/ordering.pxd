@@ -28,4 +28,6 @@ cdef class Work:
 
 
 cdef Work begin_work(Operands* operands, Device device, Purpose purpose)
+cdef Work plan_work(Operands* operands, Device device, Purpose purpose)
+cdef StreamHandle find_capture(Work work)
 cdef int wait_on_host(Operands* operands) except -1

@@ -13,6 +13,7 @@ from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.device.handles cimport borrowed_stream
 from ricci._core.device.holds cimport Span, conflicting_holds, hold, release_finished, sorted_spans
+from ricci._core.device.recorder cimport refuse_if_recording
 from ricci._core.device.stream cimport captured_stream, chosen_stream, fallback_stream, release_holds
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, advance, same_stream, state_of
 from ricci._core.device.usage cimport Usage, is_shared, note_use
@@ -42,6 +43,19 @@ cdef class Home:
 
 cdef Work begin_work(Operands* operands, Device device, Purpose purpose):
     """Refuses the work, or queues the waits that it needs. Call `finish` once the work itself is queued."""
+    if flags.recorders and purpose != EXPORT:
+        refuse_if_recording("A copy to or from the host" if purpose == HOST_COPY else "This call")
+    cdef Work work = plan_work(operands, device, purpose)
+    if not device.driver.is_synchronous:
+        join_capture(work)
+    if work.capture is None and purpose != EXPORT:  # holds are not released during a capture
+        release_finished(device)
+    wait_for_earlier_work(work)
+    return work
+
+
+cdef Work plan_work(Operands* operands, Device device, Purpose purpose):
+    """Refuses the work, or picks its stream. It queues nothing."""
     cdef Work work = Work.__new__(Work)
     work.operands, work.purpose, work.homes = operands, purpose, {}
     refuse_immutable(operands)
@@ -51,11 +65,6 @@ cdef Work begin_work(Operands* operands, Device device, Purpose purpose):
     preferred = None if device.driver.is_synchronous else find_homes(work, device)
     if work.stream is None:
         work.stream = preferred if preferred is not None else fallback_stream(device)
-    if not device.driver.is_synchronous:
-        join_capture(work)
-    if work.capture is None and purpose != EXPORT:  # holds are not released during a capture
-        release_finished(device)
-    wait_for_earlier_work(work)
     return work
 
 
@@ -347,6 +356,7 @@ cdef int wait_on_host(Operands* operands) except -1:
     cdef Framework framework
     cdef Timeline timeline
     cdef Device device
+    refuse_if_recording("The CPU's use of an array")
     for operand in operands.items[:operands.count]:
         if operand.usage != NULL:
             (<Usage>operand.usage).finish(operand.written)

@@ -1,6 +1,6 @@
 """Memory for calls that need the same arrays again and again.
 
-The driver's pool takes microseconds for each array, and gives its memory back to the system at every wait.
+Unlike the device's pool, it has no limit on their size, since a model's step needs the same memory each time.
 """
 
 cimport cython
@@ -8,6 +8,7 @@ cimport cython
 from ricci._core.device.capture cimport CaptureResources
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.recorder cimport current_recorder
 from ricci._core.device.stream cimport captured_stream, current_stream
 from ricci._core.device.timeline cimport Timeline, state_of
 from ricci._core.device.usage cimport Usage, note_use
@@ -109,6 +110,10 @@ def keep_if_captured(ArrayBase array not None, resource):
     """Gives `resource` to the graph that has just recorded work on a new array. Returns False if that work runs now."""
     cdef Usage usage = array.open_allocation().usage
     cdef CaptureResources capture
+    recorder = current_recorder()
+    if recorder is not None:
+        recorder.keep(resource)
+        return True
     for capture in list(state_of(array.device).captures.values()) if usage.graphs else ():
         if usage in capture.usages:
             capture.keep(resource)

@@ -1,11 +1,10 @@
 # The one rule by which the fast paths accept another library's tensor. What they decline goes to `views.read_array`,
 # which accepts more and explains its refusals.
 
-from cpython.exc cimport PyErr_Clear
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint64_t
 
-from ricci._core.memory.dlpack cimport DLTensor, Exchange, item_bytes
+from ricci._core.memory.dlpack cimport DLTensor, Exchange, forget_error, item_bytes
 from ricci._core.memory.views cimport fingerprint, has_usable_shape, tensor_address
 
 
@@ -21,7 +20,7 @@ cdef inline bint read_plain_tensor(Exchange* exchange, PyObject* value, PlainTen
     cdef uint64_t size = 1, factors = 0
     cdef int axis
     if exchange.view(value, dlpack) != 0:
-        PyErr_Clear()
+        forget_error()
         return False
     if not has_usable_shape(dlpack):
         return False

@@ -6,8 +6,10 @@ from libc.string cimport memcpy
 
 from ricci._core.device.device cimport Active, Device, started_gpus
 from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.recorder cimport current_recorder
 from ricci._core.device.stream cimport release_holds
 from ricci._core.device.timeline cimport StreamHandle
+from ricci._core.memory.allocation cimport constant
 from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
 from ricci._core.memory.ordering cimport HOST_COPY, KERNEL, Purpose, Work, begin_work, wait_on_host
@@ -23,6 +25,8 @@ from ricci._core.memory.views cimport (
     read_array,
 )
 from ricci._driver cimport CUDA_SUCCESS, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, Api, CUpointer_attribute, CUresult, CUstream
+
+from ricci import dtypes
 
 
 cdef class Found:
@@ -202,6 +206,11 @@ def download(size_t host, Found source not None):
     release_holds(copy.device)
 
 
+def constant_array(Device device not None, bytes data not None):
+    """Bytes on the device, for a kernel to read. It works during a capture too."""
+    return ArrayBase(constant(device, data), 0, (len(data),), dtypes.to_numpy("uint8"), dtypes.BY_NAME["uint8"].code)
+
+
 def fill(Found target not None, bytes element not None):
     cdef const char* pattern = element
     cdef size_t size = len(element)
@@ -209,6 +218,8 @@ def fill(Found target not None, bytes element not None):
     cdef Transfer filling = Transfer(target.device, None, target, KERNEL)
     if target.view.empty:
         return
+    if current_recorder() is not None:
+        return current_recorder().fill(target, element)
     for period in (1, 2, 4):
         if element == element[:period] * (size // period) and target.view.address % period == 0:
             size = period

@@ -10,6 +10,7 @@ from ricci._driver cimport CUstream
 cdef enum Form:  # what a Python type is to Ricci; the array forms come first
     FORM_ARRAY
     FORM_EXCHANGE
+    FORM_ADAPTED  # its adapter has a table for the usual arrays, and `Reader.protocol` reads the others
     FORM_OLD_TORCH
     FORM_CUDA_INTERFACE
     FORM_HOST_INTERFACE
@@ -26,7 +27,8 @@ cdef enum:
 
 cdef struct Reader:
     void* kind
-    Form form
+    Form form, protocol
+    uint32_t scalar_dtype  # of a NumPy or ctypes scalar that is a plain number; 0 for any other type
     Exchange* exchange
     PyObject* framework  # NULL if it has no adapter. Adapters are never freed.
 
@@ -41,6 +43,10 @@ cdef inline Reader* known_reader(Readers* readers, PyObject* value) noexcept:
         if readers.entries[index].kind == <void*>value.ob_type:
             return &readers.entries[index]
     return NULL
+
+
+cdef inline bint has_table(Reader* reader) noexcept:
+    return reader.form == FORM_EXCHANGE or reader.form == FORM_ADAPTED
 
 
 cdef enum Origin:  # how work on an array is ordered; bits, so that a launch can note all it has seen
@@ -61,7 +67,7 @@ cdef struct View:
     Origin origin
     PyObject* device  # NULL for host memory
     CUstream stream
-    Exchange* exchange
+    bint ran_python  # a protocol's slow route was taken
     PyObject* framework
     int ndim  # shape and strides are not filled in for an Array
     int64_t[MAX_DIMS] shape
@@ -69,6 +75,7 @@ cdef struct View:
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Strided:
     cdef readonly object array
 

@@ -3,7 +3,6 @@
 import sys
 
 cimport cython
-from cpython.exc cimport PyErr_Clear
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport INT64_MAX
 
@@ -24,6 +23,7 @@ from ricci._core.memory.dlpack cimport (
     DLManagedTensor,
     DLManagedTensorVersioned,
     DLTensor,
+    forget_error,
     item_bytes,
 )
 from ricci._driver cimport (
@@ -48,6 +48,7 @@ cdef Readers* all_readers() noexcept:
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Strided:
     """An array that may be passed without being contiguous."""
 
@@ -90,7 +91,7 @@ cdef int find_reader(object value, Reader* reader) except -1:
 
 cdef int choose_reader(object kind, Reader* reader) except -1:
     reader.kind = <void*>kind
-    reader.exchange = exchange_table(kind)
+    reader.exchange, reader.scalar_dtype = exchange_table(kind), 0
     cdef Framework framework = framework_of(kind, reader.exchange)
     reader.framework = <PyObject*>framework if framework is not None else NULL
     if issubclass(kind, ArrayBase):
@@ -104,11 +105,14 @@ cdef int choose_reader(object kind, Reader* reader) except -1:
     elif derives_from(kind, "torch", "Tensor"):
         reader.form = FORM_OLD_TORCH
     elif derives_from(kind, "numpy", "generic"):
-        reader.form = FORM_NUMPY_SCALAR
+        reader.form, reader.scalar_dtype = FORM_NUMPY_SCALAR, interfaces.numpy_scalar_code(kind)
     elif issubclass(kind, (bytes, bytearray, memoryview)) or interfaces.is_ctypes_value(kind):
-        reader.form = FORM_BYTES
+        reader.form, reader.scalar_dtype = FORM_BYTES, interfaces.ctypes_scalar_code(kind)
     else:
         reader.form = protocol_of(kind)
+    cdef Exchange* adapted = <Exchange*>framework.table_for(kind) if framework is not None else NULL
+    if adapted != NULL and reader.form in (FORM_CUDA_INTERFACE, FORM_DLPACK):
+        reader.form, reader.protocol, reader.exchange = FORM_ADAPTED, reader.form, adapted
     return 0
 
 
@@ -138,18 +142,21 @@ cdef object read_array(object value, Reader* reader, View* view, object stream, 
     `stream` is the user's choice, which a DLPack producer is told about.
     """
     cdef DLTensor tensor
-    view.exchange, view.framework = reader.exchange, reader.framework
-    view.readonly = False
+    view.framework = reader.framework
+    view.readonly = view.ran_python = False
     view.stream = NULL
     if reader.form == FORM_ARRAY:
         return read_own(<ArrayBase>value, view, label)
     try:
-        if reader.form != FORM_EXCHANGE:
+        if not has_table(reader):
             return read_slowly(value, reader.form, view, stream, label)
         if reader.exchange.view(<PyObject*>value, &tensor) != 0:
-            PyErr_Clear()
+            forget_error()
+            if reader.form == FORM_ADAPTED:
+                return read_slowly(value, reader.protocol, view, stream, label)
             refuse_if(read_declined(reader.exchange, value, &tensor), label)
         read_tensor(&tensor, view, FRAMEWORK, value, label)
+        view.readonly = (<Framework>reader.framework).is_immutable
         return value
     except (RicciError, MemoryError):
         raise
@@ -181,6 +188,7 @@ cdef object read_own(ArrayBase array, View* view, str label):
 
 
 cdef object read_slowly(object value, Form form, View* view, object stream, str label):
+    view.ran_python = True
     interfaces.refuse_masked(value, label)
     if form == FORM_OLD_TORCH:
         capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value.detach())

@@ -92,14 +92,16 @@ def _type(declared: Die | None, known: dict[Die, CppType]) -> CppType:
     return known[die]
 
 
-def _pointer(die: Die) -> CppType:
+def _pointer(die: Die, is_inner: bool = False) -> CppType:
     pointee, const = _underlying(die.get(Attribute.TYPE))
     while pointee is not None and pointee.tag == Tag.ARRAY:  # `float (*)[4]` takes the arrays that `float*` takes
         pointee, is_const = _underlying(pointee.get(Attribute.TYPE))
         const |= is_const
     # The compiler leaves out the size of a struct that the code never looks into.
     size = pointee.get(Attribute.BYTE_SIZE) or 0 if pointee and pointee.tag in _STRUCTS else 0
-    return CppType(f"{_name(pointee)}{' const' if const else ''}*", size, 8)
+    # A pointer to pointers takes a list of arrays, whose type is checked too.
+    name = _pointer(pointee, True).spelling if pointee and pointee.tag in _POINTERS and not is_inner else _name(pointee)
+    return CppType(f"{name}{' const' if const else ''}*", size, 8)
 
 
 def _value(die: Die, known: dict[Die, CppType]) -> CppType:

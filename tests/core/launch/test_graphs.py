@@ -279,7 +279,7 @@ def test_what_replace_refuses_changes_nothing(standin, kernel):
         (other, 5, "two arrays"),
         (floats(8), other, "not used in this graph"),
         (other, raw, "the new array overlaps echo, argument 1"),
-        (whole, floats(8), "argument 1 .* overlaps the old array"),
+        (whole[4:], floats(4), "argument 1 .* overlaps the old array"),
         (raw, floats(8), "the raw address in echo, argument 1 .* overlaps"),
     ):
         with pytest.raises(ricci.ArgumentError, match=message):

@@ -190,3 +190,30 @@ def test_a_failed_launch_names_the_kernel_and_the_next_works(standin):
 def test_a_kernel_is_not_iterable(standin):
     with pytest.raises(TypeError, match="not iterable"):
         list(kernel_with(".reqntid 1"))
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "grid", "block"),
+    [
+        ((100, 9), {}, (4, 2, 1), (32, 8, 1)),
+        ([33, 5, 3], {}, (2, 2, 2), (32, 4, 2)),
+        ((300,), {}, (2, 1, 1), (256, 1, 1)),
+        ((100, 9), {"block": 64}, (2, 9, 1), (64, 1, 1)),
+        ((100, 0), {"block": (16, 16)}, (7, 0, 1), (16, 16, 1)),
+        (1000, {"block": (16, 16), "cluster": 3}, (6, 1, 1), (16, 16, 1)),
+        ((100, 9), {"cluster": (1, 4)}, (4, 4, 1), (32, 8, 1)),
+    ],
+)
+def test_over_covers_each_axis(size, options, grid, block):
+    launcher = ricci.load(echo_ptx([]))["echo"].over(size, **options)
+    assert (launcher.grid, launcher.block) == (grid, block)
+
+
+def test_over_takes_the_options_and_refuses_wrong_sizes(standin):
+    kernel, stream = ricci.load(echo_ptx([], directives=".maxntid 128"))["echo"], ricci.Stream()
+    kernel.over((64, 64), shared=512, stream=stream)()
+    sent = standin.log("launch")[0]
+    assert [sent[key] for key in ("grid", "block", "shared", "stream")] == [[2, 16, 1], [32, 4, 1], 512, stream.handle]
+    for size, message in (((), "1 to 3"), ((1, 2.5), "n along y"), ((1, 10**6), "n along y .* 262,140"), ((-1,), "x")):
+        with pytest.raises(ricci.ArgumentError, match=message):
+            kernel.over(size)

@@ -133,8 +133,24 @@ def test_integers_refuse_other_things(echo, value):
     echo(["u32"]).refuses("expected an integer", value)
 
 
-def test_a_ctypes_number_is_refused_with_the_remedy(echo):
-    echo(["u32"]).refuses(r"\.value", ctypes.c_int(1))
+def test_a_ctypes_scalar_must_have_the_declared_type(echo):
+    kernel = echo(["u32", "f32", "f64", "u8", "u64", "u64"], "i32, f32, f64, bool, u64, f32*")
+    kinds = ctypes.c_int, ctypes.c_float, ctypes.c_double, ctypes.c_bool, ctypes.c_size_t, ctypes.c_void_p
+    given = [kind(value) for kind, value in zip(kinds, (-7, 0.1, 0.1, True, 2**64 - 1, None), strict=True)]
+    assert kernel(*given) == list(map(bytes, given))
+    for position, wrong in enumerate(
+        (ctypes.c_uint(1), ctypes.c_double(1), ctypes.c_int64(1), ctypes.c_char(1), ctypes.c_uint(1), ctypes.c_int(4))
+    ):
+        kernel.refuses(r"own type. Pass its \.value", *given[:position], wrong, *given[position + 1 :])
+    kernel.refuses("own type", ctypes.c_int.__ctype_be__(1), *given[1:])
+    kernel.refuses("aligned|multiple", *given[:5], ctypes.c_void_p(2))
+
+
+def test_without_a_signature_a_ctypes_integer_must_have_the_size(echo):
+    kernel = echo(["u32"])
+    assert [kernel(each) for each in (ctypes.c_int(-1), ctypes.c_uint(2**32 - 1))] == [[b"\xff" * 4]] * 2
+    for wrong in (ctypes.c_int64(1), ctypes.c_float(1), (ctypes.c_int * 1)()):
+        kernel.refuses("expected an integer", wrong)
 
 
 def test_bool_is_one_byte_of_0_or_1(echo):

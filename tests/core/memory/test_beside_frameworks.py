@@ -3,6 +3,7 @@
 Each test runs on a GPU, and on the simulator with stand-ins for the frameworks.
 """
 
+import contextlib
 import gc
 import os
 import weakref
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 from support import schedules
 from support.effort import eventually, turns
+from support.frames import python_run_by
 from support.standin import run_python
 
 import ricci
@@ -51,6 +53,50 @@ def test_random_programs_give_the_results_of_a_serial_run(world):
     if world.is_simulated:
         world.sim.progress = 0.1
     schedules.run_programs(world, range(int(os.environ.get("RICCI_TEST_PROGRAMS", turns(2000, 50)))))
+
+
+@pytest.mark.parametrize("kind", ["torch", "cupy", "jax", "own"])
+@pytest.mark.parametrize("stream", ["no", "current", "block", "another"])
+def test_each_frameworks_arrays_take_a_compiled_path(world, code, kind, stream):
+    a, own = cell(2) if kind == "own" else world.new(kind, 2), ricci.Stream()
+    out = cell() if kind in ("jax", "own") else world.new(kind, 0)
+    if kind == "jax":
+        a.block_until_ready()
+    chosen = {"current": world.torch_stream(), "another": world.torch_stream(1)}.get(stream)
+    launcher = code["mix"].configure(1, 1, stream=chosen)
+    with own if stream == "block" else contextlib.nullcontext():
+        assert python_run_by(lambda: launcher(a, a, out, 0)) == []
+        explanation = launcher.explain(a, a, out, 0)
+    is_one_stream = kind == "own" or stream == "no" or (stream == "current" and kind != "jax")
+    assert (explanation.fast, explanation.path) == (True, "direct" if is_one_stream else "ordered")
+    if stream != "no":
+        assert explanation.stream == (own.handle if stream == "block" else chosen.cuda_stream)
+    assert ricci.array(out).numpy()[0] == 9 + 7 * (9 + 7 * 9)
+
+
+@pytest.mark.parametrize("kind", ["torch", "cupy", "jax"])
+def test_a_quick_route_waits_for_its_frameworks_pending_work(world, code, mix, kind):
+    if kind != "jax":
+        world.make_current(kind, world.torch_stream(0) if kind == "torch" else world.cupy_stream("non-blocking"))
+    a, out = world.new(kind, 1), cell() if kind == "jax" else world.new(kind, 0)
+    for _ in range(2):
+        mix(a, a, out)
+        ricci.synchronize()
+    a = world.update(kind, a, True)
+    explanation = code["mix"][1, 1].explain(a, a, out, 0)
+    mix(a, a, out)
+    assert ricci.array(out).numpy()[0] == 13 + 7 * (5 + 7 * 5)
+    if kind != "jax":
+        assert explanation.path == "direct"
+    elif world.is_simulated:  # where it certainly was not ready
+        assert "is not ready" in explanation.reason
+
+
+def test_another_threads_blocks_leave_this_one_on_the_direct_path(world, code):
+    launcher, x = code["mix"][1, 1], world.new("torch", 1)
+    launcher(x, x, x, 0)
+    with ricci.Stream(), ricci.device("cpu"), ricci.capture():
+        assert elsewhere(lambda: (ricci.synchronize(), launcher.explain(x, x, x, 0).path)[1]) == "direct"
 
 
 @pytest.mark.parametrize("kind", ["default", "torch", "cupy", "jax", "own"])

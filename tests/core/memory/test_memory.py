@@ -217,3 +217,26 @@ def test_a_copy_of_an_array_has_its_own_memory(device, duplicate, make):
         copied = duplicate(original[1])
     original.fill(0)
     assert (copied.numpy().tolist(), repr(copied)) == ([5, 5, 5], repr(original[1]))
+
+
+def test_an_array_has_a_size_a_rank_and_views_of_other_dtypes(device):
+    values = np.arange(24, dtype="float32").reshape(2, 3, 4)
+    x = ricci.array(values)
+    assert (x.size, x.ndim, x[0][0][0].size, x[0][0][0].ndim) == (24, 3, 1, 0)
+    for dtype in ("int32", "uint8", "complex64", "i4,f4"):
+        assert x.view(dtype).numpy().tobytes() == values.tobytes()
+        assert x.view(dtype).shape == values.view(dtype).shape
+    x.view("int32")[1].fill(0)
+    assert x.numpy().sum() == values[0].sum()
+    for wrong, message in ((x.reshape(8, 3), "multiple of 8 bytes"), (x.reshape(-1)[1:3], "start at a multiple")):
+        with pytest.raises(ricci.ArgumentError, match=message):
+            wrong.view("float64")
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3), (2000,), (300_000,), (2, 400_000), (700, 3, 500)], ids=str)
+def test_an_array_prints_as_numpy_does(device, shape):
+    values = np.arange(np.prod(shape, dtype=int), dtype="int32").reshape(shape)
+    x = ricci.array(values)
+    assert (str(x), f"{x}") == (str(values), f"{values}")
+    x.close()
+    assert "closed" in str(x)

@@ -8,23 +8,82 @@ import sys
 import warnings
 
 cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int32_t, uint64_t
 
-from ricci._core.device.device cimport Device
+from ricci._core.device.device cimport Active, Device, gpu
 from ricci._core.device.frameworks cimport Framework, register
 from ricci._core.device.handles cimport lasting_stream
 from ricci._core.device.stream cimport captured_stream
 from ricci._core.device.timeline cimport StreamHandle
-from ricci._driver cimport CUstream
+from ricci._core.memory.adapters.reading cimport describe_tensor, dtype_code
+from ricci._core.memory.dlpack cimport ArrayViewer, DLTensor, Exchange, StreamNamer
+from ricci._driver cimport CU_STREAM_CAPTURE_MODE_RELAXED, CUstream, set_capture_mode
 
 from ricci._base.wording import callers_level
 
+cdef enum:
+    MAX_SHARDINGS = 64
+
 cdef dict compute_streams = {}  # by device; None where JAX would not say
+cdef dict shardings = {}  # by identity: the sharding, and the GPU that it means, or None
+cdef dict row_major = {}  # JAX's layout for each rank, once seen
+cdef Exchange table
+
+
+cdef int view(PyObject* value, DLTensor* tensor) except -1:
+    """Reads an array that is ready, whole on one GPU and row-major. DLPack serves any other, and waits for it."""
+    array = <object>value
+    cdef Device device = device_of(array.sharding)
+    if device is None:
+        raise BufferError
+    mode = set_capture_mode(device.api, CU_STREAM_CAPTURE_MODE_RELAXED)  # JAX queries events
+    try:
+        if not array.is_ready():
+            raise BufferError
+        address = <uint64_t>array.unsafe_buffer_pointer()
+    finally:
+        set_capture_mode(device.api, mode)
+    aval = array.aval
+    cdef tuple shape = aval.shape
+    if len(shape) > 1 and not is_row_major(array._pjrt_layout, len(shape)):
+        raise BufferError
+    return describe_tensor(tensor, address, device.index, dtype_code(aval.dtype), shape, None)
+
+
+cdef Device device_of(object sharding):
+    known = shardings.get(<size_t><void*>sharding)
+    if known is None:
+        home, *others = sharding.device_set
+        is_plain = not others and home.platform == "gpu" and sharding.memory_kind == "device"
+        if len(shardings) >= MAX_SHARDINGS:
+            shardings.clear()
+        known = shardings[<size_t><void*>sharding] = sharding, gpu(home.local_hardware_id) if is_plain else None
+    return <Device>(<tuple>known)[1]
+
+
+cdef bint is_row_major(object layout, int rank) except -1:
+    """XLA prints a layout as its axes from the fastest, with any tiling after them."""
+    if rank not in row_major and str(layout) == "{" + ",".join(map(str, reversed(range(rank)))) + "}":
+        row_major[rank] = layout
+    return rank in row_major and layout == row_major[rank]
+
+
+cdef int name_stream(int32_t device_type, int32_t index, void** stream) except -1:
+    cdef StreamHandle known = compute_streams.get(gpu(index))
+    if known is None:
+        raise LookupError
+    stream[0] = known.handle
+    return 0
 
 
 @cython.final
 cdef class Jax(Framework):
     def __cinit__(self):
         self.array_module, self.array_class, self.is_immutable = "jax", "Array", True
+
+    cdef void* table_for(self, object kind) except? NULL:
+        return &table
 
     cdef bint is_started(self) except -1:
         """Asking JAX for its devices would start it, and it would take most of the GPU's memory."""
@@ -40,6 +99,13 @@ cdef class Jax(Framework):
 
     cdef object keep(self, object array, StreamHandle stream, bint is_ordered):
         return None
+
+    cdef object keep_for_graph(self, object array, object keeper, size_t address, dict notes):
+        """An export, since only that keeps the array from being donated."""
+        if keeper is not array:
+            return keeper
+        with Active(device_of(array.sharding)):
+            return array.__dlpack__()
 
 
 def find_compute_stream(index):
@@ -66,4 +132,5 @@ def find_compute_stream(index):
         return None
 
 
+table.view, table.current_stream = <ArrayViewer>view, <StreamNamer>name_stream
 register(Jax())

@@ -1,0 +1,44 @@
+"""The hook through which a thread's or a task's work is recorded instead of run, as by `ricci.capture()`.
+
+A recorder is called with:
+
+- `add(recording, stream)`, for a launch, a batch or a graph whose arguments have been checked;
+- `copy(target, source)` and `fill(target, element)`, with `Found` arrays;
+- `mark(event, stream)` and `wait(stream, event_or_stream)`, for the order that the user asks for;
+- `keep(resource)`, for what the recorded kernels need alive.
+"""
+
+from ricci._core.device.context_stack cimport ContextStack, new_context_stack
+from ricci._core.device.flags cimport launch_flags
+
+from ricci.errors import ArgumentError
+
+cdef ContextStack recorders = new_context_stack("ricci.recorder", &launch_flags().recorders)
+
+
+cdef object current_recorder():
+    """None if work runs now."""
+    entered = recorders.entered() if recorders.count[0] else None
+    return entered[-1] if entered and entered[-1] is not False else None
+
+
+cdef int refuse_if_recording(str what) except -1:
+    if current_recorder() is not None:
+        raise ArgumentError(
+            f"{what} cannot be part of a graph, and the work inside ricci.capture() has not run. Do it outside the "
+            "block. To move data at each replay, use copy_from between a device array and one from ricci.pinned."
+        )
+    return 0
+
+
+def push_recorder(recorder):
+    """With False, work runs again until that is popped."""
+    recorders.push(recorder)
+
+
+def pop_recorder(recorder):
+    recorders.pop(recorder)
+
+
+def find_recorder():
+    return current_recorder()

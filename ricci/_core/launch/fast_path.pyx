@@ -1,0 +1,126 @@
+"""The values that the fast path takes out of line, so that the usual launch does not carry their code."""
+
+from cpython.mem cimport PyMem_Malloc
+
+from ricci._core.device.frameworks cimport Framework
+from ricci._core.launch.packing cimport SIZED, Field, Layout, Struct, pack_object
+from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
+from ricci._core.memory.dlpack cimport forget_error
+from ricci._core.memory.views cimport FORM_ADAPTED, FORM_OTHER, Strided
+
+
+cdef bint accept_other(PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device) noexcept:
+    cdef char* target = <char*>&call.words[index]
+    cdef bint is_struct = <void*>value.ob_type == <void*>Struct
+    if <void*>value.ob_type == <void*>TensorMap:
+        call.pointers[index] = (<TensorMap>value).data
+        return slot.size == MAP_BYTES and accept_map(call, slot, value, device)
+    if slot.size > 8 or is_struct:
+        if call.spill == NULL:
+            call.spill = <char*>PyMem_Malloc((<Layout>slot.layout).nbytes + 8)
+        call.pointers[index] = target = call.spill + slot.offset
+        if call.spill == NULL:
+            return False
+    if is_struct:
+        return accept_struct(call, slot, value, target, device)
+    cdef Reader* reader = known_reader(call.readers, value)
+    if value == Py_None or (reader != NULL and is_scalar(reader, slot, value)):
+        if pack_scalar(slot, <object>value, target) == 0:
+            return True
+        forget_error()
+        return False
+    return (slot.kind == POINTER or slot.kind == WORD) and accept_pointer(call, slot, value, <uint64_t*>target, device)
+
+
+cdef inline bint is_scalar(Reader* reader, Slot* slot, PyObject* value) noexcept:
+    """An instance of some other type may have an array's protocol, although its type has none."""
+    if reader.form != FORM_OTHER:
+        return reader.form > FORM_OTHER
+    return isinstance(<object>value, (int, float, complex)) or (slot.lanes and is_of_numbers(<object>value))
+
+
+cdef bint is_of_numbers(object value) noexcept:
+    if type(value) is not tuple and type(value) is not list:
+        return False
+    for item in value:
+        if not (is_int(<PyObject*>item) or is_float(<PyObject*>item)):
+            return False
+    return True
+
+
+cdef int general_rule(Slot* slot, object value, char* target) except -1:
+    return pack_object(slot, value, target, NULL)
+
+
+ctypedef int (*Packer)(Slot* slot, object value, char* target) noexcept
+cdef Packer pack_scalar = <Packer>general_rule  # leaves its error set, for the caller to forget
+
+
+cdef bint accept_pointer(PackedCall* call, Slot* slot, PyObject* value, uint64_t* word, PyObject* device) noexcept:
+    cdef PyObject* array = value
+    cdef Slot lenient = slot[0]
+    if <void*>value.ob_type == <void*>Strided:
+        array, lenient.may_be_strided = <PyObject*>(<Strided>value).array, True
+    cdef Reader* reader = known_reader(call.readers, array)
+    if reader == NULL or reader.form > FORM_ADAPTED:
+        return False
+    if reader.form == FORM_ADAPTED and (slot.may_write or slot.written) and (<Framework>reader.framework).is_immutable:
+        return False
+    if not accept_array(call, &lenient, array, reader, word, device):
+        return False
+    call.arrays[call.count - 1].value, call.arrays[call.count - 1].slot = value, slot
+    return True
+
+
+cdef bint accept_map(PackedCall* call, Slot* slot, PyObject* value, PyObject* device) noexcept:
+    cdef Slot any_array = slot[0]
+    cdef uint64_t address = 0
+    any_array.kind, any_array.dtype, any_array.misalignment, any_array.may_be_strided = POINTER, 0, 0, True
+    if slot.kind < SIZED or <PyObject*>(<TensorMap>value).device != device:
+        return False
+    if (<TensorMap>value).array is None:
+        call.has_raw_maps = True
+        return True
+    if not accept_pointer(call, &any_array, <PyObject*>(<TensorMap>value).array, &address, device):
+        return False
+    call.arrays[call.count - 1].value, call.arrays[call.count - 1].slot = value, slot
+    return address == (<TensorMap>value).array_address
+
+
+cdef bint accept_struct(PackedCall* call, Slot* slot, PyObject* value, char* target, PyObject* device) noexcept:
+    cdef Field field
+    cdef uint64_t address = 0
+    cdef Py_ssize_t before
+    if slot.kind < SIZED or (<Struct>value).data is None or len((<Struct>value).data) != slot.size:
+        return False
+    if not make_room(call, slot, (<Struct>value).count):
+        return False
+    memcpy(target, <char*>(<Struct>value).data, slot.size)
+    for field in (<Struct>value).fields[:(<Struct>value).count]:
+        before = call.count
+        if <void*>field.value.ob_type == <void*>TensorMap:
+            if not accept_map(call, field.slot, field.value, device):
+                return False
+        elif accept_pointer(call, field.slot, field.value, &address, device):
+            memcpy(target + field.offset, &address, sizeof(address))
+        else:
+            return False
+        if call.count > before:
+            call.arrays[before].offset = slot.offset + field.offset
+            call.arrays[before].written &= slot.may_write
+    return True
+
+
+cdef bint make_room(PackedCall* call, Slot* slot, Py_ssize_t count) noexcept:
+    """For `count` more arrays, and for one in each later parameter."""
+    cdef Py_ssize_t needed = call.count + count + (<Layout>slot.layout).count
+    if needed <= call.capacity:
+        return True
+    cdef ArrayArgument* larger = <ArrayArgument*>PyMem_Malloc(needed * sizeof(ArrayArgument))
+    if larger == NULL:
+        return False
+    memcpy(larger, call.arrays, call.count * sizeof(ArrayArgument))
+    if call.arrays != call.room:
+        PyMem_Free(call.arrays)
+    call.arrays, call.capacity = larger, needed
+    return True
