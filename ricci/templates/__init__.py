@@ -1,5 +1,6 @@
 """Ready kernels, written as PTX in pure Python."""
 
+from ricci.templates.clipping import clip_norm
 from ricci.templates.elementwise import axpy, cast, fill, vector_add
 from ricci.templates.optimizers import adam
 from ricci.templates.reductions import max, sum, sum_of_squares
@@ -13,6 +14,7 @@ __all__ = [
     "adam",
     "axpy",
     "cast",
+    "clip_norm",
     "fill",
     "max",
     "ring_append",

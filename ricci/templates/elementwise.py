@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ricci import dtypes
 from ricci._core.launch.launcher import Launcher
-from ricci._core.memory.transfer import Found
+from ricci._core.launch.packing import Layout
 from ricci.dtypes import Element
-from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register
-from ricci.runtime.overlap import extent, overlap
-from ricci.templates import elements, tuning
+from ricci.runtime.kernel import Kernel
+from ricci.templates import elements, lists, tuning
+from ricci.templates._binding import Binder
 from ricci.templates.elements import FLOATS, NUMBERS, SCALARS, compute_type, element_for
 from ricci.templates.grid_stride import GridPosition, Pointer, aligned_grid_stride_loop
-from ricci.templates.template import BoundCall, Template, ceil_div
+from ricci.templates.template import Template, load_kernel
 
 _MAX_UNROLL = 8
 
@@ -35,6 +34,10 @@ class Argument(NamedTuple):
     def is_array(self) -> bool:
         return self.reads or self.writes
 
+    @property
+    def role(self) -> str:
+        return "single" if self.is_single else "array" if self.is_array else "scalar"
+
     def __str__(self) -> str:
         if not self.is_array:
             return f"{self.element.short} {self.name}"
@@ -47,7 +50,7 @@ Formula = Callable[..., Sequence[Register]]
 Prepare = Callable[[Builder, dict[str, Register]], dict[str, Register]]
 
 
-class Elementwise(Template):
+class Elementwise(Binder, Template):
     """Its kernel takes the arguments and then their length. Any grid and block along x are correct."""
 
     def __init__(
@@ -58,61 +61,64 @@ class Elementwise(Template):
         prepare: Prepare | None = None,
     ) -> None:
         self._parameters = arguments
-        arrays = [each for each in arguments if each.is_array and not each.is_single]
+        arrays = [each for each in arguments if each.role == "array"]
         lanes = elements.VECTOR_BYTES // max(each.element.size for each in arrays)
         loaded = lanes * sum(each.element.size for each in arrays if each.reads) or elements.VECTOR_BYTES
         unroll = min(max(tuning.BYTES_IN_FLIGHT // loaded, 1), _MAX_UNROLL)
-        self._threads, self._tile = tuning.THREADS, tuning.THREADS * lanes * unroll
-        code = _build_kernel(name, arguments, formula, prepare, lanes, unroll)
-        super().__init__(code, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
+        self._tile = tuning.THREADS * lanes * unroll
+        self._write_body = functools.partial(_write_body, arguments, formula, prepare, lanes, unroll)
+        self._write_body(code := Builder(name), None)
+        Template.__init__(self, code, [*map(str, arguments), "u64 n"], [each.name for each in arguments])
+        columns = [(f"{name}, argument {each.name}", each.role, each.element.code, each.writes) for each in arguments]
+        self._describe(columns, self._tile, tuning.THREADS)
 
     def over(self, n: int) -> Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
-        return self.kernel[ceil_div(self._length(n), self._tile), self._threads]
+        return self.kernel[self._blocks(self._length(n)), tuning.THREADS]
 
     def _dtypes(self) -> Sequence[Element]:
         arrays = [each.element for each in self._parameters if each.is_array]
         return arrays if self._name == "cast" else arrays[:1]
 
-    def _bind(self, *args: Any) -> BoundCall:
-        arrays: dict[str, Found] = {}
-        singles: dict[str, Found] = {}
-        values = list(args)
-        for index, argument in enumerate(self._parameters):
-            if argument.is_array:
-                found = self._find(argument.name, args[index], argument.element)
-                (singles if argument.is_single else arrays)[argument.name] = found
-                values[index] = found.array  # without `ricci.strided`, so that the launch refuses such a view
-        self._check_shapes(arrays)
-        for name, found in singles.items():
-            if math.prod(found.shape) != 1:
-                raise ArgumentError(f"{self._name}: {name} has shape {found.shape}. Pass an array of one element.")
-        self._check_overlaps(arrays | singles)
-        n = math.prod(next(iter(arrays.values())).shape)
-        return self.over(n), *values, n
+    def _list_code(self) -> tuple[Builder, lists.Table]:
+        k = Builder(f"{self._name}_list")
+        arrays = [each for each in self._parameters if each.role == "array"]
+        table = lists.Table(k, [lists.Column(each.name, each.element, each.writes) for each in arrays])
+        self._write_body(k, table)
+        return k, table
 
-    def _check_overlaps(self, arrays: dict[str, Found]) -> None:
-        """Working in place is safe, as one thread both reads and writes an element."""
-        outputs = [each.name for each in self._parameters if each.writes]
-        for output in outputs:
-            for name, found in arrays.items():
-                if name != output:
-                    is_in_place = name not in outputs and extent(found) == extent(arrays[output])
-                    if overlap(found, arrays[output]) and not is_in_place:
-                        raise self._overlap_error(output, name)
+    def _list_kernel(self) -> tuple[Layout, int, int, Kernel]:
+        """The table's layout and capacity, the elements for each block, and the kernel."""
+        code, table = self._list_code()
+        signature = [*table.signature, *(str(each) for each in self._parameters if each.role != "array")]
+        kernel = self._restricted(load_kernel(code.text(), code.name, signature))
+        return table.layout(self._name), table.capacity, self._tile * tuning.LIST_TILES, kernel
+
+    def _load(self) -> Kernel:
+        return self._restricted(super()._load())
+
+    def _restricted(self, kernel: Kernel) -> Kernel:
+        """For a subclass whose kernels may not go everywhere."""
+        return kernel
 
 
-def _build_kernel(
-    name: str, arguments: Sequence[Argument], formula: Formula, prepare: Prepare | None, lanes: int, unroll: int
-) -> Builder:
-    k = Builder(name)
+def _write_body(
+    arguments: Sequence[Argument],
+    formula: Formula,
+    prepare: Prepare | None,
+    lanes: int,
+    unroll: int,
+    k: Builder,
+    table: lists.Table | None,
+) -> None:
     pointers: dict[str, Pointer] = {}
     scalars: dict[str, Register] = {}
     for each in arguments:
         if each.is_single:
             opcode, address = "ld.global", Address(Pointer.parameter(k, each.name, each.element).base)
         elif each.is_array:
-            pointers[each.name] = Pointer.parameter(k, each.name, each.element)
+            if table is None:
+                pointers[each.name] = Pointer.parameter(k, each.name, each.element)
             continue
         else:
             opcode, address = "ld.param", Address(k.parameter(each.name, elements.storage_type(each.element)))
@@ -120,7 +126,12 @@ def _build_kernel(
         (scalars[each.name],) = elements.unpack(k, each.element, 1, words)
     if prepare is not None:
         scalars = prepare(k, scalars)
-    n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
+    if table is None:
+        n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
+        position = GridPosition.read(k)
+    else:
+        pointers, n, block, blocks = table.share_of(k.special("ctaid.x"))
+        position = GridPosition.read(k)._replace(block=block, blocks=blocks)
     inputs = {each.name: pointers[each.name] for each in arguments if each.reads and not each.is_single}
     outputs = [pointers[each.name] for each in arguments if each.writes]
 
@@ -137,8 +148,7 @@ def _build_kernel(
                 packed = elements.pack(k, pointer.element, column)
                 elements.store_words(k, tuning.STORE, pointer.at(k, index), pointer.element, count, packed)
 
-    aligned_grid_stride_loop(k, GridPosition.read(k), list(pointers.values()), n, lanes, unroll, visit)
-    return k
+    aligned_grid_stride_loop(k, position, list(pointers.values()), n, lanes, unroll, visit)
 
 
 def vector_add(dtype: object = "float32") -> Elementwise:

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
-from typing import Any
 
 from ricci import dtypes
-from ricci._base.wording import describe, suggestion
-from ricci._core.memory import transfer
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
 from ricci.ptx.builder import Builder, Register
 from ricci.runtime.kernel import Kernel
+from ricci.templates._adam import GOLDEN, AdamBinder
 from ricci.templates.elements import FLOATS, NUMBERS, compute_type, convert, element_for
 from ricci.templates.elementwise import Argument, Elementwise, scalar_dtype
-from ricci.templates.template import BoundCall
 
-_DEFAULTS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled": False}
 _F16, _BF16, _F32, _F64 = FLOATS
 _I64, _U32 = dtypes.BY_SHORT["i64"], dtypes.BY_SHORT["u32"]
-_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio, whose multiples spread evenly
 # Narrower types stop counting within a run: bfloat16 at 256, and int16 at 32,767.
 _STEPS = tuple(each for each in NUMBERS if each.size >= 4)
 # The host works these out in double precision.
@@ -35,7 +29,7 @@ def adam(dtype: object = "float32") -> Adam:
 
     A call's options are `lr=1e-3`, `betas=(0.9, 0.999)`, `eps=1e-8` and `weight_decay=0`, as in `torch.optim.Adam`, and
     `decoupled=True` for AdamW. `step` and `lr` may be arrays of one element, which the kernel reads when it runs. In a
-    graph, `step` must be an array.
+    graph, `step` must be an array. The other four may be lists of arrays.
 
     Parameters
     ----------
@@ -51,7 +45,7 @@ def adam(dtype: object = "float32") -> Adam:
     return _adam(element, _F32 if element is _F16 else element, None)
 
 
-class Adam(Elementwise):
+class Adam(AdamBinder, Elementwise):
     """One of Adam's kernels. `bind` picks whichever suits its arguments.
 
     `schedule` has the arguments `step` and `lr`, if the kernel takes those in place of finished coefficients.
@@ -71,8 +65,7 @@ class Adam(Elementwise):
         super().__init__("adam", arguments, functools.partial(_update, scalar, moments), prepare)
         self._arguments = [*arrays, "step"]
 
-    def _load(self) -> Kernel:
-        kernel = super()._load()
+    def _restricted(self, kernel: Kernel) -> Kernel:
         if not any(each.name == "step" and each.is_array for each in self._parameters):
             kernel._keep_out_of_graphs(
                 "adam: step is a number, so each replay of this graph would repeat that step's bias correction. "
@@ -80,50 +73,28 @@ class Adam(Elementwise):
             )
         return kernel
 
-    def bind(self, *args: Any, **options: Any) -> BoundCall:
-        for name in options:
-            if name not in _DEFAULTS:
-                remedy = suggestion(name, _DEFAULTS) or f" Its options are {', '.join(_DEFAULTS)}."
-                raise ArgumentError(f"adam has no option {name!r}.{remedy}")
-        self._check_count(args)
-        *arrays, step = args
-        options = _DEFAULTS | options
-        lr: Any = options.pop("lr")
-        beta1, beta2, eps, penalty, decay = _checked_options(**options)
+    def _variant(self, exp_avg: int, step: int, lr: int) -> tuple[Adam, bool]:
+        """The kernel for arrays of these dtype codes, and whether it takes a dither. A number has the code 0."""
+        if exp_avg == _F16.code:
+            raise ArgumentError(
+                "adam: exp_avg is float16, in which the squares of small gradients become 0 and the steps explode. "
+                "Make both moments float32; the weights can stay as they are."
+            )
         (element,) = self._dtypes()
-        moments = _moments_of(arrays[2], element)
-        step_array, lr_array = _as_array("step", step, _STEPS), _as_array("lr", lr, FLOATS)
-        step, lr = step if step_array else _checked_step(step), lr if lr_array else _bounded("lr", lr)
-        if step_array or lr_array:
-            schedule = step_array or Argument("step", _I64), lr_array or Argument("lr", scalar_dtype(element))
-            scalars: tuple[Any, ...] = step, lr, 1 - beta1, beta2, 1 - beta2, eps, penalty, decay
-            return _adam(element, moments, schedule)._bind(*arrays, *scalars)
-        step_size, correction = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
-        scalars = step_size, 1 - beta1, beta2, 1 - beta2, correction, eps, penalty, 1 - lr * decay
-        if moments is _BF16:
-            scalars += ((step * _GOLDEN % 2**32) >> 16,)
-        return _adam(element, moments, None)._bind(*arrays, *scalars)
+        moments = element if exp_avg == element.code else _F32
+        if not (step or lr):
+            return _adam(element, moments, None), moments is _BF16
+        schedule = _scheduled("step", step, _STEPS, _I64), _scheduled("lr", lr, FLOATS, scalar_dtype(element))
+        return _adam(element, moments, schedule), False
 
 
 _adam = functools.cache(Adam)
 
 
-def _moments_of(exp_avg: object, element: Element) -> Element:
-    found = transfer.find_array(exp_avg, "adam, argument exp_avg")
-    if found is not None and found.code == _F16.code:
-        raise ArgumentError(
-            "adam: exp_avg is float16, in which the squares of small gradients become 0 and the steps explode. "
-            "Make both moments float32; the weights can stay as they are."
-        )
-    return element if found is not None and found.code == element.code else _F32
-
-
-def _as_array(name: str, value: object, allowed: tuple[Element, ...]) -> Argument | None:
-    """How the kernel takes `value`, if that is an array."""
-    found = None if type(value) in (int, float) else transfer.find_array(value, f"adam, argument {name}")
-    if found is None:
-        return None
-    element = dtypes.BY_CODE.get(found.code)
+def _scheduled(name: str, code: int, allowed: tuple[Element, ...], as_number: Element) -> Argument:
+    if not code:
+        return Argument(name, as_number)
+    element = dtypes.BY_CODE.get(code)
     if element is None or element not in allowed:
         raise ArgumentError(
             f"adam: {name} is an array of {element.name if element else 'another dtype'}. "
@@ -132,35 +103,12 @@ def _as_array(name: str, value: object, allowed: tuple[Element, ...]) -> Argumen
     return Argument(name, element, reads=True, is_single=True)
 
 
-def _checked_step(step: Any) -> int:
-    if isinstance(step, bool) or not isinstance(step, numbers.Integral) or not 1 <= int(step) < 2**63:
-        raise ArgumentError(f"adam: step is {describe(step)}. Pass an integer that counts from 1, or an array of one.")
-    return int(step)
-
-
-def _checked_options(betas: Any, eps: Any, weight_decay: Any, decoupled: Any) -> tuple[float, ...]:
-    """The betas, eps, and the weight decay: first as added to the gradient, then as taken off the weight."""
-    if not isinstance(decoupled, bool):
-        raise ArgumentError(f"adam: decoupled is {describe(decoupled)}. Pass True or False.")
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise ArgumentError(f"adam: betas is {describe(betas)}. Pass two numbers, such as (0.9, 0.999).")
-    beta1, beta2 = (_bounded("a beta", each, 1) for each in betas)
-    eps, weight_decay = _bounded("eps", eps), _bounded("weight_decay", weight_decay)
-    return beta1, beta2, eps, *((0, weight_decay) if decoupled else (weight_decay, 0))
-
-
-def _bounded(name: str, value: Any, limit: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
-        raise ArgumentError(f"adam: {name} is {describe(value)}. Pass a number that is 0 or more, and below {limit}.")
-    return float(value)
-
-
 def _coefficients_on_device(
     scalar: Element, step: Argument, lr: Argument, k: Builder, given: dict[str, Register]
 ) -> dict[str, Register]:
     type = compute_type(scalar)
     remaining = k.compute("mov.s64", convert(k, given["step"], step.element, _I64), name="remaining")
-    dither = k.compute("shr.u32", k.compute("mul.lo.u32", k.compute("cvt.u32.u64", remaining), _GOLDEN), 16)
+    dither = k.compute("shr.u32", k.compute("mul.lo.u32", k.compute("cvt.u32.u64", remaining), GOLDEN), 16)
     counts = k.compute("setp.ge.s64", remaining, 1)
     if step.element in FLOATS:
         counts = k.compute(

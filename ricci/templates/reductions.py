@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ricci import dtypes
-from ricci._core.device.device import Device
-from ricci._core.device.device import device as find_device
 from ricci._core.launch.launcher import Launcher
 from ricci.dtypes import Element
-from ricci.errors import ArgumentError
 from ricci.ptx.builder import Address, Builder, Register
 from ricci.templates import elements, tuning
+from ricci.templates._binding import Binder
 from ricci.templates.elements import FLOATS, NUMBERS, compute_type, element_for
 from ricci.templates.elementwise import scalar_dtype
 from ricci.templates.grid_reduction import MAX_BLOCKS, GridReduction
 from ricci.templates.grid_stride import GridPosition, Pointer, aligned_grid_stride_loop
-from ricci.templates.template import BoundCall, Template, ceil_div
+from ricci.templates.template import Template
 
 
 def sum(dtype: object = "float32") -> Reduction:
@@ -54,7 +50,7 @@ def sum_of_squares(dtype: object = "float32") -> Reduction:
     Template
         Call it with `(x, out)`, where `out` is as for `sum`.
     """
-    return _reduction(_SumOfSquares, element_for("sum_of_squares", dtype, NUMBERS))
+    return _reduction(SumOfSquares, element_for("sum_of_squares", dtype, NUMBERS))
 
 
 def max(dtype: object = "float32") -> Reduction:
@@ -117,7 +113,7 @@ class _Sum(_Arithmetic):
         return elements.convert(self.k, value, self.element, self.result)
 
 
-class _SumOfSquares(_Sum):
+class SumOfSquares(_Sum):
     name = "sum_of_squares"
 
     def reduce(self, values: Sequence[Register]) -> Register:
@@ -149,53 +145,53 @@ def _pairwise(combine: Callable[[Register, Register], Register], values: Sequenc
     return combine(_pairwise(combine, values[:half]), _pairwise(combine, values[half:])) if half else values[0]
 
 
-class Reduction(Template):
+class Reduction(Binder, Template):
     """Its kernel takes `x, out, n`. Any grid is correct, and the grid decides the order of the operations."""
 
     def __init__(self, kind: type[_Arithmetic], element: Element) -> None:
         threads, lanes = tuning.REDUCTION_THREADS, elements.VECTOR_BYTES // element.size
         k = Builder(kind.name, threads=threads, resident_blocks=tuning.REDUCTION_RESIDENT_BLOCKS)
         arithmetic = kind(k, element)
-        _build_kernel(k, arithmetic, threads, lanes)
+        _build_kernel(k, arithmetic, threads)
         self._element, self._result = element, arithmetic.result
         self._tile = threads * lanes * tuning.REDUCTION_UNROLL
         self._blocks_per_sm = tuning.REDUCTION_RESIDENT_BLOCKS * tuning.REDUCTION_WAVES
-        super().__init__(k, [f"const {element.short}* x", f"{self._result.short}* out", "u64 n"], ["x", "out"])
+        Template.__init__(self, k, [f"const {element.short}* x", f"{self._result.short}* out", "u64 n"], ["x", "out"])
+        x = f"{kind.name}, argument x", "array", element.code, False
+        out = f"{kind.name}, argument out", "single", self._result.code, True
+        self._describe([x, out], self._tile, threads, self._blocks_per_sm, MAX_BLOCKS)
 
     def over(self, n: int) -> Launcher:
         """A launcher for `n` elements. It takes `n` again as its last argument, and does not check lengths."""
-        return self._launcher(self._length(n), find_device())
-
-    def _launcher(self, n: int, on: Device) -> Launcher:
-        blocks = min(ceil_div(n, self._tile), on.sm_count * self._blocks_per_sm, MAX_BLOCKS)
-        return self.kernel[builtins.max(blocks, 1)]
-
-    def _bind(self, *args: Any) -> BoundCall:
-        x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._result)
-        if math.prod(out.shape) != 1:
-            raise ArgumentError(f"{self._name}: out has shape {out.shape}. Pass an array of one element.")
-        n = math.prod(x.shape)
-        return self._launcher(n, x.device or out.device or find_device()), x.array, out.array, n
+        return self.kernel[self._blocks(self._length(n))]
 
 
 _reduction = functools.cache(Reduction)
 
 
-def _build_kernel(k: Builder, arithmetic: _Arithmetic, threads: int, lanes: int) -> None:
+def _build_kernel(k: Builder, arithmetic: _Arithmetic, threads: int) -> None:
     element, result, type = arithmetic.element, arithmetic.result, compute_type(arithmetic.result)
     x, out = Pointer.parameter(k, "x", element), Pointer.parameter(k, "out", result)
     n = k.compute("ld.param.u64", Address(k.parameter("n", "u64")), name="n")
     grid = GridReduction(k, threads, out.base, type, arithmetic.identity, arithmetic.combine)
     running = k.constant(type, arithmetic.identity, "running")
 
+    thread, block, blocks = (k.compute("cvt.u64.u32", each) for each in (grid.thread, grid.block, grid.blocks))
+    accumulate(k, arithmetic, running, GridPosition(thread, threads, block, blocks), x, n)
+    with grid.total(running) as total:
+        elements.store_words(k, "st.global", Address(out.base), result, 1, elements.pack(k, result, [total]))
+
+
+def accumulate(
+    k: Builder, arithmetic: _Arithmetic, running: Register, position: GridPosition, x: Pointer, n: Register
+) -> None:
+    """Combines this thread's elements of `x` into `running`."""
+    element, type = arithmetic.element, compute_type(arithmetic.result)
+
     def visit(indices: Sequence[Register], count: int) -> None:
         loaded = [elements.load_words(k, tuning.REDUCTION_LOAD, x.at(k, index), element, count) for index in indices]
         values = [value for words in loaded for value in elements.unpack(k, element, count, words)]
         k.emit(f"mov.{type}", running, arithmetic.combine(running, arithmetic.reduce(values)))
 
-    thread, block, blocks = (k.compute("cvt.u64.u32", each) for each in (grid.thread, grid.block, grid.blocks))
-    aligned_grid_stride_loop(
-        k, GridPosition(thread, threads, block, blocks), [x], n, lanes, tuning.REDUCTION_UNROLL, visit
-    )
-    with grid.total(running) as total:
-        elements.store_words(k, "st.global", Address(out.base), result, 1, elements.pack(k, result, [total]))
+    lanes = elements.VECTOR_BYTES // element.size
+    aligned_grid_stride_loop(k, position, [x], n, lanes, tuning.REDUCTION_UNROLL, visit)

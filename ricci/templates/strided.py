@@ -64,7 +64,7 @@ class StridedCopy(Template):
 
     def _bind(self, *args: Any) -> BoundCall:
         x, out = self._find("x", args[0], self._element), self._find("out", args[1], self._element)
-        self._check_shapes({"x": x, "out": out})
+        self._check_shapes(x, out)
         size, n = self._element.size, math.prod(x.shape)
         axes = _merged_axes(x, out, size) if n > 1 else []
         self._check_axes(axes, x, out)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numbers
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ricci import templates
 from ricci._base.wording import describe
-from ricci._core.launch import refusals
+from ricci._core.launch.refusals import wrong_count
 from ricci._core.memory import transfer
 from ricci._core.memory.transfer import Found
 from ricci.dtypes import Element
@@ -18,12 +17,15 @@ from ricci.ptx.builder import Builder
 from ricci.runtime import overlap
 from ricci.runtime.kernel import Kernel
 from ricci.runtime.module import load
+from ricci.templates import refusals
 
 BoundCall = tuple[Any, ...]  # a launcher, then its arguments
 
 
-class Template(ABC):
+class Template:
     """A generated kernel. Call it with its arrays and scalars.
+
+    Elementwise kernels and Adam take a list of arrays for each array.
 
     Elementwise kernels and reductions also have `over(n)`, which gives a `Launcher` for `n` elements. That takes the
     kernel's own parameters, `n` last, and compares no shapes.
@@ -41,8 +43,8 @@ class Template(ABC):
     def __init__(self, code: Builder, signature: Sequence[str], arguments: Sequence[str]) -> None:
         self.ptx = code.text()
         self._name = code.name
-        self._signature = ", ".join(signature)
-        self._arguments = arguments
+        self._signature = signature
+        self._arguments = self._parameter_names = arguments
 
     @property
     def kernel(self) -> Kernel:
@@ -53,9 +55,7 @@ class Template(ABC):
         return self._kernel
 
     def _load(self) -> Kernel:
-        module = load(self.ptx)
-        module._code.orders_variables = False  # a reduction's scratch has a slot for each launch
-        return module.kernel(self._name, self._signature)
+        return load_kernel(self.ptx, self._name, self._signature)
 
     def __call__(self, *args: Any, **options: Any) -> None:
         launcher, *values = self.bind(*args, **options)
@@ -72,25 +72,26 @@ class Template(ABC):
         Returns
         -------
         tuple
-            A `Launcher`, followed by the kernel's arguments.
+            A `Launcher`, followed by the kernel's arguments. A call that needs several launches gives one callable.
 
         Raises
         ------
         ArgumentError
             A shape or a dtype is wrong, or arrays overlap.
         """
+        self._check_call(args, options)
+        return self._bind(*args)
+
+    def _bind(self, *args: Any) -> BoundCall:
+        """For a template that has no `Binder`."""
+        raise NotImplementedError
+
+    def _check_call(self, args: Sequence[object], options: Mapping[str, object]) -> None:
         if options:
             remedy = "Call it inside `with stream:`." if "stream" in options else "Pass arguments by position."
             raise ArgumentError(f"{self._name} has no option {next(iter(options))!r}. {remedy}")
-        self._check_count(args)
-        return self._bind(*args)
-
-    @abstractmethod
-    def _bind(self, *args: Any) -> BoundCall: ...
-
-    def _check_count(self, args: Sequence[object]) -> None:
         if len(args) != len(self._arguments):
-            raise refusals.wrong_count(self._name, self._arguments, len(args))
+            raise wrong_count(self._name, self._arguments, len(args))
 
     def _length(self, n: Any) -> int:
         if not isinstance(n, int | numbers.Integral) or n < 0:
@@ -100,28 +101,16 @@ class Template(ABC):
     def _find(self, name: str, value: object, element: Element) -> Found:
         label = f"{self._name}, argument {name}"
         found = transfer.find_array(value, label)
-        if found is None:
-            raise ArgumentError(f"{label}: expected an array, got {describe(value)}. Make one with ricci.array().")
-        if found.code != element.code:
-            raise refusals.wrong_dtype(label, element.code, found.code, found.array)
-        if not (found.contiguous or self._takes_strides):
-            raise ArgumentError(f"{label}: this view is not C-contiguous. Copy it first, as with strided_copy.")
+        if found is None or found.code != element.code or not (found.contiguous or self._takes_strides):
+            raise refusals.wrong_array(label, -1, value, element.code)
         return found
 
-    def _check_shapes(self, arrays: dict[str, Found]) -> None:
-        (first, model), *others = arrays.items()
-        for name, found in others:
-            if found.shape != model.shape:
-                raise ArgumentError(
-                    f"{self._name}: {name} has shape {found.shape}, but {first} has {model.shape}. "
-                    "Pass arrays of one shape."
-                )
+    def _check_shapes(self, x: Found, out: Found) -> None:
+        if out.shape != x.shape:
+            raise refusals.other_shape(self, -1, 1, out.array, 0, x.array)
 
     def _overlap_error(self, written: str, other: str) -> ArgumentError:
-        return ArgumentError(
-            f"{self._name}: {written} overlaps {other}, so the result would depend on the order of threads. "
-            "Pass separate arrays."
-        )
+        return refusals.overlapping(self, self._arguments.index(written), -1, self._arguments.index(other), -1)
 
     def _check_copy(self, x: Found, out: Found, size: int, are_same: bool = False) -> None:
         if overlap.repeats_elements(out, size):
@@ -139,7 +128,13 @@ class Template(ABC):
         return getattr(templates, self._name), tuple(each.name for each in self._dtypes())
 
     def __repr__(self) -> str:
-        return f"<ricci.templates.Template {self._name}({self._signature})>"
+        return f"<ricci.templates.Template {self._name}({', '.join(self._signature)})>"
+
+
+def load_kernel(ptx: str, name: str, signature: Sequence[str]) -> Kernel:
+    module = load(ptx)
+    module._code.orders_variables = False  # a reduction's scratch has a slot for each launch
+    return module.kernel(name, ", ".join(signature))
 
 
 def ceil_div(count: int, size: int) -> int:

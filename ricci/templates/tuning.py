@@ -5,6 +5,7 @@ THREADS = 256
 BYTES_IN_FLIGHT = 32  # what a thread loads before it uses any of it
 LOAD = "ld.global"
 STORE = "st.global"
+LIST_TILES = 4  # for each block of a launch over lists, which must first find its array
 
 STRIDED_UNROLL = 4
 

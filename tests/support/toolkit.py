@@ -29,8 +29,8 @@ def _run(tool, name, source, options):
         return Path(directory, "out").read_bytes()
 
 
-def ptxas(ptx, target="sm_90"):
-    return _run("ptxas", "in.ptx", ptx, (f"-arch={target}",))
+def ptxas(ptx, target="sm_90", *options):
+    return _run("ptxas", "in.ptx", ptx, (f"-arch={target}", *options))
 
 
 def nvcc(source, *options):

@@ -27,7 +27,7 @@ LENGTHS = [0, 1, 3, 17, 1025, 40_001]
 
 
 def test_every_template_is_listed_here():
-    assert {*FORMS, "cast", "ring_append", "Template"} == set(templates.__all__)
+    assert {*FORMS, "cast", "clip_norm", "ring_append", "Template"} == set(templates.__all__)
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -57,9 +57,11 @@ def test_the_version_and_the_target_are_the_lowest(name):
             toolkit.ptxas(older, "sm_90")
 
 
-@pytest.mark.parametrize("name", [*FORMS, "cast", "ring_append"])
+@pytest.mark.parametrize("name", [*FORMS, "cast", "clip_norm", "ring_append"])
 def test_a_copied_or_pickled_template_is_the_same_one(name):
-    template = getattr(templates, name)(*{"cast": ["int8", "float16"], "adam": ["float16"]}.get(name, ["int64"]))
+    template = getattr(templates, name)(
+        *{"cast": ["int8", "float16"], "adam": ["float16"], "clip_norm": []}.get(name, ["int64"])
+    )
     assert copy.copy(template) is copy.deepcopy(template) is pickle.loads(pickle.dumps(template)) is template
 
 

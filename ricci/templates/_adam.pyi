@@ -1,0 +1,5 @@
+from ricci.templates._binding import Binder
+
+GOLDEN: int
+
+class AdamBinder(Binder): ...
