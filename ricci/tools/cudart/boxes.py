@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from ricci._base.wording import counted
 from ricci.errors import CudaError
+from ricci.runtime.host import view_bytes
 from ricci.tools.cudart import allocations
 from ricci.tools.cudart.allocations import Allocation
 from ricci.tools.cudart.entries import Origin
@@ -40,7 +40,7 @@ class Box(NamedTuple):
             if not self.allocation.is_mapped:
                 raise CudaError(f"{self.allocation} is not allocated when this runs.", Status.ILLEGAL_ADDRESS)
             host += self.allocation.host - self.allocation.start
-        data = (ctypes.c_char * self.span).from_address(host)
+        data = view_bytes(host, self.span, self.allocation and self.allocation.storage)
         return np.ndarray((self.depth, self.height, self.width), np.uint8, data, 0, (self.slice_pitch, self.pitch, 1))
 
 

@@ -25,7 +25,8 @@ from ricci.tools.cudart.sites import Site
 from ricci.tools.cudart.status import Lacking, Refusal, Status
 from ricci.tools.cudart.structs import ByValue
 
-Size = Address = Annotated[int, ctypes.c_size_t]
+Size = Annotated[int, ctypes.c_size_t]
+Address = Size
 Unsigned = Annotated[int, ctypes.c_uint]
 
 _T = TypeVar("_T")

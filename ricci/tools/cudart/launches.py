@@ -7,6 +7,7 @@ import functools
 import math
 import re
 from ctypes import c_char_p, c_int, c_size_t, c_uint
+from typing import Any
 
 from ricci.errors import CudaError
 from ricci.ptx.image import Dims
@@ -162,7 +163,8 @@ def pop_configuration(
 ) -> None:
     thread = caller()
     *values, thread.launch_site = thread.configurations.pop()
-    for pointer, value in zip((grid, block, shared, stream), values, strict=True):
+    pointers: list[Pointer[Any]] = [grid, block, shared, stream]
+    for pointer, value in zip(pointers, values, strict=True):
         pointer.set(value)
 
 

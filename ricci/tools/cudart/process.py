@@ -26,7 +26,7 @@ def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool) -> NoRet
     stubs = ctypes.CDLL(_in_memory(built.stubs), ctypes.RTLD_GLOBAL)
     table = (c_size_t * len(built.symbols)).in_dll(stubs, "ricci_functions")
     table[:] = [entries.address_of(each) for each in built.symbols]
-    ctypes.CDLL(_in_memory(built.support), ctypes.RTLD_GLOBAL).ricci_watch(_explain_crash, _finish)
+    ctypes.CDLL(_in_memory(built.support), ctypes.RTLD_GLOBAL).ricci_watch(*_HANDLERS)
     # Python handles or ignores these, and a C program does not.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
@@ -74,7 +74,6 @@ def _run_what_is_left() -> None:
             tasks.finish(tasks.pending())
 
 
-@ctypes.CFUNCTYPE(None, c_int, c_size_t)
 def _finish(status: int, _: int) -> None:
     _run_what_is_left()
     for thread in list(entries.callers.values()):
@@ -85,10 +84,12 @@ def _finish(status: int, _: int) -> None:
         os._exit(1)
 
 
-@ctypes.CFUNCTYPE(None, c_size_t)
 def _explain_crash(address: int) -> None:
     what = f"the address {address:#x}"
     if found := allocations.stray(address):
         what = f"device memory, {found.place_of(address)}. Copy it with cudaMemcpy, or use cudaMallocManaged"
     place = tasks.running if entries.caller().is_device else sites.Site()
     outcome.say(f"{place}: the host crashed on an access to {what}.")
+
+
+_HANDLERS = ctypes.CFUNCTYPE(None, c_size_t)(_explain_crash), ctypes.CFUNCTYPE(None, c_int, c_size_t)(_finish)
