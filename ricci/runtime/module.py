@@ -12,7 +12,7 @@ from ricci._base.wording import counted, describe, printable, suggestion
 from ricci._core.device.device import Device, device
 from ricci._core.memory.allocation import Allocation
 from ricci.errors import ArgumentError, NameNotFound, PtxError
-from ricci.ptx import binary, compatibility, demangling, isa
+from ricci.ptx import binary, compatibility, demangling, isa, limits
 from ricci.ptx import source as sources
 from ricci.ptx.image import Entry
 from ricci.runtime import bundle as bundles
@@ -58,7 +58,8 @@ def read_bundle(source: sources.Source) -> tuple[Bundle, str]:
             image = sources.from_bytes(data)
         except PtxError as error:
             raise compatibility.with_source_name(error, name) from None
-    elif isinstance(source, bytes | bytearray) and source.startswith(bundles.MAGIC):
+    elif isinstance(source, bytes | bytearray | memoryview) and bytes(source[:2]) == bundles.MAGIC:
+        limits.check_size(len(source), "This bundle")
         return bundles.read(bytes(source), "<bundle>"), "<bundle>"
     else:
         image, name = sources.read(source)

@@ -6,7 +6,8 @@ import abc
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ricci._base import cache, cache_lock
@@ -78,7 +79,9 @@ class Headers(Protocol):
 
 
 class BaseProgram(abc.ABC):
-    archs: tuple[str, ...] = ()  # all that were asked for, of which `arch` suits the device; old pickles have none
+    # Old pickles lack these.
+    archs: tuple[str, ...] = ()  # all that were asked for, of which `arch` suits the device
+    lone_names: Collection[str] = ()  # of the kernels that are declared once, and so need no namespace
 
     def __init__(self, request: Request, archs: Sequence[str], on: Device) -> None:
         compiler = self.compiler()
@@ -91,8 +94,10 @@ class BaseProgram(abc.ABC):
         headers = self._headers()
         self._fingerprint = headers.fingerprint
         texts = (text.without_comments(each) for each in self._texts(headers).values() if "__global__" in each)
-        # Only for suggestions, so a name that this misses does no harm.
-        self.kernel_names = list(dict.fromkeys(name for each in texts for name in _KERNEL.findall(each)))
+        # Only for suggestions and shortcuts, so a name that this misses does no harm.
+        counts = Counter(name for each in texts for name in _KERNEL.findall(each))
+        self.kernel_names = list(counts)
+        self.lone_names = {name for name, count in counts.items() if count == 1}
 
     @abc.abstractmethod
     def compiler(self) -> Compiler: ...

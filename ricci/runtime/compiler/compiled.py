@@ -150,6 +150,8 @@ class CompiledModule(Module):
             return entries[self._instances[expression][1]]
         # A dtype does not say which C++ type is meant, so one that the source instantiates comes first.
         same = self._names().exactly(expression) or (self._names().equivalent(text) if text is not name else [])
+        if not same and match[1] in self._program.lone_names:  # which spares a compilation that can only fail
+            same = [each for each in self._names().matching(text) if "::" in _cpp_name(each).partition("<")[0]]
         if len(same) == 1:
             return entries[same[0]]
         try:

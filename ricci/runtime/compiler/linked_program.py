@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
@@ -46,6 +47,7 @@ class LinkedProgram:
         self.parts = list(parts)
         sources = [each.source for each in parts if each.source]
         self.kernel_names = [name for each in sources for name in each.kernel_names]
+        self.lone_names = {name for each in sources for name in each.lone_names if self.kernel_names.count(name) == 1}
         self.archs = tuple(archs) or _common_archs(parts)
         self.arch = best_arch(self.archs, on)
         self._driver_version = on._driver.version if on._driver.runs_machine_code else None
@@ -80,19 +82,27 @@ class LinkedProgram:
             image = nvjitlink.load("Linking machine code").link([*joined, *binaries], target)
         else:
             image = joined[0][0]
-            if with_cubin or (with_cubin is None and self._suits_linker(image)):
+            if with_cubin:
                 machine_code = nvjitlink.load("Making machine code for linked modules").link(joined, target)
+            elif with_cubin is None:
+                machine_code = self._for_this_gpu(joined, target)
         typed = {symbol: entry for build in builds for symbol, entry in (build.image.entries or {}).items()}
         entries = {symbol: typed.get(symbol, entry) for symbol, entry in (image.entries or {}).items()}
         lowered = {name: symbol for build in builds for name, symbol in build.lowered.items() if name in expressions}
         log = "\n\n".join(filter(None, (each.log for each in builds)))
         return Build(dataclasses.replace(image, entries=entries), lowered, variables.in_image(image), machine_code, log)
 
-    def _suits_linker(self, image: Image) -> bool:
-        """Where nvJitLink is missing, or of the wrong release, the driver compiles the joined PTX itself."""
-        if not (self._driver_version and self._gpu and image.version and (linker := nvjitlink.find())):
-            return False
-        return linker.version[0] <= self._driver_version[0] and image.version <= isa.newest_version(linker.version)
+    def _for_this_gpu(self, joined: list[tuple[Image, str]], target: str) -> Image | None:
+        """None leaves the PTX to the driver, which also explains any fault in it."""
+        if (
+            self._driver_version
+            and self._gpu
+            and (linker := nvjitlink.find())
+            and linker.version[0] <= self._driver_version[0]
+        ):
+            with contextlib.suppress(PtxError):  # as from a linker that is older than the PTX or the GPU
+                return linker.link(joined, target)
+        return None
 
     def with_instances(self, expressions: Sequence[str]) -> list[Part]:
         """The parts, each with those of these names that are its own."""

@@ -16,6 +16,7 @@ from ricci._base.lazy import imported
 from ricci._base.wording import install_command
 from ricci.errors import CompileError
 from ricci.ptx.isa import Version, dotted
+from ricci.runtime.compiler.nvrtc_process import no_fork
 
 _USUAL_FOLDERS = ("/usr/local/cuda/bin", "/opt/cuda/bin")
 
@@ -49,15 +50,16 @@ class Nvcc:
         # NVIDIA's compilers crash with a sanitizer preloaded.
         environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
         try:
-            process = subprocess.Popen(
-                [self.path, *arguments],
-                cwd=directory,
-                env=environment | {"TMPDIR": scratch},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # so that its own children can be stopped with it
-            )
+            with no_fork:
+                process = subprocess.Popen(
+                    [self.path, *arguments],
+                    cwd=directory,
+                    env=environment | {"TMPDIR": scratch},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,  # so that its own children can be stopped with it
+                )
         except OSError as error:
             os.rmdir(scratch)
             raise CompileError(f"{self.path} cannot be started: {error}. Run {install_command('nvcc')}.") from None
@@ -77,7 +79,7 @@ class Nvcc:
 def load() -> Nvcc:
     """The nvcc that `CUDACXX` names, or that of NVIDIA's wheels, conda, `CUDA_HOME`, `PATH` or the usual folder."""
     path = os.environ.get("CUDACXX")
-    with contextlib.suppress(OSError, RuntimeError):
+    with no_fork, contextlib.suppress(OSError, RuntimeError):
         path = path or imported("cuda.pathfinder").find_nvidia_binary_utility("nvcc")
     path = path or shutil.which("nvcc") or shutil.which("nvcc", path=os.pathsep.join(_USUAL_FOLDERS))
     if path is None:

@@ -134,7 +134,7 @@ class NvccProgram(BaseProgram):
         # nvcc hands its arguments to a shell, and splits them at commas. The preprocessor reads this file itself.
         (folder / "options").write_bytes(b"\n".join(re.sub(rb"(\W)", rb"\\\1", os.fsencode(each)) for each in inputs))
         options = [each for each in (*_LENIENT, *job.options) if not _MACRO_OPTION.fullmatch(each)]
-        target = [phase, f"-arch=compute_{job.arch}", "-Xcompiler", f"@{folder}/options"]
+        target = [phase, f"-arch=compute_{job.arch}", "-Xcompiler", f'"@{folder}/options"']
         return self._call([*target, *options, "-x", "cu", os.devnull, "-o", f"{folder}/out"], job)
 
     def _is_readable_in_place(self) -> bool:

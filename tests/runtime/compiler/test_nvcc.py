@@ -71,6 +71,12 @@ def test_a_whole_program_gives_its_kernels(device, program):
     assert [each.name for each in module["fill"].params[0]._members] == ["out", "first"]
 
 
+def test_an_instantiation_that_is_there_is_found_without_compiling(reference, program, monkeypatch):
+    module = ricci.compile(program, compiler="nvcc")
+    monkeypatch.setattr(nvcc.Nvcc, "run", None)
+    assert module["scale<float, 3>"] is module["scale", "float32", 3] is module["ops::scale<float, 3u>"]
+
+
 def test_more_instantiations_share_the_variables(device, program):
     module = pickle.loads(pickle.dumps(ricci.compile(program, compiler="nvcc")))
     count, x = module["count"], ricci.array(np.ones(2, "int64"))
