@@ -7,8 +7,19 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+from ricci.reference.checks import extents
+from ricci.reference.decoder.calls import SYSTEM_CALLS
 from ricci.reference.decoder.ops import Op, Slot
-from ricci.reference.engine.enums import NOT_A_FLOAT, AtomicOp, BarrierMode, Fence, Flag, Flow, Format, MemoryOrder
+from ricci.reference.engine.enums import (
+    NOT_A_FLOAT,
+    AtomicOp,
+    BarrierMode,
+    Fence,
+    Flag,
+    Flow,
+    MemoryOrder,
+    VoteMode,
+)
 from ricci.reference.engine.semantics import WEAK
 from ricci.reference.instructions.fragments import result_registers
 from ricci.reference.linker.kernel import LinkedKernel
@@ -59,6 +70,7 @@ _SHAPES = {
     "st.async": _Shape(Flow.ASYNC_COPY, _NONE, _NONE, (0, 2)),
     "shfl": _Shape(Flow.SHUFFLE, (1, 3), (3, _ALL), (0, 1)),
     **_each("vote redux", _Shape(Flow.ACROSS_LANES, (1, 2), (2, 3), (0, 1))),
+    "tex": _Shape(Flow.OPAQUE, (0, 4), _NONE),
     "match": _Shape(Flow.ACROSS_LANES, (1, 3), (3, 4), (0, 1)),
     "elect": _Shape(Flow.OPAQUE, (1, 3), _NONE, (0, 1)),
     "tex": _Shape(Flow.MIX, (0, 4), (4, _ALL)),
@@ -85,6 +97,7 @@ class Flows(NamedTuple):
     register_masks: array[int]  # the bits that each register has
     has_observers: bool
     specializes_warps: bool
+    extents: list[extents.Extent]  # of the variables
 
 
 def flows_of(linked: LinkedKernel) -> Flows:
@@ -95,23 +108,26 @@ def flows_of(linked: LinkedKernel) -> Flows:
 
 def _analyze(linked: LinkedKernel) -> Flows:
     ops = linked.ops
-    shapes = [shape_of(op) for op in ops]
+    shapes = [_shape_of(op) for op in ops]
     observers = _observers(ops, shapes)
     # A load that bypasses L1 is how older code, and code that wants speed, reads what atomics write.
     uncached = {op for op in ops if _is_uncached(op)}
     if any(op.semantics.fence == Fence.THREAD for op in ops):
         observers |= uncached
     strong = uncached | _loads_before_compare_and_swap(ops)
+    variables = extents.of_variables(linked)
+    numbers = {extent: number for number, extent in enumerate(dict.fromkeys(variables.values()), 1)}
     words: list[int] = []
     for op, shape in zip(ops, shapes, strict=True):
         count = len(op.slots)
         words += shape.flow, *(min(each, count) for span in shape[1:] for each in span)
-        words += op in observers, op in strong, *_nan_format(op)
+        words += op in observers, op in strong, numbers[variables[op]] if op in variables else 0
+        words += _keeps_pointer(linked, op), _result_bits(op), *_float_format(op)
     masks = array("Q", [(1 << bits) - 1 for bits in linked.register_bits])
-    return Flows(array("q", words), masks, bool(observers), any(map(_is_for_some_warps, ops)))
+    return Flows(array("q", words), masks, bool(observers), any(map(_is_for_some_warps, ops)), list(numbers))
 
 
-def shape_of(op: Op) -> _Shape:
+def _shape_of(op: Op) -> _Shape:
     if op.name == "mma":
         end = 1 + result_registers(op.immediates)
         return _Shape(Flow.MMA, (1, end), (end, _ALL))
@@ -120,9 +136,13 @@ def shape_of(op: Op) -> _Shape:
         return _Shape(Flow.WGMMA, (4, end), (4, _ALL), (1, 4))
     if op.name == "wmma.move" and op.origin.name.startswith("wmma.load"):
         return _Shape(Flow.FRAGMENT, (3, _ALL), _NONE, (1, 3))
+    if op.name == "vote" and op.immediates[0] == VoteMode.BALLOT:
+        return _SHAPES["vote"]._replace(flow=Flow.BALLOT)
     if op.name == "spill" and not op.immediates[1]:
         return _Shape(Flow.OPAQUE, (1, _ALL), _NONE)
-    return _SHAPES.get(op.name) or _Shape(Flow.MIX)
+    if op.name == "stop" and op.request not in SYSTEM_CALLS:
+        return _Shape(Flow.REQUEST, _NONE, _NONE)
+    return _SHAPES.get(op.name) or _Shape(Flow.MIX if op.slots else Flow.OPAQUE)
 
 
 def _results(op: Op, shape: _Shape) -> Sequence[Slot]:
@@ -167,13 +187,24 @@ def _loads_before_compare_and_swap(ops: list[Op]) -> set[Op]:
     return loads
 
 
-def _nan_format(op: Op) -> tuple[int, int]:
+def _keeps_pointer(linked: LinkedKernel, op: Op) -> bool:
+    """Whether it only changes a pointer's width or window."""
+    if op.name == "and":
+        return op.slots[2] < 0 and linked.constants[~op.slots[2]] in (2**32 - 1, 2**64 - 1)
+    return op.name in ("move", "integer_to_integer") or (op.name == "deposit" and op.origin.name.startswith("cvta"))
+
+
+def _result_bits(op: Op) -> int:
+    return 1 if op.name in ("compare", "compare.float", "testp", "cnot") else -1
+
+
+def _float_format(op: Op) -> tuple[int, bool]:
     """The format in which an operation can make a NaN, and whether it works on pairs."""
     opcode, _, suffix = op.name.partition(".")
-    if opcode not in _MAKE_NANS or suffix not in _FLOAT_SUFFIXES:
+    if suffix not in _FLOAT_SUFFIXES or opcode == "compare":
         return NOT_A_FLOAT, False
     format, flags = cast(Sequence[int], op.immediates[:2])
-    return Format(format), bool(flags & Flag.PAIR)
+    return format if opcode in _MAKE_NANS else NOT_A_FLOAT, bool(flags & Flag.PAIR)
 
 
 def _is_for_some_warps(op: Op) -> bool:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import linecache
 import math
+import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ricci._base.wording import printable
+from ricci._base.wording import callers_level, counted, printable
 from ricci.errors import HazardError
 from ricci.ptx.bodies import Unit
 from ricci.ptx.text import quote_line
 from ricci.reference.checks import places
-from ricci.reference.decoder.ops import Op
+from ricci.reference.checks.extents import Extent
+from ricci.reference.checks.streams import Work
+from ricci.reference.decoder.ops import JumpTarget, Op
+from ricci.reference.engine import allocations
 from ricci.reference.engine.enums import Agent, Fence, MemoryOrder, Problem, Space, ThreadScope
 from ricci.reference.shape import Shape
 from ricci.reference.state.launch import LaunchState
@@ -36,6 +41,7 @@ class Hazard(NamedTuple):
     address: int
     nbytes: int
     detail: int
+    operands: list[float]
 
 
 def from_numbers(fields: dict[str, Any]) -> Hazard:
@@ -43,14 +49,42 @@ def from_numbers(fields: dict[str, Any]) -> Hazard:
     return Hazard(**fields | parties | {"problem": Problem(fields["problem"]), "space": Space(fields["space"])})
 
 
-def explain(state: LaunchState, hazard: Hazard) -> HazardError:
-    kind, explainer = _EXPLAINERS[hazard.problem]
-    return HazardError(f"{places.kernel_name(state.linked)}: " + "\n".join(explainer(state, hazard)), kind=kind)
+def explain(state: LaunchState, hazard: Hazard, extents: Sequence[Extent], earlier: Sequence[Work]) -> HazardError:
+    match hazard.problem:
+        case Problem.DIFFERENT_BARRIERS | Problem.SKIPPED_BARRIER | Problem.BARRIER_COUNT:
+            kind, lines = "sync", _barrier_misuse(state, hazard)
+        case Problem.IN_RESULT | Problem.IN_ADDRESS | Problem.IN_BRANCH:
+            kind, lines = "uninitialized", _undefined_value(state, hazard)
+        case Problem.OTHER_STREAM:
+            kind, lines = "stream", _overlap(state, hazard, earlier[hazard.detail], "between streams", _ORDER_STREAMS)
+        case Problem.BEFORE_GRID_WAIT:
+            kind, lines = "race", _overlap(state, hazard, earlier[hazard.detail], "with the previous grid", _WAIT_FIRST)
+        case Problem.OUTSIDE_EXTENT:
+            kind, lines = "bounds", _overrun(state, hazard, extents[hazard.detail])
+        case Problem.NAN:
+            kind, lines = "nan", _nan(state, hazard)
+        case _:
+            kind, lines = "race", _race(state, hazard)
+    return HazardError(f"{places.kernel_name(state.linked)}: " + "\n".join(lines), kind=kind)
+
+
+def explain_copy(name: str, writes: bool, work: Work, host: int, op: int, wrote: bool) -> HazardError:
+    where = places.describe_allocation(allocations.Snapshot().address_of(host))
+    lines = f"Race between streams in global memory, {where}.", _earlier_side(work, op, wrote)
+    return HazardError("\n".join((*lines, f"  {_verb(writes)} by {name}", _ORDER_STREAMS)), kind="stream")
+
+
+def warn(error: HazardError) -> None:
+    warnings.warn(str(error), RuntimeWarning, stacklevel=callers_level())
+
+
+def _verb(writes: bool) -> str:
+    return "write" if writes else "read"
 
 
 def _quote(unit: Unit, op: Op) -> str:
     """The line of source, if its file can be read, and the line of PTX."""
-    location, ptx = op.origin.location, quote_line(unit.text, op.origin.line)
+    location, ptx = places.users_location(op), quote_line(unit.text, op.origin.line)
     source = linecache.getline(unit.files().get(location.file, ""), location.line).strip() if location else ""
     return f"{location.line:>6} | {printable(source[:200])}\n{ptx}" if location and source else ptx
 
@@ -64,19 +98,16 @@ def _own_side(state: LaunchState, party: Party, what: str) -> str:
     return _side(state.module.unit, state.shape, state.linked.ops[party.op], party, what)
 
 
-def _access(op: Op, party: Party) -> str:
+def _accessor(state: LaunchState, party: Party) -> str:
     if party.agent != Agent.THREAD:
-        return f"asynchronous {'write' if party.writes else 'read'} issued by"
-    return f"{'atomic' if op.name == 'atomic' else 'write' if party.writes else 'read'} by"
-
-
-def _both_accesses(state: LaunchState, hazard: Hazard) -> list[str]:
-    parties = hazard.earlier, hazard.later
-    return [_own_side(state, each, _access(state.linked.ops[each.op], each)) for each in parties]
+        return _own_side(state, party, f"asynchronous {_verb(party.writes)} issued by")
+    is_atomic = state.linked.ops[party.op].name == "atomic"
+    return _own_side(state, party, f"{'atomic' if is_atomic else _verb(party.writes)} by")
 
 
 def _memory(state: LaunchState, hazard: Hazard) -> str:
-    where = places.describe_address(state, hazard.space, hazard.address, 1)
+    address = state.snapshot.address_of(hazard.address) if hazard.space == Space.GLOBAL else hazard.address
+    where = places.describe_address(state, hazard.space, address, 1)
     if hazard.space == Space.SHARED and math.prod(state.shape.cluster or (1,)) > 1:
         return f"shared memory of the cluster's block {hazard.rank}, {where}"
     return f"{places.SPACE_NAMES.get(hazard.space, 'global')} memory, {where}"
@@ -86,7 +117,8 @@ def _memory(state: LaunchState, hazard: Hazard) -> str:
 
 
 def _race(state: LaunchState, hazard: Hazard) -> list[str]:
-    return [f"race in {_memory(state, hazard)}.", *_both_accesses(state, hazard), _cure_of_race(state, hazard)]
+    sides = _accessor(state, hazard.earlier), _accessor(state, hazard.later)
+    return [f"race in {_memory(state, hazard)}.", *sides, _cure_of_race(state, hazard)]
 
 
 _WAITS = {
@@ -120,8 +152,17 @@ def _cure_of_race(state: LaunchState, hazard: Hazard) -> str:
     if hazard.problem == Problem.NARROW_ATOMIC:
         scope = min(first.semantics.scope, second.semantics.scope)
         return f"The scope .{scope.name.lower()} does not include both threads. Use .{needed.name.lower()}."
+    if earlier.agent != Agent.THREAD and (earlier.block, earlier.thread) == (later.block, later.thread):
+        return f"{_WAITS[earlier.agent]}."
+    for copy, read in ((earlier, later), (later, earlier)):
+        is_plain_read = not read.writes and (read.agent == Agent.THREAD or read is later)
+        if copy.agent != Agent.THREAD and copy.writes and is_plain_read and needed != ThreadScope.GPU:
+            return (
+                f"If the read needs what is copied: {_WAITS[copy.agent]}. Threads that do not wait need a barrier.\n"
+                "If it needs what was there before: Issue the copy only after a barrier that follows the read."
+            )
     if earlier.agent != Agent.THREAD and (needed != ThreadScope.GPU or earlier.agent == Agent.BULK_WRITE):
-        return f"{_WAITS[earlier.agent]}. Other threads then need a barrier."
+        return f"{_WAITS[earlier.agent]}. Threads that do not wait need a barrier."
     if narrow := _too_narrow(state, needed):
         scope, place = narrow.semantics.scope.name.lower(), places.place(state.module.unit, narrow)
         return f"The .{scope} scope on {place} does not include both threads. Use .{needed.name.lower()}."
@@ -135,10 +176,14 @@ def _cure_of_race(state: LaunchState, hazard: Hazard) -> str:
         return "Blocks run in no order. Give each its own elements, or use atomics or a second launch."
     if first is second and earlier.writes:
         return "Both threads write one place. Check the index, or use an atomic."
-    if later.agent != Agent.THREAD and later.writes and not earlier.writes:
-        return "The copy may land before the read. Issue it only after a barrier that the reader has reached."
-    loop = " If they are in a loop, it may be missing at the end." if later.op <= earlier.op and later.writes else ""
+    loop = " It may be missing at the end of the loop." if _share_loop(state, earlier, later) else ""
     return f"Put {_barrier(needed, earlier, later)} between them.{loop}"
+
+
+def _share_loop(state: LaunchState, one: Party, other: Party) -> bool:
+    first, last = sorted((one.op, other.op))
+    targets = (op.immediates[0] for op in state.linked.ops[last:] if op.name == "jump")
+    return any(isinstance(each, JumpTarget) and each.index <= first for each in targets)
 
 
 def _barrier(scope: ThreadScope, earlier: Party, later: Party) -> str:
@@ -186,12 +231,55 @@ def _barrier_misuse(state: LaunchState, hazard: Hazard) -> list[str]:
     return [f"{name} barrier {hazard.detail}: {what}.", *sides, cure]
 
 
-_EXPLAINERS = {
-    **dict.fromkeys(
-        (Problem.UNORDERED, Problem.NOT_ACQUIRED, Problem.NARROW_ATOMIC, Problem.NO_PROXY_FENCE, Problem.NONCOHERENT),
-        ("race", _race),
-    ),
-    **dict.fromkeys(
-        (Problem.DIFFERENT_BARRIERS, Problem.SKIPPED_BARRIER, Problem.BARRIER_COUNT), ("sync", _barrier_misuse)
-    ),
-}
+# The other kinds
+
+_ORDER_STREAMS = "Make the second stream wait for the first, with an event, or use one stream."
+_WAIT_FIRST = "Run griddepcontrol.wait (cudaGridDependencySynchronize) before this access."
+
+
+def _earlier_side(work: Work, op: int, writes: bool) -> str:
+    if work.code is None:
+        return f"  {_verb(writes)} by {work.name}"
+    unit, linked = work.code
+    return f"  {_verb(writes)} by {work.name}, at {places.place(unit, linked.ops[op])}\n{_quote(unit, linked.ops[op])}"
+
+
+def _overlap(state: LaunchState, hazard: Hazard, work: Work, what: str, cure: str) -> list[str]:
+    earlier, later = _earlier_side(work, hazard.earlier.op, hazard.earlier.writes), _accessor(state, hazard.later)
+    return [f"race {what} in {_memory(state, hazard)}.", earlier, later, cure]
+
+
+def _undefined_value(state: LaunchState, hazard: Hazard) -> list[str]:
+    use = {Problem.IN_RESULT: "a result", Problem.IN_ADDRESS: "an address", Problem.IN_BRANCH: "a branch"}
+    used = _own_side(state, hazard.later, "used by")
+    if hazard.space == Space.GENERIC:
+        return [
+            f"an undefined value reaches {use[hazard.problem]}. It was shuffled from a lane that took no part.",
+            _own_side(state, hazard.earlier, "shuffle by"),
+            used,
+            "Keep all lanes in the shuffle and give the idle ones a neutral value, or drop what comes from them.",
+        ]
+    cure = {
+        Space.GLOBAL: "Write the array first, or make it with zeros.",
+        Space.SHARED: "Shared memory starts undefined in every block. Write all that is read, edges of tiles included.",
+    }.get(hazard.space, "Initialize the local array.")
+    what = f"an uninitialized value reaches {use[hazard.problem]}. It was read from {_memory(state, hazard)}."
+    return [what, _own_side(state, hazard.earlier, "read by"), used, cure]
+
+
+def _overrun(state: LaunchState, hazard: Hazard, extent: Extent) -> list[str]:
+    region, access = extent.region, f"{_verb(hazard.later.writes)} of {counted(hazard.nbytes, 'byte')}"
+    where, cure = places.relative(hazard.address, hazard.nbytes, [region]), "Check the index, and the sizes."
+    if region.start <= hazard.address <= region.end - hazard.nbytes:
+        where, cure = f"{where}, which is in a gap of that strided view", "Check the strides, and the row's length."
+    if state.linked.ops[hazard.later.op].name == "cp.async.bulk.tensor":
+        cure = "Check the tensor map's shape. A store writes whole 16-byte pieces, so pad each row to a multiple."
+    what = f"out-of-bounds {access}, {where}. The pointer came from there, and the bytes belong to something else."
+    return [what, _accessor(state, hazard.later), cure]
+
+
+def _nan(state: LaunchState, hazard: Hazard) -> list[str]:
+    name = state.linked.ops[hazard.later.op].origin.name
+    operands = ", ".join(f"{each:.9g}" for each in hazard.operands[: hazard.detail]) or "matrices that hold none"
+    cure = "Keep its operands in range: look for an overflow, a zero divisor or a fully masked row before it."
+    return [f"{name} makes a NaN from {operands}.", _own_side(state, hazard.later, "in"), cure]

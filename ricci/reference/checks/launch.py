@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import random
-import warnings
 from collections.abc import Iterable
+from typing import Any
 
-from ricci._base.wording import callers_level
-from ricci.errors import HazardError
-from ricci.reference.checks import faults, flows, hazards
+from ricci.errors import CudaError, HazardError
+from ricci.reference.checks import extents, flows, hazards, places, streams
 from ricci.reference.checks.options import Options
 from ricci.reference.engine._engine import Checker
 from ricci.reference.engine.enums import HazardKind, Reason
@@ -29,24 +28,42 @@ _KINDS_OF_FAULTS = {
 
 
 class CheckedLaunch:
-    def __init__(self, state: LaunchState, options: Options) -> None:
-        self.state = state
+    def __init__(self, state: LaunchState, options: Options, submission: streams.Submission) -> None:
+        self.state, self.options, self.stream = state, options, submission.stream
+        self.ordered = [(each.start, each.end, each.written) for each in state.arrays]
+        if submission.orders_variables:
+            self.ordered += [(each.start, each.end, True) for each in state.linked.module_variables]
+        previous = streams.previous_launch(self.stream) if submission.is_dependent else None
+        self.earlier = streams.unordered(self.stream, self.ordered) + ([previous] if previous else [])
+        facts = flows.flows_of(state.linked)
+        self.extents = facts.extents + extents.of_arguments(state) if HazardKind.BOUNDS in options.enabled else []
         self.checker = Checker(
-            flows.flows_of(state.linked), enabled=_bits(options.enabled), fatal=_bits(options.enabled - options.warned)
+            facts,
+            enabled=_bits(options.enabled),
+            fatal=_bits(options.enabled - options.warned),
+            extents=extents.encoded(self.extents),
+            earlier=[(work.footprint, work is previous) for work in self.earlier],
         )
         shuffle = 0 if options.seed is None else random.Random(str(options.seed)).getrandbits(64) | 1
         state.worker.check_with(self.checker, shuffle)
 
-    def finish(self, reason: Reason) -> None:
-        errors = [hazards.explain(self.state, hazards.from_numbers(each)) for each in self.checker.hazards]
-        fatal = errors.pop() if reason == Reason.HAZARD else None
-        for error in errors:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=callers_level())
-        if fatal:
-            raise fatal
-        if reason in _KINDS_OF_FAULTS:
-            fault = faults.explain(self.state, reason)
-            raise HazardError(str(fault), fault.code, fault.name, _KINDS_OF_FAULTS[reason])
+    def finish(self, reason: Reason, fault: CudaError | None) -> CudaError | None:
+        """The error to raise, given the one that the launch would raise unchecked."""
+        if self.options.writes:
+            self.options.writes.add(self.state, self.checker)
+        for each in self.checker.warnings:
+            hazards.warn(self._explain(each))
+        if fatal := self.checker.fatal:
+            return self._explain(fatal)
+        if fault and reason in _KINDS_OF_FAULTS:
+            return HazardError(str(fault), fault.code, fault.name, _KINDS_OF_FAULTS[reason])
+        if not fault:
+            code = self.state.module.unit, self.state.linked
+            streams.add(self.stream, self.ordered, self.checker.footprint(), places.kernel_name(code[1]), code)
+        return fault
+
+    def _explain(self, fields: dict[str, Any]) -> HazardError:
+        return hazards.explain(self.state, hazards.from_numbers(fields), self.extents, self.earlier)
 
 
 def _bits(kinds: Iterable[HazardKind]) -> int:

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from ricci._base import settings
+from ricci.reference.checks.writes import Writes
 from ricci.reference.engine.enums import HazardKind
 
 
@@ -14,11 +15,14 @@ class Options:
     enabled: frozenset[HazardKind] = frozenset(HazardKind) - {HazardKind.NAN}
     warned: frozenset[HazardKind] = frozenset()
     seed: int | None = None
+    writes: Writes | None = None
     is_open: bool = True  # a context that was copied inside a block outlives it
 
 
 blocks: ContextVar[tuple[Options, ...]] = ContextVar("ricci.sanitize", default=())
 _DEFAULTS = Options()
+# The open blocks of all threads. The driver tests it without running Python, before it tells `streams` of a call.
+in_force: set[Options] = {_DEFAULTS} if settings.sanitizes() else set()
 
 
 def current() -> Options | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ricci._base.wording import counted
 from ricci.ptx import demangling
@@ -14,24 +14,31 @@ from ricci.ptx.image import Dims
 from ricci.ptx.syntax import Location
 from ricci.reference.decoder.layout import NamedRegion
 from ricci.reference.decoder.ops import Op
+from ricci.reference.engine import allocations
 from ricci.reference.engine.enums import Space
 from ricci.reference.linker.kernel import LinkedKernel
 from ricci.reference.shape import Shape
 from ricci.reference.state import heap
-from ricci.reference.state.launch import LaunchState
+from ricci.reference.state.launch import LaunchState, LentArray
 
 SPACE_NAMES = {Space.SHARED: "shared", Space.LOCAL: "local", Space.CONST: "constant", Space.PARAM: "parameter"}
 _NEAR = 1 << 20  # a report names memory other than an argument only within this distance of the address
 _NULL_PAGE = 1 << 16
+# A caller that allocates by itself may set this, to name the allocation at or nearest to a global address.
+name_memory: Callable[[int], NamedRegion | None] | None = None
 
 
 def kernel_name(linked: LinkedKernel) -> str:
     return demangling.readable(linked.function.name)
 
 
+def argument_name(linked: LinkedKernel, array: LentArray) -> str:
+    return array.label.removeprefix(f"{kernel_name(linked)}, ")
+
+
 def place(unit: Unit, op: Op) -> str:
     def source(location: Location) -> str:
-        name = file_name(unit.files().get(location.file, f"file {location.file}"))
+        name = source_name(unit, location)
         return f"{name}:{location.line}" if location.line else name  # line 0 is code that belongs to no one line
 
     location = op.origin.location
@@ -39,6 +46,20 @@ def place(unit: Unit, op: Op) -> str:
         return f"PTX line {op.origin.line}"
     inlined = f", inlined at {source(location.inlined_at)}" if location.inlined_at else ""
     return f"PTX line {op.origin.line} ({source(location)}{inlined})"
+
+
+def users_location(op: Op) -> Location | None:
+    """Its source line, or if that is in a header, the line of the kernel that it was inlined at."""
+    location = op.origin.location
+    return (
+        location.inlined_at
+        if location and location.inlined_at and location.inlined_at.file != location.file
+        else location
+    )
+
+
+def source_name(unit: Unit, location: Location) -> str:
+    return file_name(unit.files().get(location.file, f"file {location.file}"))
 
 
 def file_name(path: str) -> str:
@@ -67,13 +88,22 @@ def block_index(shape: Shape, serial: int) -> Dims:
 def describe_address(state: LaunchState, space: Space, address: int, nbytes: int) -> str:
     """Where an address lies, relative to the nearest thing that has a name."""
     if space != Space.GLOBAL:
-        return _relative(address, nbytes, list(_variables(state, space))) or "of which the kernel has none"
+        return relative(address, nbytes, list(_variables(state, space))) or "of which the kernel has none"
     arguments = list(_arguments(state))
+    if name_memory and (named := name_memory(address)):
+        arguments = [named]
     others = [each for each in _others(state, address) if _distance(address, nbytes, each) < _NEAR]
     if arguments and min(_distance(address, nbytes, each) for each in arguments) < _NEAR:
         others = [each for each in others if not each.name.startswith("an array")]
-    nearest = _relative(address, nbytes, arguments + others) or "near no array"
+    nearest = relative(address, nbytes, arguments + others) or "near no array"
     return f"through a null pointer; it is {nearest}" if address < _NULL_PAGE else nearest
+
+
+def describe_allocation(address: int) -> str:
+    """The same for global memory, outside any launch."""
+    _, _, start, end = allocations.locate(address)
+    unnamed = NamedRegion(f"an allocation of {counted(end - start, 'byte')}", Space.GLOBAL, start, end - start)
+    return relative(address, 1, [(name_memory(address) if name_memory else None) or unnamed]) or ""
 
 
 def _variables(state: LaunchState, space: Space) -> Iterator[NamedRegion]:
@@ -85,8 +115,7 @@ def _variables(state: LaunchState, space: Space) -> Iterator[NamedRegion]:
 
 def _arguments(state: LaunchState) -> Iterator[NamedRegion]:
     for each in state.arrays:
-        name = each.label.removeprefix(f"{kernel_name(state.linked)}, ")
-        yield NamedRegion(name, Space.GLOBAL, each.start, each.end - each.start)
+        yield NamedRegion(argument_name(state.linked, each), Space.GLOBAL, each.start, each.end - each.start)
     for position, data in enumerate(state.arguments, 1):
         address = int.from_bytes(data, "little")
         found = state.snapshot.holding(address) if len(data) == 8 else None
@@ -112,7 +141,7 @@ def _distance(address: int, nbytes: int, region: NamedRegion) -> int:
     return max(region.start - address, address + nbytes - region.end, 0)
 
 
-def _relative(address: int, nbytes: int, regions: list[NamedRegion]) -> str | None:
+def relative(address: int, nbytes: int, regions: list[NamedRegion]) -> str | None:
     # Overruns are far more common than underruns, so prefer a region that the address passes by at most its size.
     def rank(each: NamedRegion) -> tuple[bool, bool, int]:
         distance = _distance(address, nbytes, each)

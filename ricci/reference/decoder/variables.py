@@ -23,6 +23,7 @@ class KernelVariables:
         self.pool = pool
         self.parameters: list[NamedRegion] = []
         self.shared: list[NamedRegion] = []
+        self.in_global: list[NamedRegion] = []
         self.static_shared_bytes = 0
         self.prologue: list[Op] = []  # must run before the kernel's first instruction
         self._parameter_bytes = 0
@@ -44,6 +45,7 @@ class KernelVariables:
             else:
                 region = self._region(variable)
                 space, base = region.space, self.pool.constant(region.start)
+                self.in_global += [region] if space == Space.GLOBAL else []
             if space == Space.SHARED:
                 base = self._in_own_block(base)
             self._placed[variable] = MemoryVariable(variable, space, base, 0)

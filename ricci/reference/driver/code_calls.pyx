@@ -6,6 +6,7 @@ from libc.string cimport strcmp, strlen
 from ricci._driver cimport (
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
     CUDA_ERROR_NOT_FOUND,
     CUDA_SUCCESS,
     Api,
@@ -30,6 +31,7 @@ from ricci.reference.driver.graph_calls cimport fill_graph_calls
 from ricci.reference.driver.handles cimport object_of, drop_handle, failed, handle_of, read_arguments
 from ricci.reference.driver.tensor_map_calls cimport fill_tensor_map_calls
 
+from ricci.reference.checks.streams import Submission
 from ricci.reference.run.launch import launch
 from ricci.reference.shape import Shape
 from ricci.reference.driver.library import LARGEST_CLUSTER, Library
@@ -124,16 +126,19 @@ cdef CUresult launch_with_config(
     cdef CUlaunchAttribute attribute
     try:
         kernel = object_of(function)
-        cluster, cooperative = kernel.required_cluster, False
+        cluster, cooperative, is_dependent = kernel.required_cluster, False, False
         for attribute in config.attrs[:config.numAttrs]:
             if attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
                 cluster = attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z
             elif attribute.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
                 cooperative = attribute.value.cooperative != 0
+            elif attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+                is_dependent = attribute.value.programmaticStreamSerializationAllowed != 0
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
         block = config.blockDimX, config.blockDimY, config.blockDimZ
         arguments = read_arguments(kernel, parameters)
-        launch(kernel, Shape(grid, block, config.sharedMemBytes, cluster, cooperative), arguments)
+        submission = Submission(<size_t>config.hStream, is_dependent, True)
+        launch(kernel, Shape(grid, block, config.sharedMemBytes, cluster, cooperative), arguments, submission)
     except BaseException as error:
         return failed(error)
     return CUDA_SUCCESS

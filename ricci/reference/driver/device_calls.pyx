@@ -1,7 +1,7 @@
 """The reference driver's entry points for the device, memory, streams and events.
 
-All work is finished when its call returns, so streams have nothing to order. None of this runs Python code,
-which an interrupt could cut short.
+All work is finished when its call returns, so streams have nothing to order. Unless launches are being checked,
+none of this runs Python code, which an interrupt could cut short.
 """
 
 from time import perf_counter_ns
@@ -26,12 +26,23 @@ from ricci._driver cimport (
     CUstreamCaptureMode,
     CUstreamCaptureStatus,
 )
-from ricci.reference.engine.allocations cimport bytes_in_use, capacity, drop_buffer, is_allocated, new_buffer
+from ricci.reference.driver.handles cimport failed
+from ricci.reference.engine.allocations cimport (
+    bytes_in_use,
+    capacity,
+    drop_buffer,
+    is_allocated,
+    new_buffer,
+    note_copy,
+    note_write,
+)
 
 from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci.reference import hardware
+from ricci.reference.checks import copies, options, streams
 
 cdef dict attributes = {DEVICE_ATTRIBUTES[name]: value for name, value in hardware.ATTRIBUTES.items()}
+cdef dict events = {}  # the point in its stream that each stands for
 cdef size_t last_stream = 0x1000
 
 
@@ -94,8 +105,17 @@ cdef CUresult set_context(CUcontext context) noexcept nogil:
     return CUDA_SUCCESS
 
 
-cdef CUresult wait_for_context() noexcept nogil:
+cdef CUresult note_host_wait(object awaited) noexcept:
+    try:
+        if streams.pending:
+            streams.wait_on_host(awaited)
+    except BaseException as error:
+        return failed(error)
     return CUDA_SUCCESS
+
+
+cdef CUresult wait_for_context() noexcept with gil:
+    return note_host_wait(None)
 
 
 cdef CUresult memory_info(size_t* unused, size_t* total) noexcept with gil:
@@ -126,26 +146,47 @@ cdef CUresult map_host(CUdeviceptr* address, void* host, unsigned flags) noexcep
     return CUDA_SUCCESS
 
 
-cdef bint is_ours(CUdeviceptr address, size_t nbytes) noexcept with gil:
-    return is_allocated(address, nbytes)
+cdef CUresult admit(
+    CUdeviceptr target, CUdeviceptr source, size_t nbytes, CUstream stream, const char* name
+) noexcept with gil:
+    """Checks a copy or a fill, and notes what it writes. An address is 0 for the host's side."""
+    if not (target or source) or (target and not is_allocated(target, nbytes)):
+        return CUDA_ERROR_INVALID_VALUE
+    if source and not is_allocated(source, nbytes):
+        return CUDA_ERROR_INVALID_VALUE
+    try:
+        if options.in_force or streams.pending:
+            copies.check_copy(<size_t>stream, name.decode(), target, source, nbytes, True)
+    except BaseException as error:
+        return failed(error)
+    if source:
+        note_copy(target, source, nbytes)
+    else:
+        note_write(target, nbytes)
+    return CUDA_SUCCESS
 
 
 cdef CUresult upload(CUdeviceptr target, const void* source, size_t nbytes, CUstream stream) noexcept nogil:
-    if not is_ours(target, nbytes):
-        return CUDA_ERROR_INVALID_VALUE
-    memmove(<void*>target, source, nbytes)
-    return CUDA_SUCCESS
+    cdef CUresult code = admit(target, 0, nbytes, stream, "a copy from the host")
+    if code == CUDA_SUCCESS:
+        memmove(<void*>target, source, nbytes)
+    return code
 
 
 cdef CUresult download(void* target, CUdeviceptr source, size_t nbytes, CUstream stream) noexcept nogil:
-    if not is_ours(source, nbytes):
-        return CUDA_ERROR_INVALID_VALUE
-    memmove(target, <void*>source, nbytes)
-    return CUDA_SUCCESS
+    cdef CUresult code = admit(0, source, nbytes, stream, "a copy to the host")
+    if code == CUDA_SUCCESS:
+        memmove(target, <void*>source, nbytes)
+    return code
 
 
 cdef CUresult copy(CUdeviceptr target, CUdeviceptr source, size_t nbytes, CUstream stream) noexcept nogil:
-    return upload(target, <void*>source, nbytes, stream) if is_ours(source, nbytes) else CUDA_ERROR_INVALID_VALUE
+    if not (target and source):
+        return CUDA_ERROR_INVALID_VALUE
+    cdef CUresult code = admit(target, source, nbytes, stream, "a copy")
+    if code == CUDA_SUCCESS:
+        memmove(<void*>target, <void*>source, nbytes)
+    return code
 
 
 ctypedef fused Element:
@@ -156,8 +197,9 @@ ctypedef fused Element:
 
 cdef CUresult fill(CUdeviceptr target, Element value, size_t count, CUstream stream) noexcept nogil:
     cdef size_t index
-    if not is_ours(target, count * sizeof(Element)):
-        return CUDA_ERROR_INVALID_VALUE
+    cdef CUresult code = admit(target, 0, count * sizeof(Element), stream, "a fill")
+    if code != CUDA_SUCCESS:
+        return code
     if not value:
         memset(<void*>target, 0, count * sizeof(Element))
     else:
@@ -173,11 +215,20 @@ cdef CUresult new_stream(CUstream* stream, unsigned flags, int priority) noexcep
     return CUDA_SUCCESS
 
 
-cdef CUresult stream_is_idle(CUstream stream) noexcept nogil:
+cdef CUresult destroy_stream(CUstream stream) noexcept nogil:
     return CUDA_SUCCESS
 
 
-cdef CUresult wait_for_event(CUstream stream, CUevent event, unsigned flags) noexcept nogil:
+cdef CUresult stream_is_idle(CUstream stream) noexcept with gil:
+    return note_host_wait(streams.points.get(<size_t>stream, {}))
+
+
+cdef CUresult wait_for_event(CUstream stream, CUevent event, unsigned flags) noexcept with gil:
+    try:
+        if streams.pending:
+            streams.wait(<size_t>stream, events.get(<size_t>event, {}))
+    except BaseException as error:
+        return failed(error)
     return CUDA_SUCCESS
 
 
@@ -195,18 +246,20 @@ cdef CUresult new_event(CUevent* event, unsigned flags) noexcept nogil:
     return CUDA_SUCCESS if event[0] else CUDA_ERROR_OUT_OF_MEMORY
 
 
-cdef CUresult destroy_event(CUevent event) noexcept nogil:
+cdef CUresult destroy_event(CUevent event) noexcept with gil:
+    events.pop(<size_t>event, None)
     free(event)
     return CUDA_SUCCESS
 
 
 cdef CUresult record_event(CUevent event, CUstream stream) noexcept with gil:
     (<int64_t*>event)[0] = perf_counter_ns()
+    events[<size_t>event] = streams.points.get(<size_t>stream, {})
     return CUDA_SUCCESS
 
 
-cdef CUresult event_has_passed(CUevent event) noexcept nogil:
-    return CUDA_SUCCESS
+cdef CUresult event_has_passed(CUevent event) noexcept with gil:
+    return note_host_wait(events.get(<size_t>event, {}))
 
 
 cdef CUresult elapsed_time(float* milliseconds, CUevent start, CUevent end) noexcept nogil:
@@ -241,7 +294,7 @@ cdef void fill_device_calls(Api* api) noexcept:
     api.cuMemsetD16Async = fill[cython.ushort]
     api.cuMemsetD32Async = fill[cython.uint]
     api.cuStreamCreateWithPriority = new_stream
-    api.cuStreamDestroy = stream_is_idle
+    api.cuStreamDestroy = destroy_stream
     api.cuStreamSynchronize = stream_is_idle
     api.cuStreamQuery = stream_is_idle
     api.cuStreamWaitEvent = wait_for_event

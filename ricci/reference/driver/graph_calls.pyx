@@ -17,6 +17,7 @@ from ricci._driver cimport (
 )
 from ricci.reference.driver.handles cimport object_of, drop_handle, failed, handle_of, read_arguments
 
+from ricci.reference.checks.streams import Submission
 from ricci.reference.run.launch import launch
 from ricci.reference.shape import Shape
 
@@ -89,7 +90,7 @@ cdef CUresult launch_graph(CUgraphExec executable, CUstream stream) noexcept wit
     cdef Node node
     try:
         for node in object_of(executable):
-            launch(node.kernel, node.shape, node.arguments)
+            launch(node.kernel, node.shape, node.arguments, Submission(<size_t>stream, False, True))
     except BaseException as error:
         return failed(error)
     return CUDA_SUCCESS

@@ -9,6 +9,7 @@ from ricci._driver import Driver
 from ricci.errors import CudaError
 from ricci.reference.driver import code_calls
 from ricci.reference.driver import handles
+from ricci.reference.engine import allocations
 from ricci.reference.run import launch
 from ricci.reference.state.launch import LentArray
 
@@ -21,8 +22,12 @@ class ReferenceDriver(Driver):
         return failure or super().error(code, doing, remedy)
 
     def lend(self, *launches):
-        """Makes arrays (label, start, end, whether read-only) valid memory for this thread's next launches, in turn."""
+        """Makes arrays valid memory for this thread's next launches, in turn. Each has a `LentArray`'s fields."""
         self.loans = itertools.cycle([[LentArray(*each) for each in arrays] for arrays in launches])
+
+    def note_export(self, address):
+        """Another library or the user may now write the allocation at this address, without telling the driver."""
+        allocations.stop_tracking(address)
 
     @property
     def loans(self):

@@ -81,7 +81,7 @@ cdef extern from "reference/engine/checker.h" nogil:
     ctypedef struct CProgram "Program":
         const Op* ops
         Lanes* constants
-        uint64_t op_count, entry, register_count, local_bytes, shared_bytes, max_resident
+        uint64_t op_count, entry, register_count, constant_count, local_bytes, shared_bytes, max_resident
         bint cooperative
         uint32_t[3] grid
         uint32_t[3] block
@@ -116,15 +116,50 @@ cdef extern from "reference/engine/checker.h" nogil:
         int space
         uint32_t rank
         uint64_t address, nbytes, detail
+        double[3] operands
 
     ctypedef struct OpFacts:
         pass
 
+    ctypedef struct Extent:
+        pass
+
+    ctypedef struct Touch:
+        uint64_t start, end, owner
+        uint32_t op
+        bint writes, is_strong
+
+    ctypedef struct CFootprint "Footprint":
+        Touch* touches
+        size_t count
+
+    ctypedef struct EarlierWork:
+        CFootprint footprint
+        bint is_previous_grid
+
+    ctypedef struct Stamp:
+        uint32_t warp, time, lanes, op
+
+    ctypedef struct Shadow:
+        pass
+
+    ctypedef struct Map:
+        pass
+
+    ctypedef struct CHistory "History":
+        Shadow shadow
+        Map pages
+
     ctypedef struct CChecker "Checker":
         const OpFacts* facts
         const uint64_t* register_masks
-        uint32_t enabled, fatal, hazard_count
-        bint has_observers, specializes_warps
+        const Extent* extents
+        EarlierWork* earlier
+        uint32_t enabled, fatal, extent_count, earlier_count, hazard_count
+        bint has_observers, specializes_warps, must_stop, has_deferred
+        Hazard deferred
+        Shadow shadow
+        Map pages
         const CProgram* program
         Hazard* hazards
 
@@ -146,6 +181,15 @@ cdef extern from "reference/engine/checker.h" nogil:
     StopReason ricci_resume(CWorker* worker)
     void ricci_end(CWorker* worker)
     void ricci_free_checker(CChecker* checker)
+    void ricci_forget_allocations(CChecker* checker)
+    bool ricci_make_footprint(const Shadow* shadow, const Map* pages, CFootprint* footprint)
+    const Touch* ricci_find_conflict(const CFootprint* footprint, Touch touch)
+    bool ricci_add_to_history(CHistory* history, const Shadow* shadow, const Map* pages, uint32_t launch)
+    Stamp ricci_last_write(const CHistory* history, uint64_t address, uint64_t owner)
+    uint32_t last_thread(Stamp stamp)
+    uint32_t block_of(Stamp stamp)
+    void ricci_forget(Shadow* shadow, Map* pages, uint64_t address, uint64_t nbytes)
+    void ricci_free_pages(Map* pages)
     uint64_t* slot(const Warp* warp, int64_t index)
     const Op* waited_at(const Warp* warp, int lane)
     Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, AccessKind kind)
@@ -231,7 +275,7 @@ cdef class Program:
         cdef uint64_t* lanes = <uint64_t*>calloc(constants.shape[0], WARP_SIZE * sizeof(uint64_t))
         if lanes == NULL:
             raise MemoryError
-        program.constants = <Lanes*>lanes
+        program.constants, program.constant_count = <Lanes*>lanes, constants.shape[0]
         for index in range(constants.shape[0] * WARP_SIZE):
             lanes[index] = constants[index // WARP_SIZE]
         self.code, self.tables = code, dict(tables)
@@ -250,27 +294,101 @@ cdef class Program:
 
 
 @cython.final
+cdef class Footprint:
+    """The global memory that a launch or a copy touched. Each of `ranges` is (host start, end, owner, writes)."""
+
+    cdef CFootprint footprint
+
+    def __cinit__(self, ranges=()):
+        self.footprint.touches = <Touch*>calloc(len(ranges) + 1, sizeof(Touch))
+        if self.footprint.touches == NULL:
+            raise MemoryError
+        for start, end, owner, writes in sorted(ranges):
+            self.footprint.touches[self.footprint.count] = Touch(start, end, owner, 0, writes, False)
+            self.footprint.count += 1
+
+    def __dealloc__(self):
+        free(self.footprint.touches)
+
+    def conflict(self, start, end, owner, writes):
+        """The (host address, operation, whether it wrote) of an access that this one must be ordered with, or None."""
+        cdef const Touch* found = ricci_find_conflict(&self.footprint, Touch(start, end, owner, 0, writes, False))
+        return None if found == NULL else (max(found.start, start), found.op, found.writes)
+
+
+@cython.final
 cdef class Checker:
-    """Looks for hazards in one launch. `enabled` and `fatal` have a bit for each `HazardKind`."""
+    """Looks for hazards in one launch. `enabled` and `fatal` have a bit for each `HazardKind`.
+
+    `earlier` has a `Footprint` for each launch or copy that may still be running, and whether it is the previous grid.
+    """
 
     cdef CChecker checker
     cdef const int64_t[::1] facts
     cdef const uint64_t[::1] register_masks
+    cdef bytes extents
+    cdef list earlier
+    cdef EarlierWork* works
 
-    def __cinit__(self, flows, *, uint32_t enabled, uint32_t fatal):
+    def __cinit__(self, flows, *, uint32_t enabled, uint32_t fatal, bytes extents not None, earlier):
         cdef CChecker* checker = &self.checker
-        self.facts, self.register_masks = flows.facts, flows.register_masks
+        cdef Footprint footprint
+        self.facts, self.register_masks, self.extents = flows.facts, flows.register_masks, extents
         checker.facts, checker.register_masks = <const OpFacts*>&self.facts[0], &self.register_masks[0]
         checker.has_observers, checker.specializes_warps = flows.has_observers, flows.specializes_warps
         checker.enabled, checker.fatal = enabled, fatal
+        checker.extents, checker.extent_count = <const Extent*><const char*>extents, len(extents) // sizeof(Extent)
+        self.earlier = list(earlier)
+        checker.earlier = self.works = <EarlierWork*>calloc(len(self.earlier) + 1, sizeof(EarlierWork))
+        if self.works == NULL:
+            raise MemoryError
+        for footprint, is_previous_grid in self.earlier:
+            self.works[checker.earlier_count] = EarlierWork(footprint.footprint, is_previous_grid)
+            checker.earlier_count += 1
 
     def __dealloc__(self):
         ricci_free_checker(&self.checker)
+        free(self.works)
 
     @property
-    def hazards(self):
-        """Those found so far, as dicts. One that stopped the worker is the last."""
-        return [self.checker.hazards[index] for index in range(self.checker.hazard_count)]
+    def warnings(self):
+        """The hazards that did not stop the launch, as dicts."""
+        return [self.checker.hazards[index] for index in range(self.checker.hazard_count - self.checker.must_stop)]
+
+    @property
+    def fatal(self):
+        """The hazard that did, or None."""
+        if self.checker.must_stop:
+            return self.checker.hazards[self.checker.hazard_count - 1]
+        return self.checker.deferred if self.checker.has_deferred else <object>None
+
+    def footprint(self):
+        cdef Footprint made = Footprint()
+        if not ricci_make_footprint(&self.checker.shadow, &self.checker.pages, &made.footprint):
+            raise MemoryError
+        return made
+
+
+@cython.final
+cdef class History:
+    """The last write to each byte of global memory, by host address."""
+
+    cdef CHistory history
+
+    def __dealloc__(self):
+        ricci_free_pages(&self.history.pages)
+
+    def add(self, Checker checker not None, uint32_t launch):
+        if not ricci_add_to_history(&self.history, &checker.checker.shadow, &checker.checker.pages, launch):
+            raise MemoryError
+
+    def forget(self, uint64_t address, uint64_t nbytes):
+        ricci_forget(&self.history.shadow, &self.history.pages, address, nbytes)
+
+    def find(self, uint64_t address, uint64_t owner):
+        """(launch, operation, block, thread), or None."""
+        cdef Stamp stamp = ricci_last_write(&self.history, address, owner)
+        return (stamp.time, stamp.op, block_of(stamp), last_thread(stamp)) if stamp.lanes else None
 
 
 @cython.final
@@ -310,6 +428,8 @@ cdef class Worker:
     def set_allocated(self, size_t tree):
         """Takes the address of a `Tree`, which the caller keeps alive."""
         self.worker.allocated = <const Tree*>tree
+        if self.checker is not None:
+            ricci_forget_allocations(&self.checker.checker)
 
     def resume(self):
         cdef StopReason reason = REASON_PAUSED

@@ -15,12 +15,24 @@ cdef extern from "reference/engine/regions.h":
     ctypedef struct Region:
         uint64_t start, end, host
 
+    enum:
+        POISON
+
+    ctypedef struct Contents:
+        uint64_t serial
+        bint is_tracked
+        unsigned char* written
+
     ctypedef struct Tree:
         Region region
         const Tree* lower
         const Tree* higher
+        Contents* contents
 
     const Region* find_in_tree(const Tree* tree, uint64_t address, uint64_t nbytes)
+    const Tree* find_node(const Tree* tree, uint64_t address, uint64_t nbytes)
+    void mark_written(Contents* contents, uint64_t offset, uint64_t nbytes)
+    void copy_marks(Contents* to, uint64_t target, const Contents* source, uint64_t offset, uint64_t nbytes)
 
 
 cdef enum:
@@ -29,11 +41,10 @@ cdef enum:
     MIN_MARGIN = 1 << 10
     MAX_MARGIN = 1 << 20
     # New arrays hold NaNs, so that reading what was never written shows. Huge ones stay untouched instead.
-    POISON = 0xFF
     MAX_POISONED_BYTES = 1 << 28
 
 cdef Node root = None
-cdef uint64_t in_use = 0, total = 0, last_priority = 0
+cdef uint64_t in_use = 0, total = 0, last_priority = 0, last_serial = 0
 
 
 @cython.final
@@ -43,9 +54,11 @@ cdef class Buffer:
     cdef uint64_t start, nbytes, host
     cdef object owner  # of the bytes, if `storage` is not
     cdef uint64_t priority  # higher is nearer the root
+    cdef Contents contents
 
     def __dealloc__(self):
         free(self.storage)
+        free(self.contents.written)
 
 
 @cython.final
@@ -67,6 +80,7 @@ cdef Node new_node(Node lower, Buffer buffer, Node higher):
     node.lower, node.buffer, node.higher = lower, buffer, higher
     node.tree.region = Region(buffer.start, buffer.start + buffer.nbytes, buffer.host)
     node.tree.lower, node.tree.higher = tree_of(lower), tree_of(higher)
+    node.tree.contents = &buffer.contents
     return node
 
 
@@ -125,14 +139,17 @@ cdef uint64_t new_buffer(uint64_t nbytes, uint64_t alignment, bint poisoned) exc
     if buffer.storage == NULL:
         return 0
     buffer.start, buffer.nbytes = (<uint64_t>buffer.storage + margin + alignment - 1) & ~(alignment - 1), nbytes
-    if poisoned:
-        memset(<void*>buffer.start, POISON, nbytes)
     buffer.host = buffer.start
-    return insert(buffer)
+    return insert(buffer, poisoned)
 
 
-cdef uint64_t insert(Buffer buffer) except? 0:
-    global in_use, root
+cdef uint64_t insert(Buffer buffer, bint poisoned) except? 0:
+    global in_use, last_serial, root
+    if poisoned:
+        memset(<void*>buffer.host, POISON, buffer.nbytes)
+        buffer.contents.written = <unsigned char*>calloc(buffer.nbytes // 8 + 1, 1)
+    last_serial += 1
+    buffer.contents.serial, buffer.contents.is_tracked = last_serial, buffer.contents.written != NULL
     buffer.priority = next_priority()
     root = joined(joined(below(root, buffer.start), new_node(None, buffer, None)), above(root, buffer.start))
     in_use += buffer.nbytes
@@ -176,11 +193,60 @@ cdef class MemoryRange:
         self.is_initialized = True
 
 
-def map_memory(uint64_t address, uint64_t nbytes, uint64_t host, owner):
+def map_memory(uint64_t address, uint64_t nbytes, uint64_t host, owner, bint is_unwritten=False):
     """Lets kernels reach the bytes at `host`, which `owner` keeps alive, at an address that no other buffer has."""
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.start, buffer.nbytes, buffer.host, buffer.owner = address, nbytes, host, owner
-    insert(buffer)
+    insert(buffer, is_unwritten and nbytes <= MAX_POISONED_BYTES)
+
+
+cpdef void note_write(uint64_t address, uint64_t nbytes) noexcept:
+    """Marks bytes as written. Those outside the device's memory always count as written."""
+    cdef const Tree* node = find_node(tree_of(root), address, nbytes)
+    if node != NULL and nbytes == node.region.end - node.region.start:
+        node.contents.is_tracked = False
+    elif node != NULL:
+        mark_written(node.contents, address - node.region.start, nbytes)
+
+
+cpdef void note_copy(uint64_t target, uint64_t source, uint64_t nbytes) noexcept:
+    """Marks the target's bytes as written where the source's are."""
+    cdef const Tree* to = find_node(tree_of(root), target, nbytes)
+    cdef const Tree* origin = find_node(tree_of(root), source, nbytes)
+    if to == NULL or origin == NULL or not (to.contents.is_tracked and origin.contents.is_tracked):
+        note_write(target, nbytes)
+    else:
+        copy_marks(to.contents, target - to.region.start, origin.contents, source - origin.region.start, nbytes)
+
+
+cpdef void stop_tracking(uint64_t address) noexcept:
+    """From now on, every byte of the buffer at this address counts as written."""
+    cdef const Tree* node = find_node(tree_of(root), address, 1)
+    if node != NULL:
+        node.contents.is_tracked = False
+
+
+def stop_tracking_arguments(list arguments, list arrays):
+    """For a launch whose writes nobody follows. It spares each `LentArray` that the kernel only reads."""
+    cdef bytes data
+    cdef const Tree* node
+    cdef uint64_t word
+    cdef Py_ssize_t at
+    for data in arguments:
+        for at in range(0, len(data) - 7, 8):
+            memcpy(&word, <const char*>data + at, 8)
+            node = find_node(tree_of(root), word, 1)
+            if node != NULL and node.contents.is_tracked:
+                given = [each.written for each in arrays if node.region.start <= each.start < node.region.end]
+                node.contents.is_tracked = len(given) != 0 and not any(given)
+
+
+def locate(uint64_t address):
+    """The host address of a byte, and its buffer's serial number, start and end. Outside the buffers those are 0."""
+    cdef const Tree* node = find_node(tree_of(root), address, 1)
+    if node == NULL:
+        return address, 0, 0, 0
+    return node.region.host + address - node.region.start, node.contents.serial, node.region.start, node.region.end
 
 
 def unmap_memory(uint64_t address):
@@ -205,6 +271,17 @@ cdef class Snapshot:
         """The start and end of the buffer that this byte is in, or None."""
         cdef const Region* region = find_in_tree(tree_of(self.root), address, 1)
         return None if region == NULL else (region.start, region.end)
+
+    def address_of(self, uint64_t host):
+        """The address at which kernels reach a host address."""
+        cdef Node node
+        unvisited = [self.root]
+        for node in unvisited:
+            if node is not None:
+                if host - node.buffer.host < node.buffer.nbytes:
+                    return host - node.buffer.host + node.buffer.start
+                unvisited += node.lower, node.higher
+        return host
 
     def around(self, uint64_t address):
         """The (start, end) of the buffers on the search path, which include the nearest on each side."""

@@ -31,6 +31,7 @@ struct AsyncCopy {
     Warp* warp;
     const Op* op;
     uint32_t lane;
+    const Tree* allocation; /* of its end in global memory */
     struct Clock* clock;
 };
 

@@ -6,9 +6,18 @@
 #include "matmul.h"
 #include "watch.h"
 
+enum { STEPS_TO_FIND_A_RACE = 1 << 22 };
+
 void ricci_report(Checker* checker, HazardKind kind, Hazard hazard) {
     bool is_fatal = checker->fatal >> kind & 1;
     if (!checks(checker, kind) || checker->must_stop || (!is_fatal && checker->hazard_count >= MAX_HAZARDS - 1)) return;
+    if (checker->has_deferred) {
+        uint32_t read = checker->deferred.earlier.op;
+        if (kind != HAZARD_KIND_RACE || (hazard.earlier.op != read && hazard.later.op != read)) return;
+    } else if (kind == HAZARD_KIND_UNINITIALIZED && is_fatal) {
+        checker->has_deferred = true, checker->deferred = hazard;
+        return;
+    }
     for (const Hazard* each = checker->hazards; each < checker->hazards + checker->hazard_count; each++)
         if (each->problem == hazard.problem && each->earlier.op == hazard.earlier.op &&
             each->later.op == hazard.later.op)
@@ -21,10 +30,12 @@ static bool has_failed(const Checker* checker) {
     return checker->failed || checker->clocks.failed || checker->shadow.failed;
 }
 
-static bool may_go_on(Warp* warp, const Op* op, uint32_t lanes) {
-    const Checker* checker = warp->worker->checker;
+static inline bool may_go_on(Warp* warp, const Op* op, uint32_t lanes) {
+    Checker* checker = warp->worker->checker;
     if (has_failed(checker)) return stop(warp, op, lanes, REASON_NO_MEMORY);
-    return !checker->must_stop || stop(warp, op, lanes, REASON_HAZARD);
+    if (checker->has_deferred && !checker->deadline) checker->deadline = warp->worker->steps + STEPS_TO_FIND_A_RACE;
+    bool must_stop = checker->must_stop || (checker->has_deferred && warp->worker->steps > checker->deadline);
+    return !must_stop || stop(warp, op, lanes, REASON_HAZARD);
 }
 
 /* Clusters */
@@ -37,7 +48,9 @@ static bool allocate(const Program* program, Cluster* cluster) {
         if (!(block->checks = calloc(1, sizeof(BlockChecks)))) return false;
         if (!(block->checks->pages = calloc(shared_pages(program), sizeof(Page)))) return false;
         for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block; warp++)
-            if (!(warp->checks = calloc(1, sizeof(WarpChecks)))) return false;
+            if (!(warp->checks = calloc(1, sizeof(WarpChecks))) ||
+                !(warp->checks->pointers = calloc(program->register_count, sizeof(Pointer))))
+                return false;
     }
     return cluster->checks->is_complete = true;
 }
@@ -45,9 +58,12 @@ static bool allocate(const Program* program, Cluster* cluster) {
 bool ricci_watch_start(Worker* worker, Cluster* cluster) {
     const Program* program = worker->program;
     if (!cluster->checks && !allocate(program, cluster)) return false;
+    Checker* checker = worker->checker;
+    if (!checker->zeros && !(checker->zeros = calloc(program->constant_count + 1, sizeof(Lanes)))) return false;
     cluster->checks->now = 1, cluster->checks->has_released = false;
     for (Block* block = cluster->blocks; block < cluster->blocks + program->blocks_per_cluster; block++) {
         block->checks->serial = cluster->serial * program->blocks_per_cluster + block->rank;
+        if (checks(checker, HAZARD_KIND_UNINITIALIZED) && !ricci_reset_undefined(program, block)) return false;
         for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block; warp++) {
             warp->checks->id = block->checks->serial << WARP_BITS | warp->number, warp->checks->time = 1;
             memset(warp->checks->last_access, 0, sizeof(warp->checks->last_access));
@@ -82,18 +98,25 @@ void ricci_watch_free(Worker* worker, Cluster* cluster) {
     if (!cluster->checks) return;
     if (cluster->checks->is_complete) ricci_watch_end(worker, cluster);
     for (Block* block = cluster->blocks; block < cluster->blocks + program->blocks_per_cluster; block++) {
-        for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block; warp++) free(warp->checks);
+        ricci_free_undefined(program, block);
+        for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block && warp->checks; warp++)
+            free(warp->checks->pointers), free(warp->checks);
         if (block->checks) free(block->checks->pages);
         free(block->checks);
     }
     free(cluster->checks);
 }
 
+void ricci_forget_allocations(Checker* checker) {
+    checker->allocation = NULL, checker->allocation_page = checker->recent_page_number = 0;
+}
+
 void ricci_free_checker(Checker* checker) {
     ricci_free_clocks(&checker->clocks);
     ricci_free_pages(&checker->pages);
     map_clear(&checker->releases);
-    free(checker->shadow.links), free(checker->is_isolated);
+    free(checker->shadow.links), free(checker->is_isolated), free(checker->origins), free(checker->zeros);
+    map_clear(&checker->origin_indices);
     memset(checker, 0, sizeof(Checker));
 }
 
@@ -101,8 +124,13 @@ void ricci_free_checker(Checker* checker) {
 
 bool ricci_run_watched(Warp* warp, const Op* op, uint32_t mask) {
     Checker* checker = warp->worker->checker;
+    const OpFacts* facts = facts_of(checker, op);
+    if (warp->checks->has_undefined && !(mask = ricci_follow_undefined(warp, op, mask))) return may_go_on(warp, op, 1);
+    if (checker->extent_count) ricci_follow_pointers(warp, op, mask);
+    bool finds_nan = checks(checker, HAZARD_KIND_NAN) && facts->format != NOT_A_FLOAT;
+    if (facts->flow <= FLOW_REARRANGE && !finds_nan) return op->kind.run(warp, op, mask);
     checker->active = mask, checker->published_lanes = 0;
-    return op->kind.run(warp, op, mask) && may_go_on(warp, op, mask);
+    return (finds_nan ? ricci_run_and_find_nan : op->kind.run)(warp, op, mask) && may_go_on(warp, op, mask);
 }
 
 bool ricci_complete_watched(Warp* warp, const Op* op, uint32_t members) {
@@ -110,10 +138,16 @@ bool ricci_complete_watched(Warp* warp, const Op* op, uint32_t members) {
     Flow flow = (Flow)facts_of(checker, op)->flow;
     /* The lanes make such an access together, so it follows all that they did before, and precedes the rest. */
     bool is_joint = flow == FLOW_LOAD_MATRIX || flow == FLOW_STORE_MATRIX || flow == FLOW_FRAGMENT;
+    bool multiplies = flow == FLOW_MMA || flow == FLOW_WGMMA,
+         finds_nan = multiplies && checks(checker, HAZARD_KIND_NAN);
+    bool follows = checks(checker, HAZARD_KIND_UNINITIALIZED);
     checker->events = 0, warp->checks->wgmmas += flow == FLOW_WGMMA;
+    if (follows) ricci_follow_collective(warp, op, members);
     if (is_joint) ricci_watch_warp_sync(warp, members);
-    if (!op->kind.collective(warp, members)) return false;
+    if (!(finds_nan ? ricci_multiply_and_find_nan(warp, op, members) : op->kind.collective(warp, members)))
+        return false;
     if (is_joint) ricci_watch_warp_sync(warp, members);
+    if (follows && multiplies) ricci_follow_product(warp, op);
     return may_go_on(warp, op, members);
 }
 
@@ -128,62 +162,67 @@ Location ricci_location_of(const Warp* warp, const uint8_t* host) {
     return (Location){SPACE_GLOBAL, warp->block->rank, (uintptr_t)host, (uint8_t*)host};
 }
 
-bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32_t lane, Lanes* registers,
-                        Lanes* constants, uint8_t* bytes) {
+bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32_t lane, const Warp* warp,
+                        uint8_t* bytes) {
     const Op* op = event->op;
     const OpFacts* facts = facts_of(checker, op);
     const int64_t* sources = op->slots + facts->first_source;
-#define SOURCE(index, lane) \
-    (sources[index] >= 0 ? registers[sources[index]][lane] : constants ? constants[~sources[index]][lane] : 0)
     if (facts->flow == FLOW_STORE) {
         uint64_t count = facts->end_of_sources - facts->first_source, size = event->nbytes / count;
         for (uint64_t index = 0; index < count; index++) {
-            uint64_t value = SOURCE(index, lane);
+            uint64_t value = slot(warp, sources[index])[lane];
             memcpy(bytes + index * size, &value, size);
         }
     } else if (facts->flow == FLOW_STORE_MATRIX) {
         for (uint32_t column = 0; column < MATRIX_SIDE; column++) {
             uint32_t half = matrix_half(op, lane % MATRIX_SIDE, column);
-            uint16_t value = (uint16_t)(SOURCE(lane / MATRIX_SIDE, half / 2) >> half % 2 * 16);
+            uint16_t value = (uint16_t)(slot(warp, sources[lane / MATRIX_SIDE])[half / 2] >> half % 2 * 16);
             memcpy(bytes + 2 * column, &value, 2);
         }
     } else if (facts->flow == FLOW_FRAGMENT) {
         ElementPlace place = moved_element(op, checker->events);
-        uint64_t value = SOURCE(place.index, lane) >> place.shift;
+        uint64_t value = slot(warp, sources[place.index])[lane] >> place.shift;
         memcpy(bytes, &value, event->nbytes);
     } else {
         return false;
     }
     return true;
-#undef SOURCE
 }
 
 bool ricci_watch_access(Checker* checker, const AccessEvent* event) {
     const OpFacts* facts = facts_of(checker, event->op);
     Warp* warp = (Warp*)event->warp;
     if (facts->flow == FLOW_REQUEST) return true; /* Python reads a string for printf */
-    Space space = event->locations[lowest_bit(event->lanes)].space;
-    bool is_private = event->op->immediates[SPACE] != SPACE_GENERIC && space != SPACE_GLOBAL && space != SPACE_SHARED;
-    bool is_copy = event->kind == ACCESS_KIND_COPY_READ || event->kind == ACCESS_KIND_COPY_WRITE ||
-                   event->kind == ACCESS_KIND_COPY_REDUCE;
-    Semantics semantics = event->semantics;
-    if (facts->is_strong) semantics = (Semantics){MEMORY_ORDER_RELAXED, THREAD_SCOPE_GPU};
-    if (!is_private && !is_copy) {
+    const Location* first = &event->locations[lowest_bit(event->lanes)];
+    bool is_plain = facts->flow == FLOW_LOAD || facts->flow == FLOW_STORE || facts->flow == FLOW_ATOMIC;
+    bool is_private = first->space != SPACE_GLOBAL && first->space != SPACE_SHARED &&
+                      !(is_plain && event->op->immediates[SPACE] == SPACE_GENERIC);
+    if (checker->extent_count) ricci_check_extent(checker, event);
+    if (event->kind == ACCESS_KIND_COPY_READ || event->kind == ACCESS_KIND_COPY_WRITE ||
+        event->kind == ACCESS_KIND_COPY_REDUCE) {
+        /* The rest is checked in ranges, once the copy has been issued. */
+        if (first->space == SPACE_GLOBAL) allocation_at(checker, warp, first->address);
+        return may_go_on(warp, event->op, event->lanes);
+    }
+    if (!is_private) {
+        Semantics semantics = facts->is_strong ? (Semantics){MEMORY_ORDER_RELAXED, THREAD_SCOPE_GPU} : event->semantics;
         ALL_OR_EACH(lane, event->lanes, warp->checks->last_access[lane] = index_of(checker, event->op))
-        if (checks(checker, HAZARD_KIND_RACE)) ricci_check_races(checker, event, semantics);
-        bool is_plain = facts->flow == FLOW_LOAD || facts->flow == FLOW_STORE || facts->flow == FLOW_ATOMIC;
+        ricci_check_races(checker, event, semantics);
         if (is_plain && semantics.order) ricci_order_strong_access(checker, event, semantics);
     }
+    bool is_constant = is_private && first->space != SPACE_LOCAL;
+    if (checks(checker, HAZARD_KIND_UNINITIALIZED) && !is_constant) ricci_follow_access(checker, event);
     checker->events++;
     return may_go_on(warp, event->op, event->lanes);
 }
 
 void ricci_watch_issue(Warp* warp, const Op* op, uint32_t lane, AsyncCopy* copy) {
-    copy->warp = warp, copy->op = op, copy->lane = lane;
-    Stamp stamp = ricci_order_copy(warp, op, lane, copy);
-    if (checks(warp->worker->checker, HAZARD_KIND_RACE)) ricci_check_copy_races(warp, lane, copy, stamp);
+    copy->warp = warp, copy->op = op, copy->lane = lane, copy->allocation = warp->worker->checker->allocation;
+    ricci_check_copy_races(warp, lane, copy, ricci_order_copy(warp, op, lane, copy));
 }
 
 void ricci_watch_completion(AsyncCopy* copy, bool takes_effect) {
-    ricci_assign_clock(&copy->warp->worker->checker->clocks, &copy->clock, NULL);
+    Checker* checker = copy->warp->worker->checker;
+    if (takes_effect && checks(checker, HAZARD_KIND_UNINITIALIZED)) ricci_follow_copy(copy);
+    ricci_assign_clock(&checker->clocks, &copy->clock, NULL);
 }

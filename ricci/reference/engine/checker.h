@@ -8,11 +8,9 @@
 
 #include "async_copy.h"
 #include "clock.h"
-#include "shadow.h"
+#include "footprints.h"
 
 enum { MAX_STORE_BYTES = 64, MAX_HAZARDS = 64, REMEMBERED_GROUPS = 64, WGMMA_GROUPS = ASYNC_GROUP_COUNT, GROUP_KINDS };
-/* The scopes at which a release is kept. */
-enum { IN_BLOCK, IN_CLUSTER, IN_GRID, LEVELS };
 
 /* One side of a hazard. */
 typedef struct {
@@ -26,8 +24,9 @@ typedef struct {
     Party earlier, later;
     Space space;
     uint32_t rank;
-    uint64_t address, nbytes; /* in global memory, the host address */
+    uint64_t address, nbytes; /* in global memory, the host address, unless it is out of bounds */
     uint64_t detail; /* see `Problem` */
+    double operands[3];
 } Hazard;
 
 /* What the checker needs to know of an operation, from checks/flows.py. */
@@ -37,27 +36,67 @@ typedef struct {
     int64_t first_control, end_of_controls; /* slots that must be defined, such as addresses */
     int64_t observes; /* it is a strong read whose result is used */
     int64_t is_strong; /* it is a plain load that counts as relaxed */
-    int64_t format, is_pair; /* of an operation that can make a NaN; otherwise NOT_A_FLOAT */
+    int64_t extent; /* unless it is 0: the number of the variable that its result points into */
+    int64_t keeps_pointer; /* its result points where its first source does */
+    int64_t result_bits; /* a mask of those that can vary */
+    int64_t format; /* of an operation that can make a NaN; otherwise NOT_A_FLOAT */
+    int64_t is_pair; /* it works on each half of its registers separately */
 } OpFacts;
 
-/* What a lane had done and knew at its last fence. */
+/* An array or a variable, from checks/extents.py. Extents are numbered from 1. */
 typedef struct {
-    Clock* clock;
-    uint32_t time, synced;
-} FencePoint;
+    uint64_t space, start, nbytes;
+    uint64_t parameter, address; /* for an argument: where the pointer to it is among the parameters, and its value */
+    uint64_t run_bytes, axis_count; /* a strided view is runs of bytes with gaps between them */
+    struct {
+        uint64_t stride, length;
+    } axes[MAX_STRIDED_AXES]; /* the widest stride first */
+} Extent;
+
+typedef struct {
+    uint32_t lanes;
+    int32_t extent;
+} Pointer;
+
+/* For each byte of shared or local memory: its defined bits, and the origin of the others. */
+typedef struct {
+    uint8_t* defined;
+    uint16_t* origins;
+    bool has_origins;
+} Definedness;
+
+/* The last undefined value that each lane got from one operation. */
+typedef struct {
+    uint32_t lanes;
+    struct {
+        Party party;
+        Location at;
+    } reads[WARP_SIZE];
+} Origin;
+
+/* A launch or a copy that may run at the same time as this launch. */
+typedef struct {
+    Footprint footprint;
+    bool is_previous_grid; /* griddepcontrol.wait orders it */
+} EarlierWork;
 
 struct WarpChecks {
     uint32_t id; /* as in a stamp */
     uint32_t time; /* of its accesses now. It moves on whenever the warp publishes them. */
     uint32_t synced; /* every lane knows of every lane's accesses up to this time, whatever its clock says */
     Clock* clocks[WARP_SIZE];
-    bool has_fenced, has_observed;
-    FencePoint fences[LEVELS][WARP_SIZE];
-    Clock* observed[LEVELS][WARP_SIZE]; /* what a fence would acquire */
     uint32_t arrival_times[BARRIERS];
     uint32_t wgmmas; /* issued so far, which is the time of that agent */
     uint32_t commits[GROUP_KINDS][WARP_SIZE], commit_times[GROUP_KINDS][REMEMBERED_GROUPS][WARP_SIZE];
     uint32_t last_access[WARP_SIZE]; /* the operation, if the lane has made one since its last barrier */
+
+    /* For each register. A lane's undefined bits are 0 unless it is among the register's `undefined_lanes`. */
+    bool has_undefined;
+    uint32_t* undefined_lanes;
+    Lanes* undefined;
+    uint16_t (*origins)[WARP_SIZE];
+    Pointer* pointers;
+    Definedness local;
 };
 
 /* An mbarrier, or the barrier of a cluster. */
@@ -76,6 +115,7 @@ struct BlockChecks {
     Page* pages; /* of its shared memory */
     BarrierChecks barriers[BARRIERS];
     Map mbarriers; /* `Phases`, by host address */
+    Definedness shared;
 };
 
 struct ClusterChecks {
@@ -93,25 +133,45 @@ struct Checker {
     uint32_t enabled, fatal; /* a bit for each HazardKind */
     bool has_observers; /* whether any operation `observes`. If none does, releases need no record. */
     bool specializes_warps;
+    const Extent* extents;
+    const EarlierWork* earlier;
+    uint32_t extent_count, earlier_count;
 
     const Program* program;
     Hazard hazards[MAX_HAZARDS];
     uint32_t hazard_count;
     bool must_stop, failed;
+    /* A read that comes too early finds nothing written, and the race shows only at the write. So an undefined value
+     * stops the launch only if no such race is found within some more steps. */
+    bool has_deferred;
+    Hazard deferred;
+    uint64_t deadline;
 
     ClockPool clocks;
     Shadow shadow;
     Map pages, releases; /* of global memory */
     Page* recent_page;
     uint64_t recent_page_number;
+    const Tree* allocation; /* the one that was looked up last, which may be NULL */
+    uint64_t allocation_page;
     /* For each block: whether it has ended, and no other cluster can ever be ordered after it. */
     bool* is_isolated;
     size_t isolated_count;
+
+    Origin* origins; /* from 1 */
+    uint32_t origin_count;
+    Map origin_indices; /* by operation */
+    Warp stand_in; /* lets handlers run on undefined bits */
+    Lanes* zeros; /* its constants */
 
     /* About the operation that is running. */
     uint32_t active, events;
     uint32_t published_lanes;
     Clock* published[LEVELS];
+    int32_t extents_in_use[2]; /* of its first two addresses */
+    Location copy_target;
+    bool has_undefined_rows;
+    uint16_t undefined_rows[2][256]; /* an origin, or 0, for each row of A and each column of B */
 };
 
 static inline bool checks(const Checker* checker, HazardKind kind) { return checker->enabled >> kind & 1; }
@@ -146,13 +206,25 @@ static inline Party party_of(const Warp* warp, const Op* op, uint32_t lane, bool
                    writes};
 }
 
+/* The allocation that holds a global address; NULL in a host array. */
+static inline const Tree* allocation_at(Checker* checker, const Warp* warp, uint64_t address) {
+    const Tree* last = checker->allocation;
+    if (last ? address - last->region.start >= last->region.end - last->region.start
+             : address >> PAGE_BITS != checker->allocation_page)
+        checker->allocation = find_node(warp->worker->allocated, address, 1),
+        checker->allocation_page = address >> PAGE_BITS;
+    return checker->allocation;
+}
+
 /* checker.c */
 void ricci_report(Checker* checker, HazardKind kind, Hazard hazard);
 /* Where a copy's host address lies: in a block of the warp's cluster, or else in global memory. */
 Location ricci_location_of(const Warp* warp, const uint8_t* host);
-/* The bytes that one lane of a store writes, taken from `registers`. Constants count as zeros if they are NULL. */
-bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32_t lane, Lanes* registers,
-                        Lanes* constants, uint8_t* bytes);
+/* The bytes that one lane of a store writes, taken from this warp's registers. False for other writes. */
+bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32_t lane, const Warp* warp,
+                        uint8_t* bytes);
+/* Call it when the allocations change. */
+void ricci_forget_allocations(Checker* checker);
 void ricci_free_checker(Checker* checker);
 
 /* ordering.c */
@@ -168,5 +240,24 @@ void ricci_check_copy_races(Warp* warp, uint32_t lane, const AsyncCopy* copy, St
 /* divergence.c */
 void ricci_check_arrival(Warp* warp, uint32_t id);
 void ricci_check_absentees(Block* block, uint32_t id);
+
+/* undefined.c */
+bool ricci_reset_undefined(const Program* program, Block* block);
+void ricci_free_undefined(const Program* program, Block* block);
+/* Before an operation runs. Returns the lanes in which to run it. */
+uint32_t ricci_follow_undefined(Warp* warp, const Op* op, uint32_t mask);
+void ricci_follow_collective(Warp* warp, const Op* op, uint32_t members);
+/* After `mma` or `wgmma` has run. */
+void ricci_follow_product(Warp* warp, const Op* op);
+void ricci_follow_access(Checker* checker, const AccessEvent* event);
+void ricci_follow_copy(const AsyncCopy* copy);
+
+/* pointers.c */
+void ricci_follow_pointers(Warp* warp, const Op* op, uint32_t mask);
+void ricci_check_extent(Checker* checker, const AccessEvent* event);
+
+/* nans.c. These run the operation. */
+bool ricci_run_and_find_nan(Warp* warp, const Op* op, uint32_t mask);
+bool ricci_multiply_and_find_nan(Warp* warp, const Op* op, uint32_t members);
 
 #endif

@@ -112,8 +112,8 @@ void ricci_advance_clock(ClockPool* pool, Clock** clock, uint64_t key, uint32_t 
     drop(pool, leaf);
 }
 
-void ricci_fence_clock(ClockPool* pool, Clock** clock, ClockView view, Clock* other) {
-    if (other) add_to_view(pool, clock, view, other->children[VIEW_KNOWN]);
+void ricci_merge_view(ClockPool* pool, Clock** clock, ClockView view, const Clock* other, ClockView others_view) {
+    if (other && other->children[others_view]) add_to_view(pool, clock, view, other->children[others_view]);
 }
 
 void ricci_free_clocks(ClockPool* pool) {

@@ -10,8 +10,21 @@
 
 enum { CLOCK_DIGIT_BITS = 4, CLOCK_CHILDREN = 1 << CLOCK_DIGIT_BITS, REMEMBERED_MERGES = 256 };
 
-/* A clock's root has one tree for each: all that is known, and the parts of it that have passed a proxy fence. */
-typedef enum { VIEW_KNOWN, VIEW_ASYNC_SHARED, VIEW_ASYNC_GLOBAL, VIEW_TENSOR_MAP } ClockView;
+/* The scopes at which a release is kept. */
+enum { IN_BLOCK, IN_CLUSTER, IN_GRID, LEVELS };
+
+/* A clock's root has a tree for each of these. */
+typedef enum {
+    VIEW_KNOWN, /* what happens before */
+    /* What has passed a proxy fence. */
+    VIEW_ASYNC_SHARED,
+    VIEW_ASYNC_GLOBAL,
+    VIEW_TENSOR_MAP,
+    /* For each level: what has passed a fence, so that a relaxed write releases it. */
+    VIEW_FENCED,
+    /* For each level: what a relaxed read has seen released, so that a fence acquires it. */
+    VIEW_OBSERVED = VIEW_FENCED + LEVELS,
+} ClockView;
 
 typedef struct Clock Clock;
 struct Clock {
@@ -42,8 +55,7 @@ typedef struct {
 void ricci_assign_clock(ClockPool* pool, Clock** clock, Clock* other);
 void ricci_merge_clock(ClockPool* pool, Clock** clock, Clock* other);
 void ricci_advance_clock(ClockPool* pool, Clock** clock, uint64_t key, uint32_t lanes, uint32_t time);
-/* Adds all that `other` knows to one view. */
-void ricci_fence_clock(ClockPool* pool, Clock** clock, ClockView view, Clock* other);
+void ricci_merge_view(ClockPool* pool, Clock** clock, ClockView view, const Clock* other, ClockView others_view);
 void ricci_free_clocks(ClockPool* pool);
 
 static inline uint32_t clock_digit(const Clock* node, uint64_t key) {

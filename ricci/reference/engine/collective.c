@@ -1,6 +1,8 @@
 /* Operations across a warp. Operand 0 is the member mask, and immediate 0 is the variant.
  *
  * A lane waits until every member has exited, or waits at the same variant with the same mask. */
+#include "collective.h"
+
 #include "watch.h"
 
 #define IMMEDIATES (waited_at(warp, lowest_bit(members))->immediates)
@@ -39,19 +41,12 @@ COLLECTIVE(synchronize) { return WATCH(warp->worker, ricci_watch_warp_sync(warp,
 
 /* Operands: members, result, whether the source lane was in range, value, lane or distance, limits. */
 COLLECTIVE(shuffle) {
-    int64_t mode = IMMEDIATES[0];
     Lanes values = {0};
     EACH(lane, members) values[lane] = OPERAND_OF(lane, 3);
     EACH(lane, members) {
-        int self = lane, step = OPERAND_OF(lane, 4) & 31;
-        int limit = OPERAND_OF(lane, 5) & 31, segment = OPERAND_OF(lane, 5) >> 8 & 31;
-        int bound = (self & segment) | (limit & ~segment);
-        int source = mode == SHUFFLE_MODE_UP     ? self - step
-                     : mode == SHUFFLE_MODE_DOWN ? self + step
-                     : mode == SHUFFLE_MODE_BFLY ? self ^ step
-                                                 : (self & segment) | (step & ~segment);
-        bool in_range = mode == SHUFFLE_MODE_UP ? source >= bound : source <= bound;
-        OPERAND_OF(lane, 1) = values[in_range ? source : self];
+        bool in_range;
+        uint32_t source = shuffle_source(warp, lane, &in_range);
+        OPERAND_OF(lane, 1) = values[source];
         OPERAND_OF(lane, 2) = in_range;
     }
     return true;

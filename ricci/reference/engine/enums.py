@@ -19,6 +19,8 @@ NO_REDUCTION = -1
 # The bits of a lane's number, and of an element's index within one lane's part of a matrix.
 LANE_BITS = 5
 INDEX_BITS = 7
+# The gaps of a strided view are checked if it has at most so many axes that leave one.
+MAX_STRIDED_AXES = 6
 
 
 # Memory
@@ -253,7 +255,7 @@ class Problem(IntEnum):
     # The rest
     OTHER_STREAM = 12  # the index of the earlier work
     OUTSIDE_EXTENT = 13  # the index of the extent
-    NAN = 14
+    NAN = 14  # how many operands it gives
 
 
 class Agent(IntEnum):
@@ -271,7 +273,9 @@ class Agent(IntEnum):
 
 
 class Flow(IntEnum):
-    """How an operation's results depend on its sources."""
+    """How an operation's results depend on its sources. Those up to REARRANGE only compute, and those from there
+    to ASYNC_COPY access memory.
+    """
 
     MIX = 0  # every bit may depend on every bit
     MOVE = 1
@@ -294,9 +298,10 @@ class Flow(IntEnum):
     ASYNC_COPY = 18
     SHUFFLE = 19
     ACROSS_LANES = 20
-    MMA = 21
-    WGMMA = 22
-    JUMP = 23
-    LEAVE = 24  # an exit, or a return from a function
-    REQUEST = 25
-    OPAQUE = 26  # its results, and what it writes, count as defined
+    BALLOT = 21
+    MMA = 22
+    WGMMA = 23
+    JUMP = 24
+    LEAVE = 25  # an exit, or a return from a function
+    REQUEST = 26
+    OPAQUE = 27  # its results, and what it writes, count as defined

@@ -158,7 +158,7 @@ struct Program {
     /* Filled in by Python. */
     const Op* ops;
     Lanes* constants;
-    uint64_t op_count, entry, register_count;
+    uint64_t op_count, entry, register_count, constant_count;
     uint64_t local_bytes, shared_bytes;
     uint32_t grid[3], block[3], cluster[3];
     uint64_t max_resident; /* clusters */

@@ -39,6 +39,13 @@ typedef struct {
     Fragment fragment;
 } Placement;
 
+typedef struct {
+    int64_t transposes_a, transposes_b;
+    Matmul matmul; /* whose `a` has no registers if A is in shared memory */
+} WgmmaImmediates;
+
+enum { WGMMA_USES_D = 3 }; /* the operand that says whether to add to the accumulator */
+
 /* Elements as their bits. The result replaces `c`. */
 struct Matrices {
     uint64_t a[MAX_A_ELEMENTS], b[MAX_B_ELEMENTS], c[MAX_C_ELEMENTS];
@@ -97,6 +104,29 @@ static inline ElementPlace moved_element(const Op* op, uint32_t access) {
     int64_t per_register = elements_per_register(fragment);
     int64_t index = fragment->registers * per_register - 1 - access / WARP_SIZE;
     return (ElementPlace){index / per_register, index % per_register * fragment->bits};
+}
+
+static inline const Matmul* matmul_of(const Op* op, bool is_wgmma) {
+    return is_wgmma ? &((const WgmmaImmediates*)op->immediates)->matmul : (const Matmul*)op->immediates;
+}
+
+typedef struct {
+    bool is_a;
+    int64_t row; /* the first that it has a part of */
+    int64_t row_bytes; /* how much it has of each row; 0 if it lies within one */
+} WgmmaChunk;
+
+/* The 16 bytes that `wgmma` reads in its access of this number. */
+static inline WgmmaChunk wgmma_chunk(const Op* op, int64_t access) {
+    const WgmmaImmediates* immediates = (const WgmmaImmediates*)op->immediates;
+    const Matmul* matmul = &immediates->matmul;
+    int64_t size = matmul->b.bits / 8, per_chunk = 16 / size;
+    int64_t in_a = matmul->a.registers ? 0 : matmul->m * matmul->k / per_chunk;
+    bool is_a = access < in_a;
+    if (!is_a) access -= in_a;
+    if (is_a ? immediates->transposes_a : immediates->transposes_b)
+        return (WgmmaChunk){is_a, access / matmul->k * per_chunk, size};
+    return (WgmmaChunk){is_a, access * per_chunk / matmul->k, 0};
 }
 
 enum { MATRIX_SIDE = 8 };

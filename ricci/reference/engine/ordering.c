@@ -19,31 +19,32 @@ static uint32_t tick(const Warp* warp) {
     return time;
 }
 
-static void add_point(const Warp* warp, Clock** clock, FencePoint point, uint32_t lanes) {
-    ClockPool* pool = pool_of(warp);
-    uint64_t key = warp_key(warp->checks->id, AGENT_THREAD);
-    ricci_merge_clock(pool, clock, point.clock);
-    if (point.synced < point.time) ricci_advance_clock(pool, clock, key, lanes, point.time);
-    if (lanes != UINT32_MAX || point.synced >= point.time)
-        ricci_advance_clock(pool, clock, key, ALL_LANES, point.synced);
+static void add_knowledge(const Warp* warp, uint32_t lanes, Clock** clock) {
+    EACH_GROUP(group, warp->checks, lanes)
+        ricci_merge_clock(pool_of(warp), clock, warp->checks->clocks[lowest_bit(group)]);
 }
 
 /* Adds all that these lanes have done and know to a clock. */
 static void publish(const Warp* warp, uint32_t lanes, Clock** clock) {
-    WarpChecks* own = warp->checks;
-    EACH_GROUP(group, own, lanes) ricci_merge_clock(pool_of(warp), clock, own->clocks[lowest_bit(group)]);
-    add_point(warp, clock, (FencePoint){NULL, tick(warp), own->synced}, lanes);
+    uint64_t key = warp_key(warp->checks->id, AGENT_THREAD);
+    add_knowledge(warp, lanes, clock);
+    ricci_advance_clock(pool_of(warp), clock, key, lanes, tick(warp));
+    if (lanes != UINT32_MAX) ricci_advance_clock(pool_of(warp), clock, key, ALL_LANES, warp->checks->synced);
 }
 
-/* The same, as it was at each lane's last fence of at least this scope. */
+static void add_proxy_views(const Warp* warp, Clock** clock, const Clock* other) {
+    for (ClockView view = VIEW_ASYNC_SHARED; view <= VIEW_TENSOR_MAP; view++)
+        ricci_merge_view(pool_of(warp), clock, view, other, view);
+}
+
+/* Adds only what has passed a fence of at least this scope. The fence may be another thread's, with a barrier since:
+ * PTX does not promise that much, but it holds on a GPU, and most code that signals for a whole block relies on it. */
 static void publish_fenced(const Warp* warp, uint32_t lanes, int level, Clock** clock) {
-    const FencePoint* points = warp->checks->fences[level];
-    for (uint32_t group; warp->checks->has_fenced && lanes; lanes &= ~group) {
-        FencePoint first = points[lowest_bit(lanes)];
-        group = 0;
-        EACH(lane, lanes)
-            group |= (uint32_t)(points[lane].time == first.time && points[lane].clock == first.clock) << lane;
-        if (first.time) add_point(warp, clock, first, group);
+    EACH_GROUP(group, warp->checks, lanes) {
+        const Clock* own = warp->checks->clocks[lowest_bit(group)];
+        if (!own || !own->children[VIEW_FENCED + level]) continue;
+        ricci_merge_view(pool_of(warp), clock, VIEW_KNOWN, own, VIEW_FENCED + level);
+        add_proxy_views(warp, clock, own);
     }
 }
 
@@ -83,11 +84,13 @@ static void learn_time(const Warp* warp, uint32_t lanes, uint64_t key, uint32_t 
     ricci_assign_clock(pool_of(warp), &news, NULL);
 }
 
-/* A read of a flag or an mbarrier. If it does not acquire, the lane's next fence will. */
+/* A read of a flag or an mbarrier. If it does not acquire, a later fence will. */
 static void observe(const Warp* warp, uint32_t lane, int level, Clock* news, bool acquire) {
-    WarpChecks* own = warp->checks;
-    ricci_merge_clock(pool_of(warp), acquire ? &own->clocks[lane] : &own->observed[level][lane], news);
-    own->has_observed |= news && !acquire;
+    Clock** clock = &warp->checks->clocks[lane];
+    if (acquire) ricci_merge_clock(pool_of(warp), clock, news);
+    else
+        ricci_merge_view(pool_of(warp), clock, VIEW_OBSERVED + level, news, VIEW_KNOWN),
+            add_proxy_views(warp, clock, news);
 }
 
 static int level_of(const Warp* warp, ThreadScope scope) {
@@ -97,44 +100,31 @@ static int level_of(const Warp* warp, ThreadScope scope) {
 
 /* Fences */
 
-static void fence_proxy(Warp* warp, Semantics semantics, uint32_t lanes) {
-    ClockPool* pool = pool_of(warp);
-    bool is_async = semantics.proxy == PROXY_ASYNC;
-    EACH_GROUP(group, warp->checks, lanes) {
-        Clock *known = NULL, *fenced = NULL;
-        publish(warp, group, &known);
-        if (is_async && semantics.fenced_space != SPACE_GLOBAL)
-            ricci_fence_clock(pool, &fenced, VIEW_ASYNC_SHARED, known);
-        if (is_async && semantics.fenced_space <= SPACE_GLOBAL)
-            ricci_fence_clock(pool, &fenced, VIEW_ASYNC_GLOBAL, known);
-        if (semantics.proxy == PROXY_TENSORMAP && acquires(semantics))
-            ricci_fence_clock(pool, &fenced, VIEW_TENSOR_MAP, known);
-        learn(warp, group, fenced);
-        ricci_assign_clock(pool, &known, NULL), ricci_assign_clock(pool, &fenced, NULL);
-    }
+/* The views that a fence adds the lanes' own accesses to, as bits. */
+static uint32_t views_of_fence(const Warp* warp, Semantics semantics) {
+    if (semantics.fence != FENCE_PROXY)
+        return releases(semantics) ? low_bits(level_of(warp, (ThreadScope)semantics.scope) + 1) << VIEW_FENCED : 0;
+    if (semantics.proxy == PROXY_TENSORMAP) return acquires(semantics) << VIEW_TENSOR_MAP;
+    if (semantics.proxy != PROXY_ASYNC) return 0;
+    return (semantics.fenced_space != SPACE_GLOBAL) << VIEW_ASYNC_SHARED | (semantics.fenced_space <= SPACE_GLOBAL)
+                                                                               << VIEW_ASYNC_GLOBAL;
 }
 
 void ricci_watch_fence(Warp* warp, const Op* op, uint32_t lanes) {
-    WarpChecks* own = warp->checks;
-    if (op->semantics.fence == FENCE_PROXY) {
-        fence_proxy(warp, op->semantics, lanes);
-        return;
+    ClockPool* pool = pool_of(warp);
+    Semantics semantics = op->semantics;
+    bool is_acquiring = semantics.fence != FENCE_PROXY && acquires(semantics);
+    EACH_GROUP(group, warp->checks, lanes) {
+        Clock *clock = NULL, *done = NULL;
+        ricci_assign_clock(pool, &clock, warp->checks->clocks[lowest_bit(group)]);
+        for (int level = 0; is_acquiring && level <= level_of(warp, (ThreadScope)semantics.scope); level++)
+            ricci_merge_view(pool, &clock, VIEW_KNOWN, clock, VIEW_OBSERVED + level);
+        assign_lanes(warp, group, clock);
+        publish(warp, group, &done);
+        EACH(view, views_of_fence(warp, semantics)) ricci_merge_view(pool, &clock, (ClockView)view, done, VIEW_KNOWN);
+        assign_lanes(warp, group, clock);
+        ricci_assign_clock(pool, &clock, NULL), ricci_assign_clock(pool, &done, NULL);
     }
-    int widest = level_of(warp, (ThreadScope)op->semantics.scope);
-    for (int level = 0; own->has_observed && acquires(op->semantics) && level <= widest; level++)
-        EACH(lane, lanes) {
-            ricci_merge_clock(pool_of(warp), &own->clocks[lane], own->observed[level][lane]);
-            ricci_assign_clock(pool_of(warp), &own->observed[level][lane], NULL);
-        }
-    if (!releases(op->semantics)) return;
-    uint32_t time = tick(warp);
-    own->has_fenced = true;
-    for (int level = 0; level <= widest; level++)
-        EACH(lane, lanes) {
-            FencePoint* point = &own->fences[level][lane];
-            ricci_assign_clock(pool_of(warp), &point->clock, own->clocks[lane]);
-            point->time = time, point->synced = own->synced;
-        }
 }
 
 /* Flags, locks and counters */
@@ -171,9 +161,10 @@ static void prepare_release(Checker* checker, const Warp* warp, uint32_t lane, S
 void ricci_order_strong_access(Checker* checker, const AccessEvent* event, Semantics semantics) {
     const Warp* warp = event->warp;
     bool observes = facts_of(checker, event->op)->observes, writes = event->kind != ACCESS_KIND_LOAD;
-    bool may_release = writes && (releases(semantics) || warp->checks->has_fenced);
     EACH(lane, checker->has_observers ? event->lanes : 0) {
         const Location* at = &event->locations[lane];
+        const Clock* own = warp->checks->clocks[lane];
+        bool may_release = writes && (releases(semantics) || (own && own->children[VIEW_FENCED]));
         int widest = level_of(warp, at->space == SPACE_SHARED && semantics.scope > THREAD_SCOPE_CLUSTER
                                         ? THREAD_SCOPE_CLUSTER
                                         : (ThreadScope)semantics.scope);
@@ -208,15 +199,10 @@ void ricci_watch_warp_sync(Warp* warp, uint32_t members) {
     ricci_assign_clock(pool_of(warp), &clock, NULL);
 }
 
-static void add_knowledge(const Warp* warp, Clock** clock) {
-    EACH_GROUP(group, warp->checks, ALL_LANES)
-        ricci_merge_clock(pool_of(warp), clock, warp->checks->clocks[lowest_bit(group)]);
-}
-
 void ricci_watch_barrier_arrival(Warp* warp, uint32_t id) {
     BarrierChecks* barrier = &warp->block->checks->barriers[id];
     ricci_check_arrival(warp, id);
-    add_knowledge(warp, &barrier->clock);
+    add_knowledge(warp, ALL_LANES, &barrier->clock);
     barrier->warps |= 1u << warp->number;
     warp->checks->synced = warp->checks->arrival_times[id] = tick(warp);
 }
@@ -226,9 +212,9 @@ void ricci_watch_barrier_release(Block* block, uint32_t id) {
     uint32_t waiting = block->barriers[id].waiting, all = (uint32_t)low_bits(block->warps->program->warps_per_block);
     ClockPool* pool = pool_of(block->warps);
     ricci_check_absentees(block, id);
-    if (popcount(waiting) == block->live_warps) {
+    if (waiting == all || !block->barriers[id].expected) {
         /* One entry stands for the whole block. As on a GPU, threads that have exited count as having arrived. */
-        EACH(number, all & ~waiting) add_knowledge(&block->warps[number], &barrier->clock);
+        EACH(number, all & ~waiting) add_knowledge(&block->warps[number], ALL_LANES, &barrier->clock);
         uint64_t key = clock_key(block->checks->serial, AGENT_BLOCK, 0);
         ricci_advance_clock(pool, &barrier->clock, key, 1, block->cluster->checks->now);
         EACH(number, waiting) tick(&block->warps[number]);
@@ -370,23 +356,17 @@ void ricci_watch_wgmma_wait(Warp* warp, uint64_t pending) {
     learn_time(warp, ALL_LANES, key, ALL_LANES, awaited_time(warp->checks, 0, WGMMA_GROUPS, pending));
 }
 
-static void forget_warp(ClockPool* pool, Warp* warp) {
-    WarpChecks* own = warp->checks;
+static void forget_warp(Warp* warp) {
     assign_lanes(warp, ALL_LANES, NULL);
-    for (int level = 0; (own->has_fenced || own->has_observed) && level < LEVELS; level++)
-        for (int lane = 0; lane < WARP_SIZE; lane++) {
-            ricci_assign_clock(pool, &own->fences[level][lane].clock, NULL), own->fences[level][lane].time = 0;
-            ricci_assign_clock(pool, &own->observed[level][lane], NULL);
-        }
-    own->has_fenced = own->has_observed = false, own->synced = own->wgmmas = 0;
-    memset(own->commits, 0, sizeof(own->commits));
+    warp->checks->synced = warp->checks->wgmmas = 0;
+    memset(warp->checks->commits, 0, sizeof(warp->checks->commits));
 }
 
 void ricci_forget_ordering(Checker* checker, Cluster* cluster) {
     ClockPool* pool = &checker->clocks;
     for (Block* block = cluster->blocks; block < cluster->blocks + checker->program->blocks_per_cluster; block++) {
         for (uint32_t number = 0; number < checker->program->warps_per_block; number++)
-            forget_warp(pool, &block->warps[number]);
+            forget_warp(&block->warps[number]);
         for (int id = 0; id < BARRIERS; id++) ricci_assign_clock(pool, &block->checks->barriers[id].clock, NULL);
         memset(block->checks->barriers, 0, sizeof(block->checks->barriers));
         EACH_ENTRY(entry, &block->checks->mbarriers) {

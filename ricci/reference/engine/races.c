@@ -20,6 +20,7 @@ typedef struct {
     bool leaves_no_stamp;
     Location at; /* in global memory, with the host address for its address */
     uint64_t nbytes;
+    const Tree* allocation;
     const AsyncCopy* copy;
     const uint8_t* source; /* of the bytes that the copy writes; NULL if it fills them */
 } Accessor;
@@ -69,9 +70,10 @@ static Party party_in(Stamp stamp, uint32_t lanes) {
 static bool was_observed(const Accessor* self, Stamp earlier) {
     for (uint32_t number = 0; number < self->warp->program->warps_per_block; number++) {
         const WarpChecks* each = self->warp->block->warps[number].checks;
-        for (int level = 0; each->has_observed && level < LEVELS; level++)
-            for (int lane = 0; lane < WARP_SIZE; lane++)
-                if (!unknown_to(each->observed[level][lane], VIEW_KNOWN, earlier)) return true;
+        EACH_GROUP(group, each, UINT32_MAX) {
+            for (int level = 0; level < LEVELS; level++)
+                if (!unknown_to(each->clocks[lowest_bit(group)], VIEW_OBSERVED + level, earlier)) return true;
+        }
     }
     return false;
 }
@@ -177,15 +179,14 @@ static bool repeats_value(const Accessor* self, Stamp earlier, uint64_t offset, 
     /* Several threads may set up one mbarrier or tensor map. */
     if (facts_of(self->checker, event->op)->flow == FLOW_OPAQUE) return earlier.op == self->stamp.op;
     uint8_t own[MAX_STORE_BYTES], other[MAX_STORE_BYTES];
-    if (!ricci_stored_bytes(self->checker, event, self->lane, self->warp->registers, self->warp->constants, own))
-        return false;
+    if (!ricci_stored_bytes(self->checker, event, self->lane, self->warp, own)) return false;
     const uint8_t* present = self->at.host;
     /* A lower lane's bytes have not reached memory yet. */
     for (uint32_t lower = event->lanes & low_bits(self->lane); lower && present != other;) {
         uint32_t lane = bit_length(lower) - 1;
         lower &= ~(1u << lane);
         if (event->locations[lane].host != self->at.host) continue;
-        ricci_stored_bytes(self->checker, event, lane, self->warp->registers, self->warp->constants, other);
+        ricci_stored_bytes(self->checker, event, lane, self->warp, other);
         present = other;
     }
     return !memcmp(own + offset, present + offset, nbytes);
@@ -240,7 +241,9 @@ static inline void add(const Accessor* self, Stamps* list, bool supersedes) {
             if (!(head.lanes & ~own.lanes)) break;
         }
         /* Any later write races with an isolated read, so no other read need be kept. */
-        if (is_alike && supersedes && !(own.traits & TRAIT_OBSERVES) && is_isolated(self->checker, head)) return;
+        if (is_alike && supersedes && !(own.traits & (TRAIT_OBSERVES | TRAIT_WRITES)) &&
+            is_isolated(self->checker, head))
+            return;
         if (!is_alike || !supersedes || unordered(self, head)) {
             push(self, list);
             return;
@@ -287,12 +290,36 @@ static void access_cell_strongly(const Accessor* self, Page* page, uint32_t cell
     add(self, &page->lists[STRONG][cell], true);
 }
 
+static uint64_t owner_of(const Accessor* self) { return self->allocation ? self->allocation->contents->serial : 0; }
+
+static void check_earlier_work(const Accessor* self) {
+    Checker* checker = self->checker;
+    Touch own = {
+        self->at.address,     self->at.address + self->nbytes, owner_of(self), 0, self->stamp.traits & TRAIT_WRITES,
+        scope_of(self->stamp)};
+    bool has_waited = times_in(self->clock, VIEW_KNOWN, clock_key(0, AGENT_PREVIOUS_GRID, 0));
+    for (uint32_t index = 0; index < checker->earlier_count; index++) {
+        const EarlierWork* work = &checker->earlier[index];
+        const Touch* other = work->is_previous_grid && has_waited ? NULL : ricci_find_conflict(&work->footprint, own);
+        if (!other) continue;
+        Hazard hazard = {work->is_previous_grid ? PROBLEM_BEFORE_GRID_WAIT : PROBLEM_OTHER_STREAM,
+                         {other->op, .writes = other->writes},
+                         party_in(self->stamp, self->stamp.lanes),
+                         SPACE_GLOBAL,
+                         0,
+                         own.start > other->start ? own.start : other->start,
+                         self->nbytes,
+                         index};
+        ricci_report(checker, work->is_previous_grid ? HAZARD_KIND_RACE : HAZARD_KIND_STREAM, hazard);
+    }
+}
+
 static inline Page* page_of(const Accessor* self, uint64_t address) {
     Checker* checker = self->checker;
     if (self->at.space == SPACE_SHARED)
         return &self->warp->block->cluster->blocks[self->at.rank].checks->pages[address >> PAGE_BITS];
     if (address >> PAGE_BITS != checker->recent_page_number) {
-        checker->recent_page = ricci_page_at(self->shadow, &checker->pages, address);
+        checker->recent_page = ricci_page_at(self->shadow, &checker->pages, address, owner_of(self));
         checker->recent_page_number = address >> PAGE_BITS;
     }
     return checker->recent_page;
@@ -300,6 +327,7 @@ static inline Page* page_of(const Accessor* self, uint64_t address) {
 
 static inline void check_bytes(const Accessor* self) {
     int list = scope_of(self->stamp) ? STRONG : self->stamp.traits & TRAIT_WRITES ? WRITES : READS;
+    if (self->checker->earlier_count && self->at.space == SPACE_GLOBAL) check_earlier_work(self);
     for (uint64_t address = self->at.address, end = address + self->nbytes; address < end;) {
         uint32_t offset = address % PAGE_BYTES;
         uint32_t part = end - address < PAGE_BYTES - offset ? end - address : PAGE_BYTES - offset;
@@ -339,7 +367,9 @@ void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics sem
         uint32_t lane = self.lane = lowest_bit(lanes);
         self.stamp.lanes = 1u << lane, self.at = event->locations[lane];
         if (self.at.space != SPACE_SHARED && self.at.space != SPACE_GLOBAL) continue;
-        if (self.at.space == SPACE_GLOBAL) self.at.address = (uintptr_t)self.at.host;
+        if (self.at.space == SPACE_GLOBAL)
+            self.allocation = allocation_at(checker, event->warp, self.at.address),
+            self.at.address = (uintptr_t)self.at.host;
         if (own->clocks[lane] != self.clock) use_clock(&self, own->clocks[lane]);
         /* Neighbours that read one address are checked as one. */
         while (!writes && ++lane < WARP_SIZE && lanes >> lane & 1 && event->locations[lane].host == self.at.host &&
@@ -351,7 +381,8 @@ void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics sem
 
 void ricci_check_copy_races(Warp* warp, uint32_t lane, const AsyncCopy* copy, Stamp stamp) {
     Checker* checker = warp->worker->checker;
-    Accessor self = {checker, &checker->shadow, warp, NULL, stamp, .lane = lane, .copy = copy};
+    Accessor self = {checker,     &checker->shadow, warp, NULL, stamp, .lane = lane, .allocation = copy->allocation,
+                     .copy = copy};
     Semantics semantics = copy->op->semantics;
     uint32_t writing = (agent_of(stamp) == AGENT_BULK_READ ? AGENT_BULK_WRITE : agent_of(stamp)) | TRAIT_WRITES |
                        (semantics.order ? semantics.scope << SCOPE_SHIFT : 0);

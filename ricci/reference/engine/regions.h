@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "contents.h"
+
 typedef struct {
     uint64_t start, end;
     /* Where `start` really is. For shared and local memory, an offset into the block's or the thread's. */
@@ -20,13 +22,18 @@ typedef struct {
 typedef struct Tree {
     Region region;
     const struct Tree *lower, *higher;
+    Contents* contents;
 } Tree;
 
-/* The region that holds all of these bytes, or NULL. */
-static inline const Region* find_in_tree(const Tree* tree, uint64_t address, uint64_t nbytes) {
+/* The node that holds all of these bytes, or NULL. */
+static inline const Tree* find_node(const Tree* tree, uint64_t address, uint64_t nbytes) {
     while (tree && (address < tree->region.start || address > tree->region.end))
         tree = address < tree->region.start ? tree->lower : tree->higher;
-    return tree && nbytes <= tree->region.end - address ? &tree->region : NULL;
+    return tree && nbytes <= tree->region.end - address ? tree : NULL;
+}
+
+static inline const Region* find_in_tree(const Tree* tree, uint64_t address, uint64_t nbytes) {
+    return (tree = find_node(tree, address, nbytes)) ? &tree->region : NULL;
 }
 
 #endif

@@ -18,7 +18,6 @@ enum {
     MAX_POISONED_LOCAL_BYTES = 4096,
     STUCK_TURNS_BEFORE_REPORT = 1 << 14,
     SHUFFLED_CLUSTERS = 8, /* that start together in a shuffled schedule */
-    POISON = 0xFF, /* a NaN in every float type, so that reading unwritten shared memory shows */
 };
 
 const OpKind* const ricci_op_tables[] = {
@@ -57,6 +56,7 @@ static inline bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t r
     uint32_t first = at, mask = 0;
     for (; at != rejoin; at++) {
         const Op* op = &ops[at];
+        if (is_checked && op->guarded) ricci_check_guard(warp, op, group);
         mask = op->guarded ? group & passing_guard(warp, op) : group;
         if (!mask) continue;
         if (op->kind.changes_flow) break;

@@ -59,10 +59,13 @@ void ricci_clear_page(Shadow* shadow, Page* page) {
     *page = (Page){0};
 }
 
-Page* ricci_page_at(Shadow* shadow, Map* pages, uint64_t address) {
+Page* ricci_page_at(Shadow* shadow, Map* pages, uint64_t address, uint64_t owner) {
     void** place = map_place(pages, address >> PAGE_BITS);
     if (place && !*place) *place = calloc(1, sizeof(Page));
-    return place && *place ? *place : (shadow->failed = true, NULL);
+    Page* page = place ? *place : NULL;
+    if (!page) return shadow->failed = true, NULL;
+    if (page->owner != owner) ricci_clear_page(shadow, page);
+    return page->owner = owner, page;
 }
 
 void ricci_forget(Shadow* shadow, Map* pages, uint64_t address, uint64_t nbytes) {

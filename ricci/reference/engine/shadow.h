@@ -36,6 +36,7 @@ enum { WRITES, READS, STRONG, LISTS };
 
 typedef struct {
     Stamps* lists[LISTS]; /* one for each cell; NULL until there is such an access */
+    uint64_t owner; /* in global memory: the serial number of its allocation, or 0 in a host array */
     uint8_t cell_bits;
     bool has_narrow_scope;
 } Page;
@@ -49,6 +50,13 @@ typedef struct {
 static inline Agent agent_of(Stamp stamp) { return (Agent)(stamp.traits & AGENT_MASK); }
 static inline ThreadScope scope_of(Stamp stamp) { return (ThreadScope)(stamp.traits >> SCOPE_SHIFT & 7); }
 static inline uint32_t block_of(Stamp stamp) { return stamp.warp >> WARP_BITS; }
+
+/* The thread in its block, of those that made the access, that came last. */
+static inline uint32_t last_thread(Stamp stamp) {
+    uint32_t lane =
+        agent_of(stamp) == AGENT_MBARRIER_COPY ? stamp.lanes % WARP_SIZE : (uint32_t)bit_length(stamp.lanes) - 1;
+    return (stamp.warp & low_bits(WARP_BITS)) * WARP_SIZE + lane;
+}
 
 static inline Stamps* next_in(const Shadow* shadow, const Stamps* list) {
     return list->next ? &shadow->links[list->next].stamps : NULL;
@@ -81,8 +89,8 @@ static inline void clear_stamps(Shadow* shadow, Stamps* list) {
 /* Gives a page this kind of list, and cells on whose edges these bytes start and end. False if there is no memory. */
 bool ricci_fit_page(Shadow* shadow, Page* page, int list, uint32_t offset, uint32_t nbytes);
 void ricci_clear_page(Shadow* shadow, Page* page);
-/* The page of global memory that holds an address. It is made if need be; NULL if there is no memory. */
-Page* ricci_page_at(Shadow* shadow, Map* pages, uint64_t address);
+/* The page of global memory that holds an address. It starts empty for each new owner. NULL if there is no memory. */
+Page* ricci_page_at(Shadow* shadow, Map* pages, uint64_t address, uint64_t owner);
 /* Forgets all accesses to some bytes of global memory. */
 void ricci_forget(Shadow* shadow, Map* pages, uint64_t address, uint64_t nbytes);
 /* Frees the pages, but not their links, which go with the shadow. */

@@ -14,6 +14,8 @@ void ricci_watch_free(Worker* worker, Cluster* cluster);
 /* These run the operation too. Like a handler, they return false to stop the worker. */
 bool ricci_run_watched(Warp* warp, const Op* op, uint32_t mask);
 bool ricci_complete_watched(Warp* warp, const Op* op, uint32_t members);
+/* For the lanes that are about to test an operation's guard. */
+void ricci_check_guard(Warp* warp, const Op* op, uint32_t lanes);
 /* Returns false if the access must not be made. */
 bool ricci_watch_access(Checker* checker, const AccessEvent* event);
 

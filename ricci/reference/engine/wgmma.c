@@ -12,12 +12,11 @@
 enum { ROWS = 16, CHUNK = 16, CORE_ROWS = 8 };
 enum { GROUP_BITS = 20, TAG = 0xD1A };
 
-typedef struct {
-    int64_t transposes_a, transposes_b;
-    Matmul matmul; /* whose `a` has no registers if A is in shared memory */
-} WgmmaImmediates;
-
-enum { A_DESCRIPTOR = 1, B_DESCRIPTOR, USES_D, REGISTERS }; /* operands; the registers are those of D, then of A */
+enum {
+    A_DESCRIPTOR = 1,
+    B_DESCRIPTOR,
+    REGISTERS = WGMMA_USES_D + 1
+}; /* operands; the registers are those of D, then of A */
 
 struct PendingWgmma {
     PendingWgmma* next;
@@ -103,7 +102,7 @@ COLLECTIVE(multiply) {
     warp->block->cluster->has_async_work = true, warp->worker->changes++;
     if (!read_operands(warp, pending, matrices, &pending->checksum)) return false;
     ricci_from_registers(warp, d + matmul->d.registers, &matmul->a, matrices->a);
-    if (OPERAND(USES_D)[0] & 1) ricci_from_registers(warp, d, &matmul->d, matrices->c);
+    if (OPERAND(WGMMA_USES_D)[0] & 1) ricci_from_registers(warp, d, &matmul->d, matrices->c);
     else memset(matrices->c, 0, ROWS * matmul->n * sizeof(uint64_t));
     if (matmul->sparsity && !ricci_read_metadata(warp, op, matmul, matrices)) return false;
     ricci_multiply(warp->worker, matmul);

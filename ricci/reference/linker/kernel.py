@@ -32,6 +32,7 @@ class LinkedKernel:
     launch_constants: dict[object, Slot]
     parameters: list[NamedRegion]
     shared: list[NamedRegion]
+    module_variables: list[NamedRegion]  # those in global memory that it names
     dynamic_shared_start: int
     static_shared_bytes: int
     local: list[NamedRegion]  # the kernel's variables, and then the frames of its calls

@@ -65,6 +65,7 @@ def _link(builder: KernelBuilder) -> LinkedKernel:
         launch_constants=pool.named,
         parameters=variables.parameters,
         shared=variables.shared,
+        module_variables=variables.in_global,
         dynamic_shared_start=dynamic_shared_start,
         static_shared_bytes=variables.static_shared_bytes,
         local=[*main.variables, stack] if main.callees else main.variables,

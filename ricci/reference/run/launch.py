@@ -9,12 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 
 from ricci._base.locks import Lock
-from ricci.errors import PtxError
+from ricci.errors import CudaError, PtxError
 from ricci.ptx.text import quote_line
 from ricci.reference.checks import faults, options, places
 from ricci.reference.checks.launch import CheckedLaunch
+from ricci.reference.checks.streams import Submission
+from ricci.reference.engine import allocations
 from ricci.reference.engine.accesses import MemoryAccess
-from ricci.reference.engine.enums import Reason
+from ricci.reference.engine.enums import HazardKind, Reason
 from ricci.reference.linker.kernel import Kernel, LinkedKernel
 from ricci.reference.run import observer, system_calls
 from ricci.reference.shape import Shape
@@ -31,9 +33,10 @@ lent = _LentArrays()
 watch: Callable[[LinkedKernel, MemoryAccess], None] | None = None
 # One kernel runs at a time, which makes atomics atomic.
 kernel_lock = Lock()
+_IN_DEFAULT_STREAM = Submission()
 
 
-def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
+def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Submission = _IN_DEFAULT_STREAM) -> None:
     _refuse_unsupported(kernel)
     if kernel.grid_counts_clusters and shape.cluster:
         x, y, z = map(operator.mul, shape.grid, shape.cluster)
@@ -42,15 +45,18 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     state = LaunchState(kernel, shape, arguments, next(lent.turns, []), on_access)
     try:
         with kernel_lock:
-            checked = CheckedLaunch(state, chosen) if (chosen := options.current()) else None
+            chosen = options.current()
+            checked = CheckedLaunch(state, chosen, submission) if chosen else None
+            if not chosen or HazardKind.UNINITIALIZED not in chosen.enabled:
+                allocations.stop_tracking_arguments(arguments, state.arrays)
             start, began = time.time_ns(), time.perf_counter_ns()
-            while (reason := state.worker.resume()) == Reason.REQUESTED:
-                system_calls.serve(state)
+            reason, error = _run(state)
             end = start + time.perf_counter_ns() - began
-            if checked:
-                checked.finish(reason)
-            if reason != Reason.FINISHED:
-                raise faults.explain(state, reason)
+            if error := checked.finish(reason, error) if checked else error:
+                try:
+                    raise error
+                finally:
+                    del error  # or the traceback would keep itself, and so the arrays, alive
     except BaseException:
         heap.release_all(state.taken_from_heap)  # the kernel was stopped before it could free them
         raise
@@ -59,6 +65,16 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes]) -> None:
     if notify := observer.notify:
         shared = kernel.linked.static_shared_bytes + shape.shared
         notify(kernel.linked.function.name.encode(), start, end, shape.grid, shape.block, shared)
+
+
+def _run(state: LaunchState) -> tuple[Reason, CudaError | None]:
+    """Why the launch ended, and its fault if it had one."""
+    try:
+        while (reason := state.worker.resume()) == Reason.REQUESTED:
+            system_calls.serve(state)
+    except CudaError as fault:
+        return Reason.REQUESTED, fault
+    return reason, None if reason in (Reason.FINISHED, Reason.HAZARD) else faults.explain(state, reason)
 
 
 def _refuse_unsupported(kernel: Kernel) -> None:

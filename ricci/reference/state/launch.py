@@ -30,6 +30,8 @@ class LentArray(NamedTuple):
     start: int
     end: int
     readonly: bool
+    written: bool = True  # whether the kernel may write it
+    array: object = None
 
 
 class LaunchState:

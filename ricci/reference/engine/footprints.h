@@ -1,0 +1,34 @@
+/* What a finished launch did to global memory, in forms that outlast its shadow. */
+#ifndef RICCI_FOOTPRINTS_H
+#define RICCI_FOOTPRINTS_H
+
+#include "shadow.h"
+
+/* Host addresses that one operation accessed. */
+typedef struct {
+    uint64_t start, end;
+    uint64_t owner; /* the serial number of their allocation; 0 in a host array */
+    uint32_t op;
+    bool writes, is_strong;
+} Touch;
+
+typedef struct {
+    Touch* touches; /* ascending and disjoint */
+    size_t count;
+} Footprint;
+
+/* The last write to each byte, over many launches. A stamp's `time` is the caller's number for its launch. */
+typedef struct {
+    Shadow shadow;
+    Map pages;
+} History;
+
+/* These two return false if there is no memory. */
+bool ricci_make_footprint(const Shadow* shadow, const Map* pages, Footprint* footprint);
+bool ricci_add_to_history(History* history, const Shadow* shadow, const Map* pages, uint32_t launch);
+/* One of the footprint's touches that must be ordered with this one, or NULL. */
+const Touch* ricci_find_conflict(const Footprint* footprint, Touch touch);
+/* Its `lanes` are 0 if there was none. */
+Stamp ricci_last_write(const History* history, uint64_t address, uint64_t owner);
+
+#endif
