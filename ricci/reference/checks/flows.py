@@ -70,7 +70,6 @@ _SHAPES = {
     "st.async": _Shape(Flow.ASYNC_COPY, _NONE, _NONE, (0, 2)),
     "shfl": _Shape(Flow.SHUFFLE, (1, 3), (3, _ALL), (0, 1)),
     **_each("vote redux", _Shape(Flow.ACROSS_LANES, (1, 2), (2, 3), (0, 1))),
-    "tex": _Shape(Flow.OPAQUE, (0, 4), _NONE),
     "match": _Shape(Flow.ACROSS_LANES, (1, 3), (3, 4), (0, 1)),
     "elect": _Shape(Flow.OPAQUE, (1, 3), _NONE, (0, 1)),
     "tex": _Shape(Flow.MIX, (0, 4), (4, _ALL)),

@@ -123,10 +123,11 @@ static inline WgmmaChunk wgmma_chunk(const Op* op, int64_t access) {
     int64_t size = matmul->b.bits / 8, per_chunk = 16 / size;
     int64_t in_a = matmul->a.registers ? 0 : matmul->m * matmul->k / per_chunk;
     bool is_a = access < in_a;
+    int64_t length = is_a ? matmul->k : length_of_b(matmul);
     if (!is_a) access -= in_a;
     if (is_a ? immediates->transposes_a : immediates->transposes_b)
-        return (WgmmaChunk){is_a, access / matmul->k * per_chunk, size};
-    return (WgmmaChunk){is_a, access * per_chunk / matmul->k, 0};
+        return (WgmmaChunk){is_a, access / length * per_chunk, size};
+    return (WgmmaChunk){is_a, access * per_chunk / length, 0};
 }
 
 enum { MATRIX_SIDE = 8 };

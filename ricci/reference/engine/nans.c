@@ -58,15 +58,16 @@ bool ricci_multiply_and_find_nan(Warp* warp, const Op* op, uint32_t members) {
     const Matmul* matmul = matmul_of(op, facts->flow == FLOW_WGMMA);
     if (matmul->d.format == NOT_A_FLOAT) return op->kind.collective(warp, members);
     const int64_t* d = op->slots + facts->first_result;
-    bool had_nan = facts->flow == FLOW_MMA
-                       ? nan_holders(warp, op->slots + op->slot_count - matmul->c.registers, &matmul->c)
-                       : OPERAND(WGMMA_USES_D)[0] & 1 && nan_holders(warp, d, &matmul->d);
+    bool had_nan =
+        facts->flow == FLOW_MMA
+            ? nan_holders(warp, d + matmul->d.registers + matmul->a.registers + matmul->b.registers, &matmul->c)
+            : OPERAND(WGMMA_USES_D)[0] & 1 && nan_holders(warp, d, &matmul->d);
     if (!op->kind.collective(warp, members)) return false;
     const Matrices* matrices = warp->worker->matrices;
     uint32_t lanes = had_nan ? 0 : nan_holders(warp, d, &matmul->d);
     int64_t columns = matmul->n * (matmul->rows_per_b ? matmul->m / matmul->rows_per_b : 1);
     if (lanes && !has_nan(matrices->a, matmul->m * matmul->k, &matmul->a) &&
-        !has_nan(matrices->b, columns * matmul->k, &matmul->b))
+        !has_nan(matrices->b, columns * length_of_b(matmul), &matmul->b))
         report(warp, op, lowest_bit(lanes), 0);
     return true;
 }

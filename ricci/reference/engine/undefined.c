@@ -288,7 +288,7 @@ void ricci_follow_product(Warp* warp, const Op* op) {
     const int64_t* c = facts->flow == FLOW_MMA ? b + matmul->b.registers : OPERAND(WGMMA_USES_D)[0] & 1 ? d : NULL;
     uint16_t *rows = checker->undefined_rows[0], *columns = checker->undefined_rows[1], sums[MAX_C_ELEMENTS];
     find_undefined_rows(warp, a, &matmul->a, matmul->k, rows);
-    if (facts->flow == FLOW_MMA) find_undefined_rows(warp, b, &matmul->b, matmul->k, columns);
+    if (facts->flow == FLOW_MMA) find_undefined_rows(warp, b, &matmul->b, length_of_b(matmul), columns);
     memset(sums, 0, matmul->m * matmul->n * sizeof(uint16_t));
     if (c) find_undefined_rows(warp, c, &matmul->c, 1, sums);
     define_results(warp->checks, op, facts, UINT32_MAX);
