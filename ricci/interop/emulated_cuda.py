@@ -95,7 +95,7 @@ class _DeviceBlock(contextlib.nullcontext[None]):
 
 
 class _Graph:
-    def __init__(self, *args: object, **options: object) -> NoReturn:  # type: ignore[misc]
+    def __init__(self, *args: object, **options: object) -> NoReturn:
         raise RicciError("PyTorch cannot capture a CUDA graph while its tensors live on the CPU. Run this on a GPU.")
 
 

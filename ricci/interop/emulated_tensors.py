@@ -38,6 +38,7 @@ def install(patches: Patches) -> None:
     # A mode belongs to a thread, and is off inside the call that it handles.
     patches.set(threading.Thread, "_bootstrap_inner", emulating(threading.Thread._bootstrap_inner))  # type: ignore[attr-defined]
     patches.set(torch.autograd, "_engine_run_backward", emulating(torch.autograd._engine_run_backward))
+    patches.set(Tensor, "record_stream", lambda tensor, stream: None)  # PyTorch's own takes only its own streams
     for name in ("from_numpy", "frombuffer"):
         patches.set(torch, name, _giving_host_tensors(getattr(torch, name)))
     patches.set(
@@ -127,6 +128,12 @@ def _wide_product(function: Any, *operands: Any, out_dtype: Any, **options: Any)
     return function(*(each.to(out_dtype or each.dtype) for each in operands), **options)
 
 
+def _widened(args: Any, keywords: dict[str, Any]) -> Any:
+    if keywords.get("out") is not None or keywords.get("dtype") is not None:
+        return args
+    return [each.float() if getattr(each, "dtype", None) in (torch.float16, torch.bfloat16) else each for each in args]
+
+
 def _data_ptr(tensor: Any) -> int:
     # Triton asks for the address of every argument.
     if not sys._getframe(2).f_globals.get("__name__", "").startswith(("triton.", "ricci.")):
@@ -142,7 +149,6 @@ _METHODS: dict[object, Callable[..., Any]] = {
     Tensor.get_device: lambda tensor: 0 if _place(tensor) == CUDA else -1,
     Tensor.is_pinned: lambda tensor, device=None: _place(tensor) == PINNED,
     Tensor.pin_memory: lambda tensor, device=None: _settle(tensor.clone(), PINNED),
-    Tensor.record_stream: lambda tensor, stream: None,
     Tensor.data_ptr: _data_ptr,
     Tensor.to: _to,
     Tensor.type_as: _to,
@@ -154,6 +160,14 @@ _METHODS: dict[object, Callable[..., Any]] = {
 }
 _CONVERSIONS = (torch.as_tensor, torch.asarray)
 _PRODUCTS = (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)
+# What autocast computes in float32 on a GPU, and not on the CPU.
+_NAMES_IN_FLOAT32 = (
+    "__pow__ __rdiv__ __rpow__ __rtruediv__ acos asin cosh cosine_similarity cumprod cumsum dist erfinv exp expm1 "
+    "group_norm layer_norm log log10 log1p log2 log_softmax logsumexp norm normalize pdist pow reciprocal renorm "
+    "rsqrt sinh softmax softmin softplus sum tan"
+)
+_IN_FLOAT32 = frozenset(_NAMES_IN_FLOAT32.split())
+_is_autocasting = torch.is_autocast_enabled
 _defaults = imported("torch.utils._device")
 _CONSTRUCTORS = _defaults._device_constructors()
 
@@ -175,6 +189,8 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             keywords["pin_memory"], place = False, PINNED
         if function in _PRODUCTS and "out_dtype" in keywords:
             return _settle(_wide_product(function, *args, **keywords), place)
+        if place == CUDA and _is_autocasting(HOST) and getattr(function, "__name__", "") in _IN_FLOAT32:
+            args = _widened(args, keywords)
         result = function(*args, **keywords)
         if function in _CONVERSIONS and args:
             return _moved(args[0], result, place)
@@ -195,9 +211,9 @@ def _restoring(restore: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
     """For `torch.load`."""
 
     def call(storage: Any, location: str) -> Any:
-        if not location.startswith(CUDA):
-            return restore(storage, location)
-        getattr(storage, "_untyped_storage", storage)._ricci_place = CUDA
+        place = CUDA if location.startswith(CUDA) else HOST
+        storage = restore(storage, HOST if place == CUDA else location)
+        getattr(storage, "_untyped_storage", storage)._ricci_place = place
         return storage
 
     return call

@@ -58,6 +58,7 @@ cdef struct Condition:  # `container[name]` is `value`, which is NULL for "absen
     PyObject* container
     PyObject* name
     PyObject* value
+    Py_ssize_t position  # where `PyDict_Next` found the item, which is quicker than a search
 
 
 cdef object ABSENT = triton_jit.ABSENT
@@ -254,6 +255,7 @@ cdef bint append_settings(Call* call, dict settings, dict fields) except -1:
 cdef tuple tuning_key(object tuner, Call* call):
     """Triton's own, so that its cache alone says which configuration is best."""
     cdef list names = tuner.arg_names, key = []
+    previous = shown = ABSENT
     cdef Py_ssize_t index, position
     for name in tuner.keys:
         position = find_name(<PyObject*>name, PySequence_Fast_ITEMS(names), 0, len(names))
@@ -266,7 +268,9 @@ cdef tuple tuning_key(object tuner, Call* call):
             continue
         dtype = getattr(value, "dtype", ABSENT)
         if dtype is not ABSENT and (index < call.positional or <object>call.names[index] in names):
-            key.append(dtype_name(dtype))
+            if dtype is not previous:
+                previous, shown = dtype, dtype_name(dtype)
+            key.append(shown)
     return tuple(key)
 
 
@@ -304,6 +308,7 @@ cdef class Choice:
                 raise TypeError("a condition is on a dict's item, or on a list")
             each = &self.conditions[self.count]
             each.container, each.name, each.value = <PyObject*>container, <PyObject*>name, <PyObject*>value
+            each.position = 0 if name is None or value is ABSENT else position_in(container, name)
             if name is None:
                 each.name = NULL
             if value is ABSENT:
@@ -316,13 +321,32 @@ cdef class Choice:
     cdef inline bint holds(self) except -1:
         cdef Condition* each
         for each in self.conditions[:self.count]:
-            if each.name == NULL:
-                if Py_SIZE(each.container):
-                    return False
-            elif each.value != NULL or PyDict_GET_SIZE(each.container):
-                if PyDict_GetItemWithError(<object>each.container, <object>each.name) != each.value:
-                    return False
+            if not is_met(each):
+                return False
         return True
+
+
+cdef inline bint is_met(Condition* condition) except -1:
+    cdef Py_ssize_t position = condition.position
+    cdef PyObject* name = NULL
+    cdef PyObject* value = NULL
+    if condition.name == NULL:
+        return not Py_SIZE(condition.container)
+    if not PyDict_GET_SIZE(condition.container):
+        return condition.value == NULL
+    if condition.value != NULL:
+        PyDict_Next(<object>condition.container, &position, &name, &value)
+    if name != condition.name:
+        value = PyDict_GetItemWithError(<object>condition.container, <object>condition.name)
+    return value == condition.value
+
+
+cdef Py_ssize_t position_in(object items, object wanted) noexcept:
+    cdef Py_ssize_t position = 0, before = 0
+    cdef PyObject* name
+    while PyDict_Next(items, &position, &name, NULL) and name != <PyObject*>wanted:
+        before = position
+    return before
 
 
 @cython.final

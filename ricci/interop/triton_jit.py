@@ -36,7 +36,7 @@ patched_runs: set[object] = set()  # those of `patch_triton` that are in place
 
 
 @functools.cache
-def own_runs() -> dict[str, tuple[type, Callable[..., Any]]]:
+def own_runs() -> dict[str, tuple[Any, Callable[..., Any]]]:
     """Each kind of Triton's objects, with its class and its `run` as that was before any patch of Ricci's."""
     runtime = imported("triton").runtime
     classes = {"jit": runtime.JITFunction, "tuner": runtime.Autotuner, "heuristics": runtime.Heuristics}

@@ -1,8 +1,8 @@
-from typing import Any
+from typing import Any, final
 
-from typing_extensions import disjoint_base
+@final
+class Geometry: ...
 
-@disjoint_base
 class DescriptorBase:
     def __init__(
         self, label: str, dtype: int, block: tuple[int, ...], tma: dict[str, Any] | None, flags: int

@@ -1,7 +1,9 @@
 """Expands the usual tensor descriptor in C: one of a contiguous PyTorch tensor. It only accepts."""
 
+cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcmp
 
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.tensor_layout cimport MAX_RANK
@@ -14,6 +16,7 @@ from ricci._core.launch.tensor_map import map_from_start
 
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
+    Py_ssize_t PySequence_Fast_GET_SIZE(object sequence)
 
 
 cdef enum:
@@ -22,6 +25,15 @@ cdef enum:
 cdef Readers* readers = all_readers()
 # Triton records the hardware's type numbers, three of which differ from the driver's.
 cdef dict DRIVER_TYPES = {8: 10, 9: 8, 10: 9}
+
+
+@cython.final
+cdef class Geometry:
+    """A shape with its strides, in the forms that a launch needs. Most launches repeat the one before."""
+
+    cdef int64_t[2 * MAX_RANK] axes
+    cdef list values  # room for the map, then the shape and the strides
+    cdef tuple extents, byte_strides
 
 
 cdef class DescriptorBase:
@@ -34,9 +46,14 @@ cdef class DescriptorBase:
     cdef int64_t itemsize
     cdef object box, data_type, swizzle  # `box` is None without TMA
     cdef bint is_padded
+    cdef Py_ssize_t rank
+    cdef int64_t[MAX_RANK] block_axes
+    cdef Geometry recent
 
     def __init__(self, str label, uint32_t dtype, tuple block, tma, int flags):
         self.label, self.dtype, self.itemsize, self.block, self.flags = label, dtype, item_bytes(dtype), block, flags
+        self.rank = len(block)
+        read_axes(block, self.block_axes, self.rank)
         if tma:
             self.box, self.swizzle, self.is_padded = tuple(tma["block_size"]), tma["swizzle"], tma["fp4_padded"]
             self.data_type = DRIVER_TYPES.get(tma["elem_type"], tma["elem_type"])
@@ -46,43 +63,57 @@ cdef class DescriptorBase:
         return self.box is not None
 
     def __call__(self, value):
+        cdef int64_t[2 * MAX_RANK] axes
+        cdef Geometry geometry = self.recent
         base, shape, strides = getattr(value, "base", None), None, None
         if base is not None:
             shape, strides = getattr(value, "shape", None), getattr(value, "strides", None)
-        if not self.is_usual(base, shape, strides, getattr(value, "block_shape", None)):
+        if not self.is_usual(base, shape, strides, getattr(value, "block_shape", None), axes):
             base, shape, strides = self._read(value)
+            geometry = self.new_geometry(shape, strides)
+        elif geometry is None or memcmp(geometry.axes, axes, 2 * self.rank * sizeof(int64_t)):
+            geometry = self.new_geometry(shape, strides)
+            geometry.axes, self.recent = axes, geometry
         cdef bint nan_fill = getattr(value, "padding", None) == "nan"
         cdef bint rounds = getattr(value, "round_f32_to_tf32", False)
         if self.box is None:
-            return [base, *shape, *strides, *(nan_fill, rounds)[: self.flags], *shape, *strides]
-        extents = (*shape[:-1], 2 * shape[-1]) if self.is_padded else tuple(shape)
-        steps = tuple([stride * self.itemsize for stride in strides])
-        data_type = TFLOAT32 if rounds else self.data_type
-        tensor_map = map_from_start(base, data_type, extents, steps, self.box, self.swizzle, nan_fill, self.label)
-        return [tensor_map, *shape, *strides]
+            return [base, *geometry.values[1:], *(nan_fill, rounds)[: self.flags], *geometry.values[1:]]
+        cdef list values = geometry.values[:]
+        values[0] = map_from_start(
+            base, TFLOAT32 if rounds else self.data_type, geometry.extents, geometry.byte_strides, self.box,
+            self.swizzle, nan_fill, self.label,
+        )
+        return values
 
-    cdef bint is_usual(self, object base, object shape, object strides, object block) except -1:
-        cdef int64_t[MAX_RANK] extents
-        cdef int64_t[MAX_RANK] steps
+    cdef Geometry new_geometry(self, object shape, object strides):
+        cdef Geometry geometry = Geometry.__new__(Geometry)
+        geometry.values = [None, *shape, *strides]
+        geometry.extents = (*shape[:-1], 2 * shape[-1]) if self.is_padded else tuple(shape)
+        geometry.byte_strides = tuple([stride * self.itemsize for stride in strides])
+        return geometry
+
+    cdef bint is_usual(self, object base, object shape, object strides, object block, int64_t* axes) except -1:
+        """If so, `axes` has the shape and then the strides."""
         cdef int64_t[MAX_RANK] given_block
         cdef PlainTensor tensor
-        cdef Py_ssize_t axis, rank = len(self.block)
+        cdef Py_ssize_t axis, rank = self.rank
+        cdef int64_t* steps = axes + min(rank, <Py_ssize_t>MAX_RANK)
         cdef double reach = 1, size = 1
         cdef Reader* reader = known_reader(readers, <PyObject*>base)
         if not (
             reader != NULL and reader.form == FORM_EXCHANGE
             and read_plain_tensor(reader.exchange, <PyObject*>base, &tensor)
             and tensor.is_contiguous and tensor.dlpack.dtype == self.dtype
-            and read_axes(shape, extents, rank) and read_axes(strides, steps, rank)
+            and read_axes(shape, axes, rank) and read_axes(strides, steps, rank)
             and read_axes(block, given_block, rank) and steps[rank - 1] == 1
         ):
             return False
         for axis in range(rank):
-            if given_block[axis] != <int64_t>self.block[axis] or not 0 < extents[axis] < 1LL << 31:
+            if given_block[axis] != self.block_axes[axis] or not 0 < axes[axis] < 1LL << 31:
                 return False
-            if axis < rank - 1 and steps[axis] * self.itemsize % 16:
+            if axis < rank - 1 and steps[axis] * self.itemsize & 15:
                 return False
-            reach += <double>(extents[axis] - 1) * steps[axis]
+            reach += <double>(axes[axis] - 1) * steps[axis]
         for axis in range(tensor.dlpack.ndim):
             size *= tensor.dlpack.shape[axis]
         return reach <= size
@@ -91,7 +122,7 @@ cdef class DescriptorBase:
 cdef inline bint read_axes(object values, int64_t* axes, Py_ssize_t rank) except -1:
     cdef int overflow
     cdef Py_ssize_t axis
-    if not isinstance(values, (list, tuple)) or len(values) != rank or rank > MAX_RANK:
+    if not isinstance(values, (list, tuple)) or PySequence_Fast_GET_SIZE(values) != rank or not 0 < rank <= MAX_RANK:
         return False
     cdef PyObject** items = PySequence_Fast_ITEMS(values)
     for axis in range(rank):

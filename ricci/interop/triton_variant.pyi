@@ -1,11 +1,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from typing_extensions import disjoint_base
-
 from ricci.runtime.kernel import Kernel
 
-@disjoint_base
 class VariantBase:
     def __init__(
         self,

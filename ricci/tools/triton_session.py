@@ -17,7 +17,7 @@ def start(sanitize: bool) -> Patches:
     patches = Patches()
     if triton_reference.is_the_default():
         set_variable(patches, settings.DEVICE, settings.device() or "cpu")
-        set_variable(patches, settings.SANITIZE, str(int(sanitize)))
+        set_variable(patches, settings.SANITIZE, (os.environ.get(settings.SANITIZE) or "1") if sanitize else "0")
         set_variable(patches, "TORCHDYNAMO_DISABLE", "1")  # its compilers would write code for a real GPU
         patches.when_imported("torch", lambda: imported("ricci.interop.emulated_cuda").install(patches))
         patches.when_imported("triton", lambda: _time_without_graphs(patches))

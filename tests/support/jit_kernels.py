@@ -27,3 +27,12 @@ LIMIT = tl.constexpr(3)
 
 def use_global(out):
     tl.store(out, LIMIT)
+
+
+def fill_through_tables(tables):
+    table = tl.load(tables).to(tl.pointer_type(tl.int64))
+    tl.store(tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32)), 1.0)
+
+
+def race(out):
+    tl.store(out, tl.program_id(0))

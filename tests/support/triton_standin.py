@@ -15,7 +15,8 @@ class GpuTensor(ExchangeArray):
     """As much of a tensor as Triton looks at. It starts `offset` elements into its memory."""
 
     def __init__(self, shape, dtype=torch.float32, offset=0):
-        super().__init__(ricci.empty(torch.Size(shape).numel() + offset, "int64"), shape)
+        like = torch.empty(shape, device="meta")
+        super().__init__(ricci.empty(like.numel() + offset, "int64"), shape, like.stride())
         self.dtype, self.tensor.dtype = dtype, DLPACK_TYPES[dtype]
         self.tensor.data += offset * dtype.itemsize
 

@@ -1,0 +1,85 @@
+"""`pytest --ricci` and `ricci exec SCRIPT.py`."""
+
+import importlib.util
+import re
+
+import pytest
+from support.standin import ROOT, run_python
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def run_pytest(*arguments, **options):
+    plugin = "-p", "ricci.tools.pytest_plugin", "-p", "no:cacheprovider", "--noconftest"
+    return run_python("-m", "pytest", "-q", *plugin, *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, **options)
+
+
+def run_exec(folder, code, *arguments, flags=()):
+    (folder / "script.py").write_text(code)
+    return run_python("-m", "ricci", "exec", *flags, folder / "script.py", *arguments, RICCI_DEVICE="cpu")
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_suites_written_for_a_gpu_pass(torch, place):
+    if place == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    result = run_pytest("--ricci", "tests/tools/cuda_suite.py", "examples/triton_ci", library=None, RICCI_DEVICE=place)
+    assert result.returncode == 0, result.stdout + result.stderr
+    if importlib.util.find_spec("triton"):
+        assert "skipped" not in result.stdout and re.search(r"Ricci made ([\d,]+) of \1 Triton", result.stdout)
+
+
+def test_without_its_flag_the_plugin_does_nothing(tmp_path):
+    (tmp_path / "test_light.py").write_text(
+        "import os, sys\n"
+        "def test():\n"
+        "    assert not {'torch', 'triton', 'numpy', 'ricci.interop'} & set(sys.modules)\n"
+        "    assert 'RICCI_SANITIZE' not in os.environ\n"
+    )
+    result = run_pytest(tmp_path / "test_light.py", RICCI_DEVICE="cpu")
+    assert result.returncode == 0, result.stdout
+    assert "need --ricci" in run_pytest(tmp_path / "test_light.py", "--ricci-no-sanitize").stderr
+
+
+def test_the_plugins_options(tmp_path):
+    (tmp_path / "test_options.py").write_text(
+        "from ricci._base import settings\n"
+        "def test():\n"
+        "    assert not settings.sanitizes() and settings.checks_all_triton_configs()\n"
+    )
+    flags = "--ricci", "--ricci-no-sanitize", "--ricci-all-configs"
+    assert run_pytest(tmp_path / "test_options.py", *flags, RICCI_DEVICE="cpu").returncode == 0
+
+
+def test_a_script_gets_its_arguments_and_no_framework_that_it_does_not_import(tmp_path):
+    code = (
+        "import os, sys\n"
+        "print(__name__, sys.argv[1:], {'torch', 'triton'} & set(sys.modules), os.environ['RICCI_SANITIZE'])\n"
+        "sys.exit(3)"
+    )
+    result = run_exec(tmp_path, code, "--size", "2", flags=["--no-sanitize"])
+    assert (result.returncode, result.stdout) == (3, "__main__ ['--size', '2'] set() 0\n")
+
+
+@needs_triton
+def test_a_scripts_mistakes_are_named(torch, tmp_path):
+    code = f"""import runpy, sys
+sys.path.append({str(ROOT / "tests")!r})
+import triton, torch, ricci
+from support import jit_kernels
+runpy.run_path({str(ROOT / "examples/triton_ci/softmax.py")!r}, run_name="__main__")
+row = torch.zeros(1, device="cuda")
+table = torch.tensor([row.data_ptr() + 4], device="cuda")
+for mistake in (
+    lambda: triton.jit(jit_kernels.fill_through_tables)[1,](torch.tensor([table.data_ptr()], device="cuda")),
+    lambda: torch.cuda.CUDAGraph(),
+):
+    try:
+        mistake()
+    except ricci.RicciError as error:
+        print(error)
+triton.jit(jit_kernels.race)[2,](torch.zeros(1, dtype=torch.int32, device="cuda"))
+"""
+    result = run_exec(tmp_path, code)
+    assert re.search("(?s)softmax matches PyTorch.*out-of-bounds write.*cannot capture", result.stdout), result.stderr
+    assert result.returncode == 1 and re.search(r"(?s)HazardError: race.*jit_kernels.py:\d+", result.stderr)
