@@ -261,7 +261,7 @@ cdef class Recording:
             add_operand(operands, &view, <object>use.array, keeper, NULL, <str>use.slot.label, use.written)
             if spans is not None and not view.empty:
                 span = <object>use.slot.label, view.address + view.low, view.address + view.high, view.readonly
-                spans[bisect_right(starts, use.offset) - 1].append(span)
+                spans[bisect_right(starts, use.offset) - 1].append((*span, use.written, <object>use.array))
         return 0
 
     cdef int run(self, object stream, Executable frozen, bint is_stale) except -1:

@@ -34,10 +34,18 @@ cdef Allocation share(ArrayBase array):
     if allocation.donor is not None:
         forbid_resizing(allocation)
     allocation.is_exported = True
+    note_export(array)
     for framework in all_frameworks():
         if framework.can_wait:
             allocation.usage.consumers |= framework.bit
     return allocation
+
+
+cdef int note_export(ArrayBase array) except -1:
+    """The reference device knows which bytes have been written, but will not hear of the consumer's writes."""
+    if array.device.driver.wants_extents:
+        array.device.driver.note_export(array.address)
+    return 0
 
 
 cdef StreamHandle make_ready(ArrayBase array, object stream):
@@ -60,6 +68,7 @@ cdef StreamHandle make_ready(ArrayBase array, object stream):
 
 def host_memory(ArrayBase array not None):
     """(address, keeper) for the CPU to use in place."""
+    note_export(array)
     return array.host_address(), array.open_allocation()
 
 

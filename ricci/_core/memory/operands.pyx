@@ -104,7 +104,8 @@ cdef int lend_operands(Operands* operands, Device device) except -1:
     for operand in operands.items[:operands.count]:
         start, end = operand.address + operand.low, operand.address + operand.high
         if start != end:
-            arrays.append((<object>operand.label, start, end, operand.readonly))
+            label, array = <object>operand.label, <object>operand.array
+            arrays.append((label, start, end, operand.readonly, operand.written, array))
     device.driver.lend(arrays)
     return 0
 
