@@ -6,27 +6,24 @@ import contextlib
 import os
 import sys
 import threading
-import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ricci._base import console, files
-from ricci.errors import ArgumentError, RicciError, SourceNotFound
+from ricci.errors import ArgumentError, RicciError
 from ricci.profiler.profile import Profile
+from ricci.tools import scripts
 
 
 def run(script: str, arguments: Sequence[str], output: Path | None, serialize: bool) -> int:
     """Returns the script's exit code, or 1 if it succeeded and the report did not."""
-    if not os.path.isfile(script):
-        raise SourceNotFound(f"There is no file {script}. Give the script's path, without `python` before it.")
+    path = scripts.prepare(script, arguments)
     if output is not None:
         output = output.absolute()  # the script may change directory
         _check_output(output, script)
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     process, profile = os.getpid(), Profile(serialize).start()
     try:
-        code = _execute(os.path.abspath(script))
+        code = scripts.execute(path)
         # Waits for threads as Python does at exit. Joining each one would hang on an idle pool's workers.
         threading._shutdown()  # type: ignore[attr-defined]
     finally:
@@ -39,26 +36,6 @@ def _check_output(output: Path, script: str) -> None:
     files.require_writable(output)
     if output.exists() and output.samefile(script):
         raise ArgumentError(f"The trace would overwrite the script {script}. Give -o another path.")
-
-
-def _execute(script: str) -> int:
-    # runpy would put the old __main__ back while the script's threads and exit handlers still need theirs.
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__file__ = script
-    try:
-        exec(compile(Path(script).read_bytes(), script, "exec", dont_inherit=True), vars(main))
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return request.code or 0
-        console.print_error(request.code)
-        return 1
-    except Exception as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != script:
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return 1
-    return 0
 
 
 def _report(profile: Profile, output: Path | None) -> bool:

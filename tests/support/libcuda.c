@@ -543,6 +543,9 @@ static const char* listed(char* text, const void* values, int size, int count) {
 
 /* A map is its address, and then all ones. */
 int cuTensorMapReplaceAddress(uint64_t* map, uint64_t address) {
+#ifdef DO_NOTHING
+    return OK;
+#endif
     ENTER(1);
     if ((uintptr_t)map % 64) return INVALID_VALUE;
     return memset(map, 0xFF, 128), map[0] = address, OK;
