@@ -2,7 +2,6 @@
 """`Batch`: launches that are queued in C, and submitted as one graph."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
 
 from ricci._core.device.frameworks cimport Framework
