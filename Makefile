@@ -26,6 +26,7 @@ docs: $(VENV)/.developed
 
 bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
+	$(BIN)/python bench/calls.py
 	$(BIN)/python bench/reference.py
 	$(BIN)/python bench/parsing.py
 	$(BIN)/python bench/language.py

@@ -296,6 +296,9 @@ static int cuEventCreate(struct event** event, unsigned flags) { ENTER(1); retur
 static int cuEventDestroy(struct event* event) { return free(event), DESTROYED; }
 static int cuEventRecord(struct event* event, uintptr_t stream) {
     struct timespec now;
+#ifdef DO_NOTHING
+    return OK;
+#endif
     ENTER(1);
     USE(stream);
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -97,6 +97,11 @@ cdef class Graph:
         self.closed = True
         self.recording = self.bindings = self.executable = None
 
+    @property
+    def _handle(self):
+        """The `CUgraphExec`, for a benchmark to launch from C."""
+        return 0 if self.executable is None else <size_t>self.executable.handle
+
     def __len__(self):
         return 0 if self.recording is None else self.recording.sequence.count
 

@@ -35,6 +35,7 @@ from ricci._core.launch.shape cimport (
     read_grid,
     volume,
 )
+from ricci._core.launch.vectorcall cimport PyVectorcall_NARGS, enable_vectorcall
 from ricci._core.memory.one_stream cimport OneStream, note_allocation
 from ricci._core.memory.operands cimport (
     Operands,
@@ -55,18 +56,7 @@ from ricci._core.launch import refusals, unrepeatable
 from ricci.errors import ArgumentError
 
 
-cdef extern from *:
-    """
-    /* Cython gives instances no vectorcall, which would spare each launch a tuple. */
-    static void ricci_enable_vectorcall(PyObject* instance, void* field) {
-        PyTypeObject* type = Py_TYPE(instance);
-        type->tp_vectorcall_offset = (char*)field - (char*)instance;
-        type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-        PyType_Modified(type);
-    }
-    """
-    void enable_vectorcall "ricci_enable_vectorcall"(object instance, void* field)
-    Py_ssize_t PyVectorcall_NARGS(size_t flagged_count)
+cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
 
 
