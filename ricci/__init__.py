@@ -52,6 +52,7 @@ if _typing.TYPE_CHECKING:
     from ricci.runtime.memory import Array, array, empty, pinned, zeros
     from ricci.runtime.module import Module, load
     from ricci.runtime.structs import pack
+    from ricci.runtime.texture import Texture
 
 __all__ = [
     "ArgumentError",
@@ -73,6 +74,7 @@ __all__ = [
     "RicciError",
     "Stream",
     "TensorMap",
+    "Texture",
     "array",
     "benchmark",
     "capture",
@@ -103,6 +105,7 @@ _LAZY_NAMES = {
     **dict.fromkeys(("Module", "load"), "runtime.module"),
     "Kernel": "runtime.kernel",
     "MetricRing": "metrics.ring",
+    "Texture": "runtime.texture",
     "benchmark": "profiler.benchmark",
     **dict.fromkeys(("compile", "link"), "runtime.compiler.frontend"),
     "capture": "runtime.capture",

@@ -120,6 +120,45 @@ cdef extern from "cuda.h" nogil:
         unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes
         void** kernelParams
 
+    cdef struct CUarray_st
+    ctypedef CUarray_st* CUarray
+    ctypedef unsigned long long CUtexObject
+
+    ctypedef enum CUarray_format:
+        pass
+
+    ctypedef enum CUaddress_mode:
+        pass
+
+    ctypedef enum CUfilter_mode:
+        pass
+
+    ctypedef enum CUmemorytype:
+        CU_MEMORYTYPE_HOST
+        CU_MEMORYTYPE_ARRAY
+
+    ctypedef struct CUDA_ARRAY3D_DESCRIPTOR:
+        size_t Width, Height, Depth
+        CUarray_format Format
+        unsigned NumChannels, Flags
+
+    ctypedef struct CUDA_MEMCPY3D:
+        CUmemorytype srcMemoryType, dstMemoryType
+        const void* srcHost
+        CUarray dstArray
+        size_t srcPitch, srcHeight, WidthInBytes, Height, Depth
+
+    ctypedef struct CUDA_RESOURCE_DESC:
+        CUarray array "res.array.hArray"
+
+    ctypedef struct CUDA_RESOURCE_VIEW_DESC:
+        pass
+
+    ctypedef struct CUDA_TEXTURE_DESC:
+        CUaddress_mode[3] addressMode
+        CUfilter_mode filterMode
+        unsigned flags
+
     ctypedef struct CUtensorMap:
         pass
 
@@ -242,6 +281,13 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuUserObjectRelease(CUuserObject handle, unsigned references) nogil
         CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject handle, unsigned references, unsigned flags) nogil
 
+        CUresult cuArray3DCreate(CUarray* array, const CUDA_ARRAY3D_DESCRIPTOR* shape) nogil
+        CUresult cuArrayDestroy(CUarray array) nogil
+        CUresult cuMemcpy3DAsync(const CUDA_MEMCPY3D* copy, CUstream stream) nogil
+        CUresult cuTexObjectCreate(
+            CUtexObject* texture, const CUDA_RESOURCE_DESC* resource, const CUDA_TEXTURE_DESC* description,
+            const CUDA_RESOURCE_VIEW_DESC* view) nogil
+        CUresult cuTexObjectDestroy(CUtexObject texture) nogil
         CUresult cuTensorMapEncodeTiled(
             CUtensorMap* map, CUtensorMapDataType data_type, cuuint32_t rank, void* address,
             const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,

@@ -88,6 +88,11 @@
     X(cuUserObjectCreate, 11030)                         \
     X(cuUserObjectRelease, 11030)                        \
     X(cuGraphRetainUserObject, 11030)                    \
+    X(cuArray3DCreate, 3020)                             \
+    X(cuArrayDestroy, 2000)                              \
+    X(cuMemcpy3DAsync, 3020)                             \
+    X(cuTexObjectCreate, 5000)                           \
+    X(cuTexObjectDestroy, 5000)                          \
     X(cuTensorMapEncodeTiled, 12000)                     \
     X(cuTensorMapEncodeIm2col, 12000)                    \
     X(cuTensorMapReplaceAddress, 12000)

@@ -574,6 +574,22 @@ int cuTensorMapEncodeIm2col(uint64_t* map, int type, int rank, uint64_t address,
     return cuTensorMapReplaceAddress(map, address);
 }
 
+/* Textures. Each handle is its own array's. */
+
+static int cuArray3DCreate(size_t** array, const size_t* shape) {
+    ENTER(1);
+    note("{\"call\":\"array\",\"extents\":%s,\"format\":%s}", LIST(shape, 3), LIST((const int*)(shape + 3), 3));
+    return *array = malloc(1), COUNT(1), OK;
+}
+static int cuArrayDestroy(void* array) { return free(array), DESTROYED; }
+static int cuMemcpy3DAsync(const size_t* copy, uintptr_t stream) { ENTER(1); return OK; }
+static int cuTexObjectCreate(size_t* texture, const size_t* resource, const int* description, const void* view) {
+    ENTER(1);
+    note("{\"call\":\"texture\",\"handle\":%zu,\"description\":%s}", resource[1], LIST(description, 5));
+    return *texture = resource[1], COUNT(1), OK;
+}
+static int cuTexObjectDestroy(size_t texture) { return note("{\"call\":\"destroy texture\"}"), DESTROYED; }
+
 #ifndef ANCIENT
 #define ROW(name, version) {#name, version, (void*)name}
 static struct { const char* name; int version; void* function; } rows[] = {
@@ -596,6 +612,8 @@ static struct { const char* name; int version; void* function; } rows[] = {
     ROW(cuLaunchKernel, 4000), ROW(cuLaunchKernelEx, 11060), ROW(cuTensorMapEncodeTiled, 12000),
     ROW(cuGraphCreate, 10000), ROW(cuGraphAddKernelNode, 12000), ROW(cuGraphKernelNodeSetAttribute, 11000),
     ROW(cuGraphInstantiateWithFlags, 11040), ROW(cuGraphExecKernelNodeSetParams, 12000), ROW(cuGraphLaunch, 10000),
+    ROW(cuArray3DCreate, 3020), ROW(cuArrayDestroy, 2000), ROW(cuMemcpy3DAsync, 3020), ROW(cuTexObjectCreate, 5000),
+    ROW(cuTexObjectDestroy, 5000),
     ROW(cuGraphExecDestroy, 10000), ROW(cuGraphDestroy, 10000),
     ROW(cuTensorMapEncodeIm2col, 12000), ROW(cuTensorMapReplaceAddress, 12000), ROW(cuLibraryGetKernelCount, 12040),
     ROW(cuLibraryEnumerateKernels, 12040), ROW(cuKernelGetName, 12030), ROW(cuKernelGetParamInfo, 12040),

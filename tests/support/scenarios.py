@@ -178,6 +178,11 @@ def streams_of_other_gpus():
 
 
 @scenario
+def textures():
+    ricci.load(echo_ptx(["u64"], "sample")).kernel("sample", "u64 texture")[1, 1](ricci.Texture(RAMP))
+
+
+@scenario
 def rings():
     with ricci.MetricRing(256) as ring:
         ring.record("loss", ricci.zeros((), "float32"))

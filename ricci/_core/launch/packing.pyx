@@ -13,9 +13,17 @@ from libc.string cimport memcpy, memset
 
 from ricci._core.launch.scalars cimport store_float
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
+from ricci._core.launch.texture cimport TextureBase
 from ricci._core.memory.allocation cimport constant
 from ricci._core.memory.dlpack cimport DL_BOOL, DL_FLOAT, DL_UINT, item_bytes
-from ricci._core.memory.operands cimport add_operand, drop_operands, operands_device, require_device, start_operands
+from ricci._core.memory.operands cimport (
+    add_operand,
+    add_variables,
+    drop_operands,
+    operands_device,
+    require_device,
+    start_operands,
+)
 from ricci._core.memory.views cimport (
     FORM_BYTES,
     FORM_NUMPY_SCALAR,
@@ -159,7 +167,9 @@ cdef int fill_struct(Struct self, Layout layout, tuple values, int alignment, st
                     raise refusals.misplaced_struct(<str>slot.label, slot.offset, (<Struct>value).alignment)
                 for field in (<Struct>value).fields[:(<Struct>value).count]:
                     self.add_field(field.slot, slot.offset + field.offset, field.value)
-            elif type(value) is TensorMap or type(value) is PointerTable or (slot.kind == POINTER and is_array(value)):
+            elif isinstance(value, (TensorMap, PointerTable, TextureBase)) or (
+                slot.kind == POINTER and is_array(value)
+            ):
                 self.add_field(slot, slot.offset, <PyObject*>value)
     finally:
         drop_operands(&operands)
@@ -239,6 +249,8 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
         return pack_struct(slot, <Struct>value, target, operands)
     if type(value) is TensorMap:
         return pack_tensor_map(slot, <TensorMap>value, target, operands)
+    if isinstance(value, TextureBase) and slot.size == 8 and slot.kind in (INTEGER, WORD, SIZED):
+        return pack_texture(slot, <TextureBase>value, target, operands)
     if slot.pointee != NULL and (type(value) is PointerTable or isinstance(value, (list, tuple))):
         return pack_table(slot, table_of(slot, value, <object>operands.stream), target, operands)
     find_reader(value, &reader)
@@ -412,6 +424,12 @@ cdef int pack_table(Slot* slot, PointerTable table, char* target, Operands* oper
     cdef Slot pointer = slot[0]
     pointer.pointee, pointer.dtype = NULL, 0
     return pack_object(&pointer, table.array, target, operands)
+
+
+cdef int pack_texture(Slot* slot, TextureBase value, char* target, Operands* operands) except -1:
+    store_bits(value.live_handles().texture, 8, target)
+    require_device(operands, <PyObject*>value.handles.device, <str>slot.label)
+    return add_variables(operands, value.usage, value, False)
 
 
 cdef int pack_tensor_map(Slot* slot, TensorMap value, char* target, Operands* operands) except -1:

@@ -64,7 +64,7 @@ cdef class Recording:
     cdef int extend(self, Recording other) except -1
     cdef int note_value(self, Slot* slot, size_t offset, object value) except -1
     cdef int note_array(self, Slot* slot, size_t offset, object value, bint written) except -1
-    cdef int note_raw_maps(self, size_t offset, object value) except -1
+    cdef int note_handles(self, size_t offset, object value) except -1
     cdef int note_table(self, Slot* slot, size_t offset, PointerTable table) except -1
     cdef Recording copy(self)
     cdef int freeze(self) except -1

@@ -15,6 +15,7 @@ from ricci._core.launch.executable cimport cached, can_use_graph
 from ricci._core.launch.library cimport count_call
 from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Field, Struct
 from ricci._core.launch.tensor_map cimport TensorMap
+from ricci._core.launch.texture cimport TextureBase
 from ricci._core.memory.array cimport ArrayBase
 from ricci._core.memory.one_stream cimport (
     OneStream,
@@ -94,7 +95,7 @@ cdef class Recording:
         try:
             for index in range(layout.count):
                 self.note_value(&layout.slots[index], start + layout.slots[index].offset, args[index])
-                self.note_raw_maps(start + layout.slots[index].offset, args[index])
+                self.note_handles(start + layout.slots[index].offset, args[index])
             self.owners.append(args)
         except BaseException:
             self.count, self.sequence.used, self.sequence.digest = uses, start, digest
@@ -170,13 +171,15 @@ cdef class Recording:
             slot, offset, <PyObject*>value, <PyObject*>array, allocation, view.address, form, written, False, WHOLE, 0)
         return 0
 
-    cdef int note_raw_maps(self, size_t offset, object value) except -1:
+    cdef int note_handles(self, size_t offset, object value) except -1:
         cdef Field field
         if type(value) is TensorMap and (<TensorMap>value).array is None:
             self.raw_maps.append((offset, value))
+        elif isinstance(value, TextureBase):
+            self.resources.append(value)
         elif type(value) is Struct:
             for field in (<Struct>value).fields[:(<Struct>value).count]:
-                self.note_raw_maps(offset + field.offset, <object>field.value)
+                self.note_handles(offset + field.offset, <object>field.value)
         return 0
 
     cdef int note_table(self, Slot* slot, size_t offset, PointerTable table) except -1:

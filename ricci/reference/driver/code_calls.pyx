@@ -30,6 +30,7 @@ from ricci.reference.driver.device_calls cimport fill_device_calls
 from ricci.reference.driver.graph_calls cimport fill_graph_calls
 from ricci.reference.driver.handles cimport object_of, drop_handle, failed, handle_of, read_arguments
 from ricci.reference.driver.tensor_map_calls cimport fill_tensor_map_calls
+from ricci.reference.driver.texture_calls cimport fill_texture_calls
 
 from ricci.reference.checks.streams import Submission
 from ricci.reference.run.launch import launch
@@ -169,6 +170,7 @@ cdef CUresult get_proc_address(
 fill_device_calls(&api)
 fill_graph_calls(&api)
 fill_tensor_map_calls(&api)
+fill_texture_calls(&api)
 api.cuLibraryLoadData = load
 api.cuLibraryUnload = unload
 api.cuLibraryGetKernel = find_kernel
