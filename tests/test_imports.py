@@ -12,9 +12,9 @@ LAYERS = [
     *("_core.device", "_core.memory", "_core.launch", "_core", "_device"),
     *("reference.engine", "reference.hardware", "reference.shape", "reference.decoder", "reference.instructions"),
     *("reference.linker", "reference.state", "reference.checks", "reference.run", "reference.driver"),
-    *("reference", "runtime", "templates", "profiler", "metrics"),
+    *("reference", "runtime", "templates", "profiler", "metrics", "tracing", "tuning"),
     *("lang.frontend", "lang.checker", "lang.ir", "lang.gpu", "lang.calls", "lang"),
-    *("interop", "tools", "__init__", "cli", "__main__"),
+    *("operators", "interop", "tools", "__init__", "cli", "__main__"),
 ]
 SOURCES = sorted(each for each in PACKAGE.rglob("*") if each.suffix in (".py", ".pyx", ".pxd", ".pyi"))
 # The modules that imports name, wherever they stand, and those that `imported` or `import_module` is given.

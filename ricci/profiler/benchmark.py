@@ -76,7 +76,14 @@ def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: in
     _check_count("warmup", warmup, 0)
     if rounds is not None:
         _check_count("rounds", rounds, 1)
-    cold, on_cpu = flag(cold, "benchmark's cold"), device()._driver.is_synchronous
+    return measure(fn, rounds, warmup, flag(cold, "benchmark's cold"), lambda: None)
+
+
+def measure(
+    fn: Callable[[], object], rounds: int | None, warmup: int, cold: bool, prepare: Callable[[], object]
+) -> Timing:
+    """`prepare` is called before each timed call, and before the cache is cleared."""
+    on_cpu = device()._driver.is_synchronous
     with contextlib.ExitStack() as cleanup:
         delay = None if on_cpu else cleanup.enter_context(internal_kernels.module())[internal_kernels.DELAY][1, 1]
         flush_buffer = cleanup.enter_context(_l2_flush_buffer()) if cold else None
@@ -88,6 +95,7 @@ def benchmark(fn: Callable[[], object], *, rounds: int | None = None, warmup: in
         while len(times) < (rounds or _MIN_ROUNDS) or (
             rounds is None and len(times) < _MAX_ROUNDS and time.perf_counter_ns() < deadline
         ):
+            prepare()
             if flush_buffer is not None:
                 flush_buffer.fill(0)
             times.append(stopwatch.time(fn))

@@ -1,2 +1,3 @@
 cdef object current_recorder()
+cdef object current_tracer()
 cdef int refuse_if_recording(str what) except -1

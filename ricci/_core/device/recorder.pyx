@@ -16,13 +16,29 @@ from ricci.errors import ArgumentError
 cdef ContextStack recorders = new_context_stack("ricci.recorder", &launch_flags().recorders)
 
 
+class TracerBase:
+    """A recorder whose work is repeated on other memory. It is also called with:
+
+    - `unwrap(args)` before a launch, which gives the plain arguments, and a last argument for `add`;
+    - `allocated(allocation)`, for new memory;
+    - `refuse()`, for work that cannot be recorded. That does not return.
+    """
+
+
 cdef object current_recorder():
     """None if work runs now."""
     entered = recorders.entered() if recorders.count[0] else None
     return entered[-1] if entered and entered[-1] is not False else None
 
 
+cdef object current_tracer():
+    recorder = current_recorder()
+    return recorder if isinstance(recorder, TracerBase) else None
+
+
 cdef int refuse_if_recording(str what) except -1:
+    if (tracer := current_tracer()) is not None:
+        tracer.refuse()
     if current_recorder() is not None:
         raise ArgumentError(
             f"{what} cannot be part of a graph, and the work inside ricci.capture() has not run. Do it outside the "

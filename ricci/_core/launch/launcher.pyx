@@ -10,7 +10,7 @@ from libc.stdint cimport uint64_t
 from ricci._core.device.device cimport Device, current
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.device.recorder cimport current_recorder
+from ricci._core.device.recorder cimport current_recorder, current_tracer
 from ricci._core.device.stream cimport chosen_stream, read_stream
 from ricci._core.device.timeline cimport StreamHandle, Timeline, advance
 from ricci._core.device.usage cimport Usage, note_use
@@ -461,9 +461,14 @@ cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_k
 
 
 cdef int record(Launcher launcher, tuple args, long long times) except -1:
+    tracer = current_tracer()
+    args, numbers = (args, None) if tracer is None else tracer.unwrap(args)
     cdef Recording recording = add_to_recording(None, launcher, args)
     for _ in range(times if recording is not None else 0):
-        recording.run(recording.stream, None, True)
+        if tracer is None:
+            recording.run(recording.stream, None, True)
+        else:
+            tracer.add(recording, recording.stream, numbers)
     return 0
 
 

@@ -8,6 +8,12 @@ from ricci._core.launch.tensor_layout cimport MAX_RANK, TensorLayout
 cdef enum:
     MAP_BYTES = 128
 
+cdef enum:
+    # Up to CUDA 13.1, the driver lets the copy engine read ahead further than a small tensor allows.
+    LAST_DRIVER_TO_OVERREAD = 13010
+    SMALL_TENSOR_BYTES = 128 << 10
+    READ_AHEAD_BIT = 21
+
 
 # An array as `rebind` compares it. A stride that no index can use is that of a dense array.
 cdef struct Form:

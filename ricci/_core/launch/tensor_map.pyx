@@ -59,12 +59,6 @@ cdef extern from *:
 
 
 cdef enum:
-    # Up to CUDA 13.1, the driver lets the copy engine read ahead further than a small tensor allows.
-    LAST_DRIVER_TO_OVERREAD = 13010
-    SMALL_TENSOR_BYTES = 128 << 10
-    READ_AHEAD_BIT = 21
-
-cdef enum:
     CACHE_BITS = 7
 
 

@@ -13,6 +13,7 @@ from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.handles cimport private_stream
 from ricci._core.device.holds cimport hold
 from ricci._core.device.pool cimport keep_spare, take_spare
+from ricci._core.device.recorder cimport current_tracer
 from ricci._core.device.stream cimport captured_stream, current_stream
 from ricci._core.device.timeline cimport advance, state_of
 from ricci._core.device.usage cimport Access, note_use
@@ -230,11 +231,15 @@ def allocate(Device device not None, size_t nbytes):
     # On a captured stream the memory would belong to the graph, and exist only while that runs.
     allocation = allocate_on(stream if stream.runs_now() else private_stream(device), device, nbytes)
     keep_for_capture(device, allocation)  # the graph may use the memory by its raw address
+    if (tracer := current_tracer()) is not None:
+        tracer.allocated(allocation)
     return allocation
 
 
 cdef Allocation constant(Device device, bytes data):
     """Device memory with these bytes. They go by a private stream, and so may during a capture too."""
+    if (tracer := current_tracer()) is not None:  # they may hold addresses, which it could not replace
+        tracer.refuse()
     cdef StreamHandle stream = private_stream(device)
     cdef Allocation allocation = allocate_on(stream, device, max(len(data), 1))
     cdef const char* source = data

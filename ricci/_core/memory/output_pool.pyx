@@ -8,7 +8,7 @@ cimport cython
 from ricci._core.device.capture cimport CaptureResources
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.device.recorder cimport current_recorder
+from ricci._core.device.recorder cimport current_recorder, current_tracer
 from ricci._core.device.stream cimport captured_stream, current_stream
 from ricci._core.device.timeline cimport Timeline, state_of
 from ricci._core.device.usage cimport Usage, note_use
@@ -47,7 +47,7 @@ cdef class OutputPool:
         cdef FreeList free_list
         cdef list arrays = []
         # A captured graph's memory goes back to the driver with the graph.
-        cdef bint is_recorded = captured_stream(self.device) is not None
+        cdef bint is_recorded = captured_stream(self.device) is not None or current_tracer() is not None
         for index in range(len(self.forms)):
             shape, dtype, code, nbytes = <tuple>self.forms[index]
             free_list = self.free_lists[index]
