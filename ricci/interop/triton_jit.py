@@ -7,17 +7,21 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import math
 import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from ricci._base import settings
 from ricci._base.lazy import imported
-from ricci._base.wording import callers_level, type_name
+from ricci._base.wording import type_name
 from ricci._core.device.device import Device, cuda_driver, device
+from ricci._core.device.recorder import find_recorder
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError, CudaError
 from ricci.interop import triton_reference
@@ -173,34 +177,50 @@ def hand_over(function: Any, args: tuple[Any, ...], keywords: dict[str, Any], re
     assert kind is not None
     if kind == "tuner":
         return tune(function, function.fn, args, keywords) if patched_runs else call_foreign(function, args, keywords)
-    is_on_reference = _uses_reference(device())
+    is_lost = not _uses_reference(device()) and (kind == "jit" or not patched_runs)
+    if is_lost:
+        _refuse_capture(function, reason)
     result = own_runs()[kind][1](function, *args, **keywords)
-    if not is_on_reference and (kind == "jit" or not patched_runs):
+    if is_lost:
         _note(function, reason)
     return result
 
 
 def call_foreign(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """For an object with a `run` of its own. Under `patch_triton`, what that calls comes back to Ricci."""
-    is_lost = not patched_runs and not _uses_reference(device())
+    is_lost = not _uses_reference(device()) and not patched_runs
+    reason = f"Ricci cannot stand in for this {type_name(function)} without ricci.patch_triton()"
+    if is_lost:
+        _refuse_capture(function, reason)
     result = function.run(*args, **keywords)
     if is_lost:
-        _note(function, f"Ricci cannot stand in for this {type_name(function)} without ricci.patch_triton()")
+        _note(function, reason)
     return result
 
 
-def _note(function: Any, reason: str) -> None:
+def _refuse_capture(function: Any, reason: str) -> None:
+    if find_recorder() is not None:
+        raise ArgumentError(
+            f"ricci.capture() cannot record {_name_of(function)}, which needs Triton's own launcher: "
+            f"{reason.rstrip('.')}. Call it outside the block, or use torch.cuda.graph."
+        )
+
+
+def _name_of(function: Any) -> str:
     while hasattr(function, "fn"):
         function = function.fn
-    name = getattr(function, "__name__", type_name(function))
+    return getattr(function, "__name__", type_name(function))
+
+
+def _note(function: Any, reason: str) -> None:
+    name = _name_of(function)
     kind = re.sub(r"0x[0-9a-f]+|\d[\d,.]*", "", reason)  # one warning for all sizes and addresses
     handed_over[name, kind] += 1
     if handed_over[name, kind] == 1:
-        warnings.warn(
-            f"{name} goes through Triton's own launcher, which is slower: {reason.rstrip('.')}.",
-            RuntimeWarning,
-            stacklevel=callers_level(),
-        )
+        frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        inner = itertools.takewhile(lambda module: module.startswith(("ricci.", "triton.", "torch._dynamo")), frames)
+        message = f"{name} goes through Triton's own launcher, which is slower: {reason.rstrip('.')}."
+        warnings.warn(message, RuntimeWarning, stacklevel=len(list(inner)) + 1)
 
 
 def tune(tuner: Any, inner: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -212,11 +232,17 @@ def tune(tuner: Any, inner: Any, args: tuple[Any, ...], keywords: dict[str, Any]
             _stop_timing(trial)
             if index := triton_reference.ordinal():  # a GPU must not inherit a choice that was never timed
                 trial.cache = vars(tuner).setdefault("_ricci_untimed", {}).setdefault(index, {})
+        if find_recorder() is not None:
+            trial._bench = functools.partial(_refuse_tuning, _name_of(tuner))
         try:
             return own_runs()["tuner"][1](trial, *args, **keywords)
         finally:
             results = ("best_config", "configs_timings", "bench_time")
             vars(tuner).update({name: value for name, value in vars(trial).items() if name in results})
+
+
+def _refuse_tuning(name: str, *args: object, **keywords: object) -> NoReturn:
+    raise ArgumentError(f"{name} cannot be tuned inside ricci.capture(). Call it once before, with these sizes.")
 
 
 def _stop_timing(tuner: Any) -> None:

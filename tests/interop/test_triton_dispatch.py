@@ -268,6 +268,8 @@ def test_the_rest_goes_to_triton_and_says_so_once(driver, standin, monkeypatch, 
             fill[programs,](out, 1.0)
     assert driver.launches[-3:] == [((programs, 1, 1), (out, 1.0)) for programs in (1, 2, 3)]
     assert not standin.log("launch")
+    with pytest.raises(ricci.ArgumentError, match=reason), ricci.capture():
+        fill[1,](out, 1.0)
     (warning,) = said
     assert reason in str(warning.message) and "fill goes" in str(warning.message) and warning.filename == __file__
 

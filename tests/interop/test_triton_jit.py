@@ -243,6 +243,23 @@ def test_threads_with_their_own_grids(where, device):
     assert torch.equal(outputs.sum(2).cpu(), torch.arange(1.0, 5)[:, None].expand(4, 20))
 
 
+def test_a_capture_records_each_grid(where):
+    add = ricci.from_triton(triton.autotune(configs(128, 256), key=[])(triton.jit(jit_kernels.add)))
+    fill, (x, y, out) = ricci.from_triton(triton.jit(jit_kernels.fill)), operands(where)
+    with pytest.raises(ricci.ArgumentError, match="add cannot be tuned inside"), ricci.capture():
+        add[blocks_for(300)](x, y, out, 300)
+    add[blocks_for(300)](x, y, out, 300)
+    expected = x + y
+    expected[:3] = torch.tensor([2.0, 1, 1])
+    with ricci.capture() as graph:
+        add[blocks_for(300)](x, y, out, 300)
+        fill[3,](out, 1.0)
+        fill[1,](out, 2.0)
+    out.zero_()
+    graph.launch()
+    assert torch.equal(out, expected)
+
+
 def test_a_patch_is_undone_and_nests():
     classes = triton.JITFunction, triton.runtime.Autotuner, triton.runtime.Heuristics
     before = [dict(vars(each)) for each in classes]
