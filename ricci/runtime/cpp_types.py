@@ -74,12 +74,15 @@ class CppType(NamedTuple):
 
     @property
     def holds_its_fields(self) -> bool:
+        """Launches write where the fields say, so a layout from a compiler or a file must pass this."""
         if self.length:
-            return bool(self.fields) and [(each.offset, each.end * self.length) for each in self.fields or ()] == [
-                (0, self.size)
-            ]
+            return [(each[2:], each.end * self.length) for each in self.fields or ()] == [((0, 0, 0), self.size)]
         return all(
-            each.offset >= 0 and each.type.size and each.end <= self.size and each.shift < 8 and each.bits <= 64
+            each.offset >= 0
+            and each.type.size
+            and each.end <= self.size
+            and each.bits <= 64
+            and each.shift < (8 if each.bits else 1)
             for each in self.fields or ()
         )
 
@@ -107,7 +110,7 @@ def to_param(cpp: CppType) -> Param | None:
 def _record(cpp: CppType) -> Param | None:
     if cpp.fields is None:
         return None
-    members = tuple(Member(each.name, _member(each), each.offset, each.bits, each.shift) for each in cpp.fields)
+    members = tuple(Member(replace(_member(each), name=each.name or None), *each[2:]) for each in cpp.fields)
     return replace(params.struct(cpp.size), _members=members, _length=cpp.length)
 
 

@@ -58,6 +58,8 @@ def _as_declared(entry: TypedEntry, position: int, param: Param) -> Param:
 def _value_of(data: bytes, param: Param) -> object:
     if param._kind == "float" and len(data) in (4, 8):
         return struct.unpack("<f" if len(data) == 4 else "<d", data)[0]
+    if param._kind == "pointer" and not any(data):
+        return None
     if param._kind in ("integer", "word", "pointer"):
         return int.from_bytes(data, "little", signed=param._range[0] < 0)
     return data

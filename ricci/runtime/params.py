@@ -18,7 +18,6 @@ _TENSOR_MAP_ALIGNMENT = 64
 class Member(NamedTuple):
     """A field of a struct that is passed by value."""
 
-    name: str
     param: Param
     offset: int
     bits: int  # of a bit field, which starts at bit `shift` of the byte at `offset`

@@ -29,7 +29,7 @@ void* keep = (void*)hidden;
 __global__ void mixed(bool, __half, Pair, float4*, const float**, float* const*, const char*, short,
                       void (*)(int, int)) {}
 """
-MIXED = ["bool", "f16", "bytes[16]", "void*", "void*", "const void*", "const void*", "i16", ".u64"]
+MIXED = ["bool", "f16", "bytes[16]", "void*", "const f32**", "f32* const*", "const void*", "i16", ".u64"]
 
 
 def types(kernel):
@@ -73,7 +73,7 @@ def test_params_show_what_is_known(echo):
         (["u32"], "i33", "Did you mean"),
         (["u32"], "i32 n m", "expected a type"),
         (["u32"], "i32,,", "entry 2"),
-        (["u64"], "f32** x", "expected a type"),
+        (["u64"], "f32*** x", "expected a type"),
         (["u8"], "f8e4m3", "only be pointed to"),
         (["u8"], "void", "only be pointed to"),
         (["u8"], "bytes", "needs a size"),

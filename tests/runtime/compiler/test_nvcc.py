@@ -68,7 +68,7 @@ def test_a_whole_program_gives_its_kernels(device, program):
     module["fill"][1, 4](ricci.pack("i32*, i32", out, 5))
     assert (x.numpy().tolist(), out.numpy().tolist()) == ([0, 20, 40, 60], [5, 7, 9, 11])
     assert repr(module["scale"]).endswith("(f32* x, f32 by = 3.0)>")
-    assert [each.name for each in module["fill"].params[0]._members] == ["out", "first"]
+    assert [each.param.name for each in module["fill"].params[0]._members] == ["out", "first"]
 
 
 def test_an_instantiation_that_is_there_is_found_without_compiling(reference, program, monkeypatch):

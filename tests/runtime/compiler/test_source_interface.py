@@ -94,7 +94,7 @@ def test_defaults_are_what_the_compiler_makes_of_them(reference, tmp_path):
         return [each._default[0] if each._default else "none" for each in module[name].params]
 
     scale = bytes(ricci.pack("f32, i32", 0.5, 3))
-    assert defaults("many") == [np.float32(1e-5), -42, 2**32 - 1, 0, 1, 1, 2**40, 3, 1 / 3, ord(","), scale, 0]
+    assert defaults("many") == [np.float32(1e-5), -42, 2**32 - 1, None, 1, 1, 2**40, 3, 1 / 3, ord(","), scale, 0]
     assert [defaults(("ops::generic", each, 4)) for each in ("float16", "float64", "int8")] == [
         [1.5, 8],
         [1.5, 32],

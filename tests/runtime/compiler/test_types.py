@@ -79,7 +79,7 @@ def test_types_are_found_behind_macros_typedefs_and_templates(reference):
     module = ricci.compile(TYPED)
     for at, name in enumerate(SPELLINGS.values()):
         assert types(module[f"k{at}"]) == [f"{name}*", f"const {name}*", name]
-    pointers = ["i32*", "f32*", "const f32*", "void*", "void*", "void*"]
+    pointers = ["i32*", "f32*", "const f32*", "f32**", "void*", "void*"]
     assert types(module["others"]) == [*pointers, "f32x3", "f16x2", "tensormap"]
     assert types(module["dependent<double>"]) == ["f64*", "f64"]
 
