@@ -68,7 +68,7 @@ def explain(state: LaunchState, hazard: Hazard, extents: Sequence[Extent], earli
     return HazardError(f"{places.kernel_name(state.linked)}: " + "\n".join(lines), kind=kind)
 
 
-def explain_copy(name: str, writes: bool, work: Work, host: int, op: int, wrote: bool) -> HazardError:
+def explain_copy(name: object, writes: bool, work: Work, host: int, op: int, wrote: bool) -> HazardError:
     where = places.describe_allocation(allocations.Snapshot().address_of(host))
     lines = f"Race between streams in global memory, {where}.", _earlier_side(work, op, wrote)
     return HazardError("\n".join((*lines, f"  {_verb(writes)} by {name}", _ORDER_STREAMS)), kind="stream")

@@ -36,7 +36,7 @@ class Work(NamedTuple):
     follows: Point
     ordered: list[Span]  # memory whose users Ricci orders by itself, on any streams
     footprint: Footprint
-    name: str
+    name: object  # only a report turns it into text
     code: tuple[Unit, LinkedKernel] | None  # None for a copy
 
 
@@ -87,7 +87,11 @@ def previous_launch(stream: Hashable) -> Work | None:
 
 
 def add(
-    stream: Hashable, ordered: Iterable[Span], footprint: Footprint, name: str, code: tuple[Unit, LinkedKernel] | None
+    stream: Hashable,
+    ordered: Iterable[Span],
+    footprint: Footprint,
+    name: object,
+    code: tuple[Unit, LinkedKernel] | None,
 ) -> None:
     with _lock:
         serial = next(_serials)

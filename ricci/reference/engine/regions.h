@@ -18,7 +18,7 @@ typedef struct {
     size_t count;
 } Table;
 
-/* A binary search tree of regions with gaps between them, which never changes. NULL is the empty one. */
+/* A binary search tree of disjoint regions, which never changes. NULL is the empty one. */
 typedef struct Tree {
     Region region;
     const struct Tree *lower, *higher;
@@ -27,7 +27,7 @@ typedef struct Tree {
 
 /* The node that holds all of these bytes, or NULL. */
 static inline const Tree* find_node(const Tree* tree, uint64_t address, uint64_t nbytes) {
-    while (tree && (address < tree->region.start || address > tree->region.end))
+    while (tree && (address < tree->region.start || address + (nbytes != 0) > tree->region.end))
         tree = address < tree->region.start ? tree->lower : tree->higher;
     return tree && nbytes <= tree->region.end - address ? tree : NULL;
 }
