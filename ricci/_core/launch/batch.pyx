@@ -94,6 +94,12 @@ cdef class Batch:
         recording.sequence.digest ^= <size_t><PyObject*>waits << 8
         self.submit()
 
+    def _extend(self, Recording step not None):
+        """Queues what a recorder was given."""
+        cdef Recording whole = Recording(step.sequence.device) if self.recording is None else self.recording
+        whole.extend(step)
+        self.recording = whole
+
     def graph(self):
         """Freezes the queue, scalars included, into a `Graph`, and empties it."""
         claim(self)

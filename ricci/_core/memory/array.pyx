@@ -62,6 +62,10 @@ cdef class ArrayBase:
         dtype, code = (self.dtype, self.code) if dtype is None else (dtype, dtypes.code_of(dtype))
         return type(self)(allocation, self.address - allocation.memory.address + offset, shape, dtype, code)
 
+    def _retyped(self, size_t offset, tuple shape, dtype, uint32_t code):
+        allocation = self.open_allocation()
+        return type(self)(allocation, self.address - allocation.memory.address + offset, shape, dtype, code)
+
     def close(self):
         """Gives the memory up. It is freed once queued work, views and exports are done with it."""
         self.allocation = None
