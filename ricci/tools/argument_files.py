@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 from ml_dtypes import bfloat16
 
+from ricci import dtypes
 from ricci._base.wording import printable, suggestion
 from ricci.errors import ArgumentError
 from ricci.lang.checker.checked import Item
-from ricci.lang.checker.types import List, Struct, Tensor, Tuple, Type
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.checker.types import ELEMENTS, List, Struct, Tensor, Tuple, Type
 from ricci.lang.frontend import limits
 from ricci.tools.result_files import SINGLE_RESULT
 
 Arrays = dict[str, Any]  # by their names in an .npz, without the prefix that selected them
 
 _WORDS = {"true": True, "false": False}
-_DTYPES: dict[object, Any] = {"f32": np.dtype(np.float32), "bf16": np.dtype(bfloat16), "i32": np.dtype(np.int32)}
+_DTYPES = {name: dtypes.to_numpy(DTYPES[name].numpy_name) for name in ELEMENTS}
 _UNNAMED = re.compile(r"arr_\d+")  # what np.savez calls its positional arguments
 _FORMS = "Give a number, or a .npy or .npz file."
 
@@ -178,11 +180,11 @@ def _converted(array: Any, type: Type | None, label: str) -> Any:
     element = type.element if isinstance(type, Tensor) else None
     if not isinstance(element, str):
         element = "bf16" if array.dtype == bfloat16 else "f32" if is_float else "i32"
-    if element == "bool" or (element == "i32" and is_float) or array.dtype == _DTYPES[element]:
+    if element == "bool" or (DTYPES[element].is_integer and is_float) or array.dtype == _DTYPES[element]:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(_DTYPES[element])
-        lost = np.isinf(converted) & np.isfinite(array) if is_float else converted.astype(np.float64) != array
+        lost = np.isinf(converted) & np.isfinite(array) if is_float else converted != array
     if lost.any():
         raise ArgumentError(
             f"{label} holds {array[lost][0]}, which {element} cannot. Convert the array to {converted.dtype} yourself."
