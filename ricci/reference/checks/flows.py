@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+from ricci.ptx.bodies import Unit
 from ricci.reference.checks import extents
 from ricci.reference.decoder.calls import SYSTEM_CALLS
 from ricci.reference.decoder.ops import Op, Slot
@@ -96,16 +97,17 @@ class Flows(NamedTuple):
     register_masks: array[int]  # the bits that each register has
     has_observers: bool
     specializes_warps: bool
+    is_from_triton: bool
     extents: list[extents.Extent]  # of the variables
 
 
-def flows_of(linked: LinkedKernel) -> Flows:
+def flows_of(unit: Unit, linked: LinkedKernel) -> Flows:
     if linked.flows is None:
-        linked.flows = _analyze(linked)
+        linked.flows = _analyze(unit, linked)
     return cast(Flows, linked.flows)
 
 
-def _analyze(linked: LinkedKernel) -> Flows:
+def _analyze(unit: Unit, linked: LinkedKernel) -> Flows:
     ops = linked.ops
     shapes = [_shape_of(op) for op in ops]
     observers = _observers(ops, shapes)
@@ -123,7 +125,9 @@ def _analyze(linked: LinkedKernel) -> Flows:
         words += op in observers, op in strong, numbers[variables[op]] if op in variables else 0
         words += _keeps_pointer(linked, op), _result_bits(op), *_float_format(op)
     masks = array("Q", [(1 << bits) - 1 for bits in linked.register_bits])
-    return Flows(array("q", words), masks, bool(observers), any(map(_is_for_some_warps, ops)), list(numbers))
+    is_from_triton = "reqntid" in linked.function.directives and "LLVM NVPTX Back-End" in unit.text[:200]
+    has_roles = any(map(_is_for_some_warps, ops))
+    return Flows(array("q", words), masks, bool(observers), has_roles, is_from_triton, list(numbers))
 
 
 def _shape_of(op: Op) -> _Shape:

@@ -12,7 +12,7 @@ from ricci._base.wording import callers_level, counted, printable
 from ricci.errors import HazardError
 from ricci.ptx.bodies import Unit
 from ricci.ptx.text import quote_line
-from ricci.reference.checks import places
+from ricci.reference.checks import flows, places
 from ricci.reference.checks.extents import Extent
 from ricci.reference.checks.streams import Work
 from ricci.reference.decoder.ops import JumpTarget, Op
@@ -118,9 +118,18 @@ def _memory(state: LaunchState, hazard: Hazard) -> str:
 
 def _race(state: LaunchState, hazard: Hazard) -> list[str]:
     sides = _accessor(state, hazard.earlier), _accessor(state, hazard.later)
-    return [f"race in {_memory(state, hazard)}.", *sides, _cure_of_race(state, hazard)]
+    cure = _cure_of_race(state, hazard)
+    for word, tritons in _IN_TRITON.items() if flows.flows_of(state.module.unit, state.linked).is_from_triton else ():
+        cure = cure.replace(word, tritons)
+    return [f"race in {_memory(state, hazard)}.", *sides, cure]
 
 
+_IN_TRITON = {
+    "__syncthreads()": "tl.debug_barrier()",
+    "__syncwarp()": "tl.debug_barrier()",
+    ".release, or __threadfence() before it is written": 'an atomic with sem="release", after tl.debug_barrier()',
+    ".acquire, or __threadfence() after the read": 'an atomic with sem="acquire"',
+}
 _WAITS = {
     Agent.CP_ASYNC: "Wait for the copy first, with cp.async.wait_group in the thread that issued it",
     Agent.BULK_READ: "Wait until the copy has read its source, with cp.async.bulk.wait_group.read in its thread",

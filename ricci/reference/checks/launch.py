@@ -35,7 +35,7 @@ class CheckedLaunch:
             self.ordered += [(each.start, each.end, True) for each in state.linked.module_variables]
         previous = streams.previous_launch(self.stream) if submission.is_dependent else None
         self.earlier = streams.unordered(self.stream, self.ordered) + ([previous] if previous else [])
-        facts = flows.flows_of(state.linked)
+        facts = flows.flows_of(state.module.unit, state.linked)
         self.extents = facts.extents + extents.of_arguments(state) if HazardKind.BOUNDS in options.enabled else []
         self.checker = Checker(
             facts,
@@ -49,17 +49,17 @@ class CheckedLaunch:
 
     def finish(self, reason: Reason, fault: CudaError | None) -> CudaError | None:
         """The error to raise, given the one that the launch would raise unchecked."""
+        fatal, code = self.checker.fatal, (self.state.module.unit, self.state.linked)
+        if not (fatal or fault):
+            streams.add(self.stream, self.ordered, self.checker.footprint(), places.kernel_name(code[1]), code)
         if self.options.writes:
             self.options.writes.add(self.state, self.checker)
         for each in self.checker.warnings:
             hazards.warn(self._explain(each))
-        if fatal := self.checker.fatal:
+        if fatal:
             return self._explain(fatal)
         if fault and reason in _KINDS_OF_FAULTS:
             return HazardError(str(fault), fault.code, fault.name, _KINDS_OF_FAULTS[reason])
-        if not fault:
-            code = self.state.module.unit, self.state.linked
-            streams.add(self.stream, self.ordered, self.checker.footprint(), places.kernel_name(code[1]), code)
         return fault
 
     def _explain(self, fields: dict[str, Any]) -> HazardError:

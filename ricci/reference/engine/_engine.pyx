@@ -156,7 +156,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         const Extent* extents
         EarlierWork* earlier
         uint32_t enabled, fatal, extent_count, earlier_count, hazard_count
-        bint has_observers, specializes_warps, must_stop, has_deferred
+        bint has_observers, specializes_warps, replicates_loads, must_stop, has_deferred
         Hazard deferred
         Shadow shadow
         Map pages
@@ -189,7 +189,7 @@ cdef extern from "reference/engine/checker.h" nogil:
     uint32_t last_thread(Stamp stamp)
     uint32_t block_of(Stamp stamp)
     void ricci_forget(Shadow* shadow, Map* pages, uint64_t address, uint64_t nbytes)
-    void ricci_free_pages(Map* pages)
+    void ricci_free_shadow(Shadow* shadow, Map* pages)
     uint64_t* slot(const Warp* warp, int64_t index)
     const Op* waited_at(const Warp* warp, int lane)
     Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, AccessKind kind)
@@ -336,7 +336,7 @@ cdef class Checker:
         self.facts, self.register_masks, self.extents = flows.facts, flows.register_masks, extents
         checker.facts, checker.register_masks = <const OpFacts*>&self.facts[0], &self.register_masks[0]
         checker.has_observers, checker.specializes_warps = flows.has_observers, flows.specializes_warps
-        checker.enabled, checker.fatal = enabled, fatal
+        checker.enabled, checker.fatal, checker.replicates_loads = enabled, fatal, flows.is_from_triton
         checker.extents, checker.extent_count = <const Extent*><const char*>extents, len(extents) // sizeof(Extent)
         self.earlier = list(earlier)
         checker.earlier = self.works = <EarlierWork*>calloc(len(self.earlier) + 1, sizeof(EarlierWork))
@@ -376,7 +376,7 @@ cdef class History:
     cdef CHistory history
 
     def __dealloc__(self):
-        ricci_free_pages(&self.history.pages)
+        ricci_free_shadow(&self.history.shadow, &self.history.pages)
 
     def add(self, Checker checker not None, uint32_t launch):
         if not ricci_add_to_history(&self.history, &checker.checker.shadow, &checker.checker.pages, launch):

@@ -114,29 +114,27 @@ static Semantics semantics_of(const Access* access) {
     }
 }
 
-/* Locates the lanes of `mask`, and calls the hook once for them all. */
-static bool locate_watched(Access* access, const uint64_t* addresses, uint32_t mask, uint8_t** hosts) {
+static Location location_of(const Access* access, uint64_t address, uint8_t* host) {
+    return (Location){access->found_in, access->owner->rank, address - access->prefix, host};
+}
+
+/* Completes an event whose locations are set, and hands it to the checker and the hook. */
+static bool announce(Access* access, AccessEvent* event, uint32_t mask) {
     Worker* worker = access->warp->worker;
-    AccessEvent event;
-    event.warp = access->warp, event.op = access->op, event.kind = access->kind;
-    event.semantics = semantics_of(access), event.nbytes = access->nbytes, event.lanes = mask;
-    EACH(lane, mask) {
-        uint64_t address = addresses[lane];
-        if (!(hosts[lane] = locate_unwatched(access, lane, address))) return false;
-        event.locations[lane] =
-            (Location){access->found_in, access->owner->rank, address - access->prefix, hosts[lane]};
-    }
-    access->room = 0; /* so that the next `locate` comes here too */
-    if (worker->checker && !ricci_watch_access(worker->checker, &event)) return false;
-    return !worker->hook || worker->hook(worker->hook_context, &event) ||
+    event->warp = access->warp, event->op = access->op, event->kind = access->kind;
+    event->semantics = semantics_of(access), event->nbytes = access->nbytes, event->lanes = mask;
+    access->room = 0; /* so that the next `locate` makes an event too */
+    if (worker->checker && !ricci_watch_access(worker->checker, event)) return false;
+    return !worker->hook || worker->hook(worker->hook_context, event) ||
            stop(access->warp, access->op, mask, REASON_HOOK);
 }
 
 static uint8_t* locate_watched_lane(Access* access, uint32_t lane, uint64_t address) {
-    Lanes addresses;
-    uint8_t* hosts[WARP_SIZE];
-    addresses[lane] = address;
-    return locate_watched(access, addresses, 1u << lane, hosts) ? hosts[lane] : NULL;
+    AccessEvent event;
+    uint8_t* host = look_up(access, lane, address);
+    if (!host) return NULL;
+    event.locations[lane] = location_of(access, address, host);
+    return announce(access, &event, 1u << lane) ? host : NULL;
 }
 
 static inline bool is_watched(const Worker* worker) { return worker->hook || worker->checker; }
@@ -148,11 +146,6 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address) {
 
 bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, uint8_t** hosts) {
     const Op* op = access->op;
-    if (is_watched(access->warp->worker)) {
-        Lanes addresses;
-        EACH(lane, mask) addresses[lane] = address_in(op, bases[lane]);
-        return locate_watched(access, addresses, mask, hosts);
-    }
     int first = lowest_bit(mask);
     if (!look_up(access, first, address_in(op, bases[first]))) return false;
     /* Fast path: every lane's address is in the first lane's region. */
@@ -164,9 +157,19 @@ bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, ui
         outside |= into | (region.room - 1 - into), all_bits |= address;
         hosts[lane] = (uint8_t*)((uintptr_t)region.host + into + lane * region.lane_stride);
     })
-    if (!(outside >> 63) && !(all_bits & (region.alignment - 1))) return true;
-    EACH(lane, mask) {
-        if (!(hosts[lane] = locate_unwatched(access, lane, address_in(op, bases[lane])))) return false;
+    bool is_one_region = !(outside >> 63) && !(all_bits & (region.alignment - 1));
+    if (is_one_region && !is_watched(access->warp->worker)) return true;
+    AccessEvent event;
+    if (is_one_region) {
+        const Location model = location_of(access, 0, NULL);
+        ALL_OR_EACH(lane, mask,
+                    event.locations[lane] = (Location){
+                        model.space, model.rank, model.address + ((bases[lane] + offset) & address_mask), hosts[lane]})
     }
-    return true;
+    EACH(lane, is_one_region ? 0 : mask) {
+        uint64_t address = address_in(op, bases[lane]);
+        if (!(hosts[lane] = locate_unwatched(access, lane, address))) return false;
+        event.locations[lane] = location_of(access, address, hosts[lane]);
+    }
+    return !is_watched(access->warp->worker) || announce(access, &event, mask);
 }

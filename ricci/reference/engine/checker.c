@@ -113,9 +113,9 @@ void ricci_forget_allocations(Checker* checker) {
 
 void ricci_free_checker(Checker* checker) {
     ricci_free_clocks(&checker->clocks);
-    ricci_free_pages(&checker->pages);
+    ricci_free_shadow(&checker->shadow, &checker->pages);
     map_clear(&checker->releases);
-    free(checker->shadow.links), free(checker->is_isolated), free(checker->origins), free(checker->zeros);
+    free(checker->is_isolated), free(checker->origins), free(checker->zeros);
     map_clear(&checker->origin_indices);
     memset(checker, 0, sizeof(Checker));
 }
@@ -189,6 +189,23 @@ bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32
     return true;
 }
 
+static void find_runs(Checker* checker, const AccessEvent* event) {
+    Clock* const* clocks = event->warp->checks->clocks;
+    const Location* at = event->locations;
+    Run* run = checker->runs;
+    for (uint32_t lanes = event->lanes; lanes; lanes &= ~run++->lanes) {
+        uint32_t first = lowest_bit(lanes), end = first + 1, after = (uint64_t)lanes >> end;
+        uint64_t step = after & 1 && at[end].host == at[first].host && !needs_writable(event->kind) ? 0 : event->nbytes;
+        const uint8_t* next = at[first].host + step;
+        for (; after & 1 && at[end].host == next && clocks[end] == clocks[first] &&
+               at[end].address - at[first].address == (uint64_t)(next - at[first].host);
+             after >>= 1)
+            end++, next += step;
+        *run = (Run){first, (uint32_t)low_bits(end - first) << first, step ? step * (end - first) : event->nbytes};
+    }
+    checker->run_count = run - checker->runs;
+}
+
 bool ricci_watch_access(Checker* checker, const AccessEvent* event) {
     const OpFacts* facts = facts_of(checker, event->op);
     Warp* warp = (Warp*)event->warp;
@@ -197,6 +214,9 @@ bool ricci_watch_access(Checker* checker, const AccessEvent* event) {
     bool is_plain = facts->flow == FLOW_LOAD || facts->flow == FLOW_STORE || facts->flow == FLOW_ATOMIC;
     bool is_private = first->space != SPACE_GLOBAL && first->space != SPACE_SHARED &&
                       !(is_plain && event->op->immediates[SPACE] == SPACE_GENERIC);
+    bool is_constant = is_private && first->space != SPACE_LOCAL;
+    if (!is_constant) find_runs(checker, event);
+    else checker->run_count = 0;
     if (checker->extent_count) ricci_check_extent(checker, event);
     if (event->kind == ACCESS_KIND_COPY_READ || event->kind == ACCESS_KIND_COPY_WRITE ||
         event->kind == ACCESS_KIND_COPY_REDUCE) {
@@ -206,11 +226,11 @@ bool ricci_watch_access(Checker* checker, const AccessEvent* event) {
     }
     if (!is_private) {
         Semantics semantics = facts->is_strong ? (Semantics){MEMORY_ORDER_RELAXED, THREAD_SCOPE_GPU} : event->semantics;
-        ALL_OR_EACH(lane, event->lanes, warp->checks->last_access[lane] = index_of(checker, event->op))
+        uint32_t index = index_of(checker, event->op), *last_access = warp->checks->last_access;
+        ALL_OR_EACH(lane, event->lanes, last_access[lane] = index)
         ricci_check_races(checker, event, semantics);
         if (is_plain && semantics.order) ricci_order_strong_access(checker, event, semantics);
     }
-    bool is_constant = is_private && first->space != SPACE_LOCAL;
     if (checks(checker, HAZARD_KIND_UNINITIALIZED) && !is_constant) ricci_follow_access(checker, event);
     checker->events++;
     return may_go_on(warp, event->op, event->lanes);

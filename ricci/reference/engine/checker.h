@@ -126,6 +126,12 @@ struct ClusterChecks {
     Map releases; /* the clock of each flag within one block or the cluster; see `release_key` */
 };
 
+/* Neighbouring lanes of an event that have one clock, and whose addresses are the same or follow on. */
+typedef struct {
+    uint32_t first, lanes;
+    uint64_t nbytes; /* of them all; the event's own if they share an address */
+} Run;
+
 struct Checker {
     /* Filled in by Python. */
     const OpFacts* facts;
@@ -133,6 +139,7 @@ struct Checker {
     uint32_t enabled, fatal; /* a bit for each HazardKind */
     bool has_observers; /* whether any operation `observes`. If none does, releases need no record. */
     bool specializes_warps;
+    bool replicates_loads; /* as Triton does: see `is_replica` */
     const Extent* extents;
     const EarlierWork* earlier;
     uint32_t extent_count, earlier_count;
@@ -166,6 +173,8 @@ struct Checker {
 
     /* About the operation that is running. */
     uint32_t active, events;
+    Run runs[WARP_SIZE];
+    uint32_t run_count;
     uint32_t published_lanes;
     Clock* published[LEVELS];
     int32_t extents_in_use[2]; /* of its first two addresses */
@@ -200,6 +209,9 @@ static inline uint32_t sharing_clock(const WarpChecks* own, uint32_t lanes) {
 #define EACH_GROUP(group, own, lanes)                                                                           \
     for (uint32_t group##s_left = (lanes), group; group##s_left && (group = sharing_clock(own, group##s_left)); \
          group##s_left &= ~group)
+
+#define EACH_RUN(run, checker) \
+    for (const Run* run = (checker)->runs; run < (checker)->runs + (checker)->run_count; run++)
 
 static inline Party party_of(const Warp* warp, const Op* op, uint32_t lane, bool writes) {
     return (Party){op - warp->program->ops, warp->block->checks->serial, warp->number * WARP_SIZE + lane, AGENT_THREAD,

@@ -95,7 +95,13 @@ static void replace(ClockPool* pool, Clock** clock, Clock* fresh) { drop(pool, *
 
 static void add_to_view(ClockPool* pool, Clock** clock, ClockView view, Clock* tree) {
     Clock* child = merged(pool, *clock ? (*clock)->children[view] : NULL, tree);
-    replace(pool, clock, with_child(pool, *clock, ROOT_SHIFT, 0, view, child));
+    if (*clock && (*clock)->references == 1) {
+        /* Nobody else has this root. A new serial number keeps remembered merges from matching it. */
+        if (child != (*clock)->children[view]) (*clock)->serial = ++pool->serials;
+        replace(pool, &(*clock)->children[view], child);
+    } else {
+        replace(pool, clock, with_child(pool, *clock, ROOT_SHIFT, 0, view, child));
+    }
 }
 
 void ricci_assign_clock(ClockPool* pool, Clock** clock, Clock* other) { replace(pool, clock, held(other)); }

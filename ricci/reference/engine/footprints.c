@@ -82,7 +82,8 @@ bool ricci_add_to_history(History* history, const Shadow* shadow, const Map* pag
         for (uint32_t at = 0; at < PAGE_BYTES; at += 1 << kept->cell_bits) {
             const Stamp* write = last_write(shadow, page, at >> page->cell_bits);
             Stamp* stamp = &kept->lists[WRITES][at >> kept->cell_bits].stamp;
-            if (write) *stamp = *write, stamp->time = launch;
+            uint32_t part = at % (1 << page->cell_bits) >> kept->cell_bits;
+            if (write) *stamp = part_of_stamp(*write, part, page->cell_bits - kept->cell_bits), stamp->time = launch;
         }
     }
     return true;
@@ -93,5 +94,5 @@ Stamp ricci_last_write(const History* history, uint64_t address, uint64_t owner)
     const Stamp* write = page && page->owner == owner
                              ? last_write(&history->shadow, page, address % PAGE_BYTES >> page->cell_bits)
                              : NULL;
-    return write ? *write : (Stamp){0};
+    return write ? part_of_stamp(*write, address & low_bits(page->cell_bits), page->cell_bits) : (Stamp){0};
 }

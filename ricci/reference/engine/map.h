@@ -20,7 +20,8 @@ typedef struct {
         if (entry->key)
 
 static inline MapEntry* map_probe(const Map* map, uint64_t key) {
-    size_t at = key * UINT64_C(0x9E3779B97F4A7C15) >> 32 & (map->capacity - 1);
+    /* Four neighbouring keys share a cache line. */
+    size_t at = (((key >> 2) * UINT64_C(0x9E3779B97F4A7C15) >> 32) * 4 + (key & 3)) & (map->capacity - 1);
     while (map->entries[at].key && map->entries[at].key != key) at = (at + 1) & (map->capacity - 1);
     return &map->entries[at];
 }

@@ -37,13 +37,20 @@ static void add_proxy_views(const Warp* warp, Clock** clock, const Clock* other)
         ricci_merge_view(pool_of(warp), clock, view, other, view);
 }
 
+static bool has_fenced(const Clock* clock, int level) {
+    for (; clock && level < LEVELS; level++)
+        if (clock->children[VIEW_FENCED + level]) return true;
+    return false;
+}
+
 /* Adds only what has passed a fence of at least this scope. The fence may be another thread's, with a barrier since:
  * PTX does not promise that much, but it holds on a GPU, and most code that signals for a whole block relies on it. */
 static void publish_fenced(const Warp* warp, uint32_t lanes, int level, Clock** clock) {
     EACH_GROUP(group, warp->checks, lanes) {
         const Clock* own = warp->checks->clocks[lowest_bit(group)];
-        if (!own || !own->children[VIEW_FENCED + level]) continue;
-        ricci_merge_view(pool_of(warp), clock, VIEW_KNOWN, own, VIEW_FENCED + level);
+        if (!has_fenced(own, level)) continue;
+        for (int wider = level; wider < LEVELS; wider++)
+            ricci_merge_view(pool_of(warp), clock, VIEW_KNOWN, own, VIEW_FENCED + wider);
         add_proxy_views(warp, clock, own);
     }
 }
@@ -103,7 +110,7 @@ static int level_of(const Warp* warp, ThreadScope scope) {
 /* The views that a fence adds the lanes' own accesses to, as bits. */
 static uint32_t views_of_fence(const Warp* warp, Semantics semantics) {
     if (semantics.fence != FENCE_PROXY)
-        return releases(semantics) ? low_bits(level_of(warp, (ThreadScope)semantics.scope) + 1) << VIEW_FENCED : 0;
+        return releases(semantics) ? 1 << (VIEW_FENCED + level_of(warp, (ThreadScope)semantics.scope)) : 0;
     if (semantics.proxy == PROXY_TENSORMAP) return acquires(semantics) << VIEW_TENSOR_MAP;
     if (semantics.proxy != PROXY_ASYNC) return 0;
     return (semantics.fenced_space != SPACE_GLOBAL) << VIEW_ASYNC_SHARED | (semantics.fenced_space <= SPACE_GLOBAL)
@@ -119,7 +126,7 @@ void ricci_watch_fence(Warp* warp, const Op* op, uint32_t lanes) {
         ricci_assign_clock(pool, &clock, warp->checks->clocks[lowest_bit(group)]);
         for (int level = 0; is_acquiring && level <= level_of(warp, (ThreadScope)semantics.scope); level++)
             ricci_merge_view(pool, &clock, VIEW_KNOWN, clock, VIEW_OBSERVED + level);
-        assign_lanes(warp, group, clock);
+        if (clock != warp->checks->clocks[lowest_bit(group)]) assign_lanes(warp, group, clock);
         publish(warp, group, &done);
         EACH(view, views_of_fence(warp, semantics)) ricci_merge_view(pool, &clock, (ClockView)view, done, VIEW_KNOWN);
         assign_lanes(warp, group, clock);
@@ -164,7 +171,7 @@ void ricci_order_strong_access(Checker* checker, const AccessEvent* event, Seman
     EACH(lane, checker->has_observers ? event->lanes : 0) {
         const Location* at = &event->locations[lane];
         const Clock* own = warp->checks->clocks[lane];
-        bool may_release = writes && (releases(semantics) || (own && own->children[VIEW_FENCED]));
+        bool may_release = writes && (releases(semantics) || has_fenced(own, IN_BLOCK));
         int widest = level_of(warp, at->space == SPACE_SHARED && semantics.scope > THREAD_SCOPE_CLUSTER
                                         ? THREAD_SCOPE_CLUSTER
                                         : (ThreadScope)semantics.scope);

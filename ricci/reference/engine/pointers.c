@@ -96,8 +96,8 @@ static void load_parameters(Checker* checker, const AccessEvent* event) {
     for (uint32_t number = 1; number <= checker->extent_count; number++) {
         uint64_t offset = checker->extents[number - 1].parameter - address;
         if (offset >= event->nbytes) continue;
-        uint32_t lanes = 0;
-        EACH(lane, event->lanes) lanes |= (uint32_t)(event->locations[lane].address == address) << lane;
+        uint32_t lanes = event->op->slots[0] < 0 ? event->lanes : 0;
+        EACH(lane, event->lanes & ~lanes) lanes |= (uint32_t)(event->locations[lane].address == address) << lane;
         set_extent(event->warp->checks, event->op->slots[1 + offset / 8], lanes, number);
     }
 }
@@ -113,7 +113,10 @@ void ricci_check_extent(Checker* checker, const AccessEvent* event) {
         event->kind == ACCESS_KIND_MBARRIER_SIGNAL)
         return;
     const Extent* extent = &checker->extents[number - 1];
-    EACH(lane, event->lanes) {
+    uint32_t suspects = 0;
+    EACH_RUN(run, checker)
+        suspects |= holds(extent, event->locations[run->first].address, run->nbytes) ? 0 : run->lanes;
+    EACH(lane, suspects) {
         const Location* at = &event->locations[lane];
         if (holds(extent, at->address, event->nbytes) || at->space != extent->space) continue;
         Party party = party_of(event->warp, event->op, lane, needs_writable(event->kind));

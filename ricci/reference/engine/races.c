@@ -53,6 +53,7 @@ static inline uint32_t unordered(const Accessor* self, Stamp stamp) {
         if (stamp.time <= self->block_time) return 0;
         if (stamp.warp == self->warp->checks->id) {
             if (stamp.time <= self->warp->checks->synced) return 0;
+            if (stamp.traits & self->stamp.traits & TRAIT_COALESCED && stamp.lanes == self->stamp.lanes) return 0;
             bool is_alone = agent_of(self->stamp) != AGENT_THREAD || self->stamp.lanes == 1u << self->lane;
             if (is_alone && !(stamp.lanes &= ~(1u << self->lane))) return 0;
         }
@@ -78,7 +79,23 @@ static bool was_observed(const Accessor* self, Stamp earlier) {
     return false;
 }
 
+/* Triton loads a scalar or a small tensor in every thread and stores it from one, with no barrier between. Its user
+ * wrote one load and then one store, so a read does not race with a thread of its block that made the same read. */
+static bool is_replica(const Accessor* self, Stamp earlier, uint64_t address) {
+    bool writes = self->stamp.traits & TRAIT_WRITES;
+    Stamp read = writes ? earlier : self->stamp, write = writes ? self->stamp : earlier;
+    if (!self->checker->replicates_loads || self->at.space != SPACE_GLOBAL || read.traits & ~TRAIT_COALESCED)
+        return false;
+    const Page* page = self->checker->recent_page;
+    if (block_of(read) != block_of(write) || !page->lists[READS]) return false;
+    EACH_STAMP(each, self->shadow, &page->lists[READS][address % PAGE_BYTES >> page->cell_bits]) {
+        if (each->stamp.op == read.op && each->stamp.warp == write.warp && each->stamp.lanes & write.lanes) return true;
+    }
+    return false;
+}
+
 static void report(const Accessor* self, Problem problem, Stamp earlier, uint32_t lanes, uint64_t address) {
+    if (is_replica(self, earlier, address)) return;
     Party later = party_in(self->stamp, self->stamp.lanes);
     if (earlier.warp == self->stamp.warp && agent_of(earlier) == AGENT_THREAD &&
         agent_of(self->stamp) == AGENT_THREAD) {
@@ -100,8 +117,10 @@ static inline const Stamps* first_unordered(const Accessor* self, const Stamps* 
 }
 
 static inline void require_order(const Accessor* self, const Stamps* list, uint64_t address) {
-    const Stamps* found = first_unordered(self, list);
-    if (found) report(self, PROBLEM_UNORDERED, found->stamp, unordered(self, found->stamp), address);
+    EACH_STAMP(each, self->shadow, list) {
+        uint32_t lanes = unordered(self, each->stamp);
+        if (lanes) report(self, PROBLEM_UNORDERED, each->stamp, lanes, address);
+    }
 }
 
 /* For an earlier write that is ordered before this access, but may be hidden from it by a cache. */
@@ -120,14 +139,16 @@ static void require_proxy(const Accessor* self, Stamp write, uint64_t address) {
 static inline void require_one_write(const Accessor* self, const Stamps* list, uint64_t address) {
     uint32_t readers = agent_of(self->stamp) == AGENT_THREAD ? self->stamp.lanes : 1;
     EACH_STAMP(each, self->shadow, list) {
-        if (unordered(self, each->stamp) != each->stamp.lanes) {
+        uint32_t lanes = unordered(self, each->stamp);
+        if (lanes && each->stamp.traits & TRAIT_COALESCED) continue;
+        if (lanes != each->stamp.lanes) {
             if (self->proxy || self->is_noncoherent) require_proxy(self, each->stamp, address);
             return;
         }
         bool is_own = each->stamp.warp == self->stamp.warp && agent_of(each->stamp) == AGENT_THREAD;
         if (is_own && agent_of(self->stamp) == AGENT_THREAD && !(readers &= ~each->stamp.lanes)) return;
     }
-    if (list->stamp.lanes) report(self, PROBLEM_UNORDERED, list->stamp, list->stamp.lanes, address);
+    if (list->stamp.lanes) report(self, PROBLEM_UNORDERED, list->stamp, unordered(self, list->stamp), address);
 }
 
 static bool are_in_scope(const Accessor* self, Stamp other) {
@@ -196,19 +217,30 @@ static inline bool is_isolated(const Checker* checker, Stamp stamp) {
     return block_of(stamp) < checker->isolated_count && checker->is_isolated[block_of(stamp)];
 }
 
+static inline bool is_alike(const Accessor* self, Stamp stamp) {
+    return !((stamp.traits ^ self->stamp.traits) & ~TRAIT_COALESCED);
+}
+
+static inline bool has_plain_lanes(Stamp stamp) {
+    return !(stamp.traits & TRAIT_COALESCED) && agent_of(stamp) != AGENT_MBARRIER_COPY;
+}
+
 /* Drops the stamps of a long list that can only race when another in it does. Returns how many are left. */
 static uint32_t prune(const Accessor* self, Stamps* list) {
-    uint32_t seen[1 << WARP_BITS] = {0}, count = 0;
+    uint32_t seen[1 << WARP_BITS] = {0}, coalesced[1 << WARP_BITS] = {0}, count = 0;
     bool has_isolated = false;
     for (Stamps* each; (each = next_in(self->shadow, list));) {
         Stamp stamp = each->stamp;
         bool is_needed = true;
-        if (stamp.traits == self->stamp.traits && is_isolated(self->checker, stamp)) {
+        if (is_alike(self, stamp) && is_isolated(self->checker, stamp)) {
             is_needed = !has_isolated, has_isolated = true;
-        } else if (stamp.traits == self->stamp.traits && agent_of(stamp) != AGENT_MBARRIER_COPY &&
-                   block_of(stamp) == block_of(self->stamp)) {
+        } else if (is_alike(self, stamp) && has_plain_lanes(stamp) && block_of(stamp) == block_of(self->stamp)) {
             uint32_t* lanes = &seen[stamp.warp & low_bits(WARP_BITS)];
             is_needed = stamp.lanes & ~*lanes, *lanes |= stamp.lanes;
+        } else if (is_alike(self, stamp) && stamp.traits & TRAIT_COALESCED &&
+                   block_of(stamp) == block_of(self->stamp)) {
+            uint32_t* lanes = &coalesced[stamp.warp & low_bits(WARP_BITS)];
+            is_needed = stamp.lanes != *lanes, *lanes = stamp.lanes;
         }
         if (is_needed) list = each, count++;
         else drop_next(self->shadow, list);
@@ -232,19 +264,24 @@ static inline void add(const Accessor* self, Stamps* list, bool supersedes) {
     Stamp own = self->stamp;
     while (list->stamp.lanes) {
         Stamp head = list->stamp;
-        bool is_alike = head.traits == own.traits;
-        if (is_alike && head.warp == own.warp && agent_of(own) != AGENT_MBARRIER_COPY) {
-            if (head.time == own.time && head.op == own.op) {
+        bool alike = is_alike(self, head);
+        if (alike && head.warp == own.warp && has_plain_lanes(own)) {
+            if (head.time == own.time && head.op == own.op && head.traits == own.traits) {
                 list->stamp.lanes |= own.lanes;
                 return;
             }
             if (!(head.lanes & ~own.lanes)) break;
         }
-        /* Any later write races with an isolated read, so no other read need be kept. */
-        if (is_alike && supersedes && !(own.traits & (TRAIT_OBSERVES | TRAIT_WRITES)) &&
-            is_isolated(self->checker, head))
-            return;
-        if (!is_alike || !supersedes || unordered(self, head)) {
+        bool is_superseded = alike && supersedes;
+        if (is_superseded && is_isolated(self->checker, head)) {
+            /* Whatever conflicts with this access races with an isolated one, so one of those is enough. */
+            if (!(own.traits & (TRAIT_OBSERVES | TRAIT_WRITES))) return;
+            const Stamps* next = next_in(self->shadow, list);
+            is_superseded = next && is_alike(self, next->stamp) && is_isolated(self->checker, next->stamp);
+        } else {
+            is_superseded = is_superseded && !unordered(self, head);
+        }
+        if (!is_superseded) {
             push(self, list);
             return;
         }
@@ -253,6 +290,13 @@ static inline void add(const Accessor* self, Stamps* list, bool supersedes) {
         drop_next(self->shadow, list);
     }
     list->stamp = own;
+}
+
+static inline void replace_all(const Accessor* self, Page* page, uint32_t cell) {
+    bool keeps_reads = self->checker->replicates_loads && self->at.space == SPACE_GLOBAL;
+    for (int list = 0; list < LISTS; list++)
+        if (page->lists[list] && !(list == READS && keeps_reads)) clear_stamps(self->shadow, &page->lists[list][cell]);
+    page->lists[WRITES][cell].stamp = self->stamp;
 }
 
 static inline void write_cell(const Accessor* self, Page* page, uint32_t cell, uint64_t address) {
@@ -265,13 +309,8 @@ static inline void write_cell(const Accessor* self, Page* page, uint32_t cell, u
     }
     if (rival) report(self, PROBLEM_UNORDERED, rival->stamp, unordered(self, rival->stamp), address);
     else if (self->proxy && writes->stamp.lanes) require_proxy(self, writes->stamp, address);
-    if (page->lists[READS]) {
-        require_order(self, &page->lists[READS][cell], address);
-        clear_stamps(self->shadow, &page->lists[READS][cell]);
-    }
-    if (page->lists[STRONG]) clear_stamps(self->shadow, &page->lists[STRONG][cell]);
-    clear_stamps(self->shadow, writes);
-    writes->stamp = self->stamp;
+    if (page->lists[READS]) require_order(self, &page->lists[READS][cell], address);
+    replace_all(self, page, cell);
 }
 
 static inline void read_cell(const Accessor* self, Page* page, uint32_t cell, uint64_t address) {
@@ -325,16 +364,20 @@ static inline Page* page_of(const Accessor* self, uint64_t address) {
     return checker->recent_page;
 }
 
+static inline Page* fitted_page(const Accessor* self, int list, uint64_t address, uint32_t nbytes) {
+    Page* page = page_of(self, address);
+    if (!page || (page->lists[list] && !((address | nbytes) & ((1u << page->cell_bits) - 1)))) return page;
+    return ricci_fit_page(self->shadow, page, list, address % PAGE_BYTES, nbytes) ? page : NULL;
+}
+
 static inline void check_bytes(const Accessor* self) {
     int list = scope_of(self->stamp) ? STRONG : self->stamp.traits & TRAIT_WRITES ? WRITES : READS;
     if (self->checker->earlier_count && self->at.space == SPACE_GLOBAL) check_earlier_work(self);
     for (uint64_t address = self->at.address, end = address + self->nbytes; address < end;) {
         uint32_t offset = address % PAGE_BYTES;
         uint32_t part = end - address < PAGE_BYTES - offset ? end - address : PAGE_BYTES - offset;
-        Page* page = page_of(self, address);
+        Page* page = fitted_page(self, list, address, part);
         if (!page) return;
-        bool fits = page->lists[list] && !((offset | part) & ((1u << page->cell_bits) - 1));
-        if (!fits && !ricci_fit_page(self->shadow, page, list, offset, part)) return;
         uint32_t bits = page->cell_bits;
         for (uint32_t cell = offset >> bits; cell < (offset + part) >> bits; cell++, address += 1u << bits) {
             if (list == READS) read_cell(self, page, cell, address);
@@ -342,6 +385,47 @@ static inline void check_bytes(const Accessor* self) {
             else access_cell_strongly(self, page, cell, address);
         }
     }
+}
+
+/* Whether a coalesced access to a cell is so plainly in order that its lanes need not be told apart. */
+static inline bool is_in_order(const Accessor* self, const Page* page, uint32_t cell) {
+    if (page->lists[STRONG] && page->lists[STRONG][cell].stamp.lanes) return false;
+    const Stamps* writes = page->lists[WRITES] ? &page->lists[WRITES][cell] : NULL;
+    if (writes && writes->stamp.lanes && (self->is_noncoherent || first_unordered(self, writes))) return false;
+    return !(self->stamp.traits & TRAIT_WRITES && page->lists[READS] &&
+             first_unordered(self, &page->lists[READS][cell]));
+}
+
+/* Checks a run of weak accesses a cell at a time, while its cells are wider than one lane's bytes and in order. Returns
+ * the lanes that are left. */
+static inline uint32_t check_coalesced(Accessor* self, const Run* run) {
+    int list = self->stamp.traits & TRAIT_WRITES ? WRITES : READS;
+    uint32_t lane_bits = lowest_bit(self->nbytes), lane = run->first, traits = self->stamp.traits;
+    uint64_t address = self->at.address, end = address + run->nbytes;
+    self->stamp.traits |= TRAIT_COALESCED;
+    for (bool goes_on = true; goes_on && address < end;) {
+        uint32_t offset = address % PAGE_BYTES,
+                 part = end - address < PAGE_BYTES - offset ? end - address : PAGE_BYTES - offset;
+        Page* page = fitted_page(self, list, address, part);
+        if (!page || page->cell_bits <= lane_bits) break;
+        uint32_t bits = page->cell_bits, count = 1 << (bits - lane_bits);
+        for (uint32_t cell = offset >> bits; cell < (offset + part) >> bits;
+             cell++, address += 1u << bits, lane += count) {
+            self->lane = lane, self->stamp.lanes = (uint32_t)low_bits(count) << lane;
+            if (!(goes_on = is_in_order(self, page, cell))) break;
+            if (list == WRITES) replace_all(self, page, cell);
+            else add(self, &page->lists[READS][cell], true);
+        }
+    }
+    self->stamp.traits = traits;
+    return run->lanes & ~(uint32_t)low_bits(lane);
+}
+
+static inline void go_to_lane(Accessor* self, uint32_t lane) {
+    self->lane = lane, self->stamp.lanes = 1u << lane, self->at = self->event->locations[lane];
+    if (self->at.space != SPACE_GLOBAL) return;
+    self->allocation = allocation_at(self->checker, self->warp, self->at.address);
+    self->at.address = (uintptr_t)self->at.host;
 }
 
 void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics semantics) {
@@ -363,19 +447,18 @@ void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics sem
                             (facts_of(checker, event->op)->observes ? TRAIT_OBSERVES : 0);
     }
     use_clock(&self, own->clocks[lowest_bit(event->lanes)]);
-    for (uint32_t lanes = event->lanes; lanes; lanes &= ~self.stamp.lanes) {
-        uint32_t lane = self.lane = lowest_bit(lanes);
-        self.stamp.lanes = 1u << lane, self.at = event->locations[lane];
+    bool is_plain =
+        !(self.stamp.traits & ~TRAIT_WRITES) && !self.proxy && !self.leaves_no_stamp && !checker->earlier_count;
+    EACH_RUN(run, checker) {
+        go_to_lane(&self, run->first);
         if (self.at.space != SPACE_SHARED && self.at.space != SPACE_GLOBAL) continue;
-        if (self.at.space == SPACE_GLOBAL)
-            self.allocation = allocation_at(checker, event->warp, self.at.address),
-            self.at.address = (uintptr_t)self.at.host;
-        if (own->clocks[lane] != self.clock) use_clock(&self, own->clocks[lane]);
-        /* Neighbours that read one address are checked as one. */
-        while (!writes && ++lane < WARP_SIZE && lanes >> lane & 1 && event->locations[lane].host == self.at.host &&
-               own->clocks[lane] == self.clock)
-            self.stamp.lanes |= 1u << lane;
-        check_bytes(&self);
+        if (own->clocks[run->first] != self.clock) use_clock(&self, own->clocks[run->first]);
+        if (run->nbytes == event->nbytes) {
+            self.stamp.lanes = run->lanes;
+            check_bytes(&self);
+            continue;
+        }
+        EACH(lane, is_plain ? check_coalesced(&self, run) : run->lanes) go_to_lane(&self, lane), check_bytes(&self);
     }
 }
 

@@ -1,5 +1,7 @@
 #include "shadow.h"
 
+enum { MIN_CHUNK_BYTES = 1 << 14, MAX_CHUNK_BYTES = 1 << 20 };
+
 bool ricci_grow_links(Shadow* shadow) {
     uint32_t capacity = shadow->capacity ? 2 * shadow->capacity : 256;
     Link* larger = capacity ? realloc(shadow->links, (size_t)capacity * sizeof(Link)) : NULL;
@@ -19,28 +21,59 @@ static Stamps copied(Shadow* shadow, Stamps list) {
     return list;
 }
 
-static bool split_cells(Shadow* shadow, Page* page, uint32_t cell_bits) {
-    uint32_t count = PAGE_BYTES >> cell_bits, split_bits = page->cell_bits - cell_bits;
-    for (int list = 0; list < LISTS; list++) {
-        Stamps* larger = page->lists[list] ? realloc(page->lists[list], count * sizeof(Stamps)) : NULL;
-        if (page->lists[list] && !larger) return false;
-        page->lists[list] = larger;
+static void* allocate(Shadow* shadow, size_t nbytes) {
+    nbytes = (nbytes + sizeof(void*) - 1) & -sizeof(void*);
+    if (nbytes > shadow->room_bytes) {
+        size_t size = shadow->chunk_bytes = clamped(2 * shadow->chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES);
+        void** chunk = malloc(size);
+        if (!chunk) return shadow->failed = true, NULL;
+        *chunk = shadow->chunks, shadow->chunks = chunk;
+        shadow->room = (char*)(chunk + 1), shadow->room_bytes = size - sizeof(void*);
     }
+    shadow->room += nbytes, shadow->room_bytes -= nbytes;
+    return memset(shadow->room - nbytes, 0, nbytes);
+}
+
+static Stamps* new_lists(Shadow* shadow, uint32_t cell_bits) {
+    size_t nbytes = (PAGE_BYTES >> cell_bits) * sizeof(Stamps);
+    void** spare = shadow->spare_lists[cell_bits];
+    if (!spare) return allocate(shadow, nbytes);
+    shadow->spare_lists[cell_bits] = *spare;
+    return memset(spare, 0, nbytes);
+}
+
+static void free_lists(Shadow* shadow, Page* page) {
+    for (int list = 0; list < LISTS; list++) {
+        if (!page->lists[list]) continue;
+        memcpy(page->lists[list], &shadow->spare_lists[page->cell_bits], sizeof(void*));
+        shadow->spare_lists[page->cell_bits] = page->lists[list];
+    }
+}
+
+static bool split_cells(Shadow* shadow, Page* page, uint32_t cell_bits) {
+    Page split = *page;
+    uint32_t split_bits = page->cell_bits - cell_bits;
+    split.cell_bits = cell_bits;
     for (int list = 0; list < LISTS; list++)
-        for (uint32_t cell = count; page->lists[list] && cell--;) {
+        if (page->lists[list] && !(split.lists[list] = new_lists(shadow, cell_bits))) return false;
+    for (int list = 0; list < LISTS; list++)
+        for (uint32_t cell = PAGE_BYTES >> cell_bits; page->lists[list] && cell--;) {
+            /* Part 0 comes last, and takes over the links. */
             Stamps whole = page->lists[list][cell >> split_bits];
-            page->lists[list][cell] = cell & low_bits(split_bits) ? copied(shadow, whole) : whole;
+            uint32_t part = cell & low_bits(split_bits);
+            split.lists[list][cell] = part ? copied(shadow, whole) : whole;
+            for (Stamps* each = &split.lists[list][cell]; each; each = next_in(shadow, each))
+                each->stamp = part_of_stamp(each->stamp, part, split_bits);
         }
-    page->cell_bits = cell_bits;
-    return true;
+    free_lists(shadow, page);
+    return *page = split, true;
 }
 
 bool ricci_fit_page(Shadow* shadow, Page* page, int list, uint32_t offset, uint32_t nbytes) {
     uint32_t cell_bits = lowest_bit(offset | nbytes | PAGE_BYTES);
     if (!page->lists[WRITES] && !page->lists[READS] && !page->lists[STRONG]) page->cell_bits = cell_bits;
-    if (cell_bits < page->cell_bits && !split_cells(shadow, page, cell_bits)) return shadow->failed = true, false;
-    if (!page->lists[list]) page->lists[list] = calloc(PAGE_BYTES >> page->cell_bits, sizeof(Stamps));
-    return page->lists[list] || (shadow->failed = true, false);
+    if (cell_bits < page->cell_bits && !split_cells(shadow, page, cell_bits)) return false;
+    return page->lists[list] || (page->lists[list] = new_lists(shadow, page->cell_bits));
 }
 
 static void clear_cells(Shadow* shadow, Page* page, uint32_t start, uint32_t end) {
@@ -49,19 +82,15 @@ static void clear_cells(Shadow* shadow, Page* page, uint32_t start, uint32_t end
             clear_stamps(shadow, &page->lists[list][at >> page->cell_bits]);
 }
 
-static void free_lists(Page* page) {
-    for (int list = 0; list < LISTS; list++) free(page->lists[list]);
-}
-
 void ricci_clear_page(Shadow* shadow, Page* page) {
     clear_cells(shadow, page, 0, PAGE_BYTES);
-    free_lists(page);
+    free_lists(shadow, page);
     *page = (Page){0};
 }
 
 Page* ricci_page_at(Shadow* shadow, Map* pages, uint64_t address, uint64_t owner) {
     void** place = map_place(pages, address >> PAGE_BITS);
-    if (place && !*place) *place = calloc(1, sizeof(Page));
+    if (place && !*place) *place = allocate(shadow, sizeof(Page));
     Page* page = place ? *place : NULL;
     if (!page) return shadow->failed = true, NULL;
     if (page->owner != owner) ricci_clear_page(shadow, page);
@@ -79,10 +108,8 @@ void ricci_forget(Shadow* shadow, Map* pages, uint64_t address, uint64_t nbytes)
     }
 }
 
-void ricci_free_pages(Map* pages) {
-    EACH_ENTRY(entry, pages) {
-        if (entry->value) free_lists(entry->value);
-        free(entry->value);
-    }
-    map_clear(pages);
+void ricci_free_shadow(Shadow* shadow, Map* pages) {
+    for (void *chunk = shadow->chunks, *next; chunk; chunk = next) next = *(void**)chunk, free(chunk);
+    free(shadow->links), map_clear(pages);
+    *shadow = (Shadow){0};
 }

@@ -7,17 +7,19 @@
 #include "machine.h"
 #include "map.h"
 
-enum { PAGE_BITS = 8, PAGE_BYTES = 1 << PAGE_BITS, WARP_BITS = 5, STAMP_OP_BITS = 24 };
+enum { PAGE_BITS = 8, PAGE_BYTES = 1 << PAGE_BITS, WARP_BITS = 5, STAMP_OP_BITS = 23 };
 
 /* A stamp's traits: its `Agent`, then its `ThreadScope`, which is NONE for a weak access, then these flags. */
 enum { AGENT_MASK = 7, SCOPE_SHIFT = 3, TRAIT_WRITES = 1 << 6, TRAIT_OBSERVES = 1 << 7 };
+/* Its lanes are neighbours that share the cell out in order, where otherwise each accesses all of it. */
+enum { TRAIT_COALESCED = 1 << 8 };
 
 /* One access, or the same one by several lanes of a warp. */
 typedef struct {
     uint32_t warp; /* the block's serial number, then WARP_BITS for the warp's number in it */
     uint32_t time;
     uint32_t lanes; /* 0 for no access. For AGENT_MBARRIER_COPY: its mbarrier's id, then LANE_BITS for the lane. */
-    uint32_t op : STAMP_OP_BITS, traits : 8;
+    uint32_t op : STAMP_OP_BITS, traits : 32 - STAMP_OP_BITS;
 } Stamp;
 
 /* A list of stamps, newest first. The head lies in the page, and the rest in `Shadow.links`. */
@@ -44,6 +46,10 @@ typedef struct {
 typedef struct {
     Link* links;
     uint32_t used, capacity, unused;
+    /* Pages and their lists are cut from chunks. Each chunk, and each spare list, starts with a pointer to the next. */
+    void *chunks, *spare_lists[PAGE_BITS + 1]; /* by `cell_bits` */
+    char* room;
+    size_t room_bytes, chunk_bytes;
     bool failed; /* it ran out of memory */
 } Shadow;
 
@@ -56,6 +62,15 @@ static inline uint32_t last_thread(Stamp stamp) {
     uint32_t lane =
         agent_of(stamp) == AGENT_MBARRIER_COPY ? stamp.lanes % WARP_SIZE : (uint32_t)bit_length(stamp.lanes) - 1;
     return (stamp.warp & low_bits(WARP_BITS)) * WARP_SIZE + lane;
+}
+
+/* The stamp for one of 2^bits equal parts of its cell. */
+static inline Stamp part_of_stamp(Stamp stamp, uint32_t part, uint32_t bits) {
+    if (!(stamp.traits & TRAIT_COALESCED) || !stamp.lanes) return stamp;
+    uint32_t first = lowest_bit(stamp.lanes), count = bit_length(stamp.lanes) - first, each = count >> bits;
+    stamp.lanes = (uint32_t)low_bits(each ? each : 1) << (first + (part * count >> bits));
+    if (each <= 1) stamp.traits &= ~TRAIT_COALESCED;
+    return stamp;
 }
 
 static inline Stamps* next_in(const Shadow* shadow, const Stamps* list) {
@@ -93,7 +108,6 @@ void ricci_clear_page(Shadow* shadow, Page* page);
 Page* ricci_page_at(Shadow* shadow, Map* pages, uint64_t address, uint64_t owner);
 /* Forgets all accesses to some bytes of global memory. */
 void ricci_forget(Shadow* shadow, Map* pages, uint64_t address, uint64_t nbytes);
-/* Frees the pages, but not their links, which go with the shadow. */
-void ricci_free_pages(Map* pages);
+void ricci_free_shadow(Shadow* shadow, Map* pages);
 
 #endif

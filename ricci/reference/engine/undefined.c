@@ -470,7 +470,9 @@ static void follow_store(Checker* checker, const AccessEvent* event) {
     const OpFacts* facts = facts_of(checker, op);
     uint32_t lanes =
         warp->checks->has_undefined ? lanes_of(warp->checks, op, facts->first_source, facts->end_of_sources) : 0;
-    EACH(lane, event->lanes) {
+    if (!lanes)
+        EACH_RUN(run, checker) define_bytes(place_in_event(checker, event, run->first), run->nbytes);
+    EACH(lane, lanes ? event->lanes : 0) {
         Place place = place_in_event(checker, event, lane);
         Bytes bytes;
         bool is_undefined = facts->flow == FLOW_STORE_MATRIX ? lanes : lanes >> lane & 1;
@@ -499,7 +501,10 @@ void ricci_follow_access(Checker* checker, const AccessEvent* event) {
         EACH(lane, event->lanes) follow_atomic(event, lane, place_in_event(checker, event, lane));
     } else if ((event->kind == ACCESS_KIND_LOAD || event->kind == ACCESS_KIND_WGMMA_READ) &&
                facts->flow != FLOW_OPAQUE) {
-        EACH(lane, event->lanes) {
+        uint32_t suspects = 0;
+        EACH_RUN(run, checker)
+            suspects |= is_defined(place_in_event(checker, event, run->first), run->nbytes) ? 0 : run->lanes;
+        EACH(lane, suspects) {
             Place place = place_in_event(checker, event, lane);
             Bytes bytes;
             if (!is_defined(place, event->nbytes) &&
