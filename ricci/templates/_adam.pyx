@@ -2,14 +2,17 @@
 
 import numbers
 
+from cpython.object cimport PyObject
 from libc.math cimport INFINITY, pow, sqrt
 from libc.stdint cimport uint32_t, uint64_t
 
+from ricci._core.device.device cimport Device, current
 from ricci._core.memory.views cimport FORM_OTHER, FORM_STRIDED, Reader, Strided, View, find_reader, read_array
 from ricci.templates._binding cimport Binder
 
 from ricci._base.wording import describe, suggestion
 from ricci.errors import ArgumentError
+from ricci.templates.reports import Report, reports
 
 cdef dict defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled": False}
 GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio, whose multiples spread evenly
@@ -42,15 +45,17 @@ cdef class AdamBinder(Binder):
         # Added to the gradient, or taken off the weight.
         cdef double penalty = 0 if decoupled else weight_decay, decay = weight_decay if decoupled else 0
         moments = args[2][0] if isinstance(args[2], (list, tuple)) and args[2] else args[2]
-        codes = dtype_of(moments, "exp_avg"), dtype_of(step, "step"), dtype_of(lr, "lr")
+        cdef PyObject* device = NULL
+        codes = dtype_of(moments, "exp_avg", &device), dtype_of(step, "step", &device), dtype_of(lr, "lr", &device)
         known = self.variants.get(codes)
         if known is None:
             known = self.variants[codes] = self._variant(*codes)
         cdef Binder variant = <Binder?>known[0]
         step, lr = step if codes[1] else checked_step(step), lr if codes[2] else bounded("lr", lr, INFINITY)
         if codes[1] or codes[2]:
+            report = report_address(<Device>device if device != NULL else current())
             return variant.bind_arrays(
-                (*args[:4], step, lr, 1 - beta1, beta2, 1 - beta2, eps, penalty, decay), launches)
+                (*args[:4], step, lr, 1 - beta1, beta2, 1 - beta2, eps, penalty, decay, report), launches)
         cdef double rate = lr, count = step
         step_size, correction = rate / (1 - pow(beta1, count)), 1 / sqrt(1 - pow(beta2, count))
         dither = (<uint32_t>(<uint64_t>step * <uint64_t>GOLDEN) >> 16,) if known[1] else ()
@@ -58,18 +63,27 @@ cdef class AdamBinder(Binder):
         return variant.bind_arrays((*args[:4], *scalars, *dither), launches)
 
 
-cdef uint32_t dtype_of(object value, str name) except? 0:
-    """0 unless it is an array."""
+cdef object report_address(Device device):
+    """Raises first for an earlier call that has reported."""
+    report = reports.get(device) or reports.setdefault(device, Report(device))
+    if report.word.value:
+        report.check()
+    return report.address
+
+
+cdef uint32_t dtype_of(object value, str name, PyObject** device) except? 0:
+    """0 unless it is an array. The first array that has a device gives `device`."""
     cdef Reader reader
     cdef View view
     if type(value) is int or type(value) is float:
         return 0
     find_reader(value, &reader)
     if reader.form == FORM_STRIDED:
-        return dtype_of((<Strided>value).array, name)
+        return dtype_of((<Strided>value).array, name, device)
     if reader.form >= FORM_OTHER:
         return 0
     read_array(value, &reader, &view, None, "adam, argument " + name)
+    device[0] = device[0] if device[0] != NULL else view.device
     return view.dtype
 
 

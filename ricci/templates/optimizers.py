@@ -8,14 +8,15 @@ import math
 from ricci import dtypes
 from ricci.dtypes import Element
 from ricci.errors import ArgumentError
-from ricci.ptx.builder import Builder, Register
+from ricci.ptx.builder import Address, Builder, Register
 from ricci.runtime.kernel import Kernel
+from ricci.templates import reports
 from ricci.templates._adam import GOLDEN, AdamBinder
 from ricci.templates.elements import FLOATS, NUMBERS, compute_type, convert, element_for
 from ricci.templates.elementwise import Argument, Elementwise, scalar_dtype
 
 _F16, _BF16, _F32, _F64 = FLOATS
-_I64, _U32 = dtypes.BY_SHORT["i64"], dtypes.BY_SHORT["u32"]
+_I64, _U32, _U64 = (dtypes.BY_SHORT[short] for short in ("i64", "u32", "u64"))
 # Narrower types stop counting within a run: bfloat16 at 256, and int16 at 32,767.
 _STEPS = tuple(each for each in NUMBERS if each.size >= 4)
 # The host works these out in double precision.
@@ -59,7 +60,9 @@ class Adam(AdamBinder, Elementwise):
             *(schedule or ()),
             *(Argument(name, scalar) for name in (_CONSTANTS if schedule else _COEFFICIENTS)),
         ]
-        if moments is _BF16 and not schedule:
+        if schedule:
+            arguments.append(Argument("report", _U64))
+        elif moments is _BF16:
             arguments.append(Argument("dither", _U32))
         prepare = functools.partial(_coefficients_on_device, scalar, *schedule) if schedule else None
         super().__init__("adam", arguments, functools.partial(_update, scalar, moments), prepare)
@@ -126,9 +129,13 @@ def _coefficients_on_device(
             k.emit(f"fma.rn.{type}", gain, gain, k.compute(f"sub.rn.{type}", one, gain), gain)
         k.emit("shr.s64", remaining, remaining, 1)
     rate = convert(k, given["lr"], lr.element, scalar)
-    k.comment("A kernel cannot raise, so a step or a rate that the host would refuse gives NaN.")
-    is_valid = k.compute(f"setp.ge.and.{type}", rate, 0, counts)
-    rate = k.compute(f"selp.{type}", rate, k.constant(type, math.nan), is_valid)
+    k.comment("A step or a rate that the host would refuse changes nothing, and is reported.")
+    is_finite = k.compute(f"setp.lt.and.{type}", rate, k.constant(type, math.inf), counts)
+    with k.if_(~k.compute(f"setp.ge.and.{type}", rate, 0, is_finite)):
+        is_first = k.compute("setp.eq.b32", k.compute("or.b32", k.special("tid.x"), k.special("ctaid.x")), 0)
+        problem = k.compute("selp.u32", reports.BAD_RATE, reports.BAD_STEP, counts)
+        k.emit("st.volatile.u32", Address(given["report"]), problem, when=is_first)
+        k.emit("ret")
     return given | {
         "dither": dither,
         "step_size": k.compute(f"div.rn.{type}", rate, biases[0]),

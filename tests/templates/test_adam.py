@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import toolkit
 from support.guarded import FLOATS, Guarded, assert_same, random
+from support.standin import run_python
 
 import ricci
 from ricci import templates
@@ -126,10 +127,23 @@ def test_the_kernels_bias_correction_is_exact_at_any_step(device, step, betas):
 
 
 @pytest.mark.parametrize(("step", "lr"), [(0, 0.1), (-3, 0.1), (1.5, 0.1), (np.nan, 0.1), (1, -0.1), (1, np.nan)])
-def test_a_wrong_step_or_rate_on_the_device_gives_nan(device, step, lr):
+def test_a_wrong_step_or_rate_on_the_device_changes_nothing_and_is_raised(device, step, lr):
     arrays = fresh()
     templates.adam()(*arrays, ricci.array(np.float32(step)), lr=ricci.array(np.float32(lr)))
-    assert np.isnan(arrays[0].numpy()).all()
+    assert (arrays[0].numpy() == 1).all() and not arrays[2].numpy().any()
+    with pytest.raises(
+        ricci.ArgumentError, match=f"changed nothing, because its array `{'lr' if step == 1 else 'step'}`"
+    ):
+        templates.adam()(*arrays, ricci.array(np.int32(1)))
+    templates.adam()(*([each] for each in arrays), ricci.array(np.int32(0)))
+    with pytest.raises(ricci.ArgumentError, match="`step` held no whole number"):
+        ricci.synchronize()
+
+
+def test_a_wrong_step_that_was_never_raised_fails_the_process():
+    script = "import ricci; ricci.templates.adam()(*(ricci.zeros(1, 'float32') for _ in range(5)))"
+    result = run_python("-c", script, RICCI_DEVICE="cpu")
+    assert result.returncode == 1 and "was never raised. adam: an earlier call changed nothing" in result.stderr
 
 
 @pytest.mark.parametrize("rate_is_array", [False, True])
@@ -150,7 +164,7 @@ def test_a_number_as_the_step_is_refused_in_a_capture(standin):
         launcher(*args)
         batch.add(launcher, *args)
         templates.adam()(*arrays, step)
-        standin.allowed += 4  # two templates, which stay loaded
+        standin.allowed += 5  # two templates, which stay loaded, and the word that they report to
         standin.log()
         standin.set(capturing=stream.handle)
         for call in (lambda: templates.adam()(*arrays, 1), lambda: launcher(*args), batch.submit):
