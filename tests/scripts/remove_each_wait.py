@@ -37,7 +37,10 @@ CASES = {
     "memory/allocation.pyx": [
         ("hold(access.timeline, access.used, memory, None)", "pass"),
         ("    if is_deferred:\n", "    if False:\n"),
-        ("note_use(allocation.usage, stream.timeline, advance(stream.timeline, launch_flags()), True)", "pass"),
+        (
+            "    note_use(allocation.usage, stream.timeline, advance(stream.timeline, launch_flags()), True)\n    if",
+            "    if",
+        ),
     ],
     "memory/export.pyx": [
         ('NULL, "export", True)', 'NULL, "export", False)'),
@@ -51,8 +54,14 @@ CASES = {
     "memory/views.pyx": [('options["stream"] = <size_t>ready_on.handle or LEGACY_STREAM', 'options["stream"] = -1')],
     "memory/adapters/torch.pyx": [
         ("tensor.record_stream(stream_object(immortal_follower(stream)))", "pass"),
+        ("recorded_storages[storage._cdata] = storage", "pass"),
         ("first.to(stream.device, non_blocking=True)", "pass"),
         ("        return tensor.untyped_storage()\n", "        return tensor\n"),
+    ],
+    "device/pool.pyx": [("spare.usage.timeline is timeline or", "True or")],
+    "memory/adapters/jax.pyx": [
+        ("if not array.is_ready():", "if False:"),
+        ("return array.__dlpack__()", "return array"),
     ],
     "device/handles.pyx": [("timeline.follower.wait(timeline, timeline.queued)", "pass")],
     "device/timeline.pyx": [

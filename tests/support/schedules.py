@@ -345,8 +345,6 @@ class Program:
         elif how == "resize" and (named.kind == "jax" or named.cell.is_captured):
             how = "replace"
         self.note("drop", named, how)
-        if self.recording and named.kind == "pinned tensor":  # PyTorch cannot free one during CuPy's capture
-            self.staged.append(named.array)
         if how != "plainly":
             self.forget(named.cell)
             self.world.take_storage(named.kind, named.array, how)

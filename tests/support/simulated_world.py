@@ -20,6 +20,7 @@ from support.simulator import GREEN, PRIMARY, Simulator, merge, word
 JAX_GPU = types.SimpleNamespace(platform="gpu", local_hardware_id=0)
 sim = None
 pooled = weakref.WeakSet()  # the allocations of PyTorch's graphs
+tensors = weakref.WeakSet()
 current = None
 eager = {}  # a framework's current stream as it was before its capture
 
@@ -68,6 +69,8 @@ class Allocation:
         self.address = address or sim.allocate(f"an array of {framework}", is_pinned)
         self.pool = stream_of(framework).capture if framework == "torch" and not self.is_borrowed else None
 
+    _cdata = property(id)
+
     def nbytes(self):
         return 4 if self.address else 0
 
@@ -91,8 +94,9 @@ class Allocation:
             merge(clock, sim.stream(handle).clock)
         sim.free(address, clock, f"a free by {self.framework}")
 
-    def __del__(self):
-        self.resize_(0)
+    def __del__(self, is_finalizing=sys.is_finalizing):
+        if not is_finalizing():  # Ricci may have the last reference to a pinned one
+            self.resize_(0)
 
 
 class TorchStream:
@@ -110,6 +114,7 @@ class Tensor:
     def __init__(self, storage, versions=None):
         self.storage, self.shape, self.versions = storage, np.ones(1, "int64"), versions or [0]
         self.is_cuda = not sim.find(storage.address).is_pinned
+        tensors.add(self)
 
     @property
     def tensor(self):
@@ -227,6 +232,10 @@ def increment_version(tensor):
     tensor.versions[0] += 1
 
 
+def storage_use_count(address):
+    return 1 + sum(id(each.storage) == address for each in tensors)
+
+
 def memory_snapshot():
     return [{"address": each.address, "total_size": 4, "segment_pool_id": (1, 0)} for each in pooled if each.address]
 
@@ -245,6 +254,7 @@ def install_modules():
     autograd = types.SimpleNamespace(graph=types.SimpleNamespace(increment_version=increment_version))
     layers = types.SimpleNamespace(Parameter=Tensor)
     torch = module("torch", Tensor=Tensor, Stream=TorchStream, cuda=cuda, autograd=autograd, nn=layers)
+    torch._C = types.SimpleNamespace(_storage_Use_Count=storage_use_count)
     torch.empty, torch.uint8 = lambda *shape, **options: Byte(), "uint8"
     module("cupy", ndarray=CuPyArray)
     module("cupy.cuda.memory", PooledMemory=Allocation)

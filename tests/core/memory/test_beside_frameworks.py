@@ -92,6 +92,17 @@ def test_a_quick_route_waits_for_its_frameworks_pending_work(world, code, mix, k
         assert "is not ready" in explanation.reason
 
 
+def test_a_pinned_tensor_may_be_dropped_during_cupys_capture(world, mix):
+    pinned, out = world.new("pinned tensor", 2), cell()
+    mix(pinned, pinned, out)
+    ricci.synchronize()
+    storage = weakref.ref(pinned.untyped_storage())
+    with world.capture("cupy", []):
+        del pinned
+        assert storage() is not None
+    assert eventually(lambda: storage() is None)
+
+
 def test_another_threads_blocks_leave_this_one_on_the_direct_path(world, code):
     launcher, x = code["mix"][1, 1], world.new("torch", 1)
     launcher(x, x, x, 0)

@@ -10,7 +10,7 @@ from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t
 
-from ricci._core.device.device cimport Device
+from ricci._core.device.device cimport Device, gpu_of_context
 from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.frameworks cimport Framework, register
 from ricci._core.device.handles cimport borrowed_stream, immortal_follower, known_stream, lasting_stream
@@ -20,6 +20,7 @@ from ricci._core.memory.adapters.torch_table cimport can_find_version_counters, 
 from ricci._core.memory.dlpack cimport Exchange
 from ricci._driver cimport CUstream
 
+from ricci._core.device.disposal import call_after_synchronize, may_be_capturing
 from ricci.errors import ArgumentError
 
 
@@ -48,6 +49,8 @@ cdef bint started = False
 cdef Exchange* exchange = NULL
 cdef Counters counters = UNTESTED
 cdef set wrapped = set()  # handles that PyTorch was seen to have borrowed
+cdef dict recorded_storages = {}  # pinned ones, by the address of each C++ storage
+cdef Py_ssize_t storages_in_use = 0  # of those, at the last look
 cdef dict stream_objects = {}  # for immortal streams, by GPU and handle
 
 
@@ -169,7 +172,25 @@ cdef int record_stream_of_pinned(object storage, object stream) except -1:
         with torch.cuda.stream(stream):
             first = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, 0, (1,))
             first.to(stream.device, non_blocking=True)
+        del first
+        if hasattr(getattr(torch, "_C", None), "_storage_Use_Count"):
+            recorded_storages[storage._cdata] = storage
+            if len(recorded_storages) > 2 * storages_in_use:  # so that the search costs a constant time for each
+                release_recorded_storages()
     return 0
+
+
+def release_recorded_storages(device=None):
+    """Frees the pinned storages that no tensor has any more.
+
+    PyTorch ends the process if it frees a pinned storage with a recorded stream while another library captures a
+    blocking stream. So where Ricci has recorded the stream, it also has the last reference.
+    """
+    global storages_in_use
+    for address, storage in list(recorded_storages.items()):
+        if modules["torch"]._C._storage_Use_Count(address) <= 1 and not may_be_capturing(gpu_of_context()):
+            recorded_storages.pop(address, None)
+    storages_in_use = len(recorded_storages)
 
 
 cdef object find_segment(object segments, object address):
@@ -208,4 +229,5 @@ def has_profiled():
     return isinstance(steps, dict) and sys.getsizeof(steps) > sys.getsizeof(type(steps)())
 
 
+call_after_synchronize(release_recorded_storages)
 register(Torch())
