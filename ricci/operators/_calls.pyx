@@ -1,0 +1,210 @@
+"""The path from an eager call to a plan: it finds the plan, makes the outputs and launches, with no Python of ours."""
+
+cimport cython
+from cpython.dict cimport PyDict_GetItem
+from cpython.object cimport PyObject
+
+from ricci._core.device.flags cimport LaunchFlags, launch_flags
+from ricci._core.device.recorder cimport current_recorder
+from ricci._core.memory.views cimport FORM_OTHER, Reader, find_reader
+from ricci.tracing._plan cimport Plan
+from ricci.tracing.keys cimport Key, add_array, add_word, is_key, key_bytes, start_key
+
+
+cdef extern from "Python.h":
+    bint is_cell "PyCell_Check"(object value)
+    PyObject* cell_value "PyCell_GET"(object cell)
+
+cdef enum:
+    MAX_KEYS = 4096
+
+cdef LaunchFlags* flags = launch_flags()
+cdef object MISS = NotImplemented
+
+# Set once PyTorch is in use: what tells whether anything could notice that a call has bypassed its dispatcher.
+cdef tuple torch_probes = (), torch_settings = ()
+cdef object is_grad_enabled = None
+
+
+def watch_torch(tuple probes, tuple settings, grad_probe):
+    """Each probe is a function that must give a false value. Each setting is a dict, a key, and its usual value."""
+    global torch_probes, torch_settings, is_grad_enabled
+    torch_probes, torch_settings, is_grad_enabled = probes, settings, grad_probe
+
+
+cpdef bint torch_is_unwatched() except -1:
+    for probe in torch_probes:
+        if probe():
+            return False
+    return guards_hold(torch_settings)
+
+
+cdef bint guards_hold(tuple guards) except -1:
+    cdef PyObject* found
+    for guard in guards:
+        holder, key, value = <tuple>guard
+        if key is ...:
+            held = len(holder)
+            found = <PyObject*>held
+        elif is_cell(holder):
+            found = cell_value(holder)
+        elif type(holder) is list:
+            found = <PyObject*>(<list>holder)[key] if key < len(<list>holder) else NULL
+        elif isinstance(holder, dict):
+            found = PyDict_GetItem(holder, key)
+        else:
+            held = holder.get(key, ...)
+            found = <PyObject*>held
+        if found != <PyObject*>value and not is_same_value(... if found == NULL else <object>found, value):
+            return False
+    return True
+
+
+cdef bint is_same_value(object found, object value) except -1:
+    """A zero must be the same object, since -0.0 equals 0.0."""
+    if found is value:
+        return True
+    return type(found) is type(value) and type(value) in (int, float, str) and value and found == value
+
+
+@cython.final
+cdef class Validity:
+    """When a plan is right: the calls' numbers meet its conditions, and nothing outside has changed."""
+
+    cdef tuple conditions, guards
+    cdef Plan plan
+
+    def __cinit__(self, conditions, guards, Plan plan):
+        self.conditions, self.guards, self.plan = tuple(conditions), tuple([tuple(each) for each in guards]), plan
+
+    cpdef bint is_fresh(self) except -1:
+        return guards_hold(self.guards) and (self.plan is None or self.plan.is_current())
+
+    cpdef bint suits(self, leaves) except -1:
+        try:
+            for formula, outcome in self.conditions:
+                if formula(leaves) != outcome:
+                    return False
+        except (ArithmeticError, ValueError):  # tracing again raises it from the user's own line
+            return False
+        return True
+
+
+@cython.final
+cdef class Call:
+    """One specialization, for one library's arrays.
+
+    `makers` has a function for each output and the scratch, with the position of the argument that it takes, if any.
+    """
+
+    cdef Validity validity
+    cdef Plan plan  # None if `direct` launches
+    cdef object direct, library, assemble, differentiate
+    cdef tuple arrays, mutated, makers, checks
+    cdef Py_ssize_t outputs, single
+
+    def __cinit__(self, variant, specialization, library, makers):
+        self.validity, self.plan, self.checks = specialization.validity, specialization.plan, specialization.checks
+        self.direct, self.assemble, self.single = specialization.direct, variant.assemble, variant.single_output
+        self.arrays, self.mutated, self.outputs = variant.arrays, variant.mutated, len(specialization.outputs)
+        self.library, self.makers, self.differentiate = library, tuple(makers), library.differentiator(variant)
+
+    cpdef list run(self, tuple leaves, bint is_dense):
+        """All the outputs."""
+        cdef list buffers = [leaves[at] for at in self.arrays]
+        cdef Py_ssize_t inputs = len(buffers)
+        if not is_dense:
+            buffers = [self.library.dense(each) for each in buffers]
+        for maker in self.makers:
+            make, model = <tuple>maker
+            buffers.append(make() if model is None else make(buffers[model]))
+        if self.plan is None:
+            self.direct(buffers, leaves)
+        else:
+            self.plan.launch(buffers, leaves)
+        for check in self.checks:
+            check()
+        for index in () if is_dense else self.mutated:
+            if buffers[index] is not leaves[self.arrays[index]]:
+                self.library.write_back(leaves[self.arrays[index]], buffers[index])
+        return buffers[inputs : inputs + self.outputs]
+
+    cdef bint needs_gradient(self, tuple leaves) except -1:
+        for at in self.arrays:
+            if leaves[at].requires_grad:
+                return is_grad_enabled()
+        return False
+
+
+@cython.final
+cdef class Table:
+    """Calls by their arguments' types and shapes. Each method gives NotImplemented if it has none that is right."""
+
+    cdef dict entries  # each has its key, its calls, and the objects whose ids are in the key
+    cdef tuple latest
+
+    def __cinit__(self):
+        self.entries = {}
+
+    def call(self, tuple leaves not None):
+        """What the operator returns."""
+        cdef Key key
+        cdef Call call = self.find(leaves, &key)
+        if call is None:
+            return MISS
+        if call.differentiate is None:
+            outputs = call.run(leaves, key.is_dense)
+        elif not torch_is_unwatched():
+            return MISS
+        elif call.needs_gradient(leaves):
+            outputs = call.differentiate(*leaves)
+        else:
+            outputs = call.run(leaves, key.is_dense)
+        return outputs[call.single] if call.single >= 0 else call.assemble(outputs)
+
+    def run(self, tuple leaves not None):
+        """All the outputs, with no regard to gradients."""
+        cdef Key key
+        cdef Call call = self.find(leaves, &key)
+        return MISS if call is None else call.run(leaves, key.is_dense)
+
+    def store(self, tuple leaves not None, list calls not None):
+        cdef Key key
+        cdef list kept = []
+        if read_key(&key, leaves, kept):
+            if len(self.entries) >= MAX_KEYS:
+                self.entries.clear()
+            self.entries[key_bytes(&key)] = self.latest = key_bytes(&key), calls, kept
+
+    cdef Call find(self, tuple leaves, Key* key):
+        cdef Call call
+        if (flags.recorders and current_recorder() is not None) or not read_key(key, leaves, None):
+            return None
+        cdef tuple entry = self.latest
+        if entry is None or not is_key(key, <bytes>entry[0]):
+            entry = self.latest = self.entries.get(key_bytes(key))
+        for call in <list>entry[1] if entry is not None else ():
+            if call.validity.suits(leaves) and call.validity.is_fresh():
+                return call
+        return None
+
+
+cdef inline bint read_key(Key* key, tuple leaves, list kept) except -1:
+    """A number counts by its type, an array by its type and form, and any other object by its id."""
+    cdef Reader reader
+    start_key(key)
+    for leaf in leaves:
+        known = type(leaf)
+        if leaf is None or known is bool or known is str:
+            known = leaf
+        elif known is not int and known is not float:
+            find_reader(leaf, &reader)
+            if reader.form >= FORM_OTHER:
+                known = leaf
+            elif not add_array(key, leaf, &reader):
+                return False
+        if not add_word(key, <size_t><PyObject*>known | (known is leaf)):
+            return False
+        if kept is not None:
+            kept.append(known)
+    return True

@@ -1,0 +1,162 @@
+"""What an operator is made of: a launch, its outputs' forms and its gradient."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple, Protocol
+
+from ricci._base.wording import counted, describe, suggestion
+from ricci.errors import ArgumentError
+from ricci.operators.forms import Form, is_one_output, read_output
+from ricci.tracing.nests import Skeleton
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Results(NamedTuple):
+    """The parts that an operator's outputs play. They are the same for all shapes."""
+
+    labels: tuple[str, ...]
+    skeleton: Skeleton  # of those that the caller gets
+    zeroed: tuple[int, ...] = ()
+    saved: tuple[int, ...] = ()
+
+
+class Definition(Protocol):
+    """`inputs` are a call's arguments in order, and `options` those that can only be given by name."""
+
+    name: str
+    names: Sequence[str]  # of the leading parameters
+    mutates: Collection[str]
+    roots: Sequence[object]  # the Python code whose outside variables matter
+    has_gradient: bool
+    warns: bool  # whether the user can do anything about a launch that is run again at each call
+
+    def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The inputs and the options."""
+
+    def outputs(self, inputs: Sequence[Any], options: Mapping[str, Any]) -> tuple[list[Form], Results]: ...
+
+    def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], options: Mapping[str, Any]) -> None: ...
+
+    def backward(
+        self, grad: Any, output: Any, saved: Sequence[Any], inputs: Sequence[Any], options: Mapping[str, Any]
+    ) -> Any:
+        """A gradient for each input."""
+
+    def backward_reads(self, position: int) -> bool:
+        """Whether it uses this one of `(grad, output, *saved, *inputs)`."""
+
+
+class Launches:
+    """The definition that `ricci.op(launch, outputs, ...)` gives."""
+
+    warns = True
+
+    def __init__(self, name: str, functions: Mapping[str, Any], roles: Mapping[str, object]) -> None:
+        for role, function in functions.items():
+            if not callable(function) and (role != "backward" or function is not None):
+                example = " such as `lambda x: x`," if role == "outputs" else ""
+                raise ArgumentError(f"ricci.op takes a function for `{role}`,{example} but got {describe(function)}.")
+        self.name, self._launch, self._outputs, self._backward = name, *functions.values()
+        self.roots, self.has_gradient = (self._launch, self._outputs), self._backward is not None
+        self._parameters = _parameters(self._launch)
+        self.names = [each.name for each in self._parameters if each.kind in _POSITIONAL]
+        self.mutates, self._zeroed, self._saved = (self._named(role, given) for role, given in roles.items())
+
+    def _named(self, role: str, given: Any) -> tuple[str, ...]:
+        names = (given,) if isinstance(given, str) else given
+        if not isinstance(names, tuple | list | set | frozenset):
+            raise ArgumentError(f'{self.name}: {role} names parameters, as in ("x",), but got {describe(given)}.')
+        for name in names:
+            if name not in self.names:
+                hint = suggestion(str(name), self.names) or f" Its parameters are {', '.join(self.names) or 'unnamed'}."
+                raise ArgumentError(f"{self.name}: {role} names {name!r:.60}, which `launch` does not have.{hint}")
+        return tuple(names)
+
+    def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        inputs, options = list(args), dict(keywords)
+        defaults = [each.default for each in _parameters(self._outputs) if each.kind in _POSITIONAL]
+        for position, name in list(enumerate(self.names))[len(args) :]:
+            default = defaults[position] if position < len(defaults) else inspect.Parameter.empty
+            if (value := options.pop(name, default)) is inspect.Parameter.empty:
+                break
+            inputs.append(value)
+        for name in options:
+            if name in self.names or not _takes(self._launch, name):
+                problem = (
+                    "twice, or without the inputs before it" if name in self.names else "and has no such parameter"
+                )
+                raise ArgumentError(f"{self.name} got `{name}` {problem}. Its launch takes ({self._listed()}).")
+        for each in self._parameters:
+            if each.kind is each.KEYWORD_ONLY and each.default is not each.empty:
+                options.setdefault(each.name, each.default)
+        self._require_fit(self._outputs, "outputs", len(inputs), options)
+        return inputs, options
+
+    def _listed(self) -> str:
+        return ", ".join(each.name for each in self._parameters)
+
+    def _require_fit(self, function: Any, role: str, count: int, options: Mapping[str, Any]) -> None:
+        try:
+            inspect.Signature(_parameters(function)).bind(*range(count), **_accepted(function, options))
+        except TypeError as error:
+            order = {"outputs": "the inputs", "launch": "the inputs, then the outputs"}[role]
+            raise ArgumentError(
+                f"{self.name}: `{role}` cannot be called with {counted(count, 'argument')}: {error}. It gets {order}."
+            ) from None
+
+    def outputs(self, inputs: Sequence[Any], options: Mapping[str, Any]) -> tuple[list[Form], Results]:
+        given = self._outputs(*inputs, **_accepted(self._outputs, options))
+        is_list = isinstance(given, tuple | list) and not is_one_output(given)
+        forms = [read_output(each, self.name) for each in (given if is_list else [] if given is None else [given])]
+        self._require_fit(self._launch, "launch", len(inputs) + len(forms), options)
+        names = self.names[len(inputs) : len(inputs) + len(forms)]
+        labels = (*names, *(f"output {at + 1}" for at in range(len(names), len(forms))))
+        roles = ("mutates", self.mutates, self.names[: len(inputs)]), ("zeroed", self._zeroed, names)
+        for role, named, allowed in (*roles, ("saved", self._saved, names)):
+            for name in set(named) - set(allowed):
+                part = "an input" if role == "mutates" else "an output"
+                raise ArgumentError(f"{self.name}: {role} names `{name}`, which is not {part} of this call.")
+        if not forms and not self.mutates:
+            raise ArgumentError(f"{self.name} has no outputs and changes nothing. Name what it changes in mutates=.")
+        zeroed, saved = (tuple(sorted(map(labels.index, set(each)))) for each in (self._zeroed, self._saved))
+        visible = len(forms) - len(saved)
+        is_single = visible == 1 and (bool(saved) or not is_list)
+        return forms, Results(labels, None if is_single else (tuple, (), (None,) * visible), zeroed, saved)
+
+    def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._launch(*inputs, *outputs, **options)
+
+    def backward(
+        self, grad: Any, output: Any, saved: Sequence[Any], inputs: Sequence[Any], options: Mapping[str, Any]
+    ) -> Any:
+        return self._backward(grad, output, *saved, *inputs, **(options and _accepted(self._backward, options)))
+
+    def backward_reads(self, position: int) -> bool:
+        if type(self._backward) is not FunctionType:
+            return self.has_gradient
+        code = self._backward.__code__
+        if position >= code.co_argcount or {"locals", "vars", "eval"} & set(code.co_names):
+            return True
+        operands = (each.argval for each in dis.get_instructions(code))
+        name = code.co_varnames[position]
+        return any(name in each if type(each) is tuple else name == each for each in operands)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # a compiled callable, such as a Launcher
+        return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in _parameters(function))
+
+
+def _accepted(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if _takes(function, name)}

@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+from typing import Any, final
+
+from ricci._core.device.device import Device
+from ricci.tracing.steps import Regions, Step, Use
+
+@final
+class Plan:
+    def __init__(
+        self,
+        device: Device,
+        steps: list[Step],
+        regions: Regions,
+        labels: list[str],
+        fixed: list[tuple[Any, Use]],
+        scratch_bytes: int,
+    ) -> None: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def scratch_bytes(self) -> int: ...
+    @property
+    def uses_variables(self) -> bool: ...
+    def run(self, buffers: list[Any], given: Sequence[Any] = ...) -> None: ...

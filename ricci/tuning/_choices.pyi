@@ -1,0 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
+class Choices:
+    def __init__(self, function: Callable[..., Any]) -> None: ...
+    def __call__(self, *args: Any, **keywords: Any) -> Any: ...

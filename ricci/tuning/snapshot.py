@@ -1,0 +1,61 @@
+"""The memory that candidates may change: kept on the host, read after each, and put back."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ricci._base.locks import Lock
+from ricci._core.device.device import device
+from ricci._core.memory import transfer
+from ricci.runtime import host
+from ricci.runtime.memory import Array
+from ricci.tracing import _reading
+
+_BYTE = np.dtype("uint8")
+
+
+def bytes_of(found: transfer.Found) -> Array:
+    """All that an array spans, ordered like the array."""
+    if isinstance(found.array, Array):
+        return _reading.private_view(found.array).reshape(-1).view(_BYTE)  # type: ignore[no-any-return]
+    low, high = found.span
+    on = found.device or device("cpu")
+    return _reading.array_at(Array, on, found.address + low, (high - low,), _BYTE, found.array)  # type: ignore[no-any-return]
+
+
+class Saved(NamedTuple):
+    label: str
+    found: transfer.Found
+    memory: Array
+    contents: Any
+    is_result: bool  # whether candidates must agree on it
+
+    def values(self, contents: Any) -> Any:
+        found = self.found
+        return np.ndarray(found.shape, host.dtype_of(found, self.label), contents, -found.span[0], found.strides)
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.saved: dict[tuple[int, int], Saved] = {}  # by start and end
+        self._lock = Lock()
+
+    def add(self, array: Any, label: str, is_result: bool) -> None:
+        found = transfer.find_array(array, label)
+        if found is None or found.span[0] == found.span[1]:
+            return
+        start, end = (found.address + each for each in found.span)
+        with self._lock:
+            if not any(low <= start and end <= high for low, high in self.saved):
+                memory = bytes_of(found)
+                self.saved[start, end] = Saved(label, found, memory, memory.numpy(), is_result)
+
+    def restore(self) -> dict[str, tuple[Any, Any]]:
+        """Returns the values now and before, of each result that has changed."""
+        now = [(each, each.memory.numpy()) for each in self.saved.values()]
+        changed = [(each, contents) for each, contents in now if not np.array_equal(contents, each.contents)]
+        for each, _ in reversed(changed):  # where two overlap, the first was saved earlier
+            each.memory.copy_from(each.contents)
+        return {each.label: (each.values(new), each.values(each.contents)) for each, new in changed if each.is_result}

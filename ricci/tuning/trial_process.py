@@ -1,0 +1,133 @@
+"""The process in which candidates are tried. It gets a device, and answers each job with a time or an exception."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from ricci._core.device.device import Device
+from ricci._core.launch.library import Library
+from ricci.errors import CudaError, RicciError
+from ricci.profiler.benchmark import measure
+from ricci.profiler.profile import Profile
+from ricci.runtime import memory
+from ricci.tracing import _reading
+from ricci.tracing._plan import Plan
+from ricci.tracing.steps import Region, Regions, Step
+from ricci.tuning.trials import Fault, Job, Span, Unavailable
+
+_MARGIN = 1 << 16  # around each array, in which a stray write is seen although it does not fault
+_MARGIN_BYTE = 0xA5
+_ALIGNMENT = 256
+_OUT_OF_MEMORY = 2
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            start, before = merged.pop()
+            end = max(end, before)
+        merged.append((start, end))
+    return merged
+
+
+def _loaded(job: Job, on: Device) -> list[Step]:
+    libraries: dict[int, Library] = {}
+    steps = []
+    for step in job.steps:
+        if step.function is not None:
+            number, entry, counts_clusters = step.function
+            if number not in libraries:
+                libraries[number] = Library(on._driver, job.codes[number])
+                libraries[number].load(entry)
+            step = step._replace(function=libraries[number].function(on, entry, False, False))
+            step.function.grid_counts_clusters = counts_clusters
+            _reading.check_shape(step.function, step.shape, step.name)
+        steps.append(step)
+    return steps
+
+
+class _Trial:
+    """A candidate's steps on a copy of its memory."""
+
+    def __init__(self, job: Job, contents: Mapping[Span, Any], on: Device) -> None:
+        regions, self.buffers, self.margins = [], [], []
+        self.originals: list[tuple[memory.Array, memory.Array]] = []
+        for start, end in _merged(contents):
+            offset = _MARGIN + start % _ALIGNMENT
+            padded = memory.empty(offset + end - start + _MARGIN, "uint8").fill(_MARGIN_BYTE)
+            regions.append(Region(start, end, len(self.buffers), offset))
+            self.buffers.append(padded)
+            self.margins += padded[:offset], padded[-_MARGIN:]
+            for (low, high), values in contents.items():
+                if values is not None and start <= low < end:
+                    self.originals.append((padded[offset + low - start : offset + high - start], memory.array(values)))
+        steps = _loaded(job, on)
+        for number, name, values in job.variables:
+            library = next(
+                _reading.code_of(new.function)[0]
+                for old, new in zip(job.steps, steps, strict=True)
+                if old.function and old.function[0] == number
+            )
+            self.originals.append(
+                (_reading.whole(library.variable(on, name)), memory.array(np.frombuffer(values, "uint8")))
+            )
+        self.plan = Plan(on, steps, Regions(regions), ["an array"] * len(self.buffers), [], 0)
+
+    def restore(self) -> None:
+        for array, original in self.originals:
+            array.copy_from(original)
+
+    def run(self) -> None:
+        self.plan.run(self.buffers)
+
+    def require_intact_margins(self) -> None:
+        if any((each.numpy() != _MARGIN_BYTE).any() for each in self.margins):
+            raise Fault("it writes outside its arrays")
+
+
+def _time(trial: _Trial) -> float:
+    """The kernels' own durations. Without CUPTI, events also count the gaps around them."""
+    trial.restore()
+    trial.run()
+    trial.require_intact_margins()
+    with contextlib.ExitStack() as stack:
+        try:
+            profile = stack.enter_context(Profile())
+        except RicciError:
+            profile = None
+        timing = measure(trial.run, None, 0, True, trial.restore)
+    total = sum(each.total_us for each in profile.kernels) if profile and not profile.dropped else 0
+    return total / timing.rounds or timing.median_us
+
+
+def serve(connection: Connection) -> None:
+    try:
+        on = connection.recv()
+        on.memory_info()  # which makes the context
+    except RicciError as error:
+        connection.send(str(error))
+        return
+    connection.send(None)
+    lasting: dict[Span, Any] = {}
+    with on, contextlib.suppress(EOFError):
+        while True:
+            job = connection.recv()
+            lasting |= job.lasting
+            try:
+                connection.send(_time(_Trial(job, lasting | job.passing, on)))
+            except Fault as fault:
+                connection.send(fault)
+            except Exception as error:
+                is_fault = isinstance(error, CudaError) and error.code != _OUT_OF_MEMORY
+                connection.send(Fault(str(error)) if is_fault else Unavailable(f"a second process failed: {error}"))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,114 @@
+"""Runs candidates in another process first. A kernel that faults ends its process's use of the GPU for good."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ricci._core.device.device import Device
+from ricci.tracing import _reading
+from ricci.tracing.steps import Step
+from ricci.tracing.trace import Trace
+from ricci.tuning.survey import module_variables
+
+PATIENCE_SECONDS = 120  # for one candidate, which is then taken to hang
+Span = tuple[int, int]
+
+
+class Job(NamedTuple):
+    steps: list[Step]  # each launch's function is its library's number, its entry, and whether its grid counts clusters
+    codes: list[bytes]
+    variables: list[tuple[int, str, bytes]]
+    lasting: dict[Span, Any]  # the caller's arrays, of which the process is told once
+    passing: dict[Span, Any]  # the candidate's own, with None for those that hold nothing yet
+
+
+class Unavailable(Exception):
+    """The process cannot start, or cannot run this trace. Its argument says why."""
+
+
+class Fault(Exception):
+    """Its argument says what the candidate did."""
+
+
+class Trials:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._process: subprocess.Popen[bytes] | None = None
+        self._sent: set[Span] = set()
+
+    def time(self, trace: Trace, lasting: Mapping[Span, Any], passing: Mapping[Span, Any]) -> float:
+        """Microseconds for one run, with a cold cache."""
+        libraries: dict[Any, bytes] = {}
+        steps = []
+        for step in trace.steps:
+            if step.function is not None:
+                library, code, entry, *_ = _reading.code_of(step.function)
+                if library is None:
+                    raise Unavailable(f"{step.name} is borrowed from another library")
+                libraries[library] = code
+                step = step._replace(
+                    function=(list(libraries).index(library), entry, step.function.grid_counts_clusters)
+                )
+            steps.append(step)
+        variables = [
+            (list(libraries).index(home), name, each.numpy().tobytes()) for home, name, each in module_variables(trace)
+        ]
+        self._start()
+        new = {span: contents for span, contents in lasting.items() if span not in self._sent}
+        self._sent.update(new)
+        passing = dict.fromkeys(use[:2] for use in trace.scratch) | dict(passing)
+        answer = self._ask(Job(steps, list(libraries.values()), variables, new, passing))
+        if isinstance(answer, Exception):
+            self.close()
+            raise answer
+        return float(answer)
+
+    def _start(self) -> None:
+        if self._process is not None:
+            return
+        ours, theirs = socket.socketpair()
+        self._connection, self._sent = Connection(ours.detach()), set()
+        package = str(Path(__file__).parents[2])
+        path = os.pathsep.join([package, *filter(None, sys.path)])
+        command = [sys.executable, "-m", "ricci.tuning.trial_process", str(theirs.fileno())]
+        try:
+            with theirs:
+                # A session of its own keeps the terminal's Ctrl-C from it. What the kernels print is for the real call.
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": path},
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self._connection.close()
+            raise Unavailable(f"no Python can be started ({error})") from None
+        if (problem := self._ask(self._device)) is not None:
+            self.close()
+            raise Unavailable(f"a second process cannot use {self._device}: {problem}")
+
+    def _ask(self, message: object) -> Any:
+        try:
+            self._connection.send(message)
+            if not self._connection.poll(PATIENCE_SECONDS):
+                return Fault(f"it did not end within {PATIENCE_SECONDS} s")
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            return Fault("it ended the process that ran it")
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            process.wait()
+            self._connection.close()
