@@ -13,10 +13,11 @@ from enum import IntEnum
 
 import numpy as np
 
-from ricci._base.wording import counted
 from ricci._core.device.device import device
-from ricci.reference.decoder.layout import aligned
+from ricci.reference.checks.places import relative
+from ricci.reference.decoder.layout import NamedRegion, aligned
 from ricci.reference.engine.allocations import map_memory, unmap_memory
+from ricci.reference.engine.enums import Space
 from ricci.tools.cudart.entries import Origin
 from ricci.tools.cudart.sites import libc
 from ricci.tools.cudart.status import Refusal, Status
@@ -25,8 +26,6 @@ _ALIGNMENT = 512
 # Unused bytes on both sides of an allocation, so that an overrun is caught before it reaches the next.
 _HOST_MARGIN, _DEVICE_MARGIN = 4 << 10, 1 << 20
 _RESERVED_AT_ONCE = 1 << 30
-# New device memory holds NaNs, so that reading what was never written shows. Huge allocations stay untouched.
-_POISON, _MAX_POISONED_BYTES = 0xFF, 1 << 28
 
 
 class Kind(IntEnum):
@@ -57,12 +56,15 @@ class Allocation:
             return f"the variable {self.name}"
         return f"the memory of {self.origin}" + (f" (freed by {self.freed_by})" if self.freed_by else "")
 
+    @property
+    def region(self) -> NamedRegion:
+        return NamedRegion(str(self), Space.GLOBAL, self.start, self.nbytes)
+
     def map(self) -> None:
         if self.kind == Kind.DEVICE:
             self.host, self.storage = _zeroed(self.nbytes)
-            if self.nbytes <= _MAX_POISONED_BYTES:
-                ctypes.memset(self.host, _POISON, self.nbytes)
-        map_memory(self.start, self.nbytes, self.host, self.storage)
+        # The host writes to the other kinds unseen.
+        map_memory(self.start, self.nbytes, self.host, self.storage, is_unwritten=self.kind == Kind.DEVICE)
         self.is_mapped, self.freed_by = True, None
 
     def unmap(self, origin: Origin) -> None:
@@ -75,13 +77,7 @@ class Allocation:
         _recently_freed.append(self)
 
     def place_of(self, address: int) -> str:
-        if address < self.start:
-            where = f"{counted(self.start - address, 'byte')} before"
-        elif address >= self.end:
-            where = f"{counted(address - self.end, 'byte')} past the end of"
-        else:
-            where = f"{counted(address - self.start, 'byte')} into"
-        return f"{where} {self}, which has {counted(self.nbytes, 'byte')}"
+        return relative(address, 1, [self.region]) or ""
 
 
 _starts: list[int] = []
@@ -141,16 +137,23 @@ def holding(address: int) -> Allocation | None:
     return found if found and address < found.end else None
 
 
-def near(address: int) -> list[Allocation]:
+def _near(address: int) -> list[Allocation]:
     """For messages: the allocations, live or freed, that an address is in or close to, nearest first."""
 
     def distance(each: Allocation) -> int:
         return max(each.start - address, address - each.end + 1, 0)
 
     candidates = [*live(), *reversed(list(_recently_freed))]
-    return sorted((each for each in candidates if distance(each) < _DEVICE_MARGIN), key=distance)
+    close = (
+        each for each in candidates if distance(each) < (_DEVICE_MARGIN if is_reserved(each.start) else _HOST_MARGIN)
+    )
+    return sorted(close, key=distance)
+
+
+def nearest_region(address: int) -> NamedRegion | None:
+    return next((each.region for each in _near(address)), None)
 
 
 def stray(address: int) -> Allocation | None:
     """The device memory that a bad address was surely meant for. The host may have reused any other kind's."""
-    return next((each for each in near(address) if each.kind == Kind.DEVICE and not each.name), None)
+    return next((each for each in _near(address) if is_reserved(each.start)), None)

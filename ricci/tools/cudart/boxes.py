@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ricci._base.wording import counted
 from ricci.errors import CudaError
+from ricci.reference.checks.copies import check_copy
+from ricci.reference.engine.allocations import note_copy
 from ricci.runtime.host import view_bytes
 from ricci.tools.cudart import allocations
 from ricci.tools.cudart.allocations import Allocation
@@ -33,6 +35,14 @@ class Box(NamedTuple):
         if not self.width * self.height * self.depth:
             return 0
         return (self.depth - 1) * self.slice_pitch + (self.height - 1) * self.pitch + self.width
+
+    @property
+    def is_dense(self) -> bool:
+        return self.span == self.width * self.height * self.depth
+
+    @property
+    def row_offsets(self) -> list[int]:
+        return [z * self.slice_pitch + y * self.pitch for z in range(self.depth) for y in range(self.height)]
 
     def view(self) -> NDArray[np.uint8]:
         host = self.address
@@ -69,6 +79,17 @@ def box_at(
     return box
 
 
+def _note(task: Task, origin: Origin | None, target: Box, source: Box | None) -> None:
+    """Checks a copy or a fill against the work that may run beside it, and marks its target as written."""
+    other = source or target
+    is_dense = target.is_dense and other.is_dense
+    nbytes, rows = (target.span, ([0], [0])) if is_dense else (target.width, (target.row_offsets, other.row_offsets))
+    to, start = (each.address if each and each.allocation else 0 for each in (target, source))
+    check_copy(task.chain, origin, to, start, nbytes, rows=rows)
+    for to_offset, offset in zip(*rows, strict=True) if to else ():
+        note_copy(to + to_offset, start and start + offset, nbytes)
+
+
 class Copy(Work):
     node_type = 1
 
@@ -78,7 +99,9 @@ class Copy(Work):
 
     def run(self, task: Task) -> None:
         if self.target.span:
-            self.target.view()[...] = self.source.view() if self.staged is None else self.staged
+            target, source = self.target.view(), self.source.view() if self.staged is None else self.staged
+            _note(task, self.origin, self.target, self.source)
+            target[...] = source
 
 
 class Fill(Work):
@@ -94,4 +117,6 @@ class Fill(Work):
 
     def run(self, task: Task) -> None:
         if self.target.span:
-            self.target.view().view(self.value.dtype)[...] = self.value
+            target = self.target.view()
+            _note(task, self.origin, self.target, None)
+            target.view(self.value.dtype)[...] = self.value

@@ -12,6 +12,7 @@ from typing import Any
 from ricci.errors import CudaError
 from ricci.ptx.image import Dims
 from ricci.reference import hardware
+from ricci.reference.checks.streams import Submission
 from ricci.reference.decoder.layout import aligned
 from ricci.reference.driver.library import LARGEST_CLUSTER
 from ricci.reference.run.launch import launch
@@ -19,7 +20,7 @@ from ricci.reference.shape import Shape
 from ricci.tools.cudart import events, outcome
 from ricci.tools.cudart.entries import Address, Origin, Pointer, Size, caller, entry
 from ricci.tools.cudart.modules import Function, function_at
-from ricci.tools.cudart.sites import Site
+from ricci.tools.cudart.sites import START_DIRECTORY, Site
 from ricci.tools.cudart.status import Refusal, Status
 from ricci.tools.cudart.streams import Stream
 from ricci.tools.cudart.structs import Dim3, FuncAttributes, LaunchAttributeValue, LaunchConfig
@@ -35,6 +36,8 @@ _PORTABLE_CLUSTER = 8
 _REMEDIES = {
     r"configure\(shared=\)": "the launch's third parameter",
     r"configure\(cooperative=True\)": "cudaLaunchCooperativeKernel",
+    r"(which has [\d,]+ bytes?\. )Only live Ricci arrays .*? host addresses\.": r"\1Check the index, and the size.",
+    r"Write the array first, or make it with zeros": "Write that memory first, or clear it with cudaMemset",
     r"Only live Ricci arrays .*? host addresses\.": "A kernel reaches only memory that CUDA gave and has not freed.",
 }
 
@@ -54,8 +57,7 @@ class Launch(Work):
     ) -> None:
         self.address, self.function, self.attributes = address, function_at(address), attributes
         self.origin = Origin("the launch", site)
-        is_cooperative = _COOPERATIVE in attributes and attributes[_COOPERATIVE].number != 0
-        self.shape = Shape(grid, block, shared, _cluster(self.function, attributes), is_cooperative)
+        self.shape = Shape(grid, block, shared, _cluster(self.function, attributes), _is_set(attributes, _COOPERATIVE))
         _check(self.function, self.shape)
         parameters = self.function.kernel.linked.parameters
         given = Pointer[c_size_t](c_size_t, pointers, "args").array(len(parameters))
@@ -76,13 +78,18 @@ class Launch(Work):
 
     def run(self, task: Task) -> None:
         outcome.flush()
+        is_dependent = task.follows_launch and _is_set(self.attributes, _PROGRAMMATIC_ORDER)
         try:
-            launch(self.function.kernel, self.shape, self.arguments)
+            launch(self.function.kernel, self.shape, self.arguments, Submission(task.chain, is_dependent))
         except CudaError as error:
-            message = str(error)
+            message = str(error).replace(f"({START_DIRECTORY}", "(").replace(f" at {START_DIRECTORY}", " at ")
             for pattern, remedy in _REMEDIES.items():
                 message = re.sub(pattern, remedy, message)
             raise CudaError(message, error.code) from None
+
+
+def _is_set(attributes: dict[int, LaunchAttributeValue], attribute: int) -> bool:
+    return attribute in attributes and attributes[attribute].number != 0
 
 
 def _setting(function: Function, attribute: int) -> int:

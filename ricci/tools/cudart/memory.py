@@ -6,6 +6,7 @@ from ctypes import c_int, c_size_t, c_uint, c_uint64
 
 from ricci._core.device.device import device
 from ricci.errors import CudaError
+from ricci.reference.checks.copies import check_copy
 from ricci.reference.decoder.layout import aligned
 from ricci.tools.cudart import allocations, streams
 from ricci.tools.cudart.allocations import Allocation, Kind
@@ -177,6 +178,7 @@ class Allocate(Work):
     def run(self, task: Task) -> None:
         if not self.allocation.is_mapped:
             self.allocation.map()
+        check_copy(task.chain, self.origin, self.allocation.start, 0, self.allocation.nbytes)
 
 
 class Free(Work):
@@ -189,6 +191,7 @@ class Free(Work):
         if not self.allocation.is_mapped:
             raise CudaError(f"{self.allocation} is freed while it is not allocated.", Status.ILLEGAL_ADDRESS)
         assert self.origin
+        check_copy(task.chain, self.origin, self.allocation.start, 0, self.allocation.nbytes)
         self.allocation.unmap(self.origin)
 
 

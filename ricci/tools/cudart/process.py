@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from ricci._base import console, settings
 from ricci.ptx import demangling
+from ricci.reference.checks import places
 from ricci.runtime.compiler import nvcc
 
 # Importing these registers their calls.
@@ -32,6 +33,7 @@ def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool) -> NoRet
         if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
     os.environ[settings.SANITIZE] = str(int(sanitize))
+    places.name_memory = allocations.nearest_region
     console.flush(sys.stdout)
     main = _load_main(built.program)
     argv = [os.fsencode(each) for each in (os.path.splitext(command.sources[0])[0], *arguments)]

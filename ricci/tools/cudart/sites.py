@@ -13,7 +13,7 @@ from ricci._base.wording import printable
 libc = ctypes.CDLL(None)
 
 _MAX_FRAMES = 64
-_START_DIRECTORY = os.path.join(os.getcwd(), "")
+START_DIRECTORY = os.path.join(os.getcwd(), "")
 _NOT_THE_PROGRAMS = re.compile(r"^/usr/(include|lib)/|/tmpxft_[^/]*$")
 
 
@@ -48,5 +48,5 @@ def _line_of(frames: tuple[int, ...]) -> str:
         printed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
         for path, line in re.findall(r"^(.*):([1-9]\d*)", os.fsdecode(printed), re.MULTILINE):
             if not _NOT_THE_PROGRAMS.search(path) and not os.path.realpath(path).startswith(cuda_headers):
-                return f"{printable(path.removeprefix(_START_DIRECTORY))}:{line}"
+                return f"{printable(path.removeprefix(START_DIRECTORY))}:{line}"
     return "an unknown line"

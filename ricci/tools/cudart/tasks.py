@@ -13,6 +13,7 @@ import time
 import traceback
 
 from ricci.errors import CudaError
+from ricci.reference.checks import streams as order
 from ricci.tools.cudart import entries, outcome
 from ricci.tools.cudart.entries import Origin
 from ricci.tools.cudart.status import Refusal, Status
@@ -21,6 +22,7 @@ from ricci.tools.cudart.status import Refusal, Status
 _PATIENCE_SECONDS = 1.0
 # A GPU's queue is bounded too.
 _MAX_PENDING = 4096
+_HOST = "host"
 
 
 class Work:
@@ -49,6 +51,14 @@ class Task:
         self.serial = next(self._serials)
         self.work: Work | None = work  # None once it has run
         self.after = after
+        # To the checker, each chain of tasks is a stream.
+        self.chain: int = self.serial
+        self.is_continued = False
+        if after and not after[0].is_continued:
+            self.chain, after[0].is_continued = after[0].chain, True
+        # What is known to be over: at first what the host has waited for, and in the end this task too.
+        self.point = order.point(_HOST)
+        self.follows_launch = bool(after and after[0].work and after[0].work.node_type == 0)
         # When it would have ended, had it started as early as it could. Events report this.
         self.time = self.issued = time.perf_counter()
         _pending[self.serial] = self
@@ -57,6 +67,8 @@ class Task:
         assert self.work is not None
         global running
         started, running = time.perf_counter(), self.work.origin
+        for each in (self, *self.after):
+            order.wait(self.chain, each.point)
         try:
             if not outcome.fault or self.work.runs_after_faults:
                 self.work.run(self)
@@ -64,6 +76,7 @@ class Task:
             outcome.fault = error.code if error.code != 999 else Status.LAUNCH_FAILURE
             outcome.fail(f"{self.work.origin}: {error}")
         self.time = max([self.issued, *(each.time for each in self.after)]) + time.perf_counter() - started
+        self.point = order.points.pop(self.chain, {})
         self.work, self.after = None, []
         del _pending[self.serial]
 
@@ -94,6 +107,10 @@ def finish(tasks: list[Task]) -> None:
 def wait(tasks: list[Task]) -> None:
     """What a program's wait does."""
     finish(tasks)
+    for each in tasks:
+        order.wait(_HOST, each.point)
+    if not _pending:  # Until then, what was issued before this wait must still be compared with these tasks.
+        order.wait_on_host(order.point(_HOST))
     if outcome.fault:
         raise Refusal("", outcome.fault)
 

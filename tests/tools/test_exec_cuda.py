@@ -1,0 +1,171 @@
+"""`ricci exec program.cu`. The programs check their own results, and the GPU tests check the programs."""
+
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import toolkit
+from support.standin import ROOT
+
+from ricci import cli
+
+PROGRAMS = Path(__file__).with_name("programs")
+SELF_CHECKING = ["runtime.cu", "refusals.cu", "textures.cu", "libraries.cu"]
+
+
+def execute(*words, folder=PROGRAMS, **options):
+    toolkit.find("nvcc")
+    command = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; import ricci.__main__", "exec", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600, **options)
+
+
+def parts_of(program):
+    return re.findall(r"RUN\((\w+)\)", (PROGRAMS / program).read_text())
+
+
+def comments_of(program):
+    lines = enumerate((PROGRAMS / program).read_text().splitlines(), 1)
+    return {f"{program}:{number}": line.partition(";  // ")[2] for number, line in lines if ";  // " in line}
+
+
+def line(comment):
+    return next(place for place, text in comments_of("mistakes.cu").items() if text == comment)
+
+
+def test_the_runtime():
+    result = execute("runtime.cu")
+    assert (result.stdout.splitlines(), result.returncode) == (parts_of("runtime.cu"), 0), result.stderr
+    (message,) = result.stderr.splitlines()
+    assert "cuTensorMapEncodeTiled returns" in message and "is 36 bytes, but must be a multiple of 16" in message
+
+
+@pytest.mark.parametrize("program", ["textures.cu", "libraries.cu"])
+def test_a_right_program_passes_in_silence(program):
+    result = execute(program, "--extended-lambda")
+    assert (result.stdout.splitlines(), result.stderr, result.returncode) == (parts_of(program), "", 0)
+
+
+def test_each_refusal_has_cudas_code_and_is_explained():
+    result = execute("refusals.cu")
+    assert (result.stdout.splitlines(), result.returncode) == (parts_of("refusals.cu"), 0), result.stderr
+    said = dict(each.split(": ", 2)[1:] for each in result.stderr.splitlines())
+    expected = comments_of("refusals.cu")
+    assert said.keys() == expected.keys()
+    assert {place: said[place] for place in said if expected[place] not in said[place]} == {}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("program", SELF_CHECKING)
+def test_the_programs_pass_on_a_gpu(device, program, tmp_path):
+    if device.is_reference or device.target != "sm_90":
+        pytest.skip("written for Hopper")
+    subprocess.run(
+        [toolkit.find("nvcc"), "-arch=sm_90a", "--extended-lambda", PROGRAMS / program, "-o", tmp_path / "a"],
+        check=True,
+    )
+    result = subprocess.run([tmp_path / "a"], capture_output=True, text=True, timeout=60)
+    assert (result.stdout.splitlines(), result.returncode) == (parts_of(program), 0)
+
+
+def test_arguments_input_output_and_status_pass_through():
+    result = execute("mistakes.cu", "--", "echo", "--help", "a b", "", "--", "é", input="x")
+    assert result.stdout == "[--help][a b][][--][é] x\nkernel 1\ndestructor\n"
+    assert (result.stderr, result.returncode) == ("to stderr\n", 42)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "comments", "text"),
+    [
+        ("overrun", ["the overrun", "the store", "the allocation"], "thread (64, 0, 0): out-of-bounds write of 4"),
+        ("freed", ["the store", "the allocation", "the free"], "freed by cudaFree"),
+        ("pageable", ["the store"], "reaches only memory that CUDA gave"),
+        ("race", ["the shared store", "the shared load"], "race"),
+        ("unwritten", ["the use", "the allocation"], "thread (1, 0, 0)"),
+        ("streams", ["the store", "the second stream"], "stream"),
+        ("branches", ["the store", "the second branch"], "stream"),
+        ("early", ["the dependent launch", "the use"], "griddepcontrol"),
+        ("unchecked", ["the unchecked launch"], "never ran, and the program did not check"),
+        ("cublas", ["the missing call"], "calls cublasCreate, of cuBLAS, which `ricci exec` lacks"),
+    ],
+)
+def test_a_mistake_fails_the_run_though_the_program_ignores_it(mistake, comments, text):
+    result = execute("mistakes.cu", "--", mistake)
+    assert result.returncode == 1
+    assert text in result.stderr
+    assert set(map(line, comments)) <= set(re.findall(r"mistakes\.cu:\d+", result.stderr))
+
+
+def test_checking_can_be_turned_off():
+    result = execute("--no-sanitize", "mistakes.cu", "--", "race")
+    assert (result.stderr, result.returncode) == ("", 0)
+
+
+def test_a_fault_is_sticky_and_keeps_the_programs_own_status():
+    result = execute("mistakes.cu", "--", "assert")
+    assert (result.stdout, result.returncode) == ("cudaErrorAssert cudaErrorAssert\ndestructor\n", 3)
+    assert "assertion `number < 10` failed" in result.stderr and line("the assertion") in result.stderr
+
+
+def test_the_host_cannot_read_device_memory():
+    result = execute("mistakes.cu", "--", "dereference")
+    assert result.returncode == -signal.SIGSEGV
+    assert result.stderr.startswith(f"ricci: {line('the dereference')}: the host crashed")
+    assert f"8 bytes into the memory of cudaMalloc at {line('the allocation')}" in result.stderr
+
+
+def test_waiting_for_the_wrong_stream_reads_stale_data():
+    assert execute("mistakes.cu", "--", "stale").stdout == "1 1\ndestructor\n"
+
+
+def test_several_sources_with_nvccs_options_and_a_changed_header(tmp_path):
+    (tmp_path / "my headers").mkdir()
+    header = tmp_path / "my headers/value.h"
+    (tmp_path / "main.c").write_text('#include "value.h"\nint index(void);\nint main() { return index() + VALUE; }')
+    (tmp_path / "callee.cu").write_text(
+        "__device__ int half = FROM_OPTION / 2; __device__ int twice(int x) { return 2 * x; }"
+    )
+    (tmp_path / "kernel.cu").write_text("""
+        extern __device__ int half, twice(int);
+        __managed__ int result;
+        __global__ void put() { result = twice(half); }
+        extern "C" int index_(void) asm("index");  // which the C library has too
+        int index_() { put<<<1, 1>>>(); cudaStreamSynchronize(0); return result; }""")
+    options = ["-arch", "sm_80", "-I", "my headers", "-DFROM_OPTION=20", "-o", "app", "-lcublas", "-lm", "-w"]
+    for value in (1, 2):
+        header.write_text(f"#define VALUE {value}")
+        result = execute(
+            *options, "main.c", "kernel.cu", "callee.cu", "-rdc=true", "--default-stream", "per-thread", folder=tmp_path
+        )
+        assert (result.stderr, result.returncode) == ("", 20 + value)
+    assert not (tmp_path / "app").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("int main() { return missing; }", "a.cpp:1:"),
+        ("int helper(int); int main() { return helper(1); }", "nothing defines helper"),
+        ("int helper() { return 0; }", "has no `main`"),
+        ("#include <cudnn_absent.h>", "That header is of cuDNN"),
+    ],
+)
+def test_a_program_that_does_not_build(source, text, tmp_path):
+    (tmp_path / "a.cpp").write_text(source)
+    result = execute("a.cpp", folder=tmp_path)
+    assert result.returncode == 1 and text in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["absent.cu"], "There is no file absent.cu"),
+        ([str(PROGRAMS / "runtime.cu"), "100"], "own arguments after `--`"),
+        (["-O2"], "There is nothing to run"),
+    ],
+)
+def test_a_wrong_command(words, text, capsys):
+    assert cli.main(["exec", *words]) == 1
+    assert text in capsys.readouterr().err
