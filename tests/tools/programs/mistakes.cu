@@ -7,6 +7,7 @@
 extern "C" int cublasCreate_v2(void** handle);
 
 __global__ void fill(int* values) {
+    cudaTriggerProgrammaticLaunchCompletion();
     values[threadIdx.x] = 1;  // the store
 }
 
