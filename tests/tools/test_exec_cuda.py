@@ -164,8 +164,13 @@ def test_a_program_that_does_not_build(source, text, tmp_path):
         (["absent.cu"], "There is no file absent.cu"),
         ([str(PROGRAMS / "runtime.cu"), "100"], "own arguments after `--`"),
         (["-O2"], "There is nothing to run"),
+        (["wide.cu"], "Save it as UTF-8"),
+        (["$HOME.cu"], "cannot take a path with '$'"),
     ],
 )
-def test_a_wrong_command(words, text, capsys):
+def test_a_wrong_command(words, text, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, encoding in [("wide.cu", "utf-16"), ("$HOME.cu", "utf-8")]:
+        Path(name).write_text("int main() {}", encoding)
     assert cli.main(["exec", *words]) == 1
     assert text in capsys.readouterr().err

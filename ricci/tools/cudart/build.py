@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import re
@@ -20,14 +21,15 @@ from ricci.runtime.compiler import dependencies, nvcc
 from ricci.runtime.compiler.dependencies import Dependencies, Snapshot
 from ricci.tools.cudart import entries
 
-SOURCE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
-_LINKED = re.compile(r".*\.(o|a|so(\.\d+)*)")
+_SOURCE_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
+_LINKED = re.compile(r".*\.[oa]")
 # Options for a GPU's code, NVIDIA's runtime or the output, which the stand-in chooses itself. Each has a value.
 _REPLACED = re.compile(
     r"(-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code|--?cudart|-o|--output-file)(=.*)?"
 )
 _INCLUDE_OPTION = re.compile(r"\0(?:-I|--include-path|-isystem)[=\0]?([^\0]+)")
 _CUDA_LIBRARY = re.compile(r"cuda|cudart(_static)?|cudadevrt")
+_NOT_FOR_NVCC = re.compile(r'[$`"\\\n,]')  # It gives paths to a shell, and to tools that split them at commas.
 _SHARED = ("-shared", "-cudart=none", "-cudadevrt=none", "-nodlink")
 _SUPPORT = Path(__file__).with_name("support.c")
 _IN_SUPPORT = {
@@ -46,6 +48,7 @@ class Command(NamedTuple):
 
     sources: list[str]
     options: list[str]
+    language: list[str]  # the option -x, which must not apply to objects
     linked: list[str]  # objects and libraries
 
 
@@ -57,30 +60,43 @@ class Built(NamedTuple):
 
 
 def read_command(words: Sequence[str]) -> Command:
-    command, rest, follows_option = Command([], [], []), iter(words), False
+    command, rest, follows_option = Command([], [], [], []), iter(words), False
     for word in rest:
         if replaced := _REPLACED.fullmatch(word):
             if not replaced[2]:
                 next(rest, None)
+        elif word.partition("=")[0] in ("-x", "--x"):
+            command.language.append(f"-x={word.partition('=')[2] or next(rest, '')}")
         elif word.startswith("-l") and word not in ("-lineinfo", "-link", "-lib", "-lto"):
             name = word[2:].removeprefix("=") or next(rest, "")
             if not (_CUDA_LIBRARY.fullmatch(name) or entries.library_of(name)):
                 command.linked.append(f"-l{name}")
-        elif not word.startswith("-") and (word.endswith(SOURCE_SUFFIXES) or _LINKED.fullmatch(word)):
-            if not os.path.isfile(word):
-                raise SourceNotFound(f"There is no file {word}.")
-            (command.sources if word.endswith(SOURCE_SUFFIXES) else command.linked).append(word)
+        elif not word.startswith("-") and (word.endswith(_SOURCE_SUFFIXES) or _LINKED.fullmatch(word)):
+            _check_input(word)
+            (command.sources if word.endswith(_SOURCE_SUFFIXES) else command.linked).append(word)
         elif word.startswith("-") or follows_option:
             command.options.append(word)
         else:
             raise ArgumentError(
-                f"{word!r} is no Python script, no source ({', '.join(SOURCE_SUFFIXES)}) and no option of nvcc. "
+                f"{word!r} is no Python script, no source ({', '.join(_SOURCE_SUFFIXES)}) and no option of nvcc. "
                 "Put the program's own arguments after `--`."
             )
         follows_option = word.startswith("-") and "=" not in word
     if not command.sources:
         raise ArgumentError("There is nothing to run. Name a .cu file or a Python script.")
     return command
+
+
+def _check_input(path: str) -> None:
+    if not os.path.isfile(path):
+        raise SourceNotFound(f"There is no file {path}.")
+    if found := _NOT_FOR_NVCC.search(os.path.abspath(path)):
+        raise ArgumentError(
+            f"nvcc cannot take a path with {found[0]!r} in it, as {path!r} has. Rename or move the file."
+        )
+    with open(path, "rb") as file:
+        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise ArgumentError(f"{path} is in UTF-16, which nvcc cannot read. Save it as UTF-8.")
 
 
 def build(command: Command) -> Built:
@@ -94,7 +110,7 @@ def build(command: Command) -> Built:
     with tempfile.TemporaryDirectory(prefix="ricci-") as folder:
         objects = [os.path.join(folder, f"{number}.o") for number in range(len(command.sources))]
         for source, output in zip(command.sources, objects, strict=True):
-            _compile(source, options, output)
+            _compile(source, options + command.language, output)
         program = os.path.join(folder, "program.so")
         # -Bsymbolic keeps the program's own names from meaning those of a library that Python has loaded.
         linking = [*_SHARED, "-Xlinker=-Bsymbolic", *objects, *command.linked]

@@ -230,7 +230,7 @@ def _callback(symbol: str) -> Any:
         except Refusal as refusal:
             if str(refusal):
                 outcome.say(f"{Site()}: {name} returns {refusal.name}: {refusal}")
-            if is_runtime:
+            if is_runtime and refusal.code != Status.NOT_READY:
                 thread.last_error = refusal.code
             return refusal.code
         except Lacking as lacking:

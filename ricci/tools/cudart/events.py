@@ -99,10 +99,16 @@ def wait_in_stream(stream: Stream, event: Event, flags: Unsigned) -> None:
     stream.captured_last = stream.captured_last + nodes
 
 
-@entry("cudaEventSynchronize cudaEventQuery")
+@entry("cudaEventSynchronize")
 def synchronize(event: Event) -> None:
     event.refuse_if_captured()
     tasks.wait(event.recorded)
+
+
+@entry("cudaEventQuery")
+def query(event: Event) -> None:
+    event.refuse_if_captured()
+    tasks.wait(event.recorded, is_query=True)
 
 
 @entry("cudaEventElapsedTime")

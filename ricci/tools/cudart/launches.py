@@ -43,7 +43,7 @@ _REMEDIES = {
 
 
 class Launch(Work):
-    node_type = 0
+    node_type, is_launch = 0, True
 
     def __init__(
         self,

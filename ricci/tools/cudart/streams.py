@@ -74,10 +74,10 @@ class Stream(Handle):
         self.capture, self.captured_last = capture, []
         capture.streams.append(self)
 
-    def wait(self) -> None:
+    def wait(self, is_query: bool = False) -> None:
         if self.capture:
             raise self.capture.spoil("the stream is being captured, so its work does not run. Wait after the capture.")
-        tasks.wait(self._earlier() if self is _legacy else self.last)
+        tasks.wait(self._earlier() if self is _legacy else self.last, is_query)
 
     def _earlier(self) -> list[Task]:
         if self is not _legacy:
@@ -124,9 +124,14 @@ def synchronize_device() -> None:
     wait_for_all()
 
 
-@entry("cudaStreamSynchronize cudaStreamQuery cuStreamSynchronize")
+@entry("cudaStreamSynchronize cuStreamSynchronize")
 def synchronize(stream: Stream) -> None:
     stream.wait()
+
+
+@entry("cudaStreamQuery")
+def query(stream: Stream) -> None:
+    stream.wait(is_query=True)
 
 
 @entry("cudaStreamCreateWithPriority")
@@ -204,6 +209,7 @@ class HostCall(Work):
         self.function, self.arguments, self.origin = function, arguments, Origin()
 
     def run(self, task: Task) -> None:
+        tasks.tell_host(task)
         ctypes.CFUNCTYPE(None, *[c_size_t] * len(self.arguments))(self.function)(*self.arguments)
 
 
@@ -214,6 +220,7 @@ class _Callback(HostCall):
 
     def run(self, task: Task) -> None:
         stream, data = self.arguments
+        tasks.tell_host(task)
         ctypes.CFUNCTYPE(None, c_size_t, c_int, c_size_t)(self.function)(stream, outcome.fault, data)
 
 

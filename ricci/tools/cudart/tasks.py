@@ -29,6 +29,7 @@ class Work:
     """What a stream or a graph's node does. This base does nothing, and only marks a point in time."""
 
     node_type = 5  # cudaGraphNodeType
+    is_launch = False
     origin: Origin | None = None
     runs_after_faults = False
 
@@ -58,21 +59,21 @@ class Task:
             self.chain, after[0].is_continued = after[0].chain, True
         # What is known to be over: at first what the host has waited for, and in the end this task too.
         self.point = order.point(_HOST)
-        self.follows_launch = bool(after and after[0].work and after[0].work.node_type == 0)
+        self.follows_launch = bool(after and after[0].work and after[0].work.is_launch)
         # When it would have ended, had it started as early as it could. Events report this.
         self.time = self.issued = time.perf_counter()
         _pending[self.serial] = self
 
     def _run(self) -> None:
-        assert self.work is not None
         global running
+        assert self.work is not None
         started, running = time.perf_counter(), self.work.origin
         for each in (self, *self.after):
             order.wait(self.chain, each.point)
         try:
             if not outcome.fault or self.work.runs_after_faults:
                 self.work.run(self)
-        except CudaError as error:
+        except (CudaError, Refusal) as error:
             outcome.fault = error.code if error.code != 999 else Status.LAUNCH_FAILURE
             outcome.fail(f"{self.work.origin}: {error}")
         self.time = max([self.issued, *(each.time for each in self.after)]) + time.perf_counter() - started
@@ -86,6 +87,11 @@ _requests: queue.SimpleQueue[tuple[list[Task], threading.Event]] = queue.SimpleQ
 running: Origin | None = None
 
 
+def tell_host(task: Task) -> None:
+    """Notes that the host may know, from now on, that all before this running task is over."""
+    order.wait(_HOST, order.point(task.chain))
+
+
 def make_room() -> None:
     if len(_pending) > _MAX_PENDING:
         finish(pending())
@@ -95,18 +101,20 @@ def pending() -> list[Task]:
     return list(_pending.values())
 
 
-def finish(tasks: list[Task]) -> None:
+def finish(tasks: list[Task], seconds: float | None = None) -> None:
     """Runs these tasks, and those that they come after. Other threads may make calls meanwhile."""
     if any(each.work for each in tasks):
         _requests.put((tasks, done := threading.Event()))
         entries.lock.release()
-        done.wait()
+        done.wait(seconds)
         entries.lock.acquire()
 
 
-def wait(tasks: list[Task]) -> None:
-    """What a program's wait does."""
-    finish(tasks)
+def wait(tasks: list[Task], is_query: bool = False) -> None:
+    """What a program's wait does. A query gives up soon, since the work may be waiting for the host."""
+    finish(tasks, _PATIENCE_SECONDS / 4 if is_query else None)
+    if any(each.work for each in tasks):
+        raise Refusal("", Status.NOT_READY)
     for each in tasks:
         order.wait(_HOST, each.point)
     if not _pending:  # Until then, what was issued before this wait must still be compared with these tasks.

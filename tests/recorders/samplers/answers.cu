@@ -35,7 +35,8 @@ __global__ void sample(cudaTextureObject_t t, Shape shape, float scale) {
 
 void print(const std::string& name) {
     cudaError_t error = cudaDeviceSynchronize();
-    if (error || (error = cudaGetLastError())) fprintf(stderr, "%s: %s\n", name.c_str(), cudaGetErrorName(error)), exit(1);
+    if (error || (error = cudaGetLastError()))
+        fprintf(stderr, "%s: %s\n", name.c_str(), cudaGetErrorName(error)), exit(1);
     printf("%s:", name.c_str());
     for (int at = 0; at < 4 * THREADS; at++) printf(" %08x", ((unsigned*)answers)[at]);
     printf("\n");
@@ -44,7 +45,8 @@ void print(const std::string& name) {
 void fill(cudaArray_t array, int bits) {
     static unsigned words[2 * WIDTH * WIDTH * DEPTH], seed;
     // Floats, and pairs of halves, of moderate size.
-    for (unsigned& word : words) word = bits == 32 ? mixed(++seed) & 0x81FFFFFF | 0x3E000000 : mixed(++seed) & 0xBFFFBFFF;
+    for (unsigned& word : words)
+        word = bits == 32 ? mixed(++seed) & 0x81FFFFFF | 0x3E000000 : mixed(++seed) & 0xBFFFBFFF;
     cudaMemcpy3DParms copy = {};
     cudaArrayGetInfo(nullptr, &copy.extent, nullptr, array);
     copy.extent.height += !copy.extent.height, copy.extent.depth += !copy.extent.depth;
@@ -55,7 +57,11 @@ void fill(cudaArray_t array, int bits) {
 
 void textures(Shape shape, const char* type, int bits, cudaChannelFormatKind kind) {
     cudaChannelFormatDesc format = {bits, bits, 0, 0, kind};
-    cudaExtent extent = {WIDTH, shape == LINE ? 0u : shape == CUBE ? WIDTH : HEIGHT, shape == VOLUME || shape == CUBE ? DEPTH : 0u};
+    cudaExtent extent = {WIDTH,
+                         shape == LINE   ? 0u
+                         : shape == CUBE ? WIDTH
+                                         : HEIGHT,
+                         shape == VOLUME || shape == CUBE ? DEPTH : 0u};
     cudaResourceDesc resource = {};
     if (shape == LEVELS || shape == GRADIENTS) {
         resource.resType = cudaResourceTypeMipmappedArray;
@@ -86,17 +92,18 @@ void textures(Shape shape, const char* type, int bits, cudaChannelFormatKind kin
 }
 
 // The mask keeps the elements finite.
-#define SPARSE(name, types, mask, metadata, selector)                                                               \
-    __global__ void name() {                                                                                         \
-        unsigned r[8];                                                                                               \
-        for (int at = 0; at < 8; at++) r[at] = mixed(threadIdx.x * 8 + at) & mask;                                   \
-        float4 d = {coordinate(0), coordinate(1), coordinate(2), coordinate(3)};                                     \
-        asm("mma.sp::ordered_metadata.sync.aligned." types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, "        \
-            "{%0,%1,%2,%3}, %12, " #selector ";"                                                                     \
-            : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)                                                             \
-            : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(r[4]), "r"(r[5]), "r"(r[6]), "r"(r[7]),                \
-              "r"(__funnelshift_l(metadata, metadata, threadIdx.x * 4)));                                            \
-        answers[threadIdx.x] = d;                                                                                    \
+#define SPARSE(name, types, mask, metadata, selector)                                                 \
+    __global__ void name() {                                                                          \
+        unsigned r[8];                                                                                \
+        for (int at = 0; at < 8; at++) r[at] = mixed(threadIdx.x * 8 + at) & mask;                    \
+        float4 d = {coordinate(0), coordinate(1), coordinate(2), coordinate(3)};                      \
+        asm("mma.sp::ordered_metadata.sync.aligned." types                                            \
+            " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, "                                        \
+            "{%0,%1,%2,%3}, %12, " #selector ";"                                                      \
+            : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)                                              \
+            : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(r[4]), "r"(r[5]), "r"(r[6]), "r"(r[7]), \
+              "r"(__funnelshift_l(metadata, metadata, threadIdx.x * 4)));                             \
+        answers[threadIdx.x] = d;                                                                     \
     }
 
 SPARSE(sparse_f16, "m16n8k32.row.col.f32.f16.f16.f32", 0xBFFFBFFF, 0x489CDE94, 1)

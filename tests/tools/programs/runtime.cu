@@ -1,10 +1,10 @@
 // Right uses of the runtime.
-#include <atomic>
-#include <thread>
-
 #include <cooperative_groups.h>
 #include <cuda.h>
 #include <cudaTypedefs.h>
+
+#include <atomic>
+#include <thread>
 
 #include "check.h"
 
@@ -125,10 +125,26 @@ void threads() {
     for (auto& each : all) each.join();
     for (int each = 0; each < 4; each++) EXPECT(fetched(numbers + each) == 12345);
     // Work runs even if the host waits for it by other means.
+    cudaStream_t first, second;
+    OK(cudaStreamCreate(&first));
+    OK(cudaStreamCreate(&second));
+    append<<<1, 1, 0, first>>>(numbers, 6);
     std::atomic<bool> called{false};
     auto callback = [](cudaStream_t, cudaError_t error, void* data) { *(std::atomic<bool>*)data = !error; };
-    OK(cudaStreamAddCallback(0, callback, &called, 0));
+    OK(cudaStreamAddCallback(first, callback, &called, 0));
     while (!called) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    append<<<1, 1, 0, second>>>(numbers, 7);
+    EXPECT(fetched(numbers) == 1234567);
+    // And work may wait for the host.
+    OK(cudaLaunchHostFunc(
+        first,
+        [](void* data) {
+            while (*(std::atomic<bool>*)data) std::this_thread::yield();
+        },
+        &called));
+    EXPECT(cudaStreamQuery(first) == cudaErrorNotReady);
+    called = false;
+    OK(cudaStreamSynchronize(first));
 }
 
 cudaGraph_t captured(cudaStream_t stream, int* numbers, int digit) {

@@ -1,7 +1,7 @@
 // Textures and surfaces. The expected values follow the programming guide's formulas.
-#include <cmath>
-
 #include <cuda_fp16.h>
+
+#include <cmath>
 
 #include "check.h"
 
@@ -34,7 +34,8 @@ cudaResourceDesc of(cudaArray_t array) {
 
 cudaTextureObject_t texture(cudaResourceDesc resource, cudaTextureAddressMode mode = cudaAddressModeClamp,
                             bool filters = false, bool is_normalized = false, bool gives_fractions = false) {
-    cudaTextureDesc description = {{mode, mode, mode}, cudaTextureFilterMode(filters), cudaTextureReadMode(gives_fractions)};
+    cudaTextureDesc description = {
+        {mode, mode, mode}, cudaTextureFilterMode(filters), cudaTextureReadMode(gives_fractions)};
     description.normalizedCoords = is_normalized, description.borderColor[0] = -5;
     description.mipmapFilterMode = description.filterMode, description.maxMipmapLevelClamp = 9;
     cudaTextureObject_t result;
@@ -121,7 +122,8 @@ void surfaces() {
     EXPECT(X(surf2Dread<int>(t, 40, 0, cudaBoundaryModeClamp)) == 7);
     EXPECT(X(surf2Dread<int>(t, 0, -1, cudaBoundaryModeZero)) == 0);
     float4 sizes = ON_DEVICE(
-        int width; asm volatile("sured.b.add.2d.u32.trap [%1, {4, 1}], 5; suq.width.b32 %0, [%1];" : "=r"(width) : "l"(t));
+        int width;
+        asm volatile("sured.b.add.2d.u32.trap [%1, {4, 1}], 5; suq.width.b32 %0, [%1];" : "=r"(width) : "l"(t));
         return {(float)width});
     int back[4];
     OK(cudaMemcpy2DFromArray(back, 8, array, 0, 0, 8, 2, cudaMemcpyDeviceToHost));
