@@ -19,6 +19,7 @@ from ricci.reference.engine.enums import (
     Flag,
     Flow,
     MemoryOrder,
+    ThreadScope,
     VoteMode,
 )
 from ricci.reference.engine.semantics import WEAK
@@ -89,6 +90,7 @@ _SHAPES = {
 _MAKE_NANS = ("add", "sub", "mul", "fma", "div", "sqrt", "rsqrt", "sin", "cos", "lg2")
 _FLOAT_SUFFIXES = ("f32", "f64", "half", "float", "approx", "coarse")
 _ATOMIC_OPERATION = 4  # among an atomic's immediates
+_ACQUIRING = (MemoryOrder.ACQUIRE, MemoryOrder.ACQ_REL, MemoryOrder.SC)
 _COPIES = ("move", "integer_to_integer", "select")
 
 
@@ -97,6 +99,7 @@ class Flows(NamedTuple):
     register_masks: array[int]  # the bits that each register has
     has_observers: bool
     specializes_warps: bool
+    acquires_widely: bool
     is_from_triton: bool
     extents: list[extents.Extent]  # of the variables
 
@@ -126,8 +129,9 @@ def _analyze(unit: Unit, linked: LinkedKernel) -> Flows:
         words += _keeps_pointer(linked, op), _result_bits(op), *_float_format(op)
     masks = array("Q", [(1 << bits) - 1 for bits in linked.register_bits])
     is_from_triton = "reqntid" in linked.function.directives and "LLVM NVPTX Back-End" in unit.text[:200]
+    acquires = any(op.semantics.order in _ACQUIRING and op.semantics.scope >= ThreadScope.GPU for op in ops)
     has_roles = any(map(_is_for_some_warps, ops))
-    return Flows(array("q", words), masks, bool(observers), has_roles, is_from_triton, list(numbers))
+    return Flows(array("q", words), masks, bool(observers), has_roles, acquires, is_from_triton, list(numbers))
 
 
 def _shape_of(op: Op) -> _Shape:

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ricci.errors import CudaError, HazardError
-from ricci.reference.checks import extents, flows, hazards, places, streams
+from ricci.reference.checks import exceptions, extents, flows, hazards, places, streams
 from ricci.reference.checks.options import Options
+from ricci.reference.engine import allocations
 from ricci.reference.engine._engine import Checker
 from ricci.reference.engine.enums import HazardKind, Reason
 from ricci.reference.state.launch import LaunchState
@@ -34,13 +35,18 @@ class CheckedLaunch:
         if submission.orders_variables:
             self.ordered += [(each.start, each.end, True) for each in state.linked.module_variables]
         previous = streams.previous_launch(self.stream) if submission.is_dependent else None
+        if previous and exceptions.needs_no_grid_wait(state.linked, previous):
+            previous = None
+        enabled = options.enabled - exceptions.unchecked_kinds(state.linked)
+        if HazardKind.UNINITIALIZED not in enabled:
+            allocations.stop_tracking_arguments(state.arguments, state.arrays)
         self.earlier = streams.unordered(self.stream, self.ordered) + ([previous] if previous else [])
         facts = flows.flows_of(state.module.unit, state.linked)
-        self.extents = facts.extents + extents.of_arguments(state) if HazardKind.BOUNDS in options.enabled else []
+        self.extents = facts.extents + extents.of_arguments(state) if HazardKind.BOUNDS in enabled else []
         self.checker = Checker(
             facts,
-            enabled=_bits(options.enabled),
-            fatal=_bits(options.enabled - options.warned),
+            enabled=_bits(enabled),
+            fatal=_bits(enabled - options.warned),
             extents=extents.encoded(self.extents),
             earlier=[(work.footprint, work is previous) for work in self.earlier],
         )

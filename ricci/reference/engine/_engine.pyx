@@ -135,7 +135,7 @@ cdef extern from "reference/engine/checker.h" nogil:
 
     ctypedef struct EarlierWork:
         CFootprint footprint
-        bint is_previous_grid
+        bint is_previous_grid, was_heard
 
     ctypedef struct Stamp:
         uint32_t warp, time, lanes, op
@@ -156,7 +156,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         const Extent* extents
         EarlierWork* earlier
         uint32_t enabled, fatal, extent_count, earlier_count, hazard_count
-        bint has_observers, specializes_warps, replicates_loads, must_stop, has_deferred
+        bint has_observers, specializes_warps, acquires_widely, replicates_loads, must_stop, has_deferred
         Hazard deferred
         Shadow shadow
         Map pages
@@ -338,12 +338,13 @@ cdef class Checker:
         checker.has_observers, checker.specializes_warps = flows.has_observers, flows.specializes_warps
         checker.enabled, checker.fatal, checker.replicates_loads = enabled, fatal, flows.is_from_triton
         checker.extents, checker.extent_count = <const Extent*><const char*>extents, len(extents) // sizeof(Extent)
+        checker.acquires_widely = flows.acquires_widely
         self.earlier = list(earlier)
         checker.earlier = self.works = <EarlierWork*>calloc(len(self.earlier) + 1, sizeof(EarlierWork))
         if self.works == NULL:
             raise MemoryError
         for footprint, is_previous_grid in self.earlier:
-            self.works[checker.earlier_count] = EarlierWork(footprint.footprint, is_previous_grid)
+            self.works[checker.earlier_count] = EarlierWork(footprint.footprint, is_previous_grid, False)
             checker.earlier_count += 1
 
     def __dealloc__(self):

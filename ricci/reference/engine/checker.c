@@ -143,7 +143,7 @@ bool ricci_complete_watched(Warp* warp, const Op* op, uint32_t members) {
     bool follows = checks(checker, HAZARD_KIND_UNINITIALIZED);
     checker->events = 0, warp->checks->wgmmas += flow == FLOW_WGMMA;
     if (follows) ricci_follow_collective(warp, op, members);
-    if (is_joint) ricci_watch_warp_sync(warp, members);
+    (is_joint ? ricci_watch_warp_sync : ricci_share_knowledge)(warp, members);
     if (!(finds_nan ? ricci_multiply_and_find_nan(warp, op, members) : op->kind.collective(warp, members)))
         return false;
     if (is_joint) ricci_watch_warp_sync(warp, members);

@@ -78,6 +78,7 @@ typedef struct {
 typedef struct {
     Footprint footprint;
     bool is_previous_grid; /* griddepcontrol.wait orders it */
+    bool was_heard; /* this launch has acquired a flag or a lock that it wrote */
 } EarlierWork;
 
 struct WarpChecks {
@@ -139,9 +140,10 @@ struct Checker {
     uint32_t enabled, fatal; /* a bit for each HazardKind */
     bool has_observers; /* whether any operation `observes`. If none does, releases need no record. */
     bool specializes_warps;
+    bool acquires_widely; /* whether any operation acquires beyond the cluster */
     bool replicates_loads; /* as Triton does: see `is_replica` */
     const Extent* extents;
-    const EarlierWork* earlier;
+    EarlierWork* earlier;
     uint32_t extent_count, earlier_count;
 
     const Program* program;
@@ -241,6 +243,7 @@ void ricci_free_checker(Checker* checker);
 
 /* ordering.c */
 void ricci_forget_ordering(Checker* checker, Cluster* cluster);
+void ricci_share_knowledge(Warp* warp, uint32_t members);
 void ricci_order_strong_access(Checker* checker, const AccessEvent* event, Semantics semantics);
 /* Gives a copy its time, and returns the stamp of its reads or writes. */
 Stamp ricci_order_copy(Warp* warp, const Op* op, uint32_t lane, AsyncCopy* copy);

@@ -66,17 +66,15 @@ HANDLER(fence) { return WATCH(warp->worker, ricci_watch_fence(warp, op, mask)), 
 /* Kernels run one at a time, so the previous grid has always finished. */
 HANDLER(wait_for_grid) { return WATCH(warp->worker, ricci_watch_grid_wait(warp, mask)), true; }
 
+HANDLER(launch_dependents) { return true; }
+
 /* Follows a load that could see another thread's write, such as a volatile one. */
 HANDLER(note_poll) { return warp->polled |= POLLED_MEMORY, true; }
 
 const OpKind ricci_control_ops[] = {
-    {"jump", jump, true},
-    {"jump_indirect", jump_indirect, true},
-    {"exit", exit_thread, true},
-    {"stop", ask_host, true},
-    {"poll", note_poll},
-    {"fence", fence},
-    {"grid.wait", wait_for_grid},
-    {"nanosleep", note_sleep},
-    {NULL},
+    {"jump", jump, true},         {"jump_indirect", jump_indirect, true},
+    {"exit", exit_thread, true},  {"stop", ask_host, true},
+    {"poll", note_poll},          {"fence", fence},
+    {"grid.wait", wait_for_grid}, {"grid.launch_dependents", launch_dependents},
+    {"nanosleep", note_sleep},    {NULL},
 };

@@ -206,6 +206,16 @@ void ricci_watch_warp_sync(Warp* warp, uint32_t members) {
     ricci_assign_clock(pool_of(warp), &clock, NULL);
 }
 
+/* Lanes that meet at a shuffle or a vote go on together, so on a GPU what one has acquired, all have. Cooperative
+ * groups rely on that. Their own accesses stay unordered, since a compiler may move those across it. */
+void ricci_share_knowledge(Warp* warp, uint32_t members) {
+    if (sharing_clock(warp->checks, members) == members) return;
+    Clock* clock = NULL;
+    add_knowledge(warp, members, &clock);
+    assign_lanes(warp, members, clock);
+    ricci_assign_clock(pool_of(warp), &clock, NULL);
+}
+
 void ricci_watch_barrier_arrival(Warp* warp, uint32_t id) {
     BarrierChecks* barrier = &warp->block->checks->barriers[id];
     ricci_check_arrival(warp, id);

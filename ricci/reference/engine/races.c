@@ -338,8 +338,12 @@ static void check_earlier_work(const Accessor* self) {
         scope_of(self->stamp)};
     bool has_waited = times_in(self->clock, VIEW_KNOWN, clock_key(0, AGENT_PREVIOUS_GRID, 0));
     for (uint32_t index = 0; index < checker->earlier_count; index++) {
-        const EarlierWork* work = &checker->earlier[index];
-        const Touch* other = work->is_previous_grid && has_waited ? NULL : ricci_find_conflict(&work->footprint, own);
+        EarlierWork* work = &checker->earlier[index];
+        if (work->was_heard || (work->is_previous_grid && has_waited)) continue;
+        const Touch* other = ricci_find_conflict(&work->footprint, own);
+        /* Kernels can order themselves through memory, which a footprint says too little to check. */
+        if (!other && self->stamp.traits & TRAIT_OBSERVES && checker->acquires_widely)
+            work->was_heard = ricci_find_conflict(&work->footprint, (Touch){own.start, own.end, own.owner});
         if (!other) continue;
         Hazard hazard = {work->is_previous_grid ? PROBLEM_BEFORE_GRID_WAIT : PROBLEM_OTHER_STREAM,
                          {other->op, .writes = other->writes},

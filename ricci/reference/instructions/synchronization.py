@@ -115,8 +115,7 @@ def sleep(code: Routine, form: Form) -> None:
 def grid_dependency(code: Routine, form: Form) -> None:
     action = form.need("wait", "launch_dependents")
     form.operands(0)
-    if action == "wait":
-        code.emit("grid.wait")
+    code.emit(f"grid.{action}")
 
 
 @rule("pmevent")

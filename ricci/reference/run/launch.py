@@ -16,7 +16,7 @@ from ricci.reference.checks.launch import CheckedLaunch
 from ricci.reference.checks.streams import Submission
 from ricci.reference.engine import allocations
 from ricci.reference.engine.accesses import MemoryAccess
-from ricci.reference.engine.enums import HazardKind, Reason
+from ricci.reference.engine.enums import Reason
 from ricci.reference.linker.kernel import Kernel, LinkedKernel
 from ricci.reference.run import observer, system_calls
 from ricci.reference.shape import Shape
@@ -47,7 +47,7 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Sub
         with kernel_lock:
             chosen = options.current()
             checked = CheckedLaunch(state, chosen, submission) if chosen else None
-            if not chosen or HazardKind.UNINITIALIZED not in chosen.enabled:
+            if not checked:
                 allocations.stop_tracking_arguments(arguments, state.arrays)
             start, began = time.time_ns(), time.perf_counter_ns()
             reason, error = _run(state)
