@@ -292,10 +292,12 @@ cdef class Choice:
     cdef Condition* conditions
     cdef Py_ssize_t count
     cdef tuple owned  # what the conditions point to
+    cdef tuple comparisons
 
-    def __cinit__(self, bytes key, compiled, variant, conditions):
+    def __cinit__(self, bytes key, compiled, variant, conditions, comparisons):
         cdef Condition* each
         self.key, self.compiled, self.owned = key, compiled, tuple(conditions)
+        self.comparisons = tuple(comparisons)
         if isinstance(variant, str):
             self.obstacle = variant
         else:
@@ -322,6 +324,9 @@ cdef class Choice:
         cdef Condition* each
         for each in self.conditions[:self.count]:
             if not is_met(each):
+                return False
+        for value, copied in self.comparisons:
+            if value != copied:
                 return False
         return True
 

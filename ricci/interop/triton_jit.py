@@ -28,6 +28,7 @@ from ricci.interop import triton_reference
 from ricci.interop.triton_launch import Variant
 
 Condition = tuple[object, object, object]  # a dict, a key and its value; or a list that is empty, and None twice
+Comparison = tuple[object, object]  # a global that could change in place, and Triton's copy of it
 
 ABSENT = object()
 _OLDEST, _NEWEST = (3, 4), (3, 9)
@@ -129,7 +130,7 @@ def active_hook(function: Any) -> str | None:
 
 def choose(
     function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple[Any, Variant | str, list[Condition]] | None:
+) -> tuple[Any, Variant | str, list[Condition], list[Comparison]] | None:
     """The kernel that Triton would launch, its `Variant` or why it has none, and when that choice stands."""
     with _on_their_device(args, keywords) as is_on_reference:
         compiled = own_runs()["jit"][1](function, *args, **{**keywords, "warmup": True})
@@ -146,26 +147,39 @@ def choose(
                 variant = str(error)
             compiled._ricci_variant = variant
         index = imported("triton").runtime.driver.active.get_current_device()
-    return compiled, variant, list(_conditions(function, index, compiled))
+    conditions, comparisons = list(_conditions(function, index, compiled)), []
+    for (name, _), (copied, scope) in function.used_global_vals.items():
+        conditions.append(_unchanged(scope, name))
+        value = scope[name]
+        if type(value) is imported("triton.language").constexpr and _is_immutable(value.value):
+            conditions.append(_unchanged(vars(value), "value"))
+        elif not _is_immutable(value):
+            comparisons.append((value, copied))
+    return compiled, variant, conditions, comparisons
+
+
+def _is_immutable(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return value is None or isinstance(value, int | float | str | type | imported("triton.language").dtype)
+
+
+def _unchanged(fields: dict[Any, Any], name: object) -> Condition:
+    return fields, name, fields.get(name, ABSENT)
 
 
 def _conditions(function: Any, index: int, compiled: Any) -> Iterator[Condition]:
-    """All that Triton's `run` looks at besides the arguments."""
-
-    def unchanged(fields: dict[Any, Any], name: object) -> Condition:
-        return fields, name, fields.get(name, ABSENT)
-
-    yield from (unchanged(vars(function), name) for name in ("debug", "device_caches", "pre_run_hooks"))
+    """What Triton's `run` looks at besides the arguments and the globals."""
+    yield from (_unchanged(vars(function), name) for name in ("debug", "device_caches", "pre_run_hooks"))
     yield function.pre_run_hooks, None, None
-    yield unchanged(function.device_caches, index)
+    yield _unchanged(function.device_caches, index)
     kernels = function.device_caches[index][0]
     key = next((key for key, each in reversed(list(kernels.items())) if each is compiled), "")
     yield kernels, key, compiled
-    for (name, _), (_, scope) in function.used_global_vals.items():
-        yield unchanged(scope, name)
     knobs = imported("triton").knobs
     for group, names in _KNOBS.items():
-        yield from (unchanged(vars(getattr(knobs, group)), name) for name in names)
+        yield _unchanged(vars(knobs), group)
+        yield from (_unchanged(vars(getattr(knobs, group)), name) for name in names)
     for name in _HOOKS:
         if hasattr(hook := getattr(knobs.runtime, name, None), "calls"):
             yield hook.calls, None, None  # type: ignore[union-attr]

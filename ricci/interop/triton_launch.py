@@ -57,7 +57,9 @@ def _plain(value: Any, param: Param) -> object:
     if isinstance(value, float) and param.dtype == "float32":
         with np.errstate(over="ignore"):
             return float(np.float32(value))
+    if isinstance(value, int) and param._kind == "integer" and param._range[0] == 0:
+        return value % (param._range[1] + 1)
     if param._kind == "pointer" and hasattr(value, "data_ptr") and not hasattr(value, "__dlpack__"):
-        base = getattr(value, "base", None)  # of `triton.reinterpret`
-        return base if hasattr(base, "__dlpack__") and base.data_ptr() == value.data_ptr() else value.data_ptr()  # type: ignore[union-attr]
+        base: Any = getattr(value, "base", None)  # of `triton.reinterpret`
+        return base if hasattr(base, "__dlpack__") and base.data_ptr() == value.data_ptr() else value.data_ptr()
     return value

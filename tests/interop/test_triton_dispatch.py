@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import gc
 import random
 import struct
 import sys
@@ -221,6 +222,20 @@ def test_replay_goes_through_a_graph(driver, standin):
     log = standin.log()
     assert [each["grid"][0] for each in log if each["call"] == "launch"] == list(range(1, 9))
     assert any("graph" in each["call"] for each in log)
+
+
+def test_calls_keep_nothing(driver, standin):
+    value, grid, out = float("1.5"), lambda meta: (1,), GpuTensor((1,))
+    tuner = triton.autotune([triton.Config({"value": value}), triton.Config({"value": 2.5})], key=[])
+    fill = triton.heuristics({"out": lambda args: args["out"]})(tuner(triton.jit(jit_kernels.fill)))
+    counts = []
+    for _ in range(3):
+        compiled = ricci.from_triton(fill)[grid](out=out)
+        with pytest.raises(TypeError):
+            ricci.from_triton(fill)[lambda meta: 1](out=out)
+        gc.collect(1)
+        counts.append([sys.getrefcount(each) for each in (value, grid, out, compiled)])
+    assert counts[1] == counts[2]
 
 
 class Subclass(triton.runtime.Autotuner):

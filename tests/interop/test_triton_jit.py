@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -209,13 +210,24 @@ def test_hooks_see_every_launch(where, monkeypatch, recwarn):
     assert seen == ["add", 300] and torch.equal(out, x + y)
 
 
-def test_a_changed_global_is_tritons_error(where, monkeypatch):
-    use, out = ricci.from_triton(triton.jit(jit_kernels.use_global)), torch.zeros(1, device=where)
+@pytest.mark.parametrize("how", ["assign", "set_value", "in_place"])
+def test_a_changed_global_is_tritons_error(where, monkeypatch, how):
+    if how != "assign" and triton.__version__.startswith("3.4"):
+        pytest.skip("this Triton keeps no copy of a global")
+    constexpr = triton.language.constexpr
+    monkeypatch.setattr(jit_kernels, "LIMIT", constexpr(3))
+    monkeypatch.setattr(jit_kernels, "SETTINGS", constexpr(SimpleNamespace(step=1)))
+    use, out = ricci.from_triton(triton.jit(jit_kernels.use_globals)), torch.zeros(1, device=where)
     use[1,](out)
-    monkeypatch.setattr(jit_kernels, "LIMIT", triton.language.constexpr(4))
-    with pytest.raises(RuntimeError, match="LIMIT has changed"):
+    if how == "assign":
+        jit_kernels.LIMIT = constexpr(4)
+    elif how == "set_value":
+        jit_kernels.LIMIT.value = 4
+    else:
+        jit_kernels.SETTINGS.value.step = 2
+    with pytest.raises(RuntimeError, match="has changed since"):
         use[1,](out)
-    assert out.item() == 3
+    assert out.item() == 4
 
 
 def test_a_compiled_kernel_launches_too(where):

@@ -22,11 +22,11 @@ def anything(a, b, c, d: tl.int64, E: tl.constexpr, f=None, G: tl.constexpr = 2)
     pass
 
 
-LIMIT = tl.constexpr(3)
+LIMIT = SETTINGS = None  # a test sets them
 
 
-def use_global(out):
-    tl.store(out, LIMIT)
+def use_globals(out):
+    tl.store(out, LIMIT + SETTINGS.value.step)
 
 
 def fill_through_tables(tables):
