@@ -160,8 +160,6 @@ cdef bint drop_buffer(uint64_t address) except -1:
     global in_use, root
     cdef const Region* region = find_in_tree(tree_of(root), address, 1)  # not the buffer that ends here
     if region == NULL:
-        region = find_in_tree(tree_of(root), address, 1)
-    if region == NULL:  # it may be empty
         region = find_in_tree(tree_of(root), address, 0)
     if region == NULL or region.start != address:
         return False
