@@ -8,7 +8,15 @@ from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.stream cimport read_stream
 from ricci._core.launch.fast_path cimport ArrayArgument, PackedCall, pack_call, release_call
 from ricci._core.launch.graph cimport new_graph
-from ricci._core.launch.launcher cimport LastFunction, Launcher, add_to_recording, expanded, is_usual
+from ricci._core.launch.launcher cimport (
+    LastFunction,
+    Launcher,
+    add_to_recording,
+    bound,
+    expanded,
+    is_usual,
+    needs_binding,
+)
 from ricci._core.launch.library cimport Function, is_replaced
 from ricci._core.launch.recording cimport USE_HASH_BITS, WHOLE, Recording, Use
 from ricci._core.memory.views cimport Readers, all_readers
@@ -25,12 +33,12 @@ cdef extern from *:
     """
     /* Cython would gather the arguments in a tuple, which costs a quarter of a whole call. */
     static PyMethodDef ricci_add = {
-        "add", NULL, METH_FASTCALL,
-        "add($self, launcher, /, *args)\\n--\\n\\n"
-        "Checks and queues `launcher(*args)`. Its arrays are kept alive until they are submitted.\\n\\n"
+        "add", NULL, METH_FASTCALL | METH_KEYWORDS,
+        "add($self, launcher, /, *args, **keywords)\\n--\\n\\n"
+        "Checks and queues `launcher(*args, **keywords)`. Its arrays are kept alive until they are submitted.\\n\\n"
         "Parameters\\n----------\\n"
         "launcher : Launcher\\n    Such as `kernel[grid, block]`.\\n"
-        "*args\\n    The kernel's arguments. If one is refused, the queue stays as it was."
+        "*args, **keywords\\n    The kernel's arguments. If one is refused, the queue stays as it was."
     };
     static int ricci_install_add(PyTypeObject* type, void* function) {
         ricci_add.ml_meth = (PyCFunction)function;
@@ -138,8 +146,8 @@ cdef class Batch:
         return f"<ricci.Batch of {counted(len(self), 'launch', 'launches')}{where}>"
 
 
-cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
-    if count == 1 and <void*>args[0].ob_type == <void*>Launches:
+cdef object add(Batch batch, PyObject** args, Py_ssize_t count, PyObject* keywords):
+    if count == 1 and keywords == NULL and <void*>args[0].ob_type == <void*>Launches:
         return add_all(batch, <Launches>args[0])
     if not count or <void*>args[0].ob_type != <void*>Launcher:
         raise ArgumentError(
@@ -148,6 +156,9 @@ cdef object add(Batch batch, PyObject** args, Py_ssize_t count):
         )
     cdef Launcher launcher = <Launcher>args[0]
     args, count = args + 1, count - 1
+    if needs_binding(launcher, count, keywords):
+        by_position = bound(launcher, args, count, keywords)
+        args, count = PySequence_Fast_ITEMS(by_position), len(by_position)
     if launcher.kernel is not None and launcher.kernel.convention is not None:
         values = expanded(launcher, args, count)
         args, count = PySequence_Fast_ITEMS(values), len(values)

@@ -53,9 +53,11 @@ cdef struct PackedCall:
     Exchange* exchange  # of the tensors, like `framework`
     PyObject* framework
     char* spill  # the bytes of wide parameters, at their offsets; NULL if there are none
+    Py_ssize_t kept_count  # valid if there is a spill
     uint64_t[FAST_PARAMETERS] words
     void* pointers[FAST_PARAMETERS]
     ArrayArgument[FAST_PARAMETERS] room
+    PyObject* kept[FAST_PARAMETERS]  # owned: the arrays in dicts, which another thread may change during the launch
 
 
 cdef bint accept_other(PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device) noexcept
@@ -91,6 +93,8 @@ cdef inline void release_call(PackedCall* call) noexcept:
         release(call.arrays[index].allocation)
     if call.spill != NULL:
         PyMem_Free(call.spill)
+        for index in range(call.kept_count):
+            release(call.kept[index])
         if call.arrays != call.room:
             PyMem_Free(call.arrays)
 

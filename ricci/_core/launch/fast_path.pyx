@@ -1,9 +1,12 @@
 """The values that the fast path takes out of line, so that the usual launch does not carry their code."""
 
+from cpython.dict cimport PyDict_Next
 from cpython.mem cimport PyMem_Malloc
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
+from libc.string cimport memset
 
 from ricci._core.device.frameworks cimport Framework
-from ricci._core.launch.packing cimport SIZED, Field, Layout, Struct, pack_object
+from ricci._core.launch.packing cimport SIZED, Field, Layout, Struct, pack_object, position_of
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
 from ricci._core.memory.dlpack cimport forget_error
 from ricci._core.memory.views cimport FORM_ADAPTED, FORM_OTHER, Strided
@@ -15,25 +18,35 @@ cdef bint accept_other(PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t
     if <void*>value.ob_type == <void*>TensorMap:
         call.pointers[index] = (<TensorMap>value).data
         return slot.size == MAP_BYTES and accept_map(call, slot, value, device)
-    if slot.size > 8 or is_struct:
+    cdef bint is_dict = type(<object>value) is dict
+    if slot.size > 8 or is_struct or is_dict:
         if call.spill == NULL:
-            call.spill = <char*>PyMem_Malloc((<Layout>slot.layout).nbytes + 8)
+            call.spill, call.kept_count = <char*>PyMem_Malloc((<Layout>slot.layout).nbytes + 8), 0
         call.pointers[index] = target = call.spill + slot.offset
         if call.spill == NULL:
             return False
     if is_struct:
         return accept_struct(call, slot, value, target, device)
-    cdef Reader* reader = known_reader(call.readers, value)
-    if value == Py_None or (reader != NULL and is_scalar(reader, slot, value)):
-        if pack_scalar(slot, <object>value, target) == 0:
-            return True
-        forget_error()
-        return False
+    if is_dict:
+        memset(target, 0, slot.size)
+        return make_room(call, slot, slot.size // 8) and accept_fields(call, slot, value, slot.offset, slot, device)
+    if is_scalar(call, slot, value):
+        return accept_scalar(slot, value, target)
     return (slot.kind == POINTER or slot.kind == WORD) and accept_pointer(call, slot, value, <uint64_t*>target, device)
 
 
-cdef inline bint is_scalar(Reader* reader, Slot* slot, PyObject* value) noexcept:
+cdef inline bint accept_scalar(Slot* slot, PyObject* value, char* target) noexcept:
+    if pack_scalar(slot, <object>value, target) == 0:
+        return True
+    forget_error()
+    return False
+
+
+cdef inline bint is_scalar(PackedCall* call, Slot* slot, PyObject* value) noexcept:
     """An instance of some other type may have an array's protocol, although its type has none."""
+    cdef Reader* reader = known_reader(call.readers, value)
+    if value == Py_None or reader == NULL:
+        return value == Py_None
     if reader.form != FORM_OTHER:
         return reader.form > FORM_OTHER
     return isinstance(<object>value, (int, float, complex)) or (slot.lanes and is_of_numbers(<object>value))
@@ -108,6 +121,72 @@ cdef bint accept_struct(PackedCall* call, Slot* slot, PyObject* value, char* tar
         if call.count > before:
             call.arrays[before].offset = slot.offset + field.offset
             call.arrays[before].written &= slot.may_write
+    return True
+
+
+cdef bint accept_fields(
+    PackedCall* call, Slot* slot, PyObject* fields, Py_ssize_t offset, Slot* parameter, PyObject* device
+) noexcept:
+    """A dict for the struct at `offset` of the spill. That struct is `parameter`, or lies in it."""
+    cdef PyObject* name
+    cdef PyObject* value
+    cdef Slot* member
+    cdef Py_ssize_t cursor = 0, count = 0, position
+    if slot.members == NULL or not (<Layout>slot.members).is_plain or (<Layout>slot.members).length:
+        return False
+    while PyDict_Next(<object>fields, &cursor, &name, &value):
+        position = position_of(<Layout>slot.members, name, count) if type(<object>name) is str else -1
+        if position < 0:
+            return False
+        member, count = &(<Layout>slot.members).slots[position], count + 1
+        if not accept_member(call, member, value, offset + member.offset, parameter, device):
+            return False
+    return count == (<Layout>slot.members).count
+
+
+cdef bint accept_items(
+    PackedCall* call, Slot* slot, PyObject* items, Py_ssize_t offset, Slot* parameter, PyObject* device
+) noexcept:
+    cdef Slot* element = (<Layout>slot.members).slots
+    cdef Py_ssize_t index, length = (<Layout>slot.members).length
+    for index in range(length):
+        if PySequence_Fast_GET_SIZE(<object>items) != length or not accept_member(
+            call, element, PySequence_Fast_GET_ITEM(<object>items, index), offset + index * element.size, parameter,
+            device,
+        ):
+            return False
+    return length > 0
+
+
+cdef bint accept_member(
+    PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t offset, Slot* parameter, PyObject* device
+) noexcept:
+    cdef uint64_t word = 0
+    cdef Py_ssize_t before = call.count
+    if accept_number(slot, value, &word):
+        memcpy(call.spill + offset, &word, slot.size)
+        return True
+    if call.kept_count == FAST_PARAMETERS:
+        return False
+    retain(value)
+    call.kept[call.kept_count] = value
+    call.kept_count += 1
+    if type(<object>value) is dict:
+        return accept_fields(call, slot, value, offset, parameter, device)
+    if slot.members != NULL and (type(<object>value) is list or type(<object>value) is tuple):
+        return accept_items(call, slot, value, offset, parameter, device)
+    if is_scalar(call, slot, value):
+        return accept_scalar(slot, value, call.spill + offset)
+    if <void*>value.ob_type == <void*>TensorMap:
+        if slot.size != MAP_BYTES or (<TensorMap>value).array is None or not accept_map(call, slot, value, device):
+            return False
+        memcpy(call.spill + offset, (<TensorMap>value).data, MAP_BYTES)
+    elif slot.kind == POINTER and accept_pointer(call, slot, value, &word, device):
+        memcpy(call.spill + offset, &word, sizeof(word))
+    else:
+        return False
+    call.arrays[before].offset = offset
+    call.arrays[before].written &= parameter.may_write
     return True
 
 

@@ -95,6 +95,15 @@ cdef inline list expanded(Launcher launcher, PyObject** args, Py_ssize_t count):
     return launcher.kernel.convention.expand(args, count, &launcher.shape, launcher.stream)
 
 
+cdef inline bint needs_binding(Launcher launcher, Py_ssize_t count, PyObject* keywords) noexcept:
+    if launcher.kernel is None:
+        return False
+    if keywords != NULL and len(<tuple>keywords):
+        return True
+    return launcher.kernel.layout.has_defaults and count < launcher.kernel.layout.count
+
+
+cdef tuple bound(Launcher launcher, PyObject** args, Py_ssize_t count, PyObject* keywords)
 cdef int check_count(Launcher launcher, Py_ssize_t count) except -1
 cdef Recording add_to_recording(Recording recording, Launcher launcher, tuple args)
 cdef Function prepare(Launcher launcher, Device device)

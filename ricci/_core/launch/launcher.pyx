@@ -18,8 +18,9 @@ from ricci._core.launch.convention cimport Convention
 from ricci._core.launch.executable cimport can_use_graph, replayer
 from ricci._core.launch.fast_path cimport FAST_PARAMETERS, ArrayArgument, PackedCall, pack_call, release_call
 from ricci._core.launch.integers cimport int_value, is_int
+from ricci._core.launch.keywords cimport bind
 from ricci._core.launch.library cimport Function, count_call, is_replaced
-from ricci._core.launch.packing cimport Layout, pack_arguments, with_tables
+from ricci._core.launch.packing cimport Layout, pack_arguments, frozen_values
 from ricci._core.launch.sequence cimport call_driver, gather_parameters
 from ricci._core.launch.shape cimport (
     BlockRule,
@@ -239,27 +240,27 @@ cdef class Launcher:
         raise ArgumentError("A Launcher cannot be made directly. Use kernel[grid, block].")
 
     def __call__(self, *args, **keywords):
-        launch_arguments(self, args, len(keywords), 1)
+        launch_arguments(self, by_position(self, args, keywords), 1)
 
-    def repeat(self, count, *args):
+    def repeat(self, count, /, *args, **keywords):
         """Packs the arguments once and launches `count` times. Ctrl-C interrupts it.
 
         Parameters
         ----------
         count : int
             The number of launches, 0 or more.
-        *args
+        *args, **keywords
             The kernel's arguments, which are the same for every launch.
         """
         times = read_count(count, LLONG_MAX - 1, "the count", "repeat")
-        launch_arguments(self, args, False, times)
+        launch_arguments(self, by_position(self, args, keywords), times)
 
-    def explain(self, *args):
+    def explain(self, /, *args, **keywords):
         """Checks a call, and says what it would send, on which stream and by which path. It launches nothing.
 
         Parameters
         ----------
-        *args
+        *args, **keywords
             The kernel's arguments.
 
         Returns
@@ -267,7 +268,7 @@ cdef class Launcher:
         Explanation
             Print it, or read its attributes.
         """
-        return imported("ricci._core.launch.explaining").explain(self, args)
+        return imported("ricci._core.launch.explaining").explain(self, by_position(self, args, keywords))
 
     @property
     def grid(self):
@@ -321,20 +322,43 @@ cdef inline bint read_plain_shape(PyObject* grid, PyObject* block, BlockRule* ru
 cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
     cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count)
     if keywords != NULL or not launch_fast(launcher, args, count):
-        launch(launcher, args, count, keywords != NULL and len(<tuple>keywords), 1)
+        call_otherwise(launcher, args, count, keywords)
+
+
+cdef object call_otherwise(Launcher launcher, PyObject** args, Py_ssize_t count, PyObject* keywords):
+    if not needs_binding(launcher, count, keywords):
+        return launch(launcher, args, count, 1)
+    cdef tuple values = bound(launcher, args, count, keywords)
+    return call_launcher(launcher, PySequence_Fast_ITEMS(values), len(values), NULL)
 
 
 cdef object call_by_convention(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
     if keywords != NULL and len(<tuple>keywords):
-        return call_launcher(launcher, args, flagged_count, keywords)  # it raises the error for keywords
+        raise refusals.by_position(launcher.kernel.name)
     cdef list values = expanded(launcher, args, PyVectorcall_NARGS(flagged_count))
     return call_launcher(launcher, PySequence_Fast_ITEMS(values), len(values), NULL)
 
 
-cdef int launch_arguments(Launcher launcher, object args, bint has_keywords, long long times) except -1:
-    if launcher.kernel is not None and launcher.kernel.convention is not None and not has_keywords:
+cdef tuple bound(Launcher launcher, PyObject** args, Py_ssize_t count, PyObject* keywords):
+    """The arguments of a vectorcall that `needs_binding`, all by position."""
+    cdef KernelBase kernel = launcher.kernel
+    if kernel.convention is not None:
+        raise refusals.by_position(kernel.name)
+    return bind(kernel.layout, kernel.name, args, count, () if keywords == NULL else <tuple>keywords)
+
+
+cdef tuple by_position(Launcher launcher, tuple args, dict keywords):
+    cdef tuple names = tuple(keywords)
+    if not needs_binding(launcher, len(args), <PyObject*>names):
+        return args
+    cdef tuple values = (*args, *keywords.values())
+    return bound(launcher, PySequence_Fast_ITEMS(values), len(args), <PyObject*>names)
+
+
+cdef int launch_arguments(Launcher launcher, object args, long long times) except -1:
+    if launcher.kernel is not None and launcher.kernel.convention is not None:
         args = expanded(launcher, PySequence_Fast_ITEMS(args), len(args))
-    return launch(launcher, PySequence_Fast_ITEMS(args), len(args), has_keywords, times)
+    return launch(launcher, PySequence_Fast_ITEMS(args), len(args), times)
 
 
 cdef inline bint launch_fast(Launcher launcher, PyObject** args, Py_ssize_t count) except -1:
@@ -430,7 +454,7 @@ cdef inline void remember(KernelBase kernel, Function function) noexcept:
         )
 
 
-cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_keywords, long long times) except -1:
+cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, long long times) except -1:
     cdef uint64_t[STACK_WORDS] stack_buffer
     cdef void* stack_pointers[STACK_PARAMETERS]
     cdef char* buffer = <char*>stack_buffer
@@ -438,8 +462,6 @@ cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, bint has_k
     cdef Operands operands
     cdef KernelBase kernel = launcher.kernel
     cdef Shape* shape = &launcher.shape
-    if has_keywords and kernel is not None:
-        raise ArgumentError(f"{kernel.name} takes its arguments by position. Launch options go to configure().")
     check_count(launcher, count)
     if flags.recorders and current_recorder() is not None:
         return record(launcher, tuple([<object>args[index] for index in range(count)]), times)
@@ -478,7 +500,7 @@ cdef Recording add_to_recording(Recording recording, Launcher launcher, tuple ar
     cdef Device device
     check_count(launcher, len(args))
     cdef Layout layout = launcher.kernel.layout
-    args = with_tables(layout, args, launcher.stream)
+    args = frozen_values(layout, args, launcher.stream)
     cdef void** pointers = <void**>PyMem_Malloc(layout.count * sizeof(void*) + layout.nbytes + 1)
     if pointers == NULL:
         raise MemoryError

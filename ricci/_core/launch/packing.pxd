@@ -1,5 +1,8 @@
 cimport cython
+from cpython.dict cimport PyDict_GetItem
+from cpython.long cimport PyLong_AsSsize_t
 from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from ricci._core.memory.array cimport ArrayBase
@@ -34,6 +37,7 @@ cdef struct Slot:
     unsigned char moves_in_bulk, widest_number
     unsigned char lanes, lane_kind  # of a vector or a complex number, whose range and exponent are those of a lane
     Slot* pointee  # what each item of a list must be, for a pointer to pointers; otherwise NULL
+    PyObject* members  # the `Layout` of a struct that takes a dict, or of an array in one; otherwise NULL
     PyObject* label
     PyObject* layout  # the layout that owns this slot
 
@@ -44,7 +48,14 @@ cdef class Layout:
     cdef Py_ssize_t count
     cdef readonly Py_ssize_t nbytes
     cdef tuple labels
-    cdef list pointees  # the layouts that own the slots' `pointee`
+    cdef list inner  # the layouts that own the slots' `pointee` and `members`
+    cdef tuple params, names, defaults  # a name is interned, and a default is a tuple of one value or none
+    cdef dict positions  # by name
+    cdef bint has_defaults
+    # These are for the members of a struct.
+    cdef tuple spans  # the first bit and the count of bits, for each
+    cdef Py_ssize_t length  # of an array, whose one slot is that of its first element
+    cdef bint is_plain  # it has no union and no bit field
 
 
 cdef struct Field:  # where a struct has an array, a tensor map or a list of arrays
@@ -74,6 +85,14 @@ cdef class PointerTable:
     cdef ArrayBase array  # of the addresses, on the device
 
 
+cdef inline Py_ssize_t position_of(Layout layout, PyObject* name, Py_ssize_t likely) noexcept:
+    """-1 if no slot has that name."""
+    if likely < layout.count and PyTuple_GET_ITEM(layout.names, likely) == name:
+        return likely
+    cdef PyObject* found = PyDict_GetItem(layout.positions, <object>name) if isinstance(<object>name, str) else NULL
+    return -1 if found == NULL else PyLong_AsSsize_t(<object>found)
+
+
 cdef inline bint is_in_range(Slot* slot, int64_t number) noexcept:
     return number >= slot.lowest and (number < 0 or <uint64_t>number <= slot.highest)
 
@@ -99,7 +118,7 @@ cdef inline bint is_plain_number(uint32_t dtype) noexcept:
 
 cdef Struct new_struct(Layout layout, tuple values, Py_ssize_t nbytes)
 cdef Struct pack_struct_of(Layout layout, tuple values, int alignment, str signature)
-cdef tuple with_tables(Layout layout, tuple values, object stream)
+cdef tuple frozen_values(Layout layout, tuple values, object stream)
 cdef int pack_arguments(
     Layout layout, PyObject** values, char* buffer, void** pointers, Operands* operands) except -1
 cdef int pack_object(Slot* slot, object value, char* target, Operands* operands) except -1

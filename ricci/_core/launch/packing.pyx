@@ -1,5 +1,7 @@
 """Checks Python values against parameter types, and writes their bytes."""
 
+import sys
+
 cimport cython
 from cpython.buffer cimport PyBUF_FULL_RO, PyBuffer_Release, PyBuffer_ToContiguous, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
@@ -53,11 +55,18 @@ cdef class Layout:
     def __cinit__(self, params, labels, offsets, Py_ssize_t nbytes):
         cdef Slot* slot
         self.labels = tuple(labels)
-        self.nbytes, self.pointees = nbytes, []
+        self.nbytes, self.inner, self.params = nbytes, [], tuple(params)
+        self.names = tuple([sys.intern(str(each.name or "")) for each in self.params])
+        self.positions = {}
+        for position, name in enumerate(self.names):
+            self.positions[name] = -1 if name in self.positions or not name else position
+        self.names = tuple([name if self.positions[name] >= 0 else object() for name in self.names])
+        self.defaults = tuple([each._default for each in self.params])
+        self.has_defaults = any(self.defaults)
         self.slots = <Slot*>PyMem_Calloc(len(self.labels) + 1, sizeof(Slot))
         if self.slots == NULL:
             raise MemoryError
-        for param, label, offset in zip(params, self.labels, offsets):
+        for param, label, offset in zip(self.params, self.labels, offsets):
             slot = &self.slots[self.count]
             slot.kind = KINDS[param._kind]
             slot.size = param.size
@@ -75,12 +84,28 @@ cdef class Layout:
             if param._lane is not None:
                 slot.lanes, slot.lane_kind = param.size // param._lane.size, KINDS[param._lane._kind]
             if param._pointee is not None:
-                self.pointees.append(Layout([param._pointee], [f"{label}, an item"], [0], 8))
-                slot.pointee = (<Layout>self.pointees[-1]).slots
+                self.inner.append(Layout([param._pointee], [f"{label}, an item"], [0], 8))
+                slot.pointee = (<Layout>self.inner[-1]).slots
+            if param._members is not None:
+                self.inner.append(layout_of_members(param, label))
+                slot.members = <PyObject*>self.inner[-1]
             self.count += 1
 
     def __dealloc__(self):
         PyMem_Free(self.slots)
+
+
+cdef Layout layout_of_members(object param, str label):
+    members = param._members
+    labels = [f"{label}, an item" if param._length else f"{label}, field {each.param}" for each in members]
+    cdef Layout layout = Layout([each.param for each in members], labels, [each.offset for each in members], param.size)
+    layout.spans = tuple([(8 * each.offset + each.shift, each.bits or 8 * each.param.size) for each in members])
+    layout.length, layout.is_plain = param._length, not any([each.bits for each in members])
+    end = 0
+    for first, count in sorted(layout.spans):
+        layout.is_plain &= first >= end
+        end = first + count
+    return layout
 
 
 @cython.final
@@ -151,7 +176,7 @@ cdef int fill_struct(Struct self, Layout layout, tuple values, int alignment, st
     cdef Slot* slot
     cdef Field field
     cdef Py_ssize_t index
-    values = with_tables(layout, values, None)
+    values = frozen_values(layout, values, None)
     for value in values:
         if type(value) is Struct:
             alignment = max(alignment, (<Struct>value).alignment)
@@ -201,16 +226,106 @@ cdef PointerTable table_of(Slot* slot, object value, object stream):
     return table
 
 
-cdef tuple with_tables(Layout layout, tuple values, object stream):
-    """For a caller that packs the values more than once, and so needs one table for each list."""
+cdef tuple frozen_values(Layout layout, tuple values, object stream):
+    """For a caller that packs the values more than once, and so needs one table for each list.
+
+    Dicts become structs, because they may change meanwhile.
+    """
     cdef Py_ssize_t index
-    if not layout.pointees:
+    if not layout.inner:
         return values
     cdef list converted = list(values)
     for index in range(layout.count):
         if layout.slots[index].pointee != NULL and isinstance(values[index], (list, tuple)):
             converted[index] = table_of(&layout.slots[index], values[index], stream)
+        elif has_members_for(&layout.slots[index], values[index]):
+            converted[index] = struct_of(&layout.slots[index], values[index], stream)
     return tuple(converted)
+
+
+cdef inline bint has_members_for(Slot* slot, object value) noexcept:
+    return slot.members != NULL and isinstance(value, (list, tuple) if (<Layout>slot.members).length else dict)
+
+
+cdef Struct struct_of(Slot* slot, object value, object stream):
+    """The struct for a dict. Its arrays are only noted, and are checked when the struct is packed."""
+    cdef list kept = []
+    cdef Struct packed = new_struct(<Layout>slot.members, (kept,), slot.size)
+    fill_member(packed, slot, value, 0, kept, stream)
+    return packed
+
+
+cdef int fill_member(Struct whole, Slot* slot, object value, Py_ssize_t offset, list kept, object stream) except -1:
+    cdef char* target = PyBytes_AS_STRING(whole.data) + offset
+    cdef Field field
+    if has_members_for(slot, value):
+        if (<Layout>slot.members).length:
+            return fill_items(whole, slot, tuple(value), offset, kept, stream)
+        return fill_fields(whole, slot, dict(value), offset, kept, stream)
+    if slot.pointee != NULL and isinstance(value, (list, tuple)):
+        value = table_of(slot, value, stream)
+    if type(value) is Struct and slot.kind >= SIZED:
+        pack_bytes(slot, (<Struct>value).data, value, target)
+        for field in (<Struct>value).fields[:(<Struct>value).count]:
+            whole.add_field(field.slot, offset + field.offset, field.value)
+    elif type(value) is TensorMap or type(value) is PointerTable or (slot.kind == POINTER and is_array(value)):
+        whole.add_field(slot, offset, <PyObject*>value)
+    else:
+        return pack_value(slot, value, target, NULL)
+    kept.append(value)
+    return 0
+
+
+cdef int fill_items(Struct whole, Slot* slot, tuple items, Py_ssize_t offset, list kept, object stream) except -1:
+    cdef Slot* element = (<Layout>slot.members).slots
+    cdef Py_ssize_t index
+    if len(items) != (<Layout>slot.members).length:
+        raise refusals.wrong_length(<str>slot.label, (<Layout>slot.members).length, len(items))
+    for index in range(len(items)):
+        fill_member(whole, element, items[index], offset + index * element.size, kept, stream)
+    return 0
+
+
+cdef int fill_fields(Struct whole, Slot* slot, dict fields, Py_ssize_t offset, list kept, object stream) except -1:
+    """Each field is given, or else shares its bits with one that is, as in a union."""
+    cdef Layout layout = <Layout>slot.members
+    cdef Py_ssize_t position
+    cdef Slot* member
+    cdef bint is_complete = layout.is_plain and len(fields) == layout.count
+    filled = 0  # a bit for each bit of the struct
+    for name, value in fields.items():
+        position = position_of(layout, <PyObject*>name, layout.count)
+        if position < 0:
+            raise refusals.unknown_field(<str>slot.label, layout.params, name)
+        member, span = &layout.slots[position], layout.spans[position]
+        if not is_complete:
+            if filled & mask_of(span):
+                raise refusals.overlapping_field(<str>slot.label, name)
+            filled |= mask_of(span)
+        if span[0] % 8 or span[1] != 8 * member.size:
+            fill_bits(member, value, span[0] % 8, span[1], PyBytes_AS_STRING(whole.data) + offset + member.offset)
+        else:
+            fill_member(whole, member, value, offset + member.offset, kept, stream)
+    if not is_complete:
+        missing = [each for each, span in zip(layout.params, layout.spans) if not filled & mask_of(span)]
+        if missing:
+            raise refusals.missing_fields(<str>slot.label, missing)
+    return 0
+
+
+cdef object mask_of(tuple span):
+    return ((1 << span[1]) - 1) << span[0]
+
+
+cdef int fill_bits(Slot* slot, object value, int shift, int count, char* target) except -1:
+    cdef uint64_t bits = 0
+    cdef int index
+    if type(value) is TensorMap:
+        raise refusals.misplaced_map(<str>slot.label)
+    pack_value(slot, value, <char*>&bits, NULL)
+    for index in range(count):
+        target[(shift + index) // 8] |= (bits >> index & 1) << (shift + index) % 8
+    return 0
 
 
 cdef bint is_array(object value) except -1:
@@ -253,6 +368,8 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
         return pack_texture(slot, <TextureBase>value, target, operands)
     if slot.pointee != NULL and (type(value) is PointerTable or isinstance(value, (list, tuple))):
         return pack_table(slot, table_of(slot, value, <object>operands.stream), target, operands)
+    if has_members_for(slot, value):
+        return pack_struct(slot, struct_of(slot, value, <object>operands.stream), target, operands)
     find_reader(value, &reader)
     if reader.form < FORM_OTHER:
         if takes_arrays:
@@ -278,6 +395,9 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
             return pack_integer(slot, 1 if value else 0, target)
     elif PyIndex_Check(value):
         return pack_integer(slot, PyNumber_Index(value), target)
+    if slot.members != NULL:
+        members = <Layout>slot.members
+        raise refusals.wrong_members(<str>slot.label, members.params, members.length, value)
     raise refusals.wrong_type(<str>slot.label, kind_name(slot), slot.size, value, reader.form < FORM_OTHER)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ricci import dtypes
-from ricci._base.wording import counted, describe, type_name, with_article
+from ricci._base.wording import counted, describe, suggestion, type_name, with_article
 from ricci.errors import ArgumentError
 
 _TORCH_CASTS = {
@@ -23,9 +24,54 @@ def _is_torch(value: object) -> bool:
     return any(base.__module__ == "torch" for base in type(value).__mro__)
 
 
+def _listed(params: Sequence[object]) -> str:
+    return ", ".join(map(str, params[:12])) + (", ..." if len(params) > 12 else "")
+
+
 def wrong_count(name: str, params: Sequence[object], given: int) -> ArgumentError:
-    listed = ", ".join(map(str, params[:12])) + (", ..." if len(params) > 12 else "")
-    return ArgumentError(f"{name} takes {counted(len(params), 'argument')} ({listed}), but got {given}.")
+    return ArgumentError(f"{name} takes {counted(len(params), 'argument')} ({_listed(params)}), but got {given}.")
+
+
+def by_position(name: str) -> ArgumentError:
+    return ArgumentError(f"{name} takes its arguments by position. Launch options go to configure().")
+
+
+def wrong_keyword(name: str, params: Sequence[Any], keyword: str, is_repeated: bool) -> ArgumentError:
+    if is_repeated:
+        return ArgumentError(f"{name} got {keyword!r} both by position and by name. Pass it once.")
+    if not (names := [each.name for each in params if each.name]):
+        return by_position(name)
+    hint = suggestion(keyword, names) or " Launch options go to configure()."
+    return ArgumentError(f"{name} has no one parameter called {keyword!r}.{hint} It takes {_listed(params)}.")
+
+
+def missing_argument(name: str, params: Sequence[object], position: int) -> ArgumentError:
+    return ArgumentError(
+        f"{name}, argument {position + 1} ({params[position]}) is missing. It takes {_listed(params)}."
+    )
+
+
+def wrong_members(label: str, members: Sequence[object], length: int, value: object) -> ArgumentError:
+    if length:
+        return ArgumentError(f"{label}: expected a list of {length}, got {describe(value)}. Convert it with .tolist().")
+    return ArgumentError(f"{label}: expected a struct, got {describe(value)}. Pass a dict of {_listed(members)}.")
+
+
+def wrong_length(label: str, length: int, given: int) -> ArgumentError:
+    return ArgumentError(f"{label}: expected a list of {length}, got {counted(given, 'item')}. Give each element.")
+
+
+def unknown_field(label: str, members: Sequence[Any], key: object) -> ArgumentError:
+    hint = suggestion(key, [each.name or "" for each in members]) if isinstance(key, str) else ""
+    return ArgumentError(f"{label}: {describe(key)} names no field.{hint} It has {_listed(members) or 'none'}.")
+
+
+def missing_fields(label: str, missing: Sequence[object]) -> ArgumentError:
+    return ArgumentError(f"{label}: the dict lacks {_listed(missing)}. Give every field, and one member of a union.")
+
+
+def overlapping_field(label: str, name: str) -> ArgumentError:
+    return ArgumentError(f"{label}: {name!r} shares its memory with another field in the dict. Give one of a union.")
 
 
 def wrong_type(label: str, kind: str, size: int, value: object, is_array: bool) -> ArgumentError:
@@ -38,6 +84,8 @@ def wrong_type(label: str, kind: str, size: int, value: object, is_array: bool) 
     elif kind == "bytes":
         expected = f"a struct of {counted(size, 'byte')}"
         remedy = "Pass bytes, a NumPy scalar or record, a ctypes structure or ricci.pack(...)."
+        if isinstance(value, dict):
+            remedy = f"Its fields are known only from source that Ricci compiled. {remedy}"
     else:
         expected, remedy = {
             "float": ("a real number", "Convert it with float()."),

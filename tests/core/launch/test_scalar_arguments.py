@@ -215,8 +215,8 @@ def test_argument_count_is_checked(echo):
     assert echo([])() == []
 
 
-def test_keywords_are_refused(echo):
-    launcher = echo(["u32"], "i32 n").kernel[1, 1]
+def test_keywords_need_names(echo):
+    launcher = echo(["u32"], "i32").kernel[1, 1]
     for call in (launcher, launcher.__call__):
         with pytest.raises(ricci.ArgumentError, match="by position"):
             call(1, stream=0)
