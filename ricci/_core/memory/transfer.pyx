@@ -11,7 +11,7 @@ from ricci._core.device.stream cimport release_holds
 from ricci._core.device.timeline cimport StreamHandle
 from ricci._core.memory.allocation cimport constant
 from ricci._core.memory.array cimport ArrayBase
-from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, start_operands
+from ricci._core.memory.operands cimport Operands, add_operand, drop_operands, lend_operands, start_operands
 from ricci._core.memory.ordering cimport HOST_COPY, KERNEL, Purpose, Work, begin_work, wait_on_host
 from ricci._core.memory.views cimport (
     FORM_ARRAY,
@@ -103,6 +103,7 @@ cdef class Transfer:
     cdef Work work
     cdef StreamHandle stream
     cdef Active active
+    cdef object loans  # the driver's, from before
 
     def __cinit__(self, Device device, Found source, Found target, Purpose purpose):
         start_operands(&self.operands, None)
@@ -119,9 +120,14 @@ cdef class Transfer:
         self.work = begin_work(&self.operands, self.device, self.purpose)
         self.stream, self.active = self.work.stream, self.work.stream.active()
         self.active.__enter__()
+        if self.device.driver.wants_extents:  # an Array may view another library's memory
+            self.loans = self.device.driver.loans
+            lend_operands(&self.operands, self.device)
 
     def __exit__(self, kind, error, traceback):
         try:
+            if self.device.driver.wants_extents:
+                self.device.driver.loans = self.loans
             self.active.__exit__(None, None, None)
         finally:
             self.work.finish()

@@ -40,6 +40,7 @@ from ricci.reference.engine.allocations cimport (
 from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci.reference import hardware
 from ricci.reference.checks import copies, options, streams
+from ricci.reference.run.launch import lent
 
 cdef dict attributes = {DEVICE_ATTRIBUTES[name]: value for name, value in hardware.ATTRIBUTES.items()}
 cdef dict events = {}  # the point in its stream that each stands for
@@ -146,13 +147,20 @@ cdef CUresult map_host(CUdeviceptr* address, void* host, unsigned flags) noexcep
     return CUDA_SUCCESS
 
 
+cdef bint is_valid(CUdeviceptr address, size_t nbytes) except -1:
+    if is_allocated(address, nbytes):
+        return True
+    arrays = [each for turn in getattr(lent.turns, "turns", ()) for each in turn]
+    return any([each.start <= address and address + nbytes <= each.end for each in arrays])
+
+
 cdef CUresult admit(
     CUdeviceptr target, CUdeviceptr source, size_t nbytes, CUstream stream, const char* name
 ) noexcept with gil:
     """Checks a copy or a fill, and notes what it writes. An address is 0 for the host's side."""
-    if not (target or source) or (target and not is_allocated(target, nbytes)):
+    if not (target or source) or (target and not is_valid(target, nbytes)):
         return CUDA_ERROR_INVALID_VALUE
-    if source and not is_allocated(source, nbytes):
+    if source and not is_valid(source, nbytes):
         return CUDA_ERROR_INVALID_VALUE
     try:
         if options.in_force or streams.pending:

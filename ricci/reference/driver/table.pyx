@@ -14,6 +14,10 @@ from ricci.reference.run import launch
 from ricci.reference.state.launch import LentArray
 
 
+class Loans(itertools.cycle):
+    """Each launch takes the next of its `turns`. A copy or a fill may use the arrays of any."""
+
+
 class ReferenceDriver(Driver):
     def error(self, code, doing, remedy=None):
         failure = handles.take_failure(code)
@@ -23,7 +27,9 @@ class ReferenceDriver(Driver):
 
     def lend(self, *launches):
         """Makes arrays valid memory for this thread's next launches, in turn. Each has a `LentArray`'s fields."""
-        self.loans = itertools.cycle([[LentArray(*each) for each in arrays] for arrays in launches])
+        turns = [[LentArray(*each) for each in arrays] for arrays in launches]
+        loans = Loans(turns)
+        loans.turns, self.loans = turns, loans
 
     def note_export(self, address):
         """Another library or the user may now write the allocation at this address, without telling the driver."""
