@@ -119,9 +119,9 @@ class CompiledModule(Module):
             return self._index
 
     def _find(self, name: Name) -> tuple[Code, Entry]:
+        self._code.require_open()
+        found = self._resolve(name)
         with self._lock:
-            self._code.require_open()
-            found = self._resolve(name)
             if isinstance(found, Build):
                 self._note(found.log)  # first, since a warning may be an error
                 ((expression, symbol),) = found.lowered.items()
@@ -143,19 +143,21 @@ class CompiledModule(Module):
         """The entry if the module has it already, or else a build that has it. Changes nothing."""
         text = kernel_names.spelled(name)
         match = _parse(text)
-        if match is None or not match[3]:
-            return self._plain_entry(text)
-        expression, entries = match[0], self._entries()
-        if expression in self._instances:
-            return entries[self._instances[expression][1]]
-        # A dtype does not say which C++ type is meant, so one that the source instantiates comes first.
-        same = self._names().exactly(expression) or (self._names().equivalent(text) if text is not name else [])
-        if not same and match[1] in self._program.lone_names:  # which spares a compilation that can only fail
-            same = [each for each in self._names().matching(text) if "::" in _cpp_name(each).partition("<")[0]]
-        if len(same) == 1:
-            return entries[same[0]]
-        try:
-            build = self._program.build([expression], self._all_entries)
+        with self._lock:
+            if match is None or not match[3]:
+                return self._plain_entry(text)
+            expression, entries = match[0], self._entries()
+            if expression in self._instances:
+                return entries[self._instances[expression][1]]
+            # A dtype does not say which C++ type is meant, so one that the source instantiates comes first.
+            same = self._names().exactly(expression) or (self._names().equivalent(text) if text is not name else [])
+            if not same and match[1] in self._program.lone_names:  # which spares a compilation that can only fail
+                same = [each for each in self._names().matching(text) if "::" in _cpp_name(each).partition("<")[0]]
+            if len(same) == 1:
+                return entries[same[0]]
+            known_entries = dict(entries)
+        try:  # without the lock, so that threads can compile side by side
+            build = self._program.build([expression], known_entries)
         except CompileError as error:
             if not re.search(rf'identifier "{match[1].split("::")[0]}" is undefined|no member "{match[2]}"', error.log):
                 raise
