@@ -43,6 +43,7 @@ if _typing.TYPE_CHECKING:
     from ricci.interop.triton_kernel import from_triton
     from ricci.interop.triton_patch import patch_triton
     from ricci.metrics.ring import MetricRing
+    from ricci.operators.operator import op
     from ricci.profiler.benchmark import benchmark
     from ricci.profiler.profile import profile
     from ricci.reference.sanitizer import sanitize
@@ -53,6 +54,7 @@ if _typing.TYPE_CHECKING:
     from ricci.runtime.module import Module, load
     from ricci.runtime.structs import pack
     from ricci.runtime.texture import Texture
+    from ricci.tuning.tuned import tune
 
 __all__ = [
     "ArgumentError",
@@ -86,6 +88,7 @@ __all__ = [
     "from_triton",
     "link",
     "load",
+    "op",
     "pack",
     "patch_triton",
     "pinned",
@@ -93,6 +96,7 @@ __all__ = [
     "sanitize",
     "strided",
     "synchronize",
+    "tune",
     "zeros",
 ]
 
@@ -110,6 +114,8 @@ _LAZY_NAMES = {
     **dict.fromkeys(("compile", "link"), "runtime.compiler.frontend"),
     "capture": "runtime.capture",
     "from_triton": "interop.triton_kernel",
+    "op": "operators.operator",
+    "tune": "tuning.tuned",
     "pack": "runtime.structs",
     "patch_triton": "interop.triton_patch",
     "profile": "profiler.profile",
