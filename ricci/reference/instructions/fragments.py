@@ -61,7 +61,8 @@ class Fragment(NamedTuple):
         return Fragment(self.type, self.columns, self.rows, by_lane, by_index, self.registers)
 
     def slots(self, code: Routine, operand: Operand, written: bool) -> list[Slot]:
-        return code.elements(operand, self.registers, B64 if self.bits == 64 else B32, written)
+        type = self.type if self.type.name == "f32" else B64 if self.bits == 64 else B32  # so that `0.` is an f32
+        return code.elements(operand, self.registers, type, written)
 
 
 def element_bits(type: Type) -> int:
