@@ -140,7 +140,7 @@ class BaseProgram(abc.ABC):
             # A relocatable cubin is for a linker, and must not take the place of PTX that the driver can load.
             self.needs_cubin if with_cubin is None else with_cubin and not self.is_relocatable,
         )
-        output, declared = _unpack(self._cached("build", job, lambda headers: self._compile(job, headers)))
+        output, declared = self._output(job)
         ptx = output.ptx.decode("utf-8", "replace")
         image, known = parser.parse(ptx), known or {}
         entries = image.entries or {}
@@ -153,6 +153,9 @@ class BaseProgram(abc.ABC):
             binary.read_cubin(output.cubin) if job.makes_cubin else None,
             output.log,
         )
+
+    def _output(self, job: Job) -> tuple[Output, dict[str, Declared]]:
+        return _unpack(self._cached("build", job, lambda headers: self._compile(job, headers)))
 
     def _compile(self, job: Job, headers: Headers) -> bytes:
         output = self._run(job, headers)

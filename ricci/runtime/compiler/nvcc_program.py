@@ -78,20 +78,24 @@ class NvccProgram(BaseProgram):
 
     def _run(self, job: Job, headers: Snapshot) -> Output:
         with _new_folder() as folder:
+            if job.makes_cubin:
+                return self._assemble(folder, job)
             if job.for_types:
                 with contextlib.suppress(CompileError):  # the whole source does too, only more slowly
                     return Output(self._compile_outline(folder, job), b"", {}, "")
             log = self._compile_in(folder, job, "-ptx", self._inputs(folder, job))
-            ptx, cubin = (folder / "out").read_bytes(), b""
-            symbols = {int(number): symbol.decode() for number, symbol in _NAME_VARIABLE.findall(ptx)}
-            ptx = output.readable_by_ptxas(_NAME_VARIABLE.sub(b"", ptx))
-            if job.makes_cubin:
-                (folder / "in.ptx").write_bytes(ptx)
-                options = [each for each in job.options if not _MACRO_OPTION.fullmatch(each)]
-                arguments = ["-cubin", f"-arch=sm_{job.arch}", *options, f"{folder}/in.ptx", "-o", f"{folder}/out"]
-                log = f"{log}\n\n{self._call(arguments, job)}".strip()
-                cubin = (folder / "out").read_bytes()
-        return Output(ptx, cubin, {each: symbols.get(at, "") for at, each in enumerate(job.expressions)}, log)
+            ptx = (folder / "out").read_bytes()
+        symbols = {int(number): symbol.decode() for number, symbol in _NAME_VARIABLE.findall(ptx)}
+        lowered = {each: symbols.get(at, "") for at, each in enumerate(job.expressions)}
+        return Output(output.readable_by_ptxas(_NAME_VARIABLE.sub(b"", ptx)), b"", lowered, log)
+
+    def _assemble(self, folder: Path, job: Job) -> Output:
+        """Starts from the PTX, which is often in the cache."""
+        compiled, _ = self._output(job._replace(makes_cubin=False))
+        (folder / "in.ptx").write_bytes(compiled.ptx)
+        options = [each for each in job.options if not _MACRO_OPTION.fullmatch(each)]
+        log = self._call(["-cubin", f"-arch=sm_{job.arch}", *options, f"{folder}/in.ptx", "-o", f"{folder}/out"], job)
+        return compiled._replace(cubin=(folder / "out").read_bytes(), log=f"{compiled.log}\n\n{log}".strip())
 
     def _compile_outline(self, folder: Path, job: Job) -> bytes:
         self._compile_in(folder, job, "-E", self._inputs(folder, job))
