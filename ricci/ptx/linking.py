@@ -13,10 +13,10 @@ from ricci.ptx.image import Image
 from ricci.ptx.parser import FUNCTION_ATTRIBUTE, NAME, NUMBER, integer, scalar_bytes
 from ricci.ptx.variables import WORD
 
-_HAS_EXTERNAL = re.compile(rb"\.extern\s+\.(?!shared)")
+_EXTERNAL = re.compile(rb"\.extern\s+\.(?!shared)[^;]*;")
 _PROVIDED = re.compile(r"(?:v?f?printf|malloc|free)$|__(?:assert|cuda|nv|prof)|cuda|cnp")  # by the driver
 _STRING = r'"[^"\n]*"'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LINE = re.compile(
     rf"\.(?:version|address_size)\s+[\d.]+|\.target\s+\w+(?:\s*,\s*\w+)*|\.file\s+\d+\s*{_STRING}(?:\s*,\s*{NUMBER})*"
 )
@@ -26,7 +26,9 @@ _FUNCTION = re.compile(
     rf"\.(?P<kind>entry|func)\b\s*{FUNCTION_ATTRIBUTE}(?P<results>\([^()]*\))?\s*(?P<name>{NAME})\s*"
     r"(?P<parameters>\([^()]*\))?(?:\s*\.noreturn)?"
 )
-_VARIABLE = re.compile(rf"((?:\.align\s+{NUMBER}\s*|\.attribute\s*\(.*?\)\s*|\.\w+\s*)+)(?<=[\s)])(?={NAME})")
+_VARIABLE = re.compile(
+    rf"((?:\.align\s+{NUMBER}\s*|\.attribute\s*\((?:[^()]|\([^()]*\))*\)\s*|\.\w+\s*)+)(?<=[\s)])(?={NAME})"
+)
 _DECLARATOR = re.compile(r"(?:[^,{}]|\{[^;]*\})+")
 _FILE_NUMBER = re.compile(r"(\.loc\s+|\.file\s+|\binlined_at\s+)(\d+)")
 _NAME_OR_STRING = re.compile(rf"{_STRING}|{WORD.pattern}")
@@ -48,11 +50,13 @@ class _Symbol:
 
 def missing(image: Image) -> list[str]:
     """The symbols that this code uses, and that another module must define."""
-    if image.format != "PTX" or not _HAS_EXTERNAL.search(image.data):
-        return []
-    code = _without_comments(image)
+    declarations = _EXTERNAL.findall(image.data) if image.format == "PTX" else []
     try:
-        return _undefined(list(_read(code, 0)[0]), code)
+        # Most code declares only what the driver provides, and is then not read in full.
+        if all(_PROVIDED.match(each.name) for each in _read(_without_comments(b"\n".join(declarations)), 0)[0]):
+            return []
+        code = _without_comments(image.data)
+        return _undefined(_read(code, 0)[0], code)
     except PtxError:  # loading it explains that better
         return []
 
@@ -77,14 +81,16 @@ def _public_definitions(image: Image) -> list[str]:
     if image.format == "cubin":
         return list(binary.public_definitions(image))
     return [
-        each.name for each in _read(_without_comments(image), 0)[0] if each.is_defined and each.linkage == "visible"
+        each.name
+        for each in _read(_without_comments(image.data), 0)[0]
+        if each.is_defined and each.linkage == "visible"
     ]
 
 
 def join(modules: Sequence[tuple[Image, str]], *, is_complete: bool = True) -> str:
     """One module of PTX from these, each with its name. Unless `is_complete`, some symbols may stay undefined."""
     names = [name for _, name in modules]
-    units = _made_distinct([_without_comments(image) for image, _ in modules])
+    units = _made_distinct([_without_comments(image.data) for image, _ in modules])
     read = [_read(code, origin) for origin, code in enumerate(units)]
     chosen: dict[str, _Symbol] = {}
     for symbols, _ in read:
@@ -111,8 +117,8 @@ def _error(message: str) -> PtxError:
     return PtxError(message, 500, "CUDA_ERROR_NOT_FOUND")
 
 
-def _without_comments(image: Image) -> str:
-    return _COMMENT.sub(lambda match: match[1] or " ", image.data.decode("ascii"))
+def _without_comments(ptx: bytes) -> str:
+    return _COMMENT.sub(lambda match: match[1] or " ", ptx.decode("ascii"))
 
 
 def _header(modules: Sequence[tuple[Image, str]]) -> str:
@@ -225,8 +231,8 @@ def _variables(statement: str, start: int, linkage: str, origin: int) -> Iterato
         raise PtxError(f"This is neither a function nor a variable, so it cannot be linked: {statement[:80]!r}")
     for declarator in _DECLARATOR.findall(statement[head.end() : -1]):
         named = declarator.partition("=")[0]
-        name, text = "".join(WORD.findall(named)[:1]), f"{statement[: head.end()]}{declarator.strip()};"
-        yield _Symbol(name, linkage, space[1], text, "", _size(head[1] + named), linkage != "extern", origin)
+        name, whole = "".join(WORD.findall(named)[:1]), f"{statement[: head.end()]}{declarator.strip()};"
+        yield _Symbol(name, linkage, space[1], whole, "", _size(head[1] + named), linkage != "extern", origin)
 
 
 def _size(declaration: str) -> int | None:

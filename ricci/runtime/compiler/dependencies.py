@@ -53,11 +53,12 @@ class Snapshot:
     def __init__(self, found: Dependencies, directories: Sequence[str], toolkit: str, context: object) -> None:
         self.is_cacheable = not found.reads_clock
         self._with_kernels: dict[str, bytes] = {}
+        cudas_own = tuple(f"{toolkit}/{each}/" for each in ("bin", "include", "targets"))  # `toolkit` may be /usr
         digest = hashlib.sha256(ascii(context).encode())
         for path in found.paths:
             data = _contents(path)
             digest.update(os.fsencode(path) + (b"\0" if data is None else hashlib.sha256(data).digest()))
-            if data and b"__global__" in data and not path.startswith(toolkit):
+            if data and b"__global__" in data and not path.startswith(cudas_own):
                 self._with_kernels[path] = data
         # A name in quotes is also looked for beside the header that has it.
         folders = {*directories, *(os.path.dirname(each) for each in found.paths if each.startswith((*directories,)))}
