@@ -151,7 +151,7 @@ cdef int add_other(Key* key, object value, Treatment treatment) except -1:
         for name, field in fields.items():
             add(key, NONE, 0) if name in GEOMETRY else add_option(key, name, field)
     elif tag == POINTER:
-        key.has_odd_values = True
+        key.has_odd_values |= not hasattr(value, "__dlpack__")
         add_word(key, token((value.dtype, getattr(value, "device", None))))
         add_word(key, treatment == SPECIALIZED and not value.data_ptr() % 16)
     else:

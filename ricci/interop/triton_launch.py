@@ -28,6 +28,11 @@ class Variant(VariantBase):
         if any(size for size, _ in about.scratch[1:]):
             raise ArgumentError(f"{about.name} is instrumented for a profiler. Compile it without that.")
         self.is_on_reference = not device()._driver.runs_machine_code
+        if not self.is_on_reference:
+            # Ricci loads its own copy of the code, whose variables nobody would set up, as NVSHMEM's must be.
+            if libraries := set(dict(getattr(compiled.metadata, "extern_libs", None) or ())) - {"libdevice"}:
+                raise ArgumentError(f"{about.name} is linked with {min(libraries)}, which may keep state in its module")
+            kernel._function()  # now, while a failure can still leave the launch to Triton
         self._scratch_bytes, self._scratch_alignment = about.scratch[0]
         self._scratch_position = -len(about.scratch)
         options = {name: getattr(about, name) for name in ("shared", "cluster", "cooperative", "pdl")}

@@ -7,6 +7,7 @@ import random
 import struct
 import sys
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -266,10 +267,16 @@ def newer(function, monkeypatch):
     return function
 
 
+def linked(function, monkeypatch):
+    (library,) = Path(triton.__file__).parent.glob("backends/nvidia/lib/libdevice*.bc")
+    return triton.heuristics({"extern_libs": lambda args: (("own", str(library)),)})(function)
+
+
 @pytest.mark.parametrize(
     ("change", "make", "reason"),
     [
         (hooked, lambda: GpuTensor((1,)), "pre-run hook"),
+        (linked, lambda: GpuTensor((1,)), "linked with own"),
         (newer, lambda: GpuTensor((1,)), "this is 4.0.0"),
         (lambda function, _: subclassed(function), lambda: GpuTensor((1,)), "without ricci.patch_triton"),
         (lambda function, _: function, lambda: torch.zeros(1), "host memory"),
