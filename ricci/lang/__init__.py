@@ -2,8 +2,9 @@
 
 from ricci.errors import CompileError
 from ricci.lang.calls.module import Function, Module, load, loads
+from ricci.lang.checkpoints import restore, save
 
-__all__ = ["CompileError", "Function", "Module", "load", "loads"]
+__all__ = ["CompileError", "Function", "Module", "load", "loads", "restore", "save"]
 
 
 def __dir__() -> list[str]:

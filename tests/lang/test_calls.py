@@ -49,8 +49,8 @@ def module(device):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    made, real = [], compiler._plan
-    monkeypatch.setattr(compiler, "_plan", lambda *args: made.append(args) or real(*args))
+    made, real = [], compiler._Planner
+    monkeypatch.setattr(compiler, "_Planner", lambda *args: made.append(args) or real(*args))
     return made
 
 

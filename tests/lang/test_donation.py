@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import ricci.lang
+from ricci import dtypes
+from ricci._core.memory.output_pool import OutputPool
 
 SOURCE = """
 struct Pair { a: f32[4, 4], b: f32[4, 4] }
@@ -127,3 +129,17 @@ def test_a_captured_step_with_a_transposed_weight(torch):
     for _ in range(3):
         graph.replay()
     assert (w == 3).all() and (m == 30).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_export_of_a_result_keeps_the_donated_tensor_from_being_resized(torch, device, dtype):
+    home = "cpu" if device.is_reference else "cuda"
+    w = torch.ones(4, dtype=getattr(torch, dtype), device=home)
+    # A call does this on a GPU. On the reference device it works on a copy of the tensor.
+    result = OutputPool(device, ricci.Array, []).reuse_donated(w, dtypes.to_numpy(dtype), ricci.zeros(1, "int32"))
+    assert w.untyped_storage().resizable()
+    exported = torch.from_dlpack(result)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        w.untyped_storage().resize_(0)
+    w += 1
+    assert exported.tolist() == [2] * 4

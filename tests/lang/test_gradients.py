@@ -47,11 +47,34 @@ EXPRESSIONS = [
     "layernorm(x, x[0], x[1])",
     "causal_attention(x, x * x, x[:, 0:2])",
     "for i in 0..3 with h = x[0] { tanh(h * x[i]) }",
+    *(f"{name}(x - 1.25) * x" for name in ("erf", "floor", "round", "silu", "cumsum", "sort", "rotary", "cube")),
+    "cumsum(x, axis = 0)[:2]",
+    "top_k(x, 2, axis = 0).0",
+    "slice(x, argmax(iota(2)), 2, axis = 1)",
+    "update(x * x, x[:1], argmax(iota(2)))",
+    "dropout(x, 0.5, key(1)) * x",
+    "rms_norm(x, x[0])",
+    "masked_cross_entropy(x, iota(3), ignored = 1)",
+    "scan(cell)(x[0], x, transpose(x) @ x / 9).1",
+    "scan(cell, reverse = true)(x[0], [x[1], x[2]], transpose(x) @ x / 9).0",
+    "scan(rows)(x[0], stack([x, x * x]), transpose(x) @ x / 9).1",
+    "checkpoint(cell)(x[0], x[1], checkpoint(softmax)(transpose(x) @ x)).1",
+    "map(cube)((x, [x[0]])).0",
+    "conv2d(x[None, :, :, None], reshape(x, [3, 2, 2])[.., None], padding = 1)",
+    "conv2d(reshape(x, [3, 2, 2])[None], reshape(x[1:], [2, 2, 2])[.., None], 2, [2, 1], [2, 1], groups = 2)",
+    "max_pool(x[None, :, :, None], 2, stride = 1, padding = 1)",
+    "avg_pool(x[None, :, :, None], 2)",
+    "batch_norm(x[None, None], x[0], x[1], zeros(Moments<C = 4>)).0",
+    "grouped_attention(stack([x, x * x]), x[None], x[None], iota(3)[:, None] != iota(3)[None])",
 ]
 
 
 def program(expression):
     return f"""
+    fn cube<..S>(x: f32[..S]) -> f32[..S] with grad cube_grad {{ x * x * x }}
+    fn cube_grad<..S>(g: f32[..S], y: f32[..S], x: f32[..S]) -> f32[..S] {{ 3 * y / x * g }}
+    fn cell(h: f32[4], x: f32[4], w: f32[4, 4]) -> (f32[4], f32[4]) {{ (sin(h @ w + x), h * x) }}
+    fn rows(h: f32[4], xs: f32[3, 4], w: f32[4, 4]) -> (f32[4], f32[3, 4]) {{ scan(cell)(h, xs, w) }}
     fn value(x: f32[3, 4]) -> f32 {{ sum(sin({expression})) }}
     fn first(x: f32[3, 4]) -> f32[3, 4] {{ grad(value)(x) }}
     fn along(x: f32[3, 4], v: f32[3, 4]) -> f32 {{ sum(first(x) * v) }}
@@ -77,8 +100,8 @@ def test_those_expressions_reach_every_rule(monkeypatch):
     for expression in EXPRESSIONS:
         ricci.lang.loads(program(expression), float64=True).second(np.ones((3, 4)), np.ones((3, 4)))
     # A cast needs two dtypes and attention needs a GPU's program, so other tests have those.
-    missed = {each.name for each in filter(has_gradient, primitives()) if each not in reached} - {"cast", "attention"}
-    assert not missed, "add an expression that uses each to EXPRESSIONS"
+    missed = {each.name for each in filter(has_gradient, primitives()) if each not in reached}
+    assert not missed - {"cast", "attention"}, "add an expression that uses each to EXPRESSIONS"
 
 
 @pytest.mark.parametrize(

@@ -18,20 +18,22 @@ from ricci.lang.frontend.source import File, Span
 from ricci.lang.gpu import compiler, lowering, machine
 from ricci.lang.ir import verifier
 from ricci.lang.ir.builder import Builder, Pass
-from ricci.lang.ir.differentiate import Sweep, differentiate
+from ricci.lang.ir.differentiate import differentiate
 from ricci.lang.ir.evaluate import Interpreter
 from ricci.lang.ir.listing import listing
 from ricci.lang.ir.masks import with_masks
 from ricci.lang.ir.primitives.attention import Attention
-from ricci.lang.ir.primitives.autodiff import Grad, StopGrad, Variable
+from ricci.lang.ir.primitives.autodiff import Checkpoint, Grad, OwnGradient, StopGrad, Variable
 from ricci.lang.ir.primitives.base import Primitive, Result, WithBody
 from ricci.lang.ir.primitives.elementwise import ELEMENTWISE, Add, Exp
 from ricci.lang.ir.primitives.gradients import Gradient
+from ricci.lang.ir.primitives.images import Convolution
 from ricci.lang.ir.primitives.layout import Reshape, Slice, Transpose
 from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.primitives.sources import Input
 from ricci.lang.ir.simplify import simplify
 from ricci.lang.ir.ssa import Program, Type
+from ricci.lang.ir.sweep import Sweep
 
 SPAN = Span(File("test.ri", "x", Path()), 0, 1)
 HOPPER = machine.of_target("sm_90a", True)
@@ -51,12 +53,12 @@ def run(program, *arrays):
 def test_each_primitive_is_complete(primitive):
     assert [each.name for each in primitives()].count(primitive.name) == 1
     assert callable(primitive.accepts) and callable(primitive.shape_rule)
-    assert primitive in (Input, Grad) or primitive.numpy is not Primitive.numpy
+    assert primitive in (Input, Grad, OwnGradient, Convolution) or primitive.numpy is not Primitive.numpy
     has_lowering = lowering.rule.dispatch(primitive) is not lowering.rule.dispatch(Primitive)
-    assert has_lowering != (primitive in (Variable, Grad, StopGrad))
+    assert has_lowering != (primitive in (Variable, Grad, StopGrad, Checkpoint, OwnGradient, Convolution))
 
 
-@pytest.mark.parametrize("name", [name for name in elementwise.FUNCTIONS if name != "where"])
+@pytest.mark.parametrize("name", [name for name in elementwise.FUNCTIONS if name not in ("where", "xor")])
 def test_each_elementwise_built_in_agrees_between_the_back_ends(device, name):
     operands = ", ".join(elementwise.FUNCTIONS[name][0].split())
     source = f"fn f(x: f32[37], y: f32[37]) -> f32[37] {{ {name}({operands}) }}"

@@ -258,7 +258,8 @@ def test_dims(reference):
     [
         ({"y": LABELS[:4]}, r"`y` must be i32\[5\] \(B is 5, from `x`\), but is i32\[4\]"),
         ({"y": LABELS[:, None]}, r"is i32\[5, 1\]. Reshape it"),
-        ({"y": LABELS.astype("int64")}, "`y` holds int64, where i32 is needed. Convert it to int32"),
+        ({"y": LABELS.astype("int64")}, r"`y` must be i32\[5\], but is i64\[5\]. Convert it to int32"),
+        ({"y": LABELS.astype("int16")}, "`y` holds int16, where i32 is needed. Convert it to int32"),
         ({"y": LABELS.astype("f4")}, "Convert it to int32"),
         ({"y": LABELS.tolist()}, "but got a list. Pass a NumPy"),
         ({"x": IMAGES.astype("f8")}, "holds float64.*Convert it to float32"),

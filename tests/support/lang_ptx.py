@@ -11,13 +11,13 @@ from ricci.lang.gpu import executable, machine
 from support.lang import each, on_host
 
 DTYPES = {"f32": "float32", "bf16": bfloat16, "i32": "int32", "bool": "bool"}
+DTYPES |= {"f16": "float16", "i64": "int64", "i8": "int8", "u8": "uint8"}
 
 
 def normal(*shape, dtype="f32", seed=0):
     values = np.random.default_rng([seed, *shape]).normal(size=shape)
-    return np.asarray(values > 0 if dtype == "bool" else values * 50 if dtype == "i32" else values).astype(
-        DTYPES[dtype]
-    )
+    values = values > 0 if dtype == "bool" else np.int64(values * 50) if dtype[0] in "iu" else values
+    return np.asarray(values).astype(DTYPES[dtype])
 
 
 def indices(limit, *shape):
@@ -37,7 +37,8 @@ def separate_buffers():
     """In place of the arena, so that a memory checker sees each one's ends. They start as NaN."""
 
     def buffers(self, arena):
-        return [ricci.empty(nbytes, "uint8").fill(255) for _, nbytes in self.plan.scratch]
+        arrays = [ricci.empty(nbytes, "uint8").fill(255) for _, nbytes in self.plan.scratch]
+        return arrays + [arrays[at][offset:] for at, offset in self.windows]
 
     with mock.patch.object(executable.Executable, "buffers", buffers):
         yield
@@ -50,7 +51,7 @@ def plan_of(function):
 
 def kinds_of(function):
     plan = plan_of(function)
-    return [plan.kernels[launch.kernel].name.rpartition("_")[0] for launch in plan.launches]
+    return [plan.kernels[x.kernel].name.rpartition("_")[0] if x.kind == "kernel" else x.kind for x in plan.launches]
 
 
 def assert_near(got, want, tolerance):
@@ -58,7 +59,7 @@ def assert_near(got, want, tolerance):
 
     def compare(a, b):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        if a.dtype.kind in "ib":
+        if a.dtype.kind in "iub":
             return np.testing.assert_array_equal(a, b)
         a, b = a.astype("f8"), b.astype("f8")
         np.testing.assert_allclose(a, b, 0, tolerance * np.abs(b[np.isfinite(b)]).max(initial=1e-3))

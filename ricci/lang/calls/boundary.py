@@ -157,7 +157,7 @@ class Arguments:
         require_all(self.item, solved.bindings, remedy)
         for variable, bound in solved.bindings.items():
             if not all(inference.meets(element, variable.need) for element in inference.elements_of(bound)):
-                needs = f"{variable.need.name.lower()} for {variable} (see {variable.needed_at})"
+                needs = f"{variable.need} for {variable} (see {variable.needed_at})"
                 raise ArgumentError(f"{self.item.name} needs {needs}, but got {bound}. Convert the argument.")
         return solved.bindings
 

@@ -12,6 +12,7 @@ from typing import Any
 from ricci._base.locks import Lock
 from ricci._base.wording import counted, describe, suggestion
 from ricci._core.device.device import device as find_device
+from ricci._core.device.recorder import find_recorder, pop_recorder, push_recorder
 from ricci.errors import ArgumentError
 from ricci.lang.calls import boundary, donation, runners
 from ricci.lang.calls._trees import find_overlap, put_together, take_apart
@@ -24,12 +25,14 @@ from ricci.lang.checker.checked import Item
 from ricci.lang.frontend.diagnostics import Problem, ProgramError, TooLarge
 from ricci.lang.ir.differentiate import differentiate
 from ricci.lang.ir.masks import with_masks
+from ricci.lang.ir.primitives.effects import printed
 from ricci.lang.ir.simplify import simplify
 from ricci.lang.ir.specialize import bounded, literal_value, specialize
 from ricci.lang.ir.ssa import Program
 from ricci.runtime.memory import Array
 
 MAX_SPECIALIZATIONS = 256  # of one function
+_PASS_DIMS = 'Pass dims={{"{}": SIZE}}.'
 _MAX_WITH_SPARES = 4  # only the latest specializations keep memory for their next call
 
 
@@ -58,6 +61,32 @@ def compiled(
         return simplify(program) if until == "simplify" else program
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that is the same at every call, and so runs now even inside `ricci.capture()`."""
+    try:
+        push_recorder(False)
+        yield
+    finally:
+        pop_recorder(False)
+
+
+def _numbers_and_donated(leaves: Sequence[Leaf], donors: Sequence[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    numbers = tuple(position for position, leaf in enumerate(leaves) if leaf.is_number)
+    return numbers, tuple(position for position, leaf in enumerate(leaves) if leaf.parameter in donors)
+
+
+def _skeleton(item: Item, bindings: types.Bindings) -> Any:
+    return boundary.assembled(bounded(types.substituted(item.type, bindings)), itertools.count())
+
+
+def _pairing(item: Item, bindings: types.Bindings, numbers: Sequence[int], donated: Sequence[int]) -> runners.Pairing:
+    inputs = itertools.count()
+    nests = [boundary.assembled(types.substituted(each.type, bindings), inputs) for each in item.parameters]
+    results = _skeleton(item, bindings)
+    return functools.partial(donated_outputs, arguments=nests, results=results, numbers=set(numbers), donated=donated)
+
+
 class _Route:
     """The decisions that are made once for all calls whose arguments have the same forms."""
 
@@ -66,6 +95,7 @@ class _Route:
     ) -> None:
         self.name, self.runner, self.skeleton, self.donated = name, runner, skeleton, donated
         self.key = key  # the runner's, in the caller's cache
+        self.printed = printed(runner.program)
         self.labels = [leaf.label for leaf in leaves]
         self.order: list[int] | None = None  # puts the leaves in the signature's order, if a dict has another
         converters = [(position, runner.converter(position, leaf)) for position, leaf in enumerate(leaves)]
@@ -108,6 +138,8 @@ class _Route:
             donation.write_back(results[output], given[position])
         for position in self.to_close:
             given[position].close()
+        for output, label in self.printed.items():
+            print(f"{label} = {results[output].numpy()}")
         return put_together(self.skeleton, results)
 
 
@@ -124,11 +156,29 @@ class Caller:
         self.lock = Lock()
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        dims = donate = None
-        if keywords:
-            dims = None if "dims" in self.names else keywords.pop("dims", None)
-            donate = None if "donate" in self.names else keywords.pop("donate", None)
-        return self.with_dims(args, keywords, dims, 'Pass dims={{"{}": SIZE}}.', donate)
+        dims, donate = self.take_options(keywords) if keywords else (None, None)
+        return self.with_dims(args, keywords, dims, _PASS_DIMS, donate)
+
+    def take_options(self, keywords: dict[str, Any]) -> tuple[object, object]:
+        dims = None if "dims" in self.names else keywords.pop("dims", None)
+        return dims, None if "donate" in self.names else keywords.pop("donate", None)
+
+    def explain(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str:
+        from ricci.lang.gpu import compiler, machine
+
+        item, tf32, (dims, donate) = self.item, self.options.tf32, self.take_options(keywords)
+        arguments = boundary.Arguments(item, self.in_order(args, keywords), self.options.float64)
+        bindings = arguments.bindings({} if dims is None else boundary.read_dims(item, dims), _PASS_DIMS)
+        numbers, donated = _numbers_and_donated(arguments.leaves, () if donate is None else self.read_donate(donate))
+        program, device = compiled(item, bindings, attention=tf32), arguments.device or find_device()
+        try:
+            is_gpu = device._driver.runs_machine_code
+            target = machine.of_device(device, tf32) if is_gpu else machine.of_target("sm_90a", tf32)
+            pairs = _pairing(item, bindings, numbers, donated)(program)
+            plan = compiler.cached_plan(program, target, numbers, pairs, lambda kernel: None)
+        except machine.Unsupported as reason:
+            return f"{item.name} has no kernels, since {reason}."
+        return "\n".join(compiler.described(f"{item.name} on {device.name if is_gpu else 'an H100'}", program, plan))
 
     def with_dims(
         self, args: tuple[Any, ...], keywords: dict[str, Any], dims: object, remedy: str, donate: object = None
@@ -141,15 +191,18 @@ class Caller:
         donors = () if donate is None else self.read_donate(donate)
         if keywords or len(args) != len(self.names):
             args = self.in_order(args, keywords)
+        is_recorded = find_recorder() is not None
         if (parts := take_apart(args)) is None:
             arguments = boundary.Arguments(item, args, self.options.float64)
-            route = self.route(arguments, given, remedy, donors)
+            route = self.route(arguments, given, remedy, donors, is_recorded)
             leaves, addresses = [leaf.value for leaf in arguments.leaves], [leaf.address for leaf in arguments.leaves]
         else:
             forms, leaves, addresses = parts
-            key = forms, tuple(given.items()), donors
+            key = forms, tuple(given.items()), donors, is_recorded
             if (known := self.routes.get(key)) is None:
-                known = self.route(boundary.Arguments(item, args, self.options.float64), given, remedy, donors)
+                known = self.route(
+                    boundary.Arguments(item, args, self.options.float64), given, remedy, donors, is_recorded
+                )
                 order = boundary.signature_order(item, args)
                 known.order = None if order == sorted(order) else order
                 self.routes[key] = known
@@ -159,26 +212,27 @@ class Caller:
         return route.call(leaves, addresses)
 
     def route(
-        self, arguments: boundary.Arguments, given: types.Bindings, remedy: str, donors: tuple[str, ...]
+        self,
+        arguments: boundary.Arguments,
+        given: types.Bindings,
+        remedy: str,
+        donors: tuple[str, ...],
+        is_recorded: bool,
     ) -> _Route:
         item, leaves, bindings = self.item, arguments.leaves, arguments.bindings(given, remedy)
         device = arguments.device or find_device()
-        numbers = tuple(position for position, leaf in enumerate(leaves) if leaf.is_number)
-        donated = tuple(position for position, leaf in enumerate(leaves) if leaf.parameter in donors)
+        options = runners.options_for(item.name, self.options, is_recorded)
+        numbers, donated = _numbers_and_donated(leaves, donors)
         for leaf in (leaves[position] for position in donated):
             if leaf.is_readonly:
                 donation.require_writable(item.name, leaf, leaf.value)
-        key = arguments.forms, tuple(given.items()), device, numbers, donated
+        key = arguments.forms, tuple(given.items()), device, numbers, donated, options.backend
         with self.lock, _located(item):
-            skeleton = boundary.assembled(bounded(types.substituted(item.type, bindings)), itertools.count())
+            skeleton = _skeleton(item, bindings)
             if (runner := self.cache.pop(key, None)) is None:
-                inputs = itertools.count()
-                nests = [boundary.assembled(types.substituted(each.type, bindings), inputs) for each in item.parameters]
-                pair = functools.partial(
-                    donated_outputs, arguments=nests, results=skeleton, numbers=set(numbers), donated=donated
-                )
+                pair = _pairing(item, bindings, numbers, donated)
                 compile = functools.partial(compiled, item, bindings, self.options.float64)
-                runner = runners.make(item.name, compile, device, self.options, numbers, pair)
+                runner = runners.make(item.name, compile, device, options, numbers, pair)
             self.cache[key] = runner
             if len(self.cache) > MAX_SPECIALIZATIONS or len(self.routes) > 4 * MAX_SPECIALIZATIONS:
                 self.routes = {}  # each is soon found again
@@ -211,9 +265,9 @@ class Caller:
 
     def default(self, name: str) -> Any:
         if name not in self.default_values:
-            with find_device("cpu"):
+            with find_device("cpu"), unrecorded():
                 value = Caller(self.defaults[name], self.options._replace(backend="numpy")).call((), {})
-            self.default_values[name] = as_host_values(value)
+                self.default_values[name] = as_host_values(value)
         return self.default_values[name]
 
     def in_order(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:

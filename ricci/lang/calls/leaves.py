@@ -6,8 +6,8 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 
+from ricci import dtypes
 from ricci._base.wording import describe
 from ricci._core.device.device import Device
 from ricci._core.device.device import device as find_device
@@ -62,7 +62,8 @@ def scalar(function: str, node: Node, value: Any) -> float:
     if not DTYPES[node.dtype].holds(value) and value == value and abs(value) != float("inf"):
         message = f"is {node.dtype}, which cannot hold {describe(value)}. Pass a smaller number."
         raise ArgumentError(f"{function}: `{label_of(node)}` {message}")
-    return DTYPES[node.dtype].python(bfloat16(float(value)) if node.dtype == "bf16" else value)
+    dtype = DTYPES[node.dtype]
+    return dtype.python(dtypes.to_numpy(dtype.numpy_name).type(float(value)) if dtype.is_half else value)
 
 
 def on_host(array: Any) -> Any:
@@ -86,7 +87,8 @@ def as_host_values(result: Any) -> Any:
 
 
 def to_array(value: Any, node: Node) -> Array:
+    half = dtypes.to_numpy(DTYPES[node.dtype].numpy_name) if DTYPES[node.dtype].is_half else None
     try:
-        return memory.array(np.asarray(value, bfloat16 if node.dtype == "bf16" else None))
+        return memory.array(np.asarray(value, half))
     except MemoryError:
         raise no_memory(node) from None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _LOOKS_LIKE_CODE = re.compile(r"[\n{;]")
 _Self = TypeVar("_Self")
+Externs = Mapping[str, Callable[..., object]]
 
 
 class _Loaded:
@@ -71,16 +73,33 @@ class Function(_Loaded):
             If a lookup is out of range. On a GPU, a later call may raise it.
         """
         try:
-            if self._caller is None:
-                from ricci.lang.calls.calling import Caller  # with NumPy, which checking alone does without
-
-                self._caller = Caller(self._item, self._options)
-            return self._caller.call(args, keywords)
+            return (self._caller or self._make_caller()).call(args, keywords)
         except ImportError:
             if not sys.is_finalizing():
                 raise
             message = f"{self.__name__} needs a module, and Python is too far into its exit to import one."
             raise RicciError(f"{message} Call it earlier, as from an atexit handler.") from None
+
+    def explain(self, /, *args: Any, **keywords: Any) -> str:
+        """Lists the launches that a call with these arguments makes, and runs nothing.
+
+        Parameters
+        ----------
+        *args, **keywords
+            As for a call, with `dims` and `donate`.
+
+        Returns
+        -------
+        str
+            Each launch with its line in the source, and the arena's size. Without a GPU, they are those for an H100.
+        """
+        return (self._caller or self._make_caller()).explain(args, keywords)
+
+    def _make_caller(self) -> Caller:
+        from ricci.lang.calls.calling import Caller  # with NumPy, which checking alone does without
+
+        self._caller = Caller(self._item, self._options)
+        return self._caller
 
     def __repr__(self) -> str:
         return f"<ricci.lang.Function {self._item}>"
@@ -107,7 +126,12 @@ class Module(_Loaded):
             hint = suggestion(str(name), self) or f" It has {', '.join(list(self)[::-1][:20])}."
             raise _NoSuchName(f"{self.__name} has no function or constant {name!r}.{hint}")
         function = self.__functions[name]
-        return function() if function._item.definition.keyword == "const" else function
+        if function._item.definition.keyword != "const":
+            return function
+        from ricci.lang.calls.calling import unrecorded
+
+        with unrecorded():
+            return function()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_Module__")):
@@ -133,8 +157,30 @@ def read(path: str | os.PathLike[str]) -> source.File:
         ) from None
 
 
+def _bind(externs: Externs | None, items: list[Item]) -> None:
+    if not isinstance(given := {} if externs is None else externs, Mapping):
+        raise ArgumentError(f'externs is a dict like {{"name": launch}}, but got {describe(externs)}.')
+    names = [item.name for item in items]
+    for name, launch in given.items():
+        if name not in names:
+            hint = suggestion(str(name), names) or " Declare it, or leave it out of externs."
+            raise ArgumentError(f"The program has no `extern fn` called {name!r}.{hint}")
+        if not callable(launch):
+            raise ArgumentError(f"externs[{name!r}] is {describe(launch)}. Pass a function that launches its kernels.")
+    for item in items:
+        if item.name not in given:
+            how = f'Pass externs={{"{item.name}": launch}}.'
+            raise ArgumentError(f"`{item.name}` is extern, at {item.definition.span}, but has no launch. {how}")
+        item.launch = given[item.name]
+
+
 def load(
-    path: str | os.PathLike[str], *, float64: bool = False, tf32: bool = True, backend: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    float64: bool = False,
+    tf32: bool = True,
+    backend: str | None = None,
+    externs: Externs | None = None,
 ) -> Module:
     """Loads and checks a `.ri` file.
 
@@ -148,6 +194,8 @@ def load(
         Whether `@` on a GPU may round its f32 operands to 11 bits, for the tensor cores.
     backend : "ptx" or "numpy", optional
         By default, PTX on a GPU and NumPy on the reference device.
+    externs : dict, optional
+        For each `extern fn`, a function `launch(*inputs, *outputs)` that launches its kernels, as for `ricci.op`.
 
     Returns
     -------
@@ -164,19 +212,21 @@ def load(
     if not isinstance(path, str | os.PathLike) or isinstance(os.fspath(path), bytes):
         raise ArgumentError(f"ricci.lang.load takes a path, but got {describe(path)}. For source, use loads.")
     if isinstance(path, str) and _LOOKS_LIKE_CODE.search(path) and not os.path.isfile(path):
-        return loads(path, float64=float64, tf32=tf32, backend=backend)
+        return loads(path, float64=float64, tf32=tf32, backend=backend, externs=externs)
     options, file = read_options(float64, tf32, backend), read(path)
-    return Module(file.name, program.check(file), options)
+    return Module(file.name, program.check(file, functools.partial(_bind, externs)), options)
 
 
-def loads(text: str, *, float64: bool = False, tf32: bool = True, backend: str | None = None) -> Module:
+def loads(
+    text: str, *, float64: bool = False, tf32: bool = True, backend: str | None = None, externs: Externs | None = None
+) -> Module:
     """Loads and checks a program from a string.
 
     Parameters
     ----------
     text : str
         The source. Its imports are relative to the working directory.
-    float64, tf32, backend
+    float64, tf32, backend, externs
         As for `load`.
 
     Returns
@@ -192,4 +242,6 @@ def loads(text: str, *, float64: bool = False, tf32: bool = True, backend: str |
     if not isinstance(text, str):
         raise ArgumentError(f"ricci.lang.loads takes source as a str, but got {describe(text)}. For a file, use load.")
     options = read_options(float64, tf32, backend)
-    return Module("<source>", program.check(source.File("<source>", text, Path())), options)
+    return Module(
+        "<source>", program.check(source.File("<source>", text, Path()), functools.partial(_bind, externs)), options
+    )

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ricci.lang.ir.primitives.effects import Print
 from ricci.lang.ir.primitives.elementwise import Add, Cast, Divide, Maximum, Minimum, Multiply, Subtract, Where
 from ricci.lang.ir.primitives.layout import Reshape
 from ricci.lang.ir.primitives.sources import Input
@@ -80,7 +81,7 @@ def _with_leftovers(program: Program, pairs: dict[int, int], donors: set[int]) -
     for position in sorted(donors - set(pairs.values()), reverse=True):
         spare[program.inputs[position].dtype, program.inputs[position].shape].append(position)
     for output, node in enumerate(program.outputs):
-        if output not in pairs and spare[node.dtype, node.shape]:
+        if output not in pairs and not node.is_a(Print) and spare[node.dtype, node.shape]:
             pairs[output] = spare[node.dtype, node.shape].pop()
     return pairs
 

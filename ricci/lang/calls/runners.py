@@ -19,14 +19,18 @@ from ricci.lang.calls.leaves import Leaf
 from ricci.lang.calls.options import Options
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.ir.evaluate import Interpreter
-from ricci.lang.ir.primitives.layout import Reshape
-from ricci.lang.ir.primitives.lookups import Lookup, check_indices
-from ricci.lang.ir.primitives.sources import Input, label_of
+from ricci.lang.ir.primitives.autodiff import Barrier
+from ricci.lang.ir.primitives.base import WithBody, with_bodies
+from ricci.lang.ir.primitives.elementwise import Elementwise
+from ricci.lang.ir.primitives.layout import Reshape, Slice
+from ricci.lang.ir.primitives.lookups import Lookup, check_indices, row_count
+from ricci.lang.ir.primitives.sources import Constant, Input, Iota, label_of
 from ricci.lang.ir.ssa import Node, Program
 from ricci.runtime import memory
 from ricci.runtime.memory import Array
 
 Converter = Callable[[Any], Any]
+_MAX_FORMULA = 16  # nodes
 Pairing = Callable[[Program], dict[int, int]]
 
 
@@ -56,8 +60,8 @@ class NumPyRunner:
         return lambda value: leaves.on_host(value).astype(dtype, copy=False)
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[Array]:
-        values = self.interpreter.run(arguments)
         with self.device:
+            values = self.interpreter.run(arguments)
             return list(map(leaves.to_array, values, self.program.outputs))
 
     def release_spares(self) -> None:
@@ -97,8 +101,8 @@ class PtxRunner:
 
     def checked(self, node: Node, values: Any) -> Any:
         """Indices that are still on the host can be refused before anything is launched or given up."""
-        for lookup in self.lookups.get(node, ()):
-            check_indices(lookup, np.asarray(values, np.int32).reshape(lookup.inputs[1].shape))
+        for lookup, indices in self.lookups.get(node, ()):
+            check_indices(lookup, indices.run([np.asarray(values, DTYPES[node.dtype].held_as)])[0])
         return values
 
     def copy(self, node: Node, array: Any) -> Array:
@@ -128,20 +132,48 @@ class PtxRunner:
         self.executable.release_spares()
 
 
-def _uses_as_indices(program: Program) -> tuple[dict[Node, list[Node]], set[int]]:
-    """The lookups that take an input as it is, and the positions of the inputs that other indices come from."""
-    lookups: dict[Node, list[Node]] = {}
+def _formula(indices: Node) -> Program | None:
+    """The indices as a short function of one integer input, such as `at + iota(N)`, or None."""
+    nodes = [indices]
+    for node in nodes:
+        if (
+            node.is_float
+            or len(nodes) > _MAX_FORMULA
+            or not node.is_a(Input, Constant, Iota, Elementwise, Reshape, Slice, Barrier)
+        ):
+            return None
+        nodes += node.inputs
+    nodes = sorted(dict.fromkeys(reversed(nodes)), key=lambda node: not node.is_a(Input))
+    return Program(nodes[:1], nodes, [indices]) if sum(node.is_a(Input) for node in nodes) == 1 else None
+
+
+def _uses_as_indices(program: Program) -> tuple[dict[Node, list[tuple[Node, Interpreter]]], set[int]]:
+    """For each input, the lookups that the host can check. Then the inputs that other indices come from."""
+    lookups: dict[Node, list[tuple[Node, Interpreter]]] = {}
     needed: set[Node] = set()
-    for node in reversed(program.nodes):
-        if node in needed:
-            needed.update(x for x in node.inputs if not x.is_float)
-        if node.is_a(Lookup):
-            source = node.inputs[1].inputs[0] if node.inputs[1].is_a(Reshape) else node.inputs[1]
-            if source.is_a(Input):
-                lookups.setdefault(source, []).insert(0, node)
+    seen: set[tuple[Node, int]] = set()
+    for node in program.nodes:
+        if node.is_a(Lookup) and (key := (node.inputs[1], row_count(node))) not in seen:
+            seen.add(key)
+            if formula := _formula(node.inputs[1]):
+                lookups.setdefault(formula.inputs[0], []).append((node, Interpreter(formula)))
             else:
-                needed.add(source)
+                needed.add(node.inputs[1])
+    for node in reversed(program.nodes):
+        body = with_bodies(node.primitive.body) if isinstance(node.primitive, WithBody) else ()
+        if node in needed or any(x.is_a(Lookup) for x in body):
+            needed.update(x for x in node.inputs if not x.is_float)
     return lookups, {at for at, node in enumerate(program.inputs) if node in needed}
+
+
+def options_for(name: str, options: Options, is_recorded: bool) -> Options:
+    """Only kernels can be recorded, so a capture uses PTX on the reference device too."""
+    if not is_recorded:
+        return options
+    if options.backend == "numpy" or options.float64:
+        option = "float64=True" if options.float64 else 'backend="numpy"'
+        raise ArgumentError(f"{name} runs with NumPy, which cannot be part of a graph. Load it without {option}.")
+    return options._replace(backend="ptx")
 
 
 def make(

@@ -37,7 +37,7 @@ def _listed(node: Node) -> list[Node]:
     return node.items if isinstance(node, syntax.ListOf | syntax.TupleOf) else [node]
 
 
-def _flag(node: Node) -> bool:
+def flag(node: Node) -> bool:
     if not isinstance(node, syntax.Name) or node.name not in ("true", "false"):
         raise Problem("expected `true` or `false`", node.span)
     return node.name == "true"
@@ -52,7 +52,7 @@ def reduce(
         return context.emit("total", [value], Tensor("f32"), span)
     value, type = context.tensor_value(value, f"`{name}`")
     context.require(value, Need.FLOATS if name == "mean" else Need.NUMBERS, f"`{name}`", value.span)
-    keeps, (pack, dims) = bool(keepdims and _flag(keepdims)), type.shape
+    keeps, (pack, dims) = bool(keepdims and flag(keepdims)), type.shape
     axes = _axes_of(context, _listed(axis), value, type.shape) if axis else None
     if name == "argmax" and (len(dims) != 1 or pack if axes is None else len(axes) != 1):
         raise Problem(f"`argmax` of {type} needs one axis", span, "Add `axis = -1`.")
@@ -188,19 +188,13 @@ def concat(context: Context, name: str, span: Span, items: Node, axis: Node | No
     first, type = parts[0]
     place = axis_of(context, axis or syntax.Number(span, 0), first, type.shape)
 
-    def with_extent(each: Tensor, extent: Size) -> Tensor:
-        dims = (extent if at == place else dim for at, dim in enumerate(each.shape.dims, -len(each.shape.dims)))
-        return Tensor(each.element, Shape(each.shape.pack, tuple(dims)))
-
     total = type.shape.dims[place]
     for value, other in parts[1:]:
         message, notes = f"cannot join {type} and {other}", [first.note("the first"), value.note("this one")]
-        if found := inference.difference(with_extent(type, ONE), with_extent(other, ONE)):
+        if found := inference.difference(types.with_extent(type, place, ONE), types.with_extent(other, place, ONE)):
             raise Problem(message, value.span, hints.for_types(found.expected, found.actual), notes)
         total += other.shape.dims[place]
-        if not total.is_dimension:
-            raise Problem(f"{message}: {total} is not a dimension", value.span, "Join multiples of one size.", notes)
-    return context.emit("concat", [value for value, _ in parts], with_extent(type, total), span, place)
+    return context.emit("concat", [value for value, _ in parts], types.with_extent(type, place, total), span, place)
 
 
 def iota(context: Context, name: str, span: Span, n: Node) -> Value:

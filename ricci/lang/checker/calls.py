@@ -2,25 +2,53 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
-from ricci.lang.checker import axes, elementwise, hints, indexing, inference, notation, types
-from ricci.lang.checker.checked import Item, Use
-from ricci.lang.checker.context import Checked, Context, Value, arguments_by_name
-from ricci.lang.checker.dims import Kind, Need, Variable
+from ricci.lang.checker import (
+    axes,
+    elementwise,
+    hints,
+    images,
+    indexing,
+    inference,
+    notation,
+    ordering,
+    randomness,
+    transforms,
+    types,
+)
+from ricci.lang.checker.checked import Item
+from ricci.lang.checker.context import Context, Value, arguments_by_name
+from ricci.lang.checker.dims import Kind, Variable
 from ricci.lang.checker.types import Bound, Opaque, Tensor, Type
 from ricci.lang.frontend import syntax
 from ricci.lang.frontend.diagnostics import Problem
 from ricci.lang.frontend.source import Span
 from ricci.lang.frontend.syntax import Node
 
-_GRADIENTS = ("grad", "value_and_grad")
+# These take a function, and what they give is called at once. Each has its own parameters.
+_TRANSFORMS: dict[str, tuple[Callable[..., Value], str]] = {
+    **dict.fromkeys(("grad", "value_and_grad"), (transforms.gradient, "function")),
+    "scan": (transforms.scan, "function | reverse"),
+    "checkpoint": (transforms.checkpoint, "function"),
+    "map": (transforms.each_leaf, "function"),
+}
 
 
 def _stop_grad(context: Context, name: str, span: Span, x: Node) -> Value:
     value = context.settled(context.check(x))
     return context.emit("stop_grad", [value], value.type, span)
+
+
+def _print(context: Context, name: str, span: Span, x: Node) -> Value:
+    value = context.settled(context.check(x))
+    return context.emit(
+        "print", [value], value.type, span, " ".join(x.span.file.text[x.span.start : x.span.end].split())
+    )
+
+
+def _rank(context: Context, name: str, span: Span, x: Node) -> Value:
+    return context.emit("rank", [context.tensor(x, "`rank`")[0]], types.Literal(False), span)
 
 
 # Each with its parameters, of which those after the bar can be left out.
@@ -34,9 +62,21 @@ _BUILT_IN: dict[str, tuple[Callable[..., Value], str]] = {
     "zeros": (axes.zeros, "type"),
     "gather": (indexing.gather, "table indices | axis"),
     "pick": (indexing.pick, "x indices"),
+    "slice": (indexing.slice_at, "x at length | axis"),
+    "update": (indexing.update, "x part at | axis"),
+    "cumsum": (ordering.cumsum, "x | axis"),
+    **dict.fromkeys(("sort", "argsort"), (ordering.sort, "x | axis descending")),
+    "top_k": (ordering.top_k, "x k | axis"),
+    "key": (randomness.key, "seed"),
+    "fold": (randomness.fold, "key number"),
+    **dict.fromkeys(("uniform", "normal", "gumbel"), (randomness.draw, "key shape")),
+    "conv2d": (images.conv2d, "x w | stride padding dilation groups"),
+    **dict.fromkeys(("max_pool", "avg_pool"), (images.pool, "x size | stride padding")),
     "stop_grad": (_stop_grad, "x"),
+    "print": (_print, "x"),
+    "rank": (_rank, "x"),
 }
-NAMES = (*_BUILT_IN, *elementwise.FUNCTIONS, *_GRADIENTS, *types.ELEMENTS)
+NAMES = (*_BUILT_IN, *elementwise.FUNCTIONS, *_TRANSFORMS, *types.ELEMENTS)
 _ELSEWHERE = {
     "matmul": "Write `a @ b`.",
     "dot": "Write `a @ b`.",
@@ -60,15 +100,16 @@ def _given(node: syntax.Call, name: syntax.Name, parameters: str) -> dict[str, N
 
 def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
     callee = node.callee
-    if isinstance(callee, syntax.Call) and isinstance(callee.callee, syntax.Name) and callee.callee.name in _GRADIENTS:
-        return _gradient(context, node, _given(callee, callee.callee, "function")["function"], callee.callee.name)
+    if isinstance(callee, syntax.Call) and isinstance(callee.callee, syntax.Name) and callee.callee.name in _TRANSFORMS:
+        handler, parameters = _TRANSFORMS[callee.callee.name]
+        return handler(context, callee.callee.name, node, **_given(callee, callee.callee, parameters))
     if not isinstance(callee, syntax.Name):
         if isinstance(callee, syntax.Field):
             hint = f"Write `{callee.field.name}(x, ...)`."
             raise Problem("there are no methods", callee.field.span, hint)
         raise Problem("this is not a function", callee.span, "Call a function by its name.")
     name, variable = callee.name, notation.generic_named(context, callee)
-    if variable or name in types.ELEMENTS:
+    if variable or (name in types.ELEMENTS and name not in context.scope) or notation.alias_named(context, callee):
         value = context.check(_given(node, callee, "x")["x"])
         is_whole = variable and variable.kind is Kind.TYPE
         target = Opaque(variable) if variable and is_whole else notation.element_of(context, callee)
@@ -76,7 +117,7 @@ def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
     item = context.find(callee)
     if item and item.definition.keyword == "fn":
         arguments, bindings = _arguments(context, item, callee, node.arguments, node.span)
-        return use(context, item, arguments, bindings, node.span)
+        return context.use(item, arguments, bindings, node.span)
     if name in elementwise.FUNCTIONS:
         operands = [context.check(each) for each in _given(node, callee, elementwise.FUNCTIONS[name][0]).values()]
         return elementwise.apply(context, name, f"`{name}`", operands, callee.span, expected)
@@ -87,17 +128,12 @@ def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
             hint = f"For the larger or smaller of two, use `{name}imum`. To give an axis, write `axis = ...`."
             raise Problem(f"`{name}` reduces one tensor", callee.span, hint)
         return handler(context, name, node.span, **_given(node, callee, parameters))
-    if name in _GRADIENTS:
+    if name in _TRANSFORMS:
         raise Problem(f"`{name}(f)` must be called at once", node.span, f"Write `{name}(f)(x)`.")
     if item and item.definition.keyword == "struct":
         raise Problem(f"`{name}` is a struct", callee.span, f"Make one with `{name} {{ field: value }}`.")
     hint = context.nearest(name, context.names_of("fn"), NAMES, otherwise="Define it, or `import` its file.")
     raise Problem(f"there is no function `{name}`", callee.span, _ELSEWHERE.get(name, hint))
-
-
-def use(context: Context, item: Item, arguments: list[Value], bindings: types.Bindings, span: Span) -> Value:
-    context.item.uses.append(Use(item, bindings, span))
-    return context.emit("call", arguments, types.substituted(item.type, bindings), span, context.item.uses[-1])
 
 
 def struct(context: Context, node: syntax.StructOf) -> Value:
@@ -121,9 +157,9 @@ def _arguments(
     values = []
     for each in parameters:  # not a comprehension, which would take a frame for each level of nesting
         if each.name in nodes:
-            values.append(context.check(nodes[each.name], _without_generics(each.type, item, explicit)))
+            values.append(context.check(nodes[each.name], inference.guide(each.type, item.generics, explicit)))
         elif each.default:
-            values.append(use(context, each.default, [], {}, span))
+            values.append(context.use(each.default, [], {}, span))
     pairs = [(each.type, value.type) for each, value in zip(parameters, values, strict=True)]
     solved = inference.Inference(item.generics.values(), explicit, pairs)
     for at, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
@@ -162,38 +198,8 @@ def _hint(found: inference.Difference, solved: inference.Inference) -> str:
         if len(expected.shape.dims) == len(actual.shape.dims):
             for dim, other in zip(expected.shape.dims, actual.shape.dims, strict=True):
                 if len(solved.unknown.intersection(dim.variables)) == 1:
-                    return f"{other} cannot be written as {dim} for all sizes. Declare it as such a product."
+                    form = "product" if len(dim.terms) == 1 else "sum"
+                    return f"{other} cannot be written as {dim} for all sizes. Declare it as such a {form}."
         elif not expected.shape.pack or expected.shape.pack in solved.unknown:
             return hints.for_shapes(expected.shape._replace(pack=actual.shape.pack), actual.shape)
     return hints.for_types(expected, actual)
-
-
-def _without_generics(type: Type, item: Item, explicit: types.Bindings) -> Type | None:
-    """The parameter's type, which guides literals in its argument. None if its elements are still to be inferred."""
-    type = types.substituted(type, explicit)
-    variables = (each for each in inference.elements_of(type) if isinstance(each, Variable))
-    return None if any(item.generics.get(each.name) is each for each in variables) else type
-
-
-def _gradient(context: Context, node: syntax.Call, function: Node, name: str) -> Value:
-    if not node.arguments or node.arguments[0].name:
-        raise Problem(f"`{name}` needs a first argument, given without its name", node.span, f"Write `{name}(f)(x)`.")
-    point = context.settled(context.check(node.arguments[0].value), Tensor("f32"))
-    try:
-        context.require(point, Need.FLOATS, f"`{name}`", point.span, "the first argument")
-    except Problem as problem:
-        problem.hint = "The gradient is for the first argument. Put the parameters there, and the rest after them."
-        raise
-    variable = context.emit("variable", [point], point.type, point.span)
-    first = dataclasses.replace(node.arguments[0], value=Checked(point.span, variable))
-    loss = context.settled(context.check(syntax.Call(node.span, function, [first, *node.arguments[1:]])))
-    if not types.is_scalar(loss.type):
-        item = context.scope.get(function.name) if isinstance(function, syntax.Name) else None
-        notes = [("its result is declared here", item.definition.type.span)] if item and item.definition.type else []
-        message = f"`{name}` needs a scalar such as f32, but this gives {loss.type}"
-        raise Problem(message, function.span, "Reduce the result with `sum` or `mean`.", notes)
-    context.require(loss, Need.FLOATS, f"`{name}`", function.span, "the result")
-    gradient = context.emit("gradient", [loss, variable], point.type, node.span)._replace(origin=point.origin)
-    if name == "grad":
-        return gradient
-    return context.emit("pack", [loss, gradient], types.Tuple((loss.type, gradient.type)), node.span)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,10 +57,13 @@ class Item:
     type: Type = field(default_factory=lambda: Tuple(()))  # of the result
     is_declared: bool = False  # whether its signature has been checked, and had no mistake
     steps: list[Step] = field(default_factory=list)
-    result: int = -1
+    result: int = -1  # an `extern fn` has no steps, and no slot for its result
     uses: list[Use] = field(default_factory=list)
     inlined_steps: int = 0  # a lower bound, once calls are inlined
     depth: int = 0  # of calls and loops
+    launch: Callable[..., object] | None = None  # runs an `extern fn`
+    gradient: Item | None = None  # from `with grad`: it takes the result's gradient, the result and the arguments
+    with_gradients: tuple[int, ...] = ()  # the parameters whose gradients that gives
 
     @property
     def name(self) -> str:
@@ -84,7 +87,7 @@ def _block(steps: list[Step], result: int, indent: str) -> Iterator[str]:
     for step in steps:
         words = [*map(_shown, step.attributes), *(f"%{slot}" for slot in step.inputs)]
         yield f"{indent}%{step.slot}: {step.type} = {step.kind} {' '.join(words)}".rstrip()
-        if step.kind == "for":
+        if step.kind in ("for", "scan"):
             yield from _block(step.attributes[0].steps, step.attributes[0].result, indent + "    ")
     yield f"{indent}%{result}"
 
@@ -93,6 +96,8 @@ def _shown(attribute: object) -> str:
     if isinstance(attribute, Use):
         bindings = ", ".join(f"{variable} = {bound}" for variable, bound in attribute.bindings.items())
         return attribute.callee.name + (f"<{bindings}>" if bindings else "")
+    if isinstance(attribute, Item):
+        return attribute.name
     if isinstance(attribute, Loop):
         carried = "" if attribute.carried is None else f" with %{attribute.carried}"
         return f"{attribute.counter or f'%{attribute.item}'}{carried}, {attribute.count} times:"

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from ricci._base.wording import counted
 from ricci.lang.checker import hints, inference
-from ricci.lang.checker.checked import Item, Step
+from ricci.lang.checker.checked import Item, Step, Use
 from ricci.lang.checker.dims import Need, Variable
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.checker.types import Literal, Tensor, Type
+from ricci.lang.checker.types import Bindings, Literal, Tensor, Type, substituted
 from ricci.lang.frontend import syntax
 from ricci.lang.frontend.diagnostics import MAX_SHOWN, AlreadyReported, Note, Problem, nearest
 from ricci.lang.frontend.source import Span
@@ -58,6 +58,11 @@ class Context(abc.ABC):
         self.steps.append(Step(self.new_slot(), kind, slots, attributes, type, span))
         return Value(type, self.slots - 1, span, next((each.origin for each in inputs if each.type == type), span))
 
+    def use(self, item: Item, arguments: Sequence[Value], bindings: Bindings, span: Span) -> Value:
+        """Calls a function, or reads a constant."""
+        self.item.uses.append(Use(item, bindings, span))
+        return self.emit("call", arguments, substituted(item.type, bindings), span, self.item.uses[-1])
+
     def slot_of(self, value: Value) -> int:
         if value.slot is not None:
             return value.slot
@@ -93,19 +98,28 @@ class Context(abc.ABC):
         number = literal.type.exact.constant if literal.type.exact else None
         for element in inference.elements_of(beside):
             if number and isinstance(element, str) and DTYPES[element].is_integer and not DTYPES[element].holds(number):
-                raise Problem(f"{number} does not fit in an {element}", literal.span, "Use a float.")
+                raise Problem(
+                    f"{number} does not fit in {'a' if element == 'u8' else 'an'} {element}",
+                    literal.span,
+                    "Use a float.",
+                )
 
     def require(self, value: Value, need: Need, user: str, span: Span, role: str = "this") -> None:
         for element in inference.elements_of(value.type):
             if not inference.meets(element, need):
-                message = f"{user} needs {need.name.lower()}, but {role} is {value.type}"
+                message = f"{user} needs {need}, but {role} is {value.type}"
                 notes = [value.note("it")] if value.origin != span else []
-                raise Problem(message, span, "Cast it, as in `f32(x)`.", notes)
-            if isinstance(element, Variable) and element.need < need:
-                element.need, element.needed_at = need, span
+                raise Problem(message, span, f"Cast it, as in `{'i32' if need & Need.BITS else 'f32'}(x)`.", notes)
+            if isinstance(element, Variable):
+                element.require(need, span)
 
     def tensor(self, node: syntax.Node, user: str) -> tuple[Value, Tensor]:
         return self.tensor_value(self.check(node), user)
+
+    def integers(self, node: syntax.Node, user: str, role: str) -> tuple[Value, Tensor]:
+        value, type = self.tensor(node, user)
+        self.require(value, Need.INTEGERS, user, value.span, role)
+        return value, type
 
     def tensor_value(self, value: Value, user: str) -> tuple[Value, Tensor]:
         value = self.settled(value)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import enum
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ricci.lang.frontend.diagnostics import TooLarge
 from ricci.lang.frontend.source import Span
 
 _MAX_TERMS = _HIGHEST_DEGREE = 16
+_MAX_PRODUCT_TERMS = 256
 _serials = itertools.count()
 
 
@@ -23,8 +24,21 @@ class Kind(enum.Enum):
     COUNTER = "a loop's counter"
 
 
-class Need(enum.IntEnum):
-    ANYTHING, NUMBERS, FLOATS = range(3)
+class Need(enum.IntFlag):
+    """What an element type must be. Each bit rules out one kind, so two needs combine with `|`."""
+
+    ANYTHING = 0
+    NUMBERS = 1  # no bool
+    FLOATS = 1 | 2  # nor integers
+    BITS = 4  # no floats
+    INTEGERS = 1 | 4
+
+    def __str__(self) -> str:
+        words = {1: "numbers", 3: "floats", 4: "integers or bool", 5: "integers"}
+        return words.get(self.value, "both floats and integers")
+
+    def __format__(self, specification: str) -> str:
+        return str(self)
 
 
 class Variable:
@@ -35,6 +49,10 @@ class Variable:
         self.serial = next(_serials)
         self.need, self.needed_at = Need.ANYTHING, span
         self.extremes: tuple[Size, Size] | None = None  # of a counter
+
+    def require(self, need: Need, span: Span) -> None:
+        if need & ~self.need.value:
+            self.need, self.needed_at = self.need | need, span
 
     def __lt__(self, other: Variable) -> bool:
         return self.serial < other.serial
@@ -52,7 +70,7 @@ class Term(NamedTuple):
 
 
 class Size:
-    """A polynomial in normal form. A dimension has one term, and a slice's bounds may have more."""
+    """A polynomial in normal form. A dimension is one that is 1 or more for all sizes."""
 
     __slots__ = ("terms", "variables")
 
@@ -88,12 +106,20 @@ class Size:
 
     def over(self, divisor: Size) -> Size | None:
         """The quotient, if it is whole for all sizes."""
-        if len(divisor.terms) != 1:
+        if not divisor.terms:
             return None
-        below, by = Counter(divisor.terms[0].variables), divisor.terms[0].factor
-        if any(factor % by or below - Counter(variables) for variables, factor in self.terms):
-            return None
-        return Size(((Counter(variables) - below).elements(), factor // by) for variables, factor in self.terms)
+        lead, quotient, rest = max(divisor.terms, key=_order), ZERO, self
+        while rest.terms:  # long division
+            variables, factor = max(rest.terms, key=_order)
+            if (
+                factor % lead.factor
+                or Counter(lead.variables) - Counter(variables)
+                or len(quotient.terms) > _MAX_PRODUCT_TERMS
+            ):
+                return None
+            part = Size([((Counter(variables) - Counter(lead.variables)).elements(), factor // lead.factor)])
+            quotient, rest = quotient + part, rest - part * divisor
+        return quotient
 
     @property
     def constant(self) -> int | None:
@@ -101,7 +127,9 @@ class Size:
 
     @property
     def is_dimension(self) -> bool:
-        return len(self.terms) == 1 and self.terms[0].factor > 0 and not any(each.extremes for each in self.variables)
+        if any(each.extremes for each in self.variables):
+            return False
+        return self.terms[0].factor > 0 if len(self.terms) == 1 else (self - ONE).is_never_negative
 
     @property
     def is_manageable(self) -> bool:
@@ -121,6 +149,8 @@ class Size:
                 value = values.get(variable)
                 by = value.terms if isinstance(value, Size) else (((variable,), 1),)
                 parts = [(first + second, a * b) for first, a in parts for second, b in by]
+                if len(parts) > _MAX_PRODUCT_TERMS:
+                    raise _too_many_terms()
             terms += parts
         return Size(terms)
 
@@ -154,6 +184,14 @@ class Size:
         return sign + text[3:] or "0"
 
 
+def _too_many_terms() -> TooLarge:
+    return TooLarge(f"a size here has over {_MAX_PRODUCT_TERMS} terms", "Use fewer sums in its dimensions.")
+
+
+def _order(term: Term) -> tuple[int, Monomial]:
+    return len(term.variables), term.variables[::-1]
+
+
 def _has_other_counter(term: Term, counter: Variable) -> bool:
     return counter in term.variables and sum(bool(each.extremes) for each in term.variables) > 1
 
@@ -162,4 +200,8 @@ ZERO, ONE = Size.of(0), Size.of(1)
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes, start=ONE)
+    total = ONE
+    for size in sizes:
+        if len((total := total * size).terms) > _MAX_PRODUCT_TERMS:
+            raise _too_many_terms()
+    return total

@@ -25,6 +25,15 @@ class DType(NamedTuple):
         return self.python is int
 
     @property
+    def is_half(self) -> bool:
+        """Whether it is a float that both back ends hold as an f32, and round after each operation."""
+        return self.is_float and self.accumulator != self.name
+
+    @property
+    def lowest(self) -> float:
+        return -self.largest if self.is_float else BY_SHORT[self.name].limits[0]
+
+    @property
     def itemsize(self) -> int:
         return BY_SHORT[self.name].size
 
@@ -39,7 +48,7 @@ class DType(NamedTuple):
 
     def holds(self, number: float) -> bool:
         """Whether the number is within its finite range."""
-        return -self.largest - 1 <= number <= self.largest
+        return self.lowest <= number <= self.largest
 
 
 DTYPES = {
@@ -47,9 +56,12 @@ DTYPES = {
     for dtype in (
         DType("f32", float, 2.0**128 - 2.0**104, "f32", "f32"),
         DType("bf16", float, 2.0**128 - 2.0**120, "f32", "f32"),
+        DType("f16", float, 65504.0, "f32", "f32"),
         DType("i32", int, 2**31 - 1, "i32", "s32"),
+        DType("i64", int, 2**63 - 1, "i64", "s64"),
+        DType("i8", int, 127, "i8", "s32"),
+        DType("u8", int, 255, "u8", "s32"),
         DType("bool", bool, 1, "bool", "pred"),
         DType("f64", float, sys.float_info.max, "f64", "f64", in_source=False),  # replaces f32 with `float64=True`
-        DType("i64", int, 2**63 - 1, "i64", "s64", in_source=False),  # for a scatter's fixed-point sums
     )
 }

@@ -15,22 +15,26 @@ from ricci.lang.frontend.source import Span
 
 OPERATORS = {
     **{"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "%": "remainder", "&": "and", "|": "or"},
+    **{"<<": "shift_left", ">>": "shift_right"},
     **{"==": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"},
 }
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_LOGIC = ("and", "or", "not")
+ON_BITS = ("and", "or", "not", "xor", "shift_left", "shift_right")
 # The elementwise built-in functions, with their parameters and what those must hold. Each is the primitive of its name.
 FUNCTIONS = {
-    **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos"), ("x", Need.FLOATS)),
+    **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos", "erf", "floor", "round"), ("x", Need.FLOATS)),
     "abs": ("x", Need.NUMBERS),
     "maximum": ("x y", Need.NUMBERS),
     "minimum": ("x y", Need.NUMBERS),
     "pow": ("x y", Need.FLOATS),
+    "xor": ("x y", Need.BITS),
     "where": ("condition x y", Need.ANYTHING),
 }
 _NEEDS = {  # the other operators need numbers
     **{name: need for name, (_, need) in FUNCTIONS.items()},
-    **dict.fromkeys(("equal", "not_equal", *_LOGIC), Need.ANYTHING),
+    **dict.fromkeys(("equal", "not_equal"), Need.ANYTHING),
+    **dict.fromkeys(("and", "or", "not"), Need.BITS),
+    **dict.fromkeys(("shift_left", "shift_right"), Need.INTEGERS),
 }
 _ON_SIZES: dict[str, Callable[..., Size | None]] = {
     "add": operator.add,
@@ -43,6 +47,9 @@ _ON_INTEGERS: dict[str, Callable[..., int | None]] = {
     "maximum": max,
     "minimum": min,
     "abs": abs,
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert},
+    "shift_left": lambda a, b: a << b if 0 <= b < 64 else None,
+    "shift_right": lambda a, b: a >> b if b >= 0 else None,
     "remainder": lambda a, b: int(math.copysign(1, a)) * (abs(a) % abs(b)) if b else None,
     "pow": lambda a, b: a**b if 0 <= b < 64 else None,
 }
@@ -53,10 +60,12 @@ def apply(
 ) -> Value:
     """`span` is that of the operator or of the function's name."""
     first = function == "where"  # the operand from which on they share an element type
-    for value in operands[:first] if function not in _LOGIC else operands:
-        if set(inference.elements_of(inference.default(value.type))) - {"bool"}:
-            message = f"{shown} needs bool, but this is {value.type}"
-            raise Problem(message, value.span, "Compare it with something, as in `x != 0`.", [value.note("it")])
+    for value in operands if function in ON_BITS else operands[:first]:
+        elements = inference.elements_of(inference.default(value.type))
+        if not all(each == "bool" if first else inference.meets(each, _NEEDS[function]) for each in elements):
+            message = f"{shown} needs {'bool' if first else _NEEDS[function]}, but this is {value.type}"
+            hint = "Cast it, as in `i32(x)`." if "shift" in function else "Compare it with something, as in `x != 0`."
+            raise Problem(message, value.span, hint, [value.note("it")])
     if all(isinstance(each.type, Literal) for each in operands[first:]):
         if function not in ("where", *_COMPARISONS):
             return _fold(context, function, operands, span)
@@ -113,6 +122,8 @@ def _match_elements(context: Context, shown: str, lead: Value, other: Value, spa
         if isinstance(lead.type, Tensor) or element not in types.FLOATS:
             wanted = lead.type.element if isinstance(lead.type, Tensor) else "f32"
             hint = f"Casts are explicit. Write `{wanted if wanted in types.FLOATS else element}(x)`."
+            if "bool" in (wanted, element) and shown in ("`&`", "`|`"):
+                hint = "Compare the integers with something. To test bits, use parentheses: `(x & 1) == 1`."
             raise _mismatch(shown, (lead, other), operands, span, hint)
         context.require(lead, Need.FLOATS, f"{shown} with {element}", lead.span)
     elif not isinstance(lead.type, Tensor) and (found := inference.difference(lead.type, other.type)):
@@ -175,6 +186,11 @@ def cast(context: Context, value: Value, target: types.Element | Opaque, span: S
             raise Problem(f"cannot cast {value.type} to {target}", value.span, hint)
         return context.emit("cast", [value], target, span)
     type = types.with_element(inference.default(value.type), target)
-    if isinstance(value.type, Literal) and value.type.exact and target == "i32":
+    if (
+        isinstance(value.type, Literal)
+        and value.type.exact
+        and not inference.meets(target, Need.FLOATS)
+        and target != "bool"
+    ):
         context.admit(value, type)
     return context.emit("cast", [value], type, span)._replace(origin=value.origin)

@@ -86,14 +86,14 @@ class Checker(Context):
         if item and item.definition.keyword == "const" and not node.generics:
             if isinstance(item.type, Literal) and item.type.exact:
                 return Value(item.type, None, node.span, item.definition.span)
-            return calls.use(self, item, [], {}, node.span)._replace(origin=item.definition.span)
+            return self.use(item, [], {}, node.span)._replace(origin=item.definition.span)
         if name in _WORDS:
             number = self.emit(
                 "number", [], Literal(True), node.span, math.inf if name == "inf" else float(name == "true")
             )
             return number if name == "inf" else self.emit("cast", [number], Tensor("bool"), node.span)
         if item or name in calls.NAMES:
-            is_type = name in types.ELEMENTS or (item and item.definition.keyword == "struct")
+            is_type = name in types.ELEMENTS or (item and item.definition.keyword in ("struct", "type"))
             hint = "For zeros of that type, write `zeros(...)`." if is_type else f"Call it, as in `{name}(x)`."
             raise Problem(f"`{name}` is a {'type' if is_type else 'function'}, not a value", node.span, hint)
         known = self.locals, self.item.generics, self.names_of("const"), _WORDS

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ricci._base.wording import counted
-from ricci.lang.checker import axes, hints, notation
+from ricci.lang.checker import axes, hints, inference, notation, types
 from ricci.lang.checker.context import Context, Value
-from ricci.lang.checker.dims import ONE, ZERO, Size
+from ricci.lang.checker.dims import ONE, ZERO, Need, Size
 from ricci.lang.checker.types import List, Shape, Struct, Tensor, Tuple, Type
 from ricci.lang.frontend import syntax
 from ricci.lang.frontend.diagnostics import Problem
@@ -57,7 +57,12 @@ def _window(context: Context, node: Node, extent: Size, whole: Value) -> tuple[S
         raise Problem(f"{what} lies outside {whole.type}, whose axis has {extent}", node.span, hint, notes)
     if not (stop - start).is_dimension:
         message = f"{what} of {whole.type} has the length {stop - start}, which is not a dimension"
-        raise Problem(message, node.span, "Take a positive number times generics, or slice in Python.", notes)
+        raise Problem(
+            message,
+            node.span,
+            "It must be 1 or more for all sizes. To drop one of several, declare the axis as `T + 1`.",
+            notes,
+        )
     return start, stop - start
 
 
@@ -106,9 +111,10 @@ def index(context: Context, node: syntax.Index) -> Value:
 
 def _indices(context: Context, node: Node, user: str) -> tuple[Value, Shape]:
     value, type = context.tensor(node, user)
-    if type.element != "i32":
-        message = f"{user} needs i32 indices, but these are {type}"
+    if not inference.meets(type.element, Need.INTEGERS):
+        message = f"{user} needs integer indices, but these are {type}"
         raise Problem(message, value.span, "The indices come second. Cast them with `i32(x)`.", [value.note("this")])
+    context.require(value, Need.INTEGERS, user, value.span)
     return value, type.shape
 
 
@@ -134,3 +140,38 @@ def pick(context: Context, name: str, span: Span, x: Node, indices: Node) -> Val
         notes = [source.note("the first"), chosen.note("the second")]
         raise Problem(f"`pick` needs one index for each row of {type}, but has {chosen.type}", chosen.span, hint, notes)
     return context.emit("pick", [source, chosen], Tensor(type.element, rows), span)
+
+
+def _offset(context: Context, node: Node, name: str) -> Value:
+    value, type = context.integers(node, f"`{name}`", "the offset")
+    if type.shape != types.SCALAR:
+        hint = "For several indices, use `gather`."
+        raise Problem(f"`{name}` needs one offset, but this is {type}", value.span, hint, [value.note("it")])
+    return value
+
+
+def require_fit(length: Size, whole: Value, extent: Size, span: Span) -> None:
+    """Refuses what fits for no sizes. The rest is checked once the sizes are known."""
+    if (length - extent - ONE).is_never_negative:
+        message = f"{length} elements do not fit in {whole.type}, whose axis has {extent}"
+        raise Problem(message, span, f"Take at most {extent}.", [whole.note("it")])
+
+
+def slice_at(
+    context: Context, name: str, span: Span, x: Node, at: Node, length: Node, axis: Node | None = None
+) -> Value:
+    (source, type), offset = context.tensor(x, "`slice`"), _offset(context, at, name)
+    place = axes.axis_of(context, axis or syntax.Number(x.span, 0), source, type.shape)
+    require_fit(count := notation.dimension_of(context, length), source, type.shape.dims[place], length.span)
+    return context.emit("slice_at", [source, offset], types.with_extent(type, place, count), span, place)
+
+
+def update(context: Context, name: str, span: Span, x: Node, part: Node, at: Node, axis: Node | None = None) -> Value:
+    (target, type), (rows, given) = context.tensor(x, "`update`"), context.tensor(part, "`update`")
+    place = axes.axis_of(context, axis or syntax.Number(x.span, 0), target, type.shape)
+    length = given.shape.dims[place] if len(given.shape.dims) == len(type.shape.dims) else ONE
+    if found := inference.difference(types.with_extent(type, place, length), given):
+        notes, hint = [target.note("the whole"), rows.note("the part")], hints.for_types(found.expected, found.actual)
+        raise Problem(f"`update` cannot write {given} into {type}", rows.span, hint, notes)
+    require_fit(length, target, type.shape.dims[place], rows.span)
+    return context.emit("update", [target, rows, _offset(context, at, name)], type, span, place)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dims import ONE, Need, Size, Variable, product
@@ -38,15 +38,27 @@ def accepts(type: Type, literal: Literal) -> bool:
 
 def meets(element: Element, need: Need) -> bool:
     """Whether an element type meets the need. A generic always does, and passes the need on to its callers."""
-    if isinstance(element, Variable) or DTYPES[element].is_float:
+    if isinstance(element, Variable):
         return True
-    return need <= (Need.NUMBERS if DTYPES[element].is_integer else Need.ANYTHING)
+    return not need & {bool: 1, int: 2, float: 4}[DTYPES[element].python]
 
 
 def elements_of(bound: Bound) -> list[Element]:
     if isinstance(bound, Type):
         return [leaf.element or leaf.variable if isinstance(leaf, Opaque) else leaf.element for leaf in leaves(bound)]
     return [bound] if isinstance(bound, str | Variable) else []
+
+
+def guide(parameter: Type, generics: Mapping[str, Variable], given: Bindings | None = None) -> Type | None:
+    """A parameter's type, which guides literals in its argument. None if its elements are still to be inferred."""
+    type = substituted(parameter, given or {})
+    variables = (each for each in elements_of(type) if isinstance(each, Variable))
+    return None if any(generics.get(each.name) is each for each in variables) else type
+
+
+def determines(variable: Variable, generics: Collection[Variable], parameters: Sequence[Type]) -> bool:
+    """Whether arguments of the parameters' own types would show the generic's value."""
+    return variable not in Inference(generics, {}, [(each, each) for each in parameters]).unknown
 
 
 class Inference:
@@ -98,12 +110,18 @@ class Inference:
         open = [variable for variable in pattern.variables if variable in self.unknown]
         if len(set(open)) != 1:
             return False
-        power = actual.over(pattern.substituted(self.bindings).substituted({open[0]: ONE}))
-        if power is None:
+        # The pattern must be `factor * unknown**degree + rest`, for one degree.
+        unknown, degrees = open[0], {term.variables.count(open[0]) for term in pattern.terms} - {0}
+        own = Size(term for term in pattern.terms if unknown in term.variables)
+        factor, rest = own.substituted({**self.bindings, unknown: ONE}), (pattern - own).substituted(self.bindings)
+        power, degree = (actual - rest).over(factor), max(degrees)
+        if power is None or len(degrees) > 1 or not power.is_dimension:
             return False
-        ((variables, factor),) = power.terms
-        root = Size([(variables[:: len(open)], round(factor ** (1 / len(open))))])
-        return product([root] * len(open)) == power and self._bind(open[0], root, source)
+        if degree == 1:
+            return self._bind(unknown, power, source)
+        variables, number = power.terms[0]
+        root = Size([(variables[::degree], round(abs(number) ** (1 / degree)))])
+        return product([root] * degree) == power and self._bind(unknown, root, source)
 
     def difference(self, pattern: Type, actual: Type) -> Difference | None:
         expected = substituted(pattern, self.bindings)

@@ -13,6 +13,7 @@ from ricci.lang.frontend import syntax
 from ricci.lang.frontend.diagnostics import Problem
 
 _ALIASES = {"float": "f32", "float32": "f32", "bfloat16": "bf16", "int": "i32", "int32": "i32", "usize": "i32"}
+_ALIASES |= {"half": "f16", "float16": "f16", "long": "i64", "int64": "i64", "int8": "i8", "uint8": "u8"}
 
 
 def used_as(variable: Variable, kind: Kind, name: syntax.Node) -> Variable:
@@ -56,9 +57,24 @@ def dimension_of(context: Context, node: syntax.Node) -> Size:
     return as_dimension(size_of(context, node, "a dimension"), node)
 
 
+def pair_of(context: Context, node: syntax.Node, what: str, least: int) -> tuple[Size, Size]:
+    """A size for the height and for the width: one for both, or two in brackets."""
+    nodes = node.items if isinstance(node, syntax.ListOf | syntax.TupleOf) else [node, node]
+    if len(nodes) != 2:
+        raise Problem(f"{what} is one number, or two", node.span, "Write it like `2`, or `[2, 1]`.")
+    first, second = (size_of(context, each, what) for each in nodes)
+    for size, each in zip((first, second), nodes, strict=True):
+        if not (size + Size.of(1 - least)).is_dimension:
+            raise Problem(
+                f"{what} must be {least} or more for all sizes, but this is {size}", each.span, "Use a larger one."
+            )
+        types.check_extent(size + Size.of(1 - least))
+    return first, second
+
+
 def as_dimension(size: Size, node: syntax.Node) -> Size:
     if not size.is_dimension:
-        hint = "A dimension is a positive integer times generics, like `3*H*K`."
+        hint = "A dimension is 1 or more for all sizes, like `3*H*K` or `T + 1`. Use `T + 1` and `T`, not `T - 1`."
         raise Problem(f"{size} is not a dimension", node.span, hint)
     return size
 
@@ -87,9 +103,12 @@ def shape_items(node: syntax.Node) -> list[syntax.Node]:
 def element_of(context: Context, node: syntax.Node) -> Element:
     if variable := generic_named(context, node):
         return used_as(variable, Kind.ELEMENT, node)
+    type = type_of(context, node) if alias_named(context, node) else None
+    if isinstance(type, types.Tensor) and types.is_scalar(type):
+        return type.element
     name = node.name if isinstance(node, syntax.Name) and not node.generics else ""
     if name not in ELEMENTS:
-        hint = f"Did you mean `{_ALIASES[name]}`?" if name in _ALIASES else "Use `f32`, `bf16`, `i32` or `bool`."
+        hint = f"Did you mean `{_ALIASES[name]}`?" if name in _ALIASES else f"Use one of {', '.join(ELEMENTS)}."
         raise Problem(f"`{name}` is not an element type" if name else "expected an element type", node.span, hint)
     return name
 
@@ -113,17 +132,24 @@ def _named_type(context: Context, name: syntax.Name) -> Type:
     if variable := generic_named(context, name):
         is_element = variable.kind is Kind.ELEMENT
         return types.Tensor(variable) if is_element else types.Opaque(used_as(variable, Kind.TYPE, name))
-    if name.name in ELEMENTS or (name.name in _ALIASES and name.name not in context.scope):
+    if name.name in (*ELEMENTS, *_ALIASES) and name.name not in context.scope:
         return types.Tensor(element_of(context, name))
-    struct = struct_named(context, name)
+    struct = alias_named(context, name) or struct_named(context, name)
     return types.substituted(struct.type, generics_given(context, name, struct, optional=False))
+
+
+def alias_named(context: Context, node: syntax.Node) -> Item | None:
+    item = context.find(node) if isinstance(node, syntax.Name) else None
+    return item if item and item.definition.keyword == "type" else None
 
 
 def struct_named(context: Context, name: syntax.Name) -> Item:
     item = context.find(name)
     if item and item.definition.keyword == "struct":
         return item
-    choices = context.names_of("struct"), ELEMENTS, context.item.generics
+    if item and item.definition.keyword == "type":
+        raise Problem(f"`{name.name}` is another name for {item.type}", name.span, "Use the struct's own name here.")
+    choices = context.names_of("struct"), context.names_of("type"), ELEMENTS, context.item.generics
     hint = context.nearest(name.name, *choices, otherwise="Define it with `struct`, or declare it as a generic.")
     raise Problem(f"there is no type `{name.name}`", name.span, hint)
 

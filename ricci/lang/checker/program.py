@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from pathlib import Path
 
-from ricci.lang.checker import inference, types
+from ricci.lang.checker import inference, transforms, types
 from ricci.lang.checker.checked import Item, Parameter, Step
 from ricci.lang.checker.context import Value
 from ricci.lang.checker.dims import Kind, Size, Variable
@@ -27,9 +27,14 @@ def prelude() -> dict[str, Item]:
     return dict(_Program({}).check(File(PRELUDE, path.read_text("utf-8"), path.parent)))
 
 
-def check(file: File) -> Scope:
-    """What is visible in the file: its own definitions, those of its imports, and the prelude."""
-    return _Program(prelude()).check(file)
+def check(file: File, bind: Callable[[list[Item]], None] = lambda externs: None) -> Scope:
+    """What is visible in the file: its own definitions, those of its imports, and the prelude.
+
+    `bind` gets every `extern fn`, also those that only an imported file can see.
+    """
+    scope = (whole := _Program(prelude())).check(file)
+    bind([item for item in whole.items if item.definition.keyword == "fn" and not item.definition.body])
+    return scope
 
 
 class _Program:
@@ -38,10 +43,14 @@ class _Program:
         self.problems: list[Problem] = []
         self.scopes: dict[File, Scope] = {}
 
+    @property
+    def items(self) -> list[Item]:
+        return [item for scope in self.scopes.values() for item in scope.maps[0].values()]
+
     def check(self, main: File) -> Scope:
         self.read_all(main)
         self.stop_at_problems()
-        items = [item for scope in self.scopes.values() for item in scope.maps[0].values()]
+        items = self.items
         for item in self.in_order(items, self.mentions):
             with self.reporting(item.definition.span):
                 self.declare(item)
@@ -50,7 +59,10 @@ class _Program:
                 with self.reporting(item.definition.span):
                     self.define(item)
         items += [each.default for item in items for each in item.parameters if each.default]
-        for item in self.in_order(items, lambda item: ((use.callee, use.span) for use in item.uses)):
+        gradients = [item.gradient for item in items if item.gradient]
+        order = self.in_order(items + gradients, lambda item: ((use.callee, use.span) for use in item.uses))
+        # A gradient may call its own function, so what it needs reaches that function's callers in a second round.
+        for item in order * (2 if gradients else 1):
             with self.reporting(item.definition.span):
                 self.pass_on_needs(item)
                 item.inlined_steps, item.depth = _cost(item.steps)
@@ -132,11 +144,11 @@ class _Program:
 
     def declare(self, item: Item) -> None:
         definition = item.definition
-        if definition.name in types.ELEMENTS:
+        if definition.name in types.RESERVED:
             raise Problem(f"`{definition.name}` is an element type", definition.span, "Choose another name.")
         for node in definition.generics:
             name = next(syntax.names_in(node))
-            if name.name in item.generics or name.name in types.ELEMENTS:
+            if name.name in item.generics or name.name in types.RESERVED:
                 raise Problem(f"`{name.name}` is taken", name.span, "Choose another name.")
             item.generics[name.name] = Variable(name.name, name.span, None if node is name else Kind.SHAPE)
         if definition.keyword == "const":
@@ -191,11 +203,20 @@ class _Program:
 
     def define(self, item: Item) -> None:
         body, declared = item.definition.body, item.definition.type
-        assert isinstance(body, syntax.Block) and declared
+        assert declared
         item.steps.clear()
         checker = self.checker(item)
-        for slot, parameter in enumerate(item.parameters):
-            checker.locals[parameter.name] = Value(parameter.type, slot, parameter.span, parameter.span)
+        arguments = [Value(each.type, slot, each.span, each.span) for slot, each in enumerate(item.parameters)]
+        checker.locals.update(zip((each.name for each in item.parameters), arguments, strict=True))
+        if name := item.definition.gradient:
+            with self.reporting(name.span):
+                own = [Parameter("", item.type, declared.span)] * 2
+                item.gradient = Item(item.definition, item.generics, own + item.parameters)
+                transforms.define_gradient(self.checker(item.gradient), item, name)
+        if not isinstance(body, syntax.Block):
+            if not any(types.leaves(item.type)):
+                raise Problem("an `extern fn` must give a tensor", declared.span, "Its launch fills its results.")
+            return
         checker.run_lets(body)
         because = f"`{item.name}` is declared to return {item.type} here", declared.span
         item.result = checker.slot_of(checker.conform(checker.check(body.result, item.type), item.type, because))
@@ -206,11 +227,11 @@ class _Program:
             for variable, bound in bindings.items():
                 for element in inference.elements_of(bound):
                     if not inference.meets(element, variable.need):
-                        message = f"`{callee.name}` needs {variable.need.name.lower()} for {variable}, but has {bound}"
+                        message = f"`{callee.name}` needs {variable.need} for {variable}, but has {bound}"
                         note = "they are needed here", variable.needed_at
                         self.problems.append(Problem(message, span, "Cast the argument, as in `f32(x)`.", [note]))
-                    elif isinstance(element, Variable) and element.need < variable.need:
-                        element.need, element.needed_at = variable.need, span
+                    elif isinstance(element, Variable):
+                        element.require(variable.need, span)
 
 
 def _identity(path: Path) -> object:
@@ -250,9 +271,12 @@ def _cost(steps: list[Step]) -> tuple[int, int]:
         inner = below = 0
         if step.kind == "call":
             inner, below = step.attributes[0].callee.inlined_steps, step.attributes[0].callee.depth + 1
-        elif step.kind == "for":
+        elif step.kind == "each_leaf":
+            inner, below = step.attributes[0].inlined_steps, step.attributes[0].depth + 1
+        elif step.kind in ("for", "scan"):
             each, below = _cost(step.attributes[0].steps)
-            inner, below = (each + 1) * (step.attributes[0].count.constant or 1), below + 1
+            copies = step.attributes[0].count.constant if step.kind == "for" else 1
+            inner, below = (each + 1) * (copies or 1), below + 1
         count, depth = count + inner + 1, max(depth, below)
         if count > limits.STEPS:
             raise too_many_operations().at(step.span)

@@ -14,6 +14,7 @@ from ricci.lang.frontend.diagnostics import TooLarge
 from ricci.lang.frontend.source import Span
 
 ELEMENTS = tuple(name for name, dtype in DTYPES.items() if dtype.in_source)
+RESERVED = ("f32", "bf16", "i32", "bool")  # a program may define the others' names itself
 FLOATS = tuple(name for name in ELEMENTS if DTYPES[name].is_float)
 Element: TypeAlias = str | Variable
 
@@ -65,7 +66,7 @@ class Tensor(Type):
 
 
 def check_extent(dim: Size) -> None:
-    if not dim.is_manageable or dim.terms[0].factor > limits.EXTENT:
+    if not dim.is_manageable or max(term.factor for term in dim.terms) > limits.EXTENT:
         raise TooLarge(f"the dimension {dim} is too large", f"Keep it to {limits.EXTENT:,}, and to 16 variables.")
 
 
@@ -179,6 +180,12 @@ def with_element(type: Type, element: Element) -> Type:
         for each in (type.arguments if isinstance(type, Struct) else ())
     ]
     return _rebuilt(type, [with_element(part, element) for part in type.parts], arguments)
+
+
+def with_extent(type: Tensor, axis: int, extent: Size) -> Tensor:
+    """`axis` counts from the end."""
+    dims = (extent if at == axis else dim for at, dim in enumerate(type.shape.dims, -len(type.shape.dims)))
+    return Tensor(type.element, Shape(type.shape.pack, tuple(dims)))
 
 
 def _element(element: Element, bindings: Bindings) -> Element:

@@ -13,7 +13,7 @@ from ricci.lang.frontend.syntax import Node
 
 T = TypeVar("T")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-_LEVELS = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "%", "@"))
+_LEVELS = (("|",), ("&",), COMPARISONS, ("<<", ">>"), ("+", "-"), ("*", "/", "%", "@"))
 _LEVEL_OF = {operator: level for level, operators in enumerate(_LEVELS) for operator in operators}
 _ARITHMETIC = _LEVEL_OF["+"]
 _ITEMS = ("fn", "struct", "const", "import")
@@ -22,7 +22,8 @@ _NO_MUTATION = "Nothing can be changed. Bind the name again with `let`, or carry
 _HINTS = {
     **dict.fromkeys(("=", "+=", "-=", "*=", "/=", "mut"), _NO_MUTATION),
     **dict.fromkeys(("if", "else"), "Choose between values with `where(condition, a, b)`."),
-    **dict.fromkeys(("**", "^"), "Write `pow(a, b)`."),
+    "**": "Write `pow(a, b)`.",
+    "^": "Write `pow(a, b)`, or `xor(a, b)`.",
     "return": "A block's value is its last expression, with no `return` and no `;`.",
     "while": "Repeat a fixed number of times with `for i in 0..n with h = start { ... }`.",
     "as": "Write a cast as `f32(x)`.",
@@ -112,12 +113,22 @@ class _Parser:
             except (Problem, AlreadyReported) as problem:
                 self.problems += [problem] if isinstance(problem, Problem) else []
                 self.at = max(self.at, start + 1)
-                while self.peek().kind not in (*_ITEMS, "end"):
+                while not self.is_at_item():
                     self.at += 1
         return items
 
+    def is_at_item(self) -> bool:
+        return (
+            self.peek().kind in (*_ITEMS, "end") or self.is_at_word("extern", "fn") or self.is_at_word("type", "name")
+        )
+
+    def is_at_word(self, word: str, following: str) -> bool:
+        """For a word that is not reserved, and so is known by the kind of token that follows it."""
+        return (self.peek().kind, self.peek().text, self.peek(1).kind) == ("name", word, following)
+
     def item(self) -> syntax.Import | syntax.Definition:
-        keyword = self.take(*_ITEMS)
+        is_extern = self.is_at_word("extern", "fn") and self.take("name")
+        keyword = self.take("name") if self.is_at_word("type", "name") else self.take(*_ITEMS)
         if keyword is None:
             hint = nearest(self.peek().text, _ITEMS, "A file holds only those, at its top level.")
             raise self.unexpected("`fn`, `struct`, `const` or `import`", hint)
@@ -126,7 +137,7 @@ class _Parser:
             self.need(";", hint='Write `import "file.ri";`.')
             return syntax.Import(path.span, path.text[1:-1] if path.kind == "string" else f"{path.text}.ri")
         name = self.need("name", "a name")
-        definition = syntax.Definition(name.span, keyword.kind, name.text, [], [], None, None)
+        definition = syntax.Definition(name.span, keyword.text, name.text, [], [], None, None)
         if keyword.kind == "const":
             definition.type = self.type() if self.take(":") else None
             self.need("=")
@@ -134,6 +145,11 @@ class _Parser:
             self.need(";")
             return definition
         definition.generics = self.separated(self.generic, ">") if self.take("<") else []
+        if keyword.text == "type":
+            self.need("=", hint="Write `type Name = f32[4];`.")
+            definition.type = self.type()
+            self.need(";")
+            return definition
         if keyword.kind == "struct":
             self.need("{")
             definition.members = self.separated(self.member, "}")
@@ -142,7 +158,16 @@ class _Parser:
         self.need("(")
         definition.members = self.separated(self.parameter, ")")
         self.need("->", "`->` and the result's type", "Every function says what it returns, as in `-> f32[B, 10]`.")
-        definition.type, definition.body = self.type(), self.block()
+        definition.type = self.type()
+        if self.take("with"):
+            if not self.is_at_word("grad", "name"):
+                raise self.unexpected("`grad` and a function's name", "Write `with grad f_grad`.")
+            self.at += 1
+            definition.gradient = self.name()
+        if is_extern:
+            self.need(";", hint="An `extern fn` has no body. Its kernels come from `load(path, externs=...)`.")
+        else:
+            definition.body = self.block()
         return definition
 
     def name(self, what: str = "a name") -> syntax.Name:
@@ -220,7 +245,7 @@ class _Parser:
         earlier = (token for token in map(self.tokens.__getitem__, range(self.at - 1, -1, -1)) if token.kind == "let")
         column = next(earlier).span.column
         while not (self.peek().kind == "let" and self.peek().span.column == column):
-            if self.peek().kind in (*_ITEMS, "end"):
+            if self.is_at_item():
                 raise AlreadyReported
             self.at += 1
 
@@ -230,14 +255,20 @@ class _Parser:
         self.depth -= 1
         return node
 
+    def operator(self) -> Token:
+        """The next token. A shift is two, since `>>` may also close two lists of generics."""
+        first, second = self.peek(), self.peek(1)
+        if first.kind == second.kind in ("<", ">") and first.span.end == second.span.start:
+            return Token(2 * first.kind, 2 * first.text, first.span.to(second.span))
+        return first
+
     def chain(self, lowest: int) -> Node:
         first, operations = self.operand(), list[syntax.Operation]()
-        while (level := _LEVEL_OF.get(self.peek().kind, -1)) >= lowest:
-            operator = self.peek()
+        while (level := _LEVEL_OF.get((operator := self.operator()).kind, -1)) >= lowest:
             if operator.kind in COMPARISONS and operations and operations[-1].operator in COMPARISONS:
                 hint = "Join two comparisons with `&`. To give a generic, name it, as in `attend<H = 4>(x)`."
                 raise Problem("comparisons cannot be chained", operator.span, hint)
-            self.at += 1
+            self.at += 2 if operator.kind in ("<<", ">>") else 1
             self.deeper()
             operations.append(syntax.Operation(operator.span, operator.kind, self.chain(level + 1)))
             self.depth -= 1

@@ -132,7 +132,7 @@ class Import(Node):
 
 @dataclass(eq=False)
 class Definition(Node):
-    """A `fn`, a `struct` or a `const`, with the span of its name."""
+    """A `fn`, a `struct`, a `type` or a `const`, with the span of its name. An `extern fn` has no body."""
 
     keyword: str
     name: str
@@ -140,6 +140,7 @@ class Definition(Node):
     members: list[Binding]
     type: Node | None
     body: Node | None
+    gradient: Name | None = None  # the function after `with grad`
 
 
 def children(node: Node) -> Iterator[Node]:

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Collection, Hashable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 
 from ricci._base import cache
 from ricci._base.wording import counted, printable
 from ricci._version import __version__
+from ricci.lang.gpu.flatten import Target
 from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
 from ricci.lang.gpu.kernels import assembly
 from ricci.lang.gpu.lowering import lower
 from ricci.lang.gpu.machine import Machine
-from ricci.lang.gpu.plan import Kernel, Launch, Operand, Plan, TensorMapLayout
+from ricci.lang.gpu.operations import LAUNCHES, OpGraph
+from ricci.lang.gpu.plan import WIDEST_ACCESS, Kernel, Launch, Operand, Plan, TensorMapLayout
 from ricci.lang.gpu.schedule import schedule
 from ricci.lang.gpu.storage import Buffer, Storage
+from ricci.lang.gpu.unrolling import count_launches
 from ricci.lang.ir.listing import listing
+from ricci.lang.ir.primitives.base import with_bodies
+from ricci.lang.ir.primitives.effects import Extern
 from ricci.lang.ir.primitives.sources import label_of
-from ricci.lang.ir.ssa import Program
+from ricci.lang.ir.ssa import Node, Program
 from ricci.ptx import builder
 
 # A graph with branches costs the host about 3 us more to launch. They must take this many kernels off the longest
@@ -33,42 +39,58 @@ def _operand(buffer: Buffer) -> Operand:
     return "argument" if buffer.kind == "number" else buffer.kind, buffer.position
 
 
-def _plan(
-    program: Program,
-    machine: Machine,
-    numbers: Collection[int],
-    donated_outputs: Mapping[int, int],
-    announce: Callable[[Kernel, builder.Builder], object],
-) -> Plan:
-    graph = lower(program, machine, numbers, donated_outputs)
-    storage = Storage(graph, Fusion(kept_values(graph), machine, graph.index_checks), donated_outputs)
-    parts = {group: assembly.part_of(group, storage) for group in storage.fusion.groups}
-    order = schedule(storage, lambda group: len(parts[group].parameters))
-    scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
-    has_branches = len(order.packs) - order.longest_chain >= (
-        1 if order.arena_bytes >= _BUSY_BYTES else _WORTH_BRANCHING
-    )
-    plan = Plan([], [], [], scratch, order.arena_bytes, [1] * len(program.inputs), has_branches)
+class _Planner:
+    """Plans a function and the bodies of its loops, which share their kernels."""
 
-    known: dict[Hashable, tuple[int, list[int]]] = {}
-    for pack, waits in zip(order.packs, order.waits, strict=True):
-        lead, key = pack[0], tuple(parts[group].pattern for group in pack)
-        if key not in known:
-            name = f"{lead.kind}_{len(known)}"
-            written = assembly.write(name, [parts[group] for group in pack], storage)
-            known[key] = len(known), written.alignments
+    def __init__(self, machine: Machine, announce: Callable[[Kernel, builder.Builder], object]) -> None:
+        self.machine, self.announce = machine, announce
+        self.kernels: list[Kernel] = []
+        self.known: dict[Hashable, tuple[int, list[int]]] = {}  # each kernel's position, and its operands' alignments
+
+    def function(self, program: Program, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> Plan:
+        sites = {node: at for at, node in enumerate(with_bodies(program))}
+        target = Target(self.machine, sites, bool(donated_outputs), lambda graph: self.plan(graph, {}))
+        plan = self.plan(lower(program, target, numbers, donated_outputs), donated_outputs)
+        return plan._replace(kernels=self.kernels)
+
+    def plan(self, graph: OpGraph, donated_outputs: Mapping[int, int]) -> Plan:
+        storage = Storage(graph, Fusion(kept_values(graph), self.machine, graph.index_checks), donated_outputs)
+        parts = {each: assembly.part_of(each, storage) for each in storage.fusion.groups if each.kind not in LAUNCHES}
+        order = schedule(storage, lambda group: len(parts[group].parameters))
+        scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
+        alignments = [1 for op in graph.ops if op.kind in ("argument", "number")]
+        plan = Plan([], [], [], scratch, order.arena_bytes, alignments, False, [])
+        saved = len(order.packs) - order.longest_chain  # launches that branches take off the longest chain
+        for pack, waits in zip(order.packs, order.waits, strict=True):
+            lead = pack[0].anchor or pack[0].members[-1]
+            if lead.kind in LAUNCHES:
+                buffers = [storage.places[op].buffer for op in (*(ref.op for ref in lead.inputs), *pack[0].members)]
+                operands, needs = list(map(_operand, buffers)), [WIDEST_ACCESS] * len(buffers)
+                number = len(plan.loops) if lead.kind == "scan" else lead.attributes.node
+                plan.launches.append(Launch(number, operands, waits, str(lead.span), lead.kind))
+                if lead.kind == "scan":
+                    plan.loops.append(lead.attributes)
+            else:
+                number, needs = self.kernel([parts[group] for group in pack], storage)
+                operands = [_operand(buffer) for group in pack for buffer in parts[group].parameters]
+                maps = assembly.emitter_of(pack[0], storage).maps
+                places = [("map", len(plan.maps) + at) for at in range(len(maps))]
+                plan.maps.extend(TensorMapLayout(_operand(each), at, *map(list, rest)) for each, at, *rest in maps)
+                plan.launches.append(Launch(number, operands + places, waits, str(lead.span)))
+            for (kind, position), alignment in zip(operands, needs, strict=True):
+                if kind == "argument":
+                    alignments[position] = max(alignments[position], alignment)
+        return plan._replace(has_branches=saved >= (1 if order.arena_bytes >= _BUSY_BYTES else _WORTH_BRANCHING))
+
+    def kernel(self, parts: list[assembly.Part], storage: Storage) -> tuple[int, list[int]]:
+        if (key := tuple(part.pattern for part in parts)) not in self.known:
+            name = f"{parts[0].group.kind}_{len(self.known)}"
+            written = assembly.write(name, parts, storage)
+            self.known[key] = len(self.known), written.alignments
             shape = written.blocks, written.threads, written.shared_bytes
-            plan.kernels.append(Kernel(name, written.code.text(), written.signature, *shape))
-            announce(plan.kernels[-1], written.code)
-        operands = [_operand(buffer) for group in pack for buffer in parts[group].parameters]
-        for (kind, position), alignment in zip(operands, known[key][1], strict=True):
-            if kind == "argument":
-                plan.alignments[position] = max(plan.alignments[position], alignment)
-        for buffer, offset, *layout in assembly.emitter_of(lead, storage).maps:
-            operands.append(("map", len(plan.maps)))
-            plan.maps.append(TensorMapLayout(_operand(buffer), offset, *map(list, layout)))
-        plan.launches.append(Launch(known[key][0], operands, waits, str((lead.anchor or lead.members[-1]).span)))
-    return plan
+            self.kernels.append(Kernel(name, written.code.text(), written.signature, *shape))
+            self.announce(self.kernels[-1], written.code)
+        return self.known[key]
 
 
 @functools.cache
@@ -95,9 +117,8 @@ def cached_plan(
 
     `numbers` are the inputs that are passed by value. `donated_outputs` has the input that each result overwrites.
     """
-    quoted = [
-        span.line_text for span in {(node.span.file, node.span.line): node.span for node in program.nodes}.values()
-    ]
+    spans = {(node.span.file, node.span.line): node.span for node in with_bodies(program)}
+    quoted = [span.line_text for span in spans.values()]
     options = sorted(numbers), sorted(donated_outputs.items()), tuple(machine)
     # The kernels' comments quote the source, so its lines are in the key too.
     key = cache.key_of("language", __version__, _code_digest(), list(listing(program)), quoted, options)
@@ -106,33 +127,50 @@ def cached_plan(
         for kernel in plan.kernels:
             announce(kernel)
         return plan
-    plan = _plan(program, machine, numbers, donated_outputs, lambda kernel, _: announce(kernel))
+    plan = _Planner(machine, lambda kernel, _: announce(kernel)).function(program, numbers, donated_outputs)
     cache.write(key, plan.to_bytes())
     return plan
+
+
+def _listed(plan: Plan, kernels: list[Kernel], nodes: list[Node], labels: list[str]) -> Iterator[str]:
+    """Each launch with its arguments, and what it waits for."""
+
+    def spelled(kind: str, position: int) -> str:
+        if kind == "scratch":
+            return f"arena+{plan.scratch[position][0]}"
+        if kind == "argument" and labels:
+            return labels[position]
+        return f"{kind} {position}" if kind in ("argument", "result", "map") else kind
+
+    for number, launch in enumerate(plan.launches):
+        after = f", after {', '.join(map(str, launch.waits))}" if launch.waits else ""
+        yield from ("", f"{number}: {launch.line}{after}")
+        operands = ", ".join(itertools.starmap(spelled, launch.operands))
+        if launch.kind == "scan":
+            loop = plan.loops[launch.kernel]
+            yield f"    scan({operands}), with {counted(loop.turns, 'turn')} of:"
+            yield from (f"        {line}" for line in _listed(loop.body, kernels, nodes, []))
+        elif launch.kind == "extern":
+            extern = nodes[launch.kernel].primitive
+            assert isinstance(extern, Extern)
+            yield f"    extern {extern.function}({operands})"
+        else:
+            kernel = kernels[launch.kernel]
+            shared = f", shared={kernel.shared_bytes}" if kernel.shared_bytes else ""
+            yield f"    {kernel.name}[{kernel.blocks}, {kernel.threads}{shared}](arena, {operands})"
+
+
+def described(title: str, program: Program, plan: Plan) -> list[str]:
+    summary = f"{counted(count_launches(plan), 'launch', 'launches')} of {counted(len(plan.kernels), 'kernel')}"
+    launches = _listed(plan, plan.kernels, with_bodies(program), list(map(label_of, program.inputs)))
+    return [f"{title}: {summary}, with an arena of {plan.arena_bytes:,} bytes.", *launches]
 
 
 def module_text(title: str, program: Program, machine: Machine) -> str:
     """One module with every kernel, under a list of the launches. Scalar arguments are passed by value."""
     inputs, codes = program.inputs, list[builder.Builder]()
     numbers = [position for position, node in enumerate(inputs) if not node.shape]
-    plan = _plan(program, machine, numbers, {}, lambda _, code: codes.append(code))
-
-    def spelled(operand: Operand) -> str:
-        kind, position = operand
-        if kind == "scratch":
-            return f"arena+{plan.scratch[position][0]}"
-        if kind == "argument":
-            return label_of(inputs[position])
-        return f"{kind} {position}" if kind in ("result", "map") else kind
-
-    summary = f"{counted(len(plan.launches), 'launch', 'launches')} of {counted(len(plan.kernels), 'kernel')}"
-    lines = [f"{title}: {summary}, with an arena of {plan.arena_bytes:,} bytes."]
-    for number, launch in enumerate(plan.launches):
-        kernel = plan.kernels[launch.kernel]
-        shared = f", shared={kernel.shared_bytes}" if kernel.shared_bytes else ""
-        shape = f"{kernel.blocks}, {kernel.threads}{shared}"
-        after = f", after {', '.join(map(str, launch.waits))}" if launch.waits else ""
-        lines += ["", f"{number}: {launch.line}{after}"]
-        lines.append(f"    {kernel.name}[{shape}](arena, {', '.join(map(spelled, launch.operands))})")
+    plan = _Planner(machine, lambda _, code: codes.append(code)).function(program, numbers, {})
+    lines = described(title, program, plan)
     heading = "".join(f"// {printable(line)}".rstrip() + "\n" for line in lines)
     return heading.encode("ascii", "backslashreplace").decode() + "\n" + builder.module_of(codes, machine.target)

@@ -11,11 +11,15 @@ from ricci._core.device.device import Device
 from ricci._core.launch.batch import Batch
 from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.output_pool import OutputPool, keep_if_captured, wait_for
-from ricci.lang.gpu import compiler, faults
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.gpu import compiler, externs, faults
 from ricci.lang.gpu.loading import Loader
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Operand
-from ricci.lang.ir.ssa import Node, Program
+from ricci.lang.gpu.unrolling import Unrolled
+from ricci.lang.ir.primitives.base import with_bodies
+from ricci.lang.ir.primitives.effects import Extern
+from ricci.lang.ir.ssa import Node, Program, Type
 from ricci.runtime.memory import Array
 
 # Values of the driver's enums for tensor maps.
@@ -23,7 +27,7 @@ _BFLOAT16, _INTERLEAVE_NONE, _SWIZZLE_128, _L2_PROMOTION_128, _FILL_ZEROS = 9, 0
 
 
 def _form(shape: tuple[int, ...], element: str, size: int) -> tuple[Any, ...]:
-    dtype = dtypes.to_numpy(element)
+    dtype = dtypes.to_numpy(DTYPES[element].numpy_name)
     return shape, dtype, dtypes.code_of(dtype), size * dtype.itemsize
 
 
@@ -44,16 +48,20 @@ class Executable:
             launchers = loader.finish()
         finally:
             loader.cancel()
-        reports = any(kind == "faults" for launch in plan.launches for kind, _ in launch.operands)
+        unrolled = Unrolled(plan)
+        launches, self.maps, self.windows = unrolled.launches, unrolled.maps, list(unrolled.windows)
+        reports = any(kind == "faults" for launch in launches for kind, _ in launch.operands)
         self.pending = faults.Pending()
         self.sites = faults.Sites(name, program, donated_outputs, self.pending) if reports else None
-        self.waits = tuple(tuple(launch.waits) for launch in plan.launches) if plan.has_branches else None
+        self.waits = tuple(tuple(launch.waits) for launch in launches) if plan.has_branches else None
+        nodes = with_bodies(program)
+        self.externs = {at: (nodes[x.kernel], x.operands) for at, x in enumerate(launches) if x.kind == "extern"}
 
         fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in donated_outputs}
         forms = [_form(node.shape, node.dtype, node.size) for node in fresh.values()]
-        forms.append(_form((plan.arena_bytes or 1,), "uint8", plan.arena_bytes or 1))
+        forms.append(_form((plan.arena_bytes or 1,), "u8", plan.arena_bytes or 1))
         self.pool = OutputPool(device, Array, forms)
-        self.donated_dtypes = {at: dtypes.to_numpy(program.outputs[at].dtype) for at in sorted(donated_outputs)}
+        self.donated_dtypes = {at: _form((), program.outputs[at].dtype, 1)[1] for at in sorted(donated_outputs)}
 
         # Each call puts every launch argument in one list, in this order. A picker takes one launch's from it.
         self.fixed = [*launchers, self.sites and self.sites.serial]
@@ -65,20 +73,26 @@ class Executable:
             *(("result", at) for at in fresh),
             ("arena", 0),
             *(("scratch", at) for at in range(len(plan.scratch))),
-            *(("map", at) for at in range(len(plan.maps))),
+            *(("window", at) for at in range(len(self.windows))),
+            *(("map", at) for at in range(len(self.maps))),
         ]
         self.places = places = {operand: at for at, operand in enumerate(order)}
         self.pickers = [
             operator.itemgetter(launch.kernel, places["arena", 0], *(places[kind, at] for kind, at in launch.operands))
-            for launch in plan.launches
+            for launch in launches
+            if launch.kind == "kernel"
         ]
-        self.scratch: tuple[int, Sequence[Any]] = 0, ()  # the latest arena's address, and those of its buffers
+        self.scratch: tuple[int, Sequence[Any]] = (
+            0,
+            (),
+        )  # the latest arena's address, and those of its buffers and windows
 
     def buffers(self, arena: Array) -> Sequence[Any]:
         start, addresses = self.scratch
         if start != arena.ptr:
             start = arena.ptr
-            self.scratch = start, (addresses := [start + offset for offset, _ in self.plan.scratch])
+            buffers = [start + offset for offset, _ in self.plan.scratch]
+            self.scratch = start, (addresses := buffers + [buffers[at] + offset for at, offset in self.windows])
         return addresses
 
     def run(self, arguments: list[Any], addresses: Sequence[int], is_synchronous: bool) -> list[Array]:
@@ -90,13 +104,16 @@ class Executable:
         results = self.pool.take(record.check if record else None)
         arena = results.pop()
         values = [*self.fixed, record and record.address, *arguments, *results, arena, *self.buffers(arena)]
-        if self.plan.maps:
+        if self.maps:
             values += self.tensor_maps(values, addresses)
         batch = Batch()
         add = batch.add
-        for pick in self.pickers:
-            add(*pick(values))
-        if self.waits:
+        if self.externs:
+            self.queue_with_externs(batch, values, arena)
+        else:
+            for pick in self.pickers:
+                add(*pick(values))
+        if self.waits and not self.externs:
             batch._submit_branches(self.waits)
         else:
             batch.submit()
@@ -112,6 +129,28 @@ class Executable:
             results.insert(at, self.pool.reuse_donated(arguments[self.donated_outputs[at]], dtype, arena))
         return results
 
+    def queue_with_externs(self, batch: Batch, values: list[Any], arena: Array) -> None:
+        def array(operand: Operand, type: Type) -> Array:
+            value, (shape, dtype, code, _) = values[self.places[operand]], _form(type.shape, type.dtype, 0)
+            if isinstance(value, int):
+                return arena._retyped(value - arena.ptr, shape, dtype, code)
+            # Another library's array is borrowed as a donated one is, so that `launch` sees only Ricci's.
+            own = value if isinstance(value, Array) else self.pool.reuse_donated(value, dtype, arena)
+            return own._retyped(0, shape, dtype, code)
+
+        pickers = iter(self.pickers)
+        for at in range(len(self.pickers) + len(self.externs)):
+            if at not in self.externs:
+                batch.add(*next(pickers)(values))
+                continue
+            node, operands = self.externs[at]
+            assert isinstance(node.primitive, Extern)
+            count = len(node.inputs)
+            types = [*(x.type for x in node.inputs), *node.results]
+            externs.queue(
+                batch, node.primitive, list(map(array, operands[:count] + operands[count + 1 :], types)), arena
+            )
+
     def release_spares(self) -> None:
         self.pool.clear()
         self.pending.clear()
@@ -119,7 +158,7 @@ class Executable:
     def tensor_maps(self, values: list[Any], addresses: Sequence[int]) -> list[TensorMap]:
         maps = []
         with self.device:
-            for (kind, at), offset, extents, strides, box in self.plan.maps:
+            for (kind, at), offset, extents, strides, box in self.maps:
                 holder = addresses[at] if kind == "argument" else values[self.places[kind, at]]
                 address = (holder if isinstance(holder, int) else holder.ptr) + offset
                 layout = extents, strides, box, (1, 1, 1)

@@ -25,6 +25,7 @@ from ricci._core.device.device import Device
 from ricci._core.device.disposal import call_after_synchronize, wait_sparing_captures
 from ricci._core.memory.output_pool import reopen
 from ricci.errors import CudaError, OutOfRange
+from ricci.lang.ir.primitives.base import with_bodies
 from ricci.lang.ir.primitives.lookups import out_of_range
 from ricci.lang.ir.ssa import Program
 from ricci.runtime import memory
@@ -45,7 +46,7 @@ class Sites:
     """The lookups of one compiled function, whose kernels report its serial."""
 
     def __init__(self, name: str, program: Program, donated_outputs: Mapping[int, int], pending: Pending) -> None:
-        self.name, self.nodes, self.donated_outputs = name, program.nodes, donated_outputs
+        self.name, self.nodes, self.donated_outputs = name, with_bodies(program), donated_outputs
         self.pending = weakref.ref(pending)  # its arrays must go with the function, which this may outlive
         self.serial = next(_serials)
         _sites[self.serial] = weakref.ref(self, functools.partial(_sites.pop, self.serial))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import operations
 from ricci.lang.gpu.indices import strides_of, views
 from ricci.lang.gpu.machine import Machine, Unsupported
-from ricci.lang.gpu.operations import Check, Map, Op, Padding, Reduction, Ref
+from ricci.lang.gpu.operations import Check, Map, Op, OpGraph, Padding, Reduction, Ref
+from ricci.lang.gpu.plan import Plan
+from ricci.lang.ir.primitives.autodiff import Barrier
 from ricci.lang.ir.primitives.elementwise import Elementwise
 from ricci.lang.ir.primitives.layout import Broadcast, Concat, Reshape, Transpose
-from ricci.lang.ir.primitives.lookups import Lookup, Scatter
+from ricci.lang.ir.primitives.lookups import Lookup, Scatter, Update
 from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.primitives.reduce import Reduce
 from ricci.lang.ir.ssa import Node, Program
@@ -34,18 +37,34 @@ def _always_checked(program: Program) -> set[Node]:
     """The lookups whose every element is read. Any other needs its indices checked by an operation that is kept."""
     whole = set(program.outputs)
     for node in reversed(program.nodes):
-        if node.is_a(Matmul, Reduce, Scatter):
+        if node.is_a(Matmul, Reduce, Scatter, Update):
             whole.update([node, *node.inputs[:2]])
         elif node in whole and node.is_a(Elementwise, Reshape, Transpose, Broadcast, Concat):
             whole.update(node.inputs)
     return {node for node in whole if node.is_a(Lookup)}
 
 
+class Target(NamedTuple):
+    """What a function shares with its bodies."""
+
+    machine: Machine
+    sites: dict[Node, int]  # each node's position in `with_bodies`
+    finds_wrong_indices: bool  # whether the kernels themselves must know of one
+    plan: Callable[[OpGraph], Plan]  # compiles a body
+
+
 class Flattener:
     """The operations so far. `flat[node]` is the value of a node that has been lowered."""
 
-    def __init__(self, program: Program, machine: Machine, numbers: Collection[int]) -> None:
-        self.machine, self.numbers = machine, numbers
+    def __init__(self, program: Program, target: Target, numbers: Collection[int]) -> None:
+        self.target, self.machine, self.numbers = target, target.machine, numbers
+        self.results: dict[Node, list[Ref]] = {}  # of the nodes whose operation is none of their results
+        self.wrong_in_bodies: list[
+            tuple[Ref, int]
+        ] = []  # whether each turn of a scan met a wrong index, and their count
+        self.in_place: dict[Node, Callable[[Ref], Ref] | None] = {}  # updates of donated arrays, with what undoes each
+        self._barriers: dict[Node, int] = {}
+        self._whole: set[Op] = set()  # these must not become part of another's memory
         self.ops: list[Op] = []
         self.index_checks: list[Op] = []
         self._refs: dict[Node, Ref] = {}
@@ -60,13 +79,17 @@ class Flattener:
     def __setitem__(self, node: Node, ref: Ref) -> None:
         self._refs[node] = ref
 
-    def begin(self, node: Node, position: int = -1) -> None:
+    def begin(self, node: Node) -> None:
         """Says which node of the program the next operations come from."""
-        self._node, self._position = node, position
+        self._node, self.site = node, self.target.sites[node]
+        latest = len(self.ops) if node.is_a(Barrier) else max((self._barriers[x] for x in node.inputs), default=0)
+        self._barriers.setdefault(node, latest)
         self._require_fit(node.size)
 
     def add(self, kind: str, inputs: Sequence[Ref], dtype: str, size: int, attributes: object = None) -> Ref:
-        op = Op(kind, tuple(inputs), attributes, dtype, size, self._node.span, len(self.ops))
+        op = Op(
+            kind, tuple(inputs), attributes, dtype, size, self._node.span, len(self.ops), self._barriers[self._node]
+        )
         self._require_fit(max(size, op.domain))
         self.ops.append(op)
         return Ref(op)
@@ -96,14 +119,35 @@ class Flattener:
         ref = self.viewed(self[x], zip(shape, strides, strict=True), offset)
         return ref if len(ref.views) < _MAX_VIEWS else self.copy(ref, math.prod(shape))
 
-    def claim(self, ref: Ref, size: int) -> Op:
+    def claim(self, ref: Ref, size: int, is_result: bool = False) -> Op:
         """An operation that gives exactly these elements, and whose place in memory is still free to choose."""
         op = ref.op
         is_free = op.inputs and op not in self._claimed and self._nesting.get(op, 0) < _MAX_VIEWS
-        if not is_free or ref.views or op.size != size:
+        if not is_free or ref.views or op.size != size or (op in self._whole and not is_result):
             op = self.copy(ref, size).op
         self._claimed.add(op)
         return op
+
+    def stored(self, ref: Ref, size: int) -> Ref:
+        """The same elements in a buffer of their own, which may be an argument or a result."""
+        if ref.views or ref.op.size != size or ref.op.destination or ref.op.kind in ("number", "constant", "iota"):
+            ref = self.copy(ref, size)
+        ref.op.is_kept = True
+        self._whole.add(ref.op)
+        return ref
+
+    def in_arena(self, ref: Ref, size: int) -> Ref:
+        """The same elements in a scratch buffer of their own, whose parts can be passed by their addresses."""
+        ref = self.stored(self.copy(ref, size) if ref.op.kind == "argument" else ref, size)
+        self._claimed.add(ref.op)
+        return ref
+
+    def overwrite(self, old: Ref, new: Ref) -> None:
+        new.op.overwrites = old.op
+        self._claimed.add(new.op)
+
+    def further_result(self, source: Ref, number: int, dtype: str, size: int) -> Ref:
+        return self.add("further_result", [source], dtype, size, operations.FurtherResult(number))
 
     def concat(self, node: Node, axis: int) -> Ref:
         """Has each input of `node` written straight into its part of the whole."""
@@ -142,7 +186,7 @@ class Flattener:
         """The lookup's indices, read through an operation that reports any that are not below `rows`."""
         indices = lookup.inputs[1]
         if (indices, rows) not in self._checked:
-            checked = self.add("checked", [self[indices]], "i32", indices.size, Check(rows, self._position))
+            checked = self.add("checked", [self[indices]], "i32", indices.size, Check(rows, self.site))
             self._checked[indices, rows], checked.op.is_kept = checked, True
         checked = self._checked[indices, rows]
         checked.op.is_kept &= lookup not in self._always_checked
@@ -155,6 +199,9 @@ class Flattener:
             size = indices.size
             is_outside = self.map("is_outside", [checked, self.constant(rows, "i32", size)], "i32", size)
             earlier = by_size.get(size)
+            by_size[size] = self.map("maximum", [earlier, is_outside], "i32", size) if earlier else is_outside
+        for turns, size in self.wrong_in_bodies:
+            is_outside, earlier = self.map("cast", [turns], "i32", size), by_size.get(size)
             by_size[size] = self.map("maximum", [earlier, is_outside], "i32", size) if earlier else is_outside
         total = None
         for size, ref in by_size.items():

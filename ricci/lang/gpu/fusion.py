@@ -41,6 +41,10 @@ class Group:
     def kind(self) -> str:
         return self.anchor.kind if self.anchor else "rows" if self.columns else "map"
 
+    @property
+    def barrier(self) -> int:
+        return max(op.barrier for op in self.members)
+
     def follow(self, other: Group) -> None:
         self.before.add(other)
         other.after.add(self)
@@ -132,6 +136,8 @@ class Fusion:
         """Whether one kernel can cover the domains of both groups, within the limits."""
         arrays = len(first.sources | second.sources) + len(first.members) + len(second.members)
         if (first.anchor and second.anchor) or first.cost + second.cost > _MAX_COST or arrays > _MAX_ARRAYS:
+            return False
+        if max(first.barrier, second.barrier) > min(first.members[0].position, second.members[0].position):
             return False
         size, columns = max(first.size, second.size), first.columns or second.columns
         for group in (first, second):

@@ -5,40 +5,65 @@ A rule is registered for the class in its first annotation, and serves that clas
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import operations, tiling
-from ricci.lang.gpu.flatten import Flattener
+from ricci.lang.gpu.flatten import Flattener, Target
 from ricci.lang.gpu.indices import strides_of
-from ricci.lang.gpu.machine import Machine, Unsupported
-from ricci.lang.gpu.operations import OpGraph, Ref
+from ricci.lang.gpu.machine import Unsupported
+from ricci.lang.gpu.operations import Op, OpGraph, Ref
+from ricci.lang.gpu.plan import WIDEST_ACCESS, Loop
 from ricci.lang.ir.primitives.attention import AttentionFamily, AttentionGradient, KeyGradient
+from ricci.lang.ir.primitives.autodiff import Barrier
 from ricci.lang.ir.primitives.base import Primitive, Result
+from ricci.lang.ir.primitives.effects import Extern, Print
 from ricci.lang.ir.primitives.elementwise import Divide, Elementwise
-from ricci.lang.ir.primitives.layout import Broadcast, Concat, Reshape, Slice, Transpose
-from ricci.lang.ir.primitives.lookups import Gather, Lookup, Scatter
+from ricci.lang.ir.primitives.images import Windows
+from ricci.lang.ir.primitives.layout import Broadcast, Concat, Flip, Pad, Reshape, Slice, Transpose
+from ricci.lang.ir.primitives.lookups import Gather, Lookup, Scatter, Update
 from ricci.lang.ir.primitives.matmul import Matmul
+from ricci.lang.ir.primitives.ordering import Argsort, Cumsum
 from ricci.lang.ir.primitives.reduce import Reduce
+from ricci.lang.ir.primitives.scan import Scan
 from ricci.lang.ir.primitives.sources import Constant, Input, Iota
 from ricci.lang.ir.ssa import Node, Program
 
+_PIECE_OF_PREFIX = 1024
+_FIRST_WAYS, _WAYS = 32, 8  # runs that one pass of a sort merges, so that a vocabulary takes five
 
-def lower(program: Program, machine: Machine, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> OpGraph:
-    """`numbers` are the positions of the inputs that are passed by value."""
-    flat = Flattener(program, machine, numbers)
-    for position, node in enumerate(program.nodes):
-        flat.begin(node, position)
+
+def _flattened(program: Program, target: Target, numbers: Collection[int], in_place: Iterable[Node] = ()) -> Flattener:
+    flat = Flattener(program, target, numbers)
+    flat.in_place = dict.fromkeys(in_place)
+    for node in program.nodes:
+        flat.begin(node)
         flat[node] = rule(node.primitive, flat, node)
+    return flat
+
+
+def lower(program: Program, target: Target, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> OpGraph:
+    """`numbers` are the positions of the inputs that are passed by value."""
+    readers = collections.Counter([*program.outputs, *(x for node in program.nodes for x in node.inputs)])
+    pairs = {output: (program.outputs[output], program.inputs[at]) for output, at in donated_outputs.items()}
+    in_place = {
+        at: new for at, (new, old) in pairs.items() if new.is_a(Update) and new.inputs[2] is old and readers[old] == 1
+    }
+    flat = _flattened(program, target, numbers, in_place.values())
     is_wrong, results = flat.any_wrong_index() if donated_outputs else None, []
     for output, node in enumerate(program.outputs):
         flat.begin(node)
         ref = flat[node]
+        if is_wrong and output in in_place and (undo := flat.in_place[node]):
+            results.append(undo(is_wrong).op)
+            continue
         if is_wrong and output in donated_outputs:  # a wrong index must leave a donated array unchanged
             old = flat[program.inputs[donated_outputs[output]]]
             ref = flat.map("where", [flat.viewed(is_wrong, [(node.size, 0)]), old, ref], node.dtype, node.size)
-        results.append(flat.claim(ref, node.size))
+        results.append(flat.claim(ref, node.size, is_result=True))
     return OpGraph(flat.ops, results, flat.index_checks)
 
 
@@ -66,8 +91,9 @@ def _iota(primitive: Iota, flat: Flattener, node: Node) -> Ref:
 
 @rule.register
 def _result(primitive: Result, flat: Flattener, node: Node) -> Ref:
-    attributes = operations.FurtherResult(primitive.index)
-    return flat.add("further_result", [flat[node.inputs[0]]], node.dtype, node.size, attributes)
+    if known := flat.results.get(node.inputs[0]):
+        return known[primitive.index]
+    return flat.further_result(flat[node.inputs[0]], primitive.index, node.dtype, node.size)
 
 
 def _broadcast_strides(x: Node, shape: Sequence[int]) -> list[int]:
@@ -89,8 +115,10 @@ def _elementwise(primitive: Elementwise, flat: Flattener, node: Node) -> Ref:
     return flat.map(primitive.name, inputs, node.dtype, node.size)
 
 
-@rule.register
-def _reshape(primitive: Reshape, flat: Flattener, node: Node) -> Ref:
+@rule.register(Reshape)
+@rule.register(Barrier)
+@rule.register(Print)
+def _unchanged(primitive: Primitive, flat: Flattener, node: Node) -> Ref:
     return flat[node.inputs[0]]
 
 
@@ -115,6 +143,35 @@ def _slice(primitive: Slice, flat: Flattener, node: Node) -> Ref:
 
 
 @rule.register
+def _windows(primitive: Windows, flat: Flattener, node: Node) -> Ref:
+    (x,) = node.inputs
+    return flat.strided(x, node.shape, primitive.strides(tuple(strides_of(x.shape))))
+
+
+@rule.register
+def _flip(primitive: Flip, flat: Flattener, node: Node) -> Ref:
+    """Strides cannot be negative, so this is a lookup."""
+    count, width = node.shape[primitive.axis], strides_of(node.shape)[primitive.axis]
+    places = flat.map(
+        "subtract", [flat.constant(count - 1, "i32", count), flat.add("iota", [], "i32", count)], "i32", count
+    )
+    indices = flat.viewed(places, [(node.size // count // width, 0), (count, 1)])
+    return flat.add(
+        "gather", [flat[node.inputs[0]], indices], node.dtype, node.size, operations.Lookup(count, count, width)
+    )
+
+
+@rule.register
+def _pad(primitive: Pad, flat: Flattener, node: Node) -> Ref:
+    (x,), axis = node.inputs, primitive.axis
+    width = strides_of(x.shape)[axis]
+    padding = operations.Padding(
+        x.shape[axis] * width, node.shape[axis] * width, primitive.fill, primitive.before * width
+    )
+    return flat.add("pad", [flat[x]], node.dtype, node.size, padding)
+
+
+@rule.register
 def _concat(primitive: Concat, flat: Flattener, node: Node) -> Ref:
     return flat.concat(node, primitive.axis)
 
@@ -132,13 +189,21 @@ def _matmul(primitive: Matmul, flat: Flattener, node: Node) -> Ref:
     if 1 in (sizes.m, sizes.n, sizes.k):
         return _matmul_without_tensor_cores(flat, node, sizes)
     a, b, *masks = (flat[x] for x in node.inputs)
+    if node.dtype == "f32" and (dtype := _widened_from(a)) and dtype == _widened_from(b):
+        a, b = (Ref(x.op.inputs[0].op, x.views + x.op.inputs[0].views) for x in (a, b))
     # The kernels copy their operands from memory, so a scalar that is passed by value is stored first.
     a, b = (Ref(flat.copy(Ref(x.op), 1).op, x.views) if x.op.kind == "number" else x for x in (a, b))
-    chosen = tiling.choose(sizes, node.dtype, flat.machine)
+    chosen = tiling.choose(sizes, a.op.dtype, flat.machine)
     if (splits := chosen.sizes.splits) == 1:
         return flat.add("matmul", [a, b, *masks], node.dtype, node.size, chosen)
     partials = flat.add("matmul", [a, b, *masks], "f32", node.size * splits, chosen)
     return flat.reduce(partials, (splits, node.size), [0], "sum", node.dtype)
+
+
+def _widened_from(operand: Ref) -> str | None:
+    """The dtype of the bf16 or f16 that it was cast from. The tensor cores take those as they are, and add in f32."""
+    dtype = operand.op.inputs[0].op.dtype if operand.op.function == "cast" else None
+    return dtype if dtype and DTYPES[dtype].is_half else None
 
 
 def _matmul_without_tensor_cores(flat: Flattener, node: Node, sizes: operations.Matmul) -> Ref:
@@ -201,6 +266,62 @@ def _scatter_with_atomics(flat: Flattener, node: Node, indices: Ref, lookup: ope
 
 
 @rule.register
+def _update(primitive: Update, flat: Flattener, node: Node) -> Ref:
+    """In place, it keeps the old rows, which are put back if any lookup turns out to have had a wrong index."""
+    (rows, indices, table), axis = node.inputs, primitive.batch_axes
+    lookup = operations.Lookup(indices.size, node.shape[axis], math.prod(node.shape[axis + 1 :]))
+
+    def written(source: Ref, places: Ref, *others: Ref) -> Ref:
+        for_each_table = flat.viewed(places, [(math.prod(node.shape[:axis]), 0), (indices.size, 1)])
+        return flat.add("update", [source, for_each_table, *others], node.dtype, node.size, lookup)
+
+    old = flat[table] if node in flat.in_place else Ref(flat.claim(flat.copy(flat[table], node.size), node.size))
+    new = written(flat[rows], flat.checked_indices(node, lookup.rows), old)
+    if node not in flat.in_place:
+        old.op.destination = new
+        return new
+    flat.overwrite(old, new)
+    saved = flat.further_result(new, 1, node.dtype, rows.size)
+
+    def undo(is_wrong: Ref) -> Ref:
+        flat.overwrite(new, restored := written(saved, flat[indices], new, is_wrong))
+        return restored
+
+    flat.in_place[node] = undo
+    return new
+
+
+@rule.register
+def _cumsum(primitive: Cumsum, flat: Flattener, node: Node) -> Ref:
+    def summed(ref: Ref, rows: int, length: int, dtype: str) -> Ref:
+        inputs, pieces, wide = [ref], tiling.ceil_div(length, _PIECE_OF_PREFIX), DTYPES[dtype].accumulator
+        if pieces > 1:  # the last piece adds to no other
+            whole = flat.viewed(ref, [(rows, length), ((pieces - 1) * _PIECE_OF_PREFIX, 1)])
+            totals = flat.reduce(whole, (rows * (pieces - 1), _PIECE_OF_PREFIX), [1], "sum", wide)
+            inputs.append(summed(totals, rows, pieces - 1, wide))
+        return flat.add("prefix", inputs, dtype, rows * length, operations.Prefix(length, _PIECE_OF_PREFIX))
+
+    return summed(flat[node.inputs[0]], node.size // node.shape[-1], node.shape[-1], node.dtype)
+
+
+@rule.register
+def _argsort(primitive: Argsort, flat: Flattener, node: Node) -> Ref:
+    """Sorts i64 keys, whose high halves have the elements' order and whose low halves are their places."""
+    (x,), length, size, run = node.inputs, node.shape[-1], node.size, 1
+    order = flat.map("sort_key" if x.is_float else "cast", [flat[x]], "i32", size)
+    order = flat.map("not", [order], "i32", size) if primitive.is_descending else order
+    places = flat.viewed(flat.add("iota", [], "i32", length), [(size // length, 0), (length, 1)])
+    keys = flat.map("join", [order, places], "i64", size)
+    while run < length:
+        ways = min(_FIRST_WAYS if run == 1 else _WAYS, tiling.ceil_div(length, run))
+        keys, run = (
+            flat.add("merge", [flat.stored(keys, size)], "i64", size, operations.Merge(length, run, ways)),
+            run * ways,
+        )
+    return flat.map("cast", [keys], "i32", size)
+
+
+@rule.register
 def _attention(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
     q, k, v = (x.shape for x in node.inputs[:3])
     skips_queries = isinstance(primitive, AttentionGradient) and primitive.skips_queries
@@ -208,3 +329,49 @@ def _attention(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
     tile_rows = tiling.attention_tile_rows(q[-2] if isinstance(primitive, KeyGradient) else k[-2], max(k[-1], v[-1]))
     attributes = operations.Attention(*sizes, primitive.scale, primitive.is_causal, skips_queries, tile_rows)
     return flat.add(primitive.name, [flat[x] for x in node.inputs], node.dtype, node.size, attributes)
+
+
+@rule.register
+def _extern(primitive: Extern, flat: Flattener, node: Node) -> Ref:
+    call = flat.add(
+        "extern", [flat.stored(flat[x], x.size) for x in node.inputs], "i32", 1, operations.Extern(flat.site)
+    )
+    sizes = [(dtype, math.prod(shape)) for dtype, shape in node.results]
+    flat.results[node] = [flat.stored(flat.further_result(call, at, *each), each[1]) for at, each in enumerate(sizes)]
+    return flat.results[node][0]
+
+
+@rule.register
+def _scan(primitive: Scan, flat: Flattener, node: Node) -> Ref:
+    """A turn's rows are passed by their addresses, so each row is padded to the alignment that kernels rely on."""
+    body, turns, count = _flattened(primitive.body, flat.target, ()), primitive.turns, primitive.carried
+    outputs = [(body[x], x.size) for x in primitive.body.outputs]
+    is_wrong = body.any_wrong_index() if flat.target.finds_wrong_indices else None
+    results = [body.claim(ref, size, is_result=True) for ref, size in outputs + ([(is_wrong, 1)] if is_wrong else [])]
+    plan = flat.target.plan(OpGraph(body.ops, results, body.index_checks))
+
+    def pitch(row: Node | Op) -> int:
+        return row.size + -row.size % (WIDEST_ACCESS // DTYPES[row.dtype].itemsize)
+
+    def padded(array: Node, row: Node) -> Ref:
+        ref, size = flat[array], turns * pitch(row)
+        if size > array.size:
+            ref = flat.add("pad", [ref], array.dtype, size, operations.Padding(row.size, pitch(row), 0))
+        return flat.in_arena(ref, size)
+
+    (firsts, arrays, shared), rows = primitive.split(node.inputs), primitive.split(primitive.body.inputs)[1]
+    inputs = [flat.stored(flat[x], x.size) for x in firsts] + list(map(padded, arrays, rows))
+    inputs += [flat.stored(flat[x], x.size) for x in shared]
+    pitches = [pitch(row) * DTYPES[row.dtype].itemsize for row in (*results[:count], *rows, *results[count:])]
+    loop = Loop(plan, turns, count, len(rows), primitive.is_reversed, pitches)
+    memory = flat.add("scan", inputs, "i64", loop.nbytes // 8 + 1, loop)
+    refs = []
+    for at, op in enumerate(results):
+        size = op.size if at < count else turns * pitch(op)
+        ref = flat.further_result(memory, at, op.dtype, size)
+        axes = (turns, pitch(op)), (op.size, 1)
+        refs.append(flat.stored(ref, size) if at < count else flat.viewed(flat.in_arena(ref, size), axes))
+    if is_wrong:
+        flat.wrong_in_bodies.append((refs.pop(), turns))
+    flat.results[node] = refs
+    return refs[0]

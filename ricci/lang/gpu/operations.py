@@ -9,12 +9,17 @@
 | gather | `Lookup` | |
 | scatter | `Scatter` | Combines integers into its last input, which is zeros. |
 | segment_sum | `Lookup` | Adds up the rows that each index names, for a small table. |
+| update | `Lookup` | Writes rows into its third input, unless a fourth is false. May also give the old rows. |
 | pad | `Padding` | |
+| prefix | `Prefix` | Running sums of each piece of a row. A second input has those of the pieces' totals. |
+| merge | `Merge` | One pass of a merge sort, whose keys are all different |
 | row | `Reduction` | Reduces each run of `length` elements, with threads that work together. |
 | serial | `Reduction` | Reduces `length` arrays that lie one after another, in a loop of each thread. |
 | matmul | `tiling.Tiling` | Gives one partial result for each split of k. Masks may follow the operands. |
 | concat | none | Nothing, for its inputs are written straight into it. |
 | attention, query_gradient, key_gradient | `Attention` | The primitives of those names |
+| scan | `plan.Loop` | Launches a body's kernels for each turn. Its own value is their memory. |
+| extern | `Extern` | Launches other people's kernels. |
 | further_result | `FurtherResult` | Nothing, for the kernel of its one input writes it. |
 """
 
@@ -29,6 +34,7 @@ from ricci.lang.frontend.source import Span
 from ricci.lang.gpu.indices import Index, View, variable
 
 ATTENTIONS = ("attention", "query_gradient", "key_gradient")
+LAUNCHES = ("scan", "extern")  # these have no kernel of their own, and all their results are further ones
 
 
 class Argument(NamedTuple):
@@ -47,15 +53,35 @@ class FurtherResult(NamedTuple):
     number: int  # among the node's results
 
 
+class Extern(NamedTuple):
+    node: int  # see `Flattener.site`
+
+
 class Check(NamedTuple):
     limit: int
-    node: int  # the lookup's position in the program, for the error
+    node: int  # the lookup's `Flattener.site`, for the error
 
 
 class Padding(NamedTuple):
     length: int  # of each run of the input
     padded: int
     fill: float
+    before: int = 0  # how much of the padding comes first
+
+    def inside(self, position: Index) -> Index:
+        """The place in the input's run, which is `length` or more for padding."""
+        return (position + -self.before % self.padded) % self.padded
+
+
+class Prefix(NamedTuple):
+    length: int  # of each row
+    piece: int  # the part of a row that one warp adds up
+
+
+class Merge(NamedTuple):
+    length: int  # of each row
+    run: int  # the length of the runs that are sorted already, a power of two
+    ways: int  # how many of those become one
 
 
 class Reduction(NamedTuple):
@@ -67,8 +93,8 @@ def identity(reduction: str, dtype: str) -> float:
     """The value that changes no reduction of that kind."""
     if reduction == "sum":
         return 0
-    highest = math.inf if DTYPES[dtype].is_float else DTYPES[dtype].largest
-    return -highest - 1 if reduction == "max" else highest
+    lowest, highest = (-math.inf, math.inf) if DTYPES[dtype].is_float else (DTYPES[dtype].lowest, DTYPES[dtype].largest)
+    return lowest if reduction == "max" else highest
 
 
 class Matmul(NamedTuple):
@@ -124,8 +150,10 @@ class Op:
     size: int
     span: Span
     position: int = 0
+    barrier: int = 0  # the position of the latest barrier that it depends on, before which it must not run
     is_kept: bool = False  # however cheap it is to recompute
-    destination: Ref | None = None  # the concat or scatter that it is written into
+    destination: Ref | None = None  # the concat, scatter or update that it is written into
+    overwrites: Op | None = None  # for an update of a donated argument: the value whose memory it takes
 
     @property
     def function(self) -> str:
@@ -136,8 +164,9 @@ class Op:
         """How many positions its threads go through."""
         if self.kind == "row":
             return int(self.size * self.attributes.length)
-        if self.kind == "scatter":
-            return int(self.size // self.attributes.lookup.rows * self.attributes.lookup.indices)
+        if self.kind in ("scatter", "update"):
+            lookup: Lookup = self.attributes.lookup if self.kind == "scatter" else self.attributes
+            return self.size // lookup.rows * lookup.indices
         return self.size
 
     def operands_at(self, position: Index) -> list[tuple[Ref, Index]]:
@@ -147,8 +176,8 @@ class Op:
         if self.kind == "serial":
             return [(self.inputs[0], variable(self.attributes.length) * self.size + position)]
         if self.kind == "pad":
-            length, padded, _ = self.attributes
-            return [(self.inputs[0], position // padded * length + (position % padded).clamped(length))]
+            length, padded, *_ = self.attributes
+            return [(self.inputs[0], position // padded * length + self.attributes.inside(position).clamped(length))]
         if self.kind == "gather":
             lookup: Lookup = self.attributes
             which, start = lookup.parts(position)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 # What a launch passes: a kind, and a position among those of that kind. The kinds are those of a `Buffer`, and `map`.
 Operand = tuple[str, int]
+WIDEST_ACCESS = 16  # bytes, which is the most alignment that a kernel needs
 
 
 class Kernel(NamedTuple):
@@ -19,10 +20,11 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: int
-    operands: list[Operand]  # after the arena
+    kernel: int  # or the position of the loop among the plan's, or the site of the extern
+    operands: list[Operand]  # after the arena. A loop or an extern has its inputs, its own memory, and its results.
     waits: list[int]
     line: str
+    kind: str = "kernel"  # or scan or extern
 
 
 class TensorMapLayout(NamedTuple):
@@ -33,21 +35,41 @@ class TensorMapLayout(NamedTuple):
     box: list[int]
 
 
+class Loop(NamedTuple):
+    """A scan. Its memory holds the arena of its body, and then two copies of each carried value, which take turns."""
+
+    body: Plan
+    turns: int
+    carried: int
+    scanned: int
+    is_reversed: bool
+    pitches: list[int]  # the padded bytes of each carried value, each row that is read, and each row that is written
+
+    @property
+    def nbytes(self) -> int:
+        return self.body.arena_bytes + 2 * sum(self.pitches[: self.carried])
+
+
 class Plan(NamedTuple):
-    kernels: list[Kernel]
+    kernels: list[Kernel]  # with those of its loops, whose own lists are empty
     launches: list[Launch]
     maps: list[TensorMapLayout]
     scratch: list[tuple[int, int]]  # each buffer's offset in the arena, and its bytes
     arena_bytes: int
     alignments: list[int]  # that each argument needs
     has_branches: bool  # or else the launches form a chain
+    loops: list[Loop]
 
     def to_bytes(self) -> bytes:
         return json.dumps(self).encode()
 
     @staticmethod
     def from_bytes(stored: bytes) -> Plan:
-        fields: list[Any] = json.loads(stored)
-        for at, kind in enumerate((Kernel, Launch, TensorMapLayout)):
-            fields[at] = [kind(*each) for each in fields[at]]
-        return Plan(*fields)
+        return _from_lists(json.loads(stored))
+
+
+def _from_lists(fields: list[Any]) -> Plan:
+    for at, kind in enumerate((Kernel, Launch, TensorMapLayout)):
+        fields[at] = [kind(*each) for each in fields[at]]
+    fields[-1] = [Loop(_from_lists(body), *rest) for body, *rest in fields[-1]]
+    return Plan(*fields)

@@ -16,7 +16,7 @@ _ALIGNMENT = 256
 # For this many launches after its last use, a small buffer is not reused if that would make one wait for another.
 _REUSE_DELAY = 16
 _SMALL_BYTES = 16 << 20
-_FAMILIES = {"map": "map", "scatter": "map", "query_gradient": "gradient", "key_gradient": "gradient"}
+_FAMILIES = {"map": "map", "scatter": "map", "update": "map", "query_gradient": "gradient", "key_gradient": "gradient"}
 
 Pack = list[Group]  # independent groups that share one launch (horizontal fusion)
 
@@ -36,8 +36,14 @@ class Schedule(NamedTuple):
 
 
 def schedule(storage: Storage, parameters: Callable[[Group], int]) -> Schedule:
-    groups = [pack[0] for pack in _in_order([[group] for group in storage.fusion.groups])]
-    packs = _in_order(_packed(groups, parameters))
+    ranks = {group: group.members[-1].position for group in storage.fusion.groups}
+    groups = [pack[0] for pack in _in_order([[group] for group in ranks], ranks)]
+    if any(group.barrier for group in groups):
+        # A weight's gradient is fused with its update, at the program's end. Waiting for that would keep all that a
+        # checkpoint has recomputed. So a group goes by its start, and whatever it needs is brought forward.
+        for group in reversed(groups):
+            ranks[group] = min([group.members[0].position, *map(ranks.__getitem__, group.after)])
+    packs = _in_order(_packed(groups, parameters), ranks)
     return _Arena(storage, packs).schedule
 
 
@@ -46,13 +52,13 @@ def _predecessors(packs: Sequence[Pack]) -> list[set[int]]:
     return [{place[earlier] for group in pack for earlier in group.before} for pack in packs]
 
 
-def _in_order(packs: Sequence[Pack]) -> list[Pack]:
+def _in_order(packs: Sequence[Pack], positions: dict[Group, int]) -> list[Pack]:
     """A topological order that stays near the program's own, which tends to keep few values alive."""
     missing, followers = _predecessors(packs), collections.defaultdict(list)
     for index, earlier in enumerate(missing):
         for each in earlier:
             followers[each].append(index)
-    ranks = [(max(group.members[-1].position for group in pack), index) for index, pack in enumerate(packs)]
+    ranks = [(max(map(positions.__getitem__, pack)), index) for index, pack in enumerate(packs)]
     ready, order = sorted(rank for rank in ranks if not missing[rank[1]]), []
     while ready:
         _, index = heapq.heappop(ready)
@@ -83,7 +89,7 @@ def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list
             depths[group] = depth
     for group in sorted(groups, key=depths.__getitem__):
         # A group may be delayed by deeper ones only if nothing waits for it.
-        key = _FAMILIES.get(group.kind, group), heights[group], depths[group] if group.after else None
+        key = _FAMILIES.get(group.kind, group), heights[group], depths[group] if group.after else None, group.barrier
         if key not in unfilled or sum(map(parameters, [*unfilled[key], group])) > _MAX_PARAMETERS:
             packs.append([])
             unfilled[key] = packs[-1]

@@ -11,7 +11,7 @@ from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Fusion, Group
 from ricci.lang.gpu.indices import View
 from ricci.lang.gpu.inlining import Read
-from ricci.lang.gpu.operations import Map, Op, OpGraph, Ref
+from ricci.lang.gpu.operations import LAUNCHES, Map, Op, OpGraph, Ref
 
 
 @dataclass(eq=False, slots=True)
@@ -43,13 +43,18 @@ class Storage:
         for group in fusion.groups:
             for source in group.sources:
                 self.users[source].append(group)
+        for op in graph.ops:
+            if op.overwrites:
+                self.overwrite(op.overwrites, op)
         for position, op in enumerate(graph.results):
+            if op.overwrites:
+                continue
             if position in donated_outputs:
                 self.donate(inputs[donated_outputs[position]], op, len(graph.ops) + position)
             else:
                 self.places[op] = Place(Buffer("result", position, _nbytes(op)))
         for op in fusion.kept:
-            if op.destination or self.users[op]:
+            if op.destination or self.users[op] or (op in fusion.group_of and fusion.group_of[op].kind in LAUNCHES):
                 self.place(op)
 
     def place(self, op: Op) -> Place:
@@ -69,6 +74,9 @@ class Storage:
             self.fusion.kept[copy] = Read({result: 1}, 1)
             self.fusion.start(copy)
             result = copy
+        self.overwrite(donor, result)
+
+    def overwrite(self, donor: Op, result: Op) -> None:
         self.places[result], writer = self.places[donor], self.fusion.group_of[result]
         for reader in self.users[donor]:
             if reader is not writer:
@@ -76,7 +84,7 @@ class Storage:
 
     def can_overwrite(self, donor: Op, result: Op) -> bool:
         """Whether the writer reads the donor only where it writes, and every other reader can run before it."""
-        if result.kind in ("concat", "scatter"):
+        if result.kind in ("concat", "scatter", "update"):
             return False
         writer = self.fusion.group_of[result]
         stretches = {self.fusion.kept[op].sources.get(donor) for op in writer.members} - {None}

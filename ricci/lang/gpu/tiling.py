@@ -21,7 +21,7 @@ _LAUNCH_CYCLES = 1500  # one more in a graph
 _FIRST_LOAD_CYCLES = 500
 _STEP_CYCLES = 60
 _INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 64, 4000, 128
-_FMAS_PER_CYCLE = {"exact": 80, "f32": 700, "bf16": 1400}
+_FMAS_PER_CYCLE = {"exact": 80, "f32": 700, "bf16": 1400, "f16": 1400}
 SEGMENT_ROUND = 2048  # indices that a block of a segment sum searches at a time
 # A round waits for memory twice, about 1 us, and an SM overlaps those of several blocks. With these many rounds, the
 # search takes about as long as the three more launches that atomics need.
@@ -132,7 +132,7 @@ def choose(matmul: Matmul, dtype: str, machine: Machine) -> Tiling:
 def _suits_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> bool:
     is_large = min(matmul.m, matmul.n, matmul.k) >= 128
     fills = 2 * blocks_of(matmul, 128, 128) >= machine.sm_count
-    return machine.target == "sm_90a" and dtype == "bf16" and is_large and fills and matmul.splits == 1
+    return machine.target == "sm_90a" and dtype != "f32" and is_large and fills and matmul.splits == 1
 
 
 def _with_splits(matmul: Matmul, dtype: str, machine: Machine) -> Matmul:

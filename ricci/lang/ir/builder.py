@@ -13,7 +13,7 @@ from ricci.lang.frontend.source import Span
 from ricci.lang.ir import verifier
 from ricci.lang.ir.primitives.base import Primitive, Result, WithBody
 from ricci.lang.ir.primitives.elementwise import ELEMENTWISE, Cast, Elementwise
-from ricci.lang.ir.primitives.layout import Broadcast, Concat, Reshape, Slice, Transpose
+from ricci.lang.ir.primitives.layout import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ricci.lang.ir.primitives.lookups import Gather, Scatter
 from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.primitives.reduce import Reduce
@@ -64,6 +64,16 @@ class Builder:
     def result(self, node: Node, index: int) -> Node:
         return self.add(Result(index), node) if index else node
 
+    def results(self, node: Node) -> list[Node]:
+        return [self.result(node, index) for index in range(len(node.results))]
+
+    def inlined(self, program: Program, inputs: Sequence[Node]) -> dict[Node, Node]:
+        """Adds a copy of `program` that reads `inputs`, and gives the copy of each of its nodes."""
+        copies = dict(zip(program.inputs, inputs, strict=True))
+        for node in program.nodes[len(inputs) :]:
+            copies[node] = self.append(dataclasses.replace(node, inputs=tuple(copies[x] for x in node.inputs)))
+        return copies
+
     def input(self, label: str, dtype: str, shape: Shape) -> Node:
         """All inputs must be added before any other node."""
         return self.add(Input(label, len(self.inputs), dtype, shape))
@@ -110,6 +120,12 @@ class Builder:
     def slice(self, x: Node, axis: int, start: int, length: int) -> Node:
         return x if length == x.shape[axis] else self.add(Slice(axis, start, length), x)
 
+    def pad(self, x: Node, axis: int, before: int, after: int, fill: float = 0) -> Node:
+        """A negative amount cuts that many elements off."""
+        if max(before, after) > 0:
+            x = self.add(Pad(axis, max(before, 0), max(after, 0), fill), x)
+        return self.slice(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         return parts[0] if len(parts) == 1 else self.add(Concat(axis), *parts)
 
@@ -136,18 +152,29 @@ class Pass(Builder):
         """`node` already reads the new program's nodes, but has not been added to it."""
         return self.append(node)
 
+    def replacements(self, node: Node) -> Sequence[Node] | None:
+        """Asked before `visit`: other nodes to stand for all the results of `node`, or None."""
+        return None
+
     @classmethod
     def run(cls, program: Program) -> Program:
         """A body is rewritten before its node, by a pass of its own."""
         if not program.nodes:
             return program
         self, new = cls(program.nodes[0].span), dict[Node, Node]()
+        replaced: dict[Node, Sequence[Node]] = {}
         try:
             for node in program.nodes:
                 self.span, primitive, inputs = node.span, node.primitive, tuple([new[x] for x in node.inputs])
+                if isinstance(primitive, Result) and node.inputs[0] in replaced:
+                    new[node] = replaced[node.inputs[0]][primitive.index]
+                    continue
                 if isinstance(primitive, WithBody):
                     primitive = dataclasses.replace(primitive, body=cls.run(primitive.body))
-                new[node] = self.visit(Node(primitive, inputs, node.dtype, node.shape, node.span, node.further_results))
+                copy = Node(primitive, inputs, node.dtype, node.shape, node.span, node.further_results)
+                if others := self.replacements(copy):
+                    replaced[node] = others
+                new[node] = others[0] if others else self.visit(copy)
         except TooLarge as error:
             raise error.at(self.span) from None
         return self.finish([new[x] for x in program.outputs])

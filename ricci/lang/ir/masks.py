@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from ricci.lang.frontend.source import Span
 from ricci.lang.ir.builder import Pass
-from ricci.lang.ir.primitives.base import WithBody
+from ricci.lang.ir.primitives.base import with_bodies
 from ricci.lang.ir.primitives.masking import HIGHEST_MASK, Masks
 from ricci.lang.ir.primitives.sources import Constant
 from ricci.lang.ir.ssa import Node, Program
@@ -25,11 +25,7 @@ class _Masker(Pass):
 
 
 def _may_mask(program: Program) -> bool:
-    return any(
-        (isinstance(each, Constant) and each.value <= HIGHEST_MASK)
-        or (isinstance(each, WithBody) and _may_mask(each.body))
-        for each in (node.primitive for node in program.nodes)
-    )
+    return any(isinstance(x.primitive, Constant) and x.primitive.value <= HIGHEST_MASK for x in with_bodies(program))
 
 
 def with_masks(program: Program) -> Program:

@@ -1,4 +1,4 @@
-"""Each elementwise function, on registers. bf16 is held as f32.
+"""Each elementwise function, on registers. bf16 and f16 are held as f32, and i8 and u8 as s32.
 
 `add` and `mul` name their rounding, so that ptxas never contracts them. A value that two kernels compute must have
 the same bits in both, or `x == max(x)` could fail.
@@ -10,8 +10,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.checker.dtypes import DTYPES, DType
 from ricci.lang.gpu.kernels import fixed_point
+from ricci.lang.ir.primitives import special
 from ricci.ptx.builder import Builder, Register
 
 LOG2_E = 1 / math.log(2)
@@ -30,54 +31,83 @@ _COMPARISONS = {
     "greater": "gt",
     "greater_equal": "ge",
 }
+_ON_INTEGERS = {"add": "add", "subtract": "sub", "multiply": "mul.lo", "negative": "neg", "abs": "abs"}
+_ON_INTEGERS |= {"maximum": "max", "minimum": "min"}
 _ONE_INSTRUCTION = {
     "f32": {
         **{"add": "add.rn", "subtract": "sub.rn", "multiply": "mul.rn", "negative": "neg", "abs": "abs"},
         **{"maximum": "max.NaN", "minimum": "min.NaN", "sqrt": "sqrt.approx"},
+        **{"portable_sqrt": "sqrt.rn", "floor": "cvt.rmi.f32", "round": "cvt.rni.f32"},
     },
-    "s32": {
-        **{"add": "add", "subtract": "sub", "multiply": "mul.lo", "negative": "neg", "abs": "abs"},
-        **{"maximum": "max", "minimum": "min"},
-    },
-    "pred": {"and": "and", "or": "or", "not": "not", "not_equal": "xor"},
+    "s32": _ON_INTEGERS,
+    "s64": _ON_INTEGERS,
+    "pred": {"and": "and", "or": "or", "not": "not", "xor": "xor", "not_equal": "xor"},
 }
 _REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
-# These need no rounding to bf16, because they give one of their operands, at most with another sign.
+# These need no rounding to bf16 or f16, because they give one of their operands, at most with another sign.
 EXACT = ("copy", "where", "negative", "abs", "maximum", "minimum")
 
 
 def apply(code: Builder, function: str, operands: Sequence[Register], dtype: str, result: str) -> Register:
-    """`dtype` is that of the last operand. The result is not yet rounded to bf16."""
+    """`dtype` is that of the last operand. The result is not yet narrowed to its dtype."""
     held = DTYPES[dtype].register
     if function == "copy":
         return operands[0]
     if function == "cast":
-        return _cast(code, operands[0], held, DTYPES[result].register)
+        return _cast(code, operands[0], held, DTYPES[result])
     if function == "where":
         return _where(code, operands[0], operands[1], operands[2], held)
-    if special := _INTERNAL.get(function):
-        return special(code, *operands)
+    if internal := _INTERNAL.get(function):
+        return internal(code, *operands)
     if opcode := _ONE_INSTRUCTION[held].get(function):
         return code.compute(f"{opcode}.{held}", *operands)
     if (function, held) == ("equal", "pred"):
         return code.compute("not.pred", code.compute("xor.pred", *operands))
     if test := _COMPARISONS.get(function):
         return code.compute(f"setp.{test}{'u' if (test, held) == ('ne', 'f32') else ''}.{held}", *operands)
-    if held == "s32":
-        answer = code.compute({"divide": "div.s32", "remainder": "rem.s32"}[function], *operands)
-        return code.compute("selp.s32", answer, 0, code.compute("setp.ne.s32", operands[1], 0))
+    if held != "f32":
+        return _on_integers(code, function, operands, held)
     return _FLOATS[function](code, *operands)
+
+
+def _on_integers(code: Builder, function: str, operands: Sequence[Register], held: str) -> Register:
+    bits = held.replace("s", "b")
+    if function in ("divide", "remainder"):
+        answer = code.compute(f"{function[:3]}.{held}", *operands)
+        return code.compute(f"selp.{held}", answer, 0, code.compute(f"setp.ne.{held}", operands[1], 0))
+    if function in ("shift_left", "shift_right"):
+        x, count = operands
+        count = code.compute("cvt.u32.u64", code.compute("min.u64", count, 64)) if held == "s64" else count
+        return code.compute(f"shl.{bits}" if function == "shift_left" else f"shr.{held}", x, count)
+    return code.compute(f"{function}.{bits}", *operands)
 
 
 def combine(code: Builder, reduction: str, a: Register, b: Register, dtype: str) -> Register:
     return apply(code, _REDUCTIONS[reduction], (a, b), dtype, dtype)
 
 
-def to_bf16(code: Builder, high: Value, low: Value = 0.0) -> Register:
-    """Packs two bf16 in one register. Without `low`, the register also reads as an f32 that holds `high`."""
+def packed(code: Builder, dtype: str, high: Value, low: Value) -> Register:
+    """Rounds two numbers to bf16 or f16, in one register."""
     pair = code.register("b32")
-    code.emit("cvt.rn.bf16x2.f32", pair, high, low)
+    code.emit(f"cvt.rn.{dtype}x2.f32", pair, high, low)
     return pair
+
+
+def unpacked(code: Builder, pair: Register, dtype: str, count: int) -> list[Register]:
+    """The low half, or both, as f32."""
+    if dtype == "bf16":
+        return [code.compute("shl.b32", pair, 16), *([code.compute("and.b32", pair, 0xFFFF0000)] if count > 1 else [])]
+    halves = [code.register("b16"), code.register("b16")]
+    code.emit("mov.b32", halves, pair)
+    return [code.compute("cvt.f32.f16", half) for half in halves[:count]]
+
+
+def to_bf16(code: Builder, x: Register) -> Register:
+    return packed(code, "bf16", x, 0.0)  # which also reads as an f32
+
+
+def to_f16(code: Builder, x: Register) -> Register:
+    return code.compute("cvt.f32.f16", code.compute("cvt.rn.f16.f32", x))
 
 
 def to_tf32(code: Builder, x: Register, generation: int) -> Register:
@@ -116,14 +146,21 @@ def _where(code: Builder, condition: Register, a: Register, b: Register, held: s
     return code.compute("or.pred", code.compute("and.pred", condition, a), otherwise)
 
 
-def _cast(code: Builder, x: Register, source: str, target: str) -> Register:
-    if source == target:
+def _cast(code: Builder, x: Register, source: str, dtype: DType) -> Register:
+    if source == (target := dtype.register):
         return x
     if source == "pred":
         return code.compute(f"selp.{target}", 1, 0, x)
     if target == "pred":
-        return code.compute("setp.neu.f32" if source == "f32" else "setp.ne.s32", x, 0)
-    return code.compute("cvt.rn.f32.s32" if target == "f32" else "cvt.rzi.s32.f32", x)
+        return code.compute("setp.neu.f32" if source == "f32" else f"setp.ne.{source}", x, 0)
+    if source != "f32":
+        return code.compute(f"cvt{'.rn' if target == 'f32' else ''}.{target}.{source}", x)
+    whole = code.compute(f"cvt.rzi.{target}.f32", x)
+    if target == "s64":  # for which the instruction gives the lowest number for NaN
+        return code.compute("selp.s64", 0, whole, code.compute("setp.nan.f32", x, x))
+    if dtype.itemsize == 1:
+        return code.compute("min.s32", code.compute("max.s32", whole, dtype.lowest), dtype.largest)
+    return whole
 
 
 def _times(code: Builder, a: Value, b: Value) -> Register:
@@ -207,6 +244,49 @@ def _tanh(code: Builder, x: Register) -> Register:
     return code.compute("selp.f32", near, far, _is_within(code, x, 0.3))
 
 
+def _erf(code: Builder, x: Register) -> Register:
+    """Taylor's series below 1, and above it formula 7.1.26 of Abramowitz and Stegun."""
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(10)]
+    square = _times(code, x, x)
+    near = _times(code, _polynomial(code, square, series), x)
+    t = code.compute("rcp.approx.ftz.f32", code.compute("fma.rn.f32", code.compute("abs.f32", x), 0.3275911, 1.0))
+    tail = _times(code, _polynomial(code, t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)), t)
+    far = code.compute("fma.rn.f32", code.compute("neg.f32", tail), _exp(code, code.compute("neg.f32", square)), 1.0)
+    return code.compute("selp.f32", near, code.compute("copysign.f32", x, far), _is_within(code, x, 1.0))
+
+
+def _portable_log(code: Builder, x: Register) -> Register:
+    """The same steps as the primitive's NumPy meaning."""
+    bits = code.compute("mov.b32", x)
+    exponent = code.compute("shr.s32", code.compute("sub.s32", bits, special.ROOT_OF_HALF), 23)
+    fraction = code.compute("mov.b32", code.compute("sub.s32", bits, code.compute("shl.b32", exponent, 23)))
+    ratio = code.compute(
+        "div.rn.f32", code.compute("sub.rn.f32", fraction, 1.0), code.compute("add.rn.f32", fraction, 1.0)
+    )
+    square, series = _times(code, ratio, ratio), code.constant("f32", special.LOG_SERIES[-1])
+    for coefficient in special.LOG_SERIES[-2::-1]:
+        series = code.compute("add.rn.f32", _times(code, series, square), coefficient)
+    whole = _times(code, code.compute("cvt.rn.f32.s32", exponent), math.log(2))
+    return code.compute("add.rn.f32", whole, _times(code, series, ratio))
+
+
+def _splitmix(code: Builder, state: Register, count: Register) -> Register:
+    def mixed(bits: Register, shift: int) -> Register:
+        return code.compute("xor.b64", bits, code.compute("shr.u64", bits, shift))
+
+    bits = code.compute("mad.lo.u64", code.compute("add.u64", count, 1), special.INCREMENT, state)
+    for shift, factor in special.ROUNDS:
+        bits = code.compute("mul.lo.u64", mixed(bits, shift), factor)
+    return mixed(bits, special.LAST_SHIFT)
+
+
+def _sort_key(code: Builder, x: Register) -> Register:
+    """An s32 in the order of the floats, with both zeros equal and every NaN the largest."""
+    bits = code.compute("mov.b32", code.compute("add.rn.f32", x, 0.0))
+    ordered = code.compute("xor.b32", bits, code.compute("shr.u32", code.compute("shr.s32", bits, 31), 1))
+    return code.compute("selp.s32", 2**31 - 1, ordered, code.compute("setp.nan.f32", x, x))
+
+
 def _quarter_turns(code: Builder, x: Register) -> tuple[Register, Register]:
     """Range reduction: x / (pi/2) as the nearest whole number, right modulo 4, and the rest. Both are f64."""
     wide, head = code.compute("cvt.f64.f32", x), 2 / math.pi
@@ -259,6 +339,10 @@ def _pow(code: Builder, a: Register, b: Register) -> Register:
 _INTERNAL: dict[str, Callable[..., Register]] = {
     "tf32": lambda code, x: code.compute("and.b32", round_for_truncation(code, x), _TF32_BITS),
     "is_outside": lambda code, x, limit: code.compute("selp.s32", 1, 0, code.compute("setp.ge.u32", x, limit)),
+    "splitmix": _splitmix,
+    "portable_log": _portable_log,
+    "sort_key": _sort_key,
+    "join": lambda code, high, low: code.compute("mov.b64", [low, high]),
     "magnitude": fixed_point.magnitude,
     "to_fixed": fixed_point.to_fixed,
     "from_fixed": fixed_point.from_fixed,
@@ -269,6 +353,7 @@ _FLOATS: dict[str, Callable[..., Register]] = {
     "exp": _exp,
     "log": _log,
     "tanh": _tanh,
+    "erf": _erf,
     "sin": lambda code, x: _sine(code, x, 0),
     "cos": lambda code, x: _sine(code, x, 1),
     "pow": _pow,

@@ -8,17 +8,22 @@ from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
-from ricci.lang.gpu.kernels import attention, hopper, matmul, segment_sum, sweeps
+from ricci.lang.gpu.kernels import attention, hopper, matmul, ordering, segment_sum, sweeps
 from ricci.lang.gpu.kernels.emitter import Emitter
-from ricci.lang.gpu.kernels.scope import WIDEST_ACCESS, Scope
+from ricci.lang.gpu.kernels.scope import Scope
 from ricci.lang.gpu.operations import Op
+from ricci.lang.gpu.plan import WIDEST_ACCESS
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.ptx.builder import Address, Builder, Register, Symbol
 
 _MAP_BYTES = 128
+_BY_VALUE = {"f32": ("f32", "f32"), "s32": ("s32", "i32"), "pred": ("s32", "i32"), "s64": ("s64", "i64")}
+_SWEEPS = {"map": sweeps.Elements, "scatter": sweeps.Scatter, "update": sweeps.Update}
 # The kernels that need only their group, by `Group.kind`.
 _EMITTERS: dict[str, Callable[[Group], Emitter]] = {
     "rows": sweeps.Rows,
+    "prefix": ordering.Prefix,
+    "merge": ordering.Merge,
     "segment_sum": segment_sum.SegmentSum,
     "attention": attention.Forward,
     "query_gradient": attention.QueryGradient,
@@ -50,7 +55,7 @@ def part_of(group: Group, storage: Storage) -> Part:
 
     def note(buffer: Buffer, dtype: str) -> int:
         if buffer.kind in ("number", "serial"):
-            parameters[buffer] = ("f32", "f32") if DTYPES[dtype].is_float else ("s32", "i32")
+            parameters[buffer] = _BY_VALUE[DTYPES[dtype].register]
         else:
             parameters[buffer] = "u64", "void*" if buffer in written or buffer.kind == "faults" else "const void*"
         return buffers.setdefault(buffer, len(buffers))
@@ -77,8 +82,8 @@ def part_of(group: Group, storage: Storage) -> Part:
 def emitter_of(group: Group, storage: Storage) -> Emitter:
     if group.kind == "matmul":
         return hopper.emitter_for(group, storage) or matmul.MmaMatmul(group, storage)
-    if group.kind in ("map", "scatter"):
-        return (sweeps.Scatter if group.anchor else sweeps.Elements)(group, storage.fusion.machine)
+    if group.kind in _SWEEPS:
+        return _SWEEPS[group.kind](group, storage.fusion.machine)
     return _EMITTERS[group.kind](group)
 
 

@@ -168,8 +168,8 @@ class _AttentionEmitter(Emitter):
             left = own.tile.fragment(self.scope, self.lane, self.thread // WARP * 16, k, LEFT)
             for line in range(0, self.step, 16):
                 right = other.tile.fragment(self.scope, self.lane, ZERO + line, k, RIGHT)
-                fragments.multiply(self.code, scores[line // 8], left, right[:2], 4)
-                fragments.multiply(self.code, scores[line // 8 + 1], left, right[2:], 4)
+                fragments.multiply(self.code, scores[line // 8], left, right[:2], "f32")
+                fragments.multiply(self.code, scores[line // 8 + 1], left, right[2:], "f32")
         return scores
 
     def seen(self, first: Index) -> Callable[[int, int], Register | None]:
@@ -240,10 +240,10 @@ class _AttentionEmitter(Emitter):
             for column, total in enumerate(sums):
                 row, k = self.lane % 4 * 2 + 8 * at, self.lane // 4 + 8 * column
                 right = [self.code.compute("ld.shared.b32", other.tile.address(self.scope, row + n, k)) for n in (0, 1)]
-                fragments.multiply(self.code, total, left, right, 4)
+                fragments.multiply(self.code, total, left, right, "f32")
             if totals:
                 fragments.multiply(
-                    self.code, totals, left, [self.code.compute("mov.b32", self.scope.constant(1.0, "f32"))] * 2, 4
+                    self.code, totals, left, [self.code.compute("mov.b32", self.scope.constant(1.0, "f32"))] * 2, "f32"
                 )
 
     def score_gradients(

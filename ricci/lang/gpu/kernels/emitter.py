@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class TensorMapLayout(NamedTuple):
-    """A bf16 tensor map to be made at each call, in the driver's terms: the innermost axis first, strides in bytes."""
+    """A 16-bit tensor map, made at each call, in the driver's terms: the innermost axis first, strides in bytes."""
 
     buffer: Buffer
     offset: int

@@ -13,7 +13,6 @@ SLICE_BYTES = 32  # along k, in one mma instruction
 # A fragment covers 16 lines and one slice of k. Each of its four registers holds (this half of the lines, this of k).
 LEFT = ((0, 0), (1, 0), (0, 1), (1, 1))
 RIGHT = ((0, 0), (0, 1), (1, 0), (1, 1))
-_INSTRUCTIONS = {4: "m16n8k8.row.col.f32.tf32.tf32.f32", 2: "m16n8k16.row.col.f32.bf16.bf16.f32"}
 
 
 class SharedTile(NamedTuple):
@@ -52,6 +51,7 @@ def zeros(code: Builder, columns: int) -> list[list[Register]]:
 
 
 def multiply(
-    code: Builder, sums: list[Register], left: Sequence[Register], right: Sequence[Register], itemsize: int
+    code: Builder, sums: list[Register], left: Sequence[Register], right: Sequence[Register], dtype: str
 ) -> None:
-    code.emit(f"mma.sync.aligned.{_INSTRUCTIONS[itemsize]}", sums, left, right, sums)
+    k, type = (8, "tf32") if dtype == "f32" else (16, dtype)
+    code.emit(f"mma.sync.aligned.m16n8k{k}.row.col.f32.{type}.{type}.f32", sums, left, right, sums)

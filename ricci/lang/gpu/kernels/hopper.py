@@ -1,4 +1,4 @@
-"""A large bf16 matmul on Hopper. One thread fetches tiles with TMA, and two warpgroups multiply them with `wgmma`.
+"""A large 16-bit matmul on Hopper. One thread fetches tiles with TMA, and two warpgroups multiply them with `wgmma`.
 
 The kernel is persistent: each SM's one block loops over tiles, so a tile's loads overlap the last one's stores.
 """
@@ -163,6 +163,8 @@ class WgmmaMatmul(Emitter):
 
     def multiply(self, thread: Index) -> None:
         scope, code = self.scope, self.scope.code
+        assert scope.group.anchor
+        dtype = scope.group.anchor.inputs[0].op.dtype
         half, is_leader = thread // _WARPGROUP, scope.is_below(thread % _WARPGROUP, 1)
         sums, previous = fragments.zeros(code, self.columns), code.constant("u32", 0, "previous")
         transposes = [int(not side.is_k_major) for side in self.sides]
@@ -180,7 +182,7 @@ class WgmmaMatmul(Emitter):
                 self.wait(self.full, slot, self.phase)
                 code.emit("wgmma.fence.sync.aligned")
                 for n, pair in enumerate(zip(left, right, strict=True)):
-                    opcode = f"wgmma.mma_async.sync.aligned.m64n{self.columns}k16.f32.bf16.bf16"
+                    opcode = f"wgmma.mma_async.sync.aligned.m64n{self.columns}k16.f32.{dtype}.{dtype}"
                     code.emit(
                         opcode,
                         [x for fragment in sums for x in fragment],

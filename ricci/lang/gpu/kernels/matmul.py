@@ -16,8 +16,9 @@ from ricci.lang.gpu.kernels import arithmetic, fragments, members
 from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.fragments import LEFT, RIGHT, SLICE_BYTES, SharedTile
 from ricci.lang.gpu.kernels.members import WARP, Row, RowThreads
-from ricci.lang.gpu.kernels.scope import WIDEST_ACCESS, Scope, Values, vector
+from ricci.lang.gpu.kernels.scope import Scope, Values, vector
 from ricci.lang.gpu.operations import Matmul, Op
+from ricci.lang.gpu.plan import WIDEST_ACCESS
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.ptx.builder import Address, Register
@@ -157,7 +158,7 @@ class MmaMatmul(Emitter):
                 piece[:] = [arithmetic.to_tf32(scope.code, x, scope.machine.generation) for x in piece]
             for accumulators, a in zip(sums, left, strict=True):
                 for at, fragment in enumerate(accumulators):
-                    fragments.multiply(scope.code, fragment, a, right[at // 2][at % 2 * 2 :][:2], self.itemsize)
+                    fragments.multiply(scope.code, fragment, a, right[at // 2][at % 2 * 2 :][:2], self.dtype)
 
     def multiply_exactly(self, sums: Accumulators, stage: list[SharedTile]) -> None:
         scope, lane, k_per_warp = self.scope, self.thread % WARP, self.step // self.tile.warps_k

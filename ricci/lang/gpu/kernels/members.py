@@ -44,7 +44,7 @@ class RowThreads(NamedTuple):
 
 def vector_width(group: Group, extent: int) -> int:
     """How many adjacent elements a thread takes along an axis of that extent."""
-    is_narrow = any(op.dtype == "bf16" and op.size >= group.size for op in (*group.members, *group.sources))
+    is_narrow = any(DTYPES[op.dtype].is_half and op.size >= group.size for op in (*group.members, *group.sources))
     return math.gcd(extent, 8 if is_narrow else 4)
 
 
@@ -56,10 +56,19 @@ def chunk_at(
     return Chunk(index, scope.both(is_inside, scope.is_below(chunk, chunks)))
 
 
+def shuffle(code: Builder, mode: str, value: Register, lane: int) -> Register:
+    """Another lane's value, of 32 or 64 bits."""
+    if value.type.bits == 32:
+        return code.compute(f"shfl.sync.{mode}.b32", value, lane, 0 if mode == "up" else WARP - 1, ALL_LANES)
+    halves = [code.register("b32"), code.register("b32")]
+    code.emit("mov.b64", halves, value)
+    return code.compute("mov.b64", [shuffle(code, mode, half, lane) for half in halves])
+
+
 def shuffled(code: Builder, reduction: str, value: Register, dtype: str, threads: int) -> Register:
     """A butterfly reduction over `threads` adjacent lanes of a warp, which all get the same bits."""
     for step in range(threads.bit_length() - 1):
-        other = code.compute("shfl.sync.bfly.b32", value, 1 << step, WARP - 1, ALL_LANES)
+        other = shuffle(code, "bfly", value, 1 << step)
         value = arithmetic.combine(code, reduction, value, other, dtype)
     return value
 
@@ -157,9 +166,12 @@ def _reduce(scope: Scope, op: Op, row: Row, row_threads: RowThreads) -> Values:
     total = shuffled(code, reduction, functools.reduce(combine, totals), op.dtype, min(row_threads.size, WARP))
     if row_threads.size > WARP:
         warps, warp, lane = row_threads.size // WARP, row_threads.thread // WARP, row_threads.thread % WARP
-        start = scope.reserve(4 * WARP)
-        code.emit(f"st.shared.{held}", scope.in_shared(warp * 4 + start), total, when=scope.is_below(lane, 1))
+        nbytes = total.type.bits // 8
+        start = scope.reserve(nbytes * WARP)
+        code.emit(f"st.shared.{held}", scope.in_shared(warp * nbytes + start), total, when=scope.is_below(lane, 1))
         code.emit("bar.sync", 0)
-        total = code.compute(f"ld.shared.{held}", scope.in_shared((warp // warps * warps + lane % warps) * 4 + start))
+        total = code.compute(
+            f"ld.shared.{held}", scope.in_shared((warp // warps * warps + lane % warps) * nbytes + start)
+        )
         total = shuffled(code, reduction, total, op.dtype, warps)
     return scope.rounded([total], op.dtype)

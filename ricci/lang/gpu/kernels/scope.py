@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from ml_dtypes import bfloat16
 
+from ricci import dtypes
 from ricci._base.wording import printable
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
@@ -16,12 +17,12 @@ from ricci.lang.gpu.indices import Index, through
 from ricci.lang.gpu.kernels import arithmetic
 from ricci.lang.gpu.kernels.positions import Positions
 from ricci.lang.gpu.operations import Lookup, Op, Ref, identity
+from ricci.lang.gpu.plan import WIDEST_ACCESS
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.ptx.builder import Address, Builder, Register, Symbol
 
 # One register for each lane of a position, or a single one if they are all the same.
 Values = Sequence[Register]
-WIDEST_ACCESS = 16
 _UNROLLED = 8
 _COMMENT_WIDTH = 100
 
@@ -126,9 +127,12 @@ class Scope(Positions):
         return self._gather(op, index)
 
     def rounded(self, values: Values, dtype: str) -> Values:
-        if dtype != "bf16":
+        """Brings each into the range or the precision of `dtype`, which may be narrower than its register."""
+        if dtype in ("i8", "u8"):
+            return [self.code.compute("bfe.s32" if dtype == "i8" else "bfe.u32", value, 0, 8) for value in values]
+        if not DTYPES[dtype].is_half:
             return values
-        results = [arithmetic.to_bf16(self.code, value) for value in values]
+        results = [(arithmetic.to_bf16 if dtype == "bf16" else arithmetic.to_f16)(self.code, value) for value in values]
         self._unrounded.update(zip(results, values, strict=True))
         return results
 
@@ -149,15 +153,14 @@ class Scope(Positions):
             address = self.access(buffer, index.at(lane), op.dtype, count)
             if op.dtype == "bool":
                 values.append(code.compute("setp.ne.u32", code.compute(f"{opcode}.u8", address), 0))
-            elif op.dtype != "bf16":
+            elif not DTYPES[op.dtype].is_half:
                 values += [code.register(DTYPES[op.dtype].register) for _ in range(count)]
-                code.emit(f"{opcode}{vector(count)}.{DTYPES[op.dtype].register}", values[-count:], address)
+                code.emit(f"{opcode}{vector(count)}.{_in_memory(op.dtype)}", values[-count:], address)
             else:
                 pairs = [code.register("b32") for _ in range(0, count, 2)]
                 code.emit(f"{opcode}{vector(len(pairs))}.{'b32' if count > 1 else 'u16'}", pairs, address)
                 for pair in pairs:
-                    values.append(code.compute("shl.b32", pair, 16))
-                    values += [code.compute("and.b32", pair, 0xFFFF0000)] if count > 1 else []
+                    values += arithmetic.unpacked(code, pair, op.dtype, min(count, 2))
         return values
 
     def store(self, op: Op, index: Index, values: Values, when: Register | None) -> None:
@@ -165,13 +168,13 @@ class Scope(Positions):
         count, values = _run(index, op.dtype), splat(values, index.width)
         for lane in range(0, index.width, count):
             address = self.access(buffer, index.at(lane), op.dtype, count)
-            part, type = list(values[lane : lane + count]), DTYPES[op.dtype].register
+            part, type = list(values[lane : lane + count]), _in_memory(op.dtype)
             if op.dtype == "bool":
                 part, type = [code.compute("selp.u32", 1, 0, part[0])], "u8"
-            elif op.dtype == "bf16":
+            elif DTYPES[op.dtype].is_half:
                 part = [self._unrounded.get(value, value) for value in part]
                 pairs = zip(part[1::2] or part, part[::2], strict=True)
-                part, type = [arithmetic.to_bf16(code, *pair) for pair in pairs], "b32" if count > 1 else "u16"
+                part, type = [arithmetic.packed(code, op.dtype, *pair) for pair in pairs], "b32" if count > 1 else "u16"
             code.emit(f"st.global{vector(len(part))}.{type}", address, part, when=when)
 
     def _map(self, op: Op, index: Index) -> Values:
@@ -180,7 +183,8 @@ class Scope(Positions):
         self.comment_source(op)
         columns = zip(*(splat(values, width) for values in operands), strict=True)
         values = [arithmetic.apply(self.code, op.function, column, dtype, op.dtype) for column in columns]
-        return values if op.function in arithmetic.EXACT else self.rounded(values, op.dtype)
+        is_exact = op.function in arithmetic.EXACT and DTYPES[op.dtype].is_float
+        return values if is_exact else self.rounded(values, op.dtype)
 
     def _serial(self, op: Op, index: Index) -> Values:
         reduction, count = op.attributes
@@ -206,11 +210,13 @@ class Scope(Positions):
         return self.rounded(combined(totals, Index((), iterations * _UNROLLED), count % _UNROLLED), op.dtype)
 
     def _pad(self, op: Op, index: Index) -> Values:
-        length, padded, filling = op.attributes
+        length, _, filling, _ = op.attributes
         values = splat(self.read(*op.operands_at(index)[0]), index.width)
-        tests = [self.is_below((index % padded).at(lane), length) for lane in range(index.width)]
-        other, opcode = self.constant(filling, op.dtype), f"selp.{DTYPES[op.dtype].register}"
-        return [self.code.compute(opcode, x, other, test) if test else x for x, test in zip(values, tests, strict=True)]
+        tests = [self.is_below(op.attributes.inside(index).at(lane), length) for lane in range(index.width)]
+        other, choose = self.constant(filling, op.dtype), functools.partial(arithmetic.apply, self.code, "where")
+        return [
+            choose((test, x, other), op.dtype, op.dtype) if test else x for x, test in zip(values, tests, strict=True)
+        ]
 
     def _checked(self, op: Op, index: Index) -> Values:
         code, (limit, node), values = self.code, op.attributes, self.read(op.inputs[0], index)
@@ -246,10 +252,14 @@ class Scope(Positions):
 
 
 def _run(index: Index, dtype: str) -> int:
-    return 1 if dtype == "bool" else math.gcd(index.run, WIDEST_ACCESS // DTYPES[dtype].itemsize)
+    return math.gcd(index.run, {"bool": 1, "i8": 4, "u8": 4}.get(dtype, WIDEST_ACCESS // DTYPES[dtype].itemsize))
+
+
+def _in_memory(dtype: str) -> str:
+    return {"i8": "s8", "u8": "u8"}.get(dtype, DTYPES[dtype].register)
 
 
 def _nearest(value: float, dtype: str) -> float:
     with np.errstate(over="ignore"):
         single = np.float32(value)
-        return float(single.astype(bfloat16) if dtype == "bf16" else single)
+        return float(single.astype(dtypes.to_numpy(DTYPES[dtype].numpy_name)))

@@ -114,9 +114,5 @@ class SegmentSum(Emitter):
     def _of_warp(self, code: Builder, total: Register) -> Register:
         """Adds up the lanes that hold the same column."""
         for step in range(self.row_threads.bit_length() - 1, WARP.bit_length() - 1):
-            halves, other = [code.register("b32"), code.register("b32")], code.register("f64")
-            code.emit("mov.b64", halves, total)
-            halves = [code.compute("shfl.sync.bfly.b32", half, 1 << step, WARP - 1, ALL_LANES) for half in halves]
-            code.emit("mov.b64", other, halves)
-            total = code.compute("add.rn.f64", total, other)
+            total = code.compute("add.rn.f64", total, members.shuffle(code, "bfly", total, 1 << step))
         return total

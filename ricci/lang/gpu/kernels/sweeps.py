@@ -1,4 +1,4 @@
-"""The kernels that go through their domain once: over elements, over rows, and adding rows into a table."""
+"""The kernels that go through their domain once: over elements, over rows, and writing rows into a table."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ _BLOCKS_TO_FILL = 16  # an SM holds 8 blocks, so these are two waves
 
 
 class Elements(Emitter):
-    def __init__(self, group: Group, machine: Machine) -> None:
-        self.width = members.vector_width(group, group.size)
+    def __init__(self, group: Group, machine: Machine, row: int = 0) -> None:
+        """A thread's adjacent elements stay within one row, if that is given."""
+        self.width = members.vector_width(group, row or group.size)
         while self.width > 1 and 2 * group.size < self.width * THREADS * machine.sm_count:
             self.width //= 2  # narrower vectors spread a small tensor over more SMs
         self.chunks = group.size // self.width
@@ -51,6 +52,29 @@ class Scatter(Elements):
                 is_right = scope.both(code.compute("setp.lt.u32", row, lookup.rows), chunk.is_inside)
                 address = scope.access(buffer, index, op.dtype, 1)
                 code.emit(opcode, address, splat(values, self.width)[lane], when=is_right)
+
+
+class Update(Elements):
+    def __init__(self, group: Group, machine: Machine) -> None:
+        super().__init__(group, machine, group.members[0].attributes.width)
+
+    def write(self, scope: Scope, block: Index, thread: Index) -> None:
+        op, *saved = scope.group.members
+        lookup: Lookup = op.attributes
+        with scope.when(scope.read(op.inputs[3], ZERO)[0] if op.inputs[3:] else None):
+            for chunk in self.chunks_of(scope, block, thread):
+                scope.is_inside = chunk.is_inside
+                which, start = lookup.parts(chunk.index)
+                (row,) = scope.read(op.inputs[1], which)
+                with scope.when(scope.both(scope.code.compute("setp.lt.u32", row, lookup.rows), chunk.is_inside)):
+                    values, target = (
+                        scope.read(op.inputs[0], chunk.index),
+                        start + scope.variable(row, lookup.rows) * lookup.width,
+                    )
+                    scope.comment_source(op)
+                    for old in saved:
+                        scope.store(old, chunk.index, scope.load(op, target), None)
+                    scope.store(op, target, values, None)
 
 
 class Rows(Emitter):

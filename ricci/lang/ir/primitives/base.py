@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from ml_dtypes import bfloat16
 
+from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.diagnostics import Problem
 from ricci.lang.ir.primitives.gradients import Gradient, SliceGradient
 from ricci.lang.ir.primitives.masking import Masks
@@ -42,7 +43,7 @@ class Primitive:
     def numpy(self, node: Node) -> NumPyFunction:
         """What the primitive means: a function from its inputs' arrays to the result, or to a sequence of results.
 
-        It is made once and called often. It must not change its inputs. bf16 arrives as float32, and is rounded later.
+        It is made once and called often. It must not change its inputs. bf16 and f16 arrive as float32.
         """
         raise NotImplementedError
 
@@ -108,16 +109,26 @@ class Result(Primitive):
         return operator.itemgetter(self.index)
 
 
+def one_or_several(node: Node, function: Callable[..., Sequence[Any]]) -> NumPyFunction:
+    """The NumPy meaning of a primitive whose number of results varies, from a function that always gives a list."""
+    return function if node.further_results else lambda *inputs: function(*inputs)[0]
+
+
+def with_bodies(program: Program) -> list[Node]:
+    """The program's nodes, and then those of its bodies."""
+    bodies = [node.primitive.body for node in program.nodes if isinstance(node.primitive, WithBody)]
+    return program.nodes + [node for body in bodies for node in with_bodies(body)]
+
+
 def numpy_function(node: Node) -> NumPyFunction:
-    """The node's NumPy meaning, followed by the rounding of its bf16 results."""
+    """The node's NumPy meaning, followed by the rounding of its bf16 and f16 results."""
     exact = node.primitive.numpy(node)
     if node.further_results:
-        rounds = [dtype == "bf16" for dtype, _ in node.results]
-        return lambda *inputs: [_to_bf16(x) if does else x for x, does in zip(exact(*inputs), rounds, strict=True)]
-    if node.dtype != "bf16" or node.primitive.is_view:
+        return lambda *inputs: [_rounded(x, type.dtype) for x, type in zip(exact(*inputs), node.results, strict=True)]
+    if not DTYPES[node.dtype].is_half or node.primitive.is_view:
         return exact
-    return lambda *inputs: _to_bf16(exact(*inputs))
+    return lambda *inputs: _rounded(exact(*inputs), node.dtype)
 
 
-def _to_bf16(x: Any) -> Any:
-    return x.astype(bfloat16).astype(np.float32)
+def _rounded(x: Any, dtype: str) -> Any:
+    return x.astype(bfloat16 if dtype == "bf16" else np.float16).astype(np.float32) if DTYPES[dtype].is_half else x

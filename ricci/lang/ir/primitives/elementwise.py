@@ -234,7 +234,7 @@ class Pow(Elementwise):
         a, exponent = node.inputs[0], values[1]
         if exponent == 2:
             return builder.map("multiply", a, a)
-        if exponent == 3 and node.dtype != "bf16":  # which would be rounded twice
+        if exponent == 3 and not DTYPES[node.dtype].is_half:  # which would be rounded twice
             return builder.map("multiply", builder.map("multiply", a, a), a)
         return a if exponent == 1 else None
 
@@ -426,7 +426,7 @@ def _mask_of_side(masks: Masks, side: Node) -> Mask | None:
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
-    """To an integer, it rounds toward zero and saturates, with 0 for NaN."""
+    """From a float to an integer, it rounds toward zero and saturates, with 0 for NaN. Between integers, it wraps."""
 
     dtype: str = field(repr=False)
     name = "cast"
@@ -438,10 +438,17 @@ class Cast(Elementwise):
         return self.dtype
 
     def numpy(self, node: Node) -> NumPyFunction:
-        target, largest = np.dtype(DTYPES[self.dtype].held_as), DTYPES[self.dtype].largest
-        if DTYPES[self.dtype].is_integer:
-            return lambda x: np.clip(np.nan_to_num(x.astype(np.float64)), -largest - 1, largest).astype(target)
-        return operator.methodcaller("astype", target)
+        dtype = DTYPES[self.dtype]
+
+        def saturated(x: Any) -> Any:
+            wide = np.maximum(np.nan_to_num(x.astype(np.float64)), dtype.lowest)
+            return np.where(wide >= dtype.largest, np.array(dtype.largest, dtype.held_as), wide.astype(dtype.held_as))
+
+        return (
+            saturated
+            if dtype.is_integer and node.inputs[0].is_float
+            else operator.methodcaller("astype", np.dtype(dtype.held_as))
+        )
 
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
         return Gradient(builder.cast(g.value, node.inputs[0].dtype), g.used)
@@ -503,7 +510,7 @@ class GreaterEqual(Comparison):
 
 class And(Elementwise):
     name = "and"
-    function = np.logical_and
+    function = np.bitwise_and
 
     def identity(self, builder: Builder, node: Node, values: Sequence[float | None]) -> Node | None:
         pairs = node.inputs, node.inputs[::-1]
@@ -512,7 +519,7 @@ class And(Elementwise):
 
 class Or(Elementwise):
     name = "or"
-    function = np.logical_or
+    function = np.bitwise_or
 
     def identity(self, builder: Builder, node: Node, values: Sequence[float | None]) -> Node | None:
         pairs = node.inputs, node.inputs[::-1]
@@ -534,4 +541,4 @@ def _implies(a: Node, b: Node, depth: int = 3) -> bool:
 
 class Not(Elementwise):
     name = "not"
-    function = np.logical_not
+    function = np.invert

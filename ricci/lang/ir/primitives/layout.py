@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -165,6 +165,53 @@ class Slice(_View):
 
     def before_broadcast(self, builder: Builder, source: Node, shape: Shape) -> Node:
         return builder.add(self, source) if source.shape[self.axis] > 1 else source
+
+
+@dataclass(frozen=True)
+class Flip(_View):
+    axis: int
+    name = "flip"
+
+    def accepts(self, x: Node) -> bool:
+        return 0 <= self.axis < len(x.shape)
+
+    def shape_rule(self, x: Node) -> Type:
+        return x.type
+
+    def numpy(self, node: Node) -> NumPyFunction:
+        return functools.partial(np.flip, axis=self.axis)
+
+    def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
+        return viewed(builder, g, lambda each: builder.add(self, each))
+
+
+@dataclass(frozen=True)
+class Pad(Primitive):
+    axis: int
+    before: int
+    after: int
+    fill: float
+    name = "pad"
+
+    def accepts(self, x: Node) -> bool:
+        return 0 <= self.axis < len(x.shape) and min(self.before, self.after) >= 0
+
+    def shape_rule(self, x: Node) -> Type:
+        return Type(x.dtype, with_extent(x.shape, self.axis, self.before + x.shape[self.axis] + self.after))
+
+    def numpy(self, node: Node) -> NumPyFunction:
+        inside = *[slice(None)] * self.axis, slice(self.before, node.shape[self.axis] - self.after)
+
+        def pad(x: Any) -> Any:
+            whole = np.full(node.shape, self.fill, x.dtype)
+            whole[inside] = x
+            return whole
+
+        return pad
+
+    def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
+        length = node.inputs[0].shape[self.axis]
+        return viewed(builder, g, lambda each: builder.slice(each, self.axis, self.before, length))
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,12 @@ from ricci.lang.frontend.diagnostics import excerpt
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
+    narrowed,
     varies,
     viewed,
 )
 from ricci.lang.ir.primitives.masking import Masks
-from ricci.lang.ir.ssa import Node, Shape, Type
+from ricci.lang.ir.ssa import Node, Shape, Type, with_extent
 
 if TYPE_CHECKING:
     from ricci.lang.ir.builder import Builder
@@ -120,18 +121,58 @@ class Scatter(Lookup):
         return viewed(builder, g, lambda each: builder.gather(each, node.inputs[1], self.batch_axes))
 
 
-def _row_count(lookup: Node) -> int:
+class Update(Lookup):
+    """The last input, with some rows replaced. The indices are `[I]`, all different, and the same for every table."""
+
+    name = "update"
+
+    def table_shape(self, node: Node) -> Shape:
+        return node.shape
+
+    def accepts(self, rows: Node, indices: Node, table: Node) -> bool:
+        shape = with_extent(table.shape, self.batch_axes, indices.size)
+        return indices.type == ("i32", (indices.size,)) and rows.type == (table.dtype, shape)
+
+    def shape_rule(self, rows: Node, indices: Node, table: Node) -> Type:
+        return table.type
+
+    def numpy(self, node: Node) -> NumPyFunction:
+        def update(rows: Any, indices: Any, table: Any) -> Any:
+            check_indices(node, indices)
+            table = table.copy()
+            table[(*[slice(None)] * self.batch_axes, indices)] = rows
+            return table
+
+        return update
+
+    def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
+        (rows, indices, _), axis, m = node.inputs, self.batch_axes, builder.map
+        if position == 0:
+            return viewed(
+                builder, g, lambda x: builder.gather(x, builder.broadcast(indices, rows.shape[: axis + 1]), axis)
+            )
+        shape = with_extent((1,) * len(node.shape), axis, node.shape[axis])
+        is_kept = builder.add(
+            self,
+            builder.constant(False, "bool", with_extent(shape, axis, indices.size)),
+            indices,
+            builder.constant(True, "bool", shape),
+        )
+        return Gradient(m("where", is_kept, g.value, 0), narrowed(builder, g.used, is_kept))
+
+
+def row_count(lookup: Node) -> int:
     assert isinstance(lookup.primitive, Lookup)
     return lookup.primitive.table_shape(lookup)[lookup.primitive.batch_axes]
 
 
 def check_indices(lookup: Node, indices: Any) -> None:
-    if np.maximum.reduce(indices.view(np.uint32), None) >= (count := _row_count(lookup)):
+    if np.maximum.reduce(indices.view(np.uint32), None) >= (count := row_count(lookup)):
         place = [int(each) for each in np.argwhere((indices < 0) | (indices >= count))[0]]
         raise out_of_range(lookup, indices[tuple(place)], place)
 
 
 def out_of_range(lookup: Node, index: int, place: list[int], more: str = "") -> OutOfRange:
-    count = _row_count(lookup)
+    count = row_count(lookup)
     which = f"The index {index}" + (f", at {place} of the indices," if place else "")
     return OutOfRange(f"{which} is outside an axis of {count}. Use 0 to {count - 1}.\n{excerpt(lookup.span)}{more}")
