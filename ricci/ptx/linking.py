@@ -32,7 +32,7 @@ _VARIABLE = re.compile(
 _DECLARATOR = re.compile(r"(?:[^,{}]|\{[^;]*\})+")
 _FILE_NUMBER = re.compile(r"(\.loc\s+|\.file\s+|\binlined_at\s+)(\d+)")
 _NAME_OR_STRING = re.compile(rf"{_STRING}|{WORD.pattern}")
-_DOUBLED = "is defined twice, in {}. Remove one, or make it inline or static."
+_DOUBLED = "is defined twice, in {}. Remove or rename one, or make a device function inline or static."
 _MISMATCHED = "has different types in {}. Declare it in both as it is defined."
 
 
@@ -87,8 +87,8 @@ def _public_definitions(image: Image) -> list[str]:
     ]
 
 
-def join(modules: Sequence[tuple[Image, str]], *, is_complete: bool = True) -> str:
-    """One module of PTX from these, each with its name. Unless `is_complete`, some symbols may stay undefined."""
+def join(modules: Sequence[tuple[Image, str]], target: str, *, is_complete: bool = True) -> str:
+    """One module of PTX for `target` from these, each with its name. Unless `is_complete`, it may lack symbols."""
     names = [name for _, name in modules]
     units = _made_distinct([_without_comments(image.data) for image, _ in modules])
     read = [_read(code, origin) for origin, code in enumerate(units)]
@@ -104,7 +104,7 @@ def join(modules: Sequence[tuple[Image, str]], *, is_complete: bool = True) -> s
     functions = [each for each in chosen.values() if each.prototype]
     declared = {each.name for symbols, _ in read for each in symbols if not each.is_defined}
     parts = [
-        _header(modules),
+        _header(modules, target),
         *(f"{each.prototype};" for each in functions if each.kind == "func" or each.name in declared),
         *(each.text for each in _in_order_of_use(variables)),
         *(each.text for each in functions if each.is_defined),
@@ -121,15 +121,13 @@ def _without_comments(ptx: bytes) -> str:
     return _COMMENT.sub(lambda match: match[1] or " ", ptx.decode("ascii"))
 
 
-def _header(modules: Sequence[tuple[Image, str]]) -> str:
-    """The newest target, whose GPUs must run the other modules too."""
-    targets = {image.ptx_targets[0]: name for image, name in modules}
-    newest = max(targets, key=compatibility.newness)
-    for target, name in targets.items():
-        if not isa.runs_on(target, compatibility.capability_of(newest)):
-            raise _error(f"{name} is for {target}, but {targets[newest]} is for {newest}. Give them the same arch.")
-    version = max(image.version or (0, 0) for image, _ in modules)
-    return f".version {isa.dotted(version)}\n.target {newest}\n.address_size 64\n"
+def _header(modules: Sequence[tuple[Image, str]], target: str) -> str:
+    for image, name in modules:
+        if not isa.runs_on(own := image.ptx_targets[0], compatibility.capability_of(target)):
+            raise _error(f"{name} is for {own}, but this link is for {target}. Give the modules the same arch.")
+    target = max(target, *(image.ptx_targets[0] for image, _ in modules), key=compatibility.newness)
+    version = max(isa.minimum_version(target) or (0, 0), *(image.version or (0, 0) for image, _ in modules))
+    return f".version {isa.dotted(version)}\n.target {target}\n.address_size 64\n"
 
 
 def _made_distinct(units: list[str]) -> list[str]:

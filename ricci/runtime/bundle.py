@@ -60,7 +60,8 @@ def write(path: Path, bundle: Bundle) -> None:
         target: dict[str, Any] = {}
         for key, image in ("code", variant.image), ("machine_code", variant.machine_code):
             if image is not None:
-                target[key] = f"{variant.target}.{image.format.lower()}"
+                name = f"{variant.target}.{image.format.lower()}"
+                target[key] = f"{len(targets)}-{name}" if name in members else name  # a cubin hides the a of sm_90a
                 members[target[key]] = image.data
         typed = [each for each in (variant.image.entries or {}).values() if isinstance(each, TypedEntry)]
         target["kernels"] = {each.name: each.failure or typed_entries.to_json(each) for each in typed}

@@ -121,9 +121,11 @@ def _member(field: CppField) -> Param:
         param = replace(param, _kind="integer") if param._kind == "word" else param
     if not field.bits:
         return param
-    low, high = param._range
-    span = (-(1 << field.bits - 1) if low else 0), (1 << field.bits - (high < 1 << 8 * size - 1 and low < 0)) - 1
-    return Param(f"{param.type}:{field.bits}", 8, _kind="integer", _range=(max(span[0], low), min(span[1], high)))
+    # An enum or a `char` may be of either sign, and takes the values of both.
+    lowest, highest = param._range
+    value_bits = field.bits - 1 if highest == -lowest - 1 else field.bits
+    span = max(lowest, -(2 ** (field.bits - 1))), min(highest, 2**value_bits - 1)
+    return Param(f"{param.type}:{field.bits}", 8, _kind="integer", _range=span)
 
 
 def _vector_pointer(name: str, vector: Param, const: bool) -> Param:

@@ -166,6 +166,15 @@ def test_build_links_several_files(device, tmp_path, monkeypatch, capsys):
     assert x.numpy()[0] == 9 and '"u"' in module.log and f"{device.target}.cubin" in members("a.ricci")
 
 
+def test_build_makes_machine_code_of_ptx(device, tmp_path):
+    require_nvjitlink()
+    assert main(["build", f"{ROOT}/examples/saxpy.ptx", "--arch=sm_80,sm_90", "-o", str(tmp_path / "k.ricci")]) == 0
+    assert {"sm_80.cubin", "sm_90.cubin"} < members(tmp_path / "k.ricci").keys()
+    x = ricci.array(np.float32([1, 2]))
+    ricci.load(tmp_path / "k.ricci")["saxpy"][1, 2](2.0, x, x, 2)
+    assert x.numpy().tolist() == [3, 6]
+
+
 @pytest.mark.parametrize(
     ("source", "arguments", "message"),
     [

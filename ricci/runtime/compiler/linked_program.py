@@ -66,7 +66,7 @@ class LinkedProgram:
         pieces = [(build.image, part.name) for build, part in zip(builds, self.parts, strict=True)]
         as_ptx = [(_with_weak_prelude(image), name) for image, name in pieces if image.format == "PTX"]
         binaries = [(image, name) for image, name in pieces if image.format != "PTX"]
-        ptx = linking.join(as_ptx, is_complete=not binaries) if as_ptx else ""
+        ptx = linking.join(as_ptx, target, is_complete=not binaries) if as_ptx else ""
         joined = [(parser.parse(ptx), " + ".join(name for _, name in as_ptx))] if as_ptx else []
         if with_cubin is None and self._gpu and target[-1].isdigit():
             target = self._gpu  # machine code for an older target may not run on it

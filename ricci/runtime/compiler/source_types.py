@@ -139,11 +139,7 @@ def _fields(struct: Die, known: dict[Die, CppType]) -> Iterator[tuple[str, CppFi
             unit = member.get(Attribute.BYTE_SIZE) or type.size
             first = 8 * (offset + unit) - (member.get(Attribute.BIT_OFFSET) or 0) - bits
             yield from [("", CppField(name, type, first // 8, bits, first % 8))] if name else ()
-        elif (
-            type.fields != ()
-            and not (type.spelling == "array" and not type.length)
-            and not name.startswith("__nv_no_debug")
-        ):
+        elif type.fields != () and (type.length or type.spelling != "array"):
             yield "", CppField(name.removeprefix(_BASE).lstrip("0123456789") or type.spelling, type, offset)
 
 

@@ -110,7 +110,7 @@ def test_a_wrong_symbol_is_named(reference, others, message):
 
 def test_wrong_modules_are_refused(reference):
     caller = ricci.compile(CALLER, arch="sm_90a")
-    with pytest.raises(ricci.PtxError, match="is for sm_90a, but .* is for sm_100"):
+    with pytest.raises(ricci.PtxError, match="is for sm_100, but this link is for sm_90a"):
         ricci.link(caller, ricci.compile(CALLEE, arch="sm_100"))
     with pytest.raises(ricci.PtxError, match="is machine code"):
         ricci.link(caller, relocatable(CALLEE, "-cubin", "sm_90"))
