@@ -9,14 +9,25 @@ import sys
 from pathlib import Path
 
 SMALL_MATRICES = "-wA=64 -hA=64 -wB=64 -hB=64"
-# These need no window, no second GPU and no compiled library, and are small enough for a CPU.
+# These need no second GPU and none of NVIDIA's compiled libraries, and are small enough for a CPU.
 WITHOUT_ARGUMENTS = """asyncAPI binaryPartitionCG clock dct8x8 deviceQuery dwtHaar1D fp16ScalarProduct graphMemoryNodes
     inlinePTX LargeKernelParameter lineOfSight newdelete scalarProd shfl_scan simpleAtomicIntrinsics simpleAWBarrier
     simpleCallback simpleCooperativeGroups simpleCubemapTexture simpleCudaGraphs simpleHyperQ simpleLayeredTexture
     simpleMultiGPU simpleOccupancy simplePrintf simpleSurfaceWrite simpleTemplates simpleTexture simpleVoteIntrinsics
     simpleZeroCopy stereoDisparity streamOrderedAllocation StreamPriorities systemWideAtomics template
     vectorAdd warpAggregatedAtomicsCG"""
+# These link to GLUT, but with a file they open no window, and compare their image with a GPU's.
+WITH_IMAGES = {
+    "bicubicTexture": "-mode=3 -file=data/3_fastcubic.ppm",
+    "bindlessTexture": "-file=data/ref_bindlessTexture.bin",
+    "boxFilter": "-radius=14 -file=data/ref_14.ppm",
+    "imageDenoising": "-kernel=1 -file=data/ref_knn.ppm",
+    "simpleTexture3D": "-file=ref_texture3D.bin",
+    "SobelFilter": "-mode=1 -file=data/ref_tex.pgm",
+    "volumeRender": "-file=ref_volume.ppm",
+}
 SAMPLES = {
+    **WITH_IMAGES,
     **dict.fromkeys(WITHOUT_ARGUMENTS.split(), ""),
     **dict.fromkeys(("matrixMul", "globalToShmemAsyncCopy"), SMALL_MATRICES),
     **dict.fromkeys(("reduction", "reductionMultiBlockCG", "threadFenceReduction"), "n=65536"),
@@ -32,6 +43,7 @@ def passes(root, name, options):
     # A sample looks for its data under the name of its first source.
     sources = sorted((*folder.glob("*.cu"), *folder.glob("*.cpp")), key=lambda path: (path.stem != name, path))
     building = [*(each.name for each in sources), "-O2", "-w", "--extended-lambda", "-I.", f"-I{root}/Common"]
+    building += ["-lglut", "-lGL", "-lGLU"] if name in WITH_IMAGES else []
     command = [sys.executable, "-m", "ricci", "exec", *options, *building, "--", *SAMPLES.get(name, "").split()]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     print(f"{name}: {f'exit status {result.returncode}' if result.returncode else 'passed'}\n{result.stderr}".strip())

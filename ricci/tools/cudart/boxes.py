@@ -54,11 +54,9 @@ class Box(NamedTuple):
         return np.ndarray((self.depth, self.height, self.width), np.uint8, data, 0, (self.slice_pitch, self.pitch, 1))
 
 
-def box_at(
-    role: str, address: int, width: int, height: int = 1, depth: int = 1, pitch: int | None = None, rows: int = 0
-) -> Box:
+def box_at(role: str, address: int, width: int, height: int = 1, depth: int = 1, pitch: int = 0, rows: int = 0) -> Box:
     """Checks that the bytes lie in one allocation, or in none. Each slice starts `rows` rows after the last."""
-    pitch = width if pitch is None else pitch
+    pitch = width if height == depth == 1 else pitch
     box = Box(address, width, height, depth, pitch, pitch * rows, allocations.holding(address))
     if not box.span:
         return box

@@ -102,10 +102,7 @@ def copy_rows(
 
 def _pitched(role: str, pointer: PitchedPtr, at: Pos, width: int, extent: Extent) -> Box:
     address = pointer.ptr + (at.z * pointer.ysize + at.y) * pointer.pitch + at.x
-    is_one_row = extent.height == extent.depth == 1
-    return box_at(
-        role, address, width, extent.height, extent.depth, None if is_one_row else pointer.pitch, pointer.ysize
-    )
+    return box_at(role, address, width, extent.height, extent.depth, pointer.pitch, pointer.ysize)
 
 
 @_transfer("cudaMemcpy3D")
@@ -194,8 +191,7 @@ def fill_box(target: PitchedPtr, value: int, extent: Extent) -> Fill:
 
 
 def fill_elements(parameters: MemsetParams) -> Fill:
-    pitch = parameters.pitch if parameters.height > 1 else None
     target = box_at(
-        "destination", parameters.dst, parameters.width * parameters.elementSize, parameters.height, 1, pitch
+        "destination", parameters.dst, parameters.width * parameters.elementSize, parameters.height, 1, parameters.pitch
     )
     return Fill(target, parameters.value, parameters.elementSize)

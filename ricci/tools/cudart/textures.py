@@ -43,7 +43,7 @@ def _texels(resource: ResourceDesc) -> Texels:
             "Use cudaMalloc or cudaMallocPitch."
         )
     # A fetch that passes the allocation's end faults then, so the whole texture need not lie in it.
-    if not width * height or box_at("texture", resource.pointer, element, pitch=pitch).allocation is None:
+    if not width * height or box_at("texture", resource.pointer, element).allocation is None:
         raise Refusal("the texture is empty, or is not memory that CUDA gave.")
     return texels._replace(levels=[Level(resource.pointer, width, height, 1, pitch)], is_buffer=is_buffer)
 

@@ -55,6 +55,7 @@ void boxes() {
     cudaPitchedPtr device;
     OK(cudaMalloc3D(&device, {5, 3, 2}));
     OK(cudaMemcpy2D(device.ptr, device.pitch, host, 5, 5, 6, cudaMemcpyHostToDevice));
+    OK(cudaMemcpy2D(device.ptr, 0, host, 0, 5, 1, cudaMemcpyHostToDevice));  // One row needs no pitch.
     OK(cudaMemset2D((char*)device.ptr + 4, device.pitch, 99, 1, 5));
     cudaMemcpy3DParms copy = {};
     copy.srcPtr = device, copy.srcPos = {2, 1, 0}, copy.dstPtr = {back, 3, 3, 2};
