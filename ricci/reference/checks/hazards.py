@@ -242,6 +242,7 @@ def _barrier_misuse(state: LaunchState, hazard: Hazard) -> list[str]:
 
 # The other kinds
 
+CURE_OF_NAN = "Keep its operands in range: look for an overflow, a zero divisor or a fully masked row before it."
 _ORDER_STREAMS = "Make the second stream wait for the first, with an event, or use one stream."
 _WAIT_FIRST = "Run griddepcontrol.wait (cudaGridDependencySynchronize) before this access."
 
@@ -290,5 +291,4 @@ def _overrun(state: LaunchState, hazard: Hazard, extent: Extent) -> list[str]:
 def _nan(state: LaunchState, hazard: Hazard) -> list[str]:
     name = state.linked.ops[hazard.later.op].origin.name
     operands = ", ".join(f"{each:.9g}" for each in hazard.operands[: hazard.detail]) or "matrices that hold none"
-    cure = "Keep its operands in range: look for an overflow, a zero divisor or a fully masked row before it."
-    return [f"{name} makes a NaN from {operands}.", _own_side(state, hazard.later, "in"), cure]
+    return [f"{name} makes a NaN from {operands}.", _own_side(state, hazard.later, "in"), CURE_OF_NAN]

@@ -11,7 +11,7 @@ from ricci.reference.checks import exceptions, extents, flows, hazards, places, 
 from ricci.reference.checks.options import Options
 from ricci.reference.engine import allocations
 from ricci.reference.engine._engine import Checker
-from ricci.reference.engine.enums import HazardKind, Reason
+from ricci.reference.engine.enums import HazardKind, Reason, Space
 from ricci.reference.state.launch import LaunchState
 
 # Faults that stop any launch. In a checked one they are hazards too, so that one `except` catches each kind whole.
@@ -28,9 +28,14 @@ _KINDS_OF_FAULTS = {
 }
 
 
+class UnknownMemory(CudaError):
+    """A GPU's launch used memory that it was not given as an array, and of which there is thus no copy."""
+
+
 class CheckedLaunch:
     def __init__(self, state: LaunchState, options: Options, submission: streams.Submission) -> None:
         self.state, self.options, self.stream = state, options, submission.stream
+        self.copies = submission.copies
         self.ordered = [(each.start, each.end, each.written) for each in state.arrays]
         if submission.orders_variables:
             self.ordered += [(each.start, each.end, True) for each in state.linked.module_variables]
@@ -40,7 +45,8 @@ class CheckedLaunch:
         enabled = options.enabled - exceptions.unchecked_kinds(state.linked)
         if HazardKind.UNINITIALIZED not in enabled:
             allocations.stop_tracking_arguments(state.arguments, state.arrays)
-        self.earlier = streams.unordered(self.stream, self.ordered) + ([previous] if previous else [])
+        self.earlier = streams.unordered(self.stream, self.ordered) if self.copies is None else []
+        self.earlier += [previous] if previous else []
         facts = flows.flows_of(state.module.unit, state.linked)
         self.extents = facts.extents + extents.of_arguments(state) if HazardKind.BOUNDS in enabled else []
         self.checker = Checker(
@@ -56,17 +62,22 @@ class CheckedLaunch:
     def finish(self, reason: Reason, fault: CudaError | None) -> CudaError | None:
         """The error to raise, given the one that the launch would raise unchecked."""
         fatal, code = self.checker.fatal, (self.state.module.unit, self.state.linked)
-        if not (fatal or fault):
+        if not (fatal or fault) and self.copies is None:
             streams.add(self.stream, self.ordered, self.checker.footprint(), places.kernel_name(code[1]), code)
         if self.options.writes:
-            self.options.writes.add(self.state, self.checker)
+            self.options.writes.add(self.state, self.checker, self.copies)
         for each in self.checker.warnings:
             hazards.warn(self._explain(each))
         if fatal:
             return self._explain(fatal)
+        if reason == Reason.OUT_OF_BOUNDS and self.copies is not None and not self._left_its_array():
+            raise UnknownMemory("It follows a raw address, and only its arrays can be copied. Pass arrays to check it.")
         if fault and reason in _KINDS_OF_FAULTS:
             return HazardError(str(fault), fault.code, fault.name, _KINDS_OF_FAULTS[reason])
         return fault
+
+    def _left_its_array(self) -> bool:
+        return self.state.worker.access[0] != Space.GLOBAL or self.checker.knows_pointer
 
     def _explain(self, fields: dict[str, Any]) -> HazardError:
         return hazards.explain(self.state, hazards.from_numbers(fields), self.extents, self.earlier)

@@ -93,8 +93,9 @@ def describe_address(state: LaunchState, space: Space, address: int, nbytes: int
     if name_memory and (named := name_memory(address)):
         arguments = [named]
     others = [each for each in _others(state, address) if _distance(address, nbytes, each) < _NEAR]
+    is_valid = state.snapshot.holding(address)
     if arguments and min(_distance(address, nbytes, each) for each in arguments) < _NEAR:
-        others = [each for each in others if not each.name.startswith("an array")]
+        others = [each for each in others if not each.name.startswith("an array") or is_valid]
     nearest = relative(address, nbytes, arguments + others) or "near no array"
     return f"through a null pointer; it is {nearest}" if address < _NULL_PAGE else nearest
 

@@ -28,6 +28,8 @@ class Submission(NamedTuple):
     stream: Hashable = 0
     is_dependent: bool = False  # it may start before the previous launch in its stream has ended
     orders_variables: bool = False  # the caller orders the launches that use one module's variables
+    # For a GPU's launch that runs here only to be checked: the start, the end and the host address of each copy.
+    copies: tuple[tuple[int, int, int], ...] | None = None
 
 
 class Work(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ricci.ptx.bodies import Unit
@@ -31,12 +32,15 @@ class Writes:
         self._launches: list[tuple[Unit, LinkedKernel, Shape]] = []
         self._numbers: dict[tuple[int, Shape], int] = {}
 
-    def add(self, state: LaunchState, checker: Checker) -> None:
+    def add(self, state: LaunchState, checker: Checker, copies: Sequence[tuple[int, int, int]] | None) -> None:
         key = id(state.linked), state.shape
         if key not in self._numbers:
             self._launches.append((state.module.unit, state.linked, state.shape))
             self._numbers[key] = len(self._launches) - 1
-        self.history.add(checker, self._numbers[key])
+        if copies is None:
+            self.history.add(checker, self._numbers[key])
+        for start, _, host in copies or ():
+            self.history.add(checker, self._numbers[key], allocations.locate(start)[1], (start - host) % 2**64)
 
     def find(self, address: int) -> Write | None:
         found = self.history.find(*allocations.locate(address)[:2])

@@ -9,6 +9,7 @@ from ricci._driver import Driver
 from ricci.errors import CudaError
 from ricci.reference.driver import code_calls
 from ricci.reference.driver import handles
+from ricci.reference.driver import rehearsal
 from ricci.reference.engine import allocations
 from ricci.reference.run import launch
 from ricci.reference.state.launch import LentArray
@@ -30,6 +31,9 @@ class ReferenceDriver(Driver):
         turns = [[LentArray(*each) for each in arrays] for arrays in launches]
         loans = Loans(turns)
         loans.turns, self.loans = turns, loans
+
+    def rehearse(self, device, launches, reader):
+        rehearsal.rehearse(device, launches, reader)
 
     def note_export(self, address):
         """Another library or the user may now write the allocation at this address, without telling the driver."""

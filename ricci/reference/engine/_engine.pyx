@@ -146,6 +146,9 @@ cdef extern from "reference/engine/checker.h" nogil:
     ctypedef struct Map:
         pass
 
+    ctypedef struct Move:
+        uint64_t owner, shift
+
     ctypedef struct CHistory "History":
         Shadow shadow
         Map pages
@@ -157,6 +160,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         EarlierWork* earlier
         uint32_t enabled, fatal, extent_count, earlier_count, hazard_count
         bint has_observers, specializes_warps, acquires_widely, replicates_loads, must_stop, has_deferred
+        int[2] extents_in_use
         Hazard deferred
         Shadow shadow
         Map pages
@@ -184,7 +188,7 @@ cdef extern from "reference/engine/checker.h" nogil:
     void ricci_forget_allocations(CChecker* checker)
     bool ricci_make_footprint(const Shadow* shadow, const Map* pages, CFootprint* footprint)
     const Touch* ricci_find_conflict(const CFootprint* footprint, Touch touch)
-    bool ricci_add_to_history(CHistory* history, const Shadow* shadow, const Map* pages, uint32_t launch)
+    bool ricci_add_to_history(CHistory* history, Shadow* shadow, Map* pages, uint32_t launch, Move* move)
     Stamp ricci_last_write(const CHistory* history, uint64_t address, uint64_t owner)
     uint32_t last_thread(Stamp stamp)
     uint32_t block_of(Stamp stamp)
@@ -363,6 +367,11 @@ cdef class Checker:
             return self.checker.hazards[self.checker.hazard_count - 1]
         return self.checker.deferred if self.checker.has_deferred else <object>None
 
+    @property
+    def knows_pointer(self):
+        """Whether the last access went through a pointer that was followed from an array or a variable."""
+        return self.checker.extents_in_use[0] > 0 or self.checker.extents_in_use[1] > 0
+
     def footprint(self):
         cdef Footprint made = Footprint()
         if not ricci_make_footprint(&self.checker.shadow, &self.checker.pages, &made.footprint):
@@ -379,8 +388,11 @@ cdef class History:
     def __dealloc__(self):
         ricci_free_shadow(&self.history.shadow, &self.history.pages)
 
-    def add(self, Checker checker not None, uint32_t launch):
-        if not ricci_add_to_history(&self.history, &checker.checker.shadow, &checker.checker.pages, launch):
+    def add(self, Checker checker not None, uint32_t launch, owner=None, uint64_t shift=0):
+        """With an `owner`, it takes only that allocation's writes, at their host address plus `shift`."""
+        cdef Move move = Move(owner or 0, shift)
+        cdef CChecker* done = &checker.checker
+        if not ricci_add_to_history(&self.history, &done.shadow, &done.pages, launch, &move if owner else NULL):
             raise MemoryError
 
     def forget(self, uint64_t address, uint64_t nbytes):

@@ -73,11 +73,13 @@ const Touch* ricci_find_conflict(const Footprint* footprint, Touch touch) {
     return NULL;
 }
 
-bool ricci_add_to_history(History* history, const Shadow* shadow, const Map* pages, uint32_t launch) {
+bool ricci_add_to_history(History* history, const Shadow* shadow, const Map* pages, uint32_t launch, const Move* move) {
     EACH_ENTRY(entry, pages) {
         const Page* page = entry->value;
         if (!page || (!page->lists[WRITES] && !page->lists[STRONG])) continue;
-        Page* kept = ricci_page_at(&history->shadow, &history->pages, entry->key << PAGE_BITS, page->owner);
+        if (move && page->owner != move->owner) continue;
+        uint64_t address = (entry->key << PAGE_BITS) + (move ? move->shift : 0);
+        Page* kept = ricci_page_at(&history->shadow, &history->pages, address, move ? 0 : page->owner);
         if (!kept || !ricci_fit_page(&history->shadow, kept, WRITES, 0, 1 << page->cell_bits)) return false;
         for (uint32_t at = 0; at < PAGE_BYTES; at += 1 << kept->cell_bits) {
             const Stamp* write = last_write(shadow, page, at >> page->cell_bits);

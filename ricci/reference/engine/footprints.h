@@ -23,9 +23,14 @@ typedef struct {
     Map pages;
 } History;
 
+/* For a copy of a GPU's array: its writes are kept under the original's address, as those of a host array are. */
+typedef struct {
+    uint64_t owner, shift; /* a multiple of PAGE_BYTES */
+} Move;
+
 /* These two return false if there is no memory. */
 bool ricci_make_footprint(const Shadow* shadow, const Map* pages, Footprint* footprint);
-bool ricci_add_to_history(History* history, const Shadow* shadow, const Map* pages, uint32_t launch);
+bool ricci_add_to_history(History* history, const Shadow* shadow, const Map* pages, uint32_t launch, const Move* move);
 /* One of the footprint's touches that must be ordered with this one, or NULL. */
 const Touch* ricci_find_conflict(const Footprint* footprint, Touch touch);
 /* Its `lanes` are 0 if there was none. */

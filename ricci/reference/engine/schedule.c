@@ -21,26 +21,10 @@ enum {
 };
 
 const OpKind* const ricci_op_tables[] = {
-    ricci_control_ops,
-    ricci_barrier_ops,
-    ricci_collective_ops,
-    ricci_special_ops,
-    ricci_memory_ops,
-    ricci_atomic_ops,
-    ricci_integer_ops,
-    ricci_bit_ops,
-    ricci_float_ops,
-    ricci_convert_ops,
-    ricci_matrix_move_ops,
-    ricci_async_copy_ops,
-    ricci_mbarrier_ops,
-    ricci_tensor_copy_ops,
-    ricci_mma_ops,
-    ricci_wgmma_ops,
-    ricci_cluster_ops,
-    ricci_tensor_map_ops,
-    ricci_texture_ops,
-    NULL,
+    ricci_control_ops,     ricci_barrier_ops,    ricci_collective_ops, ricci_special_ops,     ricci_memory_ops,
+    ricci_atomic_ops,      ricci_integer_ops,    ricci_bit_ops,        ricci_float_ops,       ricci_convert_ops,
+    ricci_matrix_move_ops, ricci_async_copy_ops, ricci_mbarrier_ops,   ricci_tensor_copy_ops, ricci_mma_ops,
+    ricci_wgmma_ops,       ricci_cluster_ops,    ricci_tensor_map_ops, ricci_texture_ops,     NULL,
 };
 
 static uint32_t passing_guard(const Warp* warp, const Op* op) {
@@ -215,7 +199,8 @@ static uint64_t checksum_of_registers(const Worker* worker) {
 /* In a cooperative grid: whether neither memory nor any register has changed for hundreds of rounds. */
 static bool is_livelocked(Worker* worker) {
     const Program* program = worker->program;
-    worker->idle_rounds = worker->polled && worker->changes == worker->changes_seen ? worker->idle_rounds + 1 : 0;
+    bool may_wait = worker->polled || worker->random; /* in a shuffled round, perhaps nobody ran */
+    worker->idle_rounds = may_wait && worker->changes == worker->changes_seen ? worker->idle_rounds + 1 : 0;
     if (!worker->idle_rounds) worker->checksum = 0;
     if (!program->cooperative || !worker->idle_rounds || worker->idle_rounds % IDLE_ROUNDS_BETWEEN_CHECKSUMS)
         return false;
@@ -275,6 +260,8 @@ static Reason run(Worker* worker) {
             if (is_livelocked(worker) && report_livelock(worker) == REASON_LIVELOCK) return REASON_LIVELOCK;
             if (!start_round(worker)) return REASON_NO_MEMORY;
             if (!worker->first) return REASON_FINISHED;
+        } else if (worker->random && !worker->next_warp && !worker->ran && random_below(worker, 4)) {
+            worker->turn = &cluster->next; /* it passes up its turn */
         } else if (worker->next_warp < program->blocks_per_cluster * program->warps_per_block) {
             Warp* warp = &cluster->warps[worker->next_warp];
             if (runnable(warp)) {

@@ -62,7 +62,7 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Sub
         raise
     finally:
         state.close()
-    if notify := observer.notify:
+    if (notify := observer.notify) and submission.copies is None:
         shared = kernel.linked.static_shared_bytes + shape.shared
         notify(kernel.linked.function.name.encode(), start, end, shape.grid, shape.block, shared)
 

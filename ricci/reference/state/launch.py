@@ -111,12 +111,16 @@ class LaunchState:
         self.output.finish()
 
 
-def _merged(arrays: Iterable[LentArray]) -> bytes:
-    """A table with overlapping arrays merged, because the engine needs disjoint regions."""
+def merged_spans(arrays: Iterable[LentArray]) -> list[list[int]]:
+    """The start and end of each, with overlapping arrays merged, because the engine needs disjoint regions."""
     spans: list[list[int]] = []
     for start, end in sorted((each.start, each.end) for each in arrays):
         if spans and start < spans[-1][1]:
             spans[-1][1] = max(spans[-1][1], end)
         else:
             spans.append([start, end])
-    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, start) for start, end in spans)
+    return spans
+
+
+def _merged(arrays: Iterable[LentArray]) -> bytes:
+    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, start) for start, end in merged_spans(arrays))
