@@ -20,7 +20,7 @@ from ricci.ptx.image import Entry, Image
 from ricci.runtime import typed_entries
 from ricci.runtime.typed_entries import TypedEntry
 
-MAGIC = b"PK"
+MAGIC = b"PK\x03\x04"
 VERSION = 1
 MAX_TARGETS = 64
 
@@ -55,7 +55,7 @@ def require_path(path: object) -> Path:
 
 def write(path: Path, bundle: Bundle) -> None:
     members: dict[str, bytes] = {}
-    targets = []
+    targets: list[dict[str, Any]] = []
     for variant in bundle.variants:
         target: dict[str, Any] = {}
         for key, image in ("code", variant.image), ("machine_code", variant.machine_code):

@@ -58,7 +58,7 @@ def read_bundle(source: sources.Source) -> tuple[Bundle, str]:
             image = sources.from_bytes(data)
         except PtxError as error:
             raise compatibility.with_source_name(error, name) from None
-    elif isinstance(source, bytes | bytearray | memoryview) and bytes(source[:2]) == bundles.MAGIC:
+    elif isinstance(source, bytes | bytearray | memoryview) and bytes(source[:4]) == bundles.MAGIC:
         limits.check_size(len(source), "This bundle")
         return bundles.read(bytes(source), "<bundle>"), "<bundle>"
     else:

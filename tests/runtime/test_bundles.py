@@ -244,3 +244,8 @@ def test_any_value_in_a_manifest_is_taken_or_refused(reference):
             assert all(module[name].params for name in module)
 
     attempt()
+
+
+def test_a_bundle_is_not_taken_for_source(reference):
+    with pytest.raises(ricci.ArgumentError, match="compiled already. Use ricci.load"):
+        ricci.compile(STORED)

@@ -12,6 +12,7 @@ from ricci._base.wording import describe
 from ricci.errors import ArgumentError, SourceNotFound
 from ricci.ptx import binary, limits, text
 from ricci.ptx import source as sources
+from ricci.runtime import bundle
 from ricci.runtime.compiler import includes
 
 TEXT_NAME = "<source>"
@@ -83,7 +84,7 @@ def _read_source(source: object) -> tuple[str, str]:
     elif isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
         data = sources.read_file(path)
-        if data.startswith((binary.ELF_MAGIC, binary.FATBIN_MAGIC)):
+        if data.startswith((binary.ELF_MAGIC, binary.FATBIN_MAGIC, bundle.MAGIC)):
             raise ArgumentError(f"{path} is compiled already. Use ricci.load.")
         code, name = decode(data), _absolute(path)
     else:
