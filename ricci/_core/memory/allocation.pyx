@@ -230,9 +230,10 @@ def allocate(Device device not None, size_t nbytes):
     cdef StreamHandle stream = current_stream(None, device)
     # On a captured stream the memory would belong to the graph, and exist only while that runs.
     allocation = allocate_on(stream if stream.runs_now() else private_stream(device), device, nbytes)
-    keep_for_capture(device, allocation)  # the graph may use the memory by its raw address
     if (tracer := current_tracer()) is not None:
         tracer.allocated(allocation)
+    else:
+        keep_for_capture(device, allocation)  # the graph may use the memory by its raw address
     return allocation
 
 
