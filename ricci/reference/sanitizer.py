@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from ricci._base.wording import describe, suggestion
 from ricci._core.device.device import device
+from ricci._core.launch.rehearsal import count_sanitizers
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError, OutOfRange
 from ricci.reference.checks import options, streams
@@ -32,11 +33,15 @@ class Sanitizer:
         options.blocks.set((*(each for each in options.blocks.get() if each.is_open), self._options))
         self._options.is_open = True
         options.in_force.add(self._options)
+        count_sanitizers(1)
         return self
 
     def __exit__(self, *error: object) -> None:
+        if not self._options.is_open:
+            return
         self._options.is_open = False
         options.in_force.discard(self._options)
+        count_sanitizers(-1)
         device("cpu").__exit__(None, None, None)
         if not options.in_force:
             streams.wait_on_host()
@@ -68,7 +73,8 @@ def sanitize(
 ) -> Sanitizer:
     """Checks every launch in a `with` block, and raises `HazardError` at the first hazard.
 
-    The reference device is current inside the block.
+    The reference device is current inside the block. A launch with a GPU's arrays is checked on copies, and then runs
+    on the GPU.
 
     Parameters
     ----------

@@ -78,6 +78,7 @@ class Code:
             if self.orders_variables and self.analysis.has_variables:
                 _, reads, writes = self.analysis.of(name)
             function = self._library_in_use(on).function(on, name, reads, writes)
+            function.code = self.image.data
             function.grid_counts_clusters = name in self.entries and self.entries[name].grid_counts_clusters
             return function
 

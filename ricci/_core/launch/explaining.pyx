@@ -73,6 +73,8 @@ cdef str find_reason(Launcher launcher, object args, Operands* operands, Device 
         return f"{device} runs the kernel itself on the CPU."
     if is_captured or current_recorder() is not None:
         return "a graph is being captured, and would record it."
+    if flags.sanitizers:
+        return "ricci.sanitize checks each launch on copies first."
     if flags.waits_for_each:
         return "RICCI_SYNC is set, so each launch waits for its kernel."
     for operand in operands.items[:operands.count]:

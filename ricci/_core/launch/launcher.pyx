@@ -474,6 +474,8 @@ cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, long long 
     try:
         pack_arguments(kernel.layout, args, buffer, pointers, &operands)
         if times and shape.grid[0] and shape.grid[1] and shape.grid[2]:
+            if flags.sanitizers and not operands_device(&operands).driver.wants_extents:  # to be rehearsed
+                return record(launcher, tuple([<object>args[index] for index in range(count)]), times)
             submit(launcher, pointers, &operands, times)
     finally:
         drop_operands(&operands)

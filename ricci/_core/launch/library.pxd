@@ -51,6 +51,7 @@ cdef class Function:
     cdef unsigned[3] cluster_known_to_fit  # blocks, threads and shared bytes
     cdef bint clustered
     cdef unsigned[3] cluster
+    cdef public bytes code  # its PTX where there is any, for `ricci.sanitize`; None if it is borrowed
     cdef public bint grid_counts_clusters  # .blocksareclusters, which only the code tells
 
     cdef int read(self, CUfunction_attribute attribute) except -1

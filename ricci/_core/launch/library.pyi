@@ -30,6 +30,7 @@ class Library:
 
 @final
 class Function:
+    code: bytes | None
     grid_counts_clusters: bool
     def __new__(cls, device: Device, handle: int, library: Library | None) -> Function: ...
     @property

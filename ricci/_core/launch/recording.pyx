@@ -13,6 +13,7 @@ from ricci._core.device.timeline cimport Timeline, advance
 from ricci._core.device.usage cimport note_use
 from ricci._core.launch.executable cimport cached, can_use_graph
 from ricci._core.launch.library cimport count_call
+from ricci._core.launch.rehearsal cimport rehearse
 from ricci._core.launch.packing cimport BYTES, POINTER, SIZED, WORD, Field, Struct
 from ricci._core.launch.tensor_map cimport TensorMap
 from ricci._core.launch.texture cimport TextureBase
@@ -377,7 +378,8 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
     cdef Device device = sequence.device
     start_operands(&operands, stream)
     try:
-        spans = [[] for _ in range(sequence.count)] if device.driver.wants_extents else None
+        is_rehearsed = flags.sanitizers and not device.driver.wants_extents
+        spans = [[] for _ in range(sequence.count)] if device.driver.wants_extents or is_rehearsed else None
         self.read_arrays(&operands, spans)
         for function in sequence.with_variables:
             add_variables(&operands, function.variables, function, function.writes_variables)
@@ -390,8 +392,10 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
                 work.capture.keep(self.resources)
             if device.driver.wants_extents:
                 device.driver.lend(*spans)
+            elif is_rehearsed and work.capture is None:
+                rehearse(sequence, spans, maps_of(self), work.stream)
             with work.stream.active():
-                if flags.waits_for_each or not (
+                if flags.waits_for_each or is_rehearsed or not (
                     can_use_graph(work.stream) and launch_as_graph(sequence, work.stream.handle, frozen, is_stale)
                 ):
                     sequence.launch_each(work.stream.handle, flags.waits_for_each and work.capture is None)
@@ -402,6 +406,13 @@ cdef int order_and_run(Recording self, Sequence sequence, object stream, Executa
     finally:
         drop_operands(&operands)
     return 0
+
+
+cdef list maps_of(Recording self):
+    cdef Use use
+    return self.raw_maps + [
+        (use.offset, <object>use.value) for use in self.uses[:self.count] if type(<object>use.value) is TensorMap
+    ]
 
 
 cdef inline bint launch_as_graph(Sequence sequence, CUstream stream, Executable frozen, bint is_stale) except -1:

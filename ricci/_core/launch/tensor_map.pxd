@@ -36,4 +36,5 @@ cdef class TensorMap:
     cdef object __weakref__
 
 
+cdef TensorMap map_on(TensorMap model, Device device)
 cdef TensorMap map_at(TensorMap model, uint64_t address)

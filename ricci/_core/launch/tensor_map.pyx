@@ -472,6 +472,15 @@ cdef str in_words(Form* form):
     return f"{dtypes.name_of(form.dtype)} {shape} with byte strides {strides}"
 
 
+cdef TensorMap map_on(TensorMap model, Device device):
+    """A map like `model`, at the same address, in another device's encoding. It keeps no array alive."""
+    cdef TensorMap other = unfinished_map()
+    memcpy(&other.layout, &model.layout, sizeof(TensorLayout))
+    other.device = device
+    encode(other)
+    return other
+
+
 cdef TensorMap map_at(TensorMap model, uint64_t address):
     """A map like `model` at another address of its device. It keeps no array alive."""
     cdef TensorMap moved = unfinished_map()

@@ -41,8 +41,8 @@ cdef inline bint find_one_stream(
     if exchange != NULL and exchange != flags.torch_exchange and exchange != flags.cupy_exchange:
         if not ask_table(exchange, device, &found.handle):
             return False
-    if stream is not None or flags.stream_blocks | flags.recorders:
-        if not find_plain_choice(stream, device, &chosen):
+    if stream is not None or flags.stream_blocks | flags.recorders | flags.sanitizers:
+        if (flags.sanitizers and not device.driver.wants_extents) or not find_plain_choice(stream, device, &chosen):
             return False
         if chosen != NULL and exchange != NULL and (<StreamHandle>chosen).handle != found.handle:
             return False

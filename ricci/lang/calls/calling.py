@@ -9,10 +9,12 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ricci._base.lazy import imported
 from ricci._base.locks import Lock
 from ricci._base.wording import counted, describe, suggestion
 from ricci._core.device.device import device as find_device
 from ricci._core.device.recorder import find_recorder, pop_recorder, push_recorder
+from ricci._core.launch.rehearsal import has_sanitizers
 from ricci.errors import ArgumentError
 from ricci.lang.calls import boundary, donation, runners
 from ricci.lang.calls._trees import find_overlap, put_together, take_apart
@@ -133,7 +135,11 @@ class _Route:
             arguments[position] = value = convert(given[position])
             if type(value) is Array:
                 addresses[position] = value.ptr
-        results = self.runner.run(arguments, addresses, self.from_host)
+        if has_sanitizers():
+            with imported("ricci.lang.calls.nans").checked(self.name, self.runner.program, arguments):
+                results = self.runner.run(arguments, addresses, self.from_host)
+        else:
+            results = self.runner.run(arguments, addresses, self.from_host)
         for output, position, _ in self.write_backs:
             donation.write_back(results[output], given[position])
         for position in self.to_close:
