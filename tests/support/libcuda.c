@@ -86,7 +86,11 @@ static int gate(const char* name, int needs_context) {
     return needs_context && !context ? INVALID_CONTEXT : injected(name);
 }
 #define REFUSE(code) for (int refusal = code; refusal;) return refusal
+#ifdef DO_NOTHING
+#define ENTER(needs_context)
+#else
 #define ENTER(needs_context) REFUSE(gate(__func__, needs_context))
+#endif
 #define USE(stream) REFUSE(!stream && standin_capturing && standin_capture_blocks ? CAPTURE_IMPLICIT : OK)
 #define MAY_FAIL REFUSE(injected(__func__))
 /* Like close(), a call that destroys a handle has done so even when it reports an error. */

@@ -1,7 +1,17 @@
 cimport cython
 
 from ricci._core.device.context_stack cimport ContextStack
-from ricci._driver cimport Api, CUcontext, CUdevice, CUresult, CUstreamCaptureMode, Driver
+from ricci._driver cimport (
+    CUDA_SUCCESS,
+    CU_STREAM_CAPTURE_MODE_RELAXED,
+    Api,
+    CUcontext,
+    CUdevice,
+    CUresult,
+    CUstreamCaptureMode,
+    Driver,
+    set_capture_mode,
+)
 
 
 @cython.final
@@ -25,11 +35,17 @@ cdef class Device:
     cdef int switch(self, CUcontext* saved) except -1
 
 
+cdef struct Activation:  # what `deactivate` restores
+    CUcontext context
+    CUstreamCaptureMode mode
+    bint is_green
+
+
 @cython.final
 cdef class Active:
     cdef Device device
-    cdef CUcontext green_context, saved
-    cdef CUstreamCaptureMode mode
+    cdef CUcontext green_context
+    cdef Activation before
 
 
 cdef inline int enter(Device device, CUcontext* saved) except -1:
@@ -46,6 +62,25 @@ cdef inline int leave(Device device, CUcontext saved) except -1:
     if saved != device.context:
         device.check(device.api.cuCtxSetCurrent(saved), "Restoring this thread's context")
     return 0
+
+
+cdef inline int activate(Device device, CUcontext green_context, Activation* before) except -1:
+    """An `Active` block without its object, for one driver call in the course of a launch."""
+    enter(device, &before.context)
+    before.is_green = green_context != NULL
+    code = device.api.cuCtxSetCurrent(green_context) if before.is_green else CUDA_SUCCESS
+    if code != CUDA_SUCCESS:
+        leave(device, before.context)
+        device.check(code, "Selecting a green context")
+    before.mode = set_capture_mode(device.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+    return 0
+
+
+cdef inline int deactivate(Device device, Activation* before) except -1:
+    set_capture_mode(device.api, before.mode)
+    if before.is_green:
+        return device.check(device.api.cuCtxSetCurrent(before.context), "Restoring this thread's context")
+    return leave(device, before.context)
 
 
 ctypedef int (*Cleaner)(Device device) except -1

@@ -4,6 +4,7 @@ import warnings
 
 cimport cython
 from libc.stdlib cimport getenv
+from libc.string cimport strcmp
 
 from ricci._core.device.context_stack cimport new_context_stack
 from ricci._core.device.flags cimport launch_flags
@@ -37,6 +38,8 @@ cdef str reference_module = None
 cdef bint warned = False
 cdef Py_ssize_t next_slot = 0
 cdef bytes DEVICE_VARIABLE = settings.DEVICE.encode()
+cdef bytes setting_text = b""
+cdef str setting = ""
 cdef object FROM_DISCOVERY = object()
 
 
@@ -202,20 +205,10 @@ cdef class Active:
         self.device = device
 
     def __enter__(self):
-        enter(self.device, &self.saved)
-        if self.green_context != NULL:
-            code = self.device.api.cuCtxSetCurrent(self.green_context)
-            if code != CUDA_SUCCESS:
-                leave(self.device, self.saved)
-                self.device.check(code, "Selecting a green context")
-        self.mode = set_capture_mode(self.device.api, CU_STREAM_CAPTURE_MODE_RELAXED)
+        activate(self.device, self.green_context, &self.before)
 
     def __exit__(self, kind, error, traceback):
-        set_capture_mode(self.device.api, self.mode)
-        if self.green_context != NULL:
-            self.device.check(self.device.api.cuCtxSetCurrent(self.saved), "Restoring this thread's context")
-        else:
-            leave(self.device, self.saved)
+        deactivate(self.device, &self.before)
 
 
 cpdef Driver cuda_driver():
@@ -292,19 +285,24 @@ cdef Device current():
         stack = blocks.entered()
         if stack:
             return <Device>stack[-1]
-    setting = device_setting()
-    if setting == "cpu":
+    kind = device_setting()
+    if kind == "cpu":
         return reference()
     if gpus is None:
-        if not setting and cuda_driver() is None:
+        if not kind and cuda_driver() is None:
             return fall_back()
         find_gpus()
     return gpu_of_context()
 
 
 cdef str device_setting():
-    setting = settings.device() if getenv(DEVICE_VARIABLE) != NULL else ""  # C is quicker to find it unset
-    launch_flags().cpu_is_forced = setting == "cpu"
+    global setting_text, setting
+    cdef const char* text = getenv(DEVICE_VARIABLE)
+    if text == NULL:
+        text = ""
+    if strcmp(text, setting_text):  # Python would take ten times as long to find it unchanged
+        setting_text, setting = <bytes>text, settings.device()
+        launch_flags().cpu_is_forced = setting == "cpu"
     return setting
 
 

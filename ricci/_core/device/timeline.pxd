@@ -29,6 +29,7 @@ cdef class DeviceState:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(8)
 cdef class EventHandle:
     cdef Device device
     cdef CUevent handle

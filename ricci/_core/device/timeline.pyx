@@ -7,6 +7,7 @@ stream, and stays meaningful after the stream is destroyed.
 cimport cython
 from libc.stdint cimport UINT64_MAX
 
+from ricci._core.device.device cimport Activation, activate, deactivate
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
     CUDA_ERROR_NOT_READY,
@@ -72,6 +73,7 @@ cdef int wait_for_device(Device device, bint spares_captures) except -1:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(8)
 cdef class EventHandle:
     """A `CUevent` of the primary context, which the streams of green contexts can record too."""
 
@@ -87,15 +89,18 @@ cdef class EventHandle:
                 self.device.api.cuEventDestroy(self.handle)
 
     cdef int record(self, StreamHandle stream) except -1:
-        cdef CUresult code
-        with stream.active():
-            with nogil:
-                code = self.device.api.cuEventRecord(self.handle, stream.handle)
+        cdef Activation before
+        activate(stream.device, stream.green_context, &before)
+        with nogil:
+            code = self.device.api.cuEventRecord(self.handle, stream.handle)
+        deactivate(stream.device, &before)
         return self.device.check(code, "Recording an event")
 
     cdef bint passed(self) except -1:
-        with Active(self.device):
-            code = self.device.api.cuEventQuery(self.handle)
+        cdef Activation before
+        activate(self.device, NULL, &before)
+        code = self.device.api.cuEventQuery(self.handle)
+        deactivate(self.device, &before)
         if code != CUDA_ERROR_NOT_READY:
             self.device.check(code, "Querying an event")
         return code == CUDA_SUCCESS
@@ -185,6 +190,14 @@ cdef class Timeline:
         return 0
 
 
+cdef CUresult query_capture(StreamHandle stream, CUstreamCaptureStatus* status) except *:
+    cdef Activation before
+    activate(stream.device, stream.green_context, &before)
+    code = stream.device.api.cuStreamIsCapturing(stream.handle, status)
+    deactivate(stream.device, &before)
+    return code
+
+
 cdef Timeline new_timeline(Device device):
     global serials
     cdef Timeline timeline = Timeline.__new__(Timeline)
@@ -252,8 +265,7 @@ cdef class StreamHandle:
     cdef bint is_capturing(self) except -1:
         cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
         if self.handle != NULL:
-            with self.active():
-                self.device.check(self.device.api.cuStreamIsCapturing(self.handle, &status), "Querying a stream")
+            self.device.check(query_capture(self, &status), "Querying a stream")
         return status != CU_STREAM_CAPTURE_STATUS_NONE
 
     cdef bint is_blocked_by_capture(self) except -1:
@@ -261,8 +273,7 @@ cdef class StreamHandle:
         cdef CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE
         if self.handle != NULL or self.device.driver.is_synchronous:
             return False
-        with self.active():
-            code = self.device.api.cuStreamIsCapturing(NULL, &status)
+        code = query_capture(self, &status)
         if code != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
             self.device.check(code, "Querying the default stream")
         return code != CUDA_SUCCESS
@@ -293,12 +304,13 @@ cdef class StreamHandle:
         return 0
 
     cdef int wait_event(self, EventHandle event) except -1:
-        cdef CUresult code
+        cdef Activation before
         if event.device.api != self.device.api:
             return event.synchronize()
-        with self.active():
-            with nogil:
-                code = self.device.api.cuStreamWaitEvent(self.handle, event.handle, 0)
+        activate(self.device, self.green_context, &before)
+        with nogil:
+            code = self.device.api.cuStreamWaitEvent(self.handle, event.handle, 0)
+        deactivate(self.device, &before)
         return self.device.check(code, "Making a stream wait")
 
     cdef int wait(self, Timeline other, uint64_t tick) except -1:

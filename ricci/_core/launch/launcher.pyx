@@ -7,7 +7,7 @@ from cpython.object cimport PyObject
 from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
-from ricci._core.device.device cimport Device, current
+from ricci._core.device.device cimport Activation, Device, activate, current, deactivate
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.recorder cimport current_recorder, current_tracer
@@ -240,7 +240,11 @@ cdef class Launcher:
         raise ArgumentError("A Launcher cannot be made directly. Use kernel[grid, block].")
 
     def __call__(self, *args, **keywords):
-        launch_arguments(self, by_position(self, args, keywords), 1)
+        cdef tuple values = by_position(self, args, keywords)  # compiled callers come this way, not by vectorcall
+        if self.kernel is None or self.kernel.convention is not None:
+            launch_arguments(self, values, 1)
+        else:
+            call_launcher(self, PySequence_Fast_ITEMS(values), len(values), NULL)
 
     def repeat(self, count, /, *args, **keywords):
         """Packs the arguments once and launches `count` times. Ctrl-C interrupts it.
@@ -575,16 +579,20 @@ cdef int queue_launches(
 ) except -1:
     cdef Device device = function.device
     cdef CUresult code
+    cdef Activation before
     cdef long long burst
     cdef bint replays = launcher.replays and can_use_graph(stream)
     while True:
         burst = min(times, <long long>LAUNCHES_PER_SIGNAL_CHECK)
-        with stream.active():
+        activate(stream.device, stream.green_context, &before)
+        try:
             if not (replays and replay(launcher, function, stream.handle, pointers, burst)):
                 with nogil:
                     code = call_driver(device.api, function.handle, &launcher.shape, stream.handle, pointers, burst)
                 if code != CUDA_SUCCESS:
                     raise device.driver.error(code, f"Launching {launcher.kernel.name}")
+        finally:
+            deactivate(stream.device, &before)
         times -= burst
         if not times:
             return 0

@@ -1,7 +1,7 @@
 """Memory that Ricci owns or has borrowed: taking it, and freeing it once no queued work can use it."""
 
+import bisect
 import weakref
-from bisect import bisect_left, bisect_right
 
 cimport cython
 from libc.string cimport memset
@@ -37,6 +37,7 @@ cdef enum:
 cdef set free_lists = set()  # weak references, whose callback runs no Python and so cannot swallow a Ctrl-C
 # Live pinned allocations in the order of their host addresses, so that a view of one is recognized.
 cdef list pinned_starts = [], pinned_allocations = []
+cdef object bisect_left = bisect.bisect_left, bisect_right = bisect.bisect_right  # Python clears its globals at exit
 
 
 @cython.final

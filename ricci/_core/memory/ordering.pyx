@@ -18,7 +18,7 @@ from ricci._core.device.stream cimport captured_stream, chosen_stream, fallback_
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, advance, same_stream, state_of
 from ricci._core.device.usage cimport Usage, is_shared, note_use
 from ricci._core.memory.operands cimport Operand, admit_host_memory, refuse_immutable
-from ricci._core.memory.views cimport ANNOUNCED, HOST, READY, UNORDERED
+from ricci._core.memory.views cimport ANNOUNCED, FRAMEWORK, HOST, READY, UNORDERED
 
 from ricci.errors import ArgumentError
 
@@ -34,6 +34,7 @@ cdef enum Following:  # when an array's own stream is made to wait for the work
 
 @cython.final
 @cython.no_gc
+@cython.freelist(8)
 cdef class Home:
     """A stream on which another library uses one of the arrays."""
 
@@ -73,10 +74,13 @@ cdef StreamHandle find_homes(Work work, Device device):
     cdef Operand operand
     cdef Framework framework
     cdef StreamHandle home, first = None, immutable = None
+    cdef PyObject* latest = NULL
     for operand in work.operands.items[:work.operands.count]:
         home = None
+        if operand.framework == latest and operand.origin == FRAMEWORK and operand.usage == NULL:
+            continue  # a list of tensors has one home
         if operand.framework != NULL and operand.origin != HOST:
-            framework = <Framework>operand.framework
+            latest, framework = operand.framework, <Framework>operand.framework
             home = add_framework(work, framework, device)
             work.is_homeless |= home is None
             if framework.is_immutable:

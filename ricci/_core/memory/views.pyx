@@ -311,12 +311,13 @@ cdef inline int read_tensor(DLTensor* tensor, View* view, Origin origin, object 
     view.dtype = tensor.dtype
     view.itemsize = item_bytes(tensor.dtype)
     view.ndim = tensor.ndim
-    for axis in range(tensor.ndim):
-        view.shape[axis] = tensor.shape[axis]
-        if tensor.strides != NULL:
-            # Clamped, or a huge stride could wrap round to a dense one.
-            view.strides[axis] = <int64_t>max(min(<double>tensor.strides[axis] * view.itemsize, 2.0 ** 62), -2.0 ** 62)
-    measure(view, tensor.strides != NULL, value, label)
+    if not measure_dense(tensor, view):
+        for axis in range(tensor.ndim):
+            view.shape[axis] = tensor.shape[axis]
+            if tensor.strides != NULL:
+                stride = <double>tensor.strides[axis] * view.itemsize
+                view.strides[axis] = <int64_t>max(min(stride, 2.0 ** 62), -2.0 ** 62)  # or it could wrap to a dense one
+        measure(view, tensor.strides != NULL, value, label)
     if tensor.device_type == DL_CUDA or tensor.device_type == DL_CUDA_MANAGED:
         device = gpu(tensor.device_id)
         view.device = <PyObject*>device
@@ -330,6 +331,21 @@ cdef inline int read_tensor(DLTensor* tensor, View* view, Origin origin, object 
             f"(DLPack device type {tensor.device_type}). Move it to the GPU."
         )
     return 0
+
+
+cdef inline bint measure_dense(DLTensor* tensor, View* view) noexcept:
+    """`measure` for the usual tensor, which needs no care about overflow. Returns False for any other."""
+    cdef uint64_t size = 1
+    cdef int axis
+    for axis in range(tensor.ndim - 1, -1, -1):
+        if (size | <uint64_t>(tensor.shape[axis] - 1)) >> 31:
+            return False
+        if tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
+            return False
+        view.shape[axis], view.strides[axis] = tensor.shape[axis], size * view.itemsize
+        size *= tensor.shape[axis]
+    view.contiguous, view.empty, view.low, view.high = True, False, 0, size * view.itemsize
+    return view.address != 0 and not size >> 32
 
 
 cdef inline int measure(View* view, bint has_strides, object value, str label) except -1:

@@ -63,6 +63,24 @@ def test_each_row_runs_no_python(standin, scope):
         assert {row: ran for row in ROWS if (ran := python_run_by(lambda row=row: eval(row, scope)))} == {}
 
 
+def test_no_row_goes_through_the_ordering_of_streams(standin, scope, monkeypatch):
+    """Only that changes the thread's capture mode. RICCI_DEVICE is set, since reading it must not run Python either."""
+    monkeypatch.setenv("RICCI_DEVICE", "cuda")
+
+    def is_ordered(row):
+        assert python_run_by(lambda: eval(row, scope)) == []
+        standin.log()
+        ricci.empty(256, "float32")  # for the pool, which the log has emptied
+        standin.set(watches_gil=1)
+        eval(row, scope)
+        standin.set(watches_gil=0)
+        return "cuThreadExchangeStreamCaptureMode" in [each["name"] for each in standin.log("with the GIL")]
+
+    with standin.keeping():
+        assert is_ordered("go.repeat(1, a, b, c, 256)")
+        assert [row for row in ROWS if is_ordered(row)] == []
+
+
 def test_the_watch_sees_python(scope):
     assert "read" in python_run_by(lambda: scope["go"](InterfaceArray(scope["x"]), None, None, 0))
 
