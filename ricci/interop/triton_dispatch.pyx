@@ -81,7 +81,10 @@ cdef dict keywords_of(Call* call):
     cdef dict keywords = {"grid": <object>call.grid, "warmup": False}
     cdef Py_ssize_t index
     for index in range(call.positional, call.count):
-        keywords[<object>call.names[index]] = <object>call.values[index]
+        name = <object>call.names[index]
+        if name in keywords:
+            raise TypeError(f"A Triton function got multiple values for keyword argument {name!r}. Leave it out.")
+        keywords[name] = <object>call.values[index]
     return keywords
 
 
@@ -178,12 +181,16 @@ cdef class HeuristicsStage(Stage):
         cdef dict heuristics = dict(self.owner.values)
         if call.count + len(heuristics) > MAX_ARGUMENTS:
             return self.hand_over(call, "it has too many arguments")
+        if "warmup" in heuristics:
+            return self.hand_over(call, "a heuristic decides whether it is launched")
         cdef dict named = named_of(call, list(self.owner.arg_names))
         cdef Py_ssize_t index
         for name, heuristic in heuristics.items():
             value = named[name] = heuristic(named.copy())  # `named` keeps it alive
             index = find_keyword(call, <PyObject*>name)
-            if index < 0:
+            if name == "grid":
+                call.grid = <PyObject*>value
+            elif index < 0:
                 append_keyword(call, <PyObject*>name, <PyObject*>value)
             else:
                 call.values[index] = <PyObject*>value
@@ -254,7 +261,8 @@ cdef bint append_settings(Call* call, dict settings, dict fields) except -1:
 
 cdef tuple tuning_key(object tuner, Call* call):
     """Triton's own, so that its cache alone says which configuration is best."""
-    cdef list names = tuner.arg_names, key = []
+    given = tuner.arg_names
+    cdef list names = given if type(given) is list else list(given), key = []
     previous = shown = ABSENT
     cdef Py_ssize_t index, position
     for name in tuner.keys:

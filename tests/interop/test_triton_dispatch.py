@@ -187,6 +187,18 @@ def test_a_grid_function_may_replace_an_argument(driver, standin):
     assert standin.log("launch")[0]["parameters"][1] == struct.pack("f", 2).hex()
 
 
+def test_a_heuristic_may_give_the_grid(driver, standin):
+    fill, out = (
+        triton.heuristics({"grid": lambda args: (2 * args["grid"][0],)})(triton.jit(jit_kernels.fill)),
+        GpuTensor((8,)),
+    )
+    fill[3,](out, 1.0)
+    ricci.from_triton(fill)[3,](out, 1.0)
+    assert tuple(standin.log("launch")[0]["grid"]) == driver.launches[0][0] == (6, 1, 1)
+    with pytest.raises(TypeError, match="multiple values"):
+        ricci.from_triton(fill.fn)[3,](out, 1.0, warmup=True)
+
+
 def test_tritons_caches_and_knobs_are_followed(driver, monkeypatch):
     function, out = triton.jit(jit_kernels.fill), GpuTensor((1,))
     fill = ricci.from_triton(function)
