@@ -125,8 +125,9 @@ def _outline(value: Any, path: tuple[object, ...], tensors: dict[str, Any]) -> l
     name = name.encode(errors="backslashreplace").decode()
     while name in tensors or name == "__metadata__":  # the keys "a.b", and "a" and then "b", spell the same
         name += "'"
-    is_ours = isinstance(value, memory.Array)  # whose `numpy` also raises for a wrong index that spoilt it
-    tensors[name] = np.asarray(value.numpy() if is_ours else host.fetch(found, host.dtype_of(found, name)), order="C")
+    # An Array's own `numpy` also raises for a wrong index that spoilt it.
+    values = value.numpy() if isinstance(value, memory.Array) else host.fetch(found, host.dtype_of(found, name))
+    tensors[name] = np.asarray(values, order="C")
     if tensors[name].dtype != np.complex128:
         return ["array", name]
     tensors[name] = tensors[name][..., None].view(np.float64)  # safetensors has no such type

@@ -206,7 +206,53 @@ def body(text, result="f32"):
     return f"struct P {{ weight: f32[4] }}\nfn f<N>(x: f32[N], i: i32[N], p: P, s: f32) -> {result} {{ {text} }}"
 
 
+def image(call, x="f32[B, 9, H, 3]", w="f32[8, 3, 3, 3]"):
+    return f"fn f<B, H>(x: {x}, w: {w}) -> f32 {{ sum({call}) }}"
+
+
+TURN = "\nfn turn(h: f32, x: f32) -> (f32, f32) { (h, x) }\nfn count(h: f32, x: f32) -> (i32, f32) { (0, x) }"
 OTHER_MISTAKES = [
+    (body("scan(turn)(s, §s).0") + TURN, "cannot go over f32"),
+    (body("scan(turn)(s, §(x, p.weight)).0") + TURN, "its parts have N and 4 turns"),
+    (body("scan(turn)(s, §i).0") + TURN, "expected f32 for `x` of `turn`, found i32"),
+    (body("scan(§count)(s, x).0") + TURN, "in what `scan` carries, expected f32, found i32"),
+    (body("scan(§maximum)(s, x).0"), "needs a pair from each turn"),
+    (body("§scan(turn)(s).0") + TURN, "something to go over"),
+    (body("grad(§turn)(s, s)") + TURN, "use `value_and_grad`"),
+    (body("sum(map(§exp)(p))"), "plain name of a `fn`"),
+    (body("sum(map(turn)(§p, s).0)") + TURN, "the leaf `.weight` to `turn`: for `h`, expected f32, found f32[4]"),
+    (body("sum(map(§total)(p))") + "fn total<..S>(x: f32[..S]) -> f32 { sum(x) }", "a result with the shape of `x`"),
+    (body("sum(map(maximum2)(p, §[s]))") + "fn maximum2(a: f32, b: f32) -> f32 { a }", "cannot pair [f32; 1] with P"),
+    (body("sum(update(x, §x[None], 0))"), "cannot write f32[1, N] into f32[N]"),
+    (body("sum(slice(p.weight, 0, §5))"), "5 elements do not fit in f32[4]"),
+    (body("sum(slice(x, §s, 1))"), "needs integers, but the offset is f32"),
+    (body("sum(slice(x, §i, 1))"), "needs one offset"),
+    (body("sum(top_k(x, §N + 1).0)"), "N + 1 elements do not fit in f32[N]"),
+    (body("sum(cumsum(§s))"), "f32 has no axis -1"),
+    (body("sum(normal(§0, [N]))"), "Make one with `key(seed)`"),
+    (body("f32(key(§s))"), "needs integers"),
+    (body("sum(§x >> 1)"), "`>>` needs integers"),
+    (body("sum(i §& 1 == 1)"), "use parentheses"),
+    (body("sum(u8(i) + §256)"), "256 does not fit in a u8"),
+    (body("sum(x §^ 2)"), "`xor(a, b)`"),
+    (image("§conv2d(x, w, padding = 1)", w="f32[8, 3, 3, 4]"), "the image has 3 channels, and the filters take 4"),
+    (image("§conv2d(x, w)", "f32[B, 5, 9, 9]", "f32[8, 5, 3, 3]"), "Channels come last"),
+    (image("§conv2d(x, w)"), "a window of 3 may not fit in the width of f32[B, 9, H, 3]"),
+    (image("§conv2d(x, w, 2, 1)"), "like `2*H`"),
+    (image("§conv2d(x, w, groups = 3)", w="f32[8, 1, 1, 1]"), "8 filters do not make 3 equal groups"),
+    (image("conv2d(x, w, stride = §0)"), "a stride must be 1 or more"),
+    (image("conv2d(§x[0], w)"), "needs images of [batch, height, width, channel]"),
+    (image("max_pool(x, 2, padding = §2)"), "only padding"),
+    ("type Row<N> = f32[N];\nfn f(x: §Row) -> f32 { 0 }", "`Row` needs `N`"),
+    ("type A = [§A; 2];", "depends on itself"),
+    ("extern fn f(x: f32) -> f32 §{ x }", "has no body"),
+    ("extern fn f(x: f32) -> §();", "must give a tensor"),
+    ("fn f(x: f32) -> f32 with grad §g { x }", "there is no function `g`"),
+    ("fn f(x: f32) -> f32 with grad §f { x }", "takes 1 argument, not 3"),
+    (
+        "fn f<N>(x: f32[N]) -> f32 with grad §g { 0 }\nfn g<N>(g: f32, y: f32, x: f32[N]) -> f32 { g }",
+        "the gradient of `f` must be f32[N], but `g` gives f32",
+    ),
     (body("§sofmax(x)"), "Did you mean `softmax`"),
     (body("let total = s; §totl"), "Did you mean `total`"),
     (body("sum(p.§wieght)"), "Did you mean `weight`"),

@@ -193,10 +193,18 @@ def test_the_gpt_and_adam_match_pytorch(torch):
         assert ours.numpy() == pytest.approx(theirs.item(), 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(130))
 def test_random_programs_match_pytorch(torch, seed):
-    made = RandomProgram(random.Random(seed), torch)
-    value, gradients = ricci.lang.loads(made.source, float64=True).both([each.detach() for each in made.inputs])
+    made = RandomProgram(random.Random(seed), torch, models=seed >= 100)
+    module = ricci.lang.loads(made.source, float64=True)
+    value, gradients = module.both([each.detach() for each in made.inputs])
     assert_close(value, made.loss.item(), 1e-9)
     wanted = torch.autograd.grad(made.loss, made.inputs, materialize_grads=True)
     assert_close(gradients, [each.numpy() for each in wanted], 1e-8)
+    if made.models and "stop_grad" not in made.source:
+        steps = [1e-7 * each.detach().cos() for each in made.inputs]
+        above, below = (
+            module.loss([x.detach() + sign * h for x, h in zip(made.inputs, steps, strict=True)]) for sign in (1, -1)
+        )
+        slope = sum((g.numpy() * h.numpy()).sum() for g, h in zip(gradients, steps, strict=True))
+        assert (above.item() - below.item()) / 2 == pytest.approx(slope, 1e-4, 1e-13)

@@ -209,9 +209,9 @@ def test_an_optimizer_takes_few_kernels(device):
     assert len(kinds_of(function)) <= 3
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_programs_with_awkward_sizes(device, torch, seed):
-    program = RandomProgram(random.Random(seed), torch, sizes=(1, 2, 3, 7, 13, 17, 33, 65))
+    program = RandomProgram(random.Random(seed), torch, sizes=(1, 2, 3, 7, 13, 17, 33, 65), models=seed >= 40)
     inputs = tuple(x.detach().float().numpy() for x in program.inputs)
     with compiling_for(sm_count=132 if seed % 2 else 2):
         compare(

@@ -188,6 +188,8 @@ WEIGHTS = {
     "mixed": ("0.5 * w - -(w * w)", lambda w, torch: 0.5 * w + w * w),
     "averaged": ("mean(stack([w, 3 * w]), axis = 0)", lambda w, torch: 2 * w),
     "picked": ("gather(w, 2 - iota(3))", lambda w, torch: w.flip(0)),
+    "scanned": ("scan(scaled)(2.0, w).1", lambda w, torch: 2 * w),
+    "shared": ("scan(row)(0, iota(3), w).1", lambda w, torch: w),
     "twice": ("exp(where(iota(9) < 8, 0.0, -inf)) * w", lambda w, torch: w),
 }
 
@@ -198,7 +200,9 @@ def test_weights_stay_masked_through_what_keeps_them_zero(loads, torch, weights,
     s, v = normal(3, 9), normal(9, 5)
     want = by_torch(torch, lambda s, v: (expected(s[:, :6].softmax(1), torch) @ v[:6]).sin().sum(), s, v)
     s[:, 6:], v[6:] = np.nan, np.nan
-    assert_near(on_host(loads(with_gradient("f32[3, 9], f32[9, 5]", body)).f((s, v))), want, 5e-3)
+    turns = """fn scaled(by: f32, w: f32[9]) -> (f32, f32[9]) { (by, by * w) }
+    fn row(n: i32, at: i32, w: f32[3, 9]) -> (i32, f32[9]) { (n, gather(w, at)) }"""
+    assert_near(on_host(loads(with_gradient("f32[3, 9], f32[9, 5]", body) + turns).f((s, v))), want, 5e-3)
 
 
 @pytest.mark.parametrize(

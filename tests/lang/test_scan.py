@@ -6,6 +6,7 @@ from support.lang import on_host
 from support.lang_ptx import assert_near, compare, compiling_for, indices, normal, plan_of
 
 import ricci.lang
+from ricci.lang.gpu.unrolling import Unrolled
 
 LSTM = """
 struct Cell<H> { w: f32[H, 4*H], b: f32[4*H] }
@@ -49,6 +50,21 @@ def test_an_lstm_matches_pytorch(device, torch, backend, result):
         x[3:] = np.nan  # padding, which spoils the later turns and must not come back from them
     want = loss.detach().numpy(), ({"w": w.grad.numpy(), "b": b.grad.numpy()}, inputs.grad.numpy())
     assert_near(on_host(function((p, x), 3)), want, 1e-5)
+
+
+def test_the_turns_are_right_in_any_order_that_their_edges_allow(reference):
+    source, arguments = LSTM.replace("RESULT", "all"), (lstm_arguments(3), 1)
+    want = on_host(ricci.lang.loads(source, backend="ptx").f(*arguments))
+    function = ricci.lang.loads(source, backend="ptx").f  # from the disk cache
+    function((arguments[0][0], normal(3, 3, 20, seed=1)), 1)
+    executable, order = function._caller.recent[-1].executable, []
+    waiting = dict(enumerate(Unrolled(executable.plan).launches))
+    while waiting:
+        order.append(max(at for at, launch in waiting.items() if waiting.keys().isdisjoint(launch.waits)))
+        del waiting[order[-1]]
+    assert order != sorted(order)
+    executable.pickers, executable.waits = [executable.pickers[at] for at in order], None
+    assert_near(on_host(function(*arguments)), want, 0)
 
 
 def test_code_does_not_grow_with_the_turns(reference):
@@ -137,9 +153,10 @@ def test_a_checkpoint_changes_neither_gradients_nor_masks(device, backend):
 
 
 def test_a_checkpoint_saves_memory(reference):
-    p, x = [{"up": np.empty((256, 1024), "f4"), "down": np.empty((1024, 256), "f4")}] * 6, np.empty((1024, 256), "f4")
-    plain, frugal = (
-        int(tower(each).explain(p, x).split(" bytes")[0].split()[-1].replace(",", ""))
-        for each in ("layer", "checkpoint(layer)")
-    )
-    assert frugal < plain / 2
+    def arena(layer, count):
+        p = [{"up": np.empty((256, 1024), "f4"), "down": np.empty((1024, 256), "f4")}] * count
+        text = tower(layer).explain(p, np.empty((1024, 256), "f4"))
+        return int(text.split(" bytes")[0].split()[-1].replace(",", ""))
+
+    plain, frugal = (arena(layer, 8) - arena(layer, 3) for layer in ("layer", "checkpoint(layer)"))
+    assert frugal < plain / 4

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ricci._base import console
 from ricci._base.lazy import imported
 from ricci._base.locks import Lock
 from ricci._base.wording import counted, describe, suggestion
@@ -145,7 +146,8 @@ class _Route:
         for position in self.to_close:
             given[position].close()
         for output, label in self.printed.items():
-            print(f"{label} = {results[output].numpy()}")
+            with contextlib.suppress(console.OutputError):  # which must not cost the results
+                console.print_result(f"{label} = {results[output].numpy()}")
         return put_together(self.skeleton, results)
 
 

@@ -130,7 +130,7 @@ class Executable:
         return results
 
     def queue_with_externs(self, batch: Batch, values: list[Any], arena: Array) -> None:
-        def array(operand: Operand, type: Type) -> Array:
+        def array(operand: Operand, type: Type) -> Any:
             value, (shape, dtype, code, _) = values[self.places[operand]], _form(type.shape, type.dtype, 0)
             if isinstance(value, int):
                 return arena._retyped(value - arena.ptr, shape, dtype, code)

@@ -362,7 +362,8 @@ def _scan(primitive: Scan, flat: Flattener, node: Node) -> Ref:
     (firsts, arrays, shared), rows = primitive.split(node.inputs), primitive.split(primitive.body.inputs)[1]
     inputs = [flat.stored(flat[x], x.size) for x in firsts] + list(map(padded, arrays, rows))
     inputs += [flat.stored(flat[x], x.size) for x in shared]
-    pitches = [pitch(row) * DTYPES[row.dtype].itemsize for row in (*results[:count], *rows, *results[count:])]
+    moving: list[Node | Op] = [*results[:count], *rows, *results[count:]]
+    pitches = [pitch(row) * DTYPES[row.dtype].itemsize for row in moving]
     loop = Loop(plan, turns, count, len(rows), primitive.is_reversed, pitches)
     memory = flat.add("scan", inputs, "i64", loop.nbytes // 8 + 1, loop)
     refs = []

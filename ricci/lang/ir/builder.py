@@ -156,25 +156,29 @@ class Pass(Builder):
         """Asked before `visit`: other nodes to stand for all the results of `node`, or None."""
         return None
 
+    def rewritten(self, program: Program, inputs: Sequence[Node] = ()) -> list[Node]:
+        """Adds the program's nodes, and gives its outputs. `inputs` stand for its own, if they are given."""
+        new, replaced = dict(zip(program.inputs, inputs, strict=False)), dict[Node, Sequence[Node]]()
+        for node in program.nodes[len(inputs) :]:
+            self.span, primitive, operands = node.span, node.primitive, tuple([new[x] for x in node.inputs])
+            if isinstance(primitive, Result) and node.inputs[0] in replaced:
+                new[node] = replaced[node.inputs[0]][primitive.index]
+                continue
+            copy = Node(primitive, operands, node.dtype, node.shape, node.span, node.further_results)
+            if others := self.replacements(copy):
+                replaced[node] = others
+            elif isinstance(primitive, WithBody):
+                copy.primitive = dataclasses.replace(primitive, body=self.run(primitive.body))
+            new[node] = others[0] if others else self.visit(copy)
+        return [new[x] for x in program.outputs]
+
     @classmethod
     def run(cls, program: Program) -> Program:
-        """A body is rewritten before its node, by a pass of its own."""
+        """A body is rewritten before its node is visited, by a pass of its own."""
         if not program.nodes:
             return program
-        self, new = cls(program.nodes[0].span), dict[Node, Node]()
-        replaced: dict[Node, Sequence[Node]] = {}
+        self = cls(program.nodes[0].span)
         try:
-            for node in program.nodes:
-                self.span, primitive, inputs = node.span, node.primitive, tuple([new[x] for x in node.inputs])
-                if isinstance(primitive, Result) and node.inputs[0] in replaced:
-                    new[node] = replaced[node.inputs[0]][primitive.index]
-                    continue
-                if isinstance(primitive, WithBody):
-                    primitive = dataclasses.replace(primitive, body=cls.run(primitive.body))
-                copy = Node(primitive, inputs, node.dtype, node.shape, node.span, node.further_results)
-                if others := self.replacements(copy):
-                    replaced[node] = others
-                new[node] = others[0] if others else self.visit(copy)
+            return self.finish(self.rewritten(program))
         except TooLarge as error:
             raise error.at(self.span) from None
-        return self.finish([new[x] for x in program.outputs])

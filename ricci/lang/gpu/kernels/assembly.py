@@ -18,7 +18,7 @@ from ricci.ptx.builder import Address, Builder, Register, Symbol
 
 _MAP_BYTES = 128
 _BY_VALUE = {"f32": ("f32", "f32"), "s32": ("s32", "i32"), "pred": ("s32", "i32"), "s64": ("s64", "i64")}
-_SWEEPS = {"map": sweeps.Elements, "scatter": sweeps.Scatter, "update": sweeps.Update}
+_SWEEPS: dict[str, type[sweeps.Elements]] = {"map": sweeps.Elements, "scatter": sweeps.Scatter, "update": sweeps.Update}
 # The kernels that need only their group, by `Group.kind`.
 _EMITTERS: dict[str, Callable[[Group], Emitter]] = {
     "rows": sweeps.Rows,

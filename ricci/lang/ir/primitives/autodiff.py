@@ -113,6 +113,9 @@ class OwnGradient(Primitive):
     def shape_rule(self, *inputs: Node) -> list[Type]:
         return [x.type for x in inputs[: self.count]]
 
+    def masked(self, masks: Masks, node: Node) -> Node:
+        return masks.record(node, masks.of(node.inputs[0]))
+
     def gradients(
         self, builder: Builder, node: Node, wanted: Sequence[int], gs: Sequence[Gradient | None]
     ) -> Iterator[tuple[int, Gradient]]:

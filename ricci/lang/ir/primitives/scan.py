@@ -83,9 +83,9 @@ class Scan(WithBody):
 class Loop:
     """Builds a scan. Its body goes into `inner`, whose inputs may be added at any time."""
 
-    def __init__(self, builder: Builder, turns: int, is_reversed: bool) -> None:
+    def __init__(self, builder: Builder, turns: int, is_reversed: bool, inner: Builder | None = None) -> None:
         self.builder, self.turns, self.is_reversed = builder, turns, is_reversed
-        self.inner = Builder(builder.span)
+        self.inner = inner or Builder(builder.span)
         # Each has the outer value of some of the body's inputs.
         self.carried: dict[Node, Node] = {}
         self.scanned: dict[Node, Node] = {}
@@ -192,8 +192,8 @@ class _Backward(Loop):
         self.totals = {at: sweep.total(inputs[at]) or self._unused(inputs[at]) for at in (*floats, *wanted)}
         self.masked = {at for at in floats if self.totals[at].used}
         products = {copies[row]: self.go_over(stack) for row, stack in stored.items() if row.is_a(Matmul)}
-        for each in inner.nodes:
-            each.inputs = tuple(products.get(x, x) for x in each.inputs)
+        for reader in inner.nodes:
+            reader.inputs = tuple(products.get(x, x) for x in reader.inputs)
 
     def _unused(self, x: Node) -> Gradient:
         return Gradient(self.inner.constant(0, *x.type), self.inner.constant(False, "bool"))
@@ -211,12 +211,12 @@ class _Backward(Loop):
             if at < scan.carried:
                 carried, mask = self.incoming[at]
                 following = inner.broadcast(used or inner.constant(True, "bool"), value.shape)
-                last_mask = mask and self.last(mask, following)
+                last_mask = self.last(mask, following) if mask else None
                 later[at] = self.last(carried, value), last_mask if used else None
             elif at < scan.carried + scan.scanned:
-                later[at] = self.stacked(value), used and self.stacked(self._with_rank(used, value))
+                later[at] = self.stacked(value), self.stacked(self._with_rank(used, value)) if used else None
             else:
-                later[at] = self._summed(value), used and self._ever(self._with_rank(used, value))
+                later[at] = self._summed(value), self._ever(self._with_rank(used, value)) if used else None
         self.finish()
         for at in self.wanted:
             total, is_used = later[at]
