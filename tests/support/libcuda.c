@@ -127,6 +127,7 @@ static int cuDeviceGetAttribute(int* value, int attribute, int device) {
         case 8: return *value = 49152, OK;
         case 10: return *value = 32, OK;
         case 16: return *value = 4, OK;
+        case 38: return *value = 1 << 16, OK;
         case 75: return *value = capability / 10, OK;
         case 76: return *value = capability % 10, OK;
         case 95: return *value = 1, OK;

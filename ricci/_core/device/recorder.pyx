@@ -21,7 +21,7 @@ class TracerBase:
 
     - `unwrap(args)` before a launch, which gives the plain arguments, and a last argument for `add`;
     - `allocated(allocation)`, for new memory;
-    - `refuse()`, for work that cannot be recorded. That does not return.
+    - `refuse()`, for work that cannot be recorded. If that returns, the work is done now.
     """
 
 
@@ -39,6 +39,7 @@ cdef object current_tracer():
 cdef int refuse_if_recording(str what) except -1:
     if (tracer := current_tracer()) is not None:
         tracer.refuse()
+        return 0
     if current_recorder() is not None:
         raise ArgumentError(
             f"{what} cannot be part of a graph, and the work inside ricci.capture() has not run. Do it outside the "
