@@ -77,7 +77,7 @@ def test_random_programs_race_if_and_only_if_a_model_says_so(seed):
         if rng.random() < 0.3:
             is_block = rng.random() < 0.6
             lines.append("bar.sync 0;" if is_block else "bar.warp.sync -1;")
-            epochs = epochs + (1, is_block)
+            epochs = epochs + np.array([1, is_block])
             continue
         size, writes = int(rng.choice([1, 2, 4, 8])), rng.random() < 0.5
         stride, flip = int(rng.choice([size, size, 8, 0])), int(rng.choice([0, 0, 0, 1, 5, 32]))
@@ -112,11 +112,11 @@ def test_random_programs_race_if_and_only_if_a_model_says_so(seed):
 
 def test_the_only_unordered_one_of_many_readers_is_found():
     """Every block reads a word and signs off, but one signs off first. The last to sign off writes the word."""
-    source = """ld.param.u64 %d0, [x]; mov.u32 %r1, %ctaid.x; setp.eq.u32 %p1, %r1, {early};
-        @!%p1 ld.global.u32 %r2, [%d0+4]; atom.acq_rel.gpu.global.add.u32 %r3, [%d0], 1; @%p1 ld.global.u32 %r2, [%d0+4];
-        setp.eq.u32 %p2, %r3, 499; @%p2 st.global.u32 [%d0+4], 7;"""
+    source = """mov.u32 %r1, %ctaid.x; setp.eq.u32 %p1, %r1, {early};
+        @!%p1 ld.global.u32 %r2, [%d0+4]; atom.acq_rel.gpu.global.add.u32 %r3, [%d0], 1;
+        @%p1 ld.global.u32 %r2, [%d0+4]; setp.eq.u32 %p2, %r3, 499; @%p2 st.global.u32 [%d0+4], 7;"""
     for early, kind in ((250, "race"), (0, "race"), (500, None)):
-        kernel = from_ptx(source.format(early=early).removeprefix("ld.param.u64 %d0, [x];"))
+        kernel = from_ptx(source.format(early=early))
         assert kind_of(kernel[500, 1], ricci.zeros(2, "int32")) == kind
 
 

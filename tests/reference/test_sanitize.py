@@ -274,7 +274,8 @@ def test_the_first_nan_is_named(compiled):
 
 
 MMA = """mov.b32 %r1, {a}; mov.b32 %r2, 0; mov.f32 %f0, 0.0;
-    mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {{%f0, %f1, %f2, %f3}}, {{%r1, %r1}}, {{%r2}}, {{%f0, %f0, %f0, %f0}};"""
+    mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32
+    {{%f0, %f1, %f2, %f3}}, {{%r1, %r1}}, {{%r2}}, {{%f0, %f0, %f0, %f0}};"""
 
 
 @pytest.mark.parametrize(
