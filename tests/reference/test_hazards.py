@@ -134,7 +134,7 @@ REPLICATED = """.version 8.0
     ("compiler", "first_reader", "blocks", "kind"),
     [
         ("LLVM NVPTX Back-End", 0, 1, None),
-        ("LLVM NVPTX Back-End", 1, 1, "race"),
+        ("LLVM NVPTX Back-End", 32, 1, "race"),
         ("LLVM NVPTX Back-End", 0, 2, "race"),
         ("hand", 0, 1, "race"),
     ],

@@ -79,23 +79,28 @@ static bool was_observed(const Accessor* self, Stamp earlier) {
     return false;
 }
 
-/* Triton loads a scalar or a small tensor in every thread and stores it from one, with no barrier between. Its user
- * wrote one load and then one store, so a read does not race with a thread of its block that made the same read. */
-static bool is_replica(const Accessor* self, Stamp earlier, uint64_t address) {
+static inline bool keeps_reads(const Accessor* self) {
+    return self->checker->replicates_loads && self->at.space == SPACE_GLOBAL;
+}
+
+/* Triton's warps never diverge, and it has no barrier for one. It also loads a scalar or a small tensor in every warp
+ * and stores it from one, where its user wrote one load and then one store. So a read does not race with a warp of its
+ * block that made the same read. */
+static bool is_in_tritons_order(const Accessor* self, Stamp earlier, uint64_t address) {
     bool writes = self->stamp.traits & TRAIT_WRITES;
     Stamp read = writes ? earlier : self->stamp, write = writes ? self->stamp : earlier;
-    if (!self->checker->replicates_loads || self->at.space != SPACE_GLOBAL || read.traits & ~TRAIT_COALESCED)
-        return false;
+    if (!keeps_reads(self) || agent_of(write) != AGENT_THREAD || read.traits & ~TRAIT_COALESCED) return false;
+    if (read.warp == write.warp) return true;
     const Page* page = self->checker->recent_page;
     if (block_of(read) != block_of(write) || !page->lists[READS]) return false;
     EACH_STAMP(each, self->shadow, &page->lists[READS][address % PAGE_BYTES >> page->cell_bits]) {
-        if (each->stamp.op == read.op && each->stamp.warp == write.warp && each->stamp.lanes & write.lanes) return true;
+        if (each->stamp.op == read.op && each->stamp.warp == write.warp) return true;
     }
     return false;
 }
 
 static void report(const Accessor* self, Problem problem, Stamp earlier, uint32_t lanes, uint64_t address) {
-    if (is_replica(self, earlier, address)) return;
+    if (is_in_tritons_order(self, earlier, address)) return;
     Party later = party_in(self->stamp, self->stamp.lanes);
     if (earlier.warp == self->stamp.warp && agent_of(earlier) == AGENT_THREAD &&
         agent_of(self->stamp) == AGENT_THREAD) {
@@ -234,6 +239,8 @@ static uint32_t prune(const Accessor* self, Stamps* list) {
         bool is_needed = true;
         if (is_alike(self, stamp) && is_isolated(self->checker, stamp)) {
             is_needed = !has_isolated, has_isolated = true;
+        } else if (keeps_reads(self) && stamp.op != self->stamp.op) {
+            /* Its turn comes when its own operation is added. */
         } else if (is_alike(self, stamp) && has_plain_lanes(stamp) && block_of(stamp) == block_of(self->stamp)) {
             uint32_t* lanes = &seen[stamp.warp & low_bits(WARP_BITS)];
             is_needed = stamp.lanes & ~*lanes, *lanes |= stamp.lanes;
@@ -264,8 +271,8 @@ static inline void add(const Accessor* self, Stamps* list, bool supersedes) {
     Stamp own = self->stamp;
     while (list->stamp.lanes) {
         Stamp head = list->stamp;
-        bool alike = is_alike(self, head);
-        if (alike && head.warp == own.warp && has_plain_lanes(own)) {
+        bool alike = is_alike(self, head), may_go = !keeps_reads(self) || head.op == own.op;
+        if (alike && may_go && head.warp == own.warp && has_plain_lanes(own)) {
             if (head.time == own.time && head.op == own.op && head.traits == own.traits) {
                 list->stamp.lanes |= own.lanes;
                 return;
@@ -279,7 +286,7 @@ static inline void add(const Accessor* self, Stamps* list, bool supersedes) {
             const Stamps* next = next_in(self->shadow, list);
             is_superseded = next && is_alike(self, next->stamp) && is_isolated(self->checker, next->stamp);
         } else {
-            is_superseded = is_superseded && !unordered(self, head);
+            is_superseded = is_superseded && may_go && !unordered(self, head);
         }
         if (!is_superseded) {
             push(self, list);
@@ -293,9 +300,9 @@ static inline void add(const Accessor* self, Stamps* list, bool supersedes) {
 }
 
 static inline void replace_all(const Accessor* self, Page* page, uint32_t cell) {
-    bool keeps_reads = self->checker->replicates_loads && self->at.space == SPACE_GLOBAL;
     for (int list = 0; list < LISTS; list++)
-        if (page->lists[list] && !(list == READS && keeps_reads)) clear_stamps(self->shadow, &page->lists[list][cell]);
+        if (page->lists[list] && !(list == READS && keeps_reads(self)))
+            clear_stamps(self->shadow, &page->lists[list][cell]);
     page->lists[WRITES][cell].stamp = self->stamp;
 }
 
