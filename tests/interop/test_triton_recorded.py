@@ -419,7 +419,7 @@ def test_scratch_outlives_its_launch_only_in_a_capture(standin, captured):
         standin.set(capturing=stream.handle * captured)
         k[1](out)
         standin.set(capturing=0)
-    stream.device.synchronize()
+    stream.device.empty_cache()
     assert standin.live == before + 2 * captured  # the memory, and what ties it to the graph
     standin.destroy_captured_graph()
     assert standin.settle() == before
