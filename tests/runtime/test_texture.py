@@ -38,6 +38,10 @@ def test_the_last_axis_is_x(device):
     assert (sampled(ricci.Texture(values), indices[:, ::-1] + 0.5, "int", "int32") == values.ravel()).all()
 
 
+def test_one_row_reads_as_a_line(device):
+    assert sampled(ricci.Texture(np.float32([[2, 4]]), "linear"), [1]) == 3
+
+
 def test_channels_read_as_floats(device):
     image = np.random.default_rng(0).integers(0, 256, (2, 3, 4), "uint8")
     texture = ricci.Texture(ricci.array(image), channels=4, as_float=True)

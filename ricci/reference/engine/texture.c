@@ -31,6 +31,13 @@ typedef struct {
     int64_t rank, is_layered, is_cube;
 } Geometry;
 
+/* An instruction may leave out axes of extent 1, as NVIDIA's own samples do. */
+static bool fits(const Texture* texture, const Geometry* geometry) {
+    for (int axis = geometry->rank; axis < 3; axis++)
+        if (texture->levels[0].extents[axis] > 1) return false;
+    return geometry->is_layered == (texture->layers > 0) && geometry->is_cube == texture->is_cube;
+}
+
 static const Texture* find(Warp* warp, const Op* op, uint32_t lane, uint64_t handle, int64_t mark) {
     const Region* region = find_in_tree(warp->worker->allocated, handle, sizeof(Texture));
     const Texture* texture = region && region->start == handle ? (const Texture*)region->host : NULL;
@@ -39,8 +46,7 @@ static const Texture* find(Warp* warp, const Op* op, uint32_t lane, uint64_t han
     if (!texture || texture->mark != mark) {
         problem = mark == TEXTURE_MARK ? "this is not a texture object, or it has been destroyed. Pass a live one."
                                        : "this is not a surface object, or it has been destroyed. Pass a live one.";
-    } else if (geometry->rank && (geometry->is_layered != (texture->layers > 0) ||
-                                  geometry->is_cube != texture->is_cube || geometry->rank < texture->rank)) {
+    } else if (geometry->rank && !fits(texture, geometry)) {
         problem = "the object has other dimensions than this instruction. Use the function for its kind of array.";
     }
     return problem ? report_misuse(warp, op, lane, problem), NULL : texture;
