@@ -161,3 +161,9 @@ def test_a_tensor_store_that_is_rounded_up_past_its_view():
     whole = np.asarray(ricci.zeros((5, 8), "int32"))
     for columns, kind in ((6, "bounds"), (4, None), (8, None)):
         assert kind_of(module["store"][1, 32], ricci.TensorMap(whole[:4, :columns], (4, 8))) == kind
+
+
+def test_the_languages_spare_threads_may_read_an_element_that_is_overwritten():
+    step = ricci.lang.loads("fn step(x: f32[77]) -> f32[77] { x * 2 }", backend="ptx").step
+    with ricci.sanitize():
+        assert (step(ricci.array(np.ones(77, "float32")), donate="x").numpy() == 2).all()

@@ -19,6 +19,7 @@ from ricci.reference.engine.enums import (
     Flag,
     Flow,
     MemoryOrder,
+    Producer,
     ThreadScope,
     VoteMode,
 )
@@ -100,7 +101,7 @@ class Flows(NamedTuple):
     has_observers: bool
     specializes_warps: bool
     acquires_widely: bool
-    is_from_triton: bool
+    producer: Producer
     extents: list[extents.Extent]  # of the variables
 
 
@@ -128,10 +129,17 @@ def _analyze(unit: Unit, linked: LinkedKernel) -> Flows:
         words += op in observers, op in strong, numbers[variables[op]] if op in variables else 0
         words += _keeps_pointer(linked, op), _result_bits(op), *_float_format(op)
     masks = array("Q", [(1 << bits) - 1 for bits in linked.register_bits])
-    is_from_triton = "reqntid" in linked.function.directives and "LLVM NVPTX Back-End" in unit.text[:200]
     acquires = any(op.semantics.order in _ACQUIRING and op.semantics.scope >= ThreadScope.GPU for op in ops)
     has_roles = any(map(_is_for_some_warps, ops))
-    return Flows(array("q", words), masks, bool(observers), has_roles, acquires, is_from_triton, list(numbers))
+    return Flows(array("q", words), masks, bool(observers), has_roles, acquires, _producer(unit, linked), list(numbers))
+
+
+def _producer(unit: Unit, linked: LinkedKernel) -> Producer:
+    if "reqntid" not in linked.function.directives:
+        return Producer.OTHER
+    if "LLVM NVPTX Back-End" in unit.text[:200]:
+        return Producer.TRITON
+    return Producer.LANGUAGE if [each.name for each in linked.parameters[:1]] == ["arena"] else Producer.OTHER
 
 
 def _shape_of(op: Op) -> _Shape:

@@ -17,7 +17,7 @@ from ricci.reference.checks.extents import Extent
 from ricci.reference.checks.streams import Work
 from ricci.reference.decoder.ops import JumpTarget, Op
 from ricci.reference.engine import allocations
-from ricci.reference.engine.enums import Agent, Fence, MemoryOrder, Problem, Space, ThreadScope
+from ricci.reference.engine.enums import Agent, Fence, MemoryOrder, Problem, Producer, Space, ThreadScope
 from ricci.reference.shape import Shape
 from ricci.reference.state.launch import LaunchState
 
@@ -119,7 +119,8 @@ def _memory(state: LaunchState, hazard: Hazard) -> str:
 def _race(state: LaunchState, hazard: Hazard) -> list[str]:
     sides = _accessor(state, hazard.earlier), _accessor(state, hazard.later)
     cure = _cure_of_race(state, hazard)
-    for word, tritons in _IN_TRITON.items() if flows.flows_of(state.module.unit, state.linked).is_from_triton else ():
+    producer = flows.flows_of(state.module.unit, state.linked).producer
+    for word, tritons in _IN_TRITON.items() if producer == Producer.TRITON else ():
         cure = cure.replace(word, tritons)
     return [f"race in {_memory(state, hazard)}.", *sides, cure]
 

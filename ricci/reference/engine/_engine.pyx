@@ -159,8 +159,9 @@ cdef extern from "reference/engine/checker.h" nogil:
         const Extent* extents
         EarlierWork* earlier
         uint32_t enabled, fatal, extent_count, earlier_count, hazard_count
-        bint has_observers, specializes_warps, acquires_widely, replicates_loads, must_stop, has_deferred
+        bint has_observers, specializes_warps, acquires_widely, must_stop, has_deferred
         int[2] extents_in_use
+        int producer
         Hazard deferred
         Shadow shadow
         Map pages
@@ -340,7 +341,7 @@ cdef class Checker:
         self.facts, self.register_masks, self.extents = flows.facts, flows.register_masks, extents
         checker.facts, checker.register_masks = <const OpFacts*>&self.facts[0], &self.register_masks[0]
         checker.has_observers, checker.specializes_warps = flows.has_observers, flows.specializes_warps
-        checker.enabled, checker.fatal, checker.replicates_loads = enabled, fatal, flows.is_from_triton
+        checker.enabled, checker.fatal, checker.producer = enabled, fatal, flows.producer
         checker.extents, checker.extent_count = <const Extent*><const char*>extents, len(extents) // sizeof(Extent)
         checker.acquires_widely = flows.acquires_widely
         self.earlier = list(earlier)

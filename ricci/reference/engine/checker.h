@@ -141,7 +141,7 @@ struct Checker {
     bool has_observers; /* whether any operation `observes`. If none does, releases need no record. */
     bool specializes_warps;
     bool acquires_widely; /* whether any operation acquires beyond the cluster */
-    bool replicates_loads; /* as Triton does: see `is_in_tritons_order` */
+    int producer; /* a Producer */
     const Extent* extents;
     EarlierWork* earlier;
     uint32_t extent_count, earlier_count;

@@ -272,6 +272,12 @@ class Agent(IntEnum):
     PREVIOUS_GRID = 7
 
 
+class Producer(IntEnum):
+    """The compiler of a kernel, where its way of loading needs a rule of its own; see races.c."""
+
+    OTHER, TRITON, LANGUAGE = range(3)
+
+
 class Flow(IntEnum):
     """How an operation's results depend on its sources. Those up to REARRANGE only compute, and those from there
     to ASYNC_COPY access memory.

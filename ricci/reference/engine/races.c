@@ -80,27 +80,29 @@ static bool was_observed(const Accessor* self, Stamp earlier) {
 }
 
 static inline bool keeps_reads(const Accessor* self) {
-    return self->checker->replicates_loads && self->at.space == SPACE_GLOBAL;
+    return self->checker->producer != PRODUCER_OTHER && self->at.space == SPACE_GLOBAL;
 }
 
-/* Triton's warps never diverge, and it has no barrier for one. It also loads a scalar or a small tensor in every warp
- * and stores it from one, where its user wrote one load and then one store. So a read does not race with a warp of its
- * block that made the same read. */
-static bool is_in_tritons_order(const Accessor* self, Stamp earlier, uint64_t address) {
-    bool writes = self->stamp.traits & TRAIT_WRITES;
+/* Two compilers load one element in several threads and store it from one, where their user wrote one load and then one
+ * store. So a read does not race with a warp of its block that has read the element too.
+ *
+ * In Triton that must be the same instruction, so that a stencil in place is still found. Its warps never diverge, and
+ * it has no barrier for one. The language's spare threads read the last element again, and drop it. */
+static bool is_replica(const Accessor* self, Stamp earlier, uint64_t address) {
+    bool writes = self->stamp.traits & TRAIT_WRITES, is_triton = self->checker->producer == PRODUCER_TRITON;
     Stamp read = writes ? earlier : self->stamp, write = writes ? self->stamp : earlier;
     if (!keeps_reads(self) || agent_of(write) != AGENT_THREAD || read.traits & ~TRAIT_COALESCED) return false;
-    if (read.warp == write.warp) return true;
+    if (is_triton && read.warp == write.warp) return true;
     const Page* page = self->checker->recent_page;
     if (block_of(read) != block_of(write) || !page->lists[READS]) return false;
     EACH_STAMP(each, self->shadow, &page->lists[READS][address % PAGE_BYTES >> page->cell_bits]) {
-        if (each->stamp.op == read.op && each->stamp.warp == write.warp) return true;
+        if (each->stamp.warp == write.warp && (each->stamp.op == read.op || !is_triton)) return true;
     }
     return false;
 }
 
 static void report(const Accessor* self, Problem problem, Stamp earlier, uint32_t lanes, uint64_t address) {
-    if (is_in_tritons_order(self, earlier, address)) return;
+    if (is_replica(self, earlier, address)) return;
     Party later = party_in(self->stamp, self->stamp.lanes);
     if (earlier.warp == self->stamp.warp && agent_of(earlier) == AGENT_THREAD &&
         agent_of(self->stamp) == AGENT_THREAD) {

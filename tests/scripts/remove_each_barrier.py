@@ -1,0 +1,143 @@
+"""Removes each barrier, fence and wait from Ricci's own kernels in turn, and checks that a hazard is then reported.
+
+The kernels are those that some tests launch, with those tests' arguments. Each launch is run again on copies of its
+memory, once for each such instruction that has not been missed yet. Arguments replace the list of tests.
+"""
+
+import ctypes
+import dataclasses
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import ricci
+from ricci.ptx.builder import Builder
+from ricci.reference.checks import options
+from ricci.reference.driver.library import Library
+from ricci.reference.engine import allocations
+from ricci.reference.run import launch as launching
+
+ROOT = Path(__file__).parents[2]
+TESTS = [
+    "tests/templates/test_copies.py",
+    "tests/templates/test_reductions.py",
+    "tests/templates/test_ring.py",
+    "tests/templates/test_lists.py",
+    "tests/metrics/test_metrics.py",
+    "tests/lang/test_kernels.py",
+    "tests/lang/test_products.py",
+    "tests/lang/test_gather_gradient.py",
+    "examples/test_without_gpu.py",
+]
+ORDERS = re.compile(r"bar\.|barrier\.|membar|fence|wgmma\.(fence|wait)|cp\.async\.\S*wait|mbarrier\.try_wait")
+# Each site, and why no hazard follows from removing it.
+HARMLESS = {}
+TRIES = 12  # launches of different shapes for each site
+MAX_BYTES = 1 << 24
+
+
+@dataclasses.dataclass
+class Site:
+    report: str = ""
+    tried: set = dataclasses.field(default_factory=set)
+
+
+sites, alarms = {}, set()
+real_emit, real_state = Builder.emit, launching.LaunchState
+
+
+def emit(self, opcode, *operands, **keywords):
+    """Marks each such instruction with the function of Ricci's that emitted it, and its place there."""
+    real_emit(self, opcode, *operands, **keywords)
+    frame = sys._getframe(1)
+    while "ptx/builder" in frame.f_code.co_filename:
+        frame = frame.f_back
+    if ORDERS.match(opcode):
+        self._lines[-1] += f" // site {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def site_of(unit, op):
+    text = unit.text.split("\n")[op.origin.line - 1]
+    if found := re.search(r"// site (\S+)", text):
+        return f"{found[1]} {op.origin.name}"
+    place = op.origin.location
+    while place and "/examples/" not in unit.files()[place.file]:
+        place = place.inlined_at
+    return place and f"{Path(unit.files()[place.file]).name}:{place.line} {op.origin.name}"
+
+
+def without(unit, ops):
+    lines = unit.text.split("\n")
+    for op in ops:
+        name, line = op.origin.name, lines[op.origin.line - 1]
+        result = op.origin.operands[0].name if ".red." in name or "try_wait" in name else None
+        vote = op.origin.operands[-1].name if ".red." in name else 1  # each thread goes by its own vote
+        replacement = f"mov.pred {result}, {vote};" if result else ""
+        lines[op.origin.line - 1] = re.sub(rf"(@\S+ )?{re.escape(name)}[^;]*;", replacement, line, count=1)
+    return "\n".join(lines).encode()
+
+
+def hazard_in(kernel, shape, arguments, arrays, spans):
+    saved = [ctypes.string_at(start, end - start) for start, end in spans]
+    turns, launching.lent.turns = launching.lent.turns, iter([arrays])
+    launching.LaunchState = real_state
+    try:
+        with ricci.sanitize(ignore=["stream", "uninitialized"]):
+            launching.launch(kernel, shape, arguments)
+    except ricci.HazardError as error:
+        return f"{error.kind}: {str(error).splitlines()[0][:100]}"
+    except ricci.CudaError:
+        pass  # the test expects a fault
+    finally:
+        launching.LaunchState, launching.lent.turns = mutating_state, turns
+        for (start, _), data in zip(spans, saved, strict=True):
+            ctypes.memmove(start, data, len(data))
+    return ""
+
+
+def mutating_state(kernel, shape, arguments, arrays, *rest):
+    unit, found = kernel.module.unit, {}
+    for op in kernel.linked.ops:
+        if ORDERS.match(op.origin.name) and (site := site_of(unit, op)):
+            found.setdefault(site, {})[op.origin.line, op.origin.name] = op
+    key = kernel.linked.function.name, shape, len(kernel.linked.ops)
+    waiting = [site for site in found if not sites.setdefault(site, Site()).report and key not in sites[site].tried]
+    waiting = [site for site in waiting if len(sites[site].tried) < TRIES * (1 + (shape.grid != (1, 1, 1)))]
+    spans = reachable(arguments, arrays) if waiting else []
+    if waiting and not options.current() and sum(end - start for start, end in spans) < MAX_BYTES:
+        if alarm := hazard_in(kernel, shape, arguments, arrays, spans):
+            alarms.add(alarm)
+        for site in waiting if not alarm else ():
+            mutant = Library(without(unit, found[site].values())).kernel(kernel.linked.function.name)
+            sites[site].report = hazard_in(mutant, shape, arguments, arrays, spans)
+            sites[site].tried.add(key)
+    return real_state(kernel, shape, arguments, arrays, *rest)
+
+
+def reachable(arguments, arrays):
+    """The arrays, the allocations that arguments point into, and those that the first words of these point into."""
+    spans = {(each.start, each.end) for each in arrays if not each.readonly}
+    for data in (b"".join(each for each in arguments if len(each) % 8 == 0), None):
+        data = data or b"".join(ctypes.string_at(start, min(end - start, 64) // 8 * 8) for start, end in spans)
+        spans |= {allocations.locate(word)[2:] for word in memoryview(data).cast("Q")} - {(0, 0)}
+    return sorted(spans)
+
+
+def main():
+    Builder.emit, launching.LaunchState = emit, mutating_state
+    pytest.main(["-q", "--tb=no", "-k", "not standin and not thread and not interrupt", *(sys.argv[1:] or TESTS)])
+    unexplained = 0
+    for name, site in sorted(sites.items()):
+        reason = next((why for pattern, why in HARMLESS.items() if re.fullmatch(pattern, name)), None)
+        unexplained += not (site.report or reason)
+        print(f"{name:<60} {site.report or (f'harmless: {reason}' if reason else f'NOT REPORTED in {len(site.tried)}')}")
+    for alarm in sorted(alarms):
+        print("With nothing removed:", alarm)
+    print(f"{sum(bool(site.report) for site in sites.values())} of {len(sites)} were reported.")
+    sys.exit(bool(unexplained or alarms))
+
+
+if __name__ == "__main__":
+    main()
