@@ -7,6 +7,7 @@ from support.lang_ptx import assert_near, compiling_for, normal
 from support.standin import ROOT
 
 import ricci.lang
+from ricci.lang.gpu import faults
 
 SOURCE = """
 extern fn blend<..S>(x: f32[..S], y: f32[..S]) -> (f32[..S], i32) with grad blend_grad;   // 3 x + y, and 7
@@ -45,6 +46,15 @@ def test_an_extern_runs_in_a_scan_and_in_a_gradient(device, torch, blend, backen
         assert_near(on_host(module.f(given)), (h.sum().detach().numpy(), x.grad.numpy()), 1e-5)
     y = ricci.array(normal(4))
     assert_near(on_host(module.blend(normal(4), y, donate="y")), (4 * normal(4), np.array(7, "i4")), 1e-6)
+
+
+def test_an_operator_may_have_externs_and_scans(device, torch, blend):
+    module = ricci.lang.loads(SOURCE, backend="ptx", externs={"blend": blend})
+    operator = ricci.op(module.loss)
+    for seed in range(3):
+        x = torch.tensor(normal(3, 5, seed=seed), device="cpu" if device.is_reference else "cuda", requires_grad=True)
+        (loss := operator(x)).backward()
+        assert_near((loss.detach().cpu().numpy(), x.grad.cpu().numpy()), on_host(module.f(x.detach())), 1e-5)
 
 
 def test_an_externs_launches_join_the_graph(blend):
@@ -106,7 +116,9 @@ fn step(w: f32[5], at: i32[2], by: f32 = RATE) -> (f32[5], f32) { (w + by, sum(g
 fn product(a: bf16[128, 128], b: bf16[128, 128]) -> bf16[128, 128] { a @ b }"""
 
 
-def test_a_captured_step_donates_and_reports_a_wrong_index(device):
+def test_a_captured_step_donates_and_reports_a_wrong_index(device, monkeypatch):
+    monkeypatch.setattr(faults, "_local", faults._Local())  # so that the first use of all is inside the block
+    monkeypatch.setattr(faults, "_records", [])
     module, at = ricci.lang.loads(STEP), ricci.array(np.array([1, 2], "i4"))
     w = ricci.array(np.arange(5, dtype="f4"))
     with ricci.capture() as graph:

@@ -1,5 +1,6 @@
 """A wrong index is always reported, and leaves donated arrays as they were."""
 
+import contextlib
 import gc
 import threading
 import weakref
@@ -158,3 +159,14 @@ def test_a_lookup_that_no_result_depends_on_cannot_change_one(device, backend):
     function, x = ricci.lang.loads(source, backend=backend).f, np.array([1, 2, 3], "f4")
     results = function(x, np.ones(5, "f4"), np.array([5, -1, 2**31 - 1], "i4"))
     assert [each.numpy().tolist() for each in results] == [[2, 4, 6], [1, 2, 3]]
+
+
+def test_neither_donation_nor_a_report_is_a_race(reference):
+    source = """fn f(w: f32[37, 9], x: f32[37, 8], b: f32[7], at: i32[9]) -> (f32[37, 9], f32[7], f32[9]) {
+        (w + x @ transpose(x[:9]), b + 1, gather(x[0], at))
+    }"""
+    function = ricci.lang.loads(source, backend="ptx").f
+    for at, outcome in ((0, contextlib.nullcontext()), (8, pytest.raises(IndexError))):
+        w, x, b, indices = map(ricci.array, (normal(37, 9), normal(37, 8), normal(7), np.full(9, at, "i4")))
+        with ricci.sanitize(), outcome:
+            function(w, x, b, indices, donate=("w", "b"))

@@ -14,7 +14,7 @@ from ricci._base.lazy import imported
 from ricci._base.locks import Lock
 from ricci._base.wording import counted, describe, suggestion
 from ricci._core.device.device import device as find_device
-from ricci._core.device.recorder import find_recorder, pop_recorder, push_recorder
+from ricci._core.device.recorder import find_recorder
 from ricci._core.launch.rehearsal import has_sanitizers
 from ricci.errors import ArgumentError
 from ricci.lang.calls import boundary, donation, runners
@@ -26,6 +26,7 @@ from ricci.lang.calls.runners import Runner
 from ricci.lang.checker import types
 from ricci.lang.checker.checked import Item
 from ricci.lang.frontend.diagnostics import Problem, ProgramError, TooLarge
+from ricci.lang.gpu.recording import unrecorded
 from ricci.lang.ir.differentiate import differentiate
 from ricci.lang.ir.masks import with_masks
 from ricci.lang.ir.primitives.effects import printed
@@ -62,16 +63,6 @@ def compiled(
         if until != "specialize":
             program = differentiate(with_masks(program))
         return simplify(program) if until == "simplify" else program
-
-
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """For work that is the same at every call, and so runs now even inside `ricci.capture()`."""
-    try:
-        push_recorder(False)
-        yield
-    finally:
-        pop_recorder(False)
 
 
 def _numbers_and_donated(leaves: Sequence[Leaf], donors: Sequence[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -128,7 +128,7 @@ class Module(_Loaded):
         function = self.__functions[name]
         if function._item.definition.keyword != "const":
             return function
-        from ricci.lang.calls.calling import unrecorded
+        from ricci.lang.gpu.recording import unrecorded
 
         with unrecorded():
             return function()

@@ -12,7 +12,7 @@ from ricci._core.launch.batch import Batch
 from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.output_pool import OutputPool, keep_if_captured, wait_for
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu import compiler, externs, faults
+from ricci.lang.gpu import compiler, faults, recording
 from ricci.lang.gpu.loading import Loader
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Operand
@@ -147,7 +147,7 @@ class Executable:
             assert isinstance(node.primitive, Extern)
             count = len(node.inputs)
             types = [*(x.type for x in node.inputs), *node.results]
-            externs.queue(
+            recording.queue_extern(
                 batch, node.primitive, list(map(array, operands[:count] + operands[count + 1 :], types)), arena
             )
 

@@ -25,6 +25,7 @@ from ricci._core.device.device import Device
 from ricci._core.device.disposal import call_after_synchronize, wait_sparing_captures
 from ricci._core.memory.output_pool import reopen
 from ricci.errors import CudaError, OutOfRange
+from ricci.lang.gpu.recording import unrecorded
 from ricci.lang.ir.primitives.base import with_bodies
 from ricci.lang.ir.primitives.lookups import out_of_range
 from ricci.lang.ir.ssa import Program
@@ -67,10 +68,10 @@ class Sites:
 
 class Record:
     def __init__(self, device: Device) -> None:
-        with device:
-            self.memory = memory.pinned(4, "int32")
         # The function's serial, the node's position, the index, and its position. The host reads it without waiting.
-        self.words, self.address = np.asarray(self.memory).data, self.memory.ptr
+        with device, unrecorded():
+            self.memory = memory.pinned(4, "int32")
+            self.words, self.address = np.asarray(self.memory).data, self.memory.ptr
         self.device, self.thread = device, threading.current_thread()
         self.is_late = not threading.main_thread().is_alive()  # the exit handler may have run, so calls must wait
         self.latest: Sites | None = None  # kept, since its function may be gone before the report is read
@@ -79,7 +80,8 @@ class Record:
         """Raises once for whatever has been reported. `is_synchronous` says that the current call reported it."""
         if not self.words[0]:
             return
-        wait_sparing_captures(self.device)  # or the same kernel could report again
+        with unrecorded():
+            wait_sparing_captures(self.device)  # or the same kernel could report again
         serial, node, index, position = self.words.tolist()
         if not serial:  # another thread has raised it
             return

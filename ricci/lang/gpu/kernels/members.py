@@ -97,25 +97,30 @@ def run(scope: Scope, rows: Sequence[Row], row_threads: RowThreads) -> None:
 
 def preload(scope: Scope, rows: Sequence[Row]) -> list[Values]:
     """Starts the plain loads that `run` will need."""
-    return [scope.read(Ref(op), index) for op, index in plain_loads(scope, rows)]
+    loaded = []
+    for (op, index), is_inside in plain_loads(scope, rows).items():
+        scope.is_inside = is_inside
+        loaded.append(scope.read(Ref(op), index))
+    scope.is_inside = None
+    return loaded
 
 
-def plain_loads(scope: Scope, rows: Sequence[Row]) -> list[tuple[Op, Index]]:
-    """What `run` reads from memory at positions that are known beforehand."""
-    group, visited = scope.group, dict[tuple[Op, Index], None]()
+def plain_loads(scope: Scope, rows: Sequence[Row]) -> dict[tuple[Op, Index], Register | None]:
+    """What `run` reads from memory at positions that are known beforehand, each with its chunk's `is_inside`."""
+    group, visited = scope.group, dict[tuple[Op, Index], Register | None]()
 
-    def visit(op: Op, position: Index) -> None:
+    def visit(op: Op, position: Index, is_inside: Register | None) -> None:
         for ref in op.inputs:
             if ref.op not in group.members and (key := (ref.op, through(ref.views, position))) not in visited:
-                visited[key] = None
+                visited[key] = is_inside
                 if ref.op.kind == "map" and ref.op not in scope.storage.fusion.kept:
-                    visit(*key)
+                    visit(*key, is_inside)
 
     for op in (op for op in group.members if op.kind in ("map", "row")):
         for row in rows:
             for each in row.parts if op.domain == group.size else [row.whole]:
-                visit(op, each.index)
-    return [key for key in visited if key[0] in scope.storage.fusion.kept]
+                visit(op, each.index, each.is_inside)
+    return {key: is_inside for key, is_inside in visited.items() if key[0] in scope.storage.fusion.kept}
 
 
 class Prefetch:

@@ -148,17 +148,20 @@ class Scope(Positions):
     def load(self, op: Op, index: Index) -> Values:
         code, (buffer, index) = self.code, self.locate(op, index)
         opcode = "ld.global" if buffer in self.overwritten else "ld.global.nc"
+        # Past the end the index is clamped, to an element of a donated array that another thread overwrites.
+        when = self.is_inside if buffer in self.overwritten and buffer.kind == "argument" else None
         count, values = _run(index, op.dtype), list[Register]()
         for lane in range(0, index.width, count):
             address = self.access(buffer, index.at(lane), op.dtype, count)
             if op.dtype == "bool":
-                values.append(code.compute("setp.ne.u32", code.compute(f"{opcode}.u8", address), 0))
+                code.emit(f"{opcode}.u8", byte := code.register("u32"), address, when=when)
+                values.append(code.compute("setp.ne.u32", byte, 0))
             elif not DTYPES[op.dtype].is_half:
                 values += [code.register(DTYPES[op.dtype].register) for _ in range(count)]
-                code.emit(f"{opcode}{vector(count)}.{_in_memory(op.dtype)}", values[-count:], address)
+                code.emit(f"{opcode}{vector(count)}.{_in_memory(op.dtype)}", values[-count:], address, when=when)
             else:
                 pairs = [code.register("b32") for _ in range(0, count, 2)]
-                code.emit(f"{opcode}{vector(len(pairs))}.{'b32' if count > 1 else 'u16'}", pairs, address)
+                code.emit(f"{opcode}{vector(len(pairs))}.{'b32' if count > 1 else 'u16'}", pairs, address, when=when)
                 for pair in pairs:
                     values += arithmetic.unpacked(code, pair, op.dtype, min(count, 2))
         return values
@@ -224,7 +227,9 @@ class Scope(Positions):
         for lane, value in enumerate(values):
             is_wrong = self.both(code.compute("setp.ge.u32", value, limit), self.is_inside)
             record = [self.parameters[self.storage.serial], node, value, self.number(index.at(lane))]
-            code.emit("st.global.v4.u32", Address(self.parameters[self.storage.faults]), record, when=is_wrong)
+            code.emit(
+                "st.relaxed.gpu.global.v4.u32", Address(self.parameters[self.storage.faults]), record, when=is_wrong
+            )
         return values
 
     def _gather(self, op: Op, index: Index) -> Values:

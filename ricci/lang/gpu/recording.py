@@ -1,8 +1,9 @@
-"""Makes the launches of an `extern fn` part of the batch of the function that calls it."""
+"""Uses the core's recorder: to add an extern's launches to a batch, and to keep setting up out of a capture."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from ricci._core.device.recorder import pop_recorder, push_recorder
 from ricci._core.launch.batch import Batch
@@ -11,6 +12,16 @@ from ricci._core.memory.transfer import Found
 from ricci.lang.ir.primitives.effects import Extern
 from ricci.runtime import moves
 from ricci.runtime.memory import Array
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that is no part of a call, and so runs now even inside `ricci.capture()`."""
+    try:
+        push_recorder(False)
+        yield
+    finally:
+        pop_recorder(False)
 
 
 class _Recorder:
@@ -38,7 +49,7 @@ class _Recorder:
         pass
 
 
-def queue(batch: Batch, extern: Extern, arrays: Sequence[Array], arena: Array) -> None:
+def queue_extern(batch: Batch, extern: Extern, arrays: Sequence[Array], arena: Array) -> None:
     """Runs the user's `launch` at every call, so that whatever it depends on is up to date."""
     recorder = _Recorder(batch)
     try:
