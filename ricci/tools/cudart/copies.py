@@ -23,18 +23,20 @@ def _is_on_device(box: Box) -> bool:
     return box.allocation is not None and box.allocation.kind != Kind.HOST
 
 
-def _submit(work: Copy | Fill, stream: Stream, is_async: bool) -> None:
-    """Waits for the work wherever CUDA promises that the call does."""
+def _waits(work: Copy | Fill, is_async: bool) -> bool:
+    """Whether CUDA promises that the work is over when its call returns."""
     boxes = [work.target, work.source] if isinstance(work, Copy) else [work.target]
+    if not is_async:
+        return any(each.allocation is None or each.allocation.kind != Kind.DEVICE for each in boxes)
+    return isinstance(work, Copy) and (work.target.allocation is None or not any(map(_is_on_device, boxes)))
+
+
+def _submit(work: Copy | Fill, stream: Stream, is_async: bool) -> None:
     if stream.capture and not is_async:
         raise stream.capture.spoil("it cannot be captured. Use its Async form.")
-    if not is_async:
-        waits = any(each.allocation is None or each.allocation.kind != Kind.DEVICE for each in boxes)
-    else:
-        waits = not stream.capture and (work.target.allocation is None or not any(map(_is_on_device, boxes)))
-        waits = waits and isinstance(work, Copy)
-        if isinstance(work, Copy) and not (waits or stream.capture) and work.source.allocation is None:
-            work.staged = work.source.view().copy()  # The program may reuse pageable memory at once.
+    waits = not stream.capture and _waits(work, is_async)
+    if isinstance(work, Copy) and work.source.allocation is None and not (waits or stream.capture):
+        work.staged = work.source.view().copy()  # The program may reuse pageable memory at once.
     stream.submit(work)
     if waits:
         stream.wait()

@@ -69,15 +69,15 @@ def peek_at_last_error() -> int:
 
 @entry("cudaGetErrorName", result=c_size_t)
 def error_name(code: int) -> int:
-    return address_of_text(status.name_of(code))
+    return _address_of(status.name_of(code))
 
 
 @entry("cudaGetErrorString", result=c_size_t)
 def error_description(code: int) -> int:
-    return address_of_text(status.description_of(code))
+    return _address_of(status.description_of(code))
 
 
-def address_of_text(text: bytes) -> int:
+def _address_of(text: bytes) -> int:
     return ctypes.cast(text, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 

@@ -7,6 +7,7 @@ import functools
 from ctypes import c_char, c_size_t
 
 from ricci.ptx import binary, demangling, linking
+from ricci.reference import hardware
 from ricci.reference.driver.library import Library
 from ricci.reference.linker.kernel import Kernel
 from ricci.tools.cudart.allocations import Allocation, Kind
@@ -35,8 +36,9 @@ class Module(Handle):
     def library(self) -> Library:
         if self is not _relocatable:
             return Library(self.fatbins[0])
-        parts = [(image, "a source") for each in self.fatbins for image in binary.open_fatbin(each)[1]]
-        return Library(linking.join([each for each in parts if each[0].format == "PTX"]).encode())
+        images = (image for each in self.fatbins for image in binary.open_fatbin(each)[1])
+        parts = [(image, "the device code") for image in images if image.format == "PTX"]
+        return Library(linking.join(parts, "sm_{}{}".format(*hardware.CAPABILITY)).encode())
 
 
 class Function:

@@ -12,7 +12,6 @@ from ricci._base.lazy import imported
 class Status(IntEnum):
     """The values of `cudaError_t` that the stand-in returns of its own accord."""
 
-    SUCCESS = 0
     INVALID_VALUE = 1
     MEMORY_ALLOCATION = 2
     INITIALIZATION_ERROR = 3
