@@ -1,10 +1,12 @@
 """Trains a small PyTorch model on scikit-learn's digits, with Ricci in the loop.
 
-The activation is a custom operator, Adam is one batch of launches, the loss is logged without a wait, and a profile
-shows the kernels. It needs torch, scikit-learn and the nvrtc extra, and runs with or without a GPU:
+The norm and the activation are Ricci operators, clipping and Adam take all the weights at once, the loss is logged
+without a wait, and a profile shows the kernels.
+
+It needs torch, scikit-learn and the nvrtc extra, and runs with or without a GPU:
 
     python examples/train.py
-    torchrun --nproc-per-node 2 examples/train.py
+    torchrun --nproc-per-node 2 examples/train.py --norm language
 """
 
 import argparse
@@ -24,7 +26,7 @@ from sklearn.model_selection import train_test_split
 import ricci
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-BATCH, LEARNING_RATE = 128, 1e-2
+BATCH, LEARNING_RATE, MAX_NORM = 128, 5e-3, 1.0
 
 if torch.cuda.is_available():
     DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
@@ -32,6 +34,8 @@ if torch.cuda.is_available():
 else:
     DEVICE = torch.device("cpu")
     os.environ["RICCI_DEVICE"] = "cpu"
+
+from rmsnorm import EPS, NORMS  # noqa: E402 (it compiles for the device that was chosen above)
 
 kernels = ricci.compile("""
 __global__ void silu(const float* x, float* y, long long n) {
@@ -46,36 +50,27 @@ __global__ void silu_backward(const float* x, const float* dy, float* dx, long l
 }""")
 
 
-@torch.library.custom_op("example::silu", mutates_args=())
-def silu(x: torch.Tensor) -> torch.Tensor:
-    y = x.new_empty(x.shape)
-    kernels["silu"].over(x.numel())(x.contiguous(), y, x.numel())
-    return y
+def launch_silu(x, y):
+    kernels["silu"].over(x.size)(x, y, x.size)
 
 
-@torch.library.custom_op("example::silu_backward", mutates_args=())
-def silu_backward(x: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
-    dx = x.new_empty(x.shape)
-    kernels["silu_backward"].over(x.numel())(x.contiguous(), dy.contiguous(), dx, x.numel())
-    return dx
+def launch_silu_backward(x, dy, dx):
+    kernels["silu_backward"].over(x.size)(x, dy, dx, x.size)
 
 
-silu.register_fake(lambda x: x.new_empty(x.shape))
-silu_backward.register_fake(lambda x, dy: x.new_empty(x.shape))
-silu.register_autograd(
-    lambda context, dy: silu_backward(*context.saved_tensors, dy),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-)
+silu_backward = ricci.op(launch_silu_backward, outputs=lambda x, dy: x)
+silu = ricci.op(launch_silu, outputs=lambda x: x, backward=lambda dy, y, x: silu_backward(x, dy))
 
 
 class Model(torch.nn.Module):
-    def __init__(self, activation):
+    def __init__(self, norm, activation):
         super().__init__()
         torch.manual_seed(0)
-        self.hidden, self.out, self.activation = torch.nn.Linear(64, 64), torch.nn.Linear(64, 10), activation
+        self.hidden, self.out = torch.nn.Linear(64, 64), torch.nn.Linear(64, 10)
+        self.scale, self.norm, self.activation = torch.nn.Parameter(torch.ones(64)), norm, activation
 
     def forward(self, x):
-        return self.out(self.activation(self.hidden(x)))
+        return self.out(self.activation(self.norm(self.hidden(x), self.scale)))
 
 
 def batches(x, y, steps):
@@ -95,9 +90,11 @@ def backward(model, x, y):
     return loss
 
 
-def train_with_ricci(x, y, steps):
-    model, adam, losses = Model(silu).to(DEVICE), ricci.templates.adam(), []
-    state = [(each, torch.zeros_like(each), torch.zeros_like(each)) for each in model.parameters()]
+def train_with_ricci(norm, x, y, steps):
+    model, losses = Model(norm, silu).to(DEVICE), []
+    clip, adam, weights = ricci.templates.clip_norm(), ricci.templates.adam(), list(model.parameters())
+    means, squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
+    length = torch.zeros(1, device=DEVICE)
 
     def show(records):
         for record in records:
@@ -108,9 +105,10 @@ def train_with_ricci(x, y, steps):
     with ricci.MetricRing() as ring:
         for step, inputs, labels in batches(x, y, steps):
             loss = backward(model, inputs, labels)
+            gradients = [each.grad for each in weights]
+            clip(gradients, MAX_NORM, length)
             with ricci.Batch() as batch:
-                for parameter, mean, square in state:
-                    batch.add(*adam.bind(parameter, parameter.grad, mean, square, step, lr=LEARNING_RATE))
+                batch.add(*adam.bind(weights, gradients, means, squares, step, lr=LEARNING_RATE))
                 ring.record("loss", loss, step, batch=batch)
             show(ring.drain())
         show(ring.drain(wait=True))
@@ -118,10 +116,14 @@ def train_with_ricci(x, y, steps):
 
 
 def train_with_torch(x, y, steps):
-    model, losses = Model(torch.nn.functional.silu).to(DEVICE), []
+    def norm(x, weight):
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, EPS)
+
+    model, losses = Model(norm, torch.nn.functional.silu).to(DEVICE), []
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
     for _, inputs, labels in batches(x, y, steps):
         losses.append(backward(model, inputs, labels).item())
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step()
     return losses
 
@@ -134,7 +136,9 @@ def say(text):
 def main():
     parser = argparse.ArgumentParser(description="Trains a small model on digits, with Ricci in the loop.")
     parser.add_argument("--steps", type=int, default=300)
-    steps = max(parser.parse_args().steps, 1)
+    parser.add_argument("--norm", choices=NORMS, default="cuda", help="where the fused RMSNorm comes from")
+    options = parser.parse_args()
+    steps = max(options.steps, 1)
     if WORLD > 1:
         dist.init_process_group("nccl" if torch.cuda.device_count() >= WORLD else "gloo")
     images, digits = load_digits(return_X_y=True)
@@ -148,7 +152,7 @@ def main():
         except ricci.RicciError as error:
             profile = None
             say(f"No profile: {error}")
-        model, losses = train_with_ricci(x, y, steps)
+        model, losses = train_with_ricci(NORMS[options.norm], x, y, steps)
     say(profile.table() if profile else "")
 
     accuracy = (model(test_x).argmax(1) == test_y).float().mean().item()

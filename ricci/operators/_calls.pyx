@@ -4,11 +4,15 @@ cimport cython
 from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject
 
+from ricci._core.device.device cimport Device
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.recorder cimport current_recorder
+from ricci._core.memory.creation cimport allocate_quickly
 from ricci._core.memory.views cimport FORM_OTHER, Reader, find_reader
 from ricci.tracing._plan cimport Plan
 from ricci.tracing.keys cimport Key, add_array, add_word, is_key, key_bytes, start_key
+
+from ricci.runtime.memory import Array
 
 
 cdef extern from "Python.h":
@@ -24,6 +28,10 @@ cdef object MISS = NotImplemented
 # Set once PyTorch is in use: what tells whether anything could notice that a call has bypassed its dispatcher.
 cdef tuple torch_probes = (), torch_settings = ()
 cdef object is_grad_enabled = None
+
+
+def new_array(Device device not None, size_t nbytes, shape, dtype, code):
+    return Array(allocate_quickly(device, nbytes), 0, shape, dtype, code)
 
 
 def watch_torch(tuple probes, tuple settings, grad_probe):
@@ -73,6 +81,7 @@ cdef class Validity:
 
     cdef tuple conditions, guards
     cdef Plan plan
+    cdef readonly size_t calls
 
     def __cinit__(self, conditions, guards, Plan plan):
         self.conditions, self.guards, self.plan = tuple(conditions), tuple([tuple(each) for each in guards]), plan
@@ -118,6 +127,7 @@ cdef class Call:
         for maker in self.makers:
             make, model = <tuple>maker
             buffers.append(make() if model is None else make(buffers[model]))
+        self.validity.calls += 1
         if self.plan is None:
             self.direct(buffers, leaves)
         else:

@@ -178,11 +178,13 @@ cdef inline void* run_on_gpu(
         code = repeat(target.program, frame, addresses, stream, flags.waits_for_each)
     if before != target.context:
         target.program.api.cuCtxSetCurrent(before)
-    if code == CUDA_SUCCESS:
-        return NULL
-    with gil:
-        plan = <Plan>target.plan
-        return fail_with(call, plan.device.driver.error(code, f"Launching {plan.steps[frame.failed].name}"))
+    return NULL if code == CUDA_SUCCESS else report_refusal(call, target, frame.failed, code)
+
+
+# Apart, since a function that has Python variables takes the GIL whenever it returns.
+cdef void* report_refusal(xla.CallFrame* call, Target* target, int step, CUresult code) noexcept with gil:
+    plan = <Plan>target.plan
+    return fail_with(call, plan.device.driver.error(code, f"Launching {plan.steps[step].name}"))
 
 
 cdef void* run_on_host(

@@ -33,6 +33,7 @@ class Definition(Protocol):
     mutates: Collection[str]
     roots: Sequence[object]  # the Python code whose outside variables matter
     has_gradient: bool
+    given_backward: Callable[..., Any] | None  # the user's own, which takes `(grad, output, *saved, *inputs)`
     warns: bool  # whether the user can do anything about a launch that is run again at each call
 
     def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -54,6 +55,9 @@ class Definition(Protocol):
 class Launches:
     """The definition that `ricci.op(launch, outputs, ...)` gives."""
 
+    names: Sequence[str]
+    mutates: Collection[str]
+    roots: Sequence[object]
     warns = True
 
     def __init__(self, name: str, functions: Mapping[str, Any], roles: Mapping[str, object]) -> None:
@@ -61,8 +65,8 @@ class Launches:
             if not callable(function) and (role != "backward" or function is not None):
                 example = " such as `lambda x: x`," if role == "outputs" else ""
                 raise ArgumentError(f"ricci.op takes a function for `{role}`,{example} but got {describe(function)}.")
-        self.name, self._launch, self._outputs, self._backward = name, *functions.values()
-        self.roots, self.has_gradient = (self._launch, self._outputs), self._backward is not None
+        self.name, self._launch, self._outputs, self.given_backward = name, *functions.values()
+        self.roots, self.has_gradient = (self._launch, self._outputs), self.given_backward is not None
         self._parameters = _parameters(self._launch)
         self.names = [each.name for each in self._parameters if each.kind in _POSITIONAL]
         self.mutates, self._zeroed, self._saved = (self._named(role, given) for role, given in roles.items())
@@ -134,12 +138,14 @@ class Launches:
     def backward(
         self, grad: Any, output: Any, saved: Sequence[Any], inputs: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
-        return self._backward(grad, output, *saved, *inputs, **(options and _accepted(self._backward, options)))
+        return self.given_backward(
+            grad, output, *saved, *inputs, **(options and _accepted(self.given_backward, options))
+        )
 
     def backward_reads(self, position: int) -> bool:
-        if type(self._backward) is not FunctionType:
+        if type(self.given_backward) is not FunctionType:
             return self.has_gradient
-        code = self._backward.__code__
+        code = self.given_backward.__code__
         if position >= code.co_argcount or {"locals", "vars", "eval"} & set(code.co_names):
             return True
         operands = (each.argval for each in dis.get_instructions(code))

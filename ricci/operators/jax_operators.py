@@ -6,18 +6,18 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-
+from ricci._base.lazy import imported
 from ricci._core.device.device import Device, device
 from ricci.errors import ArgumentError
 from ricci.operators import jax_sites
+from ricci.operators.arrangement import ARRAY
 from ricci.operators.forms import Form, form_of
 from ricci.operators.libraries import Library, host_device
-from ricci.operators.variant import ARRAY, Unknown, Variant
+from ricci.operators.variant import Unknown, Variant
 from ricci.tracing import scalars
 
+jax: Any = imported("jax")
+jnp = jax.numpy
 _REF = getattr(jax, "Ref", ())
 
 
@@ -143,8 +143,7 @@ def _differentiable(request: jax_sites.Request, leaves: Sequence[Any]) -> list[A
         given = dict(zip(positions, operands, strict=True))
         return [given.get(at, each) for at, each in enumerate(static)]
 
-    @jax.custom_vjp
-    def function(*operands: Any) -> list[Any]:
+    def launch(*operands: Any) -> list[Any]:
         return [_varied(each, axes) for each in jax_sites.call(request, with_operands(operands))]
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
@@ -166,9 +165,10 @@ def _differentiable(request: jax_sites.Request, leaves: Sequence[Any]) -> list[A
             for at, x in zip(positions, operands, strict=True)
         )
 
+    function = jax.custom_vjp(launch)
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return function(*[_varied(leaves[at], axes) for at in positions])
+    return list(function(*[_varied(leaves[at], axes) for at in positions]))
 
 
 def _is_zero(cotangent: Any) -> bool:
-    return isinstance(cotangent, SymbolicZero) or cotangent.dtype == jax.dtypes.float0
+    return isinstance(cotangent, jax.custom_derivatives.SymbolicZero) or cotangent.dtype == jax.dtypes.float0

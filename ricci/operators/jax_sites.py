@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from ricci._base.lazy import imported
 from ricci._base.wording import callers_level
 from ricci._core.device.device import Device, device
 from ricci.errors import ArgumentError
@@ -21,6 +21,7 @@ from ricci.operators.variant import Specialization, Unknown, Variant, buffer_for
 from ricci.runtime.memory import Array
 from ricci.tracing import _reading, trace
 
+jax: Any = imported("jax")
 _MAX_EAGER_SITES = 4  # for one plan; outside `jit`, XLA compiles a program for each
 _WITH_PYTHON, _CAPTURABLE = "ricci_operator", "ricci_operator_in_graph"
 

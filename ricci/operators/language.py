@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ricci import dtypes
+from ricci._core.device.recorder import find_recorder
 from ricci.errors import ArgumentError
 from ricci.lang.calls import boundary
 from ricci.lang.calls.calling import Caller
@@ -23,6 +24,7 @@ from ricci.operators.definition import Results
 from ricci.operators.forms import Form, form_of
 from ricci.tracing import nests
 from ricci.tracing.scalars import Scalar
+from ricci.tracing.tracer import Tracer
 
 _MAX_GRADIENTS = 256
 
@@ -46,6 +48,7 @@ class Compiled:
     """The definition that `ricci.op(program.function)` gives."""
 
     mutates = roots = ()
+    given_backward = None
     has_gradient, warns = True, False  # without a plan it is still one call of the language, which is quick
 
     def __init__(self, function: Function, make_operator: Callable[..., Any], name: str) -> None:
@@ -84,6 +87,11 @@ class Compiled:
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], options: Mapping[str, Any]) -> None:
         """A trace makes the results in the outputs themselves, and leaves these copies out."""
+        tracer, loaded = find_recorder(), self._options
+        if isinstance(tracer, Tracer):
+            usual = "ptx" if tracer.device._driver.runs_machine_code and not loaded.float64 else "numpy"
+            if (loaded.backend or usual) == "numpy":
+                tracer.stop("runs with NumPy")
         results: list[Any] = []
         nests.flatten(self._function(*_mapped(_plain, inputs), **_mapped(_plain, options)), results)
         for output, result in zip(outputs, results, strict=True):

@@ -14,8 +14,8 @@ from ricci import dtypes
 from ricci._base.lazy import imported
 from ricci._base.wording import callers_level
 from ricci._core.device.device import Device, device
-from ricci._core.memory.allocation import allocate
 from ricci.errors import CudaError
+from ricci.operators._calls import new_array
 from ricci.operators.forms import Form
 from ricci.runtime import memory
 from ricci.runtime.memory import Array
@@ -44,8 +44,7 @@ class Library:
         return device(array.device)
 
     def maker(self, form: Form, on: Device, inputs: Sequence[Form]) -> Maker:
-        nbytes, code = form.nbytes, dtypes.code_of(form.dtype)
-        return lambda: Array(allocate(on, nbytes), 0, form.shape, form.dtype, code), None
+        return functools.partial(new_array, on, form.nbytes, form.shape, form.dtype, dtypes.code_of(form.dtype)), None
 
     def dense(self, array: Any) -> Any:
         """The array if it is contiguous and aligned, and otherwise such a copy."""

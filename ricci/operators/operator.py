@@ -19,9 +19,10 @@ from ricci._base.wording import describe, type_name
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError
 from ricci.operators._calls import Table
+from ricci.operators.arrangement import ARRAY, Constant
 from ricci.operators.definition import Definition, Launches
 from ricci.operators.libraries import Library, library_of
-from ricci.operators.variant import ARRAY, Constant, Variant
+from ricci.operators.variant import Variant
 from ricci.tracing import nests
 
 _MAX_VARIANTS = 256
@@ -37,6 +38,7 @@ class Operator:
         self.__name__, self._definition, self._recipe = definition.name, definition, recipe
         self._key = f"{definition.name} {next(_serials)}"
         operators[self._key] = weakref.ref(self, functools.partial(operators.pop, self._key))
+        self._roots = definition.roots  # where the guards of another operator's launch find them
         self._table = Table()  # for flat arguments by position
         self._tables: dict[tuple[str, ...], Table] = {(): self._table}  # for flat arguments, by their keywords
         self._variants: dict[object, Variant] = {}
@@ -80,9 +82,9 @@ class Operator:
     def _read(self, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Variant, tuple[Any, ...], Library]:
         leaves: list[Any] = []
         skeleton = nests.flatten((*args, *keywords.values()), leaves)
-        libraries = set(map(library_of, leaves)) - {None}
-        if len(libraries) > 1:
-            libraries = {each for each in libraries if each.name != "NumPy" or "JAX" not in _names(libraries)}
+        libraries = set(filter(None, map(library_of, leaves)))
+        if len(libraries) > 1 and "JAX" in _names(libraries):  # which takes NumPy's arrays wherever it takes its own
+            libraries = {each for each in libraries if each.name != "NumPy"}
         if len(libraries) > 1:
             names = " and ".join(_names(libraries))
             raise ArgumentError(f"{self.__name__} got arrays of {names}. Convert them to one library's.")
@@ -90,7 +92,6 @@ class Operator:
         if not libraries:
             raise ArgumentError(f"{self.__name__} got no array, so it cannot tell what to return, or where. Pass one.")
         library = libraries.pop()
-        assert library is not None
         find = functools.partial(self._variant, skeleton, tuple(keywords))
         return library.choose(find, pattern, leaves), tuple(leaves), library
 
@@ -188,7 +189,7 @@ def op(
     if name is not None and not isinstance(name, str):
         raise ArgumentError(f"An operator's name is a string, but got {describe(name)}.")
     word = name or getattr(launch, "__name__", "launch").replace("<lambda>", "launch")
-    roles = {"mutates": mutates, "zeroed": zeroed, "saved": saved}
+    roles: dict[str, Any] = {"mutates": mutates, "zeroed": zeroed, "saved": saved}
     recipe = (
         sys._getframe(1).f_globals.get("__name__"),
         functools.partial(op, **roles),

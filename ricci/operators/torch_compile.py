@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
+from ricci._base.lazy import imported
 from ricci.operators.operator import operators
+
+torch: Any = imported("torch")
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -10,18 +10,20 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch.autograd import forward_ad, profiler
-
+from ricci._base.lazy import imported
 from ricci._base.locks import Lock
 from ricci._core.device.device import Device, device
 from ricci.errors import ArgumentError
 from ricci.operators import _calls
+from ricci.operators._autograd import Methods, apply_node
+from ricci.operators.arrangement import ARRAY, Constant
 from ricci.operators.definition import Definition
 from ricci.operators.forms import Form, form_of
 from ricci.operators.libraries import ALIGNMENT, Library, Maker, host_device
-from ricci.operators.variant import ARRAY, Constant, Variant
+from ricci.operators.variant import Variant
 
+torch: Any = imported("torch")
+forward_ad: Any = imported("torch.autograd.forward_ad")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NARROW = (torch.float16, torch.bfloat16)
 _names: dict[Definition, tuple[str, str]] = {}  # PyTorch keeps an operator for good, so each needs a name of its own
@@ -34,7 +36,7 @@ _calls.watch_torch(
         torch._C._is_tracing,
         torch._C._are_functorch_transforms_active,
     ),
-    ((vars(profiler), "_is_profiler_enabled", False), (vars(forward_ad), "_current_level", -1)),
+    ((vars(torch.autograd.profiler), "_is_profiler_enabled", False), (vars(forward_ad), "_current_level", -1)),
     torch.is_grad_enabled,
 )
 
@@ -47,10 +49,13 @@ class _Torch(Library):
             leaves = _autocast(variant, leaves)
         tensors = [leaves[at] for at in variant.arrays]
         if _calls.torch_is_unwatched() and all(map(self.may_bypass, tensors)):
-            return _gradient(variant).eagerly(*leaves) if _needs_gradient(tensors) else variant.run(leaves, self)
+            if not _needs_gradient(tensors):
+                return variant.run(leaves, self)
+            _learn_results(variant, leaves)
+            return list(_gradient(variant).eagerly(*leaves))
         operator = registered(variant, leaves)
-        if torch._C._are_functorch_transforms_active() and variant.results.labels:
-            return _gradient(variant).transformable.apply(operator.call, *leaves)
+        if torch._C._are_functorch_transforms_active() and operator.count:
+            return list(_gradient(variant).transformable.apply(operator.call, *leaves))
         return operator.call(leaves)
 
     def device_of(self, array: Any) -> Device:
@@ -84,7 +89,7 @@ class _Torch(Library):
 LIBRARY = _Torch()
 
 
-def _dtype(form: Form) -> torch.dtype:
+def _dtype(form: Form) -> Any:
     dtype = getattr(torch, form.dtype.name, None)
     if not isinstance(dtype, torch.dtype):
         raise ArgumentError(f"An operator's output is {form.dtype}, which PyTorch does not have. Use another dtype.")
@@ -93,6 +98,11 @@ def _dtype(form: Form) -> torch.dtype:
 
 def _needs_gradient(tensors: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
+def _learn_results(variant: Variant, leaves: Sequence[Any]) -> None:
+    if variant.results is None:
+        variant.output_forms(leaves, [form_of(leaves[at]) for at in variant.arrays])
 
 
 def _state(variant: Variant) -> dict[object, Any]:
@@ -116,7 +126,7 @@ def _autocast(variant: Variant, leaves: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(variant.with_arrays(leaves, [each.to(to) for each, to in zip(tensors, wanted, strict=True)]))
 
 
-def _accepts(variant: Variant, leaves: Sequence[Any], dtypes: Sequence[torch.dtype]) -> bool:
+def _accepts(variant: Variant, leaves: Sequence[Any], dtypes: Sequence[Any]) -> bool:
     tensors = [leaves[at] for at in variant.arrays]
     with contextlib.suppress(Exception), torch.utils._python_dispatch._disable_current_modes():
         forms = [form_of(Form(tuple(map(_hint, x.shape)), to)) for x, to in zip(tensors, dtypes, strict=True)]
@@ -134,30 +144,28 @@ class _Gradient:
     """A variant's `autograd.Function`s. Their first argument computes the outputs from the leaves."""
 
     def __init__(self, variant: Variant) -> None:
-        self.variant = variant
-        self.kept: tuple[list[int], list[int]] | None = None  # the leaves and the outputs that the gradient reads
-        self.blank = [each.value if type(each) is Constant else None for each in variant.pattern]
-        self.others = [at for at, kind in enumerate(variant.pattern) if kind is not ARRAY]
+        assert variant.results is not None
+        self.variant, self.blank = variant, [each.value if type(each) is Constant else None for each in variant.pattern]
+        reads, saved, count = variant.definition.backward_reads, variant.results.saved, len(variant.results.labels)
+        leaves = [at for at in variant.arrays if reads(2 + len(saved) + variant.owners[at])]
+        outputs = [at for at in range(count) if reads(2 + saved.index(at) if at in saved else 1)]
+        run = functools.partial(variant.run, library=LIBRARY)
+        methods = Methods(variant, run, torch.zeros, self.blank, leaves, outputs)
 
-        def forward(context: Any, compute: Callable[..., Sequence[Any]], *leaves: Any) -> tuple[Any, ...]:
-            outputs = tuple(compute(leaves))
-            self.save(context, leaves, outputs)
-            return outputs
-
-        def define(**methods: Any) -> Any:
-            members = {name: staticmethod(each) for name, each in {**methods, "backward": self.backward}.items()}
+        def define(**more: Any) -> Any:
+            members = {name: staticmethod(each) for name, each in {**more, "backward": methods.backward}.items()}
             return type(variant.name, (torch.autograd.Function,), members)
 
-        self.function = define(forward=forward)
+        self.function = define(forward=methods.forward)
+        self.function._backward_cls.methods, self.function._backward_cls.apply = methods, apply_node
         # torch.func needs this slower form.
         self.transformable = define(
             forward=lambda compute, *leaves: tuple(compute(leaves)),
-            setup_context=lambda context, inputs, output: self.save(context, inputs[1:], output),
+            setup_context=lambda context, inputs, output: methods.save(context, inputs[1:], output),
         )
         self.transformable.generate_vmap_rule = True
         # The Python around `apply` only looks for torch.func, which an eager call has done already.
-        apply = super(torch.autograd.Function, self.function).apply
-        self.eagerly = functools.partial(apply, functools.partial(variant.run, library=LIBRARY))
+        self.eagerly = functools.partial(vars(torch._C._FunctionBase)["apply"].__get__(None, self.function), None)
         if variant.mutated:
             self.eagerly = functools.partial(self.checked, self.eagerly)
 
@@ -169,47 +177,6 @@ class _Gradient:
                     "Call it under torch.no_grad(), or return the new value as an output."
                 )
         return apply(*leaves)
-
-    def find_kept(self) -> tuple[list[int], list[int]]:
-        variant, reads = self.variant, self.variant.definition.backward_reads
-        assert variant.results is not None
-        saved, count = variant.results.saved, len(variant.results.labels)
-        leaves = [at for at in variant.arrays if reads(2 + len(saved) + variant.owners[at])]
-        self.kept = leaves, [at for at in range(count) if reads(2 + saved.index(at) if at in saved else 1)]
-        return self.kept
-
-    def save(self, context: Any, leaves: Sequence[Any], outputs: Sequence[Any]) -> None:
-        kept_leaves, kept_outputs = self.kept or self.find_kept()
-        context.save_for_backward(*[leaves[at] for at in kept_leaves], *[outputs[at] for at in kept_outputs])
-        if self.variant.numbers:
-            context.numbers = [leaves[at] for at in self.variant.numbers]
-        if len(outputs) > 1:
-            context.set_materialize_grads(False)  # so that a saved output's shows whether it was used
-            context.forms = [(each.shape, each.dtype, each.device) for each in outputs]
-
-    def backward(self, context: Any, *grads: Any) -> tuple[Any, ...]:
-        variant = self.variant
-        assert self.kept is not None and variant.results is not None
-        leaves, outputs, tensors = self.blank.copy(), [None] * len(grads), iter(context.saved_tensors)
-        for at in self.kept[0]:
-            leaves[at] = next(tensors)
-        for at in self.kept[1]:
-            outputs[at] = next(tensors)
-        for index, at in enumerate(variant.numbers):
-            leaves[at] = context.numbers[index]
-        if len(grads) > 1:
-            grads = tuple(
-                [
-                    torch.zeros(form[0], dtype=form[1], device=form[2])
-                    if grad is None and at not in variant.results.saved
-                    else grad
-                    for at, (grad, form) in enumerate(zip(grads, context.forms, strict=True))
-                ]
-            )
-        gradients = variant.gradients(grads, outputs, leaves)
-        for at in self.others:
-            gradients[at] = None
-        return None, *gradients
 
 
 def _gradient(variant: Variant) -> _Gradient:
@@ -318,7 +285,7 @@ def _unused_name(variant: Variant) -> tuple[str, str, str]:
 def registered(variant: Variant, leaves: Sequence[Any]) -> Registered:
     state = _state(variant)
     if Registered not in state:
-        variant.output_forms(leaves, [form_of(leaves[at]) for at in variant.arrays])
+        _learn_results(variant, leaves)
         with _lock:
             state[Registered] = state.get(Registered) or Registered(variant)
     return state[Registered]  # type: ignore[no-any-return]

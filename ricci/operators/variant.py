@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,30 +11,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ricci._base.wording import callers_level, counted
+from ricci._base.wording import callers_level
 from ricci._core.device.device import Device
 from ricci._core.device.recorder import find_recorder
 from ricci._core.memory import transfer
 from ricci.errors import ArgumentError
 from ricci.operators._calls import Call, Table, Validity
-from ricci.operators.definition import Definition, Results
+from ricci.operators.arrangement import Arrangement, Constant
+from ricci.operators.definition import Definition
 from ricci.operators.forms import Form, form_of
 from ricci.operators.libraries import Library
 from ricci.runtime.memory import Array
-from ricci.tracing import _reading, guards, nests, scalars
+from ricci.tracing import _reading, guards, scalars
 from ricci.tracing._plan import Plan
 from ricci.tracing.nests import Skeleton
 from ricci.tracing.trace import Trace
 from ricci.tracing.tracer import Tracer
 
-ARRAY = Array  # in a pattern, like `int` and `float`; any other leaf is a `Constant`
 _MAX_FAMILIES = 1024
-_MAX_TRACES = 16  # for one set of shapes
-
-
-class Constant(NamedTuple):
-    kind: type  # so that True differs from a constant that equals it
-    value: Any
+_MAX_TRACES = 16  # for one set of shapes, unless they were worth it
+_WORTHWHILE_CALLS = 100
 
 
 class Unknown(NamedTuple):
@@ -66,119 +60,19 @@ class _Family:
     gave_up: bool = False
 
 
-class Variant:
-    """A call's leaves are its arrays, numbers and constants, in the order that `nests.flatten` finds them."""
-
+class Variant(Arrangement):
     def __init__(
         self, definition: Definition, skeleton: Skeleton, keywords: Sequence[str], pattern: Sequence[Any], table: Table
     ) -> None:
-        self.definition, self.name, self.pattern, self.table = definition, definition.name, pattern, table
-        # Binding positions finds where each leaf goes, once for all calls.
-        given = nests.unflatten(skeleton, map(_Position, itertools.count()))
-        count = len(given) - len(keywords)
-        inputs, options = definition.bind(given[:count], dict(zip(keywords, given[count:], strict=True)))
-        self._sources: list[Any] = []
-        self._skeleton = nests.flatten((inputs, options), self._sources)
-        self._is_in_order = not options and self._sources == list(range(len(inputs))) == list(range(len(pattern)))
-        self._is_in_order &= all(type(each) is _Position for each in inputs)
-        self.input_skeletons = self._skeleton[2][0][2]
-        names = [*definition.names, *(f"argument {at + 1}" for at in range(len(definition.names), len(inputs)))]
-        self.owners: dict[int, int] = {}  # the input that each leaf is part of
-        self.labels: dict[int, str] = {}
-        sources = iter(self._sources)
-        for owner, (name, part) in enumerate(zip(names, self.input_skeletons, strict=False)):
-            for label, source in zip(list(nests.paths(part, name)), sources, strict=False):
-                if type(source) is _Position:
-                    self.owners[source], self.labels[source] = owner, label
-        self.arrays = tuple(at for at, kind in enumerate(pattern) if kind is ARRAY)
-        self.numbers = tuple(at for at, kind in enumerate(pattern) if kind is int or kind is float)
-        if any(at not in self.owners for at in self.arrays):
-            raise ArgumentError(f"{self.name} got an array for a keyword-only parameter. Put it among the inputs.")
-        self.mutated = tuple(i for i, at in enumerate(self.arrays) if names[self.owners[at]] in definition.mutates)
-        self.results: Results | None = None
-        self.single_output = -1  # the position of the output that is returned alone
+        super().__init__(definition, skeleton, keywords, pattern)
+        self.table = table
         self.frameworks: dict[str, Any] = {}  # what each has made of this variant
         self._families: dict[object, _Family] = {}
         self._has_warned = False
 
-    def arguments(self, leaves: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The inputs and the options."""
-        if self._is_in_order:
-            return leaves, {}
-        values = (leaves[each] if type(each) is _Position else each for each in self._sources)
-        inputs, options = nests.unflatten(self._skeleton, values)
-        return inputs, options
-
-    def with_arrays(self, leaves: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-        changed = list(leaves)
-        for at, array in zip(self.arrays, arrays, strict=False):
-            changed[at] = array
-        return changed
-
-    def output_forms(self, leaves: Sequence[Any], forms: Sequence[Form]) -> list[Form]:
-        outputs, results = self.definition.outputs(*self.arguments(self.with_arrays(leaves, forms)))
-        if self.results is None:
-            visible = [at for at in range(len(outputs)) if at not in results.saved]
-            self.results, self.single_output = results, visible[0] if results.skeleton is None else -1
-        if results != self.results:
-            raise ArgumentError(
-                f"{self.name} has {counted(len(outputs), 'output')} for these shapes, but had "
-                f"{len(self.results.labels)} for others. Make an operator for each case."
-            )
-        return outputs
-
-    def assemble(self, outputs: Sequence[Any]) -> Any:
-        """What the caller gets."""
-        assert self.results is not None
-        if self.single_output >= 0:
-            return outputs[self.single_output]
-        visible = [each for at, each in enumerate(outputs) if at not in self.results.saved]
-        return nests.unflatten(self.results.skeleton, iter(visible)) if visible else None
-
-    def gradients(self, grads: Sequence[Any], outputs: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
-        """One for each leaf, or None. `grads` has None for a saved output that nothing has used."""
-        assert self.results is not None
-        if not self.definition.has_gradient:
-            raise ArgumentError(
-                f"{self.name} has no gradient. Give ricci.op a backward=, or stop the gradient before it."
-            )
-        for at in self.results.saved:
-            if grads[at] is not None:
-                raise ArgumentError(
-                    f"{self.name} has no second derivative, since its backward uses the saved output "
-                    f"`{self.results.labels[at]}`. Compute that from the inputs instead."
-                )
-        inputs, options = self.arguments(leaves)
-        saved = [outputs[at] for at in self.results.saved]
-        given = self.definition.backward(self.assemble(grads), self.assemble(outputs), saved, inputs, options)
-        if self._is_in_order and len(leaves) == 1 and not isinstance(given, tuple | list):
-            return [given]
-        return self._by_leaf(given)
-
-    def _by_leaf(self, given: Any) -> list[Any]:
-        """Inputs that hold no array may be left out."""
-        with_arrays = sorted({self.owners[at] for at in self.arrays})
-        is_sequence = isinstance(given, tuple | list)
-        if self._is_in_order and is_sequence and len(given) == len(self.pattern):
-            return list(given)
-        for parts in (given if is_sequence else ()), [given]:
-            for owners in range(len(self.input_skeletons)), with_arrays:
-                with contextlib.suppress(LookupError, ValueError):
-                    by_input = dict(zip(owners, parts, strict=True))
-                    flat = nests.matching(
-                        self._skeleton[2][0], list(map(by_input.get, range(len(self.input_skeletons))))
-                    )
-                    found = {at: each for at, each in zip(self._sources, flat, strict=False) if type(at) is _Position}
-                    if not any(isinstance(found[at], tuple | list) for at in self.arrays):
-                        return list(map(found.get, range(len(self.pattern))))
-        raise ArgumentError(
-            f"{self.name}: `backward` gave {counted(len(given) if is_sequence else 1, 'gradient')} for "
-            f"{counted(len(self.input_skeletons), 'input')}. Give one for each, in its form, or None for it."
-        )
-
     def run(self, leaves: tuple[Any, ...], library: Library) -> list[Any]:
         """An eager call, with no regard to gradients. It gives all the outputs."""
-        outputs = self.table.run(leaves)
+        outputs: list[Any] = self.table.run(leaves)
         if outputs is not NotImplemented:
             return outputs
         arrays = [leaves[at] for at in self.arrays]
@@ -232,15 +126,20 @@ class Variant:
         return found
 
     def _known(self, family: _Family, leaves: Sequence[Any]) -> Specialization | None:
-        family.members = [each for each in family.members if each.validity.is_fresh()]
+        fresh, stale = [], []
+        for each in family.members:
+            (fresh if each.validity.is_fresh() else stale).append(each)
+        family.members = fresh
+        if any(each.validity.calls >= _WORTHWHILE_CALLS for each in stale):
+            family.traces = len(fresh)
         return next((each for each in family.members if each.validity.suits(leaves)), None)
 
     def rehearse(self, device: Device, forms: Sequence[Form], leaves: Sequence[Any]) -> Specialization:
         """For a call that has no data yet. Its trace has a refusal if the launch must be called each time."""
         family = self._family(device, forms)
         has_values = not any(type(each) is Unknown for each in leaves)
-        if has_values and (found := self._known(family, leaves)):
-            return found
+        if has_values and (known := self._known(family, leaves)):
+            return known
         for _ in range(2):
             found = self._traced(device, forms, leaves, invents_data=True)
             assert found.trace is not None
@@ -317,6 +216,8 @@ class Variant:
             tracer.placeholder(f.shape, f.dtype, label) for f, label in zip([*forms, *outputs], labels, strict=True)
         ]
         trace = tracer.trace(lambda: self._launch(buffers, leaves))
+        if len(before) >= guards.MAX_GUARDS:
+            trace.refusal = "can reach more outside variables than a call can check"
         plan = None if trace.refusal else self._plan(trace)
         validity = Validity(conditions, guards.unchanged(before, guards.guards_of(roots)), plan)
         direct = functools.partial(self._launch_directly, device, [*forms, *outputs])
@@ -340,10 +241,6 @@ class Variant:
                     "zeroed=."
                 )
         return trace.plan(range(len(self.arrays), len(trace.buffers)))
-
-
-class _Position(int):
-    """Of a leaf. A parameter's default has none."""
 
 
 def buffer_forms(found: Specialization) -> list[Form]:

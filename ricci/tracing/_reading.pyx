@@ -10,7 +10,7 @@ from ricci._core.device.handles cimport borrowed_stream
 from ricci._core.device.stream cimport Stream, captured_stream
 from ricci._core.launch.library cimport Function
 from ricci._core.launch.packing cimport BYTES, INTEGER, POINTER, SIZED, WORD, Layout, Slot
-from ricci._core.launch.recording cimport Recording, Use
+from ricci._core.launch.recording cimport LISTED, Recording, Use
 from ricci._core.launch.sequence cimport Node
 from ricci._core.launch.shape cimport Shape, check_on_device
 from ricci._core.launch.tensor_map cimport TensorMap
@@ -27,7 +27,7 @@ from ricci.tracing import steps
 def read_launches(Recording recording not None):
     """The device, and for each launch its `Step` without uses, its layout, and its arrays.
 
-    An array comes with whether it is written, and its label.
+    An array comes with whether it is written, and its label. Last is whether any address goes through memory.
     """
     cdef Node node
     cdef Use use
@@ -45,11 +45,12 @@ def read_launches(Recording recording not None):
         step = steps.Step(steps.Kind.LAUNCH, <str>node.name, data, parameters, (), <object>node.function, shape, (), [])
         launches.append((step, layout, []))
         starts.append(node.offset)
-    maps = list(recording.raw_maps)
+    maps, has_tables = list(recording.raw_maps), False
     for use in recording.uses[:recording.count]:
         array = <object>use.array
         if use.allocation != NULL:
             array = reopened(array, <Allocation>use.allocation)
+        has_tables |= use.placement == LISTED
         entry = array, use.written, <str>use.slot.label
         launches[bisect_right(starts, use.offset) - 1][2].append(entry)
         if type(<object>use.value) is TensorMap:
@@ -57,7 +58,11 @@ def read_launches(Recording recording not None):
     for offset, tensor_map in maps:
         at = bisect_right(starts, offset) - 1
         launches[at][0].maps.append((offset - starts[at], (<TensorMap>tensor_map).layout.address))
-    return recording.sequence.device, launches
+    return recording.sequence.device, launches, has_tables
+
+
+def run_recording(Recording recording not None, stream):
+    recording.run(stream, None, True)
 
 
 cdef ArrayBase reopened(ArrayBase array, Allocation allocation):

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-_MAX_DEPTH = 6
+MAX_GUARDS = 10_000
+_MAX_DEPTH = 8
 _MAX_ITEMS = 256  # a larger container is followed only by the names and the constants in the code
 _LIBRARIES = ("ricci", "numpy", "torch", "jax", "cupy", "triton")
 
@@ -59,10 +60,10 @@ class _Walk:
 
     def visit(self, value: Any, words: frozenset[object], depth: int) -> None:
         """`words` are the names and the constants of the code that has reached the value."""
-        if depth > _MAX_DEPTH or (id(value), words) in self.seen:
+        if depth > _MAX_DEPTH or len(self.guards) >= MAX_GUARDS or (id(value), words) in self.seen:
             return
         self.seen.add((id(value), words))
-        kind = type(value)
+        kind: Any = type(value)
         if kind is FunctionType:
             self.visit_function(value, depth)
         elif kind is MethodType and type(value.__func__) is FunctionType:
@@ -98,10 +99,10 @@ class _Walk:
         attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
         if issubclass(kind, type):
             kind, attributes = value, {}
-        self.follow(attributes, [*words, "__wrapped__"], words, depth)
-        for name in ("_parameters", "_buffers", "_modules"):  # where a torch.nn.Module keeps its attributes
-            if isinstance(attributes.get(name), dict):
-                self.follow(attributes[name], words, words, depth)
+        self.follow(attributes, [*words, "__wrapped__", "_roots"], words, depth)
+        for store in ("_parameters", "_buffers", "_modules"):  # where a torch.nn.Module keeps its attributes
+            if isinstance(attributes.get(store), dict):
+                self.follow(attributes[store], words, words, depth)
         for owner in (each for each in kind.__mro__ if not _is_library(each.__module__)):
             self.follow(vars(owner), words, words, depth, id(owner))
             for name, member in list(_items(vars(owner), (*words, "__call__"))):
@@ -126,7 +127,7 @@ class _Walk:
                 self.visit(value, words, depth + 1)
 
 
-def _items(holder: Any, keys: Iterable[Any]) -> Iterator[tuple[object, object]]:
+def _items(holder: Any, keys: Iterable[Any]) -> Iterator[tuple[object, Any]]:
     if type(holder) is CellType:
         try:
             yield None, holder.cell_contents

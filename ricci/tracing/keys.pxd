@@ -40,6 +40,8 @@ cdef inline bint add_form(
     Key* key, uint32_t dtype, int device, int ndim, uint64_t address, bint is_contiguous
 ) noexcept:
     """`device` is -1 for host memory. Returns whether the extents will fit too."""
+    if dtype == <uint32_t>-1:  # all records have this code
+        return False
     key.is_dense &= is_contiguous and address % ALIGNMENT == 0
     key.has_device |= device >= 0
     cdef uint64_t word = dtype | <uint64_t>ndim << 32 | <uint64_t>is_contiguous << 40 | <uint64_t>(device + 1) << 41
@@ -67,7 +69,7 @@ cdef inline bint add_array(Key* key, object array, Reader* reader) except -1:
             return False
         for extent in own.shape:
             add_word(key, extent)
-        return add_word(key, own.itemsize << 1 | own.pinned)
+        return add_word(key, own.pinned)
     elif reader.form <= FORM_HOST_INTERFACE:
         try:
             read_array(array, reader, &view, None, "")
@@ -78,7 +80,6 @@ cdef inline bint add_array(Key* key, object array, Reader* reader) except -1:
             return False
         for extent in view.shape[:view.ndim]:
             add_word(key, extent)
-        return add_word(key, view.itemsize)
     else:
         return False
     return True

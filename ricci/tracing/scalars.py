@@ -45,7 +45,7 @@ class Scalar:
         return self.value
 
     def __bool__(self) -> bool:
-        return _compared(operator.ne, self, 0)
+        return bool(_compared(operator.ne, self, 0))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.value, name):

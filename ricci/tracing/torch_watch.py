@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from ricci._base.lazy import imported
+
+TorchDispatchMode: Any = imported("torch.utils._python_dispatch").TorchDispatchMode
 
 
-class Watch(TorchDispatchMode):
+class Watch(TorchDispatchMode):  # type: ignore[misc]
     """Calls `notice(operator, written, perform)` in place of each, with the tensors that `perform()` will change."""
 
     def __init__(self, notice: Callable[[Any, list[Any], Callable[[], Any]], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.notice = notice
 
     @classmethod

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from ricci._core.device.device import Device
@@ -138,13 +138,16 @@ class Tracer(TracerBase):
     def torch_operator(self, operator: Any, written: list[Any], perform: Callable[[], Any]) -> Any:
         self.stop(f"calls PyTorch's {operator.overloadpacket.__name__}")
 
-    def refuse(self) -> NoReturn:
-        self.stop("moves data to or from the host")
+    def refuse(self) -> None:
+        self.stop("moves data, or a list of addresses, between the host and the device")
 
     def allocated(self, allocation: Allocation) -> None:
         array = _reading.whole(allocation)
         if array.device is self.device:
             self._allocations.append((allocation, Use(array.ptr, array.ptr + array.nbytes, True, "scratch")))
+
+    def has_allocated(self, address: int) -> bool:
+        return any(each.start <= address < each.end for _, each in self._allocations)
 
     def unwrap(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[tuple[int, Scalar]]]:
         scalars = [(at, each) for at, each in enumerate(args) if isinstance(each, Scalar)]
@@ -152,7 +155,7 @@ class Tracer(TracerBase):
 
     def add(self, recording: Any, stream: object, scalars: Sequence[tuple[int, Scalar]] = ()) -> None:
         """Streams only allow an overlap, so steps in the order of their calls give the same result."""
-        device, launches = _reading.read_launches(recording)
+        device, launches, _ = _reading.read_launches(recording)
         if device is not self.device:
             self.stop(f"launches on {device}")
         for step, layout, arrays in launches:
@@ -194,11 +197,21 @@ class Tracer(TracerBase):
         assert found is not None
         use = Use(found.address + found.span[0], found.address + found.span[1], is_written, label)
         is_placeholder = _FIRST_ADDRESS <= use.start < self._next_address
-        if not is_placeholder and not any(each.start <= use.start < each.end for _, each in self._allocations):
+        if not is_placeholder and not self.has_allocated(use.start):
             own = _reading.private_view(array) if isinstance(array, Array) else array
             if use[:2] not in self.outside or is_written:
                 self.outside[use[:2]] = own, use
         return use
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Work in the block runs now."""
+    push_recorder(False)
+    try:
+        yield
+    finally:
+        pop_recorder(False)
 
 
 def _repeats(element: bytes, period: int, target: transfer.Found) -> bool:

@@ -69,7 +69,7 @@ class Agreement:
             return np.all([each.all(-1) for each in parts], axis=0)
         if got.dtype.kind in "iub":
             return np.asarray(got == wanted)
-        usual = _TOLERANCES.get(ml_dtypes.finfo(got.dtype).nmant, _COARSEST_TOLERANCE)
+        usual = _TOLERANCES.get(ml_dtypes.finfo(got.dtype).nmant, _COARSEST_TOLERANCE)  # type: ignore[no-untyped-call]
         rtol = usual if self._rtol is None else self._rtol
         got, wanted = (each.astype("float32") if each.itemsize < 4 else each for each in (got, wanted))
         with np.errstate(all="ignore"):

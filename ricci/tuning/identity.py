@@ -27,9 +27,10 @@ _CODE_SUFFIXES = (".cu", ".cuh", ".ptx", ".cubin", ".fatbin", ".ricci", ".ri")
 
 def leaves_of(names: Sequence[str], args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """By labels such as `x` and `p['w']`."""
-    names = [*names[: len(args)], *(f"argument {at + 1}" for at in range(len(names), len(args)))]
-    found = {}
-    for name, value in (*zip(names, args, strict=True), *keywords.items()):
+    own = [*names[: len(args)], *(f"argument {at + 1}" for at in range(len(names), len(args)))]
+    found: dict[str, Any] = {}
+    given = dict(zip(own, args, strict=True)) | dict(sorted(keywords.items()))
+    for name, value in ({name: given[name] for name in names if name in given} | given).items():
         leaves: list[Any] = []
         found.update(zip(nests.paths(nests.flatten(value, leaves), name), leaves, strict=True))
     return found
@@ -42,7 +43,7 @@ def find_array(value: object, label: str) -> transfer.Found | None:
 def describe(leaves: Mapping[str, Any]) -> tuple[Device, str]:
     """A call's device and its shapes. `_choices.pyx` must tell apart any two calls that this does."""
     words, on = [], None
-    for label, value in sorted(leaves.items()):
+    for label, value in leaves.items():
         if found := find_array(value, label):
             on = on or (None if found.is_pinned else found.device)
             words.append(

@@ -18,11 +18,12 @@ from ricci._core.device.device import Device
 from ricci.errors import ArgumentError, CudaError
 from ricci.profiler.benchmark import measure
 from ricci.runtime import host
+from ricci.tracing.trace import Trace
 from ricci.tuning import identity
 from ricci.tuning.agreement import Agreement
 from ricci.tuning.progress import Progress
 from ricci.tuning.snapshot import Snapshot
-from ricci.tuning.survey import Survey
+from ricci.tuning.survey import Contents, Escort, Survey
 from ricci.tuning.trials import Fault, Trials, Unavailable
 
 _MAX_THREADS = 16
@@ -93,7 +94,8 @@ class Search:
             if torch and is_timed(self._device) and torch.cuda.is_initialized():
                 torch.cuda.set_device(self._device.index)
             with contextlib.suppress(IndexError):
-                while call := waiting.popleft():
+                while True:
+                    call = waiting.popleft()
                     with contextlib.suppress(Exception):
                         Survey(self._device, self._snapshot, wants_contents=False).run(call)
 
@@ -118,37 +120,45 @@ class Search:
             self._progress.show(f"trying {count} of {len(self._calls)}")
             try:
                 time = self._trial(call)
-                returned = call()
+                returned = Escort(self._device, self._snapshot, self._screen).call(call) if time is None else call()
                 self._device.synchronize()
                 result = self._values(returned)
             except Exception as error:
                 self._skip(name, error)
                 self._snapshot.restore()
             else:
-                times[name] = time
+                times[name] = time or 0
                 self._agreement.add(name, result | self._snapshot.restore())
         if not times:
             raise self._no_candidate()
         return times
 
-    def _trial(self, call: Callable[[], Any]) -> float:
-        """Its time in the other process, or 0 if there is none."""
+    def _trial(self, call: Callable[[], Any]) -> float | None:
+        """Its time in the other process, or 0 if there is none. None if no trace can hold the whole call."""
         survey = Survey(self._device, self._snapshot, wants_contents=self._trials is not None)
-        trace = survey.run(call)
-        self._are_trials_whole &= not trace.refusal
         try:
-            if self._trials is None or not trace.steps:
-                return 0
+            if (trace := survey.run(call)).refusal:
+                self._are_trials_whole = False
+                return None
             now = {span: each.memory.numpy() for span, each in self._snapshot.saved.items() if survey.has_written}
+            return self._screen(trace, survey.contents | now)
+        finally:
+            self._snapshot.restore()
+
+    def _screen(self, trace: Trace, contents: Contents) -> float:
+        if self._trials is None or not trace.steps:
+            return 0
+        try:
+            if contents is None:
+                raise Unavailable("it passes a list of arrays")
             lasting = {span: each.contents for span, each in self._snapshot.saved.items()}
-            return self._trials.time(trace, lasting, survey.contents | now)
+            return self._trials.time(trace, lasting, contents)
         except Unavailable as reason:
+            self._trials.close()
             self._trials, self._are_trials_whole = None, False
             message = f"{self._name} is tuned in this process, which a faulty candidate would ruin, since {reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=callers_level())
             return 0
-        finally:
-            self._snapshot.restore()
 
     def _values(self, returned: Any) -> dict[str, tuple[Any, None]]:
         values: dict[str, tuple[Any, None]] = {}

@@ -19,10 +19,10 @@ _BYTE = np.dtype("uint8")
 def bytes_of(found: transfer.Found) -> Array:
     """All that an array spans, ordered like the array."""
     if isinstance(found.array, Array):
-        return _reading.private_view(found.array).reshape(-1).view(_BYTE)  # type: ignore[no-any-return]
+        return _reading.private_view(found.array).reshape(-1).view(_BYTE)
     low, high = found.span
     on = found.device or device("cpu")
-    return _reading.array_at(Array, on, found.address + low, (high - low,), _BYTE, found.array)  # type: ignore[no-any-return]
+    return _reading.array_at(Array, on, found.address + low, (high - low,), _BYTE, found.array)
 
 
 class Saved(NamedTuple):

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ricci._core.device.device import Device
-from ricci._core.device.recorder import pop_recorder, push_recorder
 from ricci._core.memory import transfer
 from ricci.ptx import binary, source, text, variables
 from ricci.runtime.memory import Array
 from ricci.tracing import _reading
 from ricci.tracing.steps import Use
 from ricci.tracing.trace import Trace
-from ricci.tracing.tracer import Tracer
+from ricci.tracing.tracer import Tracer, unrecorded
 from ricci.tuning.snapshot import Snapshot, bytes_of
+
+Contents = dict[tuple[int, int], Any] | None  # None if the kernels follow addresses that are stored in memory
 
 
 class Survey(Tracer):
@@ -36,7 +37,7 @@ class Survey(Tracer):
         kept = {use[:2] for use in trace.kept}
         for array, use in trace.outside:
             if use.is_written:
-                self._snapshot.add(array, use.label, is_result=use[:2] not in kept or use.label != "scratch")
+                self._snapshot.add(array, use.label, is_result=use.label != "scratch")
             if use[:2] in kept:
                 self._note_contents(array, use)
         for _, _, array in module_variables(trace):
@@ -46,14 +47,11 @@ class Survey(Tracer):
     def torch_operator(self, operator: Any, written: list[Any], perform: Callable[[], Any]) -> Any:
         if self.steps and not (operator.is_view or "empty" in operator.__name__):
             self.stop("calls PyTorch after a launch")
-        push_recorder(False)
-        try:
+        with unrecorded():
             for tensor in written:
                 if tensor.untyped_storage().data_ptr() not in self._made:
                     self.has_written = True
                     self._snapshot.add(tensor, f"the tensor of {operator.overloadpacket.__name__}", is_result=True)
-        finally:
-            pop_recorder(False)
         result = perform()
         if not (written or operator.is_view) and hasattr(result, "untyped_storage"):
             self._made.add(result.untyped_storage().data_ptr())
@@ -78,6 +76,55 @@ class Survey(Tracer):
     def _note_contents(self, array: Any, use: Use) -> None:
         if self._wants_contents and use[:2] not in self._snapshot.saved and (found := transfer.find_array(array, "")):
             self.contents[use[:2]] = bytes_of(found).numpy()
+
+
+class Escort(Survey):
+    """Really runs a function that no trace can hold. It saves what each piece of work will change, just before it."""
+
+    def __init__(self, device: Device, snapshot: Snapshot, screen: Callable[[Trace, Contents], object]) -> None:
+        """`screen` gets each launch or batch first, with its arrays' contents."""
+        super().__init__(device, snapshot, wants_contents=False)
+        self._screen = screen
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        results: list[Any] = []
+        self.trace(lambda: results.append(function()))
+        return results[0]
+
+    def refuse(self) -> None:
+        """All earlier work has been queued, so the host may go on."""
+
+    def add(self, recording: Any, stream: object, scalars: object = ()) -> None:
+        device, launches, has_tables = _reading.read_launches(recording)
+        trace = Trace(device, [step for step, _, _ in launches], [], [], [], [], [], "is one part of a function")
+        with unrecorded():
+            contents = {}
+            for array, is_written, label in (each for _, _, arrays in launches for each in arrays):
+                if found := transfer.find_array(array, label):
+                    memory = bytes_of(found)
+                    contents[memory.ptr, memory.ptr + memory.nbytes] = memory.numpy()
+                    if is_written:
+                        self._save(found, label)
+            for _, _, array in module_variables(trace):
+                self._snapshot.add(array, "a module's variable", is_result=False)
+            self._screen(trace, None if has_tables else contents)
+            _reading.run_recording(recording, stream)
+
+    def copy(self, target: transfer.Found, source: transfer.Found) -> None:
+        with unrecorded():
+            self._save(target, "the target of a copy")
+            target.array.copy_from(source.array)
+
+    def fill(self, target: transfer.Found, element: bytes) -> None:
+        with unrecorded():
+            self._save(target, "the target of a fill")
+            transfer.fill(target, element)
+
+    def _save(self, found: transfer.Found, label: str) -> None:
+        array, is_tensor = found.array, hasattr(found.array, "untyped_storage")
+        if not (array.untyped_storage().data_ptr() in self._made if is_tensor else self.has_allocated(found.address)):
+            # Only of these two is it known that the function has not just made them.
+            self._snapshot.add(array, label, is_result=is_tensor or isinstance(array, Array))
 
 
 def _weak_view(array: Any) -> Callable[[], Any]:

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
 from ricci._core.device.device import Device
 from ricci._core.launch.library import Library
 from ricci.errors import CudaError, RicciError
@@ -37,27 +35,21 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-def _loaded(job: Job, on: Device) -> list[Step]:
-    libraries: dict[int, Library] = {}
-    steps = []
-    for step in job.steps:
-        if step.function is not None:
-            number, entry, counts_clusters = step.function
-            if number not in libraries:
-                libraries[number] = Library(on._driver, job.codes[number])
-                libraries[number].load(entry)
-            step = step._replace(function=libraries[number].function(on, entry, False, False))
-            step.function.grid_counts_clusters = counts_clusters
-            _reading.check_shape(step.function, step.shape, step.name)
-        steps.append(step)
-    return steps
+def _loaded(step: Step, libraries: list[Library], on: Device) -> Step:
+    number, entry, counts_clusters = step.function
+    function = libraries[number].function(on, entry, False, False)
+    function.grid_counts_clusters = counts_clusters
+    _reading.check_shape(function, step.shape, step.name)
+    return step._replace(function=function)
 
 
 class _Trial:
     """A candidate's steps on a copy of its memory."""
 
     def __init__(self, job: Job, contents: Mapping[Span, Any], on: Device) -> None:
-        regions, self.buffers, self.margins = [], [], []
+        regions = []
+        self.buffers: list[memory.Array] = []
+        self.margins: list[memory.Array] = []
         self.originals: list[tuple[memory.Array, memory.Array]] = []
         for start, end in _merged(contents):
             offset = _MARGIN + start % _ALIGNMENT
@@ -68,16 +60,13 @@ class _Trial:
             for (low, high), values in contents.items():
                 if values is not None and start <= low < end:
                     self.originals.append((padded[offset + low - start : offset + high - start], memory.array(values)))
-        steps = _loaded(job, on)
+        libraries = [Library(on._driver, code) for code, _ in job.codes]
+        for library, (_, entry) in zip(libraries, job.codes, strict=True):
+            library.load(entry)
         for number, name, values in job.variables:
-            library = next(
-                _reading.code_of(new.function)[0]
-                for old, new in zip(job.steps, steps, strict=True)
-                if old.function and old.function[0] == number
-            )
-            self.originals.append(
-                (_reading.whole(library.variable(on, name)), memory.array(np.frombuffer(values, "uint8")))
-            )
+            if variable := libraries[number].variable(on, name):
+                self.originals.append((_reading.whole(variable), memory.array(values)))
+        steps = [_loaded(step, libraries, on) if step.function else step for step in job.steps]
         self.plan = Plan(on, steps, Regions(regions), ["an array"] * len(self.buffers), [], 0)
 
     def restore(self) -> None:
@@ -92,11 +81,13 @@ class _Trial:
             raise Fault("it writes outside its arrays")
 
 
-def _time(trial: _Trial) -> float:
+def _time(trial: _Trial, is_timed: bool) -> float:
     """The kernels' own durations. Without CUPTI, events also count the gaps around them."""
     trial.restore()
     trial.run()
     trial.require_intact_margins()
+    if not is_timed:
+        return 0
     with contextlib.ExitStack() as stack:
         try:
             profile = stack.enter_context(Profile())
@@ -121,7 +112,7 @@ def serve(connection: Connection) -> None:
             job = connection.recv()
             lasting |= job.lasting
             try:
-                connection.send(_time(_Trial(job, lasting | job.passing, on)))
+                connection.send(_time(_Trial(job, lasting | job.passing, on), job.is_timed))
             except Fault as fault:
                 connection.send(fault)
             except Exception as error:

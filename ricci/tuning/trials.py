@@ -23,10 +23,11 @@ Span = tuple[int, int]
 
 class Job(NamedTuple):
     steps: list[Step]  # each launch's function is its library's number, its entry, and whether its grid counts clusters
-    codes: list[bytes]
-    variables: list[tuple[int, str, bytes]]
+    codes: list[tuple[bytes, str]]  # each library's, with one of its entries
+    variables: list[tuple[int, str, Any]]
     lasting: dict[Span, Any]  # the caller's arrays, of which the process is told once
     passing: dict[Span, Any]  # the candidate's own, with None for those that hold nothing yet
+    is_timed: bool
 
 
 class Unavailable(Exception):
@@ -44,27 +45,25 @@ class Trials:
         self._sent: set[Span] = set()
 
     def time(self, trace: Trace, lasting: Mapping[Span, Any], passing: Mapping[Span, Any]) -> float:
-        """Microseconds for one run, with a cold cache."""
-        libraries: dict[Any, bytes] = {}
+        """Microseconds for one run, with a cold cache. A trace that is only part of its function gives 0."""
+        libraries: dict[Any, tuple[bytes, str]] = {}
         steps = []
         for step in trace.steps:
             if step.function is not None:
                 library, code, entry, *_ = _reading.code_of(step.function)
                 if library is None:
                     raise Unavailable(f"{step.name} is borrowed from another library")
-                libraries[library] = code
+                libraries[library] = code, entry
                 step = step._replace(
                     function=(list(libraries).index(library), entry, step.function.grid_counts_clusters)
                 )
             steps.append(step)
-        variables = [
-            (list(libraries).index(home), name, each.numpy().tobytes()) for home, name, each in module_variables(trace)
-        ]
+        variables = [(list(libraries).index(home), name, each.numpy()) for home, name, each in module_variables(trace)]
         self._start()
         new = {span: contents for span, contents in lasting.items() if span not in self._sent}
         self._sent.update(new)
         passing = dict.fromkeys(use[:2] for use in trace.scratch) | dict(passing)
-        answer = self._ask(Job(steps, list(libraries.values()), variables, new, passing))
+        answer = self._ask(Job(steps, list(libraries.values()), variables, new, passing, not trace.refusal))
         if isinstance(answer, Exception):
             self.close()
             raise answer

@@ -19,15 +19,16 @@ from ricci._base.locks import Lock
 from ricci._base.values import flag
 from ricci._base.wording import describe, suggestion
 from ricci._core.device.device import Device
-from ricci._core.device.recorder import find_recorder, pop_recorder, push_recorder
+from ricci._core.device.recorder import find_recorder
 from ricci.errors import ArgumentError
 from ricci.runtime import memory
 from ricci.tracing import _reading, nests
 from ricci.tracing.scalars import Scalar
-from ricci.tracing.tracer import Placeholder, Tracer
+from ricci.tracing.tracer import Placeholder, Tracer, unrecorded
 from ricci.tuning import identity, search, table
 from ricci.tuning._choices import Choices
 from ricci.tuning.search import Outcome, Rules
+from ricci.tuning.survey import Survey
 
 MAX_CANDIDATES = 10_000
 
@@ -128,10 +129,10 @@ class Tuned(Choices):
                 f"{name} is not tuned yet, and cannot be while a graph is captured. Call it, or its best(), once with "
                 "these shapes before the capture."
             )
+        recorder = None if isinstance(recorder, Survey) else recorder  # whose arrays are real
         if recorder is not None and not recorder.invents_data:
             recorder.stop(f"calls {self.__name__}, which is still to be tuned")
-        push_recorder(False)
-        try:
+        with unrecorded():
             if recorder is not None:
                 args, keywords = _invented((args, keywords))
             calls = {
@@ -139,8 +140,6 @@ class Tuned(Choices):
                 for text, each in self._candidates.items()
             }
             return search.Search(name, calls, on, self._rules).run(identity.leaves_of(self._names, args, keywords))
-        finally:
-            pop_recorder(False)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

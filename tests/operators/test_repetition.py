@@ -157,6 +157,14 @@ def test_what_the_launch_closes_over_is_followed(device, monkeypatch):
     assert operator(x).item() == 130
 
 
+def test_an_operator_inside_another_is_followed_and_rare_changes_cost_nothing(reference):
+    factor = 0.0
+    inner, x = ricci.op(lambda x, y: launch_scale(x, factor, y), same), ricci.array(np.ones(1, "float32"))
+    outer = ricci.op(lambda x, y: y.copy_from(inner(x)), same)
+    for factor in map(float, range(18)):
+        assert [outer(x) for _ in range(100)][-1].item() == factor
+
+
 def test_a_method_follows_its_object(device):
     class Layer:
         factor = 2.0

@@ -208,6 +208,20 @@ def test_the_fastest_is_chosen_and_a_fault_stays_in_another_process(timed, tmp_p
     assert calls == ["fast"] and "table.json" in again.report()
 
 
+def test_a_function_that_uses_the_host_between_its_launches_is_protected_too(timed):
+    module, seen = ricci.compile("__global__ void put(float* x, long long at) { x[at] += 1; }"), zeros(1)
+
+    @ricci.tune(at=[1 << 40, 0])
+    def function(x, *, at):
+        module["put"][1, 1](x, 0)
+        seen.fill(seen.item() + x.item())
+        module["put"][1, 1](seen, at)
+
+    with pytest.warns(RuntimeWarning, match=r"\(at=1099511627776\) .* faults"):
+        function(x := zeros(1))
+    assert (x.item(), seen.item()) == (1, 2)
+
+
 def test_a_candidate_that_hangs_is_skipped(timed, monkeypatch):
     module = ricci.compile(
         "__global__ void spin(volatile float* x) { for (unsigned long long i = 1; i; i++) x[0] = i; }"
