@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from ricci._core.device.device import Device
 from ricci.runtime.memory import Array
@@ -29,3 +29,11 @@ class Table:
     def call(self, leaves: tuple[Any, ...]) -> Any: ...
     def run(self, leaves: tuple[Any, ...]) -> Any: ...
     def store(self, leaves: tuple[Any, ...], calls: list[Call]) -> None: ...
+
+class Entry:
+    @property
+    def _tables(self) -> dict[tuple[str, ...], Table]: ...
+
+_E = TypeVar("_E", bound=Entry)
+
+def look_up_before_calling(kind: type[_E]) -> type[_E]: ...

@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.dict cimport PyDict_GetItem
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject, ternaryfunc
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
@@ -156,7 +156,7 @@ cdef class Table:
     def __cinit__(self):
         self.entries = {}
 
-    def call(self, tuple leaves not None):
+    cpdef call(self, tuple leaves):
         """What the operator returns."""
         cdef Key key
         cdef Call call = self.find(leaves, &key)
@@ -197,6 +197,33 @@ cdef class Table:
             if call.validity.suits(leaves) and call.validity.is_fresh():
                 return call
         return None
+
+
+cdef class Entry:
+    """The base of `Operator`. `_tables` has those for flat arguments, by their keywords."""
+
+    cdef readonly dict _tables
+    cdef Table positional
+
+    def __cinit__(self):
+        self.positional = Table()
+        self._tables = {(): self.positional}
+
+
+cdef object call_entry(Entry entry, tuple args, PyObject* keywords):
+    if keywords == NULL or not <dict>keywords:
+        result = entry.positional.call(args)
+        return type(entry).__call__(entry, *args) if result is MISS else result
+    cdef Table table = entry._tables.get(tuple(<dict>keywords))
+    result = MISS if table is None else table.call((*args, *(<dict>keywords).values()))
+    return type(entry).__call__(entry, *args, **<dict>keywords) if result is MISS else result
+
+
+def look_up_before_calling(type kind not None):
+    """Makes calls try the tables before `kind.__call__`. That stays in Python, for `torch.compile` to read."""
+    if issubclass(kind, Entry):
+        (<PyTypeObject*>kind).tp_call = <ternaryfunc>call_entry
+    return kind
 
 
 cdef inline bint read_key(Key* key, tuple leaves, list kept) except -1:

@@ -18,7 +18,7 @@ from ricci._base.lazy import imported
 from ricci._base.wording import describe, type_name
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError
-from ricci.operators._calls import Table
+from ricci.operators._calls import Entry, Table, look_up_before_calling
 from ricci.operators.arrangement import ARRAY, Constant
 from ricci.operators.definition import Definition, Launches
 from ricci.operators.libraries import Library, library_of
@@ -31,7 +31,8 @@ _serials = itertools.count()
 operators: dict[str, weakref.ref[Operator]] = {}  # by keys that are never used again, for compiled graphs to find them
 
 
-class Operator:
+@look_up_before_calling
+class Operator(Entry):
     """What `ricci.op` returns. Call it with one library's arrays, and it returns that library's."""
 
     def __init__(self, definition: Definition, recipe: tuple[Any, ...]) -> None:
@@ -39,8 +40,6 @@ class Operator:
         self._key = f"{definition.name} {next(_serials)}"
         operators[self._key] = weakref.ref(self, functools.partial(operators.pop, self._key))
         self._roots = definition.roots  # where the guards of another operator's launch find them
-        self._table = Table()  # for flat arguments by position
-        self._tables: dict[tuple[str, ...], Table] = {(): self._table}  # for flat arguments, by their keywords
         self._variants: dict[object, Variant] = {}
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -49,12 +48,7 @@ class Operator:
             from ricci.operators.torch_compile import call_in_graph
 
             return call_in_graph(self._key, args, keywords)
-        if not keywords:
-            result = self._table.call(args)
-        else:
-            table = self._tables.get(tuple(keywords))
-            result = NotImplemented if table is None else table.call((*args, *keywords.values()))
-        return self._call(args, keywords) if result is NotImplemented else result
+        return self._call(args, keywords)
 
     def torch_op(self, /, *args: Any, **keywords: Any) -> Any:
         """The operator that PyTorch's dispatcher has for such arguments, as for `torch.library.opcheck`.

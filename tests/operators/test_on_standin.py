@@ -33,10 +33,10 @@ def parameters(launch):
     return struct.unpack("=QfQq", bytes.fromhex("".join(launch["parameters"])))
 
 
-def test_a_call_is_one_launch_and_runs_no_python_but_its_own_frame(standin, kernels):
+def test_a_call_is_one_launch_and_runs_no_python(standin, kernels):
     scale = ricci.op(lambda x, a, y: kernels["scale"].over(x.size, 32)(x, a, y, x.size), lambda x, a: x)
     x = ricci.zeros(70, "float32")
-    assert python_run_by(lambda: scale(x, 1.5)) == ["__call__"]
+    assert python_run_by(lambda: scale(x, 1.5)) == []
     standin.log()
     y = scale(x, 2.5)
     (launch,) = standin.log("launch", "wait", "record")
