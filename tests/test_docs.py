@@ -62,8 +62,12 @@ def test_the_snippets_of_earlier_manuals_still_run(device, page, monkeypatch):
     run_example(page)
 
 
-EXAMPLES = {"saxpy.py": "[1. 3. 5. 7. 9.]", "hopper_gemm.py": "matches NumPy"}
-TESTED_ELSEWHERE = {"train.py", "test_without_gpu.py", "mlp.py", "gpt.py"}
+EXAMPLES = {
+    "saxpy.py": "[1. 3. 5. 7. 9.]",
+    "hopper_gemm.py": "matches NumPy",
+    "rmsnorm.py": "language version matches NumPy",
+}
+TESTED_ELSEWHERE = {"train.py", "train_jax.py", "test_without_gpu.py", "mlp.py", "gpt.py"}
 
 
 @pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - TESTED_ELSEWHERE))
