@@ -2,7 +2,7 @@
 
 All rows run interleaved in one process pinned to two cores, and each result is checked. Without a GPU, or with
 --do-nothing, launches return at once, and a stand-in tensor takes PyTorch's place. That leaves Ricci's own overhead.
-Triton's rows are in triton_launch.py.
+Adam is interleaved with its own peer afterwards, and Triton's rows are in triton_launch.py.
 """
 
 from __future__ import annotations
@@ -130,8 +130,10 @@ def c_bursts(names: dict[str, Any], driver: RawDriver, loops: Any) -> dict[str, 
     names |= {"launch": driver.library.cuLaunchKernel, "function": function, "kept": (text, values, streams)}
     launch = ctypes.c_void_p(driver.address("cuLaunchKernel", 4000))
     return {
-        C_LOOP: lambda: loops.launch_loop(launch, function, N, packed, BURST),
-        C_ORDERED: lambda: loops.ordered_loop(launch, function, N, packed, ordering, BURST),
+        C_LOOP: lambda: loops.launch_loop(launch, function, N, packed, BURST) and sys.exit(f"{C_LOOP} failed."),
+        C_ORDERED: lambda: (
+            loops.ordered_loop(launch, function, N, packed, ordering, BURST) and sys.exit(f"{C_ORDERED} failed.")
+        ),
     }
 
 
@@ -156,6 +158,9 @@ def check_rows(rows: dict[str, tuple[str, str, Any]], names: dict[str, Any]) -> 
         scope = dict(names)
         if result in scope:
             templates.fill()(0, scope[result])
+        else:  # the memory that the new array will get
+            templates.fill()(0, [ricci.empty(N, "float32") for _ in range(8)])
+            templates.fill()(0, [names["torch"].empty_like(names["a"]) for _ in range(8)])
         ricci.synchronize()
         exec(statement, scope)
         ricci.synchronize()

@@ -90,6 +90,9 @@ class _Recorder:
         branch = self._branch(stream)
         self._latest[branch] = self._latest[branch].union(awaited)
 
+    def join(self) -> None:
+        self._latest = dict.fromkeys(self._latest, frozenset().union(*self._latest.values()))
+
     def _branch(self, stream: object) -> Stream | None:
         """Another library's stream is no branch, since Ricci cannot see what its user makes it wait for."""
         if stream is None:

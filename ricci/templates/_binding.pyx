@@ -21,6 +21,7 @@ from ricci._core.memory.views cimport (
 )
 
 from ricci._core.launch.batch import Launches
+from ricci._core.memory.views import strided
 from ricci.templates import refusals
 
 cdef enum:
@@ -150,7 +151,7 @@ cdef inline uint64_t blocks_for(Binder self, Row* row) except? 0:
 
 
 cdef object read_checked(Binder self, list values, int index, Py_ssize_t item, View* view, Row* row):
-    """Reads an array of the column's dtype, and returns it without any `ricci.strided`, which would hide a view."""
+    """Reads an array of the column's dtype, with no gaps, and leaves it in `values` as a launch takes it."""
     cdef Reader reader
     cdef Column* column = &self.columns[index]
     value = values[index]
@@ -160,8 +161,10 @@ cdef object read_checked(Binder self, list values, int index, Py_ssize_t item, V
         find_reader(value, &reader)
     if reader.form < FORM_OTHER:
         read_array(value, &reader, view, None, <str>column.label)
-    if reader.form >= FORM_OTHER or view.dtype != column.dtype or not view.contiguous:
+    if reader.form >= FORM_OTHER or view.dtype != column.dtype or not (view.contiguous or is_dense(view)):
         raise refusals.wrong_array(<str>column.label, item, value, column.dtype)
+    if not view.contiguous:
+        value = values[index] = strided(value)
     if view.origin == OWN:
         view.ndim = len((<ArrayBase>value).shape)
         for axis in range(view.ndim):
@@ -172,6 +175,30 @@ cdef object read_checked(Binder self, list values, int index, Py_ssize_t item, V
         row.is_plain &= row.device in (NULL, view.device) and not (view.readonly and column.writes)
         row.device = view.device
     return value
+
+
+cdef bint is_dense(View* view) noexcept:
+    """Whether some order of its axes is contiguous, as in a transpose or PyTorch's channels_last."""
+    cdef int64_t covered = view.itemsize, elements = 1, before = 0
+    cdef int axis
+    while covered != before and covered < view.high:
+        before = covered
+        for axis in range(view.ndim):
+            if view.shape[axis] > 1 and view.strides[axis] == covered:
+                covered *= view.shape[axis]
+    for axis in range(view.ndim):
+        elements *= view.shape[axis]
+    return view.low == 0 and covered == view.high == elements * view.itemsize
+
+
+cdef bint have_one_layout(View* first, View* second) noexcept:
+    cdef int axis
+    if first.contiguous or second.contiguous:
+        return first.contiguous and second.contiguous
+    for axis in range(first.ndim):
+        if first.shape[axis] > 1 and first.strides[axis] != second.strides[axis]:
+            return False
+    return True
 
 
 cdef Py_ssize_t read_row(Binder self, list values, Py_ssize_t item, Row* row, Extent* extents) except -1:
@@ -189,6 +216,8 @@ cdef Py_ssize_t read_row(Binder self, list values, Py_ssize_t item, Row* row, Ex
             first, row.size = index, view.high // view.itemsize
         elif view.ndim != views[0].ndim or memcmp(view.shape, views[0].shape, view.ndim * sizeof(int64_t)):
             raise refusals.other_shape(self, item, index, values[index], first, values[first])
+        elif not have_one_layout(view, &views[0]):
+            raise refusals.other_layout(self, item, index, first)
         row.addresses[index] = view.address
         count = note_extent(self, extents, count, view, index, item)
         view = &views[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ricci._base.wording import counted, describe
@@ -16,7 +16,8 @@ def wrong_array(label: str, item: int, value: object, code: int) -> ArgumentErro
     label += f", item {item}" if item >= 0 else ""
     found = find_array(value, label)
     if found is None:
-        return ArgumentError(f"{label}: expected an array, got {describe(value)}. Make one with ricci.array().")
+        remedy = "Pass a list or a tuple of them." if _is_other_collection(value) else "Make one with ricci.array()."
+        return ArgumentError(f"{label}: expected an array, got {describe(value)}. {remedy}")
     if found.code != code:
         return refusals.wrong_dtype(label, code, found.code, found.array)
     return ArgumentError(f"{label}: this view is not C-contiguous. Copy it first, as with strided_copy.")
@@ -26,6 +27,13 @@ def other_shape(template: Any, item: int, position: int, array: object, first: i
     return ArgumentError(
         f"{template._name}: {_name(template, position, item)} has shape {_shape(array)}, but "
         f"{_name(template, first, item)} has {_shape(model)}. Pass arrays of one shape."
+    )
+
+
+def other_layout(template: Any, item: int, position: int, first: int) -> ArgumentError:
+    return ArgumentError(
+        f"{template._name}: {_name(template, position, item)} has its axes in another order in memory than "
+        f"{_name(template, first, item)}. Give both one layout, as torch.empty_like does."
     )
 
 
@@ -54,6 +62,10 @@ def checked_norm(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
         raise ArgumentError(f"clip_norm: max_norm is {describe(value)}. Pass a number that is 0 or more.")
     return float(value)
+
+
+def _is_other_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, list | tuple | str | bytes)
 
 
 def _name(template: Any, position: int, item: int = -1) -> str:

@@ -112,6 +112,22 @@ def test_a_graph_keeps_its_arrays_exactly_as_long_as_it_lives(reference):
         gc.enable()
 
 
+def test_scratch_that_is_passed_by_its_address_lives_with_the_graph(device):
+    with ricci.capture() as graph:
+        from_ptx("st.u32 [%d0], 7;")[1, 1](ricci.empty(1, "int32").ptr)
+    later = ricci.zeros(1, "int32")
+    graph.launch()
+    assert later.numpy()[0] == 0
+
+
+def test_events_in_the_block_keep_no_time(device):
+    with ricci.capture():
+        start, end = ricci.Event().record(), ricci.Event().record()
+    with pytest.raises(ricci.ArgumentError, match="keeps no time"):
+        start.elapsed_ms(end)
+    assert start.record().elapsed_ms(end.record()) >= 0
+
+
 def edges(standin, count):
     """The nodes that each node of the latest graph follows."""
     follows = [{at - 1} - {-1} for at in range(count)]
@@ -151,6 +167,28 @@ def test_waits_order_work_that_ricci_cannot_see_into(standin):
         origin.wait(one)
         raw[1, 1](4096)
     assert edges(standin, 5) == [set(), {0}, {0}, set(), {1, 3}]
+
+
+@pytest.mark.parametrize("wait", ["ricci.synchronize()", "side.synchronize()", "side.record().synchronize()"])
+def test_a_wait_of_the_host_joins_the_branches(standin, wait):
+    raw, side = ricci.load(writer_ptx(["u64"]))["echo"], ricci.Stream()
+    standin.log()
+    with ricci.capture():
+        raw.configure(1, 1, stream=side)(4096)
+        raw[1, 1](4096)
+        eval(wait)
+        raw[1, 1](4096)
+    assert edges(standin, 3) == [set(), set(), {0, 1}]
+
+
+def test_replace_leaves_no_part_of_the_old_array_behind(device):
+    store, whole, other = from_ptx("st.u32 [%d0], 7;")[1, 1], ricci.zeros(9, "int32"), ricci.zeros(8, "int32")
+    for rest in (whole[4:].ptr, whole[7:]):
+        with ricci.capture() as graph:
+            store(whole[:2])
+            store(rest)
+        with pytest.raises(ricci.ArgumentError, match="left behind"):
+            graph.replace(whole[:8], other)
 
 
 def test_work_on_a_second_gpu_is_refused(standin):

@@ -132,7 +132,9 @@ def main():
     for name, site in sorted(sites.items()):
         reason = next((why for pattern, why in HARMLESS.items() if re.fullmatch(pattern, name)), None)
         unexplained += not (site.report or reason)
-        print(f"{name:<60} {site.report or (f'harmless: {reason}' if reason else f'NOT REPORTED in {len(site.tried)}')}")
+        print(
+            f"{name:<60} {site.report or (f'harmless: {reason}' if reason else f'NOT REPORTED in {len(site.tried)}')}"
+        )
     for alarm in sorted(alarms):
         print("With nothing removed:", alarm)
     print(f"{sum(bool(site.report) for site in sites.values())} of {len(sites)} were reported.")

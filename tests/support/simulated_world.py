@@ -194,7 +194,12 @@ class JaxArray:
     def __init__(self, storage, stream):
         self.storage, self.ready = storage, sim.position(stream)
 
+    def is_deleted(self):
+        return "storage" not in vars(self)
+
     def is_ready(self):
+        if self.is_deleted():
+            sim.errors.append("JAX crashes when a deleted array is asked whether it is ready")
         sim.require_relaxed()
         return not sim.query(self.ready[1])
 

@@ -71,6 +71,30 @@ def test_each_written_tensor_counts_as_changed(reference, torch):
     assert [each._version for each in x + y] == [0, 0, 1, 1]
 
 
+def test_arrays_may_share_any_order_of_axes(reference, torch):
+    weight, other = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.randn(3, 2).T
+    expected = [weight.clone(), other.clone()]
+    for each in expected:
+        each.grad = torch.randn_like(each)
+    grads, out = [each.grad.clone() for each in expected], torch.zeros(1)
+    torch.nn.utils.clip_grad_norm_(expected, 1)
+    torch.optim.Adam(expected, eps=0.1).step()
+    templates.clip_norm()(grads, 1, out)
+    moments = ([torch.zeros_like(each) for each in grads] for _ in range(2))
+    templates.adam()([weight, other], grads, *moments, 1, eps=0.1)
+    torch.testing.assert_close([weight, other], expected)
+    templates.max()(weight, out)
+    assert out == weight.max()
+    for x, y, message in (
+        (weight, weight.contiguous(), "y has its axes in another order in memory than x"),
+        (torch.ones(8).as_strided((2, 2, 2), (1, 3, 3)), None, "not C-contiguous"),
+        (iter([weight]), [weight], "x is no list"),
+        (iter([weight]), iter([weight]), "Pass a list or a tuple"),
+    ):
+        with pytest.raises(ricci.ArgumentError, match=message):
+            templates.axpy()(1.0, x, y)
+
+
 def test_a_wrong_item_is_named_and_nothing_is_launched(device):
     count = 300  # more than one launch takes
     x, y = ([ricci.zeros(4, "float32").fill(1) for _ in range(count)] for _ in range(2))

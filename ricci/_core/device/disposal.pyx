@@ -8,8 +8,8 @@ from ricci._core.device.capture cimport release_destroyed_graphs
 from ricci._core.device.device cimport set_cleaners
 from ricci._core.device.handles cimport private_stream
 from ricci._core.device.holds cimport release_finished
-from ricci._core.device.pool cimport drop_spares
-from ricci._core.device.recorder cimport current_recorder
+from ricci._core.device.pool cimport drop_spares, trim_spares
+from ricci._core.device.recorder cimport current_recorder, join_recorded
 from ricci._core.device.stream cimport is_in_capture, visible_streams
 from ricci._core.device.timeline cimport (
     DeviceState,
@@ -65,6 +65,8 @@ cdef int wait_and_free(Device device, bint spares_captures) except -1:
 
 
 cdef int synchronize(Device device) except -1:
+    join_recorded()
+    trim_spares(device)
     wait_and_free(device, False)
     for listener in listeners:
         listener(device)

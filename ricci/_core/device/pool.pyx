@@ -80,9 +80,20 @@ cdef bint keep_spare(Device device, object owner, Usage usage, size_t nbytes) ex
     if nbytes <= limit:
         pool.classes.setdefault(size_class(nbytes), []).append(spare)
         pool.nbytes, pool.count = pool.nbytes + nbytes, pool.count + 1
+    shrink(pool, limit)
+    return True
+
+
+cdef inline int shrink(Pool pool, size_t limit) except -1:
     while pool.nbytes > limit or pool.count > MAX_SPARES:
         drop_oldest(pool)
-    return True
+    return 0
+
+
+cdef int trim_spares(Device device) except -1:
+    """For a wait, since another library may have filled the device after the last array was dropped."""
+    cdef Pool pool = pool_of(device)
+    return shrink(pool, limit_for(pool, device, 0))
 
 
 cdef size_t limit_for(Pool pool, Device device, size_t nbytes) except? 0:

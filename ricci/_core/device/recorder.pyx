@@ -5,7 +5,8 @@ A recorder is called with:
 - `add(recording, stream)`, for a launch, a batch or a graph whose arguments have been checked;
 - `copy(target, source)` and `fill(target, element)`, with `Found` arrays;
 - `mark(event, stream)` and `wait(stream, event_or_stream)`, for the order that the user asks for;
-- `keep(resource)`, for what the recorded kernels need alive.
+- `keep(resource)`, for what the recorded kernels need alive;
+- `join()`, if it has branches, when the host waits.
 """
 
 from ricci._core.device.context_stack cimport ContextStack, new_context_stack
@@ -34,6 +35,13 @@ cdef object current_recorder():
 cdef object current_tracer():
     recorder = current_recorder()
     return recorder if isinstance(recorder, TracerBase) else None
+
+
+cdef int join_recorded() except -1:
+    """Recorded work has not run, so a wait for it can only put all later work after it."""
+    if hasattr(recorder := current_recorder(), "join"):
+        recorder.join()
+    return 0
 
 
 cdef int refuse_if_recording(str what) except -1:

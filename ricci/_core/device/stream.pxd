@@ -28,7 +28,7 @@ cdef class ForeignStream:
 @cython.final
 cdef class Event:
     cdef EventHandle event
-    cdef bint closed
+    cdef bint closed, is_captured
     cdef readonly bint timing
     cdef object __weakref__
 

@@ -8,7 +8,7 @@ from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.frameworks cimport all_frameworks
 from ricci._core.device.handles cimport borrowed_stream, default_stream, known_stream, new_stream
 from ricci._core.device.holds cimport release_finished
-from ricci._core.device.recorder cimport current_recorder
+from ricci._core.device.recorder cimport current_recorder, join_recorded
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, canonical, new_event, same_stream, state_of
 from ricci._driver cimport is_known_uncaptured
 
@@ -63,6 +63,7 @@ cdef class Stream:
 
     def synchronize(self):
         """Waits until all queued work has finished."""
+        join_recorded()
         self.opened().synchronize()
         release_holds(self.device)
 
@@ -157,6 +158,7 @@ cdef class Event:
         event.record(target)
         self.event = event
         recorder = current_recorder()
+        self.is_captured = recorder is not None
         if recorder is not None:
             recorder.mark(self, chosen)
         return self
@@ -170,6 +172,7 @@ cdef class Event:
     def synchronize(self):
         """Waits until the marked work has finished."""
         event = self.recorded()
+        join_recorded()
         if event is not None:
             event.synchronize()
             release_holds(event.device)
@@ -190,6 +193,8 @@ cdef class Event:
             raise ArgumentError("elapsed_ms needs two events that keep time. Make both with timing=True.")
         if first is None or last is None:
             raise ArgumentError("elapsed_ms needs two recorded events. Call record() on both first.")
+        if self.is_captured or (<Event>end).is_captured:
+            raise ArgumentError("An event inside ricci.capture() keeps no time. Record both around graph.launch().")
         if first.device is not last.device:
             raise ArgumentError(f"The events are on {first.device} and {last.device}. Record both on one.")
         self.synchronize()

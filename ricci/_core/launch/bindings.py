@@ -70,10 +70,13 @@ class Bindings:
             at for at in others if array.start <= self.bindings[at].start < self.bindings[at].end <= array.end
         )
 
-    def check_replacement(self, positions: list[int], new: Binding) -> None:
+    def check_replacement(self, positions: list[int], old: Binding, new: Binding) -> None:
         """Refuses to part arguments that share memory, or to join ones that do not."""
         replaced = set(positions)
-        for start, end in {(self.bindings[position].start, self.bindings[position].end) for position in positions}:
+        spans = {(self.bindings[position].start, self.bindings[position].end) for position in positions}
+        if not self.find(old):  # the graph has only views of it
+            spans.add((old.start, old.end))
+        for start, end in spans:
             label = self._other_argument(start, end, replaced)
             raw = bisect_left(self._raw_addresses, (start, ""))
             if label is None and raw < len(self._raw_addresses) and self._raw_addresses[raw][0] < end:

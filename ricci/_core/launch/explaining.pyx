@@ -20,7 +20,7 @@ from ricci._core.launch.packing cimport Layout, Slot, pack_arguments
 from ricci._core.memory.one_stream cimport OneStream
 from ricci._core.memory.operands cimport Operand, Operands, drop_operands, operands_device, start_operands
 from ricci._core.memory.ordering cimport KERNEL, find_capture, plan_work
-from ricci._core.memory.views cimport FORM_ADAPTED, Reader, all_readers, find_reader
+from ricci._core.memory.views cimport FORM_ADAPTED, OWN, Reader, all_readers, find_reader
 
 from ricci._base.wording import type_name
 from ricci._core.launch.explanation import Explanation
@@ -51,7 +51,7 @@ def explain(Launcher launcher not None, args):
         work = plan_work(&operands, device, KERNEL)
         captured = None if device.driver.is_synchronous else find_capture(work)
         stream = work.stream if captured is None or work.user_chose else captured
-        reason = find_reason(launcher, args, &operands, device, captured is not None)
+        reason = find_reason(launcher, &operands, device, captured is not None)
     finally:
         drop_operands(&operands)
     parameters = []
@@ -64,11 +64,10 @@ def explain(Launcher launcher not None, args):
     )
 
 
-cdef str find_reason(Launcher launcher, object args, Operands* operands, Device device, bint is_captured):
+cdef str find_reason(Launcher launcher, Operands* operands, Device device, bint is_captured):
     """Why the call would run Python; None if it would not."""
     cdef Operand operand
     cdef Reader reader
-    cdef Layout layout = launcher.kernel.layout
     if device.driver.wants_extents:
         return f"{device} runs the kernel itself on the CPU."
     if is_captured or current_recorder() is not None:
@@ -78,6 +77,8 @@ cdef str find_reason(Launcher launcher, object args, Operands* operands, Device 
     if flags.waits_for_each:
         return "RICCI_SYNC is set, so each launch waits for its kernel."
     for operand in operands.items[:operands.count]:
+        if operand.ran_python and operand.origin == OWN:
+            return f"{<str>operand.label}: the list's addresses must be copied to the device."
         if operand.ran_python:
             find_reader(<object>operand.array, &reader)
             how = (
@@ -85,9 +86,6 @@ cdef str find_reason(Launcher launcher, object args, Operands* operands, Device 
                 if reader.form == FORM_ADAPTED else "has no DLPack exchange table, so it is read in Python"
             )
             return f"{<str>operand.label}: this {type_name(<object>operand.array)} {how}."
-    for index in range(layout.count):
-        if layout.slots[index].pointee != NULL and isinstance(args[index], (list, tuple)):
-            return f"{<str>layout.slots[index].label}: the list's addresses are copied to the device at each call."
     convention = launcher.kernel.convention
     for position, expander in enumerate(convention.expanders if convention is not None else ()):
         if type(getattr(type(expander), "__call__", None)).__name__ == "function" and not hasattr(expander, "constant"):

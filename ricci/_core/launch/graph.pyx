@@ -204,7 +204,7 @@ cdef int replace_array(Graph graph, object old, object new) except -1:
         rebind(fresh, &use, before.strides, new)
     maps = moved_maps(recording, bindings.bindings[positions[0]] if positions else binding_of(old), new)
     positions += views
-    bindings.check_replacement(positions, binding_of(new))
+    bindings.check_replacement(positions, binding_of(old), binding_of(new))
     graph.bindings = None  # if Ctrl-C stops their update, they are made again from the recording
     bindings.replace(positions, binding_of(new))
     require_open(graph)

@@ -192,9 +192,7 @@ cdef int fill_struct(Struct self, Layout layout, tuple values, int alignment, st
                     raise refusals.misplaced_struct(<str>slot.label, slot.offset, (<Struct>value).alignment)
                 for field in (<Struct>value).fields[:(<Struct>value).count]:
                     self.add_field(field.slot, slot.offset + field.offset, field.value)
-            elif isinstance(value, (TensorMap, PointerTable, TextureBase)) or (
-                slot.kind == POINTER and is_array(value)
-            ):
+            elif holds_memory(slot, value):
                 self.add_field(slot, slot.offset, <PyObject*>value)
     finally:
         drop_operands(&operands)
@@ -268,7 +266,7 @@ cdef int fill_member(Struct whole, Slot* slot, object value, Py_ssize_t offset, 
         pack_bytes(slot, (<Struct>value).data, value, target)
         for field in (<Struct>value).fields[:(<Struct>value).count]:
             whole.add_field(field.slot, offset + field.offset, field.value)
-    elif type(value) is TensorMap or type(value) is PointerTable or (slot.kind == POINTER and is_array(value)):
+    elif holds_memory(slot, value):
         whole.add_field(slot, offset, <PyObject*>value)
     else:
         return pack_value(slot, value, target, NULL)
@@ -328,6 +326,11 @@ cdef int fill_bits(Slot* slot, object value, int shift, int count, char* target)
     return 0
 
 
+cdef bint holds_memory(Slot* slot, object value) except -1:
+    """Whether a struct must note the value as a `Field`, to read it again at each launch."""
+    return isinstance(value, (TensorMap, PointerTable, TextureBase)) or (slot.kind == POINTER and is_array(value))
+
+
 cdef bint is_array(object value) except -1:
     cdef Reader reader
     find_reader(value, &reader)
@@ -360,6 +363,8 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
     if value is None and takes_arrays:
         store_bits(0, 8, target)
         return 0
+    if operands == NULL and needs_operands(slot, value, takes_arrays):  # where only a number or bytes can stand
+        raise refusals.wrong_type(<str>slot.label, kind_name(slot), slot.size, value, is_array(value))
     if type(value) is Struct and slot.kind >= SIZED:
         return pack_struct(slot, <Struct>value, target, operands)
     if type(value) is TensorMap:
@@ -399,6 +404,13 @@ cdef int pack_object(Slot* slot, object value, char* target, Operands* operands)
         members = <Layout>slot.members
         raise refusals.wrong_members(<str>slot.label, members.params, members.length, value)
     raise refusals.wrong_type(<str>slot.label, kind_name(slot), slot.size, value, reader.form < FORM_OTHER)
+
+
+cdef inline bint needs_operands(Slot* slot, object value, bint takes_arrays) except -1:
+    """Whether packing it would note some memory."""
+    if isinstance(value, (list, tuple, dict)):
+        return slot.pointee != NULL or has_members_for(slot, value)
+    return isinstance(value, (Struct, TensorMap, PointerTable, TextureBase)) or (takes_arrays and is_array(value))
 
 
 cdef inline bint is_declared_type(Slot* slot, uint32_t dtype) noexcept:
@@ -543,7 +555,11 @@ cdef int pack_table(Slot* slot, PointerTable table, char* target, Operands* oper
         operands.items[index].slot = NULL
     cdef Slot pointer = slot[0]
     pointer.pointee, pointer.dtype = NULL, 0
-    return pack_object(&pointer, table.array, target, operands)
+    first = operands.count
+    pack_object(&pointer, table.array, target, operands)
+    for index in range(first, operands.count):
+        operands.items[index].ran_python = True
+    return 0
 
 
 cdef int pack_texture(Slot* slot, TextureBase value, char* target, Operands* operands) except -1:

@@ -13,7 +13,7 @@ from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.handles cimport private_stream
 from ricci._core.device.holds cimport hold
 from ricci._core.device.pool cimport keep_spare, take_spare
-from ricci._core.device.recorder cimport current_tracer
+from ricci._core.device.recorder cimport current_recorder, current_tracer
 from ricci._core.device.stream cimport captured_stream, current_stream
 from ricci._core.device.timeline cimport advance, state_of
 from ricci._core.device.usage cimport Access, note_use
@@ -180,6 +180,8 @@ cdef int dispose(MemoryRange memory, Usage usage, bint is_exported) except -1:
 
 cdef int keep_for_capture(Device device, object resource) except -1:
     """Gives it to the graph that this thread is capturing, if there is one."""
+    if (recorder := current_recorder()) is not None:
+        recorder.keep(resource)
     cdef StreamHandle stream = captured_stream(device)
     cdef CaptureResources capture = capture_of(stream) if stream is not None else None
     return 0 if capture is None else capture.keep(resource)

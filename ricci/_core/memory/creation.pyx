@@ -42,7 +42,7 @@ def empty(shape, dtype):
     """
     key = dtype if type(dtype) is str else <size_t><void*>dtype
     cdef tuple known = spellings.get(key)
-    extents = (shape,) if type(shape) is int else shape
+    extents = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)  # PyTorch's shape is a subclass
     cdef int64_t nbytes = plain_size(extents, known[2]) if known is not None else 0
     if not nbytes:
         extents, element, nbytes = plan_array(shape, dtype)
@@ -54,11 +54,11 @@ def empty(shape, dtype):
     return array_type(allocate_quickly(current(), nbytes), 0, extents, known[0], known[1])
 
 
-cdef int64_t plain_size(object extents, double nbytes) except -1:
+cdef int64_t plain_size(tuple extents, double nbytes) except -1:
     """The bytes for a tuple of positive ints, or 0 to leave any other shape to `plan_array`."""
-    if type(extents) is not tuple or len(<tuple>extents) > MAX_DIMS:
+    if len(extents) > MAX_DIMS:
         return 0
-    for extent in <tuple>extents:
+    for extent in extents:
         if type(extent) is not int or not 0 < extent < 2**48:
             return 0
         nbytes *= <int64_t>extent

@@ -260,6 +260,8 @@ cdef int locate(View* view, object stream, object value, str label) except -1:
 cdef object read_dlpack(object value, View* view, object stream, str label):
     cdef Framework framework = <Framework>view.framework if view.framework != NULL else None
     cdef StreamHandle ready_on = None
+    if framework is not None and framework.is_immutable and hasattr(value, "is_deleted") and value.is_deleted():
+        raise ArgumentError(f"{label}: this JAX array has been deleted or donated. Pass a live one.")
     options = {}
     device_type, index = value.__dlpack_device__()
     if device_type in (DL_CUDA, DL_CUDA_MANAGED):

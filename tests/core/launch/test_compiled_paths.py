@@ -27,6 +27,7 @@ ROWS = [
     "mapped(ricci.TensorMap(a, (16,)))",
     "go(x, y, ricci.empty(256, 'float32'), 256)",
     "go(x, y, ricci.empty((16, 16), np.float32), 256)",
+    "go(x, y, ricci.empty(subclassed_shape, x.dtype), 256)",
     "vector_add(a, b, c)",
     "vector_add(*lists[:3])",
     "total(a, out)",
@@ -53,6 +54,7 @@ def scope(standin):
         z.copy_from(ricci.pinned(256, "float32"))
         go(x, y, z, 256)
     scope = dict(locals(), ricci=ricci, np=np, n32=np.int32(256), nc=ctypes.c_int(256), total=templates.sum())
+    scope["subclassed_shape"] = type("Size", (tuple,), {})((16, 16))  # as PyTorch's is
     scope |= {name: getattr(templates, name)() for name in ("vector_add", "adam", "clip_norm")}
     yield scope
     scope.clear()

@@ -240,3 +240,14 @@ def test_both_paths_send_the_same_bytes_and_run_no_python(standin, module):
         general, _, fast = standin.log("launch")
         assert general == fast
     assert module["by_struct"][1, 1].explain(simple).parameters[0][1] == struct.pack("<QQfi", x.ptr, y.ptr, 0.5, 3)
+
+
+def test_a_texture_may_be_a_field_but_no_lane(device):
+    require_nvrtc()
+    kernel = ricci.compile("""struct Lookup { cudaTextureObject_t table; float* out; };
+        __global__ void k(Lookup lookup, ulonglong2 pair) { *lookup.out = tex1D<float>(lookup.table, 1.5f); }""")["k"]
+    table, out = ricci.Texture(np.float32([0, 8])), ricci.zeros(1, "float32")
+    kernel[1, 1]({"table": table, "out": out}, (0, 0))
+    assert out.numpy()[0] == 8
+    with pytest.raises(ricci.ArgumentError, match="expected an integer"):
+        kernel[1, 1]({"table": table, "out": out}, (table, table))

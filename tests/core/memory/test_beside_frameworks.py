@@ -92,6 +92,18 @@ def test_a_quick_route_waits_for_its_frameworks_pending_work(world, code, mix, k
         assert "is not ready" in explanation.reason
 
 
+def test_a_jax_array_that_is_gone_is_refused(world, code):
+    a, out, batch = world.new("jax", 1).block_until_ready(), cell(), ricci.Batch()
+    for _ in range(2):
+        code["mix"][1, 1](a, a, out, 0)
+    batch.add(code["mix"][1, 1], a, a, out, 0)
+    graph = batch.graph()
+    world.update("jax", a, False)
+    for call in (graph.launch, lambda: code["mix"][1, 1](a, a, out, 0)):
+        with pytest.raises(ricci.ArgumentError, match="deleted or donated"):
+            call()
+
+
 def test_a_pinned_tensor_may_be_dropped_during_cupys_capture(world, mix):
     pinned, out = world.new("pinned tensor", 2), cell()
     mix(pinned, pinned, out)

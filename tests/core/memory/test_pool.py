@@ -65,6 +65,10 @@ def test_little_is_kept_when_the_device_is_nearly_full(standin, monkeypatch):
     time.sleep(0.11)  # until the pool looks again
     [ricci.empty(12 << 20, "int8") for _ in range(5)]
     assert spare_bytes(ricci.device()) == 60 << 20
+    monkeypatch.setenv("STANDIN_FREE_MIB", "400")
+    time.sleep(0.11)
+    ricci.synchronize()
+    assert spare_bytes(ricci.device()) == 24 << 20
 
 
 def test_it_is_given_back_before_memory_is_reported_to_have_run_out(standin):

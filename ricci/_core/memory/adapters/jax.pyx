@@ -35,7 +35,7 @@ cdef int view(PyObject* value, DLTensor* tensor) except -1:
     """Reads an array that is ready, whole on one GPU and row-major. DLPack serves any other, and waits for it."""
     array = <object>value
     cdef Device device = device_of(array.sharding)
-    if device is None:
+    if device is None or array.is_deleted():  # `is_ready` crashes on a deleted array
         raise BufferError
     mode = set_capture_mode(device.api, CU_STREAM_CAPTURE_MODE_RELAXED)  # JAX queries events
     try:
