@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import resource
+import functools
+import itertools
+import math
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
@@ -124,6 +127,27 @@ def cpu_seconds(case: Case, is_checked: bool) -> float:
     return taken
 
 
+def resident_bytes(field: str) -> int:
+    """Unlike `getrusage`, this does not start from the parent's peak."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def extra_memory(name: str, n: int) -> None:
+    """Runs in a process of its own, and prints the peak memory that checking adds, over the bytes touched."""
+    with ricci.device("cpu"):
+        kernel, a, c = ricci.compile(SOURCE)[name], ricci.zeros(n, "float32"), ricci.zeros(n, "float32").fill(1)
+    if name == "add":
+        run = functools.partial(kernel.over(n), a, a, c)
+    else:
+        run = functools.partial(kernel[(math.isqrt(n) // 32,) * 2, (32, 32)], a, c, math.isqrt(n))
+    before = resident_bytes("VmRSS")
+    with ricci.sanitize():
+        run()
+    grown = resident_bytes("VmHWM") - before
+    np.testing.assert_array_equal(c.numpy(), 0)
+    print(f"{name}, {2 * a.nbytes >> 20} MiB touched: {grown / (2 * a.nbytes):.2f} more bytes for each")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these kernels")
@@ -137,6 +161,10 @@ def main() -> None:
         ratios.append(checked / plain)
         print(f"{name:<24} {plain * 1e3:8.1f} ms, checked {checked * 1e3:8.1f} ms: {ratios[-1]:.1f}x")
     report_target("slowest checked run, over the unchecked one", max(ratios), 5, "x")
+    for arguments in itertools.product(("add", "transpose"), () if names else (1 << 22, 1 << 24)):
+        process = multiprocessing.get_context("spawn").Process(target=extra_memory, args=arguments)
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":

@@ -140,7 +140,7 @@ def test_each_access_of_a_copy_has_its_own_semantics(heard):
         "COPY_READ": Semantics(proxy=Proxy.ASYNC),
         "COPY_REDUCE": Semantics(MemoryOrder.RELAXED, ThreadScope.GPU, Proxy.ASYNC),
     }
-    assert run_case(heard, "bulk load")[-1].semantics == (MemoryOrder.RELEASE, ThreadScope.CLUSTER, Proxy.ASYNC, 0, 0)
+    assert run_case(heard, "bulk load")[-1].semantics == (MemoryOrder.RELEASE, ThreadScope.CLUSTER, Proxy.GENERIC, 0, 0)
     assert run_case(heard, "tensormap.cp_fenceproxy")[-1].semantics.fence == Fence.PROXY
 
 

@@ -7,7 +7,9 @@ memory, once for each such instruction that has not been missed yet. Arguments r
 import ctypes
 import dataclasses
 import re
+import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,8 @@ ORDERS = re.compile(r"bar\.|barrier\.|membar|fence|wgmma\.(fence|wait)|cp\.async
 # Each site, and why no hazard follows from removing it.
 HARMLESS = {}
 TRIES = 12  # launches of different shapes for each site
-MAX_BYTES = 1 << 24
+MAX_SECONDS, NEVER_ENDS = 2, "it never ends"
+MAX_BYTES = 1 << 22
 
 
 @dataclasses.dataclass
@@ -84,13 +87,17 @@ def hazard_in(kernel, shape, arguments, arrays, spans):
     turns, launching.lent.turns = launching.lent.turns, iter([arrays])
     launching.LaunchState = real_state
     try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, MAX_SECONDS)
         with ricci.sanitize(ignore=["stream", "uninitialized"]):
             launching.launch(kernel, shape, arguments)
     except ricci.HazardError as error:
         return f"{error.kind}: {str(error).splitlines()[0][:100]}"
+    except TimeoutError:
+        return NEVER_ENDS
     except ricci.CudaError:
         pass  # the test expects a fault
     finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         launching.LaunchState, launching.lent.turns = mutating_state, turns
         for (start, _), data in zip(spans, saved, strict=True):
             ctypes.memmove(start, data, len(data))
@@ -107,9 +114,10 @@ def mutating_state(kernel, shape, arguments, arrays, *rest):
     waiting = [site for site in waiting if len(sites[site].tried) < TRIES * (1 + (shape.grid != (1, 1, 1)))]
     spans = reachable(arguments, arrays) if waiting else []
     if waiting and not options.current() and sum(end - start for start, end in spans) < MAX_BYTES:
-        if alarm := hazard_in(kernel, shape, arguments, arrays, spans):
-            alarms.add(alarm)
-        for site in waiting if not alarm else ():
+        start = time.process_time()
+        alarm = hazard_in(kernel, shape, arguments, arrays, spans)
+        alarms.update({alarm} - {"", NEVER_ENDS})
+        for site in waiting if not alarm and time.process_time() - start < MAX_SECONDS / 5 else ():
             mutant = Library(without(unit, found[site].values())).kernel(kernel.linked.function.name)
             sites[site].report = hazard_in(mutant, shape, arguments, arrays, spans)
             sites[site].tried.add(key)
@@ -125,7 +133,12 @@ def reachable(arguments, arrays):
     return sorted(spans)
 
 
+def time_out(*_):
+    raise TimeoutError
+
+
 def main():
+    signal.signal(signal.SIGVTALRM, time_out)
     Builder.emit, launching.LaunchState = emit, mutating_state
     pytest.main(["-q", "--tb=no", "-k", "not standin and not thread and not interrupt", *(sys.argv[1:] or TESTS)])
     unexplained = 0

@@ -109,7 +109,7 @@ static Semantics semantics_of(const Access* access) {
     switch (access->kind) {
         case ACCESS_KIND_COPY_READ: return (Semantics){.proxy = own.proxy};
         case ACCESS_KIND_TENSOR_MAP_READ: return (Semantics){.proxy = PROXY_TENSORMAP};
-        case ACCESS_KIND_MBARRIER_SIGNAL: return (Semantics){MEMORY_ORDER_RELEASE, THREAD_SCOPE_CLUSTER, own.proxy};
+        case ACCESS_KIND_MBARRIER_SIGNAL: return (Semantics){MEMORY_ORDER_RELEASE, THREAD_SCOPE_CLUSTER, PROXY_GENERIC};
         default: return own;
     }
 }

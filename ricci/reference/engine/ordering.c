@@ -324,11 +324,13 @@ Stamp ricci_order_copy(Warp* warp, const Op* op, uint32_t lane, AsyncCopy* copy)
         stamp.traits = op->semantics.proxy == PROXY_ASYNC ? AGENT_BULK_READ : AGENT_CP_ASYNC;
         return stamp;
     }
-    publish(warp, 1u << lane, &copy->clock);
     if (copy->then_arrive) {
+        /* This arrival vouches for the thread's copies so far, and releases nothing else. */
+        tick(warp);
         ricci_advance_clock(pool_of(warp), &copy->clock, warp_key(own->id, AGENT_CP_ASYNC), 1u << lane, stamp.time);
         return stamp;
     }
+    publish(warp, 1u << lane, &copy->clock); /* its signal is a release */
     /* Copies that signal one mbarrier complete in order, so it serves as their agent. */
     Location at = ricci_location_of(warp, copy->barrier);
     uint32_t id = at.rank << 15 | at.address / 8;

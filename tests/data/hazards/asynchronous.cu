@@ -158,6 +158,17 @@ PAIR(arrival_does_not_cover_copies) {
     b[T] = s[63 - T];
 }
 
+// race 1 64: shared memory
+PAIR(arrival_of_copies_does_not_cover_stores) {
+    STAGE_AND_MBARRIER(64);
+    if (T < 60) copy_async(s + T, a + T);
+    else s[T] = 0;
+    if (T < 60 || BUG) PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(at(&full)));
+    else arrive(&full);
+    wait(&full, 0);
+    b[T] = s[63 - T];
+}
+
 // race 1 64: fence.proxy.async
 PAIR(store_without_proxy_fence) {
     __shared__ __align__(128) int s[64];
