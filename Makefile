@@ -28,6 +28,7 @@ bench: $(VENV)/.built
 	$(BIN)/python bench/launch.py
 	$(BIN)/python bench/calls.py
 	$(BIN)/python bench/reference.py
+	$(BIN)/python bench/checking.py
 	$(BIN)/python bench/parsing.py
 	$(BIN)/python bench/language.py
 
@@ -44,6 +45,7 @@ sanitize-gpu: $(VENV)/.developed
 mutate: $(VENV)/.developed
 	$(BIN)/python -m pip install -q Cython setuptools
 	$(BIN)/python tests/scripts/remove_each_wait.py
+	$(BIN)/python tests/scripts/remove_each_barrier.py
 
 fuzz: $(VENV)/.developed
 	$(BIN)/python -m pip install -q atheris
