@@ -141,6 +141,12 @@ cdef bint accept_fields(
         member, count = &(<Layout>slot.members).slots[position], count + 1
         if not accept_member(call, member, value, offset + member.offset, parameter, device):
             return False
+    for position in range((<Layout>slot.members).count if count < (<Layout>slot.members).count else 0):
+        default = <tuple>(<Layout>slot.members).defaults[position]
+        if default and (<Layout>slot.members).names[position] not in <dict>fields:
+            member, count = &(<Layout>slot.members).slots[position], count + 1
+            if not accept_member(call, member, <PyObject*>default[0], offset + member.offset, parameter, device):
+                return False
     return count == (<Layout>slot.members).count
 
 

@@ -285,7 +285,7 @@ cdef int fill_items(Struct whole, Slot* slot, tuple items, Py_ssize_t offset, li
 
 
 cdef int fill_fields(Struct whole, Slot* slot, dict fields, Py_ssize_t offset, list kept, object stream) except -1:
-    """Each field is given, or else shares its bits with one that is, as in a union."""
+    """Each field is given, has an initializer, or shares its bits with one that is, as in a union."""
     cdef Layout layout = <Layout>slot.members
     cdef Py_ssize_t position
     cdef Slot* member
@@ -305,7 +305,15 @@ cdef int fill_fields(Struct whole, Slot* slot, dict fields, Py_ssize_t offset, l
         else:
             fill_member(whole, member, value, offset + member.offset, kept, stream)
     if not is_complete:
-        missing = [each for each, span in zip(layout.params, layout.spans) if not filled & mask_of(span)]
+        missing = []
+        for position in range(layout.count):
+            member, default = &layout.slots[position], layout.defaults[position]
+            if filled & mask_of(layout.spans[position]):
+                continue
+            if default:
+                fill_member(whole, member, default[0], offset + member.offset, kept, stream)
+            else:
+                missing.append(layout.params[position])
         if missing:
             raise refusals.missing_fields(<str>slot.label, missing)
     return 0

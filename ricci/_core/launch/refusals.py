@@ -67,7 +67,10 @@ def unknown_field(label: str, members: Sequence[Any], key: object) -> ArgumentEr
 
 
 def missing_fields(label: str, missing: Sequence[object]) -> ArgumentError:
-    return ArgumentError(f"{label}: the dict lacks {_listed(missing)}. Give every field, and one member of a union.")
+    return ArgumentError(
+        f"{label}: the dict lacks {_listed(missing)}. "
+        "Give each field that has no known initializer, and one member of a union."
+    )
 
 
 def overlapping_field(label: str, name: str) -> ArgumentError:
