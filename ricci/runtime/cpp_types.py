@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class CppField(NamedTuple):
     offset: int
     bits: int = 0  # of a bit field, which starts at bit `shift` of the byte at `offset`
     shift: int = 0
+    default: bytes | None = None  # from its initializer
 
     @property
     def end(self) -> int:
@@ -76,7 +78,7 @@ class CppType(NamedTuple):
     def holds_its_fields(self) -> bool:
         """Launches write where the fields say, so a layout from a compiler or a file must pass this."""
         if self.length:
-            return [(each[2:], each.end * self.length) for each in self.fields or ()] == [((0, 0, 0), self.size)]
+            return [(each[2:5], each.end * self.length) for each in self.fields or ()] == [((0, 0, 0), self.size)]
         return all(
             each.offset >= 0
             and each.type.size
@@ -107,10 +109,25 @@ def to_param(cpp: CppType) -> Param | None:
     return replace(params.pointer(None, const), _record_bytes=cpp.pointee_bytes)
 
 
+def declared(param: Param, name: str | None, default: bytes | None) -> Param:
+    """The parameter or the field with its name and its default."""
+    return replace(param, name=name or None, _default=() if default is None else (_value_of(default, param),))
+
+
+def _value_of(data: bytes, param: Param) -> object:
+    if param._kind == "float" and len(data) in (4, 8):
+        return struct.unpack("<f" if len(data) == 4 else "<d", data)[0]
+    if param._kind == "pointer" and not any(data):
+        return None
+    if param._kind in ("integer", "word", "pointer"):
+        return int.from_bytes(data, "little", signed=param._range[0] < 0)
+    return data
+
+
 def _record(cpp: CppType) -> Param | None:
     if cpp.fields is None:
         return None
-    members = tuple(Member(replace(_member(each), name=each.name or None), *each[2:]) for each in cpp.fields)
+    members = tuple(Member(declared(_member(each), each.name, each.default), *each[2:5]) for each in cpp.fields)
     return replace(params.struct(cpp.size), _members=members, _length=cpp.length)
 
 

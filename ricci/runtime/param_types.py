@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,38 +30,26 @@ def resolve(entry: Entry, signature: str | None) -> tuple[Param, ...]:
         known = [_as_declared(entry, position, param) for position, param in enumerate(known)]
     if signature is None:
         return tuple(known)
-    declared = parse(signature)
+    name, declared = demangling.readable(entry.name), parse(signature)
     if len(declared) != len(known):
         raise ArgumentError(
-            f"{entry.name}: the signature has {counted(len(declared), 'parameter')}, but the kernel has "
+            f"{name}: the signature has {counted(len(declared), 'parameter')}, but the kernel has "
             f"{len(known)}: {', '.join(map(str, known)) or 'none'}. Correct the signature."
         )
     for position, (new, old) in enumerate(zip(declared, known, strict=True), 1):
         if not _agree(new, old):
             sizes = f" ({new.size} bytes against {old.size})" if new.size != old.size else ""
             raise ArgumentError(
-                f"{entry.name}, parameter {position}: the signature says {new}, but the kernel takes "
+                f"{name}, parameter {position}: the signature says {new}, but the kernel takes "
                 f"{old}{sizes}. Correct the signature."
             )
     return tuple(map(_refine, known, declared))
 
 
 def _as_declared(entry: TypedEntry, position: int, param: Param) -> Param:
-    """The parameter with its name and its default."""
     name = entry.names[position] if entry.names else None
     name = name if entry.names.count(name) == 1 else None  # those of a parameter pack share one
-    default = entry.defaults[position] if entry.defaults else None
-    return replace(param, name=name or None, _default=() if default is None else (_value_of(default, param),))
-
-
-def _value_of(data: bytes, param: Param) -> object:
-    if param._kind == "float" and len(data) in (4, 8):
-        return struct.unpack("<f" if len(data) == 4 else "<d", data)[0]
-    if param._kind == "pointer" and not any(data):
-        return None
-    if param._kind in ("integer", "word", "pointer"):
-        return int.from_bytes(data, "little", signed=param._range[0] < 0)
-    return data
+    return cpp_types.declared(param, name, entry.defaults[position] if entry.defaults else None)
 
 
 def _cpp_params(entry: Entry, is_declared: bool) -> list[Param | None] | None:

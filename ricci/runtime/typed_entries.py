@@ -46,7 +46,7 @@ def from_json(parameters: object) -> Described:
     return Described(
         tuple(_type_from_json(_item(each, "type", {})) for each in listed),
         tuple(_item(each, "name", "") for each in listed),
-        tuple(bytes.fromhex(_item(each, "default", "")) or None for each in listed),
+        tuple(map(_default_from_json, listed)),
     )
 
 
@@ -54,7 +54,10 @@ def _type_to_json(type: CppType) -> dict[str, Any]:
     found = _without_blanks(**type._replace(fields=None)._asdict())
     if type.fields is not None:
         found["fields"] = [
-            _without_blanks(**each._asdict() | {"type": _type_to_json(each.type)}) for each in type.fields
+            _without_blanks(
+                **each._asdict() | {"type": _type_to_json(each.type), "default": each.default and each.default.hex()}
+            )
+            for each in type.fields
         ]
     return found
 
@@ -69,8 +72,13 @@ def _type_from_json(found: dict[str, Any]) -> CppType:
 
 
 def _field_from_json(found: object) -> CppField:
-    numbers = (_item(found, key, 0) for key in ("offset", "bits", "shift"))
-    return CppField(_item(found, "name", ""), _type_from_json(_item(found, "type", {})), *numbers)
+    offset, bits, shift = (_item(found, key, 0) for key in ("offset", "bits", "shift"))
+    type = _type_from_json(_item(found, "type", {}))
+    return CppField(_item(found, "name", ""), type, offset, bits, shift, _default_from_json(found))
+
+
+def _default_from_json(found: object) -> bytes | None:
+    return bytes.fromhex(_item(found, "default", "")) or None
 
 
 def _without_blanks(**items: object) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from ricci.ptx.image import Entry, Image
 from ricci.runtime import typed_entries
 from ricci.runtime.compiler import declarations, defaults, dwarf, source_types, variables
 from ricci.runtime.compiler.declarations import Declared
+from ricci.runtime.compiler.insertions import Insertion
 from ricci.runtime.compiler.output import Output
 from ricci.runtime.compiler.request import Request
 
@@ -57,6 +58,7 @@ class Job(NamedTuple):
     makes_cubin: bool = False
     for_types: bool = False  # only its debug information is read
     hides_debugging: bool = False  # only Ricci asked for -G, so the source must not see it
+    insertions: tuple[Insertion, ...] = ()  # with these, only the variables of its PTX are read
 
 
 class Compiler(Protocol):
@@ -73,9 +75,8 @@ class Headers(Protocol):
     @property
     def fingerprint(self) -> str: ...
 
-    @property
-    def texts(self) -> Mapping[str, str]:
-        """Those that may declare kernels, by path."""
+    def containing(self, word: str) -> Mapping[str, str]:
+        """The text of each that has this word, by path."""
 
 
 class BaseProgram(abc.ABC):
@@ -93,7 +94,7 @@ class BaseProgram(abc.ABC):
         )
         headers = self._headers()
         self._fingerprint = headers.fingerprint
-        texts = (text.without_comments(each) for each in self._texts(headers).values() if "__global__" in each)
+        texts = map(text.without_comments, self._texts(headers, "__global__").values())
         # Only for suggestions and shortcuts, so a name that this misses does no harm.
         counts = Counter(name for each in texts for name in _KERNEL.findall(each))
         self.kernel_names = list(counts)
@@ -119,6 +120,9 @@ class BaseProgram(abc.ABC):
             return self
         self._unchanged_headers()
         request = self.request._replace(options=(*self.request.options, "-rdc=true"))
+        return self._with_request(request, on)
+
+    def _with_request(self, request: Request, on: Device) -> BaseProgram:
         return type(self)(request, self.archs or [self.arch], on)
 
     def build(
@@ -162,10 +166,12 @@ class BaseProgram(abc.ABC):
         if not output.ptx:
             raise CompileError(f"{self.compiler()} made no PTX for {self.request.name}. Remove options such as -dlto.")
         image = parser.parse(output.ptx.decode("utf-8", "replace"))
-        return _pack(output, declarations.find(image, self._texts(headers)))
+        return _pack(output, declarations.find(image, lambda word: self._texts(headers, word)))
 
-    def _texts(self, headers: Headers) -> dict[str, str]:
-        return {self.request.name: self.request.source, **headers.texts}
+    def _texts(self, headers: Headers, word: str) -> dict[str, str]:
+        """The source and the headers that have this word."""
+        own = {self.request.name: self.request.source} if word in self.request.source else {}
+        return {**headers.containing(word), **own}
 
     def _typed(self, job: Job, entries: dict[str, Entry], declared: Mapping[str, Declared]) -> dict[str, Entry]:
         """The entries, with all that the source says of their parameters."""
@@ -179,10 +185,11 @@ class BaseProgram(abc.ABC):
             symbol: source_types.attach(entry, learned.get(symbol), declared.get(symbol), failure)
             for symbol, entry in entries.items()
         }
-        if questions := defaults.questions(typed, declared):
-            inputs = job, questions
-            values = json.loads(self._cached("defaults", inputs, lambda headers: self._evaluate(*inputs, headers)))
-            typed = defaults.attach(typed, questions, values)
+        if defaults.are_possible(typed, declared):
+            answers = self._cached(
+                "defaults", (job, sorted(typed)), lambda headers: self._evaluate(job, typed, declared, headers)
+            )
+            typed = defaults.attach(typed, json.loads(answers))
         return dict(typed)
 
     def _debug_types(self, job: Job, wanted: dict[str, Entry]) -> tuple[dict[str, typed_entries.Described], str]:
@@ -209,10 +216,20 @@ class BaseProgram(abc.ABC):
             return learned, f"The debug information of {self.compiler()} cannot be read, as {error}."
         return learned, f"The debug information of {self.compiler()} does not have them."
 
-    def _evaluate(self, job: Job, questions: Sequence[defaults.Question], headers: Headers) -> bytes:
-        def run(source: str) -> str:
-            return self._run(job._replace(appendix=job.appendix + source), headers).ptx.decode("utf-8", "replace")
+    def _evaluate(
+        self,
+        job: Job,
+        typed: Mapping[str, typed_entries.TypedEntry],
+        declared: Mapping[str, Declared],
+        headers: Headers,
+    ) -> bytes:
+        def run(insertions: Sequence[Insertion], appendix: str) -> str:
+            edited = job._replace(
+                options=(*job.options, "-w"), appendix=job.appendix + appendix, insertions=tuple(insertions)
+            )
+            return self._run(edited, headers).ptx.decode("utf-8", "replace")
 
+        questions = defaults.questions(typed, declared, lambda word: self._texts(headers, word))
         return json.dumps(defaults.evaluate(questions, run)).encode()
 
     def _unchanged_headers(self) -> Headers:
@@ -283,4 +300,4 @@ def _unpack(stored: bytes) -> tuple[Output, dict[str, Declared]]:
     header, _, code = stored.partition(b"\n")
     ptx_bytes, lowered, log, declared = json.loads(header)
     output = Output(code[:ptx_bytes], code[ptx_bytes:], lowered, log)
-    return output, {symbol: Declared(*each) for symbol, each in declared.items()}
+    return output, {symbol: Declared.from_json(*each) for symbol, each in declared.items()}

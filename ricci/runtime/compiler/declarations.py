@@ -1,4 +1,4 @@
-"""Reads the names and defaults of kernels' parameters from the text of their declarations.
+"""Reads the names and defaults of kernels' parameters, and structs' initializers, from the text of their declarations.
 
 The compiler says on which line each kernel is defined, so overloads and `#if` cannot mislead this. Whatever takes a
 preprocessor to read, such as a kernel that a macro makes, is left out; debug information then gives the names.
@@ -10,8 +10,8 @@ import bisect
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ricci.ptx import demangling, text
 from ricci.ptx.image import Image
@@ -30,11 +30,32 @@ _CLOSERS = dict(zip("([{<", ")]}>", strict=True))
 _QUALIFIERS = re.compile(r"\b(?:const|volatile|struct|class|enum|union|typename|__restrict_*|__grid_constant__)\b")
 _NAMED = re.compile(r"(.*[\w>*&])(?:\s+|(?<=[>*&]))([A-Za-z_]\w*)(?:\s*\[[^\]]*\])*", re.DOTALL)
 _BUILT_IN_WORDS = frozenset({"int", "long", "short", "char", "float", "double", "bool", "signed", "unsigned"})
+_HEAD_START = re.compile(r"(?:.*#)?\s*", re.DOTALL)
+_STRUCT_MARK = re.compile(rf"{_LITERAL}|[;{{}}()]")
+_NO_FIELD = re.compile(r"\b(?:static|using|typedef|friend|template|operator|enum|struct|union|class)\b|[#(]")
+_INITIALIZED = re.compile(r"[^{]*?(\w+)\s*(?:\[[^\]]*\]\s*)*(\{.*)?", re.DOTALL)
+
+Texts = Callable[[str], Mapping[str, str]]  # the sources that have a word, by path
+
+
+class Default(NamedTuple):
+    """A default argument or a field's initializer, with a place beside it where another declaration can go."""
+
+    path: str
+    line: int
+    column: int
+    expression: str
+    type: str = ""  # of a parameter
+    template: str = ""  # the header of its kernel
 
 
 class Declared(NamedTuple):
     names: list[str]  # empty for a parameter that has none
-    defaults: list[list[str] | None]  # the template's header, the parameter's type, and the expression
+    defaults: list[list[Default]]  # each that may be the parameter's; the compiler knows which one it reads
+
+    @classmethod
+    def from_json(cls, names: list[str], defaults: list[list[list[Any]]]) -> Declared:
+        return cls(names, [[Default(*each) for each in listed] for listed in defaults])
 
 
 class _Parameter(NamedTuple):
@@ -44,22 +65,23 @@ class _Parameter(NamedTuple):
 
 
 class _Declaration(NamedTuple):
+    place: tuple[str, int, int]
     lines: range
     is_definition: bool
     template: str
     parameters: list[_Parameter] | None  # None if they cannot be read
 
 
-def find(image: Image, texts: Mapping[str, str]) -> dict[str, Declared]:
-    """What the sources, which `texts` has by path, declare for each kernel of the PTX."""
+def find(image: Image, texts: Texts) -> dict[str, Declared]:
+    """What the sources declare for each kernel of the PTX."""
     ptx, entries = image.data.decode("ascii"), image.entries or {}
     names = {symbol: demangling.readable(symbol).partition("<")[0].rpartition("::")[2] for symbol in entries}
     by_file: defaultdict[tuple[str, str], list[_Declaration]] = defaultdict(list)
     by_name: defaultdict[str, list[_Declaration]] = defaultdict(list)
     wanted = set(names.values())
-    for path, source in {_identity(path): source for path, source in texts.items()}.items():
-        for name, declaration in _declarations(source, wanted) if "void" in source else ():
-            by_file[path, name].append(declaration)
+    for identity, (path, source) in {_identity(each[0]): each for each in texts("__global__").items()}.items():
+        for name, declaration in _declarations(path, source, wanted):
+            by_file[identity, name].append(declaration)
             by_name[name].append(declaration)
     files = {number: _identity(path) for number, path in text.source_files(ptx).items()}
     found = {}
@@ -77,7 +99,7 @@ def _identity(path: str) -> str:
     return TEXT_NAME if os.path.basename(path) == TEXT_NAME else os.path.realpath(path)
 
 
-def _defaults(definition: _Declaration, namesakes: list[_Declaration]) -> list[list[str] | None]:
+def _defaults(definition: _Declaration, namesakes: list[_Declaration]) -> list[list[Default]]:
     """C++ gives a default once, and often where a header declares the kernel."""
 
     def types(declaration: _Declaration) -> list[str]:
@@ -88,15 +110,61 @@ def _defaults(definition: _Declaration, namesakes: list[_Declaration]) -> list[l
     # With two such definitions, as in two namespaces, nothing tells which of them a declaration is for.
     if sum(each.is_definition for each in same) > 1:
         same = [definition]
-    defaults: list[list[str] | None] = []
-    for at in range(len(own)):
-        given = {(each.template, *each.parameters[at][1:]) for each in same if each.parameters}
-        with_default = [list(each) for each in given if each[2]]
-        defaults.append(with_default[0] if len(with_default) == 1 else None)
+    defaults: list[list[Default]] = [[] for _ in own]
+    for each in same:
+        for listed, parameter in zip(defaults, each.parameters or (), strict=True):
+            if parameter.default:
+                listed.append(Default(*each.place, parameter.default, parameter.type, each.template))
     return defaults
 
 
-def _declarations(source: str, names: Collection[str]) -> Iterator[tuple[str, _Declaration]]:
+def initializers(struct: str, texts: Texts, derived: Collection[str] = ()) -> dict[str, list[Default]]:
+    """For each field of the structs of this name and of their bases, unless a constructor may override them."""
+    found = defaultdict(list)
+    head = re.compile(rf"\bstruct\s+(?:\w+\([^()]*\)\s*)*{struct}\b([^;{{}}()]*)\{{")
+    for path, source in texts(struct).items():
+        code = _COMMENT_OR_DIRECTIVE.sub(_blank, source) if head.search(source) else ""
+        for match in head.finditer(code):
+            members = list(_members(code, match.end()))
+            barred = rf"(?<!~)\b{struct}\s*\((?![^()]*\)\s*=\s*default)|\b(?:private|protected|virtual)\b"
+            if any(re.search(barred, code[start:end]) for start, end in members):
+                continue
+            for start, end in members:
+                for name, expression in _initialized(code[start:end]):
+                    found[name].append(Default(path, *_place(code, end), expression))
+            bases = re.findall(r"(\w+)\s*(?:,|$)", re.sub(r"<.*>", "", match[1], flags=re.DOTALL).partition(":")[2])
+            for base in sorted({*bases} - {struct, *derived}):
+                for name, listed in initializers(base, texts, [struct, *derived]).items():
+                    found[name] += listed
+    return found
+
+
+def _members(code: str, start: int) -> Iterator[tuple[int, int]]:
+    """The span of each declaration in the struct whose body begins at `start`."""
+    depth, is_function = 0, False
+    for mark in _STRUCT_MARK.finditer(code, start):
+        is_function |= mark[0] == "(" and not depth and "=" not in code[start : mark.start()].partition("operator")[0]
+        depth += (mark[0] in ("(", "{")) - (mark[0] in (")", "}"))
+        if depth < 0:
+            return
+        if not depth and (mark[0] == ";" or (mark[0] == "}" and is_function)):
+            yield start, mark.end()
+            start, is_function = mark.end(), False
+
+
+def _initialized(member: str) -> Iterator[tuple[str, str]]:
+    """The names that a declaration such as `int a = 1, b{2}, c;` initializes, each with its expression."""
+    items, _ = _split(member.lstrip("# \t\n"), 0, ";")
+    for declarator, expression in [] if _NO_FIELD.search(items[0][0].partition("{")[0]) else items:
+        if (match := _INITIALIZED.fullmatch(declarator)) and (expression or match[2]):
+            yield match[1], expression or match[2]
+
+
+def _place(code: str, position: int) -> tuple[int, int]:
+    return code.count("\n", 0, position) + 1, position - code.rfind("\n", 0, position) - 1
+
+
+def _declarations(path: str, source: str, names: Collection[str]) -> Iterator[tuple[str, _Declaration]]:
     code = _COMMENT_OR_DIRECTIVE.sub(_blank, source)
     line_ends = [each.start() for each in re.finditer("\n", code)]
     start = done = 0
@@ -116,6 +184,7 @@ def _declarations(source: str, names: Collection[str]) -> Iterator[tuple[str, _D
             yield (
                 match[2],
                 _Declaration(
+                    (path, *_place(code, start + len(_HEAD_START.findall(head)[0]))),
                     range(first, last + 1),
                     bool(end and end[0] == "{"),
                     _template(head),
@@ -125,8 +194,8 @@ def _declarations(source: str, names: Collection[str]) -> Iterator[tuple[str, _D
 
 
 def _blank(match: re.Match[str]) -> str:
-    """Keeps a literal, the line ends of a comment, and the `#` of a directive."""
-    return match[1] or (match[2] or " ") + "\n" * match[0].count("\n")
+    """Keeps a literal, and the `#` of a directive. What follows keeps its line and column."""
+    return match[1] or (match[2] or " ") + re.sub(r"[^\n]", " ", match[0][1:])
 
 
 def _split(code: str, start: int, closer: str = ")") -> tuple[list[tuple[str, str]], int]:

@@ -33,8 +33,12 @@ class Dependencies(NamedTuple):
 
 def entered(preprocessed: bytes) -> Iterator[str]:
     """The files that the line markers name."""
-    for escaped in dict.fromkeys(_ENTERED.findall(preprocessed)):
-        yield os.fsdecode(_ESCAPE.sub(lambda match: b"\n" if match[1] == b"n" else match[1], escaped))
+    return map(unescaped, dict.fromkeys(_ENTERED.findall(preprocessed)))
+
+
+def unescaped(path: bytes) -> str:
+    """The path in a line marker."""
+    return os.fsdecode(_ESCAPE.sub(lambda match: b"\n" if match[1] == b"n" else match[1], path))
 
 
 def of(paths: list[str], source: str) -> Dependencies:
@@ -52,14 +56,14 @@ class Snapshot:
 
     def __init__(self, found: Dependencies, directories: Sequence[str], toolkit: str, context: object) -> None:
         self.is_cacheable = not found.reads_clock
-        self._with_kernels: dict[str, bytes] = {}
+        self._users: dict[str, bytes] = {}
         cudas_own = tuple(f"{toolkit}/{each}/" for each in ("bin", "include", "targets"))  # `toolkit` may be /usr
         digest = hashlib.sha256(ascii(context).encode())
         for path in found.paths:
             data = _contents(path)
             digest.update(os.fsencode(path) + (b"\0" if data is None else hashlib.sha256(data).digest()))
-            if data and b"__global__" in data and not path.startswith(cudas_own):
-                self._with_kernels[path] = data
+            if data and not path.startswith(cudas_own):
+                self._users[path] = data
         # A name in quotes is also looked for beside the header that has it.
         folders = {*directories, *(os.path.dirname(each) for each in found.paths if each.startswith((*directories,)))}
         names = {part for each in (*found.paths, *found.probed) for part in each.split("/")}
@@ -67,9 +71,8 @@ class Snapshot:
         digest.update(ascii([path for each in sorted(folders) for path in _files_named(each, names, seen)]).encode())
         self.fingerprint = digest.hexdigest()
 
-    @property
-    def texts(self) -> dict[str, str]:
-        return {path: includes.plain(decode(data)) for path, data in self._with_kernels.items()}
+    def containing(self, word: str) -> dict[str, str]:
+        return {path: includes.plain(decode(data)) for path, data in self._users.items() if word.encode() in data}
 
 
 def _contents(path: str) -> bytes | None:

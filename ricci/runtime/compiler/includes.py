@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ricci._base.encoding import decode
@@ -22,6 +22,7 @@ _INCLUDE = re.compile(
     re.MULTILINE,
 )
 _CONTINUATION = re.compile(r"\\[ \t]*\n")
+_LONE_RETURN = re.compile(rb"\r(?!\n)")  # which NVRTC does not take for the end of a line
 CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
 _UNSPELLABLE = re.compile('["\r\n\udc80-\udcff]')  # in an #include
 
@@ -67,27 +68,31 @@ class Scan:
         found = sorted((name, sorted(paths)) for name, paths in self.candidates.items())
         return hashlib.sha256(ascii((found, sorted(self._digests.items()))).encode()).hexdigest()
 
-    def transcoded(self) -> dict[str, str]:
-        """In-memory stand-ins for headers in UTF-16 or with a byte order mark, which NVRTC cannot read."""
+    def containing(self, word: str) -> dict[str, str]:
+        return {path: text for path, text in self.texts.items() if word in text}
+
+    def stand_ins(self, edited: Mapping[str, str]) -> dict[str, str]:
+        """In-memory headers for those `edited`, and for those that NVRTC cannot read, such as UTF-16."""
+        texts, replaced = self.texts | dict(edited), self._need_transcoding.union(edited)
         # A path that #include cannot spell needs an alias. Its neighbours do too, as an alias has no directory.
-        renames = any(map(_UNSPELLABLE.search, self._need_transcoding))
+        renames = any(map(_UNSPELLABLE.search, replaced))
         headers = {}
         for name, paths in self.candidates.items():
             path, *others = paths
             is_renamed = renames and any(map(_UNSPELLABLE.search, paths))
             if is_renamed and others:
                 raise CompileError(
-                    f"{min(self._need_transcoding)!r} is not plain UTF-8, and with such a path NVRTC cannot be told "
+                    f"{min(replaced)!r} is not plain UTF-8, and with such a path NVRTC cannot be told "
                     f"which of several files {name!r} means. Save the headers as UTF-8 without a byte order mark."
                 )
             if is_renamed:
                 alias = f"ricci-{hashlib.sha256(os.fsencode(path)).hexdigest()}.h"
                 literal = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
                 headers[name] = f'#include "{alias}"\n'
-                headers[alias] = f'#line 1 "{literal}"\n{self.texts[path]}'
-            elif path in self._need_transcoding and not others:
+                headers[alias] = f'#line 1 "{literal}"\n{texts[path]}'
+            elif path in replaced and not others:
                 headers[name] = f'#include "{path}"\n'
-                headers[path] = self.texts[path]
+                headers[path] = texts[path]
         return headers
 
     def _follow(self, text: str, directory: str) -> None:
@@ -122,7 +127,7 @@ class Scan:
                 data, self.is_cacheable = b"", False
             self.texts[path] = plain(decode(data))
             self._digests[path] = hashlib.sha256(data).hexdigest()
-            if json.detect_encoding(data) != "utf-8":
+            if json.detect_encoding(data) != "utf-8" or _LONE_RETURN.search(data):
                 self._need_transcoding.add(path)
             self._pending.append((self.texts[path], directory))
         return path

@@ -16,7 +16,7 @@ from ricci._core.device.device import Device
 from ricci._version import __version__
 from ricci.errors import ArgumentError, CompileError
 from ricci.ptx import source as sources
-from ricci.runtime.compiler import dependencies, nvcc, outline, output
+from ricci.runtime.compiler import dependencies, insertions, nvcc, outline, output
 from ricci.runtime.compiler.base_program import BaseProgram, Job
 from ricci.runtime.compiler.dependencies import Dependencies, Snapshot
 from ricci.runtime.compiler.output import Output
@@ -34,15 +34,18 @@ _NAME_VARIABLE = re.compile(rf"^[^\n;]*\b{_NAME}(\d+)\s*=\s*(?:generic\()?([\w$]
 
 
 class NvccProgram(BaseProgram):
-    def __init__(self, request: Request, archs: Sequence[str], on: Device) -> None:
+    def __init__(self, request: Request, archs: Sequence[str], on: Device, folder: str = "") -> None:
         for option in filter(_OUTPUT_OPTION.fullmatch, request.options):
             raise ArgumentError(f"options has {option!r}, but Ricci chooses what nvcc writes. Leave it out.")
-        self._folder = os.path.abspath(request.folder)
+        self._folder = folder or os.path.abspath(request.folder)
         self._dependencies: Dependencies | None = None
         super().__init__(request, archs, on)
 
     def compiler(self) -> nvcc.Nvcc:
         return nvcc.load()
+
+    def _with_request(self, request: Request, on: Device) -> NvccProgram:
+        return NvccProgram(request, self.archs, on, self._folder)  # the working directory may have changed
 
     def _headers(self) -> Snapshot:
         if self._dependencies is not None:
@@ -83,6 +86,8 @@ class NvccProgram(BaseProgram):
             if job.for_types:
                 with contextlib.suppress(CompileError):  # the whole source does too, only more slowly
                     return Output(self._compile_outline(folder, job), b"", {}, "")
+            if job.insertions:
+                return Output(self._compile_with_insertions(folder, job), b"", {}, "")
             log = self._compile_in(folder, job, "-ptx", self._inputs(folder, job))
             ptx = (folder / "out").read_bytes()
         symbols = {int(number): symbol.decode() for number, symbol in _NAME_VARIABLE.findall(ptx)}
@@ -98,10 +103,20 @@ class NvccProgram(BaseProgram):
         return compiled._replace(cubin=(folder / "out").read_bytes(), log=f"{compiled.log}\n\n{log}".strip())
 
     def _compile_outline(self, folder: Path, job: Job) -> bytes:
-        self._compile_in(folder, job, "-E", self._inputs(folder, job))
-        own = (folder / "out").read_bytes().partition(self._first_definition().encode())[2]
-        (folder / "ricci_outline").write_bytes(outline.without_bodies(own))
-        inputs = ["-w", "-include", f"{folder}/ricci_before", "-include", f"{folder}/ricci_outline"]
+        return self._compile_edited(folder, job, outline.without_bodies(self._preprocess(folder, job)))
+
+    def _compile_with_insertions(self, folder: Path, job: Job) -> bytes:
+        edited = insertions.into_preprocessed(self._preprocess(folder, job, "-fdirectives-only"), job.insertions)
+        return self._compile_edited(folder, job, edited, *filter(_MACRO_OPTION.fullmatch, job.options))
+
+    def _preprocess(self, folder: Path, job: Job, *options: str) -> bytes:
+        """All that follows CUDA's own headers."""
+        self._compile_in(folder, job, "-E", [*options, *self._inputs(folder, job)])
+        return (folder / "out").read_bytes().partition(self._first_definition().encode())[2]
+
+    def _compile_edited(self, folder: Path, job: Job, source: bytes, *options: str) -> bytes:
+        (folder / "ricci_edited").write_bytes(source)
+        inputs = ["-w", *options, "-include", f"{folder}/ricci_before", "-include", f"{folder}/ricci_edited"]
         self._compile_in(folder, job, "-ptx", inputs)
         return (folder / "out").read_bytes()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ricci.runtime.compiler import includes, nvrtc, standard_headers
+from ricci.runtime.compiler import includes, insertions, nvrtc, standard_headers
 from ricci.runtime.compiler.base_program import BaseProgram, Job
 from ricci.runtime.compiler.base_program import Build as Build
 from ricci.runtime.compiler.output import Output
@@ -36,14 +36,17 @@ class Program(BaseProgram):
             *job.options,
             *([f"-D{standard_headers.HIDE_DEBUGGING}"] if job.hides_debugging else []),
         ]
-        in_memory = _headers_in_memory(headers, compiler)
-        return compiler.compile(request.source + job.appendix, request.name, options, in_memory, job.expressions)
+        paths = {each.path for each in job.insertions} - {request.name}
+        edited = {path: insertions.into_file(path, headers.texts[path], job.insertions) for path in paths}
+        in_memory = _supplied_headers(headers, compiler) | headers.stand_ins(edited)
+        source = insertions.into_file(request.name, request.source, job.insertions)
+        return compiler.compile(source + job.appendix, request.name, options, in_memory, job.expressions)
 
 
-def _headers_in_memory(scan: includes.Scan, compiler: nvrtc.Nvrtc) -> dict[str, str]:
+def _supplied_headers(scan: includes.Scan, compiler: nvrtc.Nvrtc) -> dict[str, str]:
     # NVRTC prefers a header in memory to any file, so ours are left out where a file has the same name.
     missing = {
         name: body for name, body in standard_headers.RUNTIME_HEADERS.items() if name not in compiler.header_names
     }
     supplied = standard_headers.HEADERS | missing
-    return {name: body for name, body in supplied.items() if name not in scan.candidates} | scan.transcoded()
+    return {name: body for name, body in supplied.items() if name not in scan.candidates}

@@ -6,6 +6,7 @@ whatever macros, typedefs and templates produced them.
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Mapping
 
 from ricci.ptx import demangling
@@ -23,6 +24,8 @@ _STRUCTS = (Tag.STRUCTURE, Tag.CLASS, Tag.UNION)
 _QUALIFIERS = (Tag.TYPEDEF, Tag.CONST, Tag.VOLATILE, Tag.RESTRICT)
 # CUDA 13 records no namespaces.
 _WITHOUT_NAMESPACE = {name: f"c10::{name}" for name in ("Half", "BFloat16", "Float8_e4m3fn", "Float8_e5m2")}
+_ARRAY = "[]"  # the spelling of an array, which no struct can have
+_STD_ARRAY = ("_M_elems", "__elems_")  # its one field, in libstdc++ and libcu++
 _BASE = "__b_"  # starts the name of the member that stands for a base class
 
 
@@ -110,7 +113,7 @@ def _value(die: Die, known: dict[Die, CppType]) -> CppType:
         for axis in reversed(die.children):
             last = axis.get(Attribute.UPPER_BOUND)
             length = axis.get(Attribute.COUNT) or (0 if last is None else last + 1)
-            type = CppType("array", 0, type.size * length, (CppField("", type, 0),), length)
+            type = CppType(_ARRAY, 0, type.size * length, (CppField("", type, 0),), length)
         return type
     type = CppType(_name(die), size=die.get(Attribute.BYTE_SIZE) or 0)
     if die.tag not in _STRUCTS or not type.size or cpp_types.to_param(type):
@@ -122,6 +125,8 @@ def _value(die: Die, known: dict[Die, CppType]) -> CppType:
         while name in fields:
             name = f"{base}::{name}"
         fields[name] = field._replace(name=name)
+    if len(fields) == 1 and (only := next(iter(fields.values()))).name in _STD_ARRAY and only.type.size == type.size:
+        return only.type
     whole = type._replace(fields=tuple(sorted(fields.values(), key=lambda each: (each.offset, each.shift))))
     return whole if whole.holds_its_fields else type._replace(size=0)
 
@@ -135,11 +140,12 @@ def _fields(struct: Die, known: dict[Die, CppType]) -> Iterator[tuple[str, CppFi
         if (not name or name.startswith(_BASE)) and type.fields is not None:
             yield from ((type.spelling, each._replace(offset=offset + each.offset)) for each in type.fields)
         elif bits := member.get(Attribute.BIT_SIZE):
-            # DWARF counts from the most significant bit of the storage unit.
+            # DWARF counts from the most significant bit of the storage unit. In a packed struct, that can be negative.
             unit = member.get(Attribute.BYTE_SIZE) or type.size
-            first = 8 * (offset + unit) - (member.get(Attribute.BIT_OFFSET) or 0) - bits
+            above = ctypes.c_int64(member.get(Attribute.BIT_OFFSET) or 0).value
+            first = 8 * (offset + unit) - above - bits
             yield from [("", CppField(name, type, first // 8, bits, first % 8))] if name else ()
-        elif type.fields != () and (type.length or type.spelling != "array"):
+        elif type.fields != () and (type.length or type.spelling != _ARRAY):
             yield "", CppField(name.removeprefix(_BASE).lstrip("0123456789") or type.spelling, type, offset)
 
 

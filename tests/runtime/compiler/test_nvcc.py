@@ -215,3 +215,12 @@ except KeyboardInterrupt:
 """
     assert run_script(script, RICCI_DEVICE="cpu", TMPDIR=tmp_path / "scratch").strip() == "stopped"
     assert os.listdir(tmp_path / "scratch") == []
+
+
+def test_a_link_reads_the_headers_that_the_compilation_did(reference, tmp_path, monkeypatch):
+    for number in 1, 2:
+        write(tmp_path / f"{number}/v.h", f"#define VALUE {number}\n")
+    monkeypatch.chdir(tmp_path / "1")
+    module = ricci.compile('#include "v.h"\n__device__ int value = VALUE;', compiler="nvcc")
+    monkeypatch.chdir(tmp_path / "2")
+    assert ricci.link(module).symbol("value", "int32").numpy()[0] == 1
