@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from typing import Any
 
 
@@ -29,7 +30,9 @@ def _first_with(name: str, *candidates: str) -> str | None:
 
 
 def _ask_pathfinder(pathfinder: Any, package: str) -> str | None:
-    with contextlib.suppress(RuntimeError):
+    if getattr(sys, "frozen", False):  # as its last resort it starts `sys.executable`, which is then the application
+        return None
+    with contextlib.suppress(OSError, RuntimeError):
         if found := pathfinder.find_nvidia_header_directory(package):
             return os.path.realpath(str(found))
     return None

@@ -10,8 +10,10 @@ import atexit
 import contextlib
 import marshal
 import os
+import queue
 import subprocess
 import sys
+import threading
 from typing import IO, Any
 
 from ricci._base.locks import Lock
@@ -62,7 +64,7 @@ def run(*request: Any) -> nvrtc_worker.Reply:
     """The result of `nvrtc_worker.run`. Threads and signal handlers each get a worker of their own."""
     worker = _idle_worker() or _new_worker()
     if worker is None:
-        return nvrtc_worker.run(*request)
+        return _on_a_thread(request)
     try:
         reply = worker.ask(marshal.dumps((_working_directory(), request)))
     except BaseException:
@@ -73,6 +75,25 @@ def run(*request: Any) -> nvrtc_worker.Reply:
     else:
         _idle.append(worker)
     return reply
+
+
+def _on_a_thread(request: tuple[Any, ...]) -> nvrtc_worker.Reply:
+    """Ctrl-C ends the wait. The compilation goes on, and Python waits for it at exit, which would else crash NVRTC."""
+    outcomes: queue.SimpleQueue[nvrtc_worker.Reply | Exception] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            outcomes.put(nvrtc_worker.run(*request))
+        except Exception as error:
+            outcomes.put(error)
+
+    try:
+        work() if sys.is_finalizing() else threading.Thread(target=work, name="ricci-nvrtc", daemon=False).start()
+    except RuntimeError:  # no thread can start, as in an atexit function
+        work()
+    if isinstance(outcome := outcomes.get(), Exception):
+        raise outcome
+    return outcome
 
 
 def _working_directory() -> str:

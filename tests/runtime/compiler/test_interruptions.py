@@ -153,6 +153,27 @@ def test_nvrtc_runs_where_there_is_no_python_to_start(reference, monkeypatch):
     assert not nvrtc_process._idle
 
 
+def test_ctrl_c_does_not_wait_for_nvrtc_where_there_is_no_python_to_start(tmp_path):
+    script = """
+import os, signal, subprocess, sys, threading, ricci
+from ricci.runtime.compiler import nvrtc_worker
+sys.executable, real, done = "/opt/frozen-application", nvrtc_worker.run, threading.Event()
+def run(*request):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # as deaf as NVRTC
+    os.kill(os.getpid(), signal.SIGINT)
+    print(done.wait(30))
+    return real(*request)
+nvrtc_worker.run, sys.frozen, subprocess.run = run, True, None  # the application must not be started again
+try:
+    ricci.compile("__global__ void k() {}")
+except KeyboardInterrupt:
+    nvrtc_worker.run = real
+    done.set()
+assert "k" in ricci.compile("__global__ void k() {}")
+"""
+    assert run_script(script, RICCI_DEVICE="cpu", RICCI_CACHE_DIR=tmp_path).strip() == "True"
+
+
 def test_ctrl_c_anywhere_in_an_instantiation_loses_nothing(fresh):
     modules = [fresh()]
     for _ in ctrl_c_at_each_place("runtime/compiler", lambda: modules[0]["add<10>"]):
