@@ -25,6 +25,11 @@ from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
 _K = TypeVar("_K", bound="Kernel")
 
 
+def _shown(entry: Entry) -> str:
+    demangled = demangling.demangle(entry.name)
+    return demangled.name if demangled else entry.name
+
+
 class Attributes(dict[str, int]):
     """A compiled kernel's resources, as items or as attributes."""
 
@@ -50,6 +55,7 @@ class Kernel(KernelBase):
     Attributes
     ----------
     name : str
+        Its symbol in the code.
     params : tuple
         What is known of each parameter: its `type`, `size`, `name` and `dtype`.
     """
@@ -71,8 +77,7 @@ class Kernel(KernelBase):
         params: Sequence[Param] = param_types.resolve(entry, signature)
         if isinstance(source, Code):
             params = param_types.narrow_writes(params, source.analysis, entry.name, signature is not None)
-        demangled = demangling.demangle(entry.name)
-        labels = signatures.labels(demangled.name if demangled else entry.name, "argument", params)
+        labels = signatures.labels(_shown(entry), "argument", params)
         kernel = cls._assemble(entry, params, params, labels, None)
         kernel._source, kernel._signature = source, signature
         if isinstance(source, Code):
@@ -91,13 +96,13 @@ class Kernel(KernelBase):
         """`arguments` are what the caller passes, and `params` what the binary takes."""
         if (total := sum(param.size for param in params)) > MAX_PARAMETER_BYTES:
             raise PtxError(
-                f"The parameters of {entry.name} take {total:,} bytes, but a kernel's hold {MAX_PARAMETER_BYTES:,}. "
+                f"The parameters of {_shown(entry)} take {total:,} bytes, but a kernel's hold {MAX_PARAMETER_BYTES:,}. "
                 "Put the data in an array."
             )
         # The driver places each parameter itself, so here they need only be aligned for the CPU.
         offsets = list(itertools.accumulate((-(-param.size // 8) * 8 for param in params), initial=0))
         layout = Layout(params, labels, offsets, offsets[-1])
-        kernel = cls(entry.name, tuple(arguments), layout, entry.required_block, entry.max_threads, convention)
+        kernel = cls(_shown(entry), tuple(arguments), layout, entry.required_block, entry.max_threads, convention)
         kernel._entry = entry
         return kernel
 
@@ -136,6 +141,10 @@ class Kernel(KernelBase):
         return kernel
 
     @property
+    def name(self) -> str:
+        return self._entry.name  # the base class has the C++ name, for its messages
+
+    @property
     def attributes(self) -> Attributes:
         """`registers`, `shared_bytes` (static), `local_bytes` and `max_threads`, on the current device."""
         function = self._function()
@@ -159,7 +168,9 @@ class Kernel(KernelBase):
         return self._source
 
     def __call__(self, *args: object, **keywords: object) -> None:
-        raise ArgumentError(f"{self.name} needs a launch shape. Call kernel[grid, block](...) or kernel.over(n)(...).")
+        raise ArgumentError(
+            f"{super().name} needs a launch shape. Call kernel[grid, block](...) or kernel.over(n)(...)."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not isinstance(self._source, Code):
@@ -168,4 +179,4 @@ class Kernel(KernelBase):
 
     def __repr__(self) -> str:
         listed = (f"{each} = {each._default[0]!r}" if each._default else str(each) for each in self.params)
-        return f"<ricci.Kernel {self.name}({', '.join(listed)})>"
+        return f"<ricci.Kernel {super().name}({', '.join(listed)})>"

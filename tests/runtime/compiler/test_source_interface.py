@@ -137,3 +137,29 @@ def test_several_targets_run_as_the_best_that_suits(reference):
     assert ".target sm_90a\n" in ricci.compile(CUBE, arch=["sm_80", "sm_90a", "sm_100", "sm_90"]).ptx
     with pytest.raises(ricci.CompileError, match="only Hopper"):
         ricci.compile("#if __CUDA_ARCH__ < 900\n#error only Hopper\n#endif\n", arch=["sm_90", "sm_80"])
+
+
+def test_messages_have_the_name_as_in_the_source(device):
+    kernel = ricci.compile(CUBE)["cube"]
+    name = "cube<long long, 2u, false>"
+    assert kernel.name.startswith("_Z4cube") and repr(kernel).startswith(f"<ricci.Kernel {name}(")
+    lines = str(kernel[1, 1].explain(None)).splitlines()
+    assert lines[0].startswith(f"{name}: grid") and lines[-1].startswith("  argument 1")
+    for wrong in kernel[1, 1], lambda: kernel[1, 1](y=0), lambda: kernel[1, 2000], kernel:
+        with pytest.raises(ricci.ArgumentError, match=f"^{name}"):
+            wrong()
+
+
+def test_a_dict_fills_packed_bit_fields_and_standard_arrays(device):
+    module = ricci.compile("""
+    #include <cuda/std/array>
+    #pragma pack(1)
+    struct Tight { char a; int b; unsigned c : 3; unsigned d : 31; unsigned long e : 60; short f; };
+    #pragma pack()
+    struct Shape { cuda::std::array<int, 2> sizes; };
+    __global__ void k(long* out, Tight t, Shape s, cuda::std::array<short, 3> whole) {
+        out[0] = t.c, out[1] = t.d, out[2] = t.e, out[3] = t.f, out[4] = s.sizes[1], out[5] = whole[2];
+    }""")
+    out, tight = ricci.zeros(6, "int64"), {"a": 1, "b": 2, "c": 5, "d": 2**30 + 1, "e": 2**59 + 3, "f": -4}
+    module["k"][1, 1](out, tight, {"sizes": (6, 7)}, [8, 9, 10])
+    assert out.numpy().tolist() == [5, 2**30 + 1, 2**59 + 3, -4, 7, 10]
