@@ -89,7 +89,9 @@ def read(data: bytes, name: str) -> Bundle:
     except _Refused as refusal:
         raise _error(f"{name} {refusal}") from None
     except _DAMAGE as error:
-        reason = printable(f"it lacks {error}" if type(error) is KeyError else str(error))[:300].rstrip(".")
+        reason = printable(f"it lacks {error}" if type(error) is KeyError else str(error) or "it is cut short")[
+            :300
+        ].rstrip(".")
         raise _error(f"{name} is a damaged bundle: {reason}. Build or copy it again, in binary mode.") from None
 
 

@@ -105,7 +105,10 @@ class Code:
     def _architecture_error(self, on: Device) -> PtxError | None:
         if not on._driver.runs_machine_code:  # the reference device checks the target itself, with a more exact message
             return None
-        error = compatibility.architecture_error(self._image_for(on._driver), str(on), on.compute_capability)
+        # A cubin does not say that it is for sm_100a alone, but its PTX does.
+        images = self.image, self._image_for(on._driver)
+        errors = (compatibility.architecture_error(each, str(on), on.compute_capability) for each in images)
+        error = next(filter(None, errors), None)
         return error and compatibility.with_source_name(error, self.name)
 
     def _first_suitable_device(self) -> Device:

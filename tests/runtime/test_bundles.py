@@ -17,6 +17,7 @@ from support.standin import ROOT, run_script
 import ricci
 from ricci.cli import main
 from ricci.ptx import limits
+from ricci.runtime.compiler import nvrtc
 
 SOURCE = """
 namespace stats { __device__ int launches; }
@@ -131,6 +132,37 @@ except ricci.PtxError as error:
     print(error)
 """
     assert expected in run_script(script, STANDIN_CAPABILITY=capability, STANDIN_VERSION=version)
+
+
+def test_code_for_one_gpu_alone_is_refused_on_the_next_of_its_family(reference, tmp_path):
+    require_nvrtc()
+    if 100 not in nvrtc.load().architectures:
+        pytest.skip("this NVRTC does not know sm_100")
+    ricci.compile("__global__ void k() {}", arch="sm_100a").save(tmp_path / "k.ricci")
+    script = f"""
+import ricci
+try:
+    ricci.load({str(tmp_path / "k.ricci")!r})
+except ricci.PtxError as error:
+    print(error)
+"""
+    assert "is for sm_100a, but" in run_script(script, STANDIN_CAPABILITY=103, STANDIN_VERSION=13000)
+
+
+def test_a_pointer_to_pointers_still_takes_a_list(device, tmp_path):
+    require_nvrtc()
+    source = """
+    struct Rows { float* const* each; };
+    __global__ void mangled(const float* const* x, Rows y) { y.each[1][0] += x[1][0]; }
+    extern "C" __global__ void plain(const float** x, Rows y) { y.each[1][0] += x[1][0]; }
+    """
+    ricci.compile(source).save(tmp_path / "k.ricci")
+    module, (x, y) = ricci.load(tmp_path / "k.ricci"), [ricci.array(np.full(1, each, "float32")) for each in (2, 10)]
+    for name in module:
+        module[name][1, 1]([y, x], {"each": [x, y]})
+        with pytest.raises(ricci.ArgumentError, match="an item: expected float32"):
+            module[name][1, 1]([x, ricci.zeros(1, "int32")], {"each": [x, y]})
+    assert y.numpy().tolist() == [14]
 
 
 def test_save_writes_what_was_looked_up(device, tmp_path):

@@ -34,12 +34,9 @@ class Nvcc:
         self.root = os.path.dirname(os.path.dirname(path))
         listed = self.run(["--list-gpu-arch"])[1]
         self.architectures = sorted(set(map(int, re.findall(r"compute_(\d+)", listed))))
-        # The host's compiler is its preprocessor.
-        self.identity = (
-            printed,
-            path,
-            [(each, os.stat(each).st_mtime_ns) for each in filter(None, [shutil.which("gcc")])],
-        )
+        # The host's compiler is its preprocessor, and cicc comes in a wheel of its own.
+        parts = filter(os.path.exists, [shutil.which("gcc") or "", f"{self.root}/nvvm/bin/cicc"])
+        self.identity = (printed, path, [(each, os.stat(each).st_mtime_ns) for each in parts])
 
     def __str__(self) -> str:
         return f"nvcc {dotted(self.version)}"
