@@ -215,7 +215,7 @@ def test_build_makes_machine_code_of_ptx(device, tmp_path):
         ("__global__ void k() {}", ["--kernel", "u<1>"], 'identifier "u" is undefined'),
         ("__global__ void k() {}", ["--arch", "hopper"], "such as 'sm_90'"),
         ("__global__ void k() {}", ["-o", "k.cu"], "would replace its input"),
-        ("__device__ int f(); __global__ void k() { f(); }", [], "Unresolved extern function"),
+        ("__device__ int f(); __global__ void k() { f(); }", [], "uses f(), but nothing defines"),
         ("int main() {}", [], "Pass --compiler nvcc"),
     ],
 )

@@ -15,7 +15,7 @@ from ricci._base.wording import install_command
 from ricci._core.device.device import Device
 from ricci._version import __version__
 from ricci.errors import ArgumentError, CompileError
-from ricci.ptx import binary, compatibility, isa, parser, text
+from ricci.ptx import binary, compatibility, isa, linking, parser, text
 from ricci.ptx.image import Entry, Image
 from ricci.runtime import typed_entries
 from ricci.runtime.compiler import declarations, defaults, dwarf, source_types, variables
@@ -144,7 +144,17 @@ class BaseProgram(abc.ABC):
             # A relocatable cubin is for a linker, and must not take the place of PTX that the driver can load.
             self.needs_cubin if with_cubin is None else with_cubin and not self.is_relocatable,
         )
-        output, declared = self._output(job)
+        try:
+            output, declared = self._output(job)
+        except CompileError as error:
+            if not (job.makes_cubin and "Unresolved extern" in error.log):
+                raise
+            unlinked = self.build(expressions, known, arch=arch, with_cubin=False)
+            if not (missing := linking.missing(unlinked.image)):
+                raise
+            if with_cubin:
+                raise linking.missing_error(missing, self.request.name) from None
+            return unlinked  # which ricci.link can complete
         ptx = output.ptx.decode("utf-8", "replace")
         image, known = parser.parse(ptx), known or {}
         entries = image.entries or {}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import toolkit
 from support.compiling import require_nvcc, require_nvjitlink, require_nvrtc, write
+from support.standin import run_script
 
 import ricci
 from ricci.runtime.compiler import nvjitlink
@@ -154,3 +155,11 @@ def test_machine_code_is_linked_and_its_symbols_are_named(standin):
 def test_linked_machine_code_runs(form):
     require_nvjitlink()
     assert result_of(ricci.link(ricci.compile(CALLER), relocatable(CALLEE, form, ricci.device().target))) == 8
+
+
+def test_code_that_lacks_a_function_compiles_where_machine_code_is_needed(reference, tmp_path):
+    source = "__device__ int far(int); __global__ void k(int* x) { *x = far(*x); }"
+    with pytest.raises(ricci.PtxError, match=r"uses far\(int\), but nothing defines"):
+        ricci.compile(source).save(tmp_path / "k.ricci")
+    script = f"import ricci; print(ricci.compile({source!r}).kernels)"
+    assert "['k']" in run_script(script, STANDIN_VERSION=12040)  # a driver that is too old for the PTX
