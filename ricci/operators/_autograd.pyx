@@ -26,14 +26,18 @@ cdef class Methods:
         outputs = self.table.run(leaves) if compute is None else compute(leaves)
         if outputs is NotImplemented:
             outputs = self.run(leaves)
-        self.save(context, leaves, outputs)
+        context.to_save = self.note(context, leaves, outputs)  # all that `save_for_backward` does here
         return tuple(outputs)
 
-    cpdef save(self, context, leaves, outputs):
+    def save(self, context, leaves, outputs):
+        """For torch.func, whose contexts do more."""
+        context.save_for_backward(*self.note(context, leaves, outputs))
+
+    cdef tuple note(self, context, leaves, outputs):
+        """Keeps all that the gradient needs but the tensors, which it returns."""
         cdef list tensors = [leaves[at] for at in self.kept_leaves]
         for at in self.kept_outputs:
             tensors.append(outputs[at])
-        context.to_save = tuple(tensors)  # all that `save_for_backward` does
         if self.numbers:
             context.numbers = [leaves[at] for at in self.numbers]
         if len(outputs) > 1:
@@ -41,6 +45,7 @@ cdef class Methods:
             context.forms = [
                 None if at in self.saved else (each.shape, each.dtype, each.device) for at, each in enumerate(outputs)
             ]
+        return tuple(tensors)
 
     def backward(self, context, *given):
         return self.differentiate(context, given)

@@ -195,7 +195,7 @@ cdef class Table:
             entry = self.latest = self.entries.get(key_bytes(key))
         for call in <list>entry[1] if entry is not None else ():
             if call.validity.suits(leaves) and call.validity.is_fresh():
-                return call
+                return None if flags.sanitizers and not call.plan.device.driver.wants_extents else call
         return None
 
 

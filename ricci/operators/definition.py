@@ -60,15 +60,11 @@ class Launches:
     roots: Sequence[object]
     warns = True
 
-    def __init__(self, name: str, functions: Mapping[str, Any], roles: Mapping[str, object]) -> None:
-        for role, function in functions.items():
-            if not callable(function) and (role != "backward" or function is not None):
-                example = " such as `lambda x: x`," if role == "outputs" else ""
-                raise ArgumentError(f"ricci.op takes a function for `{role}`,{example} but got {describe(function)}.")
-        self.name, self._launch, self._outputs, self.given_backward = name, *functions.values()
-        self.roots, self.has_gradient = (self._launch, self._outputs), self.given_backward is not None
-        self._parameters = _parameters(self._launch)
-        self.names = [each.name for each in self._parameters if each.kind in _POSITIONAL]
+    def __init__(self, name: str, launch: Any, outputs: Any, backward: Any, roles: Mapping[str, object]) -> None:
+        self.name, self.roots, self.given_backward = name, (launch, outputs), backward
+        self._launch, self._outputs = _Function("launch", launch), _Function("outputs", outputs)
+        self._backward = None if backward is None else _Function("backward", backward)
+        self.has_gradient, self.names = backward is not None, [each.name for each in self._launch.positional]
         self.mutates, self._zeroed, self._saved = (self._named(role, given) for role, given in roles.items())
 
     def _named(self, role: str, given: Any) -> tuple[str, ...]:
@@ -83,41 +79,38 @@ class Launches:
 
     def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         inputs, options = list(args), dict(keywords)
-        defaults = [each.default for each in _parameters(self._outputs) if each.kind in _POSITIONAL]
+        defaults = [each.default for each in self._outputs.positional]
         for position, name in list(enumerate(self.names))[len(args) :]:
             default = defaults[position] if position < len(defaults) else inspect.Parameter.empty
             if (value := options.pop(name, default)) is inspect.Parameter.empty:
                 break
             inputs.append(value)
         for name in options:
-            if name in self.names or not _takes(self._launch, name):
+            if name in self.names or not self._launch.takes(name):
                 problem = (
                     "twice, or without the inputs before it" if name in self.names else "and has no such parameter"
                 )
-                raise ArgumentError(f"{self.name} got `{name}` {problem}. Its launch takes ({self._listed()}).")
-        for each in self._parameters:
+                raise ArgumentError(f"{self.name} got `{name}` {problem}. Its launch takes {self._launch.signature}.")
+        for each in self._launch.parameters:
             if each.kind is each.KEYWORD_ONLY and each.default is not each.empty:
                 options.setdefault(each.name, each.default)
-        self._require_fit(self._outputs, "outputs", len(inputs), options)
+        self._require_fit(self._outputs, len(inputs), options)
         return inputs, options
 
-    def _listed(self) -> str:
-        return ", ".join(each.name for each in self._parameters)
-
-    def _require_fit(self, function: Any, role: str, count: int, options: Mapping[str, Any]) -> None:
+    def _require_fit(self, function: _Function, count: int, options: Mapping[str, Any]) -> None:
         try:
-            inspect.Signature(_parameters(function)).bind(*range(count), **_accepted(function, options))
+            function.signature.bind(*range(count), **function.accepted(options))
         except TypeError as error:
-            order = {"outputs": "the inputs", "launch": "the inputs, then the outputs"}[role]
+            role, order = function.role, "the inputs" if function is self._outputs else "the inputs, then the outputs"
             raise ArgumentError(
                 f"{self.name}: `{role}` cannot be called with {counted(count, 'argument')}: {error}. It gets {order}."
             ) from None
 
     def outputs(self, inputs: Sequence[Any], options: Mapping[str, Any]) -> tuple[list[Form], Results]:
-        given = self._outputs(*inputs, **_accepted(self._outputs, options))
+        given = self._outputs(inputs, options)
         is_list = isinstance(given, tuple | list) and not is_one_output(given)
         forms = [read_output(each, self.name) for each in (given if is_list else [] if given is None else [given])]
-        self._require_fit(self._launch, "launch", len(inputs) + len(forms), options)
+        self._require_fit(self._launch, len(inputs) + len(forms), options)
         names = self.names[len(inputs) : len(inputs) + len(forms)]
         labels = (*names, *(f"output {at + 1}" for at in range(len(names), len(forms))))
         roles = ("mutates", self.mutates, self.names[: len(inputs)]), ("zeroed", self._zeroed, names)
@@ -133,14 +126,13 @@ class Launches:
         return forms, Results(labels, None if is_single else (tuple, (), (None,) * visible), zeroed, saved)
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self._launch(*inputs, *outputs, **options)
+        self._launch((*inputs, *outputs), options)
 
     def backward(
         self, grad: Any, output: Any, saved: Sequence[Any], inputs: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
-        return self.given_backward(
-            grad, output, *saved, *inputs, **(options and _accepted(self.given_backward, options))
-        )
+        assert self._backward is not None
+        return self._backward((grad, output, *saved, *inputs), options)
 
     def backward_reads(self, position: int) -> bool:
         if type(self.given_backward) is not FunctionType:
@@ -153,16 +145,27 @@ class Launches:
         return any(name in each if type(each) is tuple else name == each for each in operands)
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except ValueError:  # a compiled callable, such as a Launcher
-        return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+class _Function:
+    """One of the user's, with its parameters read once."""
 
+    def __init__(self, role: str, function: Any) -> None:
+        if not callable(function):
+            example = " such as `lambda x: x`," if role == "outputs" else ""
+            raise ArgumentError(f"ricci.op takes a function for `{role}`,{example} but got {describe(function)}.")
+        self.role, self.function = role, function
+        try:
+            self.signature = inspect.signature(function)
+        except ValueError:  # a compiled callable, such as a Launcher
+            self.signature = inspect.Signature([inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)])
+        self.parameters = list(self.signature.parameters.values())
+        self.positional = [each for each in self.parameters if each.kind in _POSITIONAL]
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self.parameters)
 
-def _takes(function: Callable[..., Any], name: str) -> bool:
-    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in _parameters(function))
+    def takes(self, name: str) -> bool:
+        return self._takes_any or name in self.signature.parameters
 
+    def accepted(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in options.items() if self.takes(name)}
 
-def _accepted(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if _takes(function, name)}
+    def __call__(self, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        return self.function(*args, **self.accepted(options))

@@ -146,9 +146,11 @@ def _differentiable(request: jax_sites.Request, leaves: Sequence[Any]) -> list[A
     def launch(*operands: Any) -> list[Any]:
         return [_varied(each, axes) for each in jax_sites.call(request, with_operands(operands))]
 
+    function = jax.custom_vjp(launch)
+
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         operands = [each.value for each in primals]
-        results = function(*operands)
+        results: list[Any] = function(*operands)
         return results, (operands, results[:count])
 
     def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
@@ -165,7 +167,6 @@ def _differentiable(request: jax_sites.Request, leaves: Sequence[Any]) -> list[A
             for at, x in zip(positions, operands, strict=True)
         )
 
-    function = jax.custom_vjp(launch)
     function.defvjp(forward, backward, symbolic_zeros=True)
     return list(function(*[_varied(leaves[at], axes) for at in positions]))
 

@@ -17,7 +17,7 @@ from ricci._core.device.device import Device, device
 from ricci.errors import ArgumentError
 from ricci.operators import _handler
 from ricci.operators.forms import Form
-from ricci.operators.variant import Specialization, Unknown, Variant, buffer_forms
+from ricci.operators.variant import Specialization, Unknown, Variant, buffer_forms, is_rehearsed
 from ricci.runtime.memory import Array
 from ricci.tracing import _reading, trace
 
@@ -87,6 +87,8 @@ def _why_python(request: Request) -> str | None:
     assert found.trace is not None
     if found.trace.refusal or found.plan is None:
         return f"its launch {found.trace.refusal}"
+    if is_rehearsed(request.devices[0]):
+        return "ricci.sanitize checks its launches"
     if found.plan.uses_variables:
         return "its kernels use their module's variables, which must be ordered with Ricci's other work"
     if not all(isinstance(array, jax.Array) for array, _ in found.trace.outside):

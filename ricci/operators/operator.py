@@ -194,5 +194,4 @@ def op(
             raise ArgumentError(f"The compiler gives the outputs and the gradient of {word}. Write ricci.op(function).")
         language = imported("ricci.operators.language")
         return Operator(language.Compiled(launch, op, word), recipe)
-    functions = {"launch": launch, "outputs": outputs, "backward": backward}
-    return Operator(Launches(word, functions, roles), recipe)
+    return Operator(Launches(word, launch, outputs, backward, roles), recipe)

@@ -14,6 +14,7 @@ import numpy as np
 from ricci._base.wording import callers_level
 from ricci._core.device.device import Device
 from ricci._core.device.recorder import find_recorder
+from ricci._core.launch.rehearsal import has_sanitizers
 from ricci._core.memory import transfer
 from ricci.errors import ArgumentError
 from ricci.operators._calls import Call, Table, Validity
@@ -68,7 +69,7 @@ class Variant(Arrangement):
         self.table = table
         self.frameworks: dict[str, Any] = {}  # what each has made of this variant
         self._families: dict[object, _Family] = {}
-        self._has_warned = False
+        self._has_warned = self._needs_true_numbers = False
 
     def run(self, leaves: tuple[Any, ...], library: Library) -> list[Any]:
         """An eager call, with no regard to gradients. It gives all the outputs."""
@@ -106,6 +107,8 @@ class Variant(Arrangement):
 
     def specialize(self, device: Device, forms: Sequence[Form], leaves: Sequence[Any]) -> Specialization:
         """For a call that is about to run, since what it gives may be right only once."""
+        if is_rehearsed(device):
+            return self._direct(device, forms, leaves)
         family = self._family(device, forms)
         if found := self._known(family, leaves):
             return found
@@ -113,7 +116,7 @@ class Variant(Arrangement):
             return self._direct(device, forms, leaves)
         found = self._traced(device, forms, leaves)
         assert found.trace is not None
-        reason = found.trace.refusal or ("keeps an array that it makes" if found.trace.kept else None)
+        reason = _why_not_again(found.trace)
         family.traces, family.failures = family.traces + 1, family.failures + 1 if reason else 0
         # The first failure may be that of a cache which is still empty, or of a launch that is still to be tuned.
         if family.failures > 1 or family.traces > _MAX_TRACES:
@@ -126,7 +129,8 @@ class Variant(Arrangement):
         return found
 
     def _known(self, family: _Family, leaves: Sequence[Any]) -> Specialization | None:
-        fresh, stale = [], []
+        fresh: list[Specialization] = []
+        stale: list[Specialization] = []
         for each in family.members:
             (fresh if each.validity.is_fresh() else stale).append(each)
         family.members = fresh
@@ -142,13 +146,14 @@ class Variant(Arrangement):
             return known
         for _ in range(2):
             found = self._traced(device, forms, leaves, invents_data=True)
-            assert found.trace is not None
-            if not found.trace.kept:
+            trace = found.trace
+            assert trace is not None
+            if not trace.kept:
                 break
-            found.trace.set_up_kept_arrays()
-        else:
-            found.trace.refusal = found.trace.refusal or "keeps an array that it makes"
-        if has_values and not found.trace.refusal:
+            trace.set_up_kept_arrays()
+        assert trace is not None
+        trace.refusal = _why_not_again(trace)
+        if has_values and not trace.refusal:
             family.members = [*family.members[-_MAX_TRACES:], found]
         return found
 
@@ -187,16 +192,17 @@ class Variant(Arrangement):
             value = leaves[at] if is_known else leaves[at].kind()
             symbols[at] = scalars.scalar(value, operator.itemgetter(at), conditions if is_known else None)
         try:
-            return self._traced_with(device, forms, symbols, conditions, invents_data)
+            if not self._needs_true_numbers:
+                return self._traced_with(device, forms, symbols, conditions, invents_data)
         except Exception:
             if not self.numbers:
                 raise
-            if any(type(each) is Unknown for each in leaves):
-                raise scalars.NeedsValue from None
         # Some code takes only true numbers. An error that has another cause comes again, without ours in its way.
         for at in self.numbers:
             symbols[at].pinned()
-        return self._traced_with(device, forms, leaves, conditions, invents_data)
+        found = self._traced_with(device, forms, leaves, conditions, invents_data)
+        self._needs_true_numbers = True
+        return found
 
     def _traced_with(
         self,
@@ -233,6 +239,12 @@ class Variant(Arrangement):
                         f"{self.name}: its launch may write to the input `{self.labels[at]}`, as {use.label}. Name it "
                         "in mutates=, or declare that parameter const if the kernel only reads it."
                     )
+        for array, use in trace.outside:
+            if getattr(array, "requires_grad", False):
+                message = (
+                    f"{self.name}: {use.label} requires a gradient, but gets none. Pass it as an input, or detach it."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=callers_level())
         reached = set().union(*trace.reached())
         for buffer, label in zip(trace.buffers[len(self.arrays) :], self.results.labels, strict=True):
             if buffer.end > buffer.start and buffer[:2] not in reached:
@@ -241,6 +253,15 @@ class Variant(Arrangement):
                     "zeroed=."
                 )
         return trace.plan(range(len(self.arrays), len(trace.buffers)))
+
+
+def _why_not_again(trace: Trace) -> str | None:
+    return trace.refusal or ("keeps an array that it makes" if trace.kept else None)
+
+
+def is_rehearsed(device: Device) -> bool:
+    """Whether `ricci.sanitize` wants to check each of this GPU's launches on copies first."""
+    return has_sanitizers() and not device._driver.wants_extents
 
 
 def buffer_forms(found: Specialization) -> list[Form]:

@@ -138,8 +138,8 @@ class Tracer(TracerBase):
     def torch_operator(self, operator: Any, written: list[Any], perform: Callable[[], Any]) -> Any:
         self.stop(f"calls PyTorch's {operator.overloadpacket.__name__}")
 
-    def refuse(self) -> None:
-        self.stop("moves data, or a list of addresses, between the host and the device")
+    def refuse(self, reason: str = "moves data, or a list of addresses, between the host and the device") -> None:
+        self.stop(reason)
 
     def allocated(self, allocation: Allocation) -> None:
         array = _reading.whole(allocation)

@@ -21,9 +21,16 @@ cdef extern from *:
 cdef enum:
     MAX_KEYS = 4096
 
+cdef enum:  # what a key's next words describe; any larger word is an object's id
+    ARRAY
+    KEYWORD
+    FLOAT
+    ITEMS
+    INTEGER  # plus its bits
+
 
 cdef class Choices:
-    """A subclass supplies `_choose(args, keywords)`, whose answer this keeps for calls that `describe` finds alike."""
+    """A subclass supplies `_choose(args, keywords)`, whose answer this keeps for calls that are alike."""
 
     cdef object function
     cdef dict entries  # each has its key, its candidate, and the objects whose ids are in the key
@@ -59,7 +66,7 @@ cdef inline bint read_key(Key* key, tuple args, dict keywords, list kept) except
             return False
     if keywords:
         for name, value in keywords.items():
-            if not (add_word(key, 1) and add_value(key, name, kept) and add_value(key, value, kept)):
+            if not (add_word(key, KEYWORD) and add_value(key, name, kept) and add_value(key, value, kept)):
                 return False
     return key.has_device or add_word(key, current().slot)
 
@@ -70,15 +77,22 @@ cdef inline bint add_value(Key* key, object value, list kept) except -1:
     cdef long long number
     cdef unsigned long long word
     if type(value) is float:
-        word = 2
+        word = FLOAT
     elif type(value) is int:
         number = read_int(value, &overflow)
-        word = 3 + (65 if overflow else bit_length(-<unsigned long long>number if number < 0 else number))
+        word = INTEGER + (65 if overflow else bit_length(-<unsigned long long>number if number < 0 else number))
     elif value is None or type(value) is bool or type(value) is str:
         word = <size_t><PyObject*>value
         if kept is not None:
             kept.append(value)
+    elif type(value) is tuple or type(value) is list:
+        if not add_word(key, ITEMS) or not add_word(key, len(value)):  # a full key also ends a list that holds itself
+            return False
+        for item in value:
+            if not add_value(key, item, kept):
+                return False
+        return True
     else:
         find_reader(value, &reader)
-        return add_word(key, 0) and add_array(key, value, &reader)
+        return add_word(key, ARRAY) and add_array(key, value, &reader)
     return add_word(key, word)

@@ -91,7 +91,7 @@ class Escort(Survey):
         self.trace(lambda: results.append(function()))
         return results[0]
 
-    def refuse(self) -> None:
+    def refuse(self, reason: str = "") -> None:
         """All earlier work has been queued, so the host may go on."""
 
     def add(self, recording: Any, stream: object, scalars: object = ()) -> None:

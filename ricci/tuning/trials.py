@@ -75,7 +75,7 @@ class Trials:
         ours, theirs = socket.socketpair()
         self._connection, self._sent = Connection(ours.detach()), set()
         package = str(Path(__file__).parents[2])
-        path = os.pathsep.join([package, *filter(None, sys.path)])
+        path = os.pathsep.join([package, *map(os.path.abspath, sys.path)])
         command = [sys.executable, "-m", "ricci.tuning.trial_process", str(theirs.fileno())]
         try:
             with theirs:
@@ -86,6 +86,7 @@ class Trials:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
+                    cwd=package,  # which `-m` puts first on the path
                     env=os.environ | {"PYTHONPATH": path},
                     start_new_session=True,
                 )

@@ -87,6 +87,13 @@ def test_a_captured_graph_keeps_the_scratch(standin, kernels):
     stream.close()
 
 
+def test_sanitize_checks_a_gpus_operator(standin, kernels):
+    too_far, x = ricci.op(lambda x, y: kernels["scale"][1, 32](x, 1.0, y, 5), lambda x: x), ricci.zeros(4, "float32")
+    too_far(x)
+    with ricci.sanitize(), pytest.raises(ricci.CudaError, match="argument 1"):
+        too_far(x)
+
+
 def test_a_refusal_of_the_driver_is_raised(standin, kernels):
     scale, x = make_scale(kernels), ricci.zeros(4, "float32")
     scale(x, 1.0)

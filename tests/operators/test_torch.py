@@ -122,6 +122,7 @@ def test_a_change_in_place_is_seen_by_autograd(randn):
         bump(x, 1.0)
 
 
+@pytest.mark.filterwarnings("ignore:.*requires a gradient")
 def test_a_closed_over_tensor_is_followed_to_new_memory(randn):
     layer, x = torch.nn.Module(), randn(4)
     layer.bias = torch.nn.Parameter(randn(4))
@@ -134,6 +135,8 @@ def test_a_closed_over_tensor_is_followed_to_new_memory(randn):
         old = layer.bias.data  # noqa: F841 (its memory stays valid, and wrong)
         change()
         close(shifted(x), x + layer.bias.detach())
+    with pytest.warns(RuntimeWarning, match="argument 2 .* requires a gradient, but gets none"):
+        shifted(randn(2, 2))
 
 
 @pytest.mark.parametrize("is_new", [True, False])
@@ -189,6 +192,7 @@ def test_torch_func(randn):
     cube, x = make_cube(), randn(3, 4)
     close(torch.func.vmap(cube, in_dims=1)(x), x.T**3)
     close(torch.func.vmap(torch.func.grad(lambda row: cube(row).sum()))(x), 3 * x**2)
+    close(torch.func.grad(lambda x: torch.func.vmap(cube, in_dims=1)(x).sum())(x), 3 * x**2)
 
 
 def test_opcheck(randn):
@@ -268,6 +272,31 @@ def test_the_language_has_second_derivatives_and_compiles(randn):
     x, w = randn(2, 3, grad=True, dtype=torch.float64), randn(3, grad=True, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(norm, (x, w), fast_mode=True)
     assert_same_gradients(torch.compile(norm, fullgraph=True, backend="aot_eager"), expected_norm, x, w)
+
+
+def test_a_struct_of_the_language_is_a_dict_under_compile_too(randn):
+    source = "struct Pair<N> { a: f32[N], b: f32[N] } fn pair<N>(x: f32[N]) -> Pair<N> { Pair { a: x, b: x * x } }"
+    pair = ricci.op(ricci.lang.loads(source).pair)
+    compiled = torch.compile(lambda x: pair(x)["b"], fullgraph=True, backend="aot_eager")
+    assert_same_gradients(compiled, torch.square, randn(3, grad=True))
+
+
+def test_a_triton_function_is_an_operator_and_can_be_tuned(randn):
+    triton = pytest.importorskip("triton")
+    from support.triton_scale import scale
+
+    fast, runs = ricci.from_triton(scale), []
+
+    @ricci.tune(block=[32, 33, 64])
+    def launch(x, a, y, *, block):
+        runs.append(block)
+        fast[(triton.cdiv(x.size, block),)](x, a, y, x.size, BLOCK=block)
+
+    operator = ricci.op(launch, same)
+    for _ in range(3):
+        runs.clear()
+        close(operator(x := randn(100), 2.0), 2 * x)
+    assert runs == [] and "power of 2" in launch.report()
 
 
 def test_a_wrong_index_in_the_language_is_raised(randn, device):

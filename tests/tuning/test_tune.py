@@ -1,5 +1,6 @@
 """ricci.tune. The reference device plays a timed one too, so that trials and tables are tested with real kernels."""
 
+import gc
 import json
 import threading
 
@@ -44,7 +45,14 @@ def test_integers_count_by_their_magnitude_and_options_by_their_value(reference)
     tuned = ricci.tune(block=[32])(lambda x, step, mode, *, block: bump(x, block=block))
     for step, mode in [(64, "a"), (100, "a"), (127, "a"), (128, "a"), (128, "b"), (np.int64(129), "b")]:
         tuned(zeros(3), step, mode)
-    assert tuned.report().count("*") == 3 * 3  # one for the choice, and two in `2**7`
+    assert tuned.report().count("* block") == 3
+
+
+def test_lists_count_by_their_items(reference):
+    tuned = ricci.tune(block=[32])(lambda xs, *, block: [bump(x, block=block) for x in xs])
+    for sizes in [(1, 2), (1, 2), (1, 3), (1,)]:
+        tuned(list(map(zeros, sizes)))
+    assert tuned.report().count("* block") == 3
 
 
 def test_a_candidate_that_cannot_launch_is_skipped_with_its_reason(device):
@@ -232,6 +240,17 @@ def test_a_candidate_that_hangs_is_skipped(timed, monkeypatch):
     )
     with pytest.warns(RuntimeWarning), pytest.raises(ricci.ArgumentError, match="did not end"):
         ricci.tune(block=[1])(lambda x, block: module["spin"][1, block](x))(zeros(1))
+
+
+def test_a_gpus_trials_run_in_another_process(standin):
+    with ricci.device(0), ricci.compile("__global__ void put(float* x) { x[0] = 1; }") as module:
+        standin.log()
+        tuned = ricci.tune(block=[32, 64])(lambda x, block: module["put"][1, block](x))
+        tuned(zeros(1))
+        assert len(standin.log("launch")) == 3  # each candidate once for its results, and then the call
+        assert tuned.report().count(" us") == 2
+    del tuned
+    gc.collect()
 
 
 def test_without_a_second_process_it_says_so_and_goes_on(timed, monkeypatch):
