@@ -21,7 +21,7 @@ from ricci._base import settings
 from ricci._base.lazy import imported
 from ricci._base.wording import type_name
 from ricci._core.device.device import Device, cuda_driver, device
-from ricci._core.device.recorder import find_recorder
+from ricci._core.device.recorder import TracerBase, find_recorder
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError, CudaError
 from ricci.interop import triton_reference
@@ -213,7 +213,9 @@ def call_foreign(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
 
 
 def _refuse_capture(function: Any, reason: str) -> None:
-    if find_recorder() is not None:
+    if isinstance(recorder := find_recorder(), TracerBase):
+        recorder.refuse(f"needs Triton's own launcher for {_name_of(function)}")
+    elif recorder is not None:
         raise ArgumentError(
             f"ricci.capture() cannot record {_name_of(function)}, which needs Triton's own launcher: "
             f"{reason.rstrip('.')}. Call it outside the block, or use torch.cuda.graph."
@@ -246,13 +248,20 @@ def tune(tuner: Any, inner: Any, args: tuple[Any, ...], keywords: dict[str, Any]
             _stop_timing(trial)
             if index := triton_reference.ordinal():  # a GPU must not inherit a choice that was never timed
                 trial.cache = vars(tuner).setdefault("_ricci_untimed", {}).setdefault(index, {})
-        if find_recorder() is not None:
+        if isinstance(recorder := find_recorder(), TracerBase):
+            trial._bench = functools.partial(_stop_trace, recorder, trial._bench)
+        elif recorder is not None:
             trial._bench = functools.partial(_refuse_tuning, _name_of(tuner))
         try:
             return own_runs()["tuner"][1](trial, *args, **keywords)
         finally:
             results = ("best_config", "configs_timings", "bench_time")
             vars(tuner).update({name: value for name, value in vars(trial).items() if name in results})
+
+
+def _stop_trace(tracer: TracerBase, bench: Callable[..., Any], *args: object, **keywords: object) -> Any:
+    tracer.refuse("has a Triton function that is still to be tuned")
+    return bench(*args, **keywords)
 
 
 def _refuse_tuning(name: str, *args: object, **keywords: object) -> NoReturn:

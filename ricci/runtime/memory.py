@@ -54,6 +54,10 @@ class Array(ArrayBase):
         """The number of axes."""
         return len(self.shape)
 
+    def data_ptr(self) -> int:
+        """The same as `ptr`. Triton takes any object that has this for an array."""
+        return self.ptr
+
     def numpy(self) -> NDArray[Any]:
         """Waits for the work queued on this array, and copies it to the host.
 

@@ -21,9 +21,11 @@ class TracerBase:
     """A recorder whose work is repeated on other memory. It is also called with:
 
     - `unwrap(args)` before a launch, which gives the plain arguments, and a last argument for `add`;
-    - `allocated(allocation)`, for new memory;
-    - `refuse()`, for work that cannot be recorded. If that returns, the work is done now.
+    - `allocated(allocation)`, for new memory.
     """
+
+    def refuse(self, reason=""):
+        """Is called before work that cannot be recorded. If it returns, as here, that work is done now."""
 
 
 cdef object current_recorder():
