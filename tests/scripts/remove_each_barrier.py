@@ -20,6 +20,7 @@ from ricci.reference.checks import options
 from ricci.reference.driver.library import Library
 from ricci.reference.engine import allocations
 from ricci.reference.run import launch as launching
+from ricci.reference.run import observer
 
 ROOT = Path(__file__).parents[2]
 TESTS = [
@@ -30,13 +31,24 @@ TESTS = [
     "tests/metrics/test_metrics.py",
     "tests/lang/test_kernels.py",
     "tests/lang/test_products.py",
+    "tests/lang/test_masks.py",
     "tests/lang/test_gather_gradient.py",
     "examples/test_without_gpu.py",
 ]
 ORDERS = re.compile(r"bar\.|barrier\.|membar|fence|wgmma\.(fence|wait)|cp\.async\.\S*wait|mbarrier\.try_wait")
-# Each site, and why no hazard follows from removing it.
-HARMLESS = {}
-TRIES = 12  # launches of different shapes for each site
+# Why nothing is reported without some of them. A site is a function, and then an instruction.
+HARMLESS = {
+    r".* wgmma\.fence\S+": "it orders only registers, and ptxas adds its own",
+    r"hopper_gemm\.cu:\d+ barrier\.cluster\.wait": "the wait of the other warps keeps the block alive",
+    r"hopper_gemm\.cu:\d+ fence\.mbarrier_init\S+": "the cluster's barrier after it releases too",
+    r"(tma|hopper)\.py:\S+ fence\.proxy\.async\S+": "it follows mbarrier.init, which copies reach without a proxy",
+}
+# These are needed, but what they order is volatile or is read by the host, so PTX calls nothing a race without them.
+UNSEEN = (
+    r"grid_reduction\.py:\S+ (membar\.gl|bar\.red\S+)|(kernel|ring)\.py:\S+ membar\.sys"
+    r"|kernel\.py:_long_record\S+ bar\.sync"
+)
+TRIES = 40  # for each site: launches that reach it
 MAX_SECONDS, NEVER_ENDS = 2, "it never ends"
 MAX_BYTES = 1 << 22
 
@@ -58,7 +70,7 @@ def emit(self, opcode, *operands, **keywords):
     while "ptx/builder" in frame.f_code.co_filename:
         frame = frame.f_back
     if ORDERS.match(opcode):
-        self._lines[-1] += f" // site {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        self._lines[-1] += f" // site {Path(frame.f_code.co_filename).name}:{frame.f_code.co_name}:{frame.f_lineno}"
 
 
 def site_of(unit, op):
@@ -111,12 +123,15 @@ def mutating_state(kernel, shape, arguments, arrays, *rest):
             found.setdefault(site, {})[op.origin.line, op.origin.name] = op
     key = kernel.linked.function.name, shape, len(kernel.linked.ops)
     waiting = [site for site in found if not sites.setdefault(site, Site()).report and key not in sites[site].tried]
-    waiting = [site for site in waiting if len(sites[site].tried) < TRIES * (1 + (shape.grid != (1, 1, 1)))]
+    waiting = [site for site in waiting if len(sites[site].tried) < TRIES]
     spans = reachable(arguments, arrays) if waiting else []
     if waiting and not options.current() and sum(end - start for start, end in spans) < MAX_BYTES:
         start = time.process_time()
+        observer.tallies = tallies = {}
         alarm = hazard_in(kernel, shape, arguments, arrays, spans)
-        alarms.update({alarm} - {"", NEVER_ENDS})
+        observer.tallies, reached = None, set(map(id, tallies[id(kernel.linked)].operations_run()))
+        waiting = [site for site in waiting if not reached.isdisjoint(map(id, found[site].values()))]
+        alarms.update([alarm] if alarm.startswith(("race", "sync")) else [])  # tests overrun on purpose
         for site in waiting if not alarm and time.process_time() - start < MAX_SECONDS / 5 else ():
             mutant = Library(without(unit, found[site].values())).kernel(kernel.linked.function.name)
             sites[site].report = hazard_in(mutant, shape, arguments, arrays, spans)
@@ -143,11 +158,10 @@ def main():
     pytest.main(["-q", "--tb=no", "-k", "not standin and not thread and not interrupt", *(sys.argv[1:] or TESTS)])
     unexplained = 0
     for name, site in sorted(sites.items()):
-        reason = next((why for pattern, why in HARMLESS.items() if re.fullmatch(pattern, name)), None)
-        unexplained += not (site.report or reason)
-        print(
-            f"{name:<60} {site.report or (f'harmless: {reason}' if reason else f'NOT REPORTED in {len(site.tried)}')}"
-        )
+        reasons = [f"harmless: {why}" for pattern, why in HARMLESS.items() if re.fullmatch(pattern, name)]
+        reasons += ["needed, but not a race"] if re.fullmatch(UNSEEN, name) else []
+        unexplained += not (site.report or reasons)
+        print(f"{name:<70}", site.report or next(iter(reasons), f"NOT REPORTED in {len(site.tried)} launches"))
     for alarm in sorted(alarms):
         print("With nothing removed:", alarm)
     print(f"{sum(bool(site.report) for site in sites.values())} of {len(sites)} were reported.")

@@ -61,6 +61,8 @@ def explain(state: LaunchState, hazard: Hazard, extents: Sequence[Extent], earli
             kind, lines = "race", _overlap(state, hazard, earlier[hazard.detail], "with the previous grid", _WAIT_FIRST)
         case Problem.OUTSIDE_EXTENT:
             kind, lines = "bounds", _overrun(state, hazard, extents[hazard.detail])
+        case Problem.EXIT_DURING_COPY | Problem.EXIT_DURING_VISIT:
+            kind, lines = "race", _early_exit(state, hazard)
         case Problem.NAN:
             kind, lines = "nan", _nan(state, hazard)
         case _:
@@ -213,6 +215,13 @@ def _too_narrow(state: LaunchState, needed: ThreadScope) -> Op | None:
         if (semantics.fence == Fence.THREAD or is_global) and ThreadScope.NONE < semantics.scope < needed:
             return op
     return None
+
+
+def _early_exit(state: LaunchState, hazard: Hazard) -> list[str]:
+    is_copy = hazard.problem == Problem.EXIT_DURING_COPY
+    cure = f"{_WAITS[Agent.BULK_READ]}." if is_copy else "Synchronize the cluster last."
+    what = f"race in {_memory(state, hazard)}. It may still be in use when its block has exited."
+    return [what, _accessor(state, hazard.earlier), _own_side(state, hazard.later, "last exit by"), cure]
 
 
 # Synchronization

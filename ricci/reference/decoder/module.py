@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ricci.ptx import isa
 from ricci.ptx.bodies import Unit
 from ricci.ptx.parser import OPAQUE_HANDLES
 from ricci.ptx.syntax import Double, Function, Instruction, Malformed, Name, Operand, Scope, Single, Variable, Vector
+from ricci.reference import hardware
 from ricci.reference.decoder.forms import Unsupported
 from ricci.reference.decoder.layout import NamedRegion, next_address, table_of
 from ricci.reference.decoder.literals import bits_of
@@ -22,8 +24,9 @@ _CONSTANT_BYTES = 64 << 10
 
 
 class LoadedModule:
-    def __init__(self, unit: Unit) -> None:
-        self.unit = unit
+    def __init__(self, unit: Unit, model: hardware.Model, declared: tuple[isa.Version, str] | None) -> None:
+        """With the `declared` ISA version and target, instructions that are newer than those are refused."""
+        self.unit, self.model, self.declared = unit, model, declared
         self.has_wgmma = "wgmma" in unit.text
         self.placed: dict[Variable, NamedRegion] = {}
         self.scoped: dict[str, Variable] = {}  # declared inside functions; the latest of each name

@@ -20,9 +20,8 @@ _VARYING: dict[str, tuple[str, int]] = {
     **{name: (name, 0) for name in ("%laneid", "%warpid", "%cluster_ctarank")},
     **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), ("%globaltimer", 0)),
 }
-_FIXED = {"%nwarpid": hardware.WARPS_PER_SM, "%nsmid": hardware.SM_COUNT}
 _PER_LAUNCH = re.compile(
-    r"%(?:(?:ntid|nctaid|nclusterid|cluster_nctaid)\.[xyz]|cluster_nctarank|is_explicit_cluster|gridid"
+    r"%(?:(?:ntid|nctaid|nclusterid|cluster_nctaid)\.[xyz]|cluster_nctarank|is_explicit_cluster|gridid|nwarpid|nsmid"
     r"|(?:dynamic|total|aggr)_smem_size|envreg[12])"
 )
 RESERVED_OFFSET = "%reserved_smem_offset_1"
@@ -35,22 +34,20 @@ _OTHERS = re.compile(
 
 
 def exists(name: str) -> bool:
-    return name in _VARYING or name in _FIXED or name in _DERIVED or bool(_PER_LAUNCH.fullmatch(name))
+    return name in _VARYING or name in _DERIVED or bool(_PER_LAUNCH.fullmatch(name))
 
 
 def read(code: Emitter, name: str) -> Slot | None:
     """The slot that holds the register's value, or None if there is no such special register."""
     if name in _VARYING:
         return code.compute(_VARYING[name][0], immediates=[_VARYING[name][1]])
-    if name in _FIXED:
-        return code.constant(_FIXED[name])
     if name == RESERVED_OFFSET:
         return code.compute("in_own_block", code.pool.deferred(name))
     if _PER_LAUNCH.fullmatch(name):
         return code.pool.deferred(name)
     if name == "%smid":
         return code.compute(
-            "rem", code.compute("linear_block_index"), code.constant(hardware.SM_COUNT), immediates=U32.integer
+            "rem", code.compute("linear_block_index"), code.pool.deferred("%nsmid"), immediates=U32.integer
         )
     if name in ("%clock_hi", "%globaltimer_hi"):
         return code.compute("shr", code.compute("%globaltimer"), code.constant(32), immediates=U64.integer)
@@ -62,7 +59,9 @@ def read(code: Emitter, name: str) -> Slot | None:
     return None
 
 
-def of_launch(shape: Shape, static_shared: int, serial: int, workspace: int) -> dict[object, int]:
+def of_launch(
+    model: hardware.Model, shape: Shape, static_shared: int, serial: int, workspace: int
+) -> dict[object, int]:
     """The values that are the same throughout one launch."""
     cluster = shape.cluster or (1, 1, 1)
     clusters = [blocks // each for blocks, each in zip(shape.grid, cluster, strict=True)]
@@ -72,6 +71,8 @@ def of_launch(shape: Shape, static_shared: int, serial: int, workspace: int) -> 
         "%cluster_nctarank": math.prod(cluster),
         "%is_explicit_cluster": shape.cluster is not None,
         "%gridid": serial,
+        "%nwarpid": model.warps_per_sm,
+        "%nsmid": model.sm_count,
         "%dynamic_smem_size": shape.shared,
         "%total_smem_size": shape.shared + static_shared,
         "%aggr_smem_size": shape.shared + static_shared + RESERVED_SHARED_BYTES,

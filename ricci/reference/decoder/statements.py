@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ricci.ptx import isa
+from ricci.ptx.builder.requirements import OLDEST_TARGET, requirement, supports
 from ricci.ptx.syntax import Instruction, Label, Malformed, Name, Scope, Variable
 from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.ops import JumpTarget, Op, Use
@@ -40,6 +42,15 @@ def _decode_statement(code: Routine, statement: Instruction | Label | Variable, 
         code.builder.unsupported.setdefault(str(what), statement.line)
 
 
+def _require_declared(opcode: str, version: isa.Version, target: str) -> None:
+    needed = requirement(opcode)
+    if needed.target != OLDEST_TARGET and not supports(target, needed.target):
+        newer = "" if needed.target.endswith("a") else " or newer"
+        raise Malformed(f"{opcode} needs {needed.target}{newer}, but this code is for {target}. Do without it there.")
+    if needed.version > version:
+        raise Malformed(f"{opcode} needs PTX ISA {isa.dotted(needed.version)}. Raise the .version.")
+
+
 def _decode_instruction(code: Routine, instruction: Instruction) -> None:
     code.begin(instruction)
     form, start = Form(instruction), len(code.body)
@@ -47,6 +58,8 @@ def _decode_instruction(code: Routine, instruction: Instruction) -> None:
     if instruction.unreadable:
         raise Malformed(instruction.unreadable)
     decode(code, form)
+    if declared := code.builder.module.declared:
+        _require_declared(instruction.name, *declared)
     if code.builder.module.has_wgmma and len(code.body) > start:
         code.uses.append(Use(code.body[start], code.slots_read, code.slots_written))
     if instruction.guard is None or len(code.body) == start:

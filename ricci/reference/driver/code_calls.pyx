@@ -14,12 +14,10 @@ from ricci._driver cimport (
     CUdriverProcAddressQueryResult,
     CUfunction,
     CUfunction_attribute,
-    CUjit_option,
     CUkernel,
     CUlaunchAttribute,
     CUlaunchConfig,
     CUlibrary,
-    CUlibraryOption,
     CUresult,
     CUstream,
     EntryPoint,
@@ -32,11 +30,33 @@ from ricci.reference.driver.handles cimport object_of, drop_handle, failed, hand
 from ricci.reference.driver.tensor_map_calls cimport fill_tensor_map_calls
 from ricci.reference.driver.texture_calls cimport fill_texture_calls
 
+from ricci.reference import hardware
 from ricci.reference.checks.streams import Submission
 from ricci.reference.run.launch import launch
 from ricci.reference.shape import Shape
 from ricci.reference.driver.library import LARGEST_CLUSTER, Library
 
+cdef extern from *:
+    """
+    /* Each model is a driver of its own. These two entry points take nothing that says which, so each has a copy. */
+    static CUresult (*ricci_load)(int, CUlibrary*, const void*);
+    #define RICCI_MODEL(n) \\
+        static CUresult ricci_get_##n(CUdevice* device, int ordinal) { return *device = n, CUDA_SUCCESS; } \\
+        static CUresult ricci_load_##n(CUlibrary* library, const void* code, CUjit_option* a, void** b, unsigned c, \\
+                                       CUlibraryOption* d, void** e, unsigned f) { \\
+            return ricci_load(n, library, code); \\
+        }
+    RICCI_MODEL(0) RICCI_MODEL(1) RICCI_MODEL(2) RICCI_MODEL(3) RICCI_MODEL(4) RICCI_MODEL(5)
+    #define RICCI_USE(n) if (model == n) api->cuDeviceGet = ricci_get_##n, api->cuLibraryLoadData = ricci_load_##n;
+    static void ricci_use_model(RicciApi* api, int model) {
+        RICCI_USE(0) RICCI_USE(1) RICCI_USE(2) RICCI_USE(3) RICCI_USE(4) RICCI_USE(5)
+    }
+    """
+    CUresult (*load_for_model "ricci_load")(int, CUlibrary*, const void*) noexcept nogil
+    void use_model "ricci_use_model"(Api* api, int model)
+
+
+cdef list models = list(hardware.MODELS.values())
 cdef uint32_t FATBIN_MAGIC = 0xBA55ED50
 cdef Api api
 
@@ -48,12 +68,9 @@ cdef bytes read_image(const char* code):
     return code[:length]
 
 
-cdef CUresult load(
-    CUlibrary* library, const void* code, CUjit_option* jit_options, void** jit_values,
-    unsigned jit_count, CUlibraryOption* options, void** values, unsigned count
-) noexcept with gil:
+cdef CUresult load(int model, CUlibrary* library, const void* code) noexcept with gil:
     try:
-        library[0] = <CUlibrary>handle_of(Library(read_image(<const char*>code)))
+        library[0] = <CUlibrary>handle_of(Library(read_image(<const char*>code), models[model]))
     except BaseException as error:
         return failed(error)
     return CUDA_SUCCESS
@@ -171,7 +188,7 @@ fill_device_calls(&api)
 fill_graph_calls(&api)
 fill_tensor_map_calls(&api)
 fill_texture_calls(&api)
-api.cuLibraryLoadData = load
+load_for_model = load
 api.cuLibraryUnload = unload
 api.cuLibraryGetKernel = find_kernel
 api.cuLibraryGetGlobal = find_variable
@@ -183,4 +200,8 @@ api.cuOccupancyMaxPotentialClusterSize = largest_cluster
 api.cuLaunchKernel = launch_plainly
 api.cuLaunchKernelEx = launch_with_config
 
-GET_PROC_ADDRESS = <size_t>get_proc_address
+
+def entry_points_of(str target):
+    """The address of a `cuGetProcAddress` for this model's driver, which holds until the next call."""
+    use_model(&api, list(hardware.MODELS).index(target))
+    return <size_t>get_proc_address

@@ -42,7 +42,9 @@ from ricci.reference import hardware
 from ricci.reference.checks import copies, options, streams
 from ricci.reference.run.launch import lent
 
-cdef dict attributes = {DEVICE_ATTRIBUTES[name]: value for name, value in hardware.ATTRIBUTES.items()}
+cdef list attributes = [  # by a device's handle, which is the position of its model
+    {DEVICE_ATTRIBUTES[name]: value for name, value in model.attributes().items()} for model in hardware.MODELS.values()
+]
 cdef dict events = {}  # the point in its stream that each stands for
 cdef size_t last_stream = 0x1000
 
@@ -69,10 +71,6 @@ cdef CUresult device_count(int* count) noexcept nogil:
     return CUDA_SUCCESS
 
 
-cdef CUresult get_device(CUdevice* device, int ordinal) noexcept nogil:
-    return current_device(device)
-
-
 cdef CUresult current_device(CUdevice* device) noexcept nogil:
     device[0] = 0
     return CUDA_SUCCESS
@@ -84,7 +82,7 @@ cdef CUresult device_name(char* name, int length, CUdevice device) noexcept nogi
 
 
 cdef CUresult device_attribute(int* value, CUdevice_attribute attribute, CUdevice device) noexcept with gil:
-    value[0] = attributes.get(attribute, 0)
+    value[0] = attributes[device].get(attribute, 0)
     return CUDA_SUCCESS
 
 
@@ -280,7 +278,6 @@ cdef void fill_device_calls(Api* api) noexcept:
     api.cuDriverGetVersion = driver_version
     api.cuGetErrorName = error_name
     api.cuDeviceGetCount = device_count
-    api.cuDeviceGet = get_device
     api.cuDeviceGetName = device_name
     api.cuDeviceGetAttribute = device_attribute
     api.cuDeviceTotalMem = total_memory

@@ -21,9 +21,12 @@ _DECODING_BUDGET_AT_LOAD = 8
 
 
 class Library:
-    def __init__(self, data: bytes) -> None:
-        source = _ptx_in(data).data.decode("ascii")
-        self.module = LoadedModule(Unit(source))
+    def __init__(self, data: bytes, model: hardware.Model = hardware.H100) -> None:
+        image = _checked(_ptx_in(data, model), model)
+        source = image.data.decode("ascii")
+        # The usual device has every instruction that it runs, and takes them under any header.
+        declared = (image.version, image.ptx_targets[0]) if image.version and model is not hardware.H100 else None
+        self.module = LoadedModule(Unit(source), model, declared)
         self.kernels: dict[str, Kernel] = {}
         try:
             self.module.place_all()
@@ -48,29 +51,29 @@ class Library:
         return self.module.placed.get(variable) if variable else None
 
 
-def _ptx_in(data: bytes) -> Image:
+def _ptx_in(data: bytes, model: hardware.Model) -> Image:
     if data.startswith(binary.ELF_MAGIC):
         raise _no_ptx("a cubin holds a GPU's machine code", "Load the PTX instead (nvcc -ptx)")
     if not data.startswith(binary.FATBIN_MAGIC):
-        return _checked(parser.parse(decode(data)))
+        return parser.parse(decode(data))
     whole, members = binary.open_fatbin(data)
     choices = [each for each in members if each.format == "PTX"]
     if not choices and whole.ptx_targets:
         raise _no_ptx("the PTX in this fatbin is compressed", "Build it with nvcc --no-compress, or load the PTX")
     if not choices:
         raise _no_ptx("this fatbin holds only machine code", "Add PTX with -gencode arch=compute_90,code=compute_90")
-    suitable = [each for each in choices if isa.runs_on(each.ptx_targets[0], hardware.CAPABILITY)]
-    return _checked(max(suitable or choices, key=lambda each: each.ptx_targets))
+    suitable = [each for each in choices if isa.runs_on(each.ptx_targets[0], model.capability)]
+    return max(suitable or choices, key=lambda each: each.ptx_targets)
 
 
 def _no_ptx(reason: str, remedy: str) -> PtxError:
     return PtxError(f"{reason}, and the reference device runs only PTX. {remedy}.", 209, "CUDA_ERROR_NO_BINARY_FOR_GPU")
 
 
-def _checked(image: Image) -> Image:
+def _checked(image: Image, model: hardware.Model) -> Image:
     """Refuses what a GPU's driver would."""
     assert image.version is not None
-    if error := compatibility.architecture_error(image, "the reference device", hardware.CAPABILITY):
+    if error := compatibility.architecture_error(image, "the reference device", model.capability):
         raise error
     target, newest = image.ptx_targets[0], max(isa.RELEASES)
     if image.version > newest or (image.version >= min(isa.RELEASES) and image.version not in isa.RELEASES):

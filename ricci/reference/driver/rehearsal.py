@@ -18,6 +18,7 @@ from ricci._core.device.device import Device
 from ricci._core.launch import library as loaded
 from ricci.errors import PtxError
 from ricci.ptx.image import Dims
+from ricci.reference import hardware
 from ricci.reference.checks import options
 from ricci.reference.checks.launch import UnknownMemory
 from ricci.reference.checks.streams import Submission
@@ -52,7 +53,7 @@ def rehearse(device: Device, launches: Sequence[Launch], reader: Reader) -> None
         variables: set[tuple[int, str]] = set()
         for name, function, library, fields, arguments, arrays in launches:
             try:
-                kernel = _kernel(function)
+                kernel = _kernel(function, hardware.MODELS.get(device.target, hardware.H100))
                 _copy_variables(kernel, library, device, variables)
                 shape = Shape(*fields)
                 launch.lent.turns = iter([[LentArray(*each) for each in arrays]])
@@ -76,16 +77,16 @@ def _copy(start: int, end: int, reader: Reader, stack: contextlib.ExitStack) -> 
     return host
 
 
-def _kernel(function: loaded.Function) -> Kernel:
-    kernel = _library(function.code).kernel(function.name) if function.code and function.name else None
+def _kernel(function: loaded.Function, model: hardware.Model) -> Kernel:
+    kernel = _library(function.code, model).kernel(function.name) if function.code and function.name else None
     if kernel is None:
         raise PtxError("Ricci does not have its PTX. Load it with ricci.load.")
     return kernel
 
 
 @functools.lru_cache(maxsize=32)
-def _library(code: bytes) -> Library:
-    return Library(code)
+def _library(code: bytes, model: hardware.Model) -> Library:
+    return Library(code, model)
 
 
 def _copy_variables(kernel: Kernel, library: loaded.Library | None, device: Device, done: set[tuple[int, str]]) -> None:

@@ -6,7 +6,8 @@ It is compiled so that no signal handler can run between a failure and its repor
 import itertools
 
 from ricci._driver import Driver
-from ricci.errors import CudaError
+from ricci.errors import ArgumentError, CudaError
+from ricci.reference import hardware
 from ricci.reference.driver import code_calls
 from ricci.reference.driver import handles
 from ricci.reference.driver import rehearsal
@@ -49,8 +50,11 @@ class ReferenceDriver(Driver):
         launch.lent.turns = turns
 
 
-def open_driver():
-    driver = ReferenceDriver(code_calls.GET_PROC_ADDRESS, "the reference driver")
+def open_driver(target="sm_90"):
+    if target not in hardware.MODELS:
+        names = ", ".join(f"cpu:{each}" for each in hardware.MODELS)
+        raise ArgumentError(f"The reference device does not play {target[:40]!r}. Use one of {names}.")
+    driver = ReferenceDriver(code_calls.entry_points_of(target), "the reference driver")
     driver.is_synchronous = driver.uses_host_memory = driver.wants_extents = True
     driver.runs_machine_code = False
     return driver

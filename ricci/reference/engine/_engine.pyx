@@ -10,6 +10,12 @@ from ricci.reference.engine.accesses import from_numbers
 from ricci.reference.engine.enums import Reason
 
 
+cdef extern from "reference/engine/counters.h" nogil:
+    ctypedef struct Counters:
+        void* totals
+        const void* moves_in_bulk
+
+
 cdef extern from "reference/engine/checker.h" nogil:
     enum:
         WARP_SIZE, BARRIERS, TABLE_KIND_COUNT
@@ -174,6 +180,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         AccessHook hook
         void* hook_context
         CChecker* checker
+        Counters* counters
         uint64_t random
         Stop stop
 
@@ -416,6 +423,9 @@ cdef class Worker:
     cdef CWorker worker
     cdef Program program
     cdef Checker checker
+    cdef Counters counters
+    cdef uint64_t[::1] totals
+    cdef bytes moves_in_bulk
     cdef object on_access, hook_error
 
     def __cinit__(self, Program program not None, on_access=None):
@@ -438,6 +448,12 @@ cdef class Worker:
         """Call it before the first `resume`. Unless `random` is 0, it seeds a shuffled schedule."""
         self.checker, self.worker.checker, self.worker.random = checker, &checker.checker, random
         checker.checker.program = self.worker.program
+
+    def count_into(self, uint64_t[::1] totals not None, bytes moves_in_bulk not None):
+        """`totals` has each `Count` of each operation, and `moves_in_bulk` a byte for each; see counters.h."""
+        self.totals, self.moves_in_bulk, self.worker.counters = totals, moves_in_bulk, &self.counters
+        self.counters.totals = <void*>&totals[0]
+        self.counters.moves_in_bulk = <const void*><const char*>moves_in_bulk
 
     def set_allocated(self, size_t tree):
         """Takes the address of a `Tree`, which the caller keeps alive."""

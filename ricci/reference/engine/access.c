@@ -1,6 +1,7 @@
 /* Checks each access against the memory that the kernel may touch, and tells the hook of it. */
 #include "access.h"
 
+#include "counters.h"
 #include "watch.h"
 
 static const Region* find(const Table* table, uint64_t address, uint64_t nbytes) {
@@ -125,6 +126,7 @@ static bool announce(Access* access, AccessEvent* event, uint32_t mask) {
     event->semantics = semantics_of(access), event->nbytes = access->nbytes, event->lanes = mask;
     access->room = 0; /* so that the next `locate` makes an event too */
     if (worker->checker && !ricci_watch_access(worker->checker, event)) return false;
+    if (worker->counters) ricci_count_access(worker->counters, event);
     return !worker->hook || worker->hook(worker->hook_context, event) ||
            stop(access->warp, access->op, mask, REASON_HOOK);
 }
@@ -136,8 +138,6 @@ static uint8_t* locate_watched_lane(Access* access, uint32_t lane, uint64_t addr
     event.locations[lane] = location_of(access, address, host);
     return announce(access, &event, 1u << lane) ? host : NULL;
 }
-
-static inline bool is_watched(const Worker* worker) { return worker->hook || worker->checker; }
 
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address) {
     bool makes_event = is_watched(access->warp->worker) && !access->is_probe;

@@ -47,6 +47,7 @@ static bool allocate(const Program* program, Cluster* cluster) {
     for (Block* block = cluster->blocks; block < cluster->blocks + program->blocks_per_cluster; block++) {
         if (!(block->checks = calloc(1, sizeof(BlockChecks)))) return false;
         if (!(block->checks->pages = calloc(shared_pages(program), sizeof(Page)))) return false;
+        if (!(block->checks->visits = calloc(warps_per_cluster(program), sizeof(Visit)))) return false;
         for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block; warp++)
             if (!(warp->checks = calloc(1, sizeof(WarpChecks))) ||
                 !(warp->checks->pointers = calloc(program->register_count, sizeof(Pointer))))
@@ -101,7 +102,7 @@ void ricci_watch_free(Worker* worker, Cluster* cluster) {
         ricci_free_undefined(program, block);
         for (Warp* warp = block->warps; warp < block->warps + program->warps_per_block && warp->checks; warp++)
             free(warp->checks->pointers), free(warp->checks);
-        if (block->checks) free(block->checks->pages);
+        if (block->checks) free(block->checks->pages), free(block->checks->visits);
         free(block->checks);
     }
     free(cluster->checks);

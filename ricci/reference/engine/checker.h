@@ -111,12 +111,22 @@ typedef struct {
     const Op* op; /* at which the first of them did */
 } BarrierChecks;
 
+/* A warp's last access to the shared memory of another block. */
+typedef struct {
+    Stamp stamp;
+    uint32_t phase; /* of the cluster's barrier then */
+    uint64_t address;
+} Visit;
+
 struct BlockChecks {
     uint32_t serial;
     Page* pages; /* of its shared memory */
     BarrierChecks barriers[BARRIERS];
     Map mbarriers; /* `Phases`, by host address */
     Definedness shared;
+    Visit* visits; /* by each warp of the cluster */
+    Clock* exited; /* what its threads knew when they exited */
+    uint32_t phases_awaited; /* at the cluster's barrier */
 };
 
 struct ClusterChecks {
@@ -124,6 +134,7 @@ struct ClusterChecks {
     bool is_complete; /* all its parts were allocated */
     bool has_released; /* to other clusters */
     Phases barrier;
+    uint32_t phase; /* how often that has completed */
     Map releases; /* the clock of each flag within one block or the cluster; see `release_key` */
 };
 
@@ -191,6 +202,10 @@ static inline const OpFacts* facts_of(const Checker* checker, const Op* op) {
     return &checker->facts[index_of(checker, op)];
 }
 
+static inline uint32_t warps_per_cluster(const Program* program) {
+    return program->blocks_per_cluster * program->warps_per_block;
+}
+
 /* The key in a clock of 32 agents: the lanes of a warp, or for AGENT_MBARRIER_COPY, neighbouring mbarriers. */
 static inline uint64_t clock_key(uint32_t block, Agent agent, uint32_t index) {
     return (uint64_t)block << 20 | (uint64_t)agent << 16 | index;
@@ -250,6 +265,8 @@ Stamp ricci_order_copy(Warp* warp, const Op* op, uint32_t lane, AsyncCopy* copy)
 
 /* races.c */
 void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics semantics);
+/* When the last threads of a block exit. */
+void ricci_check_block_end(const Warp* warp, const Op* op, uint32_t lane);
 void ricci_check_copy_races(Warp* warp, uint32_t lane, const AsyncCopy* copy, Stamp stamp);
 
 /* divergence.c */

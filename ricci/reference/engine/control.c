@@ -44,7 +44,7 @@ HANDLER(jump_indirect) {
 }
 
 HANDLER(exit_thread) {
-    WATCH(warp->worker, ricci_watch_exit(warp, mask));
+    WATCH(warp->worker, ricci_watch_exit(warp, op, mask));
     warp->live &= ~mask;
     if (!warp->live) warp->block->live_warps--, warp->block->cluster->live_warps--;
     if (!warp->block->live_warps && ricci_is_copied_from(warp->program, warp->block))

@@ -227,6 +227,14 @@ class Reason(IntEnum):
     TOO_EARLY = 18  # a MISUSE of memory or registers that another unit may still be using, or not yet have set up
 
 
+class Count(IntEnum):
+    """What a profile counts for each operation."""
+
+    INSTRUCTIONS, LANES = range(2)
+    GLOBAL_BYTES, GLOBAL_REQUESTS, GLOBAL_SECTORS, IDEAL_SECTORS = range(2, 6)
+    SHARED_BYTES, SHARED_WAVEFRONTS, IDEAL_WAVEFRONTS = range(6, 9)
+
+
 # Checking
 
 
@@ -256,6 +264,9 @@ class Problem(IntEnum):
     OTHER_STREAM = 12  # the index of the earlier work
     OUTSIDE_EXTENT = 13  # the index of the extent
     NAN = 14  # how many operands it gives
+    # Races with the end of a block, which frees its shared memory
+    EXIT_DURING_COPY = 15
+    EXIT_DURING_VISIT = 16
 
 
 class Agent(IntEnum):

@@ -70,6 +70,7 @@ typedef struct {
 typedef struct Program Program;
 typedef struct Worker Worker;
 typedef struct AccessEvent AccessEvent;
+typedef struct Counters Counters;
 typedef struct Cluster Cluster;
 typedef struct AsyncCopy AsyncCopy;
 typedef struct Matrices Matrices;
@@ -181,6 +182,7 @@ struct Worker {
     AccessHook hook; /* NULL if nobody watches */
     void* hook_context;
     Checker* checker;
+    Counters* counters; /* NULL unless a profile counts */
     uint64_t random; /* the state of a shuffled schedule; 0 for the usual one */
     Stop stop;
     Matrices* matrices; /* scratch space for one matrix product, allocated on first use */
@@ -245,6 +247,8 @@ static inline uint64_t* slot(const Warp* warp, int64_t index) {
 
 /* The operation at which a lane waits. */
 static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->program->ops[warp->pc[lane] - 1]; }
+
+static inline bool is_watched(const Worker* worker) { return worker->hook || worker->checker || worker->counters; }
 
 static inline uint32_t runnable(const Warp* warp) {
     return warp->live & ~warp->at_collective & ~warp->at_barrier & ~warp->at_cluster;

@@ -251,20 +251,27 @@ void ricci_watch_cluster_arrival(Warp* warp, const Op* op, uint32_t lanes) {
     publish_arrival(warp, op, lanes, &warp->block->cluster->checks->barrier.arriving);
 }
 
-void ricci_watch_exit(Warp* warp, uint32_t lanes) {
-    if (warp->program->blocks_per_cluster > 1) publish(warp, lanes, &warp->block->cluster->checks->barrier.arriving);
+void ricci_watch_exit(Warp* warp, const Op* op, uint32_t lanes) {
+    Block* block = warp->block;
+    if (warp->program->blocks_per_cluster > 1) {
+        publish(warp, lanes, &block->cluster->checks->barrier.arriving);
+        add_knowledge(warp, lanes, &block->checks->exited);
+    }
+    if (block->live_warps == 1 && lanes == warp->live) ricci_check_block_end(warp, op, lowest_bit(lanes));
 }
 
 void ricci_watch_cluster_release(Cluster* cluster) {
     const Program* program = cluster->warps->program;
     Phases* barrier = &cluster->checks->barrier;
     ricci_assign_clock(pool_of(cluster->warps), &barrier->completed, barrier->arriving);
+    cluster->checks->phase++;
     for (uint32_t index = 0; index < program->blocks_per_cluster * program->warps_per_block; index++)
         ricci_watch_cluster_wait(&cluster->warps[index], cluster->warps[index].at_cluster);
 }
 
 void ricci_watch_cluster_wait(Warp* warp, uint32_t lanes) {
     learn(warp, lanes, warp->block->cluster->checks->barrier.completed);
+    if (lanes) warp->block->checks->phases_awaited = warp->block->cluster->checks->phase;
 }
 
 void ricci_watch_grid_wait(Warp* warp, uint32_t lanes) {
@@ -393,8 +400,10 @@ void ricci_forget_ordering(Checker* checker, Cluster* cluster) {
             free(entry->value);
         }
         map_clear(&block->checks->mbarriers);
+        ricci_assign_clock(pool, &block->checks->exited, NULL), block->checks->phases_awaited = 0;
+        memset(block->checks->visits, 0, warps_per_cluster(checker->program) * sizeof(Visit));
     }
-    forget_phases(pool, &cluster->checks->barrier);
+    forget_phases(pool, &cluster->checks->barrier), cluster->checks->phase = 0;
     EACH_ENTRY(entry, &cluster->checks->releases) ricci_assign_clock(pool, (Clock**)&entry->value, NULL);
     map_clear(&cluster->checks->releases);
 }

@@ -441,6 +441,13 @@ static inline void go_to_lane(Accessor* self, uint32_t lane) {
     self->at.address = (uintptr_t)self->at.host;
 }
 
+static void note_visit(const Accessor* self) {
+    const Warp* warp = self->warp;
+    Cluster* cluster = warp->block->cluster;
+    cluster->blocks[self->at.rank].checks->visits[warp - cluster->warps] =
+        (Visit){self->stamp, cluster->checks->phase, self->at.address};
+}
+
 void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics semantics) {
     const WarpChecks* own = event->warp->checks;
     Accessor self = {
@@ -466,12 +473,38 @@ void ricci_check_races(Checker* checker, const AccessEvent* event, Semantics sem
         go_to_lane(&self, run->first);
         if (self.at.space != SPACE_SHARED && self.at.space != SPACE_GLOBAL) continue;
         if (own->clocks[run->first] != self.clock) use_clock(&self, own->clocks[run->first]);
+        if (self.at.rank != event->warp->block->rank && !self.leaves_no_stamp) note_visit(&self);
         if (run->nbytes == event->nbytes) {
             self.stamp.lanes = run->lanes;
             check_bytes(&self);
             continue;
         }
         EACH(lane, is_plain ? check_coalesced(&self, run) : run->lanes) go_to_lane(&self, lane), check_bytes(&self);
+    }
+}
+
+void ricci_check_block_end(const Warp* warp, const Op* op, uint32_t lane) {
+    Checker* checker = warp->worker->checker;
+    const Block* block = warp->block;
+    Hazard hazard = {.later = party_of(warp, op, lane, false), .space = SPACE_SHARED, .rank = block->rank};
+    for (uint32_t thread = 0; block->cluster->has_async_work && thread < warp->program->warps_per_block * WARP_SIZE;
+         thread++) {
+        const AsyncCopy* copy = block->warps[thread / WARP_SIZE].groups[ASYNC_GROUP_BULK][thread % WARP_SIZE].first;
+        if (!copy || !copy->count) continue;
+        hazard.problem = PROBLEM_EXIT_DURING_COPY,
+        hazard.address = ricci_location_of(warp, copy->segments->from).address;
+        hazard.earlier = party_of(copy->warp, copy->op, copy->lane, false), hazard.earlier.agent = AGENT_BULK_READ;
+        ricci_report(checker, HAZARD_KIND_RACE, hazard);
+    }
+    /* Even a relaxed barrier of the cluster keeps a block alive. */
+    for (const Visit* each = block->checks->visits; each < block->checks->visits + warps_per_cluster(warp->program);
+         each++) {
+        if (!each->stamp.lanes || each->phase < block->checks->phases_awaited ||
+            !unknown_to(block->checks->exited, VIEW_KNOWN, each->stamp))
+            continue;
+        hazard.problem = PROBLEM_EXIT_DURING_VISIT, hazard.address = each->address;
+        hazard.earlier = party_in(each->stamp, each->stamp.lanes);
+        ricci_report(checker, HAZARD_KIND_RACE, hazard);
     }
 }
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "counters.h"
 #include "watch.h"
 
 enum {
@@ -34,21 +35,27 @@ static uint32_t passing_guard(const Warp* warp, const Op* op) {
     return op->guard_negated ? ~lanes : lanes;
 }
 
+static bool run_observed(Warp* warp, const Op* op, uint32_t mask) {
+    if (!(warp->checks ? ricci_run_watched : op->kind.run)(warp, op, mask)) return false;
+    if (warp->worker->counters) ricci_count_operation(warp, op, mask);
+    return true;
+}
+
 /* Runs the lanes of `group` from `at` until they branch, wait, or reach other lanes at `rejoin`. */
-static inline bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin, bool is_checked) {
+static inline bool run_group(Warp* warp, uint32_t group, uint32_t at, uint32_t rejoin, bool is_observed) {
     const Op* ops = warp->program->ops;
     uint32_t first = at, mask = 0;
     for (; at != rejoin; at++) {
         const Op* op = &ops[at];
-        if (is_checked && op->guarded) ricci_check_guard(warp, op, group);
+        if (is_observed && op->guarded && warp->checks) ricci_check_guard(warp, op, group);
         mask = op->guarded ? group & passing_guard(warp, op) : group;
         if (!mask) continue;
         if (op->kind.changes_flow) break;
-        if (!(is_checked ? ricci_run_watched : op->kind.run)(warp, op, mask)) return false;
+        if (!(is_observed ? run_observed : op->kind.run)(warp, op, mask)) return false;
     }
     warp->worker->steps += at - first + 1;
     ALL_OR_EACH(lane, group, warp->pc[lane] = at + (at != rejoin))
-    return at == rejoin || (is_checked ? ricci_run_watched : ops[at].kind.run)(warp, &ops[at], mask);
+    return at == rejoin || (is_observed ? run_observed : ops[at].kind.run)(warp, &ops[at], mask);
 }
 
 /* A number below `limit`, from xorshift64*. */
@@ -88,9 +95,9 @@ static bool run_warp(Warp* warp) {
                 rejoin = at;
             }
         }
-        /* Two calls, so that the usual one is compiled with no test for the checker. */
-        if (!(warp->checks ? run_group(warp, group, earliest, rejoin, true)
-                           : run_group(warp, group, earliest, rejoin, false)))
+        /* Two calls, so that the usual one is compiled with no test for the checker or the counters. */
+        if (!(warp->checks || warp->worker->counters ? run_group(warp, group, earliest, rejoin, true)
+                                                     : run_group(warp, group, earliest, rejoin, false)))
             return false;
     }
     return true;

@@ -35,7 +35,7 @@ void ricci_watch_barrier_release(Block* block, uint32_t id);
 void ricci_watch_cluster_arrival(Warp* warp, const Op* op, uint32_t lanes);
 void ricci_watch_cluster_release(Cluster* cluster);
 void ricci_watch_cluster_wait(Warp* warp, uint32_t lanes);
-void ricci_watch_exit(Warp* warp, uint32_t lanes);
+void ricci_watch_exit(Warp* warp, const Op* op, uint32_t lanes);
 void ricci_watch_grid_wait(Warp* warp, uint32_t lanes);
 
 /* An mbarrier is known by its block and its host address. */

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from ricci.ptx.image import Dims
 from ricci.ptx.syntax import Function
-from ricci.reference import hardware
 from ricci.reference.decoder.layout import NamedRegion
 from ricci.reference.decoder.module import LoadedModule
 from ricci.reference.decoder.ops import Op, Slot
@@ -67,4 +66,4 @@ class Kernel:
         }
 
     def blocks_per_sm(self, threads: int, dynamic_shared: int) -> int:
-        return hardware.blocks_per_sm(threads, dynamic_shared + self.linked.static_shared_bytes)
+        return self.module.model.blocks_per_sm(threads, dynamic_shared + self.linked.static_shared_bytes)

@@ -19,6 +19,7 @@ from ricci.reference.engine.accesses import MemoryAccess
 from ricci.reference.engine.enums import Reason
 from ricci.reference.linker.kernel import Kernel, LinkedKernel
 from ricci.reference.run import observer, system_calls
+from ricci.reference.run.counting import Tally
 from ricci.reference.shape import Shape
 from ricci.reference.state import heap
 from ricci.reference.state.launch import LaunchState, LentArray
@@ -49,6 +50,10 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Sub
             checked = CheckedLaunch(state, chosen, submission) if chosen else None
             if not checked:
                 allocations.stop_tracking_arguments(arguments, state.arrays)
+            if (tallies := observer.tallies) is not None and submission.copies is None:
+                if id(kernel.linked) not in tallies:
+                    tallies[id(kernel.linked)] = Tally(kernel.module.unit, kernel.linked)
+                tallies[id(kernel.linked)].attach(state)
             start, began = time.time_ns(), time.perf_counter_ns()
             reason, error = _run(state)
             end = start + time.perf_counter_ns() - began

@@ -8,7 +8,6 @@ from array import array
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ricci.reference import hardware
 from ricci.reference.decoder import special_registers
 from ricci.reference.decoder.layout import NamedRegion, table_of
 from ricci.reference.engine import allocations
@@ -57,11 +56,13 @@ class LaunchState:
         constants = array("Q", linked.constants)
         if linked.launch_constants:
             workspace = self._workspace.address if self._workspace else 0
-            values = special_registers.of_launch(shape, linked.static_shared_bytes, next(_serials), workspace)
+            values = special_registers.of_launch(
+                self.module.model, shape, linked.static_shared_bytes, next(_serials), workspace
+            )
             for name, slot in linked.launch_constants.items():
                 constants[~slot] = values[name]
         cluster = shape.cluster or (1, 1, 1)
-        blocks = hardware.SM_COUNT * kernel.blocks_per_sm(math.prod(shape.block), shape.shared)
+        blocks = self.module.model.sm_count * kernel.blocks_per_sm(math.prod(shape.block), shape.shared)
         resident = max(blocks // math.prod(cluster), 1)
         program = Program(
             linked.code,

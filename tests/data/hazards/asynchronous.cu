@@ -212,6 +212,16 @@ PAIR(store_source_rewritten) {
     }
 }
 
+// race 1 4: when its block has exited
+PAIR(exit_before_store_has_read) {
+    __shared__ __align__(128) int s[4];
+    s[T] = a[T];
+    proxy_fence();
+    __syncthreads();
+    if (T == 0) bulk_store(b, s, 16);
+    if (!BUG) RUN("cp.async.bulk.wait_group.read 0;");
+}
+
 // race 2 1: without .read
 PAIR(flag_before_store_lands) {
     __shared__ __align__(128) int s[4];

@@ -217,6 +217,16 @@ PAIR(owner_exits_first) {
     if (!BUG) cluster_sync();
 }
 
+// Here the reader happens to run first.
+// race 2 32 cluster: Synchronize the cluster last
+PAIR(owner_may_exit_first) {
+    __shared__ int s[32];
+    s[T] = a[T];
+    cluster_sync();
+    if (B == 1) b[T] = in_block(s, 0)[T];
+    if (!BUG) RUN("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
+}
+
 // race 2 32 cluster: shared memory of the cluster's block
 PAIR(relaxed_cluster_arrival) {
     __shared__ int s[32];
