@@ -45,7 +45,7 @@ def _profile(options: argparse.Namespace) -> int:
 
     # One list, because argparse would take a `--` after the script for its own.
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    return profile_script.run(command[0], command[1:], options.output, options.serialize)
+    return profile_script.run(command[0], command[1:], options.output, options.serialize, options.counters)
 
 
 def _exec(options: argparse.Namespace) -> int:
@@ -146,10 +146,11 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     inspect.set_defaults(run=_inspect)
 
     summary = "run a Python script, and report the time of each kernel"
-    usage = "%(prog)s [-h] [-o TRACE] [--serialize] SCRIPT [ARGUMENT ...]"
+    usage = "%(prog)s [-h] [-o TRACE] [--serialize] [--counters] SCRIPT [ARGUMENT ...]"
     profile = commands.add_parser("profile", help=summary, description=summary, usage=usage)
     profile.add_argument("-o", "--output", type=Path, metavar="TRACE", help="also write a trace for Perfetto")
     profile.add_argument("--serialize", action="store_true", help="run one kernel at a time")
+    profile.add_argument("--counters", action="store_true", help="count sectors and bank conflicts, on the CPU")
     profile.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments")
     profile.set_defaults(run=_profile)
 

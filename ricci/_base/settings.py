@@ -19,9 +19,9 @@ waits_after_each_launch = environ.get(SYNC, "0") not in ("", "0")
 
 
 def device() -> str:
-    """The kind of device to use by default: "cpu", "cuda", or "" to let Ricci choose."""
+    """The kind of device to use by default: "cpu" or one such as "cpu:sm_86", "cuda", or "" to let Ricci choose."""
     kind = environ.get(DEVICE, "").strip().lower()
-    if kind not in ("", "cpu", "cuda"):
+    if kind not in ("", "cpu", "cuda") and not kind.startswith("cpu:"):
         raise ArgumentError(f"{DEVICE} is {kind!r}. Set it to cpu or cuda, or unset it.")
     return kind
 

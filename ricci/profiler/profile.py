@@ -13,9 +13,11 @@ from ricci._base.wording import counted, describe, suggestion
 from ricci._core.device.device import device
 from ricci.errors import ArgumentError, NameNotFound, RicciError
 from ricci.profiler import _activity, summary, trace
+from ricci.profiler.counters import Counters, add_up
 from ricci.profiler.cupti import Tracing
 from ricci.profiler.summary import KernelTimes
 from ricci.reference.run import observer
+from ricci.reference.run.counting import Tally
 
 _DISPLACED = (
     "CUPTI stopped reporting to this profile, so its counts would be too low. Most likely another profiler, such as "
@@ -30,12 +32,15 @@ _running: Profile | None = None
 class Profile(_activity.Scope):
     """Kernel times, from `ricci.profile()`. Reading one that is running waits for the GPUs."""
 
-    def __init__(self, serialize: bool = False) -> None:
+    def __init__(self, serialize: bool = False, counters: bool = False) -> None:
         if not isinstance(serialize, bool):
             raise ArgumentError(
                 f"profile's serialize is True or False; got {describe(serialize)}. Write `with ricci.profile() as p:`."
             )
+        if not isinstance(counters, bool):
+            raise ArgumentError(f"profile's counters is True or False; got {describe(counters)}.")
         self._serialize = serialize
+        self._tallies: dict[int, Tally] | None = {} if counters else None
         self._accumulators: dict[bool, _activity.Accumulator] = {}  # by whether they hold CPU times
         self._tracing: Tracing | None = None
         self._dropped = 0
@@ -69,6 +74,7 @@ class Profile(_activity.Scope):
                 if tracing is not None:
                     tracing.open()
                 self._accumulators, observer.notify = accumulators, accumulators[True].add
+                observer.tallies = self._tallies
             except BaseException:
                 self._finish()
                 raise
@@ -101,7 +107,7 @@ class Profile(_activity.Scope):
 
     def _finish(self) -> None:
         global _running
-        observer.notify = None
+        observer.notify = observer.tallies = None
         if tracing := self._tracing:
             tracing.close()
             if tracing.was_displaced:
@@ -183,9 +189,38 @@ class Profile(_activity.Scope):
             )
         return sum(each.total_us for each in found) / sum(each.count for each in found)
 
+    def counters(self, substring: str = "") -> Counters:
+        """What the reference device counted, in all and for each source line. Printing it gives a report.
+
+        Parameters
+        ----------
+        substring : str
+            Selects the kernels whose mangled or demangled name contains it. By default, all.
+
+        Returns
+        -------
+        Counters
+
+        Raises
+        ------
+        ArgumentError
+            The profile was made without `counters=True`, or no such kernel ran on the reference device.
+        """
+        if self._tallies is None:
+            raise ArgumentError("This profile only takes times. Use ricci.profile(counters=True).")
+        self._matching(substring)  # for its refusals
+        found = [each for each in list(self._tallies.values()) if substring in each.symbol or substring in each.name]
+        if not found:
+            raise NameNotFound(
+                f"No kernel with {substring!r} in its name ran on the reference device in this profile, and only that "
+                'counts. Launch it inside `with ricci.device("cpu"):`.'
+            )
+        return add_up(found)
+
     def table(self) -> str:
-        """The results as text, with a row for each kernel and the largest total first."""
-        return summary.table(self.kernels, self.dropped)
+        """The results as text, with a row for each kernel and the largest total first, and then any counters."""
+        reports = (repr(add_up([each])) for each in list((self._tallies or {}).values()))
+        return "\n\n".join((summary.table(self.kernels, self.dropped), *reports))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the latest 200,000 launches as a trace for Perfetto.
@@ -236,20 +271,22 @@ class Profile(_activity.Scope):
                 tracing.collect()
 
 
-def profile(serialize: bool = False) -> Profile:
+def profile(serialize: bool = False, *, counters: bool = False) -> Profile:
     """Times every kernel in the process, inside a `with` block or between `start()` and `stop()`.
 
     Parameters
     ----------
     serialize : bool
         Runs one kernel at a time. Some drivers report cooperative launches only then.
+    counters : bool
+        On the reference device, also counts sectors, bank conflicts and instructions; see `Profile.counters`.
 
     Returns
     -------
     Profile
         It has not started yet.
     """
-    return Profile(serialize)
+    return Profile(serialize, counters)
 
 
 @atexit.register
@@ -263,7 +300,7 @@ def _abandon_in_child() -> None:
     global _running
     if _running is not None:
         _running._tracing, _running._failure = None, _FORKED
-    _running = observer.notify = None
+    _running = observer.notify = observer.tallies = None
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from ricci._base.wording import describe, suggestion
-from ricci._core.device.device import device
+from ricci._core.device.device import chosen_reference
 from ricci._core.launch.rehearsal import count_sanitizers
 from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError, OutOfRange
@@ -29,7 +29,7 @@ class Sanitizer:
     def __enter__(self) -> Sanitizer:
         if self._options.is_open:
             raise ArgumentError("This sanitize() block is already open. Call ricci.sanitize() again for another.")
-        device("cpu").__enter__()
+        self._device = chosen_reference().__enter__()
         options.blocks.set((*(each for each in options.blocks.get() if each.is_open), self._options))
         self._options.is_open = True
         options.in_force.add(self._options)
@@ -42,7 +42,7 @@ class Sanitizer:
         self._options.is_open = False
         options.in_force.discard(self._options)
         count_sanitizers(-1)
-        device("cpu").__exit__(None, None, None)
+        self._device.__exit__(None, None, None)
         if not options.in_force:
             streams.wait_on_host()
 

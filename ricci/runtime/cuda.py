@@ -39,8 +39,9 @@ class Driver:
     """
 
     def __init__(self) -> None:
-        self._is_reference = settings.device() == "cpu"
-        driver = find_device("cpu")._driver if self._is_reference else cuda_driver()
+        self._is_reference = settings.device().startswith("cpu")
+        self._reference = settings.device()
+        driver = find_device(self._reference)._driver if self._is_reference else cuda_driver()
         if driver is None:
             raise DriverNotFound(f"{missing_driver()} To run on the CPU, set RICCI_DEVICE=cpu.")
         self._driver = driver
@@ -51,14 +52,14 @@ class Driver:
 
     def devices(self) -> list[Device]:
         """The devices that the driver sees."""
-        return [find_device("cpu")] if self._is_reference else find_devices()
+        return [find_device(self._reference)] if self._is_reference else find_devices()
 
     def context(self, device_index: int = 0) -> Context:
         """The primary context of the device with this index."""
         index = _integer(device_index, "device_index")
         if self._is_reference and index:
             raise ArgumentError(f"There is no device {index}: RICCI_DEVICE=cpu gives one device. Use index 0.")
-        return Context(find_device("cpu" if self._is_reference else index))
+        return Context(find_device(self._reference if self._is_reference else index))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Driver, ()

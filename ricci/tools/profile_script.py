@@ -9,19 +9,21 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ricci._base import console, files
+from ricci._base import console, files, settings
 from ricci.errors import ArgumentError, RicciError
 from ricci.profiler.profile import Profile
 from ricci.tools import scripts
 
 
-def run(script: str, arguments: Sequence[str], output: Path | None, serialize: bool) -> int:
+def run(script: str, arguments: Sequence[str], output: Path | None, serialize: bool, counters: bool = False) -> int:
     """Returns the script's exit code, or 1 if it succeeded and the report did not."""
     path = scripts.prepare(script, arguments)
     if output is not None:
         output = output.absolute()  # the script may change directory
         _check_output(output, script)
-    process, profile = os.getpid(), Profile(serialize).start()
+    if counters and not settings.device():  # only the reference device counts
+        os.environ[settings.DEVICE] = "cpu"
+    process, profile = os.getpid(), Profile(serialize, counters).start()
     try:
         code = scripts.execute(path)
         # Waits for threads as Python does at exit. Joining each one would hang on an idle pool's workers.

@@ -33,7 +33,7 @@ cdef object discovery = Lock()
 cdef Driver cuda = None
 cdef bint looked = False
 cdef list gpus = None
-cdef Device reference_device = None
+cdef dict reference_devices = {}  # by target
 cdef str reference_module = None
 cdef bint warned = False
 cdef Py_ssize_t next_slot = 0
@@ -169,10 +169,12 @@ cdef class Device:
         blocks.pop(self)
 
     def __reduce__(self):
-        return device, ("cpu" if self.is_reference else self.index,)
+        return device, (name_of(self) if self.is_reference else self.index,)
 
     def __str__(self):
-        return "the reference device" if self.is_reference else f"GPU {self.index} ({self.name})"
+        if self.is_reference:
+            return "the reference device" if name_of(self) == "cpu" else f"the reference device as {self.target}"
+        return f"GPU {self.index} ({self.name})"
 
     def __repr__(self):
         return f"<ricci.Device {'cpu' if self.is_reference else self.index}: {self.name}, {self.target}>"
@@ -286,8 +288,8 @@ cdef Device current():
         if stack:
             return <Device>stack[-1]
     kind = device_setting()
-    if kind == "cpu":
-        return reference()
+    if kind.startswith("cpu"):
+        return reference(kind)
     if gpus is None:
         if not kind and cuda_driver() is None:
             return fall_back()
@@ -302,7 +304,7 @@ cdef str device_setting():
         text = ""
     if strcmp(text, setting_text):  # Python would take ten times as long to find it unchanged
         setting_text, setting = <bytes>text, settings.device()
-        launch_flags().cpu_is_forced = setting == "cpu"
+        launch_flags().cpu_is_forced = setting.startswith("cpu")
     return setting
 
 
@@ -312,14 +314,26 @@ def register_reference_driver(str module):
     reference_module = module
 
 
-cdef Device reference():
-    global reference_device
-    if reference_device is None:
+cdef Device reference(str name):
+    target = "sm_90" if name == "cpu" else name.partition(":")[2]
+    if target not in reference_devices:
         driver = imported(reference_module)
         with discovery:
-            if reference_device is None:
-                reference_device = Device(FROM_DISCOVERY, driver.open_driver(), 0, True)
-    return reference_device
+            if target not in reference_devices:
+                reference_devices[target] = Device(FROM_DISCOVERY, driver.open_driver(target), 0, True)
+    return reference_devices[target]
+
+
+cdef str name_of(Device reference):
+    return "cpu" if reference.target == "sm_90" else f"cpu:{reference.target}"
+
+
+def chosen_reference():
+    """The reference device that is current, or else the usual one. Unlike `device()`, this starts no GPU."""
+    stack = blocks.entered()
+    if stack and (<Device>stack[-1]).is_reference:
+        return stack[-1]
+    return reference(device_setting() if device_setting().startswith("cpu") else "cpu")
 
 
 cdef Device fall_back():
@@ -332,7 +346,7 @@ cdef Device fall_back():
             RuntimeWarning,
             stacklevel=callers_level(),
         )
-    return reference()
+    return reference("cpu")
 
 
 def devices():
@@ -352,8 +366,9 @@ def device(which=None):
 
     Parameters
     ----------
-    which : int or "cpu", optional
-        A GPU's index, or "cpu" for the reference device. By default, the current device.
+    which : int or str, optional
+        A GPU's index, or "cpu" for the reference device. With a target, as in "cpu:sm_86", that plays another GPU
+        than an H100. By default, the current device.
 
     Returns
     -------
@@ -363,8 +378,8 @@ def device(which=None):
         return current()
     if isinstance(which, Device):
         return which
-    if isinstance(which, str) and which == "cpu":
-        return reference()
+    if isinstance(which, str) and which.partition(":")[0] == "cpu":
+        return reference(which)
     index = as_integer(which)
     if index is None or not -2**31 <= index < 2**31:
         raise ArgumentError(f"ricci.device takes None, a GPU's index or 'cpu'; got {describe(which)}.")

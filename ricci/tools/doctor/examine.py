@@ -22,7 +22,7 @@ def examine() -> Report:
     report = Report(__version__, platform.python_version())
     try:
         setting, driver = settings.device(), cuda_driver()
-        if driver is None or setting == "cpu":
+        if driver is None or setting.startswith("cpu"):
             _examine_reference(report, setting, has_driver=driver is not None)
         if driver is None:
             return report
