@@ -102,9 +102,8 @@ def _backward(gradient: Item, bindings: Bindings, float64: bool) -> Program:
             raise Problem(message, span, "In the function after `with grad`, take no `grad` through this one.")
         program = specialize(gradient, bindings, float64)
         if shown := [x for x in program.outputs if x.is_a(Print)]:
-            raise Problem(
-                "a function after `with grad` cannot print", shown[0].span, "Print the gradient that you get."
-            )
+            hint = "Print the result of `grad` instead."
+            raise Problem("a function after `with grad` cannot print", shown[0].span, hint)
         return differentiate(with_masks(program))
     finally:
         _gradient_depth.reset(depth)
@@ -221,11 +220,10 @@ class _Inliner:
             return tuple(map(rows, type.parts, tree)) if isinstance(tree, tuple) else loop.go_over(tree)
 
         def shared(x: Node | float) -> Node | float:
-            if isinstance(x, Node) and isinstance(
-                source := (x.inputs[0] if x.is_a(Broadcast) else x).primitive, Constant
-            ):
-                return loop.inner.constant(source.value, x.dtype, x.shape)
-            return loop.share(x) if isinstance(x, Node) else x
+            if not isinstance(x, Node):
+                return x
+            source = (x.inputs[0] if x.is_a(Broadcast) else x).primitive
+            return loop.inner.constant(source.value, *x.type) if isinstance(source, Constant) else loop.share(x)
 
         def gathered(type: Type, tree: Tree) -> Tree:
             if not isinstance(type, List):
