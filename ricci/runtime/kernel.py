@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ricci._base.values import as_integer
@@ -73,8 +74,14 @@ class Kernel(KernelBase):
         return cls._create(source, entry, signatures.from_pickle(signature))
 
     @classmethod
-    def _create(cls, source: Code | Function, entry: Entry, signature: str | None) -> Kernel:
+    def _create(
+        cls, source: Code | Function, entry: Entry, signature: str | None, alignments: Sequence[int] = ()
+    ) -> Kernel:
+        """`alignments` has what each parameter's address needs, if the code relies on more than its types say."""
         params: Sequence[Param] = param_types.resolve(entry, signature)
+        if alignments:
+            pairs = zip(params, alignments, strict=True)
+            params = [replace(each, _alignment=max(each._alignment, needed)) for each, needed in pairs]
         if isinstance(source, Code):
             params = param_types.narrow_writes(params, source.analysis, entry.name, signature is not None)
         labels = signatures.labels(_shown(entry), "argument", params)
