@@ -145,6 +145,15 @@ def test_an_input_of_a_captured_call_is_replaced(device):
     assert_near(result.numpy(), (other.astype("f4") @ b.astype("f4")).astype(a.dtype), 1e-2)
 
 
+def test_a_replacement_must_be_as_aligned_as_the_kernels_need(device):
+    x, odd = ricci.zeros(1024, "float32"), ricci.zeros(1025, "float32")[1:]
+    with compiling_for(sm_count=1), ricci.capture() as graph:
+        result = ricci.lang.loads("").relu(x)
+    for old in (x, result):
+        with pytest.raises(ricci.ArgumentError, match="16"):
+            graph.replace(old, odd)
+
+
 def test_numpy_cannot_be_captured(device):
     with pytest.raises(ricci.ArgumentError, match='Load it without backend="numpy"'), ricci.capture():
         ricci.lang.loads(STEP, backend="numpy").relu(1.0)

@@ -68,7 +68,8 @@ def test_arithmetic_is_exact(device, expression, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_comparisons_and_casts_are_exact(device, dtype):
-    x, y = pairs({"i32": INTEGERS, "bool": [False, True]}.get(dtype, SPECIAL), dtype)
+    with np.errstate(over="ignore"):
+        x, y = pairs([False, True] if dtype == "bool" else INTEGERS if dtype[0] in "iu" else SPECIAL, dtype)
     tests = ["x == y", "x != y", "where(x == y, x != y, bool(x))"]
     tests += ["x & y", "x | !y"] if dtype == "bool" else ["x < y", "x <= y", "x > y", "x >= y"]
     for expression, result in [*((test, "bool") for test in tests), *((f"{name}(x)", name) for name in DTYPES)]:

@@ -88,7 +88,8 @@ class _Planner:
             written = assembly.write(name, parts, storage)
             self.known[key] = len(self.known), written.alignments
             shape = written.blocks, written.threads, written.shared_bytes
-            self.kernels.append(Kernel(name, written.code.text(), written.signature, *shape))
+            alignments = [1, *written.alignments, *[1] * written.signature.count("tensormap")]
+            self.kernels.append(Kernel(name, written.code.text(), written.signature, *shape, alignments))
             self.announce(self.kernels[-1], written.code)
         return self.known[key]
 

@@ -10,6 +10,7 @@ import threading
 from ricci._core.device.device import Device
 from ricci._core.launch.launcher import Launcher
 from ricci.lang.gpu.plan import Kernel
+from ricci.runtime.kernel import Kernel as LoadedKernel
 from ricci.runtime.module import load
 
 _MAX_THREADS = 16
@@ -66,6 +67,6 @@ class Loader:
         if position not in self.launchers:
             kernel = self.kernels[position]
             with self.device:
-                loaded = load(kernel.ptx).kernel(kernel.name, kernel.signature)
+                loaded = LoadedKernel._create(*load(kernel.ptx)._find(kernel.name), kernel.signature, kernel.alignments)
                 self.launchers[position] = loaded.configure(kernel.blocks, kernel.threads, shared=kernel.shared_bytes)
         return self.launchers[position]

@@ -17,6 +17,7 @@ class Kernel(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    alignments: list[int]  # of each parameter; every launch checks them, also after `Graph.replace`
 
 
 class Launch(NamedTuple):
