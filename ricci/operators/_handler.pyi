@@ -9,15 +9,15 @@ ON_GPU_OR_IN_GRAPH: object
 
 @final
 class Site:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         number: int,
         plans: list[Plan],
         given: Sequence[Any],
         inputs: int,
         checks: tuple[Callable[[], None], ...],
         function: Callable[[int, int, list[int], list[int]], None] | None,
-    ) -> None: ...
+    ) -> Site: ...
     @property
     def number(self) -> int: ...
     @property

@@ -43,8 +43,7 @@ class Operator(Entry):
         self._variants: dict[object, Variant] = {}
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        torch = _modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        if _modules.get("torch._dynamo") is not None and _modules["torch"].compiler.is_dynamo_compiling():
             from ricci.operators.torch_compile import call_in_graph
 
             return call_in_graph(self._key, args, keywords)

@@ -6,15 +6,15 @@ from ricci.tracing.steps import Regions, Step, Use
 
 @final
 class Plan:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         device: Device,
         steps: list[Step],
         regions: Regions,
         labels: list[str],
         fixed: list[tuple[Any, Use]],
         scratch_bytes: int,
-    ) -> None: ...
+    ) -> Plan: ...
     @property
     def device(self) -> Device: ...
     @property

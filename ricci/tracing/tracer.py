@@ -88,7 +88,7 @@ class Tracer(TracerBase):
 
     def trace(self, function: Callable[[], object]) -> Trace:
         watch: Any = contextlib.nullcontext()
-        if "torch" in sys.modules:
+        if "torch.utils._python_dispatch" in sys.modules:
             from ricci.tracing.torch_watch import Watch
 
             watch = Watch(self.torch_operator)

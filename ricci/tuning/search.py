@@ -6,6 +6,7 @@ import collections
 import contextlib
 import os
 import sys
+import textwrap
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -15,9 +16,10 @@ import numpy as np
 
 from ricci._base.wording import callers_level, counted
 from ricci._core.device.device import Device
-from ricci.errors import ArgumentError, CudaError
+from ricci.errors import ArgumentError, CudaError, PtxError
 from ricci.profiler.benchmark import measure
 from ricci.runtime import host
+from ricci.tracing.steps import Kind
 from ricci.tracing.trace import Trace
 from ricci.tuning import identity
 from ricci.tuning.agreement import Agreement
@@ -27,6 +29,7 @@ from ricci.tuning.survey import Contents, Escort, Survey
 from ricci.tuning.trials import Fault, Trials, Unavailable
 
 _MAX_THREADS = 16
+_REASON_LENGTH = 500
 _FINALISTS, _FINALISTS_MARGIN = 4, 1.2  # these are timed again, since a GPU's clock takes a while to rise
 _HELD_BYTES = 1 << 30  # of results that are kept, so that no candidate finds the last one's in its new arrays
 Outcome = float | str  # microseconds, or else why there are none
@@ -82,8 +85,9 @@ class Search:
 
     def _reason(self, candidate: str) -> str:
         error = self._errors.get(candidate)
-        first_line = str(error).partition("\n")[0] if isinstance(error, Fault | ArgumentError | CudaError) else None
-        return f"skipped: {first_line or f'{type(error).__name__}: {error}'[:500]}"
+        is_worded = isinstance(error, Fault | ArgumentError | CudaError)  # so that its first line says enough
+        text = str(error).partition("\n")[0] if is_worded else f"{type(error).__name__}: {error}"
+        return textwrap.shorten(f"skipped: {text}", _REASON_LENGTH)
 
     def _compile(self) -> None:
         """Tracing a candidate compiles its kernels. The threads only save time, so their errors can wait."""
@@ -140,6 +144,8 @@ class Search:
             if (trace := survey.run(call)).refusal:
                 self._are_trials_whole = False
                 return None
+            has_only_launches = {step.kind for step in trace.steps} == {Kind.LAUNCH} and not survey.has_other_work
+            self._are_trials_whole &= has_only_launches
             now = {span: each.memory.numpy() for span, each in self._snapshot.saved.items() if survey.has_written}
             return self._screen(trace, survey.contents | now)
         finally:
@@ -174,7 +180,7 @@ class Search:
 
     def _skip(self, name: str, error: Exception) -> None:
         self._errors[name] = error.with_traceback(None)
-        if isinstance(error, Fault) or type(error).__name__ in ("CudaError", "HazardError"):
+        if isinstance(error, Fault) or (isinstance(error, CudaError) and not isinstance(error, PtxError)):
             message = f"The candidate ({name}) of {self._name} faults, and is skipped: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=callers_level())
 

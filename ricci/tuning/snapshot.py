@@ -50,6 +50,8 @@ class Snapshot:
         with self._lock:
             if not any(low <= start and end <= high for low, high in self.saved):
                 memory = bytes_of(found)
+                if any(each.label == label for each in self.saved.values()):
+                    label = f"{label} #{len(self.saved)}"
                 self.saved[start, end] = Saved(label, found, memory, memory.numpy(), is_result)
 
     def restore(self) -> dict[str, tuple[Any, Any]]:

@@ -26,6 +26,7 @@ class Survey(Tracer):
         super().__init__(device)
         self.contents: dict[tuple[int, int], Any] = {}  # of the arrays that the snapshot does not have
         self._snapshot, self._wants_contents = snapshot, wants_contents
+        self.has_other_work = False  # which is not among the steps
         self.has_written = False  # whether PyTorch has changed an array of the snapshot
         self._made: set[int] = set()  # the storages of PyTorch's results
         self._kept: list[Use] = []
@@ -45,8 +46,10 @@ class Survey(Tracer):
         return trace
 
     def torch_operator(self, operator: Any, written: list[Any], perform: Callable[[], Any]) -> Any:
-        if self.steps and not (operator.is_view or "empty" in operator.__name__):
-            self.stop("calls PyTorch after a launch")
+        if not (operator.is_view or "empty" in operator.__name__):
+            self.has_other_work = True
+            if self.steps:
+                self.stop("calls PyTorch after a launch")
         with unrecorded():
             for tensor in written:
                 if tensor.untyped_storage().data_ptr() not in self._made:

@@ -236,10 +236,10 @@ def tune(
     values = {name: _values(name, given) for name, given in space.items()}
     if not values or math.prod(map(len, values.values())) > MAX_CANDIDATES:
         raise ArgumentError(f"ricci.tune takes 1 to {MAX_CANDIDATES:,} candidates. Write ricci.tune(block=[128, 256]).")
-    if table is not None and not isinstance(table, str | os.PathLike):
+    if table is not None and not (table and isinstance(table, str | os.PathLike)):
         raise ArgumentError(f"ricci.tune's table is a path, such as 'tuned.json', but got {describe(table)}.")
     if not isinstance(ignore, str | tuple | list | set | frozenset):
         raise ArgumentError(f'ricci.tune\'s ignore names parameters, as in ("workspace",), but got {describe(ignore)}.')
     names = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     rules = Rules(_tolerance("rtol", rtol), _tolerance("atol", atol), names, flag(isolate, "ricci.tune's isolate"))
-    return functools.partial(Tuned, space=values, path=table and Path(table).absolute(), rules=rules)  # type: ignore[arg-type]
+    return functools.partial(Tuned, space=values, path=Path(table).absolute() if table else None, rules=rules)

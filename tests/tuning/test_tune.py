@@ -11,6 +11,7 @@ from support.frames import python_run_by
 from support.operators import kernels, over, values
 
 import ricci
+from ricci.profiler.benchmark import Timing
 from ricci.tuning import search, table, trials
 
 
@@ -79,11 +80,12 @@ def test_candidates_that_disagree_are_named_and_change_nothing(device):
 
 
 def test_what_is_returned_or_closed_over_is_compared_and_restored(device):
-    out, module = zeros(4), ricci.compile("__device__ int calls; __global__ void count() { calls++; }")
+    other, out, module = zeros(4), zeros(4), ricci.compile("__device__ int calls; __global__ void count() { calls++; }")
 
     def fill(x, *, value):
         module["count"][1, 1]()
         over("bump", 4)(out, value, 4)
+        over("bump", 4)(other, 1.0, 4)
 
     with pytest.raises(ricci.ArgumentError, match="value=2.0"):
         ricci.tune(value=[1.0, 1.0, 2.0], isolate=False)(fill)(zeros(1))
@@ -228,6 +230,15 @@ def test_a_function_that_uses_the_host_between_its_launches_is_protected_too(tim
     with pytest.warns(RuntimeWarning, match=r"\(at=1099511627776\) .* faults"):
         function(x := zeros(1))
     assert (x.item(), seen.item()) == (1, 2)
+
+
+def test_a_candidate_without_launches_does_not_win_for_free(timed, monkeypatch):
+    def measure(call, *options):
+        return Timing(1 if call.keywords["by_kernel"] else 2, 0, 0, 1, False)
+
+    monkeypatch.setattr(search, "measure", measure)
+    tuned = ricci.tune(by_kernel=[False, True])(lambda x, by_kernel: bump(x, 0.0, block=32) if by_kernel else None)
+    assert tuned.best(zeros(3)) == {"by_kernel": True}
 
 
 def test_a_candidate_that_hangs_is_skipped(timed, monkeypatch):
