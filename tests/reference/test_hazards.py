@@ -107,7 +107,8 @@ def test_random_programs_race_if_and_only_if_a_model_says_so(seed):
                 else f"@%p1 ld.global.u{8 * size} %d3, [%d1+{base}];"
             )
         )
-    assert kind_of(from_ptx("\n".join(lines))[2, 64], ricci.zeros(4096, "uint8")) == ("race" if has_race else None)
+    for memory in (ricci.zeros(4096, "uint8"), np.zeros(600, "uint64")[seed % 32 :]):
+        assert kind_of(from_ptx("\n".join(lines))[2, 64], memory) == ("race" if has_race else None)
 
 
 def test_the_only_unordered_one_of_many_readers_is_found():

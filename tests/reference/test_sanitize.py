@@ -319,6 +319,16 @@ def test_last_write_names_the_thread_and_the_line(compiled):
             run.last_write(y, index)
 
 
+@pytest.mark.parametrize("start", [0, 1, 4, 33])
+def test_last_write_in_a_host_array_at_any_alignment(start):
+    x = np.zeros(400, "int32")[start:]
+    with ricci.sanitize() as run:
+        from_ptx(INCREMENT)[1, 300](x)
+        from_ptx(INCREMENT)[1, 64](x[100:])
+    wanted = [*range(100), *range(64), *range(164, 300)]
+    assert [run.last_write(x, at).thread[0] for at in range(300)] == wanted and run.last_write(x, 300) is None
+
+
 def test_memory_follows_the_bytes_touched_and_not_the_arrays_size():
     script = """
 import resource, numpy as np, ricci
@@ -332,3 +342,12 @@ with ricci.sanitize():
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
     assert int(run_script(script, cwd=hazards.FOLDER.parents[1])) < 50_000
+
+
+def test_a_dependent_launch_races_in_a_host_array_too():
+    x = np.zeros(64, "int32")[3:]
+    with ricci.sanitize():
+        from_ptx(INCREMENT)[1, 8](x)
+        from_ptx(f"griddepcontrol.wait; {INCREMENT}").configure(1, 8, pdl=True)(x)
+        with pytest.raises(ricci.HazardError, match="race with the previous grid in global memory, 0 bytes into"):
+            from_ptx(INCREMENT).configure(1, 1, pdl=True)(x[7:])

@@ -92,6 +92,7 @@ _MAKE_NANS = ("add", "sub", "mul", "fma", "div", "sqrt", "rsqrt", "sin", "cos", 
 _FLOAT_SUFFIXES = ("f32", "f64", "half", "float", "approx", "coarse")
 _ATOMIC_OPERATION = 4  # among an atomic's immediates
 _ACQUIRING = (MemoryOrder.ACQUIRE, MemoryOrder.ACQ_REL, MemoryOrder.SC)
+_COUNTED = (BarrierMode.ARRIVE, BarrierMode.SYNC)
 _COPIES = ("move", "integer_to_integer", "select")
 
 
@@ -224,5 +225,5 @@ def _float_format(op: Op) -> tuple[int, bool]:
 
 def _is_for_some_warps(op: Op) -> bool:
     """Whether it is a sign that the kernel gives its warps different roles."""
-    counts_threads = op.name == "barrier" and len(op.origin.operands) == 2 and op.immediates[0] <= BarrierMode.SYNC
+    counts_threads = op.name == "barrier" and len(op.origin.operands) == 2 and op.immediates[0] in _COUNTED
     return counts_threads or op.name == "mbarrier.test" or op.origin.name.startswith("setmaxnreg")

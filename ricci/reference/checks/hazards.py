@@ -46,7 +46,8 @@ class Hazard(NamedTuple):
 
 def from_numbers(fields: dict[str, Any]) -> Hazard:
     parties = {name: Party(**fields[name] | {"agent": Agent(fields[name]["agent"])}) for name in ("earlier", "later")}
-    return Hazard(**fields | parties | {"problem": Problem(fields["problem"]), "space": Space(fields["space"])})
+    named: dict[str, Any] = {**fields, **parties}
+    return Hazard(**named)._replace(problem=Problem(fields["problem"]), space=Space(fields["space"]))
 
 
 def explain(state: LaunchState, hazard: Hazard, extents: Sequence[Extent], earlier: Sequence[Work]) -> HazardError:
@@ -176,8 +177,8 @@ def _cure_of_race(state: LaunchState, hazard: Hazard) -> str:
     if earlier.agent != Agent.THREAD and (needed != ThreadScope.GPU or earlier.agent == Agent.BULK_WRITE):
         return f"{_WAITS[earlier.agent]}. Threads that do not wait need a barrier."
     if narrow := _too_narrow(state, needed):
-        scope, place = narrow.semantics.scope.name.lower(), places.place(state.module.unit, narrow)
-        return f"The .{scope} scope on {place} does not include both threads. Use .{needed.name.lower()}."
+        name, place = narrow.semantics.scope.name.lower(), places.place(state.module.unit, narrow)
+        return f"The .{name} scope on {place} does not include both threads. Use .{needed.name.lower()}."
     if hazard.problem == Problem.NOT_ACQUIRED:
         return "The flag or lock is read without acquiring it. Use .acquire, or __threadfence() after the read."
     if (first.semantics.order == MemoryOrder.WEAK) != (second.semantics.order == MemoryOrder.WEAK):

@@ -12,7 +12,7 @@ from ricci.reference.checks.options import Options
 from ricci.reference.engine import allocations
 from ricci.reference.engine._engine import Checker
 from ricci.reference.engine.enums import HazardKind, Reason, Space
-from ricci.reference.state.launch import LaunchState
+from ricci.reference.state.launch import LaunchState, merged_table
 
 # Faults that stop any launch. In a checked one they are hazards too, so that one `except` catches each kind whole.
 _KINDS_OF_FAULTS = {
@@ -54,6 +54,7 @@ class CheckedLaunch:
             enabled=_bits(enabled),
             fatal=_bits(enabled - options.warned),
             extents=extents.encoded(self.extents),
+            host_arrays=merged_table(state.arrays, margin=1),
             earlier=[(work.footprint, work is previous) for work in self.earlier],
         )
         shuffle = 0 if options.seed is None else random.Random(str(options.seed)).getrandbits(64) | 1

@@ -37,7 +37,14 @@ class Footprint:
 @final
 class Checker:
     def __new__(
-        cls, flows: Any, *, enabled: int, fatal: int, extents: bytes, earlier: Sequence[tuple[Footprint, bool]]
+        cls,
+        flows: Any,
+        *,
+        enabled: int,
+        fatal: int,
+        extents: bytes,
+        host_arrays: bytes,
+        earlier: Sequence[tuple[Footprint, bool]],
     ) -> Checker: ...
     @property
     def warnings(self) -> list[dict[str, Any]]: ...

@@ -163,6 +163,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         const OpFacts* facts
         const uint64_t* register_masks
         const Extent* extents
+        Table host_arrays
         EarlierWork* earlier
         uint32_t enabled, fatal, extent_count, earlier_count, hazard_count
         bint has_observers, specializes_warps, acquires_widely, must_stop, has_deferred
@@ -338,11 +339,11 @@ cdef class Checker:
     cdef CChecker checker
     cdef const int64_t[::1] facts
     cdef const uint64_t[::1] register_masks
-    cdef bytes extents
+    cdef bytes extents, host_arrays
     cdef list earlier
     cdef EarlierWork* works
 
-    def __cinit__(self, flows, *, uint32_t enabled, uint32_t fatal, bytes extents not None, earlier):
+    def __cinit__(self, flows, *, uint32_t enabled, uint32_t fatal, bytes extents, bytes host_arrays, earlier):
         cdef CChecker* checker = &self.checker
         cdef Footprint footprint
         self.facts, self.register_masks, self.extents = flows.facts, flows.register_masks, extents
@@ -351,6 +352,8 @@ cdef class Checker:
         checker.enabled, checker.fatal, checker.producer = enabled, fatal, flows.producer
         checker.extents, checker.extent_count = <const Extent*><const char*>extents, len(extents) // sizeof(Extent)
         checker.acquires_widely = flows.acquires_widely
+        self.host_arrays = host_arrays
+        checker.host_arrays = Table(<const Region*><const char*>host_arrays, len(host_arrays) // sizeof(Region))
         self.earlier = list(earlier)
         checker.earlier = self.works = <EarlierWork*>calloc(len(self.earlier) + 1, sizeof(EarlierWork))
         if self.works == NULL:

@@ -4,7 +4,7 @@
 #include "counters.h"
 #include "watch.h"
 
-static const Region* find(const Table* table, uint64_t address, uint64_t nbytes) {
+const Region* ricci_find_region(const Table* table, uint64_t address, uint64_t nbytes) {
     size_t low = 0, high = table->count;
     while (low < high) {
         size_t middle = (low + high) / 2;
@@ -77,15 +77,15 @@ static uint8_t* look_up(Access* access, uint32_t lane, uint64_t given) {
     bool writable = space == SPACE_SHARED || space == SPACE_LOCAL;
     if (space == SPACE_GLOBAL) {
         region = find_in_tree(warp->worker->allocated, address, nbytes);
-        if (!region) region = find(&tables[TABLE_KIND_LENT], address, nbytes);
+        if (!region) region = ricci_find_region(&tables[TABLE_KIND_LENT], address, nbytes);
         writable = region != NULL;
-        if (!region) region = find(&tables[TABLE_KIND_LENT_READ_ONLY], address, nbytes);
+        if (!region) region = ricci_find_region(&tables[TABLE_KIND_LENT_READ_ONLY], address, nbytes);
     } else {
         static const int table_of[] = {[SPACE_SHARED] = TABLE_KIND_SHARED,
                                        [SPACE_LOCAL] = TABLE_KIND_LOCAL,
                                        [SPACE_CONST] = TABLE_KIND_CONST,
                                        [SPACE_PARAM] = TABLE_KIND_PARAM};
-        region = find(&tables[table_of[space]], address, nbytes);
+        region = ricci_find_region(&tables[table_of[space]], address, nbytes);
     }
     if (address & (access->alignment - 1)) return refuse(access, lane, space, address, REASON_MISALIGNED);
     if (!region) return refuse(access, lane, space, address, REASON_OUT_OF_BOUNDS);

@@ -52,6 +52,9 @@ static inline uint8_t* cached_host(const Access* access, uint32_t lane, uint64_t
     return access->host + (address - access->start) + lane * access->lane_stride;
 }
 
+/* The region that holds all of these bytes, or NULL. */
+const Region* ricci_find_region(const Table* table, uint64_t address, uint64_t nbytes);
+
 /* Like `locate`, without trying the cache. */
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address);
 

@@ -154,6 +154,7 @@ struct Checker {
     bool acquires_widely; /* whether any operation acquires beyond the cluster */
     int producer; /* a Producer */
     const Extent* extents;
+    Table host_arrays; /* with those that overlap or touch merged */
     EarlierWork* earlier;
     uint32_t extent_count, earlier_count;
 
@@ -174,6 +175,7 @@ struct Checker {
     uint64_t recent_page_number;
     const Tree* allocation; /* the one that was looked up last, which may be NULL */
     uint64_t allocation_page;
+    const Region* host_array; /* likewise */
     /* For each block: whether it has ended, and no other cluster can ever be ordered after it. */
     bool* is_isolated;
     size_t isolated_count;

@@ -18,8 +18,9 @@ static const Stamp* strongest_claim(const Shadow* shadow, const Page* page, uint
     return write;
 }
 
-static int by_key(const void* a, const void* b) {
-    uint64_t first = ((const MapEntry*)a)->key, second = ((const MapEntry*)b)->key;
+static int by_address(const void* a, const void* b) {
+    uint64_t first = unskewed(((const MapEntry*)a)->key << PAGE_BITS),
+             second = unskewed(((const MapEntry*)b)->key << PAGE_BITS);
     return (first > second) - (first < second);
 }
 
@@ -41,14 +42,14 @@ bool ricci_make_footprint(const Shadow* shadow, const Map* pages, Footprint* foo
     MapEntry *sorted = malloc((pages->count + 1) * sizeof(MapEntry)), *end = sorted;
     if (!sorted) return false;
     EACH_ENTRY(entry, pages) *end++ = *entry;
-    qsort(sorted, pages->count, sizeof(MapEntry), by_key);
+    qsort(sorted, pages->count, sizeof(MapEntry), by_address);
     size_t capacity = 0;
     bool has_room = true;
     for (const MapEntry* entry = sorted; has_room && entry < end; entry++) {
         const Page* page = entry->value;
         for (uint32_t at = 0; has_room && page && at < PAGE_BYTES; at += 1 << page->cell_bits) {
             const Stamp* stamp = strongest_claim(shadow, page, at >> page->cell_bits);
-            uint64_t start = entry->key << PAGE_BITS | at;
+            uint64_t start = unskewed(entry->key << PAGE_BITS) + at;
             if (!stamp) continue;
             Touch touch = {start,     start + (1 << page->cell_bits), page->owner,
                            stamp->op, stamp->traits & TRAIT_WRITES,   scope_of(*stamp)};
@@ -78,12 +79,16 @@ bool ricci_add_to_history(History* history, const Shadow* shadow, const Map* pag
         const Page* page = entry->value;
         if (!page || (!page->lists[WRITES] && !page->lists[STRONG])) continue;
         if (move && page->owner != move->owner) continue;
-        uint64_t address = (entry->key << PAGE_BITS) + (move ? move->shift : 0);
-        Page* kept = ricci_page_at(&history->shadow, &history->pages, address, move ? 0 : page->owner);
-        if (!kept || !ricci_fit_page(&history->shadow, kept, WRITES, 0, 1 << page->cell_bits)) return false;
+        uint64_t start = unskewed(entry->key << PAGE_BITS) + (move ? move->shift : 0);
+        uint32_t widest = 1 << lowest_bit(start | 1 << page->cell_bits);
+        Page* kept = NULL;
         for (uint32_t at = 0; at < PAGE_BYTES; at += 1 << kept->cell_bits) {
+            if (!at || (start + at) % PAGE_BYTES == 0) {
+                kept = ricci_page_at(&history->shadow, &history->pages, start + at, move ? 0 : page->owner);
+                if (!kept || !ricci_fit_page(&history->shadow, kept, WRITES, 0, widest)) return false;
+            }
             const Stamp* write = last_write(shadow, page, at >> page->cell_bits);
-            Stamp* stamp = &kept->lists[WRITES][at >> kept->cell_bits].stamp;
+            Stamp* stamp = &kept->lists[WRITES][(start + at) % PAGE_BYTES >> kept->cell_bits].stamp;
             uint32_t part = at % (1 << page->cell_bits) >> kept->cell_bits;
             if (write) *stamp = part_of_stamp(*write, part, page->cell_bits - kept->cell_bits), stamp->time = launch;
         }

@@ -18,7 +18,7 @@ typedef struct {
     ClockView proxy; /* through which it must see a thread's write; VIEW_KNOWN if it needs no proxy fence */
     bool is_noncoherent; /* ld.global.nc */
     bool leaves_no_stamp;
-    Location at; /* in global memory, with the host address for its address */
+    Location at; /* in global memory, with the address of its shadow */
     uint64_t nbytes;
     const Tree* allocation;
     const AsyncCopy* copy;
@@ -111,7 +111,8 @@ static void report(const Accessor* self, Problem problem, Stamp earlier, uint32_
         else if (self->stamp.lanes & ~lanes) later = party_in(self->stamp, self->stamp.lanes & ~lanes);
     }
     if (problem == PROBLEM_UNORDERED && was_observed(self, earlier)) problem = PROBLEM_NOT_ACQUIRED;
-    Hazard hazard = {problem, party_in(earlier, lanes), later, self->at.space, self->at.rank, address, self->nbytes};
+    Hazard hazard = {problem,       party_in(earlier, lanes), later,       self->at.space,
+                     self->at.rank, unskewed(address),        self->nbytes};
     ricci_report(self->checker, HAZARD_KIND_RACE, hazard);
 }
 
@@ -420,7 +421,7 @@ static inline uint32_t check_coalesced(Accessor* self, const Run* run) {
         uint32_t offset = address % PAGE_BYTES,
                  part = end - address < PAGE_BYTES - offset ? end - address : PAGE_BYTES - offset;
         Page* page = fitted_page(self, list, address, part);
-        if (!page || page->cell_bits <= lane_bits) break;
+        if (!page || page->cell_bits <= lane_bits || address % self->nbytes) break;
         uint32_t bits = page->cell_bits, count = 1 << (bits - lane_bits);
         for (uint32_t cell = offset >> bits; cell < (offset + part) >> bits;
              cell++, address += 1u << bits, lane += count) {
@@ -434,11 +435,22 @@ static inline uint32_t check_coalesced(Accessor* self, const Run* run) {
     return run->lanes & ~(uint32_t)low_bits(lane);
 }
 
+static inline uint64_t shadow_address(const Accessor* self) {
+    Checker* checker = self->checker;
+    uint64_t host = (uintptr_t)self->at.host;
+    if (self->allocation &&
+        host - self->allocation->region.host < self->allocation->region.end - self->allocation->region.start)
+        return host;
+    if (!checker->host_array || host < checker->host_array->start || host >= checker->host_array->end)
+        checker->host_array = ricci_find_region(&checker->host_arrays, host, 1);
+    return checker->host_array ? skewed(host, checker->host_array->start % PAGE_BYTES) : host;
+}
+
 static inline void go_to_lane(Accessor* self, uint32_t lane) {
     self->lane = lane, self->stamp.lanes = 1u << lane, self->at = self->event->locations[lane];
     if (self->at.space != SPACE_GLOBAL) return;
     self->allocation = allocation_at(self->checker, self->warp, self->at.address);
-    self->at.address = (uintptr_t)self->at.host;
+    self->at.address = shadow_address(self);
 }
 
 static void note_visit(const Accessor* self) {
@@ -519,6 +531,7 @@ void ricci_check_copy_races(Warp* warp, uint32_t lane, const AsyncCopy* copy, St
     for (const Segment* each = copy->segments; each < copy->segments + copy->count; each++)
         for (int writes = !each->from || each->from == copy->values; writes < 2; writes++) {
             self.at = ricci_location_of(warp, writes ? each->to : each->from), self.nbytes = each->nbytes;
+            if (self.at.space == SPACE_GLOBAL) self.at.address = shadow_address(&self);
             self.stamp.traits = writes ? writing : stamp.traits, self.source = each->from;
             if (semantics.proxy == PROXY_ASYNC)
                 self.proxy = self.at.space == SPACE_SHARED ? VIEW_ASYNC_SHARED : VIEW_ASYNC_GLOBAL;

@@ -53,6 +53,13 @@ typedef struct {
     bool failed; /* it ran out of memory */
 } Shadow;
 
+/* A host array may start anywhere in a page, which would make every warp's access split its cells. So its shadow is
+ * moved down by that skew, and the skew goes into the top byte, where it keeps moved arrays apart. */
+enum { SKEW_SHIFT = 56 };
+
+static inline uint64_t skewed(uint64_t host, uint64_t skew) { return (host - skew) | skew << SKEW_SHIFT; }
+static inline uint64_t unskewed(uint64_t address) { return (address & low_bits(SKEW_SHIFT)) + (address >> SKEW_SHIFT); }
+
 static inline Agent agent_of(Stamp stamp) { return (Agent)(stamp.traits & AGENT_MASK); }
 static inline ThreadScope scope_of(Stamp stamp) { return (ThreadScope)(stamp.traits >> SCOPE_SHIFT & 7); }
 static inline uint32_t block_of(Stamp stamp) { return stamp.warp >> WARP_BITS; }

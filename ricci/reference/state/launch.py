@@ -87,8 +87,8 @@ class LaunchState:
             for (name, space, start, nbytes, _), host in zip(self.linked.parameters, hosts, strict=False)
         )
         return {
-            TableKind.LENT: _merged(each for each in self.arrays if not each.readonly),
-            TableKind.LENT_READ_ONLY: _merged(each for each in self.arrays if each.readonly),
+            TableKind.LENT: merged_table(each for each in self.arrays if not each.readonly),
+            TableKind.LENT_READ_ONLY: merged_table(each for each in self.arrays if each.readonly),
             TableKind.SHARED: table_of(self.shared),
             TableKind.CONST: self.module.constant_table(),
             TableKind.PARAM: table_of(parameters),
@@ -123,5 +123,7 @@ def merged_spans(arrays: Iterable[LentArray]) -> list[list[int]]:
     return spans
 
 
-def _merged(arrays: Iterable[LentArray]) -> bytes:
-    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, start) for start, end in merged_spans(arrays))
+def merged_table(arrays: Iterable[LentArray], margin: int = 0) -> bytes:
+    """With a `margin`, arrays that come so near each other are merged too."""
+    spans = merged_spans(each._replace(end=each.end + margin) for each in arrays) if margin else merged_spans(arrays)
+    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, start) for start, end in spans)
