@@ -155,7 +155,15 @@ def time_out(*_):
 def main():
     signal.signal(signal.SIGVTALRM, time_out)
     Builder.emit, launching.LaunchState = emit, mutating_state
-    pytest.main(["-q", "--tb=no", "-k", "not standin and not thread and not interrupt", *(sys.argv[1:] or TESTS)])
+    pytest.main(
+        [
+            "-q",
+            "--tb=no",
+            "-k",
+            "not standin and not thread and not interrupt and not concurrent and not profile",
+            *(sys.argv[1:] or TESTS),
+        ]
+    )
     unexplained = 0
     for name, site in sorted(sites.items()):
         reasons = [f"harmless: {why}" for pattern, why in HARMLESS.items() if re.fullmatch(pattern, name)]

@@ -343,9 +343,9 @@ static uint64_t owner_of(const Accessor* self) { return self->allocation ? self-
 
 static void check_earlier_work(const Accessor* self) {
     Checker* checker = self->checker;
+    uint64_t host = (uintptr_t)self->at.host;
     Touch own = {
-        self->at.address,     self->at.address + self->nbytes, owner_of(self), 0, self->stamp.traits & TRAIT_WRITES,
-        scope_of(self->stamp)};
+        host, host + self->nbytes, owner_of(self), 0, self->stamp.traits & TRAIT_WRITES, scope_of(self->stamp)};
     bool has_waited = times_in(self->clock, VIEW_KNOWN, clock_key(0, AGENT_PREVIOUS_GRID, 0));
     for (uint32_t index = 0; index < checker->earlier_count; index++) {
         EarlierWork* work = &checker->earlier[index];
@@ -384,6 +384,13 @@ static inline Page* fitted_page(const Accessor* self, int list, uint64_t address
     return ricci_fit_page(self->shadow, page, list, address % PAGE_BYTES, nbytes) ? page : NULL;
 }
 
+/* For a read of several cells: whether this one has no reads, and the writes that the one before has passed with. */
+static inline bool is_like_previous(const Accessor* self, const Page* page, uint32_t cell) {
+    const Stamps* writes = page->lists[WRITES];
+    return writes && !page->lists[STRONG] && !self->leaves_no_stamp && !page->lists[READS][cell].stamp.lanes &&
+           !memcmp(&writes[cell], &writes[cell - 1], sizeof(Stamps));
+}
+
 static inline void check_bytes(const Accessor* self) {
     int list = scope_of(self->stamp) ? STRONG : self->stamp.traits & TRAIT_WRITES ? WRITES : READS;
     if (self->checker->earlier_count && self->at.space == SPACE_GLOBAL) check_earlier_work(self);
@@ -394,7 +401,9 @@ static inline void check_bytes(const Accessor* self) {
         if (!page) return;
         uint32_t bits = page->cell_bits;
         for (uint32_t cell = offset >> bits; cell < (offset + part) >> bits; cell++, address += 1u << bits) {
-            if (list == READS) read_cell(self, page, cell, address);
+            if (list == READS && cell > offset >> bits && is_like_previous(self, page, cell))
+                page->lists[READS][cell].stamp = self->stamp;
+            else if (list == READS) read_cell(self, page, cell, address);
             else if (list == WRITES) write_cell(self, page, cell, address);
             else access_cell_strongly(self, page, cell, address);
         }
