@@ -54,6 +54,8 @@ def _exec(options: argparse.Namespace) -> int:
         from ricci.tools import exec_script
 
         return exec_script.run(words[0], words[2:] if words[1:2] == ["--"] else words[1:], sanitize)
+    if sys.platform != "linux":
+        raise ricci.RicciError("`ricci exec` runs CUDA programs only on Linux. Use WSL, or a container.")
     from ricci.tools.cudart import process
 
     end = words.index("--") if "--" in words else len(words)

@@ -27,7 +27,7 @@ class Texture(TextureBase):
 
     Parameters
     ----------
-    array : array or nested lists
+    array : array
         Any library's, with one to three axes of float32, float16, or integers of up to 32 bits.
     filter : {"point", "linear"}
         Whether a read gives the nearest element, or interpolates. The centre of element `i` is at `i + 0.5`.
@@ -69,7 +69,6 @@ class Texture(TextureBase):
         if address in ("wrap", "mirror") and not normalized:
             raise ArgumentError(f"Texture: a GPU can {address} only normalized coordinates. Pass normalized=True.")
         values = memory.array(array).numpy()
-        self._shape, self._dtype = values.shape, values.dtype
         _check_dtype(values.dtype, filter, as_float)
         extents = _extents(values.shape, channels)
         is_integer = values.dtype.kind != "f" and not as_float
@@ -78,6 +77,7 @@ class Texture(TextureBase):
         self._create(
             device(), values.reshape(-1).view("uint8"), extents, _FORMATS[values.dtype.name], channels, *modes, flags
         )
+        self._shape, self._dtype = values.shape, values.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -98,6 +98,9 @@ def test_misuse_is_named(reference):
         from_cuda("KERNEL k(float* x) {}")[1, 1](texture)
     with pytest.raises(ricci.ArgumentError, match="cannot be copied"):
         copy.copy(texture)
+    with pytest.raises(ricci.ArgumentError, match="never changes"):
+        texture.__init__(np.ones(3, "uint8"))
+    assert (texture.shape, texture.dtype) == ((2, 2), "float32")
 
 
 def test_what_a_gpus_driver_is_given(standin):

@@ -1,9 +1,12 @@
 """`ricci exec program.cu`. The programs check their own results, and the GPU tests check the programs."""
 
+import contextlib
+import os
 import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -14,12 +17,12 @@ from ricci import cli
 
 PROGRAMS = Path(__file__).with_name("programs")
 SELF_CHECKING = ["runtime.cu", "refusals.cu", "textures.cu", "libraries.cu"]
+COMMAND = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; import ricci.__main__", "exec"]
 
 
 def execute(*words, folder=PROGRAMS, **options):
     toolkit.find("nvcc")
-    command = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; import ricci.__main__", "exec", *words]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600, **options)
+    return subprocess.run([*COMMAND, *words], cwd=folder, capture_output=True, text=True, timeout=600, **options)
 
 
 def parts_of(program):
@@ -80,6 +83,7 @@ def test_arguments_input_output_and_status_pass_through():
     ("mistake", "comments", "text"),
     [
         ("overrun", ["the overrun", "the store", "the allocation"], "thread (64, 0, 0): out-of-bounds write of 4"),
+        *[(each, ["the store"], "out-of-bounds") for each in ("_exit", "_Exit", "quick_exit")],
         ("freed", ["the store", "the allocation", "the free"], "freed by cudaFree"),
         ("pageable", ["the store"], "reaches only memory that CUDA gave"),
         ("race", ["the shared store", "the shared load"], "race"),
@@ -96,6 +100,40 @@ def test_a_mistake_fails_the_run_though_the_program_ignores_it(mistake, comments
     assert result.returncode == 1
     assert text in result.stderr
     assert set(map(line, comments)) <= set(re.findall(r"mistakes\.cu:\d+", result.stderr))
+
+
+def test_the_main_thread_may_end_first():
+    result = execute("mistakes.cu", "--", "pthread_exit")
+    assert (result.stdout, result.stderr, result.returncode) == ("kernel 2\ndestructor\n", "", 0)
+
+
+def test_a_blocking_launch_returns_its_own_fault():
+    assert execute("mistakes.cu", "--", "blocking", env=os.environ | {"CUDA_LAUNCH_BLOCKING": "1"}).returncode == 7
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_the_build_leaves_no_files(number, tmp_path):
+    toolkit.find("nvcc")
+    (scratch := tmp_path / "tmp").mkdir()
+    (tmp_path / "a.cpp").write_text('#include "endless.h"')
+    os.mkfifo(tmp_path / "endless.h")
+    process = subprocess.Popen(
+        [*COMMAND, "a.cpp"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # A shell's background job ignores Ctrl-C.
+    )
+    writer = None
+    while writer is None:
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.05)
+        with contextlib.suppress(OSError):  # until the compiler reads it
+            writer = os.open(tmp_path / "endless.h", os.O_WRONLY | os.O_NONBLOCK)
+    with open(writer, "w"):
+        process.send_signal(number)
+        assert (process.communicate(timeout=60)[1], process.returncode) == (b"", -number)
+    assert not list(scratch.iterdir())
 
 
 def test_checking_can_be_turned_off():
@@ -121,7 +159,8 @@ def test_waiting_for_the_wrong_stream_reads_stale_data():
 
 
 def test_several_sources_with_nvccs_options_and_a_changed_header(tmp_path):
-    (tmp_path / "my headers").mkdir()
+    tmp_path /= "week 1, é"
+    (tmp_path / "my headers").mkdir(parents=True)
     header = tmp_path / "my headers/value.h"
     (tmp_path / "main.c").write_text('#include "value.h"\nint index(void);\nint main() { return index() + VALUE; }')
     (tmp_path / "callee.cu").write_text(
@@ -133,7 +172,19 @@ def test_several_sources_with_nvccs_options_and_a_changed_header(tmp_path):
         __global__ void put() { result = twice(half); }
         extern "C" int index_(void) asm("index");  // which the C library has too
         int index_() { put<<<1, 1>>>(); cudaStreamSynchronize(0); return result; }""")
-    options = ["-arch", "sm_80", "-I", "my headers", "-DFROM_OPTION=20", "-o", "app", "-lcublas", "-lm", "-w"]
+    options = [
+        "-arch",
+        "sm_80",
+        "-I",
+        "my headers",
+        "-DFROM_OPTION=20",
+        "-o",
+        "app",
+        "-lcublas",
+        "-Xlinker",
+        "-lm",
+        "-w",
+    ]
     for value in (1, 2):
         header.write_text(f"#define VALUE {value}")
         result = execute(
@@ -158,6 +209,16 @@ def test_a_program_that_does_not_build(source, text, tmp_path):
     assert result.returncode == 1 and text in result.stderr and "Traceback" not in result.stderr
 
 
+def test_an_option_that_nvcc_does_not_know_may_be_the_programs():
+    assert "own arguments after `--`" in execute("mistakes.cu", "--size", "64").stderr
+
+
+def test_another_system_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert cli.main(["exec", "a.cu"]) == 1
+    assert "only on Linux" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "text"),
     [
@@ -166,11 +227,18 @@ def test_a_program_that_does_not_build(source, text, tmp_path):
         (["-O2"], "There is nothing to run"),
         (["wide.cu"], "Save it as UTF-8"),
         (["$HOME.cu"], "cannot take a path with '$'"),
+        (["link.cu"], "cannot take a path with '$'"),
+        (["a,b.cu"], "cannot take a path with ','"),
+        (["a.cu", "-DA=$(id)"], "let a shell act on the $"),
+        (["a.cu", "-Xcompiler", "-Wall;id"], "let a shell act on the ;"),
+        (["a.cu", "--help"], "own arguments after `--`"),
+        (["a.cu", "-c"], "builds no program"),
     ],
 )
 def test_a_wrong_command(words, text, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, encoding in [("wide.cu", "utf-16"), ("$HOME.cu", "utf-8")]:
-        Path(name).write_text("int main() {}", encoding)
+    for name in ("wide.cu", "$HOME.cu", "a,b.cu", "a.cu"):
+        Path(name).write_text("int main() {}", "utf-16" if name == "wide.cu" else "utf-8")
+    Path("link.cu").symlink_to("$HOME.cu")
     assert cli.main(["exec", *words]) == 1
     assert text in capsys.readouterr().err

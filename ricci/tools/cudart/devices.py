@@ -9,7 +9,7 @@ from ricci._core.device.attributes import DEVICE_ATTRIBUTES
 from ricci._core.device.device import device
 from ricci.reference import hardware
 from ricci.reference.state import heap
-from ricci.tools.cudart import allocations, outcome, status, streams, textures
+from ricci.tools.cudart import allocations, modules, outcome, status, streams, textures
 from ricci.tools.cudart.entries import Origin, Pointer, Size, Unsigned, caller, entry
 from ricci.tools.cudart.status import Refusal, Status
 
@@ -179,13 +179,14 @@ def _require_limit(limit: int) -> None:
 
 @entry("cudaDeviceReset", survives_faults=True)
 def reset() -> None:
-    """Frees the memory. A fault stays, as on a GPU."""
+    """Frees the memory, and starts the variables anew. A fault stays, as on a GPU."""
     if not outcome.fault:
         streams.wait_for_all()
         for each in allocations.live():
+            each.forget()
             if not each.name:
-                each.forget()
                 each.unmap(Origin())
+        modules.unload_all()
 
 
 @entry("cudaProfilerStart cudaProfilerStop cudaCtxResetPersistingL2Cache cudaDeviceSetSharedMemConfig cuInit")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from ctypes import c_char, c_size_t
 
 from ricci.ptx import binary, demangling, linking
 from ricci.reference import hardware
 from ricci.reference.driver.library import Library
 from ricci.reference.linker.kernel import Kernel
+from ricci.tools.cudart import allocations
 from ricci.tools.cudart.allocations import Allocation, Kind
 from ricci.tools.cudart.entries import Address, Handle, Pointer, entry
 from ricci.tools.cudart.status import Refusal, Status
@@ -24,7 +24,9 @@ class Module(Handle):
     def __init__(self) -> None:
         super().__init__()
         self.fatbins: list[bytes] = []
-        self.managed: list[tuple[Pointer[c_size_t], _Variable]] = []  # with the pointers that are still to be set
+        self.variables: list[_Variable] = []
+        self.managed: list[tuple[Pointer[c_size_t], _Variable]] = []  # with the pointers that host code reads
+        self._library: Library | None = None
 
     def add(self, wrapper: FatbinWrapper) -> None:
         header_bytes = ctypes.c_uint16.from_address(wrapper.data + 6).value
@@ -32,8 +34,21 @@ class Module(Handle):
             ctypes.string_at(wrapper.data, header_bytes + c_size_t.from_address(wrapper.data + 8).value)
         )
 
-    @functools.cached_property
-    def library(self) -> Library:
+    def load(self) -> Library:
+        """Every variable is placed at once, since a kernel may give the host the address of any."""
+        if self._library is None:
+            self._library = self._new_library()
+            for each in self.variables:
+                each.place(self._library)
+        return self._library
+
+    def unload(self) -> None:
+        """The variables will have their first values again. Host code asks for a __managed__ one's address once."""
+        if self._library:
+            self._library = None
+            place_managed_variables(self)
+
+    def _new_library(self) -> Library:
         if self is not _relocatable:
             return Library(self.fatbins[0])
         images = (image for each in self.fatbins for image in binary.open_fatbin(each)[1])
@@ -49,9 +64,9 @@ class Function:
     def __str__(self) -> str:
         return demangling.readable(self.symbol.decode())
 
-    @functools.cached_property
+    @property
     def kernel(self) -> Kernel:
-        if (kernel := self.module.library.kernel(self.symbol.decode())) is None:
+        if (kernel := self.module.load().kernel(self.symbol.decode())) is None:
             raise Refusal(
                 f"{self} was not compiled for the device. Check for an `#if __CUDA_ARCH__` around it or its launch.",
                 Status.INVALID_DEVICE_FUNCTION,
@@ -62,18 +77,38 @@ class Function:
 class _Variable:
     def __init__(self, module: Module, symbol: bytes, kind: Kind) -> None:
         self.module, self.symbol, self.kind = module, symbol.decode(), kind
+        self._allocation: Allocation | None = None
+        module.variables.append(self)
 
-    @functools.cached_property
+    def __str__(self) -> str:
+        return demangling.readable(self.symbol)
+
+    def place(self, library: Library) -> None:
+        if region := library.variable(self.symbol):
+            self._allocation = allocations.holding(region.host) or Allocation(
+                self.kind, region.host, region.nbytes, str(self)
+            )
+
+    @property
     def allocation(self) -> Allocation:
-        name = demangling.readable(self.symbol)
-        if (region := self.module.library.variable(self.symbol)) is None:
-            raise Refusal(f"the variable {name} was not compiled for the device.", Status.INVALID_SYMBOL)
-        return Allocation(self.kind, region.host, region.nbytes, name)
+        library = self.module.load()
+        if self._allocation is None:  # With -rdc, a source may be registered after a constructor has used the code.
+            self.place(library)
+        if self._allocation is None:
+            raise Refusal(f"the variable {self} was not compiled for the device.", Status.INVALID_SYMBOL)
+        return self._allocation
 
 
 _relocatable = Module()
 _functions: dict[int, Function] = {}
 _variables: dict[int, _Variable] = {}
+
+
+def unload_all() -> None:
+    for function in _functions.values():
+        function.settings.clear()
+    for module in Module.live():
+        module.unload()
 
 
 def function_at(address: int) -> Function:
@@ -111,8 +146,7 @@ def do_nothing() -> None:
 @entry("__cudaInitModule", result=c_char)
 def place_managed_variables(module: Module) -> int:
     """Host code calls this, and then reaches a __managed__ variable through a pointer."""
-    while module.managed:
-        pointer, variable = module.managed.pop()
+    for pointer, variable in module.managed:
         pointer.set(variable.allocation.start)
         _variables[variable.allocation.start] = variable
     return 1

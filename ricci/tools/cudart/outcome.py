@@ -9,7 +9,7 @@ from typing import NoReturn
 from ricci._base import console
 from ricci.tools.cudart.sites import libc
 
-has_failed = False
+has_failed = ctypes.c_int(0)  # which C reads too
 # The code of the first fault on the device. As on a GPU, every later call returns it.
 fault = 0
 
@@ -31,8 +31,7 @@ def say(message: str) -> None:
 
 
 def fail(message: str) -> None:
-    global has_failed
-    has_failed = True
+    has_failed.value = 1
     say(message)
 
 

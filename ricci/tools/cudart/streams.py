@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from ctypes import c_int, c_size_t, c_uint, c_uint64
 
 from ricci.tools.cudart import outcome, tasks
@@ -67,6 +68,8 @@ class Stream(Handle):
         elif self is _legacy:
             _ahead_of_legacy.clear()
         tasks.make_room()
+        if work.is_launch and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            self.wait()
 
     def join(self, capture: Capture) -> None:
         if self is _legacy:

@@ -1,9 +1,11 @@
 /* The part of the stand-in that needs CUDA's own headers, or that Python cannot do. It is compiled on first use. */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 cudaError_t cudaRuntimeGetVersion(int* version) { return version ? (*version = CUDART_VERSION, 0) : 1; }
@@ -81,6 +83,19 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* p, int device) {
 }
 
 static void (*explain_crash)(void* address);
+static void (*end_main_thread)(void);
+static const int* has_failed;
+
+/* The linker sends the program's calls here. A signal handler may make the first three, so they run no Python. */
+static int final_status(int status) { return status & 255 ? status : *has_failed; }
+void __wrap__exit(int status) { _exit(final_status(status)); }
+void __wrap__Exit(int status) { _Exit(final_status(status)); }
+void __wrap_quick_exit(int status) { quick_exit(final_status(status)); }
+
+void __wrap_pthread_exit(void* result) {
+    if (syscall(SYS_gettid) == getpid()) end_main_thread();
+    pthread_exit(result);
+}
 
 static void on_crash(int signal, siginfo_t* info, void* context) {
     alarm(20); /* The crash may have left a lock held that the explanation needs. */
@@ -89,10 +104,10 @@ static void on_crash(int signal, siginfo_t* info, void* context) {
 }
 
 /* Calls `explain` before a bad access ends the process, and `finish` after the program's own exit handlers. */
-void ricci_watch(void (*explain)(void* address), void (*finish)(int status, void*)) {
+void ricci_watch(void (*explain)(void*), void (*finish)(int status, void*), void (*end_main)(void), const int* failed) {
     static char stack[1 << 20]; /* for a crash that is an overflow of the main thread's own */
     sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof(stack)}, NULL);
-    explain_crash = explain;
+    explain_crash = explain, end_main_thread = end_main, has_failed = failed;
     struct sigaction action = {.sa_sigaction = on_crash, .sa_flags = SA_SIGINFO | SA_RESETHAND | SA_ONSTACK};
     sigaction(SIGSEGV, &action, NULL);
     on_exit(finish, NULL);

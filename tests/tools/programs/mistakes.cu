@@ -1,4 +1,7 @@
 // One way to end for each first argument. Tests find lines by their comments.
+#include <pthread.h>
+#include <unistd.h>
+
 #include <cassert>
 #include <string>
 
@@ -45,6 +48,21 @@ int main(int count, char** arguments) {
         exit(42);
     }
     if (what == "overrun") fill<<<1, 65>>>(values);  // the overrun
+    if (what == "_exit" || what == "_Exit" || what == "quick_exit") {
+        fill<<<1, 65>>>(values);
+        cudaDeviceSynchronize();
+        (what == "_exit" ? _exit : what == "_Exit" ? _Exit : quick_exit)(0);
+    }
+    if (what == "pthread_exit") {
+        pthread_t thread;
+        auto work = [](void*) -> void* { return usleep(100000), greet<<<1, 1>>>(2), nullptr; };
+        pthread_create(&thread, nullptr, work, nullptr);
+        pthread_exit(nullptr);
+    }
+    if (what == "blocking") {
+        fill<<<1, 65>>>(values);
+        return cudaGetLastError() == cudaErrorIllegalAddress ? 7 : 0;
+    }
     if (what == "freed") {
         cudaFree(values);  // the free
         fill<<<1, 1>>>(values);

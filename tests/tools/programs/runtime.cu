@@ -13,11 +13,23 @@ namespace cg = cooperative_groups;
 __device__ int counter = 5;
 __constant__ float weights[4];
 __managed__ int shared_with_host = 7;
+__device__ int table[2] = {8, 9}, *table_address = table;
 
 // Appends a decimal digit, so that the result shows the order of the launches.
 __global__ void append(int* number, int digit) { *number = *number * 10 + digit; }
 __global__ void add(int* sum, const int* a, const int* b) { *sum = *a + *b; }
 __global__ void use_symbols(float* out) { *out = weights[1] + weights[3] + counter++ + shared_with_host++; }
+
+struct Early {
+    int* number = allocated<int>(1);
+    Early() {
+        OK(cudaDeviceSetLimit(cudaLimitMallocHeapSize, 64 << 20));  // which must come before any launch
+        append<<<1, 1>>>(number, 4);
+        OK(cudaDeviceSynchronize());
+    }
+} early;
+
+void constructors() { EXPECT(fetched(early.number) == 4); }
 
 void memory() {
     int *managed, *pinned, *mapped, *pooled;
@@ -79,6 +91,8 @@ void symbols() {
     OK(cudaMemcpyFromSymbol(&value, counter, 4));
     OK(cudaGetSymbolSize(&nbytes, weights));
     EXPECT(value == 61 && nbytes == 16);
+    OK(cudaMemcpyFromSymbol(&address, table_address, sizeof(address)));
+    EXPECT(fetched(address + 1) == 9);
 }
 
 void streams() {
@@ -279,7 +293,6 @@ void queries() {
     int count, blocks, threads;
     size_t unused, total;
     cudaDeviceProp properties;
-    OK(cudaDeviceSetLimit(cudaLimitMallocHeapSize, 64 << 20));
     OK(cudaGetDeviceCount(&count));
     OK(cudaGetDeviceProperties(&properties, 0));
     OK(cudaMemGetInfo(&unused, &total));
@@ -320,8 +333,18 @@ void tensor_maps() {
     EXPECT(fetched(matrix + 2 * 8 + 5) == 5 && fetched(matrix + 2 * 8 + 3) == 0);
 }
 
+void reset() {
+    int value;
+    OK(cudaDeviceReset());
+    OK(cudaMemcpyFromSymbol(&value, counter, 4));
+    EXPECT(value == 5);
+    int* number = allocated<int>(1);
+    append<<<1, 1>>>(number, 3);
+    EXPECT(fetched(number) == 3);
+}
+
 int main() {
-    RUN(queries), RUN(memory), RUN(boxes), RUN(symbols), RUN(streams), RUN(threads);
-    RUN(capture), RUN(nodes), RUN(attributes), RUN(tensor_maps);
+    RUN(queries), RUN(constructors), RUN(memory), RUN(boxes), RUN(symbols), RUN(streams), RUN(threads);
+    RUN(capture), RUN(nodes), RUN(attributes), RUN(tensor_maps), RUN(reset);
     return failures;
 }
