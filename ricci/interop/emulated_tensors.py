@@ -32,6 +32,13 @@ _lock = Lock()
 _addressed: dict[int, weakref.ref[Any]] = {}  # storages whose address the program has asked for, by `id`
 
 
+class _Current(threading.local):
+    place = CUDA  # of what the running operator makes
+
+
+_current = _Current()
+
+
 def install(patches: Patches) -> None:
     patches.enter_context(_Mode())
     patches.set(triton_launch, "guard", _launching)
@@ -44,6 +51,9 @@ def install(patches: Patches) -> None:
     patches.set(
         torch.serialization, "default_restore_location", _restoring(torch.serialization.default_restore_location)
     )
+    patches.set(torch.serialization, "location_tag", _tagging(torch.serialization.location_tag))
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    patches.set(hooks, "__init__", _with_emulated_packing(hooks.__init__))
 
 
 def emulating(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -191,7 +201,11 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return _settle(_wide_product(function, *args, **keywords), place)
         if place == CUDA and _is_autocasting(HOST) and getattr(function, "__name__", "") in _IN_FLOAT32:
             args = _widened(args, keywords)
-        result = function(*args, **keywords)
+        outer, _current.place = _current.place, place
+        try:
+            result = function(*args, **keywords)
+        finally:
+            _current.place = outer
         if function in _CONVERSIONS and args:
             return _moved(args[0], result, place)
         return _settle(result, place)
@@ -205,6 +219,25 @@ def _giving_host_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
             return _settle(result, HOST)
 
     return call
+
+
+def _with_emulated_packing(start: Callable[..., None]) -> Callable[..., None]:
+    """A checkpoint's hook notes each saved tensor's device, inside the operator and before its results have a place."""
+
+    def call(self: Any, pack_hook: Callable[[Any], Any], unpack_hook: Callable[[Any], Any]) -> None:
+        def pack(tensor: Any) -> Any:
+            with torch._C.DisableTorchFunction():
+                _settle(tensor, _current.place)
+            return emulating(pack_hook)(tensor)
+
+        start(self, pack, unpack_hook)
+
+    return call
+
+
+def _tagging(tag: Callable[[Any], str]) -> Callable[[Any], str]:
+    """For `torch.save`."""
+    return lambda storage: str(GPU) if getattr(storage, "_ricci_place", None) == CUDA else tag(storage)
 
 
 def _restoring(restore: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -105,7 +107,8 @@ def plan(kernel: str, specialization: Specialization, descriptor_flags: int, cou
         param = replace(param, name=name)
         is_aligned_pointer = kind[0] == "*" and path in specialization.divisors
         note = f", specialized as {param._alignment}-byte aligned" if is_aligned_pointer else ""
-        return Argument(param, [(param, f"{owner} ({param}{note})")], None, [(path, None)])
+        convert = _truncate_to_bfloat16 if kind == "bf16" else None
+        return Argument(param, [(param, f"{owner} ({param}{note})")], convert, [(path, convert)])
 
     return [
         argument((position,), name, kind, f"{kernel}, argument {position + 1 if counts_constexpr else number}")
@@ -122,6 +125,13 @@ def _single(kind: str, divisor: int) -> Param | None:
         return params.tensor_map()
     param = params.scalar(_ELEMENTS[kind]) if kind in _ELEMENTS else None
     return replace(param, _alignment=divisor) if param and param._kind == "integer" else param
+
+
+def _truncate_to_bfloat16(value: Any) -> list[object]:
+    """Triton's launcher drops a float32's low half, where Ricci's would round."""
+    if isinstance(value, float | int):
+        (value,) = struct.unpack("<f", bytes(2) + bytes(ctypes.c_float(value))[2:])
+    return [value]
 
 
 class _Tuple:

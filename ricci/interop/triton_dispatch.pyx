@@ -165,10 +165,13 @@ cdef Stage new_stage(object owner, dict fields):
 
 cdef object dispatch(object owner, Call* call):
     """`owner.run(...)`."""
+    if type(owner) is TritonFunction:  # a tuner or heuristics around `from_triton`
+        call.replays |= (<TritonFunction>owner).replays
+        return dispatch((<TritonFunction>owner).__wrapped__, call)
     cdef dict fields = getattr(owner, "__dict__", None)
     cdef Stage stage
     if fields is not None and PyDict_GetItemWithError(fields, "run") == NULL:
-        stage, method = stage_of(owner, fields), getattr(type(owner), "run", None)
+        stage, method = stage_of(owner, fields), getattr(type(owner), "run", ABSENT)
         if method is stage.checked_run or triton_jit.is_tritons_own(method):
             stage.checked_run = method
             return stage.run(call)
@@ -209,6 +212,10 @@ cdef class TunerStage(Stage):
         cdef Py_ssize_t index, given = call.count
         configs = tuner.configs
         config = configs[0] if len(configs) == 1 else tuner.cache.get(tuning_key(tuner, call))
+        if config is not None:
+            tuner.best_config, hook = config, config.pre_hook
+            if hook is not None:  # first, since it may change the configuration
+                hook(named_of(call, list(tuner.arg_names)) | config.all_kwargs())
         cdef bint is_plain = type(config) is self.config_type
         cdef dict settings = None if config is None else as_dict(config.kwargs if is_plain else config.all_kwargs())
         if config is None or not append_settings(call, settings, config.__dict__ if is_plain else {}):
@@ -216,15 +223,12 @@ cdef class TunerStage(Stage):
             inner = TritonFunction(tuner.fn, call.replays)
             return untraced(triton_jit.tune)(tuner, inner, positional_of(call), keywords_of(call))
         cdef Py_ssize_t count = call.count - given
-        cdef PyObject* held[2 * MAX_ARGUMENTS]  # a hook or a grid function may change the configuration
+        cdef PyObject* held[2 * MAX_ARGUMENTS]  # a heuristic or a grid function may change the configuration
         for index in range(count):
             held[2 * index], held[2 * index + 1] = call.names[given + index], call.values[given + index]
             retain(held[2 * index])
             retain(held[2 * index + 1])
         try:
-            tuner.best_config, hook = config, config.pre_hook
-            if hook is not None:
-                hook(named_of(call, list(tuner.arg_names)))
             return dispatch(tuner.fn, call)
         finally:
             for index in range(2 * count):
@@ -420,8 +424,10 @@ cdef class JitStage(Stage):
         if type(grid) is not tuple and callable(grid):
             named = self.named(arguments)
             grid = grid(named)
-            call.grid = <PyObject*>grid
-            key.has_odd_values |= self.take_changes(named, arguments)
+            if self.take_changes(named, arguments):  # a hand-over must then call the function again
+                key.has_odd_values = True
+            else:
+                call.grid = <PyObject*>grid
         try:
             choice.variant.launch(arguments, grid, call.replays, key.has_odd_values)
         except ArgumentError as error:

@@ -137,7 +137,7 @@ def choose(
         if compiled is None:
             return None
         compiled = compiled.result() if hasattr(compiled, "result") else compiled
-        compiled._init_handles()  # raises OutOfResources, and sets `n_regs` for the caller
+        _load(compiled)
         if is_on_reference:
             variant = compiled.function
         elif (variant := vars(compiled).get("_ricci_variant")) is None:
@@ -156,6 +156,13 @@ def choose(
         elif not _is_immutable(value):
             comparisons.append((value, copied))
     return compiled, variant, conditions, comparisons
+
+
+def _load(compiled: Any) -> None:
+    """Raises OutOfResources, and sets `n_regs` for the caller."""
+    compiled._init_handles()
+    if isinstance(launch := getattr(compiled, "_run", None), functools.partial):
+        launch()  # Triton raises only once for too many threads, and then leaves that to this function
 
 
 def _is_immutable(value: object) -> bool:
@@ -273,7 +280,7 @@ def _stop_timing(tuner: Any) -> None:
     inner, bench, checks_all, has_winner = tuner.fn, tuner._bench, settings.checks_all_triton_configs(), False
 
     def load(*args: Any, **keywords: Any) -> None:
-        inner.run(*args, **{**keywords, "warmup": True})._init_handles()
+        _load(inner.run(*args, **{**keywords, "warmup": True}))
 
     def run_once(call: Callable[[], None], **options: object) -> list[float]:
         call()

@@ -187,6 +187,39 @@ def test_a_grid_function_may_replace_an_argument(driver, standin):
     assert standin.log("launch")[0]["parameters"][1] == struct.pack("f", 2).hex()
 
 
+@pytest.mark.filterwarnings("ignore:.*Triton's own launcher")
+def test_tritons_launcher_gets_a_replaced_argument_too(driver):
+    fill, out = ricci.from_triton(triton.jit(jit_kernels.fill)), torch.zeros(1)
+    fill[lambda meta: meta.update(value=2.0) or (1,)](out, 1.0)
+    assert driver.launches == [((1, 1, 1), (out, 2.0))]
+
+
+def test_a_hook_may_change_its_configuration(driver, standin):
+    config = triton.Config({"value": 0.0}, pre_hook=lambda args: config.kwargs.update(value=args["value"] + 1))
+    standin.expect([8, 4])
+    ricci.from_triton(triton.autotune([config], key=[])(triton.jit(jit_kernels.fill)))[1,](GpuTensor((1,)))
+    assert standin.log("launch")[0]["parameters"][1] == struct.pack("f", 1).hex()
+
+
+@pytest.mark.filterwarnings("error:.*Triton's own launcher")
+def test_from_triton_may_be_inside_a_wrapper(driver, standin):
+    out, guess = GpuTensor((1,)), triton.heuristics({"value": lambda args: 1.0})
+    fill = ricci.from_triton(guess(ricci.from_triton(triton.jit(jit_kernels.fill))))
+    fill[1,](out)
+    assert python_calls_of(lambda: fill[1,](out)) == ["<lambda>"] and len(standin.log("launch")) == 2
+
+
+def test_a_proxy_may_be_inside_a_wrapper(driver, standin):
+    class Proxy:
+        def __getattr__(self, name):
+            return getattr(function, name)
+
+    function = triton.jit(jit_kernels.fill)
+    with ricci.patch_triton():
+        triton.heuristics({"value": lambda args: 1.0})(Proxy())[1,](GpuTensor((1,)))
+    assert len(standin.log("launch")) == 1
+
+
 def test_a_heuristic_may_give_the_grid(driver, standin):
     fill, out = (
         triton.heuristics({"grid": lambda args: (2 * args["grid"][0],)})(triton.jit(jit_kernels.fill)),

@@ -103,6 +103,18 @@ def test_values_that_only_tritons_launcher_would_take(where):
     assert torch.equal(bits, out.view(torch.int32))
 
 
+def test_narrow_floats_are_converted_as_triton_does(where):
+    """Its launcher rounds to float16 and float32, but truncates to bfloat16."""
+    widen, out = ricci.from_triton(triton.jit(jit_kernels.widen)), torch.zeros(3, device=where)
+    compiled = ricci.from_triton(widen[1,](out, 0.0, 0.0, 0.0))
+    for value in 0.1, -0.7, 259:
+        single = torch.tensor(value, dtype=torch.float32)
+        expected = [single.half().item(), (single.view(torch.int32) & -65536).view(torch.float32).item(), single.item()]
+        for launch in widen[1,], compiled[1]:
+            launch(out.zero_(), value, value, value)
+            assert out.tolist() == expected
+
+
 def test_autograd_does_not_see_a_launch(where):
     """Libraries write into saved tensors, and count on that."""
     x, y, out = operands(where)
@@ -181,6 +193,15 @@ def test_the_cpu_is_not_timed(reference, monkeypatch, which, blocks):
     x, _, total = operands("cpu")
     ricci.from_triton(tuner)[lambda meta: launched.append(meta["BLOCK"]) or (1,)](x, total, 300)
     assert launched == blocks
+
+
+def test_a_configuration_with_too_many_threads_never_wins(where):
+    if triton.__version__.startswith("3.4"):
+        pytest.skip("this Triton does not count threads")
+    tuner = triton.autotune([triton.Config({}, num_warps=warps) for warps in (64, 2)], key=["value"])
+    fill, out = ricci.from_triton(tuner(triton.jit(jit_kernels.fill))), torch.zeros(1, device=where)
+    for value in 1.0, 2.0:
+        assert fill[1,](out, value).metadata.num_warps == 2 and out.item() == value
 
 
 def test_a_fault_names_the_configuration(reference, monkeypatch):

@@ -36,3 +36,9 @@ def fill_through_tables(tables):
 
 def race(out):
     tl.store(out, tl.program_id(0))
+
+
+def widen(out, half: tl.float16, brain: tl.bfloat16, single: tl.float32):
+    tl.store(out, half)
+    tl.store(out + 1, brain)
+    tl.store(out + 2, single)

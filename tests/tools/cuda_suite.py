@@ -5,11 +5,13 @@ Where there is a GPU it runs on that too, which checks that the emulation's answ
 
 import copy
 import io
+import pickle
 import threading
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 GPU = torch.device("cuda", 0)
 
@@ -78,9 +80,19 @@ def test_training():
     assert y.dtype == torch.float16 and model.bias.grad.is_cuda and model.bias.grad.tolist() == [4] * 4
     saved = io.BytesIO()
     torch.save(model.state_dict(), saved)
-    for place in "cpu", "cuda":
-        assert torch.load(io.BytesIO(saved.getvalue()), map_location=place)["bias"].device.type == place
+    for place in "cpu", "cuda", None:
+        assert torch.load(io.BytesIO(saved.getvalue()), map_location=place)["bias"].device.type == (place or "cuda")
     assert not model.cpu().weight.is_cuda
+    assert [pickle.loads(pickle.dumps(each)).is_cuda for each in (x, x.cpu())] == [True, False]
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpoints(place, is_reentrant):
+    x = torch.ones(2, device=place, requires_grad=True)
+    y = checkpoint(lambda x: torch.nn.functional.softmax(x, 0) * (x * x).exp(), x, use_reentrant=is_reentrant)
+    y.sum().backward()
+    assert y.device == x.grad.device == x.device and x.grad.tolist() == pytest.approx([np.e] * 2)
 
 
 def test_products_with_a_wider_result():

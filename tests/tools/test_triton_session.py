@@ -10,7 +10,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 
 def run_pytest(*arguments, **options):
-    plugin = "-p", "ricci.tools.pytest_plugin", "-p", "no:cacheprovider", "--noconftest"
+    plugin = "-p", "pytest_ricci", "-p", "no:cacheprovider", "--noconftest"
     return run_python("-m", "pytest", "-q", *plugin, *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, **options)
 
 
@@ -33,12 +33,28 @@ def test_without_its_flag_the_plugin_does_nothing(tmp_path):
     (tmp_path / "test_light.py").write_text(
         "import os, sys\n"
         "def test():\n"
-        "    assert not {'torch', 'triton', 'numpy', 'ricci.interop'} & set(sys.modules)\n"
+        "    assert not {'torch', 'triton', 'numpy', 'ricci'} & set(sys.modules)\n"
         "    assert 'RICCI_SANITIZE' not in os.environ\n"
     )
     result = run_pytest(tmp_path / "test_light.py", RICCI_DEVICE="cpu")
     assert result.returncode == 0, result.stdout
     assert "need --ricci" in run_pytest(tmp_path / "test_light.py", "--ricci-no-sanitize").stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("-p", "pytest_ricci")])
+def test_the_installed_plugin_loads_once(tmp_path, flags):
+    tomllib = pytest.importorskip("tomllib")
+    ((name, module),) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
+        "pytest11"
+    ].items()
+    (about := tmp_path / "ricci-0.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: ricci\nVersion: 0\n")
+    (about / "entry_points.txt").write_text(f"[pytest11]\n{name} = {module}\n")
+    (tmp_path / "conftest.py").write_text("import os\nassert os.environ['RICCI_SANITIZE'] == '0'\n")
+    (tmp_path / "test_nothing.py").write_text("def test(): pass\n")
+    flags = *flags, "--ricci", "--ricci-no-sanitize"
+    result = run_python("-m", "pytest", *flags, cwd=tmp_path, PYTHONPATH=ROOT, RICCI_DEVICE="cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_plugins_options(tmp_path):

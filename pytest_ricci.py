@@ -1,13 +1,14 @@
-"""`pytest --ricci`. Without that flag, this does nothing and imports nothing more."""
+"""`pytest --ricci`.
+
+pytest loads this in every project. It is outside the package so that, without the flag, Ricci is not imported:
+a conftest.py may still have to set the variables that Ricci reads at import.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 import pytest
-
-from ricci._base import settings
-from ricci._base.lazy import imported
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,14 +36,18 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         if options.ricci_no_sanitize or options.ricci_all_configs:
             raise pytest.UsageError("--ricci-no-sanitize and --ricci-all-configs need --ricci. Add it.")
         return
-    session = imported("ricci.tools.triton_session")
-    patches = session.start(sanitize=not options.ricci_no_sanitize)
+    from ricci._base import settings
+    from ricci.tools import triton_session
+
+    patches = triton_session.start(sanitize=not options.ricci_no_sanitize)
     early_config.add_cleanup(patches.close)
     if options.ricci_all_configs:
-        session.set_variable(patches, settings.TRITON_CONFIGS, "all")
+        triton_session.set_variable(patches, settings.TRITON_CONFIGS, "all")
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if config.getoption("ricci"):
-        for line in imported("ricci.tools.triton_session").summary():
+        from ricci.tools import triton_session
+
+        for line in triton_session.summary():
             terminalreporter.write_line(line)
