@@ -163,7 +163,7 @@ class Caller:
         return dims, None if "donate" in self.names else keywords.pop("donate", None)
 
     def explain(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str:
-        from ricci.lang.gpu import compiler, machine
+        from ricci.lang.gpu import compiler, explanation, machine
 
         item, tf32, (dims, donate) = self.item, self.options.tf32, self.take_options(keywords)
         arguments = boundary.Arguments(item, self.in_order(args, keywords), self.options.float64)
@@ -177,7 +177,8 @@ class Caller:
             plan = compiler.cached_plan(program, target, numbers, pairs, lambda kernel: None)
         except machine.Unsupported as reason:
             return f"{item.name} has no kernels, since {reason}."
-        return "\n".join(compiler.described(f"{item.name} on {device.name if is_gpu else 'an H100'}", program, plan))
+        title = f"{item.name} on {device.name if is_gpu else 'an H100'}"
+        return "\n".join(explanation.described(title, program, plan))
 
     def with_dims(
         self, args: tuple[Any, ...], keywords: dict[str, Any], dims: object, remedy: str, donate: object = None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from pathlib import Path
 
 from ricci._base import cache
-from ricci._base.wording import counted, printable
+from ricci._base.wording import printable
 from ricci._version import __version__
+from ricci.lang.frontend.source import Span
+from ricci.lang.gpu import explanation
 from ricci.lang.gpu.flatten import Target
 from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
@@ -21,12 +22,9 @@ from ricci.lang.gpu.operations import LAUNCHES, OpGraph
 from ricci.lang.gpu.plan import WIDEST_ACCESS, Kernel, Launch, Operand, Plan, TensorMapLayout
 from ricci.lang.gpu.schedule import schedule
 from ricci.lang.gpu.storage import Buffer, Storage
-from ricci.lang.gpu.unrolling import count_launches
 from ricci.lang.ir.listing import listing
 from ricci.lang.ir.primitives.base import with_bodies
-from ricci.lang.ir.primitives.effects import Extern
-from ricci.lang.ir.primitives.sources import label_of
-from ricci.lang.ir.ssa import Node, Program
+from ricci.lang.ir.ssa import Program
 from ricci.ptx import builder
 
 # A graph with branches costs the host about 3 us more to launch. They must take this many kernels off the longest
@@ -46,12 +44,16 @@ class _Planner:
         self.machine, self.announce = machine, announce
         self.kernels: list[Kernel] = []
         self.known: dict[Hashable, tuple[int, list[int]]] = {}  # each kernel's position, and its operands' alignments
+        self.notes: dict[str, None] = {}
+
+    def note(self, span: Span, text: str) -> None:
+        self.notes[f"{explanation.line_of(span)}: {text}"] = None
 
     def function(self, program: Program, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> Plan:
         sites = {node: at for at, node in enumerate(with_bodies(program))}
-        target = Target(self.machine, sites, bool(donated_outputs), lambda graph: self.plan(graph, {}))
+        target = Target(self.machine, sites, bool(donated_outputs), lambda graph: self.plan(graph, {}), self.note)
         plan = self.plan(lower(program, target, numbers, donated_outputs), donated_outputs)
-        return plan._replace(kernels=self.kernels)
+        return plan._replace(kernels=self.kernels, notes=list(self.notes))
 
     def plan(self, graph: OpGraph, donated_outputs: Mapping[int, int]) -> Plan:
         storage = Storage(graph, Fusion(kept_values(graph), self.machine, graph.index_checks), donated_outputs)
@@ -59,24 +61,29 @@ class _Planner:
         order = schedule(storage, lambda group: len(parts[group].parameters))
         scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
         alignments = [1 for op in graph.ops if op.kind in ("argument", "number")]
-        plan = Plan([], [], [], scratch, order.arena_bytes, alignments, False, [])
+        plan = Plan([], [], [], scratch, order.arena_bytes, alignments, False, [], [])
         saved = len(order.packs) - order.longest_chain  # launches that branches take off the longest chain
         for pack, waits in zip(order.packs, order.waits, strict=True):
             lead = pack[0].anchor or pack[0].members[-1]
+            lines, traffic = explanation.source_lines(pack, storage), explanation.traffic(pack, storage)
             if lead.kind in LAUNCHES:
                 buffers = [storage.places[op].buffer for op in (*(ref.op for ref in lead.inputs), *pack[0].members)]
                 operands, needs = list(map(_operand, buffers)), [WIDEST_ACCESS] * len(buffers)
                 number = len(plan.loops) if lead.kind == "scan" else lead.attributes.node
-                plan.launches.append(Launch(number, operands, waits, str(lead.span), lead.kind))
+                plan.launches.append(Launch(number, operands, waits, lines, lead.kind))
                 if lead.kind == "scan":
                     plan.loops.append(lead.attributes)
             else:
                 number, needs = self.kernel([parts[group] for group in pack], storage)
                 operands = [_operand(buffer) for group in pack for buffer in parts[group].parameters]
-                maps = assembly.emitter_of(pack[0], storage).maps
+                emitters = [assembly.emitter_of(group, storage) for group in pack]
+                for group, emitter in zip(pack, emitters, strict=True):
+                    for text in emitter.notes:
+                        self.note((group.anchor or group.members[-1]).span, text)
+                maps = emitters[0].maps
                 places = [("map", len(plan.maps) + at) for at in range(len(maps))]
                 plan.maps.extend(TensorMapLayout(_operand(each), at, *map(list, rest)) for each, at, *rest in maps)
-                plan.launches.append(Launch(number, operands + places, waits, str(lead.span)))
+                plan.launches.append(Launch(number, operands + places, waits, lines, "kernel", *traffic))
             for (kind, position), alignment in zip(operands, needs, strict=True):
                 if kind == "argument":
                     alignments[position] = max(alignments[position], alignment)
@@ -133,45 +140,11 @@ def cached_plan(
     return plan
 
 
-def _listed(plan: Plan, kernels: list[Kernel], nodes: list[Node], labels: list[str]) -> Iterator[str]:
-    """Each launch with its arguments, and what it waits for."""
-
-    def spelled(kind: str, position: int) -> str:
-        if kind == "scratch":
-            return f"arena+{plan.scratch[position][0]}"
-        if kind == "argument" and labels:
-            return labels[position]
-        return f"{kind} {position}" if kind in ("argument", "result", "map") else kind
-
-    for number, launch in enumerate(plan.launches):
-        after = f", after {', '.join(map(str, launch.waits))}" if launch.waits else ""
-        yield from ("", f"{number}: {launch.line}{after}")
-        operands = ", ".join(itertools.starmap(spelled, launch.operands))
-        if launch.kind == "scan":
-            loop = plan.loops[launch.kernel]
-            yield f"    scan({operands}), with {counted(loop.turns, 'turn')} of:"
-            yield from (f"        {line}" for line in _listed(loop.body, kernels, nodes, []))
-        elif launch.kind == "extern":
-            extern = nodes[launch.kernel].primitive
-            assert isinstance(extern, Extern)
-            yield f"    extern {extern.function}({operands})"
-        else:
-            kernel = kernels[launch.kernel]
-            shared = f", shared={kernel.shared_bytes}" if kernel.shared_bytes else ""
-            yield f"    {kernel.name}[{kernel.blocks}, {kernel.threads}{shared}](arena, {operands})"
-
-
-def described(title: str, program: Program, plan: Plan) -> list[str]:
-    summary = f"{counted(count_launches(plan), 'launch', 'launches')} of {counted(len(plan.kernels), 'kernel')}"
-    launches = _listed(plan, plan.kernels, with_bodies(program), list(map(label_of, program.inputs)))
-    return [f"{title}: {summary}, with an arena of {plan.arena_bytes:,} bytes.", *launches]
-
-
 def module_text(title: str, program: Program, machine: Machine) -> str:
     """One module with every kernel, under a list of the launches. Scalar arguments are passed by value."""
     inputs, codes = program.inputs, list[builder.Builder]()
     numbers = [position for position, node in enumerate(inputs) if not node.shape]
     plan = _Planner(machine, lambda _, code: codes.append(code)).function(program, numbers, {})
-    lines = described(title, program, plan)
+    lines = explanation.described(title, program, plan)
     heading = "".join(f"// {printable(line)}".rstrip() + "\n" for line in lines)
     return heading.encode("ascii", "backslashreplace").decode() + "\n" + builder.module_of(codes, machine.target)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.frontend.source import Span
 from ricci.lang.gpu import operations
 from ricci.lang.gpu.indices import strides_of, views
 from ricci.lang.gpu.machine import Machine, Unsupported
@@ -51,6 +52,7 @@ class Target(NamedTuple):
     sites: dict[Node, int]  # each node's position in `with_bodies`
     finds_wrong_indices: bool  # whether the kernels themselves must know of one
     plan: Callable[[OpGraph], Plan]  # compiles a body
+    note: Callable[[Span, str], None]
 
 
 class Flattener:
@@ -93,6 +95,10 @@ class Flattener:
         self._require_fit(max(size, op.domain))
         self.ops.append(op)
         return Ref(op)
+
+    def note(self, text: str) -> None:
+        """Tells the user, in `explain`, that the current node misses a fast path, and why."""
+        self.target.note(self._node.span, text)
 
     def _require_fit(self, size: int) -> None:
         if size > MAX_ELEMENTS:

@@ -24,8 +24,10 @@ class Launch(NamedTuple):
     kernel: int  # or the position of the loop among the plan's, or the site of the extern
     operands: list[Operand]  # after the arena. A loop or an extern has its inputs, its own memory, and its results.
     waits: list[int]
-    line: str
+    lines: list[str]  # of the source, as `file:line`
     kind: str = "kernel"  # or scan or extern
+    bytes_read: int = 0  # counting each element once, as if caches were large enough
+    bytes_written: int = 0
 
 
 class TensorMapLayout(NamedTuple):
@@ -59,6 +61,7 @@ class Plan(NamedTuple):
     arena_bytes: int
     alignments: list[int]  # that each argument needs
     has_branches: bool  # or else the launches form a chain
+    notes: list[str]  # what missed a fast path, where and why; with those of its loops, whose own lists are empty
     loops: list[Loop]
 
     def to_bytes(self) -> bytes:

@@ -30,6 +30,7 @@ class Emitter(abc.ABC):
     resident_blocks: int | None = None
     maps: tuple[TensorMapLayout, ...] = ()
     map_parameters: tuple[Symbol, ...] = ()  # set before `write`
+    notes: tuple[str, ...] = ()  # sentences for `explain`: which fast path it misses, and why
 
     @abc.abstractmethod
     def write(self, scope: Scope, block: Index, thread: Index) -> None: ...
