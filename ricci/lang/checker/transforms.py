@@ -137,8 +137,8 @@ def _one_turn(type: Type) -> Type:
     return type.item if isinstance(type, List) else Tuple(tuple(map(_one_turn, type.parts)))
 
 
-def _has_list(type: Type) -> bool:
-    return isinstance(type, List) or any(map(_has_list, type.parts))
+def has_list(type: Type) -> bool:
+    return isinstance(type, List) or any(map(has_list, type.parts))
 
 
 def _all_turns(type: Type, count: Size, as_list: bool) -> Type:
@@ -179,7 +179,7 @@ def scan(context: Context, name: str, node: syntax.Call, function: Node, reverse
     if found := inference.difference(start.type, result.type.items[0]):
         hint = hints.for_types(found.expected, found.actual)
         raise Problem(f"in what `scan` carries, {found}", function.span, hint, [start.note("the first value"), *notes])
-    type = Tuple((start.type, _all_turns(result.type.items[1], loop.count, _has_list(over.type))))
+    type = Tuple((start.type, _all_turns(result.type.items[1], loop.count, has_list(over.type))))
     shared = [each for each in further if each.slot is not None]
     is_reversed = bool(reverse and axes.flag(reverse))
     return context.emit("scan", [start, over, *shared], type, node.span, loop, is_reversed, over.type)

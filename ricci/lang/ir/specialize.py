@@ -34,6 +34,7 @@ from ricci.lang.ir.ssa import Node, Program, Shape
 Tree = Any
 Leaf = Callable[[str, str, Shape], Any]
 _MAX_GRADIENT_DEPTH = 8  # of functions after `with grad` that take a `grad` through another such function
+_MAX_UNROLLED = limits.OPERATIONS // 8  # in a scan over a list, which leaves room for its gradient
 _gradient_depth = contextvars.ContextVar("gradient_depth", default=0)
 
 
@@ -185,7 +186,7 @@ class _Inliner:
             elif step.kind == "for":
                 slots[step.slot] = self.unroll(step.attributes[0], inputs, slots, bindings)
             elif step.kind == "scan":
-                slots[step.slot] = self.scan(step, inputs, bindings)
+                slots[step.slot] = self.unrolled_scan(step, inputs, bindings) or self.scan(step, inputs, bindings)
             elif step.kind == "each_leaf":
                 slots[step.slot] = self.each_leaf(step, inputs, bindings)
             else:
@@ -208,6 +209,39 @@ class _Inliner:
                 slots[loop.carried] = results[-1]
             results.append(self.run(loop.steps, slots, loop.result, bindings))
         return tuple(results) if loop.carried is None else results[-1]
+
+    def unrolled_scan(self, step: Step, inputs: list[Tree], bindings: dict[Variable, Bound]) -> Tree | None:
+        """A loop would have to copy a list's items into one tensor at every call. None if it must be one even so."""
+        body, is_reversed, over = step.attributes
+        if not transforms.has_list(over):
+            return None
+        builder, printed, (carried, arrays, *further) = self.builder, self.printed, inputs
+        turns, start = range(number(body.count.substituted(bindings))), builder.operations
+        given, shown = list[Tree](), list[list[Node]]()
+
+        def item(at: int, type: Type, tree: Tree) -> Tree:
+            if isinstance(type, List):
+                return tree[at]
+            if isinstance(tree, tuple):
+                return tuple(item(at, *each) for each in zip(type.parts, tree, strict=True))
+            return built_ins.row(builder, at, tree)
+
+        def gathered(type: Type, trees: Sequence[Tree]) -> Tree:
+            return tuple(trees if isinstance(type, List) else map(gathered, type.parts, zip(*trees, strict=True)))
+
+        order, slots = slice(None, None, -1 if is_reversed else 1), dict(zip(step.inputs[2:], further, strict=True))
+        for at in turns[order]:
+            slots |= {body.carried: carried, body.item: item(at, over, arrays)}
+            self.printed = []
+            carried, result = self.run(body.steps, slots, body.result, bindings)
+            given.append(result)
+            shown.append(self.printed)
+            self.printed = printed
+            if len(given) == 1 and (builder.operations - start) * len(turns) > _MAX_UNROLLED:
+                return None
+        for marks in zip(*shown[order], strict=True):
+            printed.append(builder.add(marks[0].primitive, built_ins.stacked(builder, [x.inputs[0] for x in marks], 0)))
+        return carried, gathered(step.type.parts[1], given[order])
 
     def scan(self, step: Step, inputs: list[Tree], bindings: dict[Variable, Bound]) -> Tree:
         body, is_reversed, over = step.attributes
