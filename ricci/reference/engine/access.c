@@ -56,7 +56,7 @@ static bool find_owner(Access* access, uint32_t lane, uint64_t* address) {
 }
 
 /* Finds the region that holds the access, checks it, and caches the region. */
-static uint8_t* look_up(Access* access, uint32_t lane, uint64_t given) {
+static OUTLINED uint8_t* look_up(Access* access, uint32_t lane, uint64_t given) {
     Warp* warp = access->warp;
     const Table* tables = warp->program->tables;
     Space space = access->space;
@@ -120,7 +120,7 @@ static Location location_of(const Access* access, uint64_t address, uint8_t* hos
 }
 
 /* Completes an event whose locations are set, and hands it to the checker and the hook. */
-static bool announce(Access* access, AccessEvent* event, uint32_t mask) {
+static OUTLINED bool announce(Access* access, AccessEvent* event, uint32_t mask) {
     Worker* worker = access->warp->worker;
     event->warp = access->warp, event->op = access->op, event->kind = access->kind;
     event->semantics = semantics_of(access), event->nbytes = access->nbytes, event->lanes = mask;
@@ -144,7 +144,8 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address) {
     return makes_event ? locate_watched_lane(access, lane, address) : look_up(access, lane, address);
 }
 
-bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, uint8_t** hosts) {
+VECTORIZED(bool, locate_lanes, (Access * access, const uint64_t* bases, uint32_t mask, uint8_t** hosts),
+           (access, bases, mask, hosts)) {
     const Op* op = access->op;
     int first = lowest_bit(mask);
     if (!look_up(access, first, address_in(op, bases[first]))) return false;
@@ -155,8 +156,11 @@ bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, ui
     ALL_OR_EACH(lane, mask, {
         uint64_t address = (bases[lane] + offset) & address_mask, into = address - region.start;
         outside |= into | (region.room - 1 - into), all_bits |= address;
-        hosts[lane] = (uint8_t*)((uintptr_t)region.host + into + lane * region.lane_stride);
+        hosts[lane] = (uint8_t*)((uintptr_t)region.host + into);
     })
+    if (region.lane_stride) {
+        EACH(lane, mask) hosts[lane] += lane * region.lane_stride;
+    }
     bool is_one_region = !(outside >> 63) && !(all_bits & (region.alignment - 1));
     if (is_one_region && !is_watched(access->warp->worker)) return true;
     AccessEvent event;
@@ -172,4 +176,8 @@ bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, ui
         event.locations[lane] = location_of(access, address, hosts[lane]);
     }
     return !is_watched(access->warp->worker) || announce(access, &event, mask);
+}
+
+bool ricci_locate_lanes(Access* access, const uint64_t* bases, uint32_t mask, uint8_t** hosts) {
+    return locate_lanes(access, bases, mask, hosts);
 }

@@ -7,8 +7,11 @@
 #include "watch.h"
 
 AsyncCopy* ricci_issue(Warp* warp, const Op* op, CopyQueue* queue) {
-    AsyncCopy* copy = calloc(1, sizeof(AsyncCopy));
-    if (!copy) return stop(warp, op, 1, REASON_NO_MEMORY), NULL;
+    static const AsyncCopy EMPTY;
+    AsyncCopy* copy = warp->worker->spare_copies;
+    if (!copy && !(copy = calloc(1, sizeof(AsyncCopy)))) return stop(warp, op, 1, REASON_NO_MEMORY), NULL;
+    warp->worker->spare_copies = copy->next;
+    memcpy(copy, &EMPTY, offsetof(AsyncCopy, capacity));
     copy->group = queue->commits;
     *(queue->first ? queue->end : &queue->first) = copy;
     queue->end = &copy->next, queue->issued++;
@@ -54,7 +57,8 @@ static void copy_segment(const AsyncCopy* copy, const Segment* segment) {
         value = ricci_reduced(old, value, &copy->reduction, SPACE_SHARED);
         memcpy(segment->to + at, &value, size);
     }
-    if (!size) memmove(segment->to, segment->from, segment->nbytes);
+    if (!size && segment->nbytes == 16) memmove(segment->to, segment->from, 16); /* the usual size needs no call */
+    else if (!size) memmove(segment->to, segment->from, segment->nbytes);
     for (size_t at = 0; copy->to_tf32 && at + 4 <= segment->nbytes; at += 4) {
         uint32_t word;
         memcpy(&word, segment->to + at, 4);
@@ -70,7 +74,13 @@ void ricci_complete(Worker* worker, CopyQueue* queue, AsyncCopy** link) {
     if (worker) worker->changes++, worker->steps += copy->count + copy->nbytes / sizeof(Lanes);
     if (!(*link = copy->next)) queue->end = link;
     queue->completed++;
-    free(copy->segments), free(copy);
+    if (worker) copy->next = worker->spare_copies, worker->spare_copies = copy;
+    else free(copy->segments), free(copy);
+}
+
+void ricci_free_spare_copies(Worker* worker) {
+    for (AsyncCopy* copy; (copy = worker->spare_copies);)
+        worker->spare_copies = copy->next, free(copy->segments), free(copy);
 }
 
 void ricci_complete_first(Worker* worker, CopyQueue* queue, uint64_t count) {
@@ -119,25 +129,28 @@ HANDLER(wait_group) {
     return true;
 }
 
-/* `which` is 0 for the destination and 1 for the source, among both the operands and the immediates. */
-static uint8_t* locate_range(Warp* warp, const Op* op, uint32_t lane, int which, uint64_t nbytes, uint64_t alignment) {
-    Access access = {warp,   op,        (Space)op->immediates[which],
-                     nbytes, alignment, which ? ACCESS_KIND_COPY_READ : ACCESS_KIND_COPY_WRITE};
-    return ricci_locate(&access, lane, OPERAND(which)[lane]);
+static uint8_t* locate_source(Warp* warp, const Op* op, uint32_t lane, uint64_t nbytes, uint64_t alignment) {
+    Access access = {warp, op, (Space)op->immediates[1], nbytes, alignment, ACCESS_KIND_COPY_READ};
+    return ricci_locate(&access, lane, OPERAND(1)[lane]);
 }
 
 /* Operands: target, source, the bytes to read. Immediates: their spaces; the bytes to write, with zeros for the rest.
  */
 HANDLER(copy_async) {
     uint64_t size = op->immediates[2];
+    const uint64_t *targets = OPERAND(0), *sources = OPERAND(1), *sizes = OPERAND(2);
+    Access target = {warp, op, (Space)op->immediates[0], size, size, ACCESS_KIND_COPY_WRITE};
+    Access source = {warp, op, (Space)op->immediates[1], size, size, ACCESS_KIND_COPY_READ};
     EACH(lane, mask) {
-        uint64_t read = (uint32_t)OPERAND(2)[lane];
+        uint64_t read = (uint32_t)sizes[lane];
         if (read > size) return report_misuse(warp, op, lane, "the source size is above the copy's size. Clamp it.");
-        uint8_t *to = locate_range(warp, op, lane, 0, size, size), *from = NULL;
-        if (!to || (read && !(from = locate_range(warp, op, lane, 1, read, size)))) return false;
+        uint8_t *to = locate(&target, lane, targets[lane]), *from = NULL;
+        if (to && read)
+            from = read == size ? locate(&source, lane, sources[lane]) : locate_source(warp, op, lane, read, size);
+        if (!to || (read && !from)) return false;
         AsyncCopy* copy = ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_CP_ASYNC][lane]);
         if (!copy || !ricci_add_segment(warp, op, copy, to, from, read)) return false;
-        if (!ricci_add_segment(warp, op, copy, to + read, NULL, size - read)) return false;
+        if (read < size && !ricci_add_segment(warp, op, copy, to + read, NULL, size - read)) return false;
         WATCH(warp->worker, ricci_watch_issue(warp, op, lane, copy));
     }
     return true;
@@ -158,7 +171,7 @@ HANDLER(copy_bulk) {
             if (multicasts) target = in_block(warp, target, rank), barrier = in_block(warp, barrier, rank);
             Access access = {warp, op, (Space)op->immediates[0], size, 16, destination_kind(reduction->bits)};
             uint8_t *to = ricci_locate(&access, lane, target), *from = NULL;
-            if (!to || !(from = locate_range(warp, op, lane, 1, size, 16))) return false;
+            if (!to || !(from = locate_source(warp, op, lane, size, 16))) return false;
             AsyncCopy* copy = loads ? ricci_issue_with_mbarrier(warp, op, lane, barrier, access.owner)
                                     : ricci_issue(warp, op, &warp->groups[ASYNC_GROUP_BULK][lane]);
             if (!copy || !ricci_add_segment(warp, op, copy, to, from, size)) return false;

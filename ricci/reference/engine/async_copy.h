@@ -25,14 +25,16 @@ struct AsyncCopy {
     uint16_t fill;
     bool to_tf32;
     uintptr_t lowest, highest; /* bounds of what the segments write */
-    size_t count, capacity;
-    Segment* segments;
+    size_t count;
     /* Set only in a checked launch: who issued it, and what its mbarrier learns when it completes. */
     Warp* warp;
     const Op* op;
     uint32_t lane;
     const Tree* allocation; /* of its end in global memory */
     struct Clock* clock;
+    /* Kept when the copy is reused. */
+    size_t capacity;
+    Segment* segments;
 };
 
 /* Appends an empty copy to a queue; NULL, with the worker stopped, if there is no memory. */

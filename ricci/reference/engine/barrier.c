@@ -5,12 +5,20 @@
 
 enum { ID, COUNT, VOTE, RESULT }; /* operands; the immediates are a `BarrierMode`, and whether it is aligned */
 
+/* Those of `lanes` that must be looked at: none, if all wait at one instruction with a constant id and no vote. */
+static uint32_t unusual(const Warp* warp, uint32_t lanes) {
+    if (lanes != UINT32_MAX || !is_converged(warp)) return lanes;
+    int64_t mode = waited_at(warp, 0)->immediates[0];
+    return waited_at(warp, 0)->slots[ID] < 0 && (mode < BARRIER_MODE_POPC || mode == BARRIER_MODE_WARPGROUP) ? 0
+                                                                                                             : lanes;
+}
+
 static void release(Block* block, Barrier* barrier) {
     uint32_t id = barrier - block->barriers;
     if (id < BARRIERS) WATCH(block->warps->worker, ricci_watch_barrier_release(block, id));
     EACH(number, barrier->waiting) {
         Warp* warp = &block->warps[number];
-        EACH(lane, warp->at_barrier) {
+        EACH(lane, unusual(warp, warp->at_barrier)) {
             int64_t mode = waited_at(warp, lane)->immediates[0];
             if (mode < BARRIER_MODE_POPC || mode == BARRIER_MODE_WARPGROUP) continue;
             OPERAND_OF(lane, RESULT) = mode == BARRIER_MODE_POPC  ? barrier->votes
@@ -37,7 +45,8 @@ bool ricci_release_barriers(Warp* warp) {
     int leader = lowest_bit(warp->live);
     uint32_t id = (uint32_t)OPERAND_OF(leader, ID), count = (uint32_t)OPERAND_OF(leader, COUNT);
     if (id >= BARRIERS || count % WARP_SIZE) return stop(warp, waited_at(warp, leader), warp->live, REASON_BAD_BARRIER);
-    EACH(lane, warp->live) {
+    uint32_t lanes = unusual(warp, warp->live);
+    EACH(lane, lanes) {
         if ((uint32_t)OPERAND_OF(lane, ID) != id) return true; /* a deadlock, which the scheduler reports */
     }
     if (waited_at(warp, leader)->immediates[0] == BARRIER_MODE_WARPGROUP)
@@ -48,7 +57,7 @@ bool ricci_release_barriers(Warp* warp) {
                          "warps give this barrier different thread counts. Match them.");
     if (id < BARRIERS) WATCH(warp->worker, ricci_watch_barrier_arrival(warp, id));
     barrier->arrived += WARP_SIZE, barrier->expected = count;
-    EACH(lane, warp->live) {
+    EACH(lane, lanes) {
         if (waited_at(warp, lane)->immediates[0] < BARRIER_MODE_POPC || id >= BARRIERS) continue;
         barrier->voters++, barrier->votes += OPERAND_OF(lane, VOTE) & 1;
     }

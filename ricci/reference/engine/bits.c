@@ -2,17 +2,18 @@
 #include "machine.h"
 
 #define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->immediates), value)
+#define HOT_TYPED(name, sources, value) HOT_LANEWISE(name, sources, Integer type = integer_type(op->immediates), value)
 /* PTX says that only the low byte of a position or length counts, but on a GPU that holds only for 32 bits. */
 #define FIELD(count) (type.bits == 64 ? (uint32_t)(count) : (count) & 0xFF)
 #define MODE (op->immediates[2])
 
 static inline uint64_t shifted_right(uint64_t value, uint64_t distance, Integer type) {
-    uint64_t fill = value & type.sign ? UINT64_MAX : 0;
-    return distance >= 64 ? fill : ((extended(value, type) ^ fill) >> distance) ^ fill;
+    uint64_t fill = 0 - (uint64_t)((value & type.sign) != 0);
+    return ((extended(value, type) ^ fill) >> (distance & 63) & (0 - (uint64_t)(distance < 64))) ^ fill;
 }
 
 static inline uint64_t shifted_left(uint64_t value, uint64_t distance) {
-    return distance >= 64 ? 0 : value << distance;
+    return value << (distance & 63) & (0 - (uint64_t)(distance < 64));
 }
 
 static inline uint64_t reversed(uint64_t value, uint64_t bits) {
@@ -65,14 +66,14 @@ static inline uint64_t permuted(uint64_t bytes, uint64_t selector, uint64_t name
     return result;
 }
 
-LANEWISE(bitwise_and, 2, , a& b)
-LANEWISE(bitwise_or, 2, , a | b)
-LANEWISE(bitwise_xor, 2, , a ^ b)
+HOT_LANEWISE(bitwise_and, 2, , a& b)
+HOT_LANEWISE(bitwise_or, 2, , a | b)
+HOT_LANEWISE(bitwise_xor, 2, , a ^ b)
 LANEWISE(bitwise_not, 1, , ~a)
 TYPED(is_zero, 1, !(a & type.mask))
 LANEWISE(truth_table, 4, , looked_up(a, b, c, e))
-LANEWISE(shift_left, 2, , shifted_left(a, (uint32_t)b))
-TYPED(shift_right, 2, shifted_right(a, (uint32_t)b, type))
+HOT_LANEWISE(shift_left, 2, , shifted_left(a, (uint32_t)b))
+HOT_TYPED(shift_right, 2, shifted_right(a, (uint32_t)b, type))
 LANEWISE(funnel_left, 3, , joined(a, b) << limited(c, MODE) >> 32)
 LANEWISE(funnel_right, 3, , joined(a, b) >> limited(c, MODE))
 TYPED(count_ones, 1, popcount(a& type.mask))
@@ -82,10 +83,12 @@ TYPED(find_top_bit, 1, top_bit(a, type, MODE))
 LANEWISE(find_nth, 3, , nth_set_bit((uint32_t)a, (uint32_t)b, (int32_t)c))
 TYPED(extract, 3, extracted(a, FIELD(b), FIELD(c), type))
 TYPED(insert, 4, inserted(a, b, FIELD(c), FIELD(e)))
-LANEWISE(deposit, 4, , inserted(a, b, c, e))
+/* The position and the length are constants, and the field lies within 64 bits. */
+HOT_LANEWISE(deposit, 2, uint64_t at = OPERAND(3)[0];
+             uint64_t place = low_bits(OPERAND(4)[0]) << at, (b & ~place) | (a << at & place))
 TYPED(extend, 2, extracted(a, 0, limited(b, MODE), type))
 LANEWISE(make_mask, 2, , low_bits(limited(b, MODE)) << limited(a, MODE))
-LANEWISE(permute, 3, , permuted(joined(a, b), c, MODE))
+HOT_LANEWISE(permute, 3, , permuted(joined(a, b), c, MODE))
 
 /* One half of the product of two polynomials over GF(2). */
 static uint64_t carryless_product(uint64_t a, uint64_t b, bool high) {

@@ -3,9 +3,17 @@
  * A lane waits until every member has exited, or waits at the same variant with the same mask. */
 #include "collective.h"
 
+#include <string.h>
+
 #include "watch.h"
 
 #define IMMEDIATES (waited_at(warp, lowest_bit(members))->immediates)
+
+static bool complete(Warp* warp, const Op* op, uint32_t members) {
+    if (!(warp->checks ? ricci_complete_watched(warp, op, members) : op->kind.collective(warp, members))) return false;
+    warp->at_collective &= ~members;
+    return true;
+}
 
 bool ricci_release_collectives(Warp* warp) {
     for (uint32_t unseen = warp->at_collective; unseen;) {
@@ -20,15 +28,19 @@ bool ricci_release_collectives(Warp* warp) {
         unseen &= ~present;
         if (wanted & warp->live & ~present) continue;
         if (op->kind.aligned && present != UINT32_MAX) return stop(warp, op, present, REASON_PARTIAL_WARP);
-        if (!(warp->checks ? ricci_complete_watched(warp, op, present) : op->kind.collective(warp, present)))
-            return false;
-        warp->at_collective &= ~present;
+        if (!complete(warp, op, present)) return false;
     }
     return true;
 }
 
 bool ricci_wait_for_members(Warp* warp, const Op* op, uint32_t mask) {
     const uint64_t* wanted = OPERAND(0);
+    uint64_t in_all = mask;
+    for (int lane = 0; lane < WARP_SIZE; lane++) in_all &= wanted[lane];
+    if (in_all == UINT32_MAX) {
+        warp->at_collective = UINT32_MAX;
+        return complete(warp, op, UINT32_MAX);
+    }
     EACH(lane, mask) {
         if (wanted[lane] >> lane & 1) continue;
         return stop(warp, op, 1u << lane, REASON_NOT_A_MEMBER);
@@ -40,8 +52,22 @@ bool ricci_wait_for_members(Warp* warp, const Op* op, uint32_t mask) {
 COLLECTIVE(synchronize) { return WATCH(warp->worker, ricci_watch_warp_sync(warp, members)), true; }
 
 /* Operands: members, result, whether the source lane was in range, value, lane or distance, limits. */
-COLLECTIVE(shuffle) {
-    Lanes values = {0};
+VECTORIZED(bool, shuffle, (Warp * warp, uint32_t members), (warp, members)) {
+    Lanes values;
+    if (members == UINT32_MAX && is_converged(warp)) {
+        const Op* op = waited_at(warp, 0);
+        const uint64_t *steps = OPERAND(4), *limits = OPERAND(5);
+        uint64_t *results = OPERAND(1), *are_in_range = OPERAND(2);
+        int mode = (int)op->immediates[0];
+        int32_t sources[WARP_SIZE];
+        memcpy(values, OPERAND(3), sizeof(values));
+        for (int lane = 0; lane < WARP_SIZE; lane++)
+            sources[lane] = named_lane(mode, lane, (int)steps[lane], (int)limits[lane]);
+        for (int lane = 0; lane < WARP_SIZE; lane++) results[lane] = values[sources[lane] < 0 ? lane : sources[lane]];
+        for (int lane = 0; lane < WARP_SIZE; lane++) are_in_range[lane] = sources[lane] >= 0;
+        return true;
+    }
+    memset(values, 0, sizeof(values));
     EACH(lane, members) values[lane] = OPERAND_OF(lane, 3);
     EACH(lane, members) {
         bool in_range;

@@ -63,11 +63,41 @@ static inline uint64_t float_to_float(uint64_t bits, const int64_t* immediates) 
 
 #define TYPE(name, position) Integer name = integer_type(op->immediates + position)
 
-LANEWISE(between_integers, 1, TYPE(from, SOURCE);
+LANEWISE(any_integers, 1, TYPE(from, SOURCE);
          TYPE(to, TARGET), integer_to_integer(a, from, to, op->immediates[FLAGS] & FLAG_SAT))
-LANEWISE(from_integer, 1, TYPE(from, SOURCE), integer_to_float(a, from, op->immediates))
+LANEWISE(from_any_integer, 1, TYPE(from, SOURCE), integer_to_float(a, from, op->immediates))
 LANEWISE(to_integer, 1, TYPE(to, TARGET), float_to_integer(a, to, op->immediates))
-LANEWISE(between_floats, 1, , float_to_float(a, op->immediates))
+LANEWISE(any_floats, 1, , float_to_float(a, op->immediates))
+
+/* Faster ways to the same bits, for the commonest conversions. */
+HOT_LANEWISE(wrapped_integer, 1, TYPE(from, SOURCE); TYPE(to, TARGET), extended(extended(a, from), to))
+HOT_LANEWISE(s32_to_f32, 1, , bits_of_float((float)(int32_t)a))
+HOT_LANEWISE(f16_to_f32, 1, , single_of_small((uint32_t)a, FORMAT_F16))
+HOT_LANEWISE(f32_to_f16, 1, , nearest_f16((uint32_t)a))
+HOT_LANEWISE(f32_to_bf16, 1, , nearest_bf16((uint32_t)a))
+
+static inline bool is_plainly(const Op* op, int64_t from, int64_t to) {
+    const int64_t* given = op->immediates;
+    return given[SOURCE] == from && given[TARGET] == to && !given[FLAGS] && given[ROUNDING] == ROUNDING_RN &&
+           !given[TO_INTEGER];
+}
+
+HANDLER(between_integers) {
+    return (op->immediates[FLAGS] & FLAG_SAT ? any_integers : wrapped_integer)(warp, op, mask);
+}
+
+HANDLER(from_integer) {
+    return (is_plainly(op, 32, FORMAT_F32) && op->immediates[SOURCE + 1] ? s32_to_f32 : from_any_integer)(warp, op,
+                                                                                                          mask);
+}
+
+HANDLER(between_floats) {
+    Handler chosen = is_plainly(op, FORMAT_F16, FORMAT_F32)    ? f16_to_f32
+                     : is_plainly(op, FORMAT_F32, FORMAT_F16)  ? f32_to_f16
+                     : is_plainly(op, FORMAT_F32, FORMAT_BF16) ? f32_to_bf16
+                                                               : any_floats;
+    return chosen(warp, op, mask);
+}
 
 const OpKind ricci_convert_ops[] = {
     {"integer_to_integer", between_integers},

@@ -35,7 +35,7 @@ static bool with_rounding(Handler compute, Warp* warp, const Op* op, uint32_t ma
             bits--;                                                                                                  \
         return finished(bits, FORMAT_F32, flags);                                                                    \
     }                                                                                                                \
-    LANEWISE(name##_plain, sources, , name##_scaled(a, b, c, false, 1))                                              \
+    HOT_LANEWISE(name##_plain, sources, , name##_scaled(a, b, c, false, 1))                                          \
     LANEWISE(name##_flagged, sources, , name##_with_flags(a, b, c, op->immediates[1]))                               \
     LANEWISE(name##_double, sources, , double_result(f64, a, b, c))                                                  \
     HANDLER(name##_f32) { return with_rounding(op->immediates[1] ? name##_flagged : name##_plain, warp, op, mask); } \
@@ -54,10 +54,19 @@ ROUNDED(sqrt, 1, scale* sqrtf(x), sqrt(to_double(a)))
     static inline uint64_t name##_one(uint64_t a, uint64_t b, uint64_t c, Format id, int64_t flags) {                 \
         return (value);                                                                                               \
     }                                                                                                                 \
-    LANEWISE(name, sources, FORMAT_AND_FLAGS,                                                                         \
+    LANEWISE(name##_any, sources, FORMAT_AND_FLAGS,                                                                   \
              flags& FLAG_PAIR                                                                                         \
                  ? (name##_one(a, b, c, id, flags) & 0xFFFF) | name##_one(a >> 16, b >> 16, c >> 16, id, flags) << 16 \
                  : name##_one(a, b, c, id, flags))
+
+static inline bool is_f32(const Op* op, int64_t allowed_flags) {
+    return op->immediates[0] == FORMAT_F32 && !(op->immediates[1] & ~allowed_flags);
+}
+
+/* The handler of such an operation, with a faster way to the same bits for f32 with no flags but `allowed`. */
+#define WITH_F32(name, sources, allowed, value)                                                                        \
+    HOT_LANEWISE(name##_f32, sources, uint32_t flushes = 0 - (uint32_t)(op->immediates[1] != 0); (void)flushes, value) \
+    HANDLER(name) { return (is_f32(op, allowed) ? name##_f32 : name##_any)(warp, op, mask); }
 
 #define IN(x) widened(flushed(x, id, flags& FLAG_FTZ), id)
 #define HALF(name, sources, x, y, z) ANY_FORMAT(name, sources, result_of(odd_fma(x, y, z), id, ROUNDING_RN, flags))
@@ -72,9 +81,34 @@ ANY_FORMAT(fma_half, 3,
                ? 0
                : result_of(odd_fma(IN(a), IN(b), IN(c)), id, ROUNDING_RN, flags))
 
+/* Taylor's series in double precision, which rounds to the same f32 as `exp2` does for every argument. */
+static inline uint32_t single_power_of_two(uint32_t bits, uint32_t flushes) {
+    static const double terms[] = {1.0,
+                                   0.6931471805599453,
+                                   0.24022650695910072,
+                                   0.05550410866482158,
+                                   0.009618129107628477,
+                                   0.0013333558146428443,
+                                   0.0001540353039338161,
+                                   1.5252733804059841e-05,
+                                   1.321548679014431e-06,
+                                   1.01780860092397e-07,
+                                   7.054911620801123e-09,
+                                   4.4455382718708116e-10,
+                                   2.5678435993488206e-11};
+    uint32_t size = bits & 0x7FFFFFFF, limit = 0x43480000; /* 200 */
+    double x = to_float((bits & 0x80000000) | (size < limit ? size : limit));
+    double shifted = x + 0x1.8p52, rest = x - (shifted - 0x1.8p52),
+           sum = terms[12]; /* the nearest integer is in the low bits */
+    for (int power = 11; power >= 0; power--) sum = sum * rest + terms[power];
+    uint32_t result = (uint32_t)bits_of_float((float)to_double(bits_of_double(sum) + (bits_of_double(shifted) << 52)));
+    return (result & ~(flushes & (0 - (uint32_t)(result < 0x800000)))) | (0 - (uint32_t)(size > 0x7F800000)) >> 1;
+}
+
 APPROXIMATE(sine, 1, sin(IN(a)))
 APPROXIMATE(cosine, 1, cos(IN(a)))
 APPROXIMATE(power_of_two, 1, exp2(IN(a)))
+WITH_F32(power_of_two, 1, FLAG_FTZ, single_power_of_two((uint32_t)a, flushes))
 APPROXIMATE(logarithm, 1, log2(IN(a)))
 APPROXIMATE(hyperbolic_tangent, 1, tanh(IN(a)))
 APPROXIMATE(reciprocal_root, 1, 1 / sqrt(IN(a)))
@@ -104,9 +138,29 @@ ANY_FORMAT(sign_copied, 2, (a & sign_bit(id)) | magnitude(b, id))
 ANY_FORMAT(minimum, 2, min_or_max(a, b, id, flags, false))
 ANY_FORMAT(maximum, 2, min_or_max(a, b, id, flags, true))
 
+static inline uint32_t single_min_or_max(uint32_t a, uint32_t b, bool greatest) {
+    bool a_is_nan = a << 1 > 0xFF000000, b_is_nan = b << 1 > 0xFF000000;
+    int32_t a_rank = (int32_t)(a ^ (0 - (a >> 31)) >> 1), b_rank = (int32_t)(b ^ (0 - (b >> 31)) >> 1);
+    uint32_t takes_a = 0 - (uint32_t)(b_is_nan | (!a_is_nan & ((a_rank > b_rank) == greatest)));
+    return a_is_nan & b_is_nan ? 0x7FFFFFFF : (a & takes_a) | (b & ~takes_a);
+}
+
+WITH_F32(absolute, 1, 0, single_result(to_float(a & 0x7FFFFFFF)))
+WITH_F32(negated, 1, 0, single_result(to_float(a ^ 0x80000000)))
+WITH_F32(minimum, 2, 0, single_min_or_max((uint32_t)a, (uint32_t)b, false))
+WITH_F32(maximum, 2, 0, single_min_or_max((uint32_t)a, (uint32_t)b, true))
+
 static inline bool holds(double a, double b, int64_t outcomes) { return OUTCOME(a, b) & outcomes; }
 
-LANEWISE(compare, 2, FORMAT_AND_FLAGS, holds(IN(a), IN(b), op->immediates[2]))
+LANEWISE(compare_any, 2, FORMAT_AND_FLAGS, holds(IN(a), IN(b), op->immediates[2]))
+
+static inline uint32_t single_holds(float a, float b, uint32_t outcomes) {
+    return HAS_OUTCOME(a, b, outcomes) | (((a != a) | (b != b)) & !!(outcomes & OUTCOME_UNORDERED));
+}
+
+HOT_LANEWISE(compare_f32, 2, uint32_t outcomes = (uint32_t)op->immediates[2],
+             single_holds(to_float(a), to_float(b), outcomes))
+HANDLER(compare) { return (is_f32(op, 0) ? compare_f32 : compare_any)(warp, op, mask); }
 
 static inline int class_of(uint64_t bits, Format id) {
     uint64_t size = magnitude(bits, id);
@@ -119,33 +173,33 @@ LANEWISE(classify, 1, , (class_of(a, (Format)op->immediates[0]) & op->immediates
 const OpKind ricci_float_ops[] = {
     {"add.f32", add_f32},
     {"add.f64", add_f64},
-    {"add.half", add_half},
+    {"add.half", add_half_any},
     {"sub.f32", sub_f32},
     {"sub.f64", sub_f64},
-    {"sub.half", sub_half},
+    {"sub.half", sub_half_any},
     {"mul.f32", mul_f32},
     {"mul.f64", mul_f64},
-    {"mul.half", mul_half},
+    {"mul.half", mul_half_any},
     {"fma.f32", fma_f32},
     {"fma.f64", fma_f64},
-    {"fma.half", fma_half},
+    {"fma.half", fma_half_any},
     {"div.f32", div_f32},
     {"div.f64", div_f64},
-    {"div.approx", approximate_quotient},
+    {"div.approx", approximate_quotient_any},
     {"rcp.f32", rcp_f32},
     {"rcp.f64", rcp_f64},
     {"rcp.coarse", coarse_reciprocal},
     {"sqrt.f32", sqrt_f32},
     {"sqrt.f64", sqrt_f64},
     {"rsqrt.coarse", coarse_reciprocal_root},
-    {"rsqrt.f32", reciprocal_root},
+    {"rsqrt.f32", reciprocal_root_any},
     {"rsqrt.f64", reciprocal_root_f64},
-    {"tanh.float", hyperbolic_tangent},
-    {"sin.float", sine},
-    {"cos.float", cosine},
+    {"tanh.float", hyperbolic_tangent_any},
+    {"sin.float", sine_any},
+    {"cos.float", cosine_any},
     {"ex2.float", power_of_two},
-    {"lg2.float", logarithm},
-    {"copysign.float", sign_copied},
+    {"lg2.float", logarithm_any},
+    {"copysign.float", sign_copied_any},
     {"abs.float", absolute},
     {"neg.float", negated},
     {"min.float", minimum},

@@ -58,6 +58,39 @@ static inline uint64_t flushed(uint64_t bits, Format id, bool flush) {
     return flush && !(magnitude(bits, id) >> FORMATS[id].fraction_bits) ? bits & sign_bit(id) : bits;
 }
 
+static inline uint64_t single_result(float value) {
+    return (uint32_t)bits_of_float(value) << 1 > 0xFF000000 ? 0x7FFFFFFF : (uint32_t)bits_of_float(value);
+}
+
+/* These three have no branches, so that loops over them are vectorized. A NaN becomes the canonical one. */
+
+/* From f16 or a format of 8 bits. */
+static inline uint32_t single_of_small(uint32_t bits, Format id) {
+    int fraction_bits = FORMATS[id].fraction_bits;
+    int32_t size = (int32_t)(bits & (uint32_t)(sign_bit(id) - 1)), largest = (int32_t)FORMATS[id].largest;
+    uint32_t normal = (uint32_t)(size << (23 - fraction_bits)) + ((uint32_t)(127 - bias(id)) << 23);
+    float unit = to_float((uint32_t)(128 - bias(id) - fraction_bits) << 23);
+    uint32_t subnormal = (uint32_t)bits_of_float((float)size * unit),
+             is_small = 0 - (uint32_t)(size < 1 << fraction_bits);
+    uint32_t single = size > largest ? 0x7F800000 : (subnormal & is_small) | (normal & ~is_small);
+    single |= (bits & (uint32_t)sign_bit(id)) << (31 - FORMATS[id].exponent_bits - fraction_bits);
+    return size > largest + (id != FORMAT_E4M3) ? 0x7FFFFFFF : single;
+}
+
+static inline uint32_t nearest_f16(uint32_t single) {
+    int32_t size = (int32_t)(single & 0x7FFFFFFF);
+    /* Adding a half rounds to the unit of a subnormal f16. */
+    uint32_t subnormal = (uint32_t)bits_of_float(to_float((uint32_t)size) + 0.5f) - 0x3F000000;
+    uint32_t normal = ((uint32_t)size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13,
+             is_small = 0 - (uint32_t)(size < 0x38800000);
+    uint32_t half = (subnormal & is_small) | (normal & ~is_small);
+    return size > 0x7F800000 ? 0x7FFF : (half < 0x7C00 ? half : 0x7C00) | (single >> 16 & 0x8000);
+}
+
+static inline uint32_t nearest_bf16(uint32_t single) {
+    return single << 1 > 0xFF000000 ? 0x7FFF : (single + 0x7FFF + (single >> 16 & 1)) >> 16;
+}
+
 static inline double widened(uint64_t bits, Format id) {
     if (id == FORMAT_F32) return to_float(bits);
     if (id == FORMAT_F64) return to_double(bits);
@@ -93,6 +126,7 @@ static inline uint64_t rounded(bool negative, uint64_t significand, int exponent
 }
 
 static inline uint64_t narrowed(double value, Format id, Rounding rounding) {
+    if (id == FORMAT_F32 && rounding == ROUNDING_RN) return single_result((float)value);
     uint64_t bits = bits_of_double(value), fraction = bits & low_bits(52);
     int field = bits >> 52 & 0x7FF;
     if (field == 0x7FF)
@@ -133,10 +167,6 @@ static inline double odd_fma(double a, double b, double c) {
     uint64_t bits = bits_of_double(sum);
     if (isfinite(sum) && error != 0 && !(bits & 1)) bits += (error > 0) == (sum > 0) ? 1 : -1;
     return to_double(bits);
-}
-
-static inline uint64_t single_result(float value) {
-    return value == value ? bits_of_float(value) : canonical_nan(FORMAT_F32);
 }
 
 /* A double-precision NaN keeps its payload. */

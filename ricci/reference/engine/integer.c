@@ -2,6 +2,7 @@
 #include "machine.h"
 
 #define TYPED(name, sources, value) LANEWISE(name, sources, Integer type = integer_type(op->immediates), value)
+#define HOT_TYPED(name, sources, value) HOT_LANEWISE(name, sources, Integer type = integer_type(op->immediates), value)
 #define X(value) ((int64_t)extended(value, type))
 
 static inline uint64_t high_product(uint64_t a, uint64_t b, Integer type) {
@@ -23,27 +24,26 @@ static inline uint64_t remainder_of(uint64_t a, uint64_t b, Integer type) {
     return X(b) ? a - quotient(a, b, type) * b : UINT64_MAX;
 }
 
-static inline bool holds(uint64_t a, uint64_t b, int64_t outcomes) { return OUTCOME(a, b) & outcomes; }
-
-LANEWISE(move, 1, , a)
-LANEWISE(selected, 3, , c & 1 ? a : b)
-LANEWISE(add, 2, , a + b)
-LANEWISE(subtract, 2, , a - b)
+HOT_LANEWISE(move, 1, , a)
+HOT_LANEWISE(selected, 3, , b ^ ((a ^ b) & (0 - (c & 1))))
+HOT_LANEWISE(add, 2, , a + b)
+HOT_LANEWISE(subtract, 2, , a - b)
 LANEWISE(negate, 1, , 0 - a)
-LANEWISE(multiply, 2, , a* b)
-LANEWISE(multiply_add, 3, , a* b + c)
-TYPED(multiply_add_wide, 3, extended(a, type) * extended(b, type) + c)
+HOT_LANEWISE(multiply, 2, , a* b)
+HOT_LANEWISE(multiply_add, 3, , a* b + c)
+HOT_TYPED(multiply_add_wide, 3, extended(a, type) * extended(b, type) + c)
 TYPED(multiply_add_high, 3, high_product(a, b, type) + c)
 TYPED(add_saturating, 2, saturated(X(a) + X(b), type))
 TYPED(subtract_saturating, 2, saturated(X(a) - X(b), type))
 TYPED(divide, 2, quotient(a, b, type))
 TYPED(modulo, 2, remainder_of(a, b, type))
 TYPED(absolute, 1, a& type.sign ? 0 - a : a)
-TYPED(minimum, 2, sort_key(a, type) < sort_key(b, type) ? a : b)
-TYPED(maximum, 2, sort_key(a, type) > sort_key(b, type) ? a : b)
+HOT_TYPED(minimum, 2, sort_key(a, type) < sort_key(b, type) ? a : b)
+HOT_TYPED(maximum, 2, sort_key(a, type) > sort_key(b, type) ? a : b)
 TYPED(add_absolute_difference, 3, c + (sort_key(a, type) < sort_key(b, type) ? b - a : a - b))
 /* Immediate 2: the outcomes. */
-TYPED(compare, 2, holds(sort_key(a, type), sort_key(b, type), op->immediates[2]))
+HOT_LANEWISE(compare, 2, Integer type = integer_type(op->immediates);
+             int64_t outcomes = op->immediates[2], HAS_OUTCOME(sort_key(a, type), sort_key(b, type), outcomes))
 
 /* Operands: sum, carry out, two terms, carry in. */
 HANDLER(add_with_carry) {

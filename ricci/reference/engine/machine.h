@@ -11,8 +11,9 @@
 
 #include "enums.h" /* generated from enums.py */
 #include "regions.h"
+#include "vectors.h"
 
-enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16, WARPGROUP_WARPS = 4 };
+enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16, WARPGROUP_WARPS = 4, CACHE_LINE = 64 };
 
 typedef uint64_t Lanes[WARP_SIZE];
 typedef struct Warp Warp;
@@ -186,6 +187,7 @@ struct Worker {
     uint64_t random; /* the state of a shuffled schedule; 0 for the usual one */
     Stop stop;
     Matrices* matrices; /* scratch space for one matrix product, allocated on first use */
+    AsyncCopy* spare_copies; /* a list of completed ones, to reuse */
     uint64_t steps; /* operations run: the scheduler's clock */
     uint64_t changes; /* writes that another thread could see */
 
@@ -222,6 +224,7 @@ void ricci_release_cluster_barrier(Worker* worker, Cluster* cluster);
 void ricci_discard_wgmmas(Warp* warp);
 /* Whether a copy from this block's shared memory to another block is still pending. */
 bool ricci_is_copied_from(const Program* program, const Block* block);
+void ricci_free_spare_copies(Worker* worker);
 /* Empties a cluster's queues. Pending bulk stores take effect if `completes_stores`; all else is dropped. */
 void ricci_finish_async_work(Worker* worker, Cluster* cluster, bool completes_stores);
 
@@ -248,6 +251,19 @@ static inline uint64_t* slot(const Warp* warp, int64_t index) {
 /* The operation at which a lane waits. */
 static inline const Op* waited_at(const Warp* warp, int lane) { return &warp->program->ops[warp->pc[lane] - 1]; }
 
+/* Whether all 32 lanes are at one instruction, as they mostly are. */
+static inline bool is_converged(const Warp* warp) {
+    uint32_t spread = 0;
+    for (int lane = 0; lane < WARP_SIZE; lane++) spread |= warp->pc[lane] ^ warp->pc[0];
+    return !spread;
+}
+
+static inline bool is_uniform(const uint64_t* lanes) {
+    uint64_t spread = 0;
+    for (int lane = 0; lane < WARP_SIZE; lane++) spread |= lanes[lane] ^ lanes[0];
+    return !spread;
+}
+
 static inline bool is_watched(const Worker* worker) { return worker->hook || worker->checker || worker->counters; }
 
 static inline uint32_t runnable(const Warp* warp) {
@@ -270,6 +286,7 @@ static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const 
 }
 
 #define HANDLER(name) static bool name(Warp* warp, const Op* op, uint32_t mask)
+#define HOT_HANDLER(name) VECTORIZED(bool, name, (Warp * warp, const Op* op, uint32_t mask), (warp, op, mask))
 #define COLLECTIVE(name) static bool name(Warp* warp, uint32_t members)
 #define OPERAND(position) slot(warp, op->slots[position])
 /* One waiting lane's operand. */
@@ -278,25 +295,22 @@ static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const 
     for (uint32_t lane##s_left = (lanes), lane; lane##s_left && (lane = lowest_bit(lane##s_left), 1); \
          lane##s_left &= lane##s_left - 1)
 
-#if defined(__GNUC__) && !defined(__clang__)
-#define INDEPENDENT _Pragma("GCC ivdep")
-#else
-#define INDEPENDENT
-#endif
-
 /* Like EACH, with a second copy of the body for a full warp, which the compiler can unroll and vectorize. */
-#define ALL_OR_EACH(lane, lanes, ...)                                                  \
-    if ((lanes) == UINT32_MAX) {                                                       \
-        INDEPENDENT for (uint32_t lane = 0; lane < WARP_SIZE; lane++) { __VA_ARGS__; } \
-    } else {                                                                           \
-        EACH(lane, lanes) {                                                            \
-            __VA_ARGS__;                                                               \
-        }                                                                              \
+#define ALL_OR_EACH(lane, lanes, ...) ALL_OR_EACH_AS(INDEPENDENT, lane, lanes, __VA_ARGS__)
+/* For lanes that may write to one place. */
+#define ALL_OR_EACH_IN_ORDER(lane, lanes, ...) ALL_OR_EACH_AS(UNROLLED, lane, lanes, __VA_ARGS__)
+#define ALL_OR_EACH_AS(hint, lane, lanes, ...)                                  \
+    if ((lanes) == UINT32_MAX) {                                                \
+        hint for (uint32_t lane = 0; lane < WARP_SIZE; lane++) { __VA_ARGS__; } \
+    } else {                                                                    \
+        EACH(lane, lanes) {                                                     \
+            __VA_ARGS__;                                                        \
+        }                                                                       \
     }
 
-/* A handler that stores `value` in operand 0, from the sources a, b, c and e. `setup` runs once. */
-#define LANEWISE(name, sources, setup, value)                                                  \
-    HANDLER(name) {                                                                            \
+/* A handler's body that stores `value` in operand 0, from the sources a, b, c and e. `setup` runs once. */
+#define IN_EACH_LANE(sources, setup, value)                                                    \
+    {                                                                                          \
         uint64_t* result = OPERAND(0);                                                         \
         const uint64_t *as = OPERAND(1), *bs = OPERAND(sources > 1 ? 2 : 1);                   \
         const uint64_t *cs = OPERAND(sources > 2 ? 3 : 1), *es = OPERAND(sources > 3 ? 4 : 1); \
@@ -308,6 +322,8 @@ static inline bool report_misuse(Warp* warp, const Op* op, uint32_t lane, const 
         })                                                                                     \
         return true;                                                                           \
     }
+#define LANEWISE(name, sources, setup, value) HANDLER(name) IN_EACH_LANE(sources, setup, value)
+#define HOT_LANEWISE(name, sources, setup, value) HOT_HANDLER(name) IN_EACH_LANE(sources, setup, value)
 
 /* An integer type, as two immediates: its width, and whether it is signed. */
 typedef struct {
@@ -331,6 +347,11 @@ static inline int64_t clamped(int64_t value, int64_t lowest, int64_t highest) {
 static inline int64_t saturated(int64_t value, Integer type) {
     return clamped(value, -(int64_t)type.sign, type.mask - type.sign);
 }
+
+/* Whether the comparison has one of these `Outcome`s. It has no branch, so that loops over it are vectorized. */
+#define HAS_OUTCOME(a, b, outcomes)                                                                    \
+    ((((a) < (b)) & !!((outcomes) & OUTCOME_LESS)) | (((a) == (b)) & !!((outcomes) & OUTCOME_EQUAL)) | \
+     (((a) > (b)) & !!((outcomes) & OUTCOME_GREATER)))
 
 #define OUTCOME(a, b) \
     ((a) < (b) ? OUTCOME_LESS : (a) == (b) ? OUTCOME_EQUAL : (a) > (b) ? OUTCOME_GREATER : OUTCOME_UNORDERED)

@@ -87,9 +87,9 @@ static uint64_t integer_element(const Matmul* matmul, const uint64_t* a, const u
     return matmul->saturates ? clamped(sum, INT32_MIN, INT32_MAX) : sum;
 }
 
-static void decode(const Matmul* matmul, const uint64_t* bits, int64_t count, int64_t format, double sign,
+static void decode(const Matmul* matmul, const uint64_t* bits, int64_t count, const Fragment* fragment, double sign,
                    double* values, int32_t* exponents) {
-    int64_t seen_as = matmul->widens ? FORMAT_F16 : format;
+    int64_t format = fragment->format, seen_as = format_seen(matmul, fragment);
     for (int64_t at = 0; at < count; at++) {
         values[at] = sign * value_of(bits[at], (Format)format);
         exponents[at] = exponent_of(converted(bits[at], format, seen_as), (Format)seen_as);
@@ -101,19 +101,24 @@ void ricci_multiply(Worker* worker, const Matmul* matmul) {
     Matrices* matrices = worker->matrices;
     int64_t m = matmul->m, n = matmul->n, k = matmul->k, per_b = matmul->rows_per_b ? matmul->rows_per_b : m;
     bool is_integer = matmul->format == NOT_A_FLOAT, is_double = matmul->format == FORMAT_F64;
+    worker->steps += m * n * k / 256;
+    if (ricci_add_aligned_sums(matmul, matrices)) return;
     if (!is_integer && !is_double) {
-        decode(matmul, matrices->a, m * k, matmul->a.format, matmul->negates ? -1 : 1, matrices->a_values,
+        decode(matmul, matrices->a, m * k, &matmul->a, matmul->negates ? -1 : 1, matrices->a_values,
                matrices->a_exponents);
-        decode(matmul, matrices->b, m / per_b * n * length_of_b(matmul), matmul->b.format, 1, matrices->b_values,
+        decode(matmul, matrices->b, m / per_b * n * length_of_b(matmul), &matmul->b, 1, matrices->b_values,
                matrices->b_exponents);
     }
     /* The elements of a column of B that meet those which a sparse A keeps. */
     uint64_t chosen_bits[MAX_SPARSE_K];
     double chosen_values[MAX_SPARSE_K];
     int32_t chosen_exponents[MAX_SPARSE_K];
+    /* Called through a volatile pointer, so that no arithmetic moves past a change of mode. */
+    uint64_t (*volatile in_doubles)(const Matmul*, const uint64_t*, const uint64_t*, uint64_t) = double_element;
     if (is_double) fesetround(host_rounding[matmul->rounding]);
     for (int64_t row = 0; row < m; row++)
         for (int64_t column = 0; column < n; column++) {
+            if (!(matrices->left[(row * n + column) / 8] >> column % 8 & 1)) continue;
             int64_t a = row * k, b = (row / per_b * n + column) * length_of_b(matmul);
             Terms terms = {matrices->a_values + a, matrices->b_values + b, matrices->a_exponents + a,
                            matrices->b_exponents + b};
@@ -128,9 +133,8 @@ void ricci_multiply(Worker* worker, const Matmul* matmul) {
             }
             uint64_t* c = &matrices->c[row * n + column];
             *c = is_integer  ? integer_element(matmul, matrices->a + a, b_bits, *c)
-                 : is_double ? double_element(matmul, matrices->a + a, b_bits, *c)
+                 : is_double ? in_doubles(matmul, matrices->a + a, b_bits, *c)
                              : float_element(matmul, terms, *c);
         }
     if (is_double) fesetround(FE_TONEAREST);
-    worker->steps += m * n * k / 256;
 }

@@ -51,6 +51,7 @@ struct Matrices {
     uint64_t a[MAX_A_ELEMENTS], b[MAX_B_ELEMENTS], c[MAX_C_ELEMENTS];
     double a_values[MAX_A_ELEMENTS], b_values[MAX_B_ELEMENTS];
     int32_t a_exponents[MAX_A_ELEMENTS], b_exponents[MAX_B_ELEMENTS];
+    uint8_t left[MAX_C_ELEMENTS / 8]; /* a bit for each element of `c` that ricci_add_aligned_sums did not do */
     uint8_t positions[MAX_A_ELEMENTS]; /* along K, of a sparse A's elements */
 };
 
@@ -63,6 +64,13 @@ void ricci_to_registers(Warp* warp, const int64_t* slots, const Fragment* fragme
 /* Fills in `positions`. Like a handler, it returns false to stop the worker. */
 bool ricci_read_metadata(Warp* warp, const Op* op, const Matmul* matmul, Matrices* matrices);
 void ricci_multiply(Worker* worker, const Matmul* matmul);
+/* Returns whether it did every element. */
+bool ricci_add_aligned_sums(const Matmul* matmul, Matrices* matrices);
+
+/* The format that decides the exponents of A or B. */
+static inline Format format_seen(const Matmul* matmul, const Fragment* fragment) {
+    return matmul->widens ? FORMAT_F16 : (Format)fragment->format;
+}
 
 static inline int64_t length_of_b(const Matmul* matmul) { return matmul->sparsity ? 2 * matmul->k : matmul->k; }
 
@@ -76,16 +84,23 @@ static inline int64_t sum_of_strides(const int64_t* strides, uint32_t number) {
     return sum;
 }
 
+static inline void find_lane_parts(const Fragment* fragment, int64_t* parts) {
+    parts[0] = 0;
+    for (int bit = 0; bit < LANE_BITS; bit++)
+        for (int lane = 0; lane < 1 << bit; lane++)
+            parts[lane + (1 << bit)] = parts[lane] + fragment->lane_strides[bit];
+}
+
 /* Runs the body for each element, with its register's `lanes`, its `lane`, its `shift` there and its `position`. */
 #define EACH_ELEMENT(warp, slots, fragment, ...)                                                 \
     do {                                                                                         \
         int64_t per_register = elements_per_register(fragment), lane_parts[WARP_SIZE];           \
-        for (uint32_t lane = 0; lane < WARP_SIZE; lane++)                                        \
-            lane_parts[lane] = sum_of_strides((fragment)->lane_strides, lane);                   \
+        int index_bits = lowest_bit((uint32_t)per_register);                                     \
+        find_lane_parts(fragment, lane_parts);                                                   \
         /* Backwards, since a GPU reads only the first copy of an element that is held twice. */ \
         for (int64_t index = (fragment)->registers * per_register - 1; index >= 0; index--) {    \
-            uint64_t* lanes = slot(warp, (slots)[index / per_register]);                         \
-            int64_t shift = index % per_register * (fragment)->bits;                             \
+            uint64_t* lanes = slot(warp, (slots)[index >> index_bits]);                          \
+            int64_t shift = (index & (per_register - 1)) * (fragment)->bits;                     \
             int64_t index_part = sum_of_strides((fragment)->index_strides, (uint32_t)index);     \
             for (uint32_t lane = 0; lane < WARP_SIZE; lane++) {                                  \
                 int64_t position = lane_parts[lane] + index_part;                                \

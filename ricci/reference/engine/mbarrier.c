@@ -164,6 +164,14 @@ HANDLER(arrive_after_copies) {
 
 /* Operands from 1: the result; the state that an arrival returned or, with .parity (the mode), the phase's parity. */
 HANDLER(test_phase) {
+    /* Mostly all lanes ask the same, and then the first one's answer is everyone's. */
+    if (mask == UINT32_MAX && !is_watched(warp->worker) && is_uniform(OPERAND(0)) && is_uniform(OPERAND(2))) {
+        uint64_t* results = OPERAND(1);
+        if (!test_phase(warp, op, 1)) return false;
+        for (int lane = 1; lane < WARP_SIZE; lane++) results[lane] = results[0];
+        if (!results[0]) warp->failed_wait.lane = WARP_SIZE - 1;
+        return true;
+    }
     EACH(lane, mask) {
         uint64_t phase = op->immediates[MODE] ? OPERAND(2)[lane] & 1 : unpacked(OPERAND(2)[lane]).phase;
         uint8_t* host = operand_barrier(warp, op, lane, ACCESS_KIND_MBARRIER_TEST);

@@ -9,13 +9,13 @@
         uint8_t* hosts[WARP_SIZE];                                                            \
         Access access = access_of(warp, op, sizeof(Element), kind);                           \
         if (!ricci_locate_lanes(&access, OPERAND(0), mask, hosts)) return false;              \
-        for (int64_t index = 1; index < op->slot_count; index++) {                            \
+        for (int64_t index = 1, end = op->slot_count; index < end; index++) {                 \
             uint64_t* lanes = OPERAND(index);                                                 \
-            EACH(lane, mask) {                                                                \
+            ALL_OR_EACH_IN_ORDER(lane, mask, {                                                \
                 uint8_t* host = hosts[lane] + (index - 1) * sizeof(Element);                  \
                 Element value;                                                                \
                 statement;                                                                    \
-            }                                                                                 \
+            })                                                                                \
         }                                                                                     \
         warp->worker->changes += kind == ACCESS_KIND_STORE && access.found_in != SPACE_LOCAL; \
         return true;                                                                          \

@@ -16,14 +16,18 @@ static uint64_t with_element(uint64_t word, uint64_t element, int64_t bits, int6
 
 void ricci_from_registers(const Warp* warp, const int64_t* slots, const Fragment* fragment, uint64_t* matrix) {
     uint64_t mask = low_bits(fragment->bits);
-    EACH_ELEMENT(warp, slots, fragment, matrix[position] = lanes[lane] >> shift & mask);
+    if (fragment->bits >= 32) EACH_ELEMENT(warp, slots, fragment, (void)shift, matrix[position] = lanes[lane] & mask);
+    else EACH_ELEMENT(warp, slots, fragment, matrix[position] = lanes[lane] >> shift & mask);
 }
 
 void ricci_to_registers(Warp* warp, const int64_t* slots, const Fragment* fragment, const uint64_t* matrix,
                         uint64_t tag) {
-    EACH_ELEMENT(
-        warp, slots, fragment,
-        lanes[lane] = with_element((uint32_t)lanes[lane] | tag << 32, matrix[position], fragment->bits, shift));
+    int64_t bits = fragment->bits;
+    if (bits == 32)
+        EACH_ELEMENT(warp, slots, fragment, (void)shift, lanes[lane] = (uint32_t)matrix[position] | tag << 32);
+    else
+        EACH_ELEMENT(warp, slots, fragment,
+                     lanes[lane] = with_element((uint32_t)lanes[lane] | tag << 32, matrix[position], bits, shift));
 }
 
 /* Operands from 1: the registers of D, A, B and C. Immediates: a `Matmul`. */

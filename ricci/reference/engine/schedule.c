@@ -30,9 +30,9 @@ const OpKind* const ricci_op_tables[] = {
 
 static uint32_t passing_guard(const Warp* warp, const Op* op) {
     const uint64_t* guard = slot(warp, op->guard);
-    uint32_t lanes = 0;
-    for (int lane = 0; lane < WARP_SIZE; lane++) lanes |= (uint32_t)(guard[lane] & 1) << lane;
-    return op->guard_negated ? ~lanes : lanes;
+    uint64_t lanes = 0;
+    for (uint64_t lane = 0; lane < WARP_SIZE; lane++) lanes |= (guard[lane] & 1) << lane;
+    return (uint32_t)(op->guard_negated ? ~lanes : lanes);
 }
 
 static bool run_observed(Warp* warp, const Op* op, uint32_t mask) {
@@ -72,7 +72,7 @@ static uint64_t turn_length(Worker* worker) {
     return random_below(worker, 2) ? STEPS_PER_TURN >> random_below(worker, bit_length(STEPS_PER_TURN)) : 0;
 }
 
-static bool run_warp(Warp* warp) {
+VECTORIZED(bool, run_warp, (Warp * warp), (warp)) {
     uint64_t deadline = warp->worker->steps + turn_length(warp->worker);
     warp->yielded = false;
     while (!warp->yielded && warp->worker->steps < deadline) {
@@ -82,8 +82,7 @@ static bool run_warp(Warp* warp) {
             warp->parked = 0;
             continue;
         }
-        uint32_t spread = 0;
-        for (int lane = 1; lane < WARP_SIZE; lane++) spread |= warp->pc[lane] ^ warp->pc[0];
+        bool spread = !is_converged(warp);
         if (!spread) earliest = warp->pc[0], group = ready;
         EACH(lane, spread ? ready : 0) {
             uint32_t at = warp->pc[lane];
@@ -113,21 +112,24 @@ static void free_clusters(Worker* worker, Cluster* cluster) {
     }
 }
 
+static size_t whole_lines(size_t nbytes) { return (nbytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
+
 static Cluster* new_cluster(Worker* worker) {
     const Program* program = worker->program;
-    size_t register_bytes = program->register_count * sizeof(Lanes), local_bytes = program->local_bytes * WARP_SIZE;
-    size_t shared_bytes = (program->shared_bytes + 15) & ~(size_t)15;
+    size_t register_bytes = program->register_count * sizeof(Lanes),
+           local_bytes = whole_lines(program->local_bytes * WARP_SIZE);
+    size_t shared_bytes = whole_lines(program->shared_bytes);
     Cluster* cluster = calloc(1, sizeof(Cluster));
     if (!cluster) return NULL;
     cluster->blocks = calloc(program->blocks_per_cluster, sizeof(Block));
     cluster->warps = calloc(program->blocks_per_cluster * program->warps_per_block, sizeof(Warp));
-    cluster->storage =
-        calloc(program->blocks_per_cluster, shared_bytes + program->warps_per_block * (register_bytes + local_bytes));
+    cluster->storage = calloc(program->blocks_per_cluster,
+                              CACHE_LINE + shared_bytes + program->warps_per_block * (register_bytes + local_bytes));
     if (!cluster->blocks || !cluster->warps || !cluster->storage) {
         free_clusters(worker, cluster);
         return NULL;
     }
-    uint8_t* unused = cluster->storage;
+    uint8_t* unused = (uint8_t*)whole_lines((uintptr_t)cluster->storage);
     for (uint32_t rank = 0; rank < program->blocks_per_cluster; rank++) {
         Block* block = &cluster->blocks[rank];
         block->cluster = cluster, block->rank = rank;
@@ -324,6 +326,7 @@ Reason ricci_resume(Worker* worker) {
 void ricci_end(Worker* worker) {
     free_clusters(worker, worker->first);
     free_clusters(worker, worker->spare);
+    ricci_free_spare_copies(worker);
     free(worker->matrices);
     worker->first = worker->spare = NULL, worker->matrices = NULL;
 }

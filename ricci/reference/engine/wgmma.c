@@ -25,15 +25,24 @@ struct PendingWgmma {
 };
 
 /* The address of a 16-byte chunk: a part of one row, or if `transposed`, of eight rows at one k. */
-static uint64_t chunk_address(uint64_t descriptor, bool transposed, uint64_t row, uint64_t k, uint64_t size) {
+static inline uint64_t chunk_address(uint64_t descriptor, bool transposed, uint64_t row, uint64_t k, uint64_t size) {
     uint64_t start = (descriptor & 0x3FFF) << 4, base_offset = descriptor >> 49 & 7;
     uint64_t leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
-    uint64_t span = descriptor >> 62 ? 256 >> (descriptor >> 62) : CHUNK; /* of the swizzle */
+    uint64_t span_bits = descriptor >> 62 ? 8 - (descriptor >> 62) : 4, span = UINT64_C(1)
+                                                                               << span_bits; /* of the swizzle */
     uint64_t line = transposed ? k : row, along = (transposed ? row : k) * size;
     bool swaps = transposed && span == CHUNK;
     uint64_t address = start + line % CORE_ROWS * span + line / CORE_ROWS * (swaps ? leading : stride);
-    address += along % span + along / span * (swaps ? stride : leading);
+    address += (along & (span - 1)) + (along >> span_bits) * (swaps ? stride : leading);
     return (address ^ (((address >> 7) - base_offset) & (span / CHUNK - 1)) << 4) & 0x3FFFF;
+}
+
+static inline void unpack_chunk(const uint8_t* host, int64_t size, int64_t stride, uint64_t* elements) {
+    for (int64_t at = 0; at < CHUNK / size; at++) {
+        uint64_t element = 0;
+        memcpy(&element, host + at * size, size);
+        elements[at * stride] = element;
+    }
 }
 
 /* Folds an operand into `checksum`, and unless `matrix` is NULL, copies it there. */
@@ -46,18 +55,22 @@ static bool read_operand(Warp* warp, const Op* op, uint64_t descriptor, bool is_
     int64_t first_row = is_a ? warp->number % WARPGROUP_WARPS * ROWS : 0,
             length = is_a ? matmul->k : length_of_b(matmul);
     Access access = {warp, op, SPACE_SHARED, CHUNK, CHUNK, ACCESS_KIND_WGMMA_READ, .is_probe = !matrix};
+    uint64_t sum = *checksum;
     for (int64_t row = 0; row < rows; row += transposed ? per_chunk : 1)
         for (int64_t k = 0; k < length; k += transposed ? 1 : per_chunk) {
             uint64_t words[2];
             const uint8_t* host = locate(&access, 0, chunk_address(descriptor, transposed, first_row + row, k, size));
             if (!host) return false;
             memcpy(words, host, CHUNK);
-            for (int half = 0; half < 2; half++)
-                *checksum = ((*checksum ^ *checksum >> 31) + words[half]) * 0x100000001B3;
-            for (int64_t at = 0; matrix && at < per_chunk; at++)
-                matrix[row * length + k + at * (transposed ? length : 1)] =
-                    words[at * size / 8] >> at * size % 8 * 8 & low_bits(8 * size);
+            sum = ((sum ^ sum >> 31) + words[0] + (words[1] ^ words[1] >> 29) * UINT64_C(0x9E3779B97F4A7C15)) *
+                  0x100000001B3;
+            if (!matrix) continue;
+            /* With constant sizes, so that each is unrolled. */
+            if (size == 2) unpack_chunk(host, 2, transposed ? length : 1, matrix + row * length + k);
+            else if (size == 1) unpack_chunk(host, 1, 1, matrix + row * length + k);
+            else unpack_chunk(host, 4, 1, matrix + row * length + k);
         }
+    *checksum = sum;
     return true;
 }
 
@@ -147,10 +160,10 @@ COLLECTIVE(wait) {
 /* Operands: the registers that the next instruction reads, and that may hold results. */
 HANDLER(require_complete) {
     const WgmmaQueue* queue = &warp->wgmmas;
-    for (int64_t index = 0; index < op->slot_count; index++) {
+    for (int64_t index = 0; queue->first && index < op->slot_count; index++) {
         uint64_t tag = OPERAND(index)[lowest_bit(mask)] >> 32;
         bool is_pending = ((tag - queue->completed) & low_bits(GROUP_BITS)) <= queue->commits - queue->completed;
-        if (tag >> GROUP_BITS == TAG && is_pending && queue->first)
+        if (tag >> GROUP_BITS == TAG && is_pending)
             return report_as(REASON_TOO_EARLY, warp, op, lowest_bit(mask),
                              "this reads the result of a wgmma that is still under way. "
                              "Run wgmma.commit_group and wgmma.wait_group first.");
