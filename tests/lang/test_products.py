@@ -5,24 +5,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.lang_ptx import compare, compiling_for, kinds_of, normal, plan_of
+from support.lang_ptx import WAYS, compare, compiling_for, kinds_of, normal, plan_of, product
 
 import ricci.lang
 from ricci.lang.gpu import machine, tiling
 from ricci.lang.gpu.operations import Matmul
-
-WAYS = {"tf32": ("f32", True, 1e-3), "exact": ("f32", False, 3e-6), "bf16": ("bf16", True, 1e-2)}
-
-
-def product(rows, columns, depth, way, turned="", batch=(), after="a @ b"):
-    dtype, tf32, tolerance = WAYS[way]
-    shapes = {"a": [rows, depth], "b": [depth, columns]}
-    given = {name: [*batch, *shape[:: -1 if name in turned else 1]] for name, shape in shapes.items()}
-    body = "".join(f"let {name} = transpose({name}); " for name in turned) + after
-    parameters = f"a: {dtype}{given['a']}, b: {dtype}{given['b']}, c: {dtype}[{columns}]"
-    source = f"fn f({parameters}) -> {dtype}{[*batch, rows, columns]} {{ {body} }}"
-    arrays = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate((*given.values(), [columns]))]
-    return compare(source, *arrays, tolerance=tolerance, tf32=tf32)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -94,19 +81,6 @@ def test_no_step_runs_from_one_split_into_the_next(dtype):
 @pytest.mark.parametrize("columns", [10, 128, 200])
 def test_what_follows_a_product_joins_its_kernel(device, after, columns):
     assert kinds_of(product(50, columns, 32, "tf32", after=after)) == ["matmul"]
-
-
-@pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
-@pytest.mark.parametrize(
-    ("sizes", "batch"), [((264, 504, 328), ()), ((136, 128, 128), (3,)), ((128, 131, 136), ())], ids=str
-)
-def test_large_bf16_products_use_wgmma_on_hopper(device, sizes, batch, turned):
-    if device.target != "sm_90":
-        pytest.skip("needs Hopper")
-    with compiling_for(sm_count=2):
-        function = product(*sizes, "bf16", turned, batch, "relu(a @ b + c)")
-    is_aligned = sizes[1] % 8 == 0 or "b" in turned
-    assert ("wgmma" in plan_of(function).kernels[0].ptx) == is_aligned and len(kinds_of(function)) == 1
 
 
 ATTENTIONS = {

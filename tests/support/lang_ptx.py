@@ -75,3 +75,18 @@ def compare(source, *args, tolerance=2e-6, name="f", dims=None, **options):
         assert_near(on_host(function(*args, dims=dims)), want, tolerance)
     assert_near(on_host(function(*args, dims=dims)), want, tolerance)
     return function
+
+
+WAYS = {"tf32": ("f32", True, 1e-3), "exact": ("f32", False, 3e-6), "bf16": ("bf16", True, 1e-2)}
+
+
+def product(rows, columns, depth, way, turned="", batch=(), after="a @ b"):
+    """Checks a product whose operands named in `turned` are stored transposed. `after` may also use a row `c`."""
+    dtype, tf32, tolerance = ("f16", True, 2e-3) if way == "f16" else WAYS[way]
+    shapes = {"a": [rows, depth], "b": [depth, columns]}
+    given = {name: [*batch, *shape[:: -1 if name in turned else 1]] for name, shape in shapes.items()}
+    body = "".join(f"let {name} = transpose({name}); " for name in turned) + after
+    parameters = f"a: {dtype}{given['a']}, b: {dtype}{given['b']}, c: {dtype}[{columns}]"
+    source = f"fn f({parameters}) -> {dtype}{[*batch, rows, columns]} {{ {body} }}"
+    arrays = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate((*given.values(), [columns]))]
+    return compare(source, *arrays, tolerance=tolerance, tf32=tf32)

@@ -29,6 +29,8 @@ def traced(function, gpus, *args):
 def request(handler, site, gpu, stream, inputs, outputs, times=1):
     """xla.c's, for Ricci's arrays."""
     buffers = (ctypes.c_size_t * 16)(*(each.ptr for each in (*inputs, *outputs)))
-    words = (ctypes.c_int64 * 8)(handler, site, gpu, stream, len(inputs), len(outputs), times, ctypes.addressof(buffers))
+    words = (ctypes.c_int64 * 8)(
+        handler, site, gpu, stream, len(inputs), len(outputs), times, ctypes.addressof(buffers)
+    )
     words.buffers = buffers
     return words

@@ -20,6 +20,7 @@ from ricci.lang.gpu.lowering import lower
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.operations import LAUNCHES, OpGraph
 from ricci.lang.gpu.plan import WIDEST_ACCESS, Kernel, Launch, Operand, Plan, TensorMapLayout
+from ricci.lang.gpu.prologues import fold_prologues
 from ricci.lang.gpu.schedule import schedule
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.lang.ir.listing import listing
@@ -37,6 +38,16 @@ def _operand(buffer: Buffer) -> Operand:
     return "argument" if buffer.kind == "number" else buffer.kind, buffer.position
 
 
+def _suits_dependent_launches(fusion: Fusion) -> bool:
+    """A matvec is so short that the gap before it counts, and it can fill that gap by loading its weights.
+
+    The kernels of scans and externs would not wait for those before them.
+    """
+    groups = fusion.groups
+    has_foreign = any(group.kind in LAUNCHES for group in groups)
+    return fusion.machine.generation >= 90 and not has_foreign and sum(group.is_matvec for group in groups) > 1
+
+
 class _Planner:
     """Plans a function and the bodies of its loops, which share their kernels."""
 
@@ -51,12 +62,15 @@ class _Planner:
 
     def function(self, program: Program, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> Plan:
         sites = {node: at for at, node in enumerate(with_bodies(program))}
-        target = Target(self.machine, sites, bool(donated_outputs), lambda graph: self.plan(graph, {}), self.note)
+        target = Target(self.machine, sites, bool(donated_outputs), lambda graph: self.plan(graph, {}, True), self.note)
         plan = self.plan(lower(program, target, numbers, donated_outputs), donated_outputs)
         return plan._replace(kernels=self.kernels, notes=list(self.notes))
 
-    def plan(self, graph: OpGraph, donated_outputs: Mapping[int, int]) -> Plan:
-        storage = Storage(graph, Fusion(kept_values(graph), self.machine, graph.index_checks), donated_outputs)
+    def plan(self, graph: OpGraph, donated_outputs: Mapping[int, int], is_body: bool = False) -> Plan:
+        fusion = Fusion(kept_values(graph), self.machine, graph.index_checks)
+        fold_prologues(fusion, graph)
+        storage = Storage(graph, fusion, donated_outputs)
+        storage.has_dependent_launches = is_chain = not is_body and _suits_dependent_launches(fusion)
         parts = {each: assembly.part_of(each, storage) for each in storage.fusion.groups if each.kind not in LAUNCHES}
         order = schedule(storage, lambda group: len(parts[group].parameters))
         scratch = [(offset, buffer.nbytes) for offset, buffer in zip(order.offsets, storage.scratch, strict=True)]
@@ -74,7 +88,7 @@ class _Planner:
                 if lead.kind == "scan":
                     plan.loops.append(lead.attributes)
             else:
-                number, needs = self.kernel([parts[group] for group in pack], storage)
+                number, needs = self.kernel([parts[group] for group in pack], storage, is_chain and bool(plan.launches))
                 operands = [_operand(buffer) for group in pack for buffer in parts[group].parameters]
                 emitters = [assembly.emitter_of(group, storage) for group in pack]
                 for group, emitter in zip(pack, emitters, strict=True):
@@ -82,21 +96,24 @@ class _Planner:
                         self.note((group.anchor or group.members[-1]).span, text)
                 maps = emitters[0].maps
                 places = [("map", len(plan.maps) + at) for at in range(len(maps))]
-                plan.maps.extend(TensorMapLayout(_operand(each), at, *map(list, rest)) for each, at, *rest in maps)
+                plan.maps.extend(TensorMapLayout(_operand(each.buffer), *each[1:]) for each in maps)
                 plan.launches.append(Launch(number, operands + places, waits, lines, "kernel", *traffic))
             for (kind, position), alignment in zip(operands, needs, strict=True):
                 if kind == "argument":
                     alignments[position] = max(alignments[position], alignment)
-        return plan._replace(has_branches=saved >= (1 if order.arena_bytes >= _BUSY_BYTES else _WORTH_BRANCHING))
+        return plan._replace(
+            has_branches=not is_chain and saved >= (1 if order.arena_bytes >= _BUSY_BYTES else _WORTH_BRANCHING)
+        )
 
-    def kernel(self, parts: list[assembly.Part], storage: Storage) -> tuple[int, list[int]]:
-        if (key := tuple(part.pattern for part in parts)) not in self.known:
+    def kernel(self, parts: list[assembly.Part], storage: Storage, pdl: bool) -> tuple[int, list[int]]:
+        """A plan's first kernel is never `pdl`, since earlier work may write what the plan only reads."""
+        if (key := (pdl, *(part.pattern for part in parts))) not in self.known:
             name = f"{parts[0].group.kind}_{len(self.known)}"
             written = assembly.write(name, parts, storage)
             self.known[key] = len(self.known), written.alignments
             shape = written.blocks, written.threads, written.shared_bytes
             alignments = [1, *written.alignments, *[1] * written.signature.count("tensormap")]
-            self.kernels.append(Kernel(name, written.code.text(), written.signature, *shape, alignments))
+            self.kernels.append(Kernel(name, written.code.text(), written.signature, *shape, alignments, pdl))
             self.announce(self.kernels[-1], written.code)
         return self.known[key]
 

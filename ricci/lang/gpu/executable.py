@@ -23,7 +23,8 @@ from ricci.lang.ir.ssa import Node, Program, Type
 from ricci.runtime.memory import Array
 
 # Values of the driver's enums for tensor maps.
-_BFLOAT16, _INTERLEAVE_NONE, _SWIZZLE_128, _L2_PROMOTION_128, _FILL_ZEROS = 9, 0, 3, 2, 0
+_BFLOAT16, _TFLOAT32, _INTERLEAVE_NONE, _L2_PROMOTION_128, _FILL_ZEROS = 9, 11, 0, 2, 0
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
 def _form(shape: tuple[int, ...], element: str, size: int) -> tuple[Any, ...]:
@@ -158,10 +159,10 @@ class Executable:
     def tensor_maps(self, values: list[Any], addresses: Sequence[int]) -> list[TensorMap]:
         maps = []
         with self.device:
-            for (kind, at), offset, extents, strides, box in self.maps:
+            for (kind, at), offset, extents, strides, box, swizzle, is_tf32 in self.maps:
                 holder = addresses[at] if kind == "argument" else values[self.places[kind, at]]
                 address = (holder if isinstance(holder, int) else holder.ptr) + offset
-                layout = extents, strides, box, (1, 1, 1)
-                modes = _INTERLEAVE_NONE, _SWIZZLE_128, _L2_PROMOTION_128, _FILL_ZEROS
-                maps.append(create_tensor_map(_BFLOAT16, len(extents), address, *layout, *modes))
+                layout = len(extents), address, extents, strides, box, (1,) * len(extents)
+                modes = _INTERLEAVE_NONE, _SWIZZLES[swizzle], _L2_PROMOTION_128, _FILL_ZEROS
+                maps.append(create_tensor_map(_TFLOAT32 if is_tf32 else _BFLOAT16, *layout, *modes))
         return maps

@@ -27,7 +27,7 @@ def line_of(span: Span) -> str:
 
 def _computed(pack: Pack, storage: Storage) -> list[Op]:
     """The members, and all that is inlined into them."""
-    found = dict.fromkeys(op for group in pack for op in group.members)
+    found = dict.fromkeys(op for group in pack for op in group.computed)
     unvisited = list(found)
     while unvisited:
         inlined = [ref.op for ref in unvisited.pop().inputs if ref.op not in storage.fusion.kept]
@@ -37,8 +37,11 @@ def _computed(pack: Pack, storage: Storage) -> list[Op]:
 
 
 def source_lines(pack: Pack, storage: Storage) -> list[str]:
-    spans = [op.span for op in _computed(pack, storage) if op.inputs]
-    return list(dict.fromkeys(map(line_of, sorted(spans, key=lambda span: (span.file.name, span.line)))))
+    lines: dict[str, set[int]] = collections.defaultdict(set)
+    for op in _computed(pack, storage):
+        if op.inputs:
+            lines[op.span.file.name].add(op.span.line)
+    return [f"{name}:{','.join(map(str, sorted(numbers)))}" for name, numbers in lines.items()]
 
 
 def traffic(pack: Pack, storage: Storage) -> tuple[int, int]:
@@ -69,7 +72,8 @@ def _listed(plan: Plan, kernels: list[Kernel], nodes: list[Node], labels: list[s
 
     for number, launch in enumerate(plan.launches):
         after = f", after {', '.join(map(str, launch.waits))}" if launch.waits else ""
-        yield from ("", f"{number}: {', '.join(launch.lines)}{after}")
+        moved = f"; reads {launch.bytes_read:,} bytes, and writes {launch.bytes_written:,}"
+        yield from ("", f"{number}: {', '.join(launch.lines)}{after}{moved if launch.kind == 'kernel' else ''}")
         operands = ", ".join(itertools.starmap(spelled, launch.operands))
         if launch.kind == "scan":
             loop = plan.loops[launch.kernel]
@@ -82,8 +86,8 @@ def _listed(plan: Plan, kernels: list[Kernel], nodes: list[Node], labels: list[s
         else:
             kernel = kernels[launch.kernel]
             shared = f", shared={kernel.shared_bytes}" if kernel.shared_bytes else ""
-            yield f"    {kernel.name}[{kernel.blocks}, {kernel.threads}{shared}](arena, {operands})"
-            yield f"    reads {launch.bytes_read:,} bytes, and writes {launch.bytes_written:,}"
+            pdl = ", pdl" if kernel.pdl else ""
+            yield f"    {kernel.name}[{kernel.blocks}, {kernel.threads}{shared}{pdl}](arena, {operands})"
 
 
 def described(title: str, program: Program, plan: Plan) -> list[str]:

@@ -142,6 +142,10 @@ class Flattener:
         self._whole.add(ref.op)
         return ref
 
+    def pin(self, ref: Ref) -> None:
+        """Keeps a later concat from moving it, since a kernel was chosen for its layout."""
+        self._whole.add(ref.op)
+
     def in_arena(self, ref: Ref, size: int) -> Ref:
         """The same elements in a scratch buffer of their own, whose parts can be passed by their addresses."""
         ref = self.stored(self.copy(ref, size) if ref.op.kind == "argument" else ref, size)

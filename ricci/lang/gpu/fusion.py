@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -29,6 +30,7 @@ class Group:
     size: int
     columns: int = 0
     anchor: Op | None = None  # a member that dictates the kind of kernel
+    prologue: Group | None = None  # gives a matvec its left operand. Each block computes all of it.
     cost: int = 0
     sources: set[Op] = field(default_factory=set)
     before: set[Group] = field(default_factory=set)
@@ -40,6 +42,14 @@ class Group:
     @property
     def kind(self) -> str:
         return self.anchor.kind if self.anchor else "rows" if self.columns else "map"
+
+    @property
+    def is_matvec(self) -> bool:
+        return self.anchor is not None and self.kind == "matmul" and self.anchor.attributes.kernel == "matvec"
+
+    @property
+    def computed(self) -> list[Op]:
+        return self.prologue.members + self.members if self.prologue else self.members
 
     @property
     def barrier(self) -> int:
@@ -64,6 +74,7 @@ class Fusion:
     def __init__(self, kept: dict[Op, Read], machine: Machine, index_checks: Collection[Op]) -> None:
         self.kept, self.machine = kept, machine
         self.group_of: dict[Op, Group] = {}
+        self._serials = itertools.count()
         self.readers: dict[Op, list[Op]] = collections.defaultdict(list)
         for op in kept:
             if op.kind == "further_result":
@@ -89,7 +100,7 @@ class Fusion:
         """Puts `op` in a new group."""
         read = self.kept[op]
         columns, anchor = op.attributes.length if op.kind == "row" else 0, None if op.kind in _FUSIBLE else op
-        group = Group([op], op.domain, columns, anchor, read.cost, set(read.sources), bits=1 << len(self.group_of))
+        group = Group([op], op.domain, columns, anchor, read.cost, set(read.sources), bits=1 << next(self._serials))
         self.group_of[op] = group
         for source in read.sources:
             self.readers[source].append(op)

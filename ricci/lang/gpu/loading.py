@@ -68,5 +68,6 @@ class Loader:
             kernel = self.kernels[position]
             with self.device:
                 loaded = LoadedKernel._create(*load(kernel.ptx)._find(kernel.name), kernel.signature, kernel.alignments)
-                self.launchers[position] = loaded.configure(kernel.blocks, kernel.threads, shared=kernel.shared_bytes)
+                shape = kernel.blocks, kernel.threads
+                self.launchers[position] = loaded.configure(*shape, shared=kernel.shared_bytes, pdl=kernel.pdl)
         return self.launchers[position]

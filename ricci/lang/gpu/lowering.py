@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu import operations, tiling
+from ricci.lang.gpu import operations, products, tiling
 from ricci.lang.gpu.flatten import Flattener, Target
 from ricci.lang.gpu.indices import strides_of
 from ricci.lang.gpu.machine import Unsupported
@@ -184,39 +184,7 @@ def _reduce(primitive: Reduce, flat: Flattener, node: Node) -> Ref:
 
 @rule.register
 def _matmul(primitive: Matmul, flat: Flattener, node: Node) -> Ref:
-    *batch, m, k = node.inputs[0].shape
-    sizes = operations.Matmul(math.prod(batch), m, node.shape[-1], k)
-    if 1 in (sizes.m, sizes.n, sizes.k):
-        return _matmul_without_tensor_cores(flat, node, sizes)
-    a, b, *masks = (flat[x] for x in node.inputs)
-    if node.dtype == "f32" and (dtype := _widened_from(a)) and dtype == _widened_from(b):
-        a, b = (Ref(x.op.inputs[0].op, x.views + x.op.inputs[0].views) for x in (a, b))
-    # The kernels copy their operands from memory, so a scalar that is passed by value is stored first.
-    a, b = (Ref(flat.copy(Ref(x.op), 1).op, x.views) if x.op.kind == "number" else x for x in (a, b))
-    chosen = tiling.choose(sizes, a.op.dtype, flat.machine)
-    if (splits := chosen.sizes.splits) == 1:
-        return flat.add("matmul", [a, b, *masks], node.dtype, node.size, chosen)
-    partials = flat.add("matmul", [a, b, *masks], "f32", node.size * splits, chosen)
-    return flat.reduce(partials, (splits, node.size), [0], "sum", node.dtype)
-
-
-def _widened_from(operand: Ref) -> str | None:
-    """The dtype of the bf16 or f16 that it was cast from. The tensor cores take those as they are, and add in f32."""
-    dtype = operand.op.inputs[0].op.dtype if operand.op.function == "cast" else None
-    return dtype if dtype and DTYPES[dtype].is_half else None
-
-
-def _matmul_without_tensor_cores(flat: Flattener, node: Node, sizes: operations.Matmul) -> Ref:
-    """A product with a vector is bound by memory, so it may as well be exact."""
-    batch, m, n, k, *_ = sizes
-    shape, size = (batch, m, k, n), node.size * k
-    strides = (m * k, k, 1, 0), (k * n, 0, n, 1)
-    a, b, *masks = (flat.viewed(flat[x], zip(shape, strides[at % 2], strict=True)) for at, x in enumerate(node.inputs))
-    dtype = node.dtype if k == 1 else "f32"
-    terms = flat.map("multiply", [a, b], dtype, size)
-    for mask in masks:
-        terms = flat.map("where", [mask, terms, flat.constant(0, dtype, size)], dtype, size)
-    return terms if k == 1 else flat.reduce(terms, shape, [2], "sum", node.dtype)
+    return products.lower(flat, node)
 
 
 def _lookup_sizes(primitive: Lookup, node: Node) -> operations.Lookup:

@@ -105,6 +105,10 @@ class Matmul(NamedTuple):
     splits: int = 1  # how many blocks share the k axis (split-K)
     k_per_split: int = 0
 
+    def lines(self, side: int) -> int:
+        """The rows of the left operand, which is side 0, or the columns of the right one."""
+        return self.n if side else self.m
+
 
 class Attention(NamedTuple):
     batch: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # What a launch passes: a kind, and a position among those of that kind. The kinds are those of a `Buffer`, and `map`.
@@ -18,13 +19,14 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int
     alignments: list[int]  # of each parameter; every launch checks them, also after `Graph.replace`
+    pdl: bool  # it may start before the previous kernel has ended
 
 
 class Launch(NamedTuple):
     kernel: int  # or the position of the loop among the plan's, or the site of the extern
     operands: list[Operand]  # after the arena. A loop or an extern has its inputs, its own memory, and its results.
     waits: list[int]
-    lines: list[str]  # of the source, as `file:line`
+    lines: list[str]  # of the source, as `file:3,7` for each file
     kind: str = "kernel"  # or scan or extern
     bytes_read: int = 0  # counting each element once, as if caches were large enough
     bytes_written: int = 0
@@ -33,9 +35,11 @@ class Launch(NamedTuple):
 class TensorMapLayout(NamedTuple):
     operand: Operand
     offset: int
-    extents: list[int]
-    strides: list[int]
-    box: list[int]
+    extents: Sequence[int]
+    strides: Sequence[int]
+    box: Sequence[int]
+    swizzle: int
+    is_tf32: bool
 
 
 class Loop(NamedTuple):

@@ -90,6 +90,8 @@ def _packed(groups: Sequence[Group], parameters: Callable[[Group], int]) -> list
     for group in sorted(groups, key=depths.__getitem__):
         # A group may be delayed by deeper ones only if nothing waits for it.
         key = _FAMILIES.get(group.kind, group), heights[group], depths[group] if group.after else None, group.barrier
+        if group.is_matvec:  # such as those of queries, keys and values, whatever follows them
+            key = "matvec", 0, depths[group], group.barrier
         if key not in unfilled or sum(map(parameters, [*unfilled[key], group])) > _MAX_PARAMETERS:
             packs.append([])
             unfilled[key] = packs[-1]

@@ -29,8 +29,11 @@ class Place(NamedTuple):
 class Storage:
     """`donated_outputs` gives the position of the argument that a result must end up in, by the result's own."""
 
+    has_dependent_launches = False  # each kernel may then start before those that it follows have ended
+
     def __init__(self, graph: OpGraph, fusion: Fusion, donated_outputs: Mapping[int, int]) -> None:
         self.fusion = fusion
+        self._overwritten: set[Buffer] = set()
         self.faults, self.serial = Buffer("faults", 0, 0), Buffer("serial", 0, 0)
         self.scratch: list[Buffer] = []
         self.places = {
@@ -78,6 +81,7 @@ class Storage:
 
     def overwrite(self, donor: Op, result: Op) -> None:
         self.places[result], writer = self.places[donor], self.fusion.group_of[result]
+        self._overwritten.add(self.places[donor].buffer)
         for reader in self.users[donor]:
             if reader is not writer:
                 writer.follow(reader)
@@ -91,6 +95,10 @@ class Storage:
         if stretches and (stretches != {1} or result.size != writer.size):
             return False
         return not any(reader.ancestors & writer.bits for reader in self.users[donor])
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        """Whether no kernel of the plan writes it."""
+        return buffer.kind == "argument" and buffer not in self._overwritten
 
     def written(self, group: Group) -> list[Buffer]:
         return [self.places[op].buffer for op in group.members if op in self.places]

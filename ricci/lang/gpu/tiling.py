@@ -9,10 +9,18 @@ from typing import NamedTuple
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.operations import Lookup, Matmul
+from ricci.lang.gpu.tma import LINE_BYTES
 
 WARPS = 8
 WGMMA_ROWS = 128  # of a wgmma tile
-_WIDE_WGMMA_TIME = 1.7  # of a tile with 256 columns, against one with 128
+_STORE_COST = 3  # in instructions for each element, of an epilogue with nothing fused
+_MAX_WGMMA_SPLITS = 32
+_LARGE_PRODUCT = 1 << 30  # multiplications, which are worth further launches to copy an operand or to add up splits
+# Each warp of a matvec has this many chunks of k in flight, for 16 columns. That is 64 KiB for a block.
+MATVEC_WARPS, MATVEC_CHUNKS, MATVEC_CHUNK = 16, 4, 32
+_MATVEC_SPARE_BYTES = 24 << 10  # of shared memory, for the sums and for padding
+_SMALLEST_MATVEC = 1 << 16  # elements of the matrix
+_WIDE_MATRIX = 1024
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
 _MAX_STAGES = 4
 _ATTENTION_TILE_ELEMENTS = 2048
@@ -59,12 +67,23 @@ class Tile(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """All that is chosen for one matmul. Lowering chooses it, and fusion and the kernels only read it."""
+    """What lowering chooses for one matmul. Only the width of a wgmma tile waits until the epilogue is known."""
 
     sizes: Matmul  # with the split of k
-    tile: Tile
+    tile: Tile | None  # None for wgmma
     row_tile: Tile | None = None  # holds whole rows, so that their reductions can fuse; None if that would not pay
-    wgmma_columns: int | None = None  # of a wgmma tile, which replaces `tile` if TMA can load both operands
+    kernel: str = "mma"  # or wgmma or matvec
+
+
+class WgmmaTile(NamedTuple):
+    columns: int
+    epilogue_warps: int
+    step_cycles: int  # for one stage. Narrow tiles wait for memory, and not for the tensor cores.
+    epilogue_rate: float  # in instructions for each cycle
+
+
+# The widest needs 154 registers in every thread of the block, which leaves room for only 12 warps.
+_WGMMA_TILES = [WgmmaTile(256, 3, 1024, 1.5), WgmmaTile(192, 7, 810, 2.8), WgmmaTile(128, 7, 600, 2.8)]
 
 
 _TILES = [
@@ -119,9 +138,6 @@ def choose(matmul: Matmul, dtype: str, machine: Machine) -> Tiling:
     matmul = _with_splits(matmul, dtype, machine)
     cycles, tile = _best(matmul, dtype, machine, False)
     tile = _with_stages(tile, matmul, dtype, machine)
-    if _suits_wgmma(matmul, dtype, machine):
-        wide, narrow = (ceil_div(blocks_of(matmul, WGMMA_ROWS, n), machine.sm_count) for n in (256, 128))
-        return Tiling(matmul, tile, wgmma_columns=256 if _WIDE_WGMMA_TIME * wide <= narrow else 128)
     row_cycles, row_tile = _best(matmul, dtype, machine, True)
     # More rows than one wave holds go faster through a kernel of their own, which has more threads on each SM.
     if row_cycles > cycles + _LAUNCH_CYCLES or blocks_of(matmul, *row_tile[:2]) > machine.sm_count:
@@ -129,17 +145,71 @@ def choose(matmul: Matmul, dtype: str, machine: Machine) -> Tiling:
     return Tiling(matmul, tile, _with_stages(row_tile, matmul, dtype, machine))
 
 
-def _suits_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> bool:
-    is_large = min(matmul.m, matmul.n, matmul.k) >= 128
+def suits_reduction(matmul: Matmul, dtype: str) -> bool:
+    """Whether plain sums do as well as the tensor cores. Only one row times a large 16-bit matrix needs more."""
+    is_wide = DTYPES[dtype].is_half and min(matmul.n, matmul.k) >= _WIDE_MATRIX
+    return 1 in matmul[1:4] and not is_wide
+
+
+def suits_matvec(matmul: Matmul, dtype: str, machine: Machine) -> bool:
+    """Whether a few rows, which fit in shared memory, meet a matrix with enough columns to share among the SMs."""
+    batch, m, n, k, *_ = matmul
+    fits = batch == 1 and m <= 16 and 2 * m * k + _MATVEC_SPARE_BYTES <= machine.shared_bytes
+    return DTYPES[dtype].is_half and fits and k % MATVEC_CHUNK == 0 and k <= 16 * n and n * k >= _SMALLEST_MATVEC
+
+
+def choose_matvec(matmul: Matmul, machine: Machine) -> Tiling:
+    """Warps share a tile's columns, or else its k: whichever has the busiest SM wait for memory least often."""
+
+    def turns(warps_n: int) -> int:
+        waves = ceil_div(ceil_div(matmul.n, 16 * warps_n), machine.sm_count)
+        return waves * ceil_div(matmul.k * warps_n, MATVEC_WARPS * MATVEC_CHUNKS * MATVEC_CHUNK)
+
+    warps_n = min((1, 2, 4), key=turns)
+    return Tiling(matmul._replace(k_per_split=matmul.k), Tile(matmul.m, 16 * warps_n, 1, warps_n), kernel="matvec")
+
+
+def is_large(matmul: Matmul) -> bool:
+    return math.prod(matmul[:4]) >= _LARGE_PRODUCT
+
+
+def suits_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> bool:
+    if machine.target != "sm_90a" or (dtype == "f32" and not machine.tf32):
+        return False
+    if is_large(matmul):
+        return min(matmul[1:4]) >= WGMMA_ROWS // 2
     fills = 2 * blocks_of(matmul, 128, 128) >= machine.sm_count
-    return machine.target == "sm_90a" and dtype != "f32" and is_large and fills and matmul.splits == 1
+    return dtype != "f32" and min(matmul[1:4]) >= WGMMA_ROWS and fills
+
+
+def _wgmma_cycles(matmul: Matmul, tile: WgmmaTile, dtype: str, machine: Machine, fused_cost: int) -> float:
+    waves = ceil_div(blocks_of(matmul, WGMMA_ROWS, tile.columns), machine.sm_count)
+    steps = ceil_div(matmul.k_per_split * DTYPES[dtype].itemsize, LINE_BYTES)
+    multiplying = steps * tile.step_cycles + _FIRST_LOAD_CYCLES
+    epilogue = WGMMA_ROWS * tile.columns // 32 * (fused_cost + _STORE_COST) / tile.epilogue_rate
+    partials = _LAUNCH_CYCLES + matmul.splits * math.prod(matmul[:3]) * 8 / _OUT_OF_L2 if matmul.splits > 1 else 0
+    return multiplying + (waves - 1) * max(multiplying, epilogue) + epilogue + partials
+
+
+def wgmma_tile(matmul: Matmul, dtype: str, machine: Machine, fused_cost: int) -> WgmmaTile:
+    """`fused_cost` is that of the operations after the product, in instructions for each element."""
+    return min(_WGMMA_TILES, key=lambda tile: _wgmma_cycles(matmul, tile, dtype, machine, fused_cost))
+
+
+def choose_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> Tiling:
+    """With the split of k that fills the last wave best."""
+    step = LINE_BYTES // DTYPES[dtype].itemsize
+    lengths = sorted({ceil_div(matmul.k, splits * step) * step for splits in range(1, _MAX_WGMMA_SPLITS + 1)})
+    choices = [matmul._replace(splits=ceil_div(matmul.k, length), k_per_split=length) for length in lengths[::-1]]
+    matmul = min(choices, key=lambda each: min(_wgmma_cycles(each, x, dtype, machine, 0) for x in _WGMMA_TILES))
+    return Tiling(matmul, None, kernel="wgmma")
 
 
 def _with_splits(matmul: Matmul, dtype: str, machine: Machine) -> Matmul:
     """Split-K: shares k between blocks, if the result alone has too few tiles to fill the GPU."""
     choices = [matmul._replace(k_per_split=matmul.k)]
     step = max(tile.step(dtype) for tile in _TILES)  # or a split's last step would run into the next split
-    for splits in () if _suits_wgmma(matmul, dtype, machine) else _SPLITS:
+    for splits in _SPLITS:
         k_per_split = ceil_div(matmul.k, splits * step) * step
         if k_per_split < matmul.k and blocks_of(matmul, 128, 128) < machine.sm_count:
             choices.append(matmul._replace(splits=ceil_div(matmul.k, k_per_split), k_per_split=k_per_split))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
-from ricci.lang.gpu.kernels import attention, hopper, matmul, ordering, segment_sum, sweeps
+from ricci.lang.gpu.kernels import attention, hopper, matmul, matvec, ordering, segment_sum, sweeps
 from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.scope import Scope
 from ricci.lang.gpu.operations import Op
@@ -19,6 +19,11 @@ from ricci.ptx.builder import Address, Builder, Register, Symbol
 _MAP_BYTES = 128
 _BY_VALUE = {"f32": ("f32", "f32"), "s32": ("s32", "i32"), "pred": ("s32", "i32"), "s64": ("s64", "i64")}
 _SWEEPS: dict[str, type[sweeps.Elements]] = {"map": sweeps.Elements, "scatter": sweeps.Scatter, "update": sweeps.Update}
+_MATMULS: dict[str, Callable[[Group, Storage], Emitter]] = {
+    "mma": matmul.MmaMatmul,
+    "wgmma": hopper.WgmmaMatmul,
+    "matvec": matvec.Matvec,
+}
 # The kernels that need only their group, by `Group.kind`.
 _EMITTERS: dict[str, Callable[[Group], Emitter]] = {
     "rows": sweeps.Rows,
@@ -63,7 +68,7 @@ def part_of(group: Group, storage: Storage) -> Part:
     def visit(op: Op) -> int:
         if op not in numbers:
             key: Hashable = None
-            if op in storage.fusion.kept and op not in group.members:
+            if op in storage.fusion.kept and op not in group.computed:
                 key = "loaded"
             elif op.kind != "number":
                 key = op.kind, repr(op.attributes), tuple((visit(ref.op), ref.views) for ref in op.inputs)
@@ -76,12 +81,13 @@ def part_of(group: Group, storage: Storage) -> Part:
         return numbers[op]
 
     members = tuple(map(visit, group.members))
-    return Part(group, (members, tuple(pattern)), parameters)
+    constants = storage.has_dependent_launches and tuple(map(storage.is_constant, buffers))
+    return Part(group, (members, tuple(pattern), constants), parameters)
 
 
 def emitter_of(group: Group, storage: Storage) -> Emitter:
-    if group.kind == "matmul":
-        return hopper.emitter_for(group, storage) or matmul.MmaMatmul(group, storage)
+    if group.anchor and group.kind == "matmul":
+        return _MATMULS[group.anchor.attributes.kernel](group, storage)
     if group.kind in _SWEEPS:
         return _SWEEPS[group.kind](group, storage.fusion.machine)
     return _EMITTERS[group.kind](group)
@@ -123,6 +129,10 @@ def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
         parameters = dict(zip(part.parameters, registers[pattern], strict=True))
         scopes[pattern] = scope = Scope(code, storage, part.group, parameters, memory)
         scope.alignments |= {layout.buffer: WIDEST_ACCESS for layout in emitter.maps}
+        if storage.has_dependent_launches:
+            code.emit("griddepcontrol.launch_dependents")
+        if not emitter.starts_early:
+            scope.wait_for_earlier_kernels()
         emitter.write(scope, scope.variable(block, emitter.blocks), scope.variable(thread, emitter.threads))
         if len(scopes) < len(firsts):
             code.emit("ret")

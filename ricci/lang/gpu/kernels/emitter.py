@@ -13,13 +13,15 @@ if TYPE_CHECKING:
 
 
 class TensorMapLayout(NamedTuple):
-    """A 16-bit tensor map, made at each call, in the driver's terms: the innermost axis first, strides in bytes."""
+    """A tensor map, made at each call, in the driver's terms: the innermost axis first, strides in bytes."""
 
     buffer: Buffer
     offset: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    swizzle: int = 128  # in bytes
+    is_tf32: bool = False  # TMA then rounds f32 as it loads; any other map has elements of 16 bits
 
 
 class Emitter(abc.ABC):
@@ -30,6 +32,7 @@ class Emitter(abc.ABC):
     resident_blocks: int | None = None
     maps: tuple[TensorMapLayout, ...] = ()
     map_parameters: tuple[Symbol, ...] = ()  # set before `write`
+    starts_early = False  # `write` then calls `wait_for_earlier_kernels` itself
     notes: tuple[str, ...] = ()  # sentences for `explain`: which fast path it misses, and why
 
     @abc.abstractmethod

@@ -6,12 +6,14 @@ it adds up the warps that split k, and gathers whole rows for the operations tha
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu import tiling
+from ricci.lang.gpu import tiling, tma
 from ricci.lang.gpu.fusion import Group
-from ricci.lang.gpu.indices import ZERO, Index, lanes, through, variable
+from ricci.lang.gpu.indices import ZERO, Index, lanes, variable
 from ricci.lang.gpu.kernels import arithmetic, fragments, members
 from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.fragments import LEFT, RIGHT, SLICE_BYTES, SharedTile
@@ -19,9 +21,9 @@ from ricci.lang.gpu.kernels.members import WARP, Row, RowThreads
 from ricci.lang.gpu.kernels.scope import Scope, Values, vector
 from ricci.lang.gpu.operations import Matmul, Op
 from ricci.lang.gpu.plan import WIDEST_ACCESS
-from ricci.lang.gpu.storage import Buffer, Storage
+from ricci.lang.gpu.storage import Buffer, Place, Storage
 from ricci.lang.gpu.tiling import ceil_div
-from ricci.ptx.builder import Address, Register
+from ricci.ptx.builder import Register
 
 _PADDING = 8  # elements added to a row in shared memory, against bank conflicts
 _MAX_CHUNKS = 4  # that a thread works on at once in the epilogue
@@ -37,13 +39,17 @@ class Operand(NamedTuple):
     @property
     def lines(self) -> int:
         sizes: Matmul = self.matmul.attributes.sizes
-        return sizes.n if self.side else sizes.m
+        return sizes.lines(self.side)
+
+    @property
+    def place(self) -> Place:
+        ref = self.matmul.inputs[self.side]
+        buffer, views = self.storage.places[ref.op]
+        return Place(buffer, ref.views + views)
 
     def locate(self, batch: Index, line: Index, k: Index) -> tuple[Buffer, Index]:
-        ref, length = self.matmul.inputs[self.side], self.matmul.attributes.sizes.k
-        inside = k * self.lines + line if self.side else line * length + k
-        buffer, views = self.storage.places[ref.op]
-        return buffer, through(ref.views + views, batch * (self.lines * length) + inside)
+        buffer, views = self.place
+        return buffer, tma.operand_index(views, self.matmul.attributes.sizes, self.side, batch, line, k)
 
     def widest(self) -> tuple[int, bool]:
         """The most elements that one copy can move, and whether they lie along k."""
@@ -144,7 +150,9 @@ class MmaMatmul(Emitter):
                     code.emit(f"cp.async.{level}.shared.global", *addresses, nbytes, *size, when=has_work)
                 else:  # too few for cp.async
                     bits = code.constant("u32", 0)
-                    code.emit("ld.global.nc.u16", bits, addresses[1], when=scope.both(has_work, is_inside))
+                    code.emit(
+                        f"{scope.load_opcode(buffer)}.u16", bits, addresses[1], when=scope.both(has_work, is_inside)
+                    )
                     code.emit("st.shared.u16", addresses[0], bits, when=has_work)
 
     def multiply(self, sums: Accumulators, stage: list[SharedTile]) -> None:
@@ -214,7 +222,7 @@ class MmaMatmul(Emitter):
                         part.values[self.op] = load_sums(scope, staging, k_parts, chunk * width, width)
                 members.run(scope, [row for _, row in rows], RowThreads(self.thread, row_threads))
 
-        if self.op.inputs[2:] or (self.dtype == "f32" and scope.machine.tf32):
+        if may_need_recomputing(scope):
             if passes == together:  # load early, to overlap the barrier; ptxas moves no load across a branch
                 members.preload(scope, [row for _, row in rows_at(ZERO)])
             else:
@@ -233,23 +241,30 @@ class MmaMatmul(Emitter):
             position = iteration * self.threads + self.thread
             row, column = position // tile.columns, position % tile.columns
             k_parts = [staging.address(scope, row + warp_k * tile.rows, column) for warp_k in range(tile.warps_k)]
-            recompute(scope, k_parts, self.partial, self.corner[0] + row, self.corner[1] + column)
+            probe = scope.code.constant("f32", 0)
+            for address in k_parts:
+                scope.code.emit("fma.rn.f32", probe, scope.code.compute("ld.shared.f32", address), 0.0, probe)
+            with recomputed(scope, probe, self.partial, self.corner[0] + row, self.corner[1] + column) as total:
+                for warp_k, address in enumerate(k_parts):
+                    scope.code.emit("st.shared.f32", address, 0.0 if warp_k else total)
         scope.code.emit("bar.sync", 0)
 
 
-def recompute(scope: Scope, k_parts: list[Address], partial: Index, row: Index, column: Index) -> None:
-    """Recomputes one element of the result with `fma`, unless its parts in shared memory are all finite.
+def may_need_recomputing(scope: Scope) -> bool:
+    """The tensor cores cannot leave masked terms out, and an f32 may overflow when it is rounded for them."""
+    assert scope.group.anchor
+    left, _, *masks = scope.group.anchor.inputs
+    return bool(masks) or (left.op.dtype == "f32" and scope.machine.tf32)
 
-    The tensor cores cannot leave masked terms out, and an operand may have overflowed when it was rounded for them.
-    """
+
+@contextlib.contextmanager
+def recomputed(scope: Scope, rough: Register, partial: Index, row: Index, column: Index) -> Iterator[Register]:
+    """Unless `rough` is finite, computes that element of the result with `fma`, and runs the enclosed code."""
     code, op = scope.code, scope.group.anchor
     assert op
     batches, rows, columns, k, _, k_per_split = op.attributes.sizes
-    probe = code.constant("f32", 0)
-    for address in k_parts:
-        code.emit("fma.rn.f32", probe, code.compute("ld.shared.f32", address), 0.0, probe)
     is_inside = scope.both(scope.is_below(row, rows), scope.is_below(column, columns))
-    with scope.when(scope.both(code.compute("setp.nan.f32", probe, probe), is_inside)):
+    with scope.when(scope.both(code.compute("not.pred", arithmetic.is_finite(code, rough)), is_inside)):
         first, batch, total = partial // batches * k_per_split, partial % batches, code.constant("f32", 0)
         stop = code.compute("min.u32", scope.number(first + k_per_split), k)
         with scope.branch(), code.for_("u32", scope.number(first), stop) as counter:
@@ -261,8 +276,7 @@ def recompute(scope: Scope, k_parts: list[Address], partial: Index, row: Index, 
             a, b, *masks = (scope.read(ref, places[side % 2])[0] for side, ref in enumerate(op.inputs))
             code.emit("fma.rn.f32", total, a, b, total, when=scope.both(*masks) if masks else None)
             code.emit("mov.u32", counter, stop, when=code.compute("setp.nan.f32", total, total))  # NaN is final
-        for warp_k, address in enumerate(k_parts):
-            code.emit("st.shared.f32", address, 0.0 if warp_k else total)
+        yield total
 
 
 def row_of(scope: Scope, partial: Index, row: Index, column: Index, chunks: list[Index], width: int) -> Row:

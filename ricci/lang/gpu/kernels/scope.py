@@ -63,6 +63,16 @@ class Scope(Positions):
     def in_shared(self, offset: Index) -> Address:
         return self.shared(self.memory, offset)
 
+    def wait_for_earlier_kernels(self) -> None:
+        """Until then, a dependent launch may read only what no kernel writes."""
+        if self.storage.has_dependent_launches:
+            self.code.emit("griddepcontrol.wait")
+
+    def load_opcode(self, buffer: Buffer) -> str:
+        """`.nc` is only for memory that nothing writes while this kernel runs."""
+        may_overlap = self.storage.has_dependent_launches and not self.storage.is_constant(buffer)
+        return "ld.global" if may_overlap or buffer in self.overwritten else "ld.global.nc"
+
     def comment_source(self, op: Op) -> None:
         """Quotes the operation's source line in a PTX comment, unless the last comment did."""
         if (line := (op.span.file, op.span.line)) != self._line:
@@ -147,7 +157,7 @@ class Scope(Positions):
 
     def load(self, op: Op, index: Index) -> Values:
         code, (buffer, index) = self.code, self.locate(op, index)
-        opcode = "ld.global" if buffer in self.overwritten else "ld.global.nc"
+        opcode = self.load_opcode(buffer)
         # Past the end the index is clamped, to an element of a donated array that another thread overwrites.
         when = self.is_inside if buffer in self.overwritten and buffer.kind == "argument" else None
         count, values = _run(index, op.dtype), list[Register]()

@@ -1,0 +1,125 @@
+"""Lowers a matrix product: chooses its kind of kernel, and copies an operand whose layout that kernel cannot read."""
+
+from __future__ import annotations
+
+import math
+
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.gpu import tiling, tma
+from ricci.lang.gpu.flatten import Flattener
+from ricci.lang.gpu.indices import ZERO, View, lanes, variable
+from ricci.lang.gpu.operations import Matmul, Padding, Ref
+from ricci.lang.ir.ssa import Node
+
+# A copy costs about what wgmma saves on an operand whose elements are each used this often.
+_USES_WORTH_A_COPY = 256
+SIDES = ("left", "right")
+
+
+def lower(flat: Flattener, node: Node) -> Ref:
+    *batch, m, k = node.inputs[0].shape
+    sizes = Matmul(math.prod(batch), m, node.shape[-1], k)
+    a, b, *masks = (flat[x] for x in node.inputs)
+    if node.dtype == "f32" and (dtype := _widened_from(a)) and dtype == _widened_from(b):
+        a, b = (Ref(x.op.inputs[0].op, x.views + x.op.inputs[0].views) for x in (a, b))
+    if not masks and tiling.suits_matvec(sizes, a.op.dtype, flat.machine) and _has_vectors_along_k(b, sizes):
+        flat.pin(b)
+        return flat.add("matmul", [a, b], node.dtype, node.size, tiling.choose_matvec(sizes, flat.machine))
+    if tiling.suits_reduction(sizes, a.op.dtype):
+        return _without_tensor_cores(flat, node, sizes)
+    # The kernels copy their operands from memory, so a scalar that is passed by value is stored first.
+    operands = [Ref(flat.copy(Ref(x.op), 1).op, x.views) if x.op.kind == "number" else x for x in (a, b)]
+    if tiling.suits_wgmma(sizes, a.op.dtype, flat.machine) and (readable := _for_tma(flat, operands, sizes)):
+        operands, chosen = readable, tiling.choose_wgmma(sizes, a.op.dtype, flat.machine)
+    else:
+        chosen = tiling.choose(sizes, a.op.dtype, flat.machine)
+    if (splits := chosen.sizes.splits) == 1:
+        return flat.add("matmul", operands + masks, node.dtype, node.size, chosen)
+    partials = flat.add("matmul", operands + masks, "f32", node.size * splits, chosen)
+    return flat.reduce(partials, (splits, node.size), [0], "sum", node.dtype)
+
+
+def _widened_from(operand: Ref) -> str | None:
+    """The dtype of the bf16 or f16 that it was cast from. The tensor cores take those as they are, and add in f32."""
+    dtype = operand.op.inputs[0].op.dtype if operand.op.function == "cast" else None
+    return dtype if dtype and DTYPES[dtype].is_half else None
+
+
+def _views_in_memory(ref: Ref) -> tuple[View, ...]:
+    return ref.views + (_views_in_memory(ref.op.destination) if ref.op.destination else ())
+
+
+def _has_vectors_along_k(right: Ref, sizes: Matmul) -> bool:
+    k = variable(sizes.k // 8) * 8 + lanes(8)
+    return tma.operand_index(_views_in_memory(right), sizes, 1, ZERO, variable(sizes.n), k).run == 8
+
+
+def _distances(operand: Ref, sizes: Matmul, side: int) -> tuple[int, int]:
+    """In memory, from the first element to its neighbours in the next line and along k."""
+    first, *others = (
+        tma.operand_index(operand.views, sizes, side, ZERO, ZERO + line, ZERO + k).constant
+        for line, k in ((0, 0), (1, 0), (0, 1))
+    )
+    return others[0] - first, others[1] - first
+
+
+def _for_tma(flat: Flattener, operands: list[Ref], sizes: Matmul) -> list[Ref] | None:
+    """The operands, with a copy in place of each that TMA cannot read. None if copying would not pay."""
+    itemsize = DTYPES[operands[0].op.dtype].itemsize
+    maps = [tma.operand_map(_views_in_memory(x), sizes, side, itemsize) for side, x in enumerate(operands)]
+    for side, (x, reason) in enumerate(zip(operands, maps, strict=True)):
+        # A copy of overlapping windows or of a broadcast would also take more memory than the operand.
+        is_expanded = x.op.size < _batches(x, sizes, side) * sizes.lines(side) * sizes.k
+        if isinstance(reason, str) and (is_expanded or sizes.lines(1 - side) < _USES_WORTH_A_COPY):
+            flat.note(f"The product misses wgmma, since its {SIDES[side]} operand {reason}.")
+            return None
+    operands = operands.copy()
+    for side, reason in enumerate(maps):
+        if isinstance(reason, str):
+            flat.note(f"The product first copies its {SIDES[side]} operand, which {reason}.")
+            operands[side] = _copied(flat, operands[side], sizes, side)
+        flat.pin(operands[side])
+    return operands
+
+
+def _batches(operand: Ref, sizes: Matmul, side: int) -> int:
+    """1 if the whole batch shares one matrix."""
+    extents = sizes.batch, sizes.lines(side), sizes.k
+    found = tma.factors(lambda *place: tma.operand_index(operand.views, sizes, side, *place), extents)
+    return 1 if found and not any(part.stride for part in found[0] if part.axis == tma.BATCH) else sizes.batch
+
+
+def _copied(flat: Flattener, operand: Ref, sizes: Matmul, side: int) -> Ref:
+    """A dense copy with padded rows. It keeps the contiguous axis, unless wgmma needs that to be k."""
+    dtype, batches = operand.op.dtype, _batches(operand, sizes, side)
+    rows, columns = (sizes.k, sizes.n) if side else (sizes.m, sizes.k)
+    is_k_major = dtype == "f32" or _distances(operand, sizes, side)[0] != 1
+    order = -1 if is_k_major == bool(side) else 1
+    (outer, _), (inner, _) = axes = [(rows, columns), (columns, 1)][::order]
+    pitch = inner + -inner % (tma.LINE_BYTES // DTYPES[dtype].itemsize)
+    source, size = flat.viewed(operand, [(batches, rows * columns), *axes]), batches * outer * pitch
+    copy = (
+        flat.add("pad", [source], dtype, size, Padding(inner, pitch, 0)) if pitch > inner else flat.copy(source, size)
+    )
+    return flat.viewed(
+        copy, [(sizes.batch, outer * pitch if batches > 1 else 0), *[(outer, pitch), (inner, 1)][::order]]
+    )
+
+
+def _without_tensor_cores(flat: Flattener, node: Node, sizes: Matmul) -> Ref:
+    """A product with a vector is bound by memory, so it may as well be exact."""
+    batch, m, n, k, *_ = sizes
+    side = int(n > m)  # of the matrix, which neighbouring threads must read at neighbouring addresses
+    is_k_last = m == n or _distances(flat[node.inputs[side]], sizes, side)[0] != 1
+    axes = [(m, k, 0), (n, 0, 1)]  # each with its strides in the left and the right operand
+    axes.insert(2 if is_k_last else 0, (k, 1, n))
+    axes.insert(0, (batch, m * k, k * n))
+    a, b, *masks = (
+        flat.viewed(flat[x], [(axis[0], axis[1 + at % 2]) for axis in axes]) for at, x in enumerate(node.inputs)
+    )
+    dtype, size = node.dtype if k == 1 else "f32", node.size * k
+    terms = flat.map("multiply", [a, b], dtype, size)
+    for mask in masks:
+        terms = flat.map("where", [mask, terms, flat.constant(0, dtype, size)], dtype, size)
+    shape = [axis[0] for axis in axes]
+    return terms if k == 1 else flat.reduce(terms, shape, [3 if is_k_last else 1], "sum", node.dtype)
