@@ -7,6 +7,7 @@ from support.lang import on_host
 from support.lang_ptx import DTYPES, assert_near, compare, compiling_for, kinds_of, normal, plan_of
 
 import ricci.lang
+from ricci.lang.gpu import sorting
 
 
 @pytest.fixture(params=["numpy", "ptx"])
@@ -97,6 +98,29 @@ def test_sorting_and_running_sums(loads, torch, shape, axis):
     np.testing.assert_array_equal([values, places], list(want))
     with np.errstate(invalid="ignore"):
         assert_near(module.running(x).numpy(), x.cumsum(axis, "f8").astype("f4"), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "dtype", "pairs", "kinds"),
+    [
+        ((3, 70), 2, "f32", 1 << 25, {"select"}),
+        ((2, 1031), 5, "bf16", 1, {"select", "rows"}),
+        ((2203,), 16, "i8", 1, {"select", "rows"}),
+        ((1500,), 20, "f32", 1, {"merge", "select", "rows"}),
+    ],
+)
+def test_top_k_sorts_no_whole_row(device, monkeypatch, shape, k, dtype, pairs, kinds):
+    monkeypatch.setattr(sorting, "_MAX_PAIRS", pairs)
+    x = normal(*shape, dtype=dtype)
+    x[..., -2:], x[..., 7:40:3] = 127, x.max()  # in the piece that is padded, and ties across pieces
+    if dtype != "i8":
+        x[..., 50] = np.nan
+    sizes = ", ".join(map(str, (*shape[:-1], k)))
+    function = compare(f"fn f(x: {dtype}{list(shape)}) -> i32[{sizes}] {{ top_k(x, {k}).1 }}", x)
+    assert set(kinds_of(function)) - {"map"} == kinds
+    for row in (x, np.full_like(x, -128)):
+        want = np.argsort(-np.nan_to_num(row.astype("f8"), nan=np.inf), kind="stable")[..., :k]
+        assert (function(row).numpy() == want).all()
 
 
 def test_top_k_of_too_few(reference):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu import operations, products, tiling
+from ricci.lang.gpu import operations, products, sorting, tiling
 from ricci.lang.gpu.flatten import Flattener, Target
 from ricci.lang.gpu.indices import strides_of
 from ricci.lang.gpu.machine import Unsupported
@@ -33,7 +33,6 @@ from ricci.lang.ir.primitives.sources import Constant, Input, Iota
 from ricci.lang.ir.ssa import Node, Program
 
 _PIECE_OF_PREFIX = 1024
-_FIRST_WAYS, _WAYS = 32, 8  # runs that one pass of a sort merges, so that a vocabulary takes five
 
 
 def _flattened(program: Program, target: Target, numbers: Collection[int], in_place: Iterable[Node] = ()) -> Flattener:
@@ -272,21 +271,7 @@ def _cumsum(primitive: Cumsum, flat: Flattener, node: Node) -> Ref:
     return summed(flat[node.inputs[0]], node.size // node.shape[-1], node.shape[-1], node.dtype)
 
 
-@rule.register
-def _argsort(primitive: Argsort, flat: Flattener, node: Node) -> Ref:
-    """Sorts i64 keys, whose high halves have the elements' order and whose low halves are their places."""
-    (x,), length, size, run = node.inputs, node.shape[-1], node.size, 1
-    order = flat.map("sort_key" if x.is_float else "cast", [flat[x]], "i32", size)
-    order = flat.map("not", [order], "i32", size) if primitive.is_descending else order
-    places = flat.viewed(flat.add("iota", [], "i32", length), [(size // length, 0), (length, 1)])
-    keys = flat.map("join", [order, places], "i64", size)
-    while run < length:
-        ways = min(_FIRST_WAYS if run == 1 else _WAYS, tiling.ceil_div(length, run))
-        keys, run = (
-            flat.add("merge", [flat.stored(keys, size)], "i64", size, operations.Merge(length, run, ways)),
-            run * ways,
-        )
-    return flat.map("cast", [keys], "i32", size)
+rule.register(Argsort, sorting.lower)
 
 
 @rule.register

@@ -13,6 +13,7 @@
 | pad | `Padding` | |
 | prefix | `Prefix` | Running sums of each piece of a row. A second input has those of the pieces' totals. |
 | merge | `Merge` | One pass of a merge sort, whose keys are all different |
+| select | `Select` | The least keys of each row, in order |
 | row | `Reduction` | Reduces each run of `length` elements, with threads that work together. |
 | serial | `Reduction` | Reduces `length` arrays that lie one after another, in a loop of each thread. |
 | matmul | `tiling.Tiling` | Gives one partial result for each split of k. Masks may follow the operands. |
@@ -82,6 +83,11 @@ class Merge(NamedTuple):
     length: int  # of each row
     run: int  # the length of the runs that are sorted already, a power of two
     ways: int  # how many of those become one
+
+
+class Select(NamedTuple):
+    length: int  # of each row
+    count: int
 
 
 class Reduction(NamedTuple):

@@ -124,14 +124,14 @@ def _argsort(builder: Builder, shape: Shape, x: Node, attributes: Attributes) ->
     (axis, is_descending), last, m = attributes, len(shape) - 1, builder.map
     _require_fit(shape[axis], x, axis)
 
-    def order(x: Node) -> Node:
+    def order(x: Node, count: int) -> Node:
         if x.dtype != "i64":
-            return builder.add(Argsort(is_descending), x)
-        by_low = order(m("xor", builder.cast(x, "i32"), DTYPES["i32"].lowest))
-        by_high = order(builder.gather(builder.cast(m("shift_right", x, 32), "i32"), by_low, last))
+            return builder.add(Argsort(is_descending, count), x)
+        by_low = order(m("xor", builder.cast(x, "i32"), DTYPES["i32"].lowest), x.shape[last])
+        by_high = order(builder.gather(builder.cast(m("shift_right", x, 32), "i32"), by_low, last), count)
         return builder.gather(by_low, by_high, last)
 
-    return _along(builder, axis, lambda x: builder.slice(order(x), last, 0, shape[axis]), x)
+    return _along(builder, axis, lambda x: order(x, shape[axis]), x)
 
 
 def _conv2d(builder: Builder, shape: Shape, x: Node, w: Node, attributes: Attributes) -> Node:

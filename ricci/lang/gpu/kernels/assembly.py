@@ -29,6 +29,7 @@ _EMITTERS: dict[str, Callable[[Group], Emitter]] = {
     "rows": sweeps.Rows,
     "prefix": ordering.Prefix,
     "merge": ordering.Merge,
+    "select": ordering.Select,
     "segment_sum": segment_sum.SegmentSum,
     "attention": attention.Forward,
     "query_gradient": attention.QueryGradient,

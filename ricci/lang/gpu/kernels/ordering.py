@@ -1,4 +1,4 @@
-"""The kernels that go along rows in order: running sums, and the passes of a merge sort."""
+"""The kernels that go along rows in order: running sums, the passes of a merge sort, and finding the least keys."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from ricci.lang.gpu.kernels.members import WARP
 from ricci.lang.gpu.kernels.scope import Scope
 from ricci.lang.gpu.kernels.sweeps import THREADS
 from ricci.lang.gpu.tiling import ceil_div
+
+_LOADS = 8  # that a thread has under way at once
 
 
 class Prefix(Emitter):
@@ -82,3 +84,38 @@ class Merge(Emitter):
                 found = code.compute("selp.u32", code.compute("add.u32", probe, 1), found, is_smaller)
             code.emit("add.u32", place, place, code.compute("sub.u32", found, start))
         scope.store(op, row + scope.variable(place, sizes.length), [key], own.is_inside)
+
+
+class Select(Emitter):
+    """Neighbouring threads take one key, and count the smaller ones in its row. That is its place, if it has one."""
+
+    threads = THREADS
+
+    def __init__(self, group: Group) -> None:
+        self.op = group.members[0]
+        self.length, self.count = self.op.attributes
+        self.lanes = min(1 << (self.length // 64).bit_length(), WARP)
+        self.keys = self.op.size // self.count * self.length
+        self.blocks = ceil_div(self.keys * self.lanes, THREADS)
+
+    def write(self, scope: Scope, block: Index, thread: Index) -> None:
+        code, op, keys, lane = scope.code, self.op, self.op.inputs[0], thread % self.lanes
+        own = members.chunk_at(scope, block * (THREADS // self.lanes) + thread // self.lanes, self.keys, 1, ZERO)
+        (key,), row, smaller = scope.read(keys, own.index), own.index // self.length, code.constant("s32", 0)
+        scope.comment_source(op)
+
+        def compare(first: Index, loads: int) -> None:
+            for at in range(loads):
+                other = members.chunk_at(scope, (first + at) * self.lanes + lane, self.length, 1, row * self.length)
+                is_smaller = code.compute("setp.lt.s64", scope.read(keys, other.index)[0], key)
+                code.emit("add.s32", smaller, smaller, 1, when=scope.both(is_smaller, other.is_inside))
+
+        turns = self.length // (self.lanes * _LOADS)
+        if turns:
+            with scope.repeat(turns) as turn:
+                compare(turn * _LOADS, _LOADS)
+        compare(ZERO + turns * _LOADS, ceil_div(self.length, self.lanes) - turns * _LOADS)
+        place = members.shuffled(code, "sum", smaller, "i32", self.lanes)
+        is_stored = scope.both(code.compute("setp.lt.s32", place, self.count), scope.is_below(lane, 1))
+        inside = scope.variable(code.compute("min.u32", place, self.count - 1), self.count)
+        scope.store(op, row * self.count + inside, [key], scope.both(is_stored, own.is_inside))

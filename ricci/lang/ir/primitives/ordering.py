@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,13 +41,14 @@ class Argsort(Primitive):
     """Equal elements keep their order, and NaN counts as the largest. An i64 must be sorted by its halves."""
 
     is_descending: bool
+    count: int = field(repr=False)  # of the first places, which are all that it gives
     name = "argsort"
 
     def accepts(self, x: Node) -> bool:
-        return bool(x.shape) and x.dtype not in ("bool", "i64")
+        return bool(x.shape) and x.dtype not in ("bool", "i64") and 0 < self.count <= x.shape[-1]
 
     def shape_rule(self, x: Node) -> Type:
-        return Type("i32", x.shape)
+        return Type("i32", (*x.shape[:-1], self.count))
 
     def numpy(self, node: Node) -> NumPyFunction:
         def order(x: Any) -> Any:
@@ -55,4 +56,4 @@ class Argsort(Primitive):
                 return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
             return np.argsort(x, kind="stable")
 
-        return lambda x: order(x).astype(np.int32)
+        return lambda x: order(x)[..., : self.count].astype(np.int32)
