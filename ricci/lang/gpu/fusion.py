@@ -30,7 +30,6 @@ class Group:
     size: int
     columns: int = 0
     anchor: Op | None = None  # a member that dictates the kind of kernel
-    prologue: Group | None = None  # gives a matvec its left operand. Each block computes all of it.
     cost: int = 0
     sources: set[Op] = field(default_factory=set)
     before: set[Group] = field(default_factory=set)
@@ -38,6 +37,7 @@ class Group:
     # Bit sets over the original one-member groups: those merged into this one, and those that must run before it.
     bits: int = 0
     ancestors: int = 0
+    prologue: Group | None = None  # gives a matvec its left operand. Each block computes all of it.
 
     @property
     def kind(self) -> str:
