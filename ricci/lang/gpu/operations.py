@@ -87,7 +87,7 @@ class Merge(NamedTuple):
 
 class Select(NamedTuple):
     length: int  # of each row
-    count: int
+    wanted: int
 
 
 class Reduction(NamedTuple):
