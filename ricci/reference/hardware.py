@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ricci.reference.engine.enums import RESERVED_SHARED_BYTES
 
 SHARED_PER_BLOCK = 48 << 10
+REGISTERS_PER_SM = 64 << 10
 LOCAL_BYTES = 512 << 10
 PARAMETER_BYTES = 32764
 
@@ -25,7 +26,8 @@ class Model(NamedTuple):
 
     def blocks_per_sm(self, threads: int, shared: int) -> int:
         """Registers are left out: only NVIDIA's compiler knows how many a kernel takes."""
-        by_shared = self.shared_per_sm // max(shared + self.reserved_shared, 1)
+        step = 128 if self.reserved_shared else 256  # in which shared memory is given out
+        by_shared = self.shared_per_sm // max(-(-shared // step) * step + self.reserved_shared, 1)
         return min(self.max_blocks_per_sm, self.warps_per_sm // -(-threads // 32), by_shared)
 
     def attributes(self) -> dict[str, int]:
@@ -45,8 +47,8 @@ class Model(NamedTuple):
             "total_constant_memory": 64 << 10,
             "warp_size": 32,
             "max_pitch": 2**31 - 1,
-            "max_registers_per_block": 64 << 10,
-            "max_registers_per_multiprocessor": 64 << 10,
+            "max_registers_per_block": REGISTERS_PER_SM,
+            "max_registers_per_multiprocessor": REGISTERS_PER_SM,
             "clock_rate": 1_000_000,  # kHz: %clock counts nanoseconds
             "multiprocessor_count": self.sm_count,
             "max_threads_per_multiprocessor": 32 * self.warps_per_sm,

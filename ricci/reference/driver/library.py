@@ -22,7 +22,7 @@ _DECODING_BUDGET_AT_LOAD = 8
 
 class Library:
     def __init__(self, data: bytes, model: hardware.Model = hardware.H100) -> None:
-        image = _checked(_ptx_in(data, model), model)
+        image = _checked(ptx_in(data, model), model)
         source = image.data.decode("ascii")
         # The usual device has every instruction that it runs, and takes them under any header.
         declared = (image.version, image.ptx_targets[0]) if image.version and model is not hardware.H100 else None
@@ -51,7 +51,7 @@ class Library:
         return self.module.placed.get(variable) if variable else None
 
 
-def _ptx_in(data: bytes, model: hardware.Model) -> Image:
+def ptx_in(data: bytes, model: hardware.Model) -> Image:
     if data.startswith(binary.ELF_MAGIC):
         raise _no_ptx("a cubin holds a GPU's machine code", "Load the PTX instead (nvcc -ptx)")
     if not data.startswith(binary.FATBIN_MAGIC):
