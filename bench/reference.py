@@ -1,4 +1,4 @@
-"""Speed and memory of the reference device, which runs on one CPU core. Every result is checked."""
+"""Speed and memory of the reference device. Every result is checked."""
 
 from __future__ import annotations
 

@@ -126,3 +126,13 @@ def test_what_was_not_counted_is_refused():
     for profile, words in ((timed, "counters=True"), (empty, "No kernel")):
         with pytest.raises(ricci.ArgumentError, match=words):
             profile.counters("k")
+
+
+def test_a_numpy_array_counts_as_if_it_were_allocated_on_a_gpu():
+    kernel = from_ptx("mad.wide.u32 %d1, %r0, 4, %d0; st.global.u32 [%d1], 1;")
+    arrays = [np.zeros(300 + 4 * index, "uint32") for index in range(20)]
+    skewed = next(each for each in arrays if each.ctypes.data % 32)
+    for array, sectors in ((skewed, 4), (skewed[4:], 5)):
+        with ricci.profile(counters=True) as profile:
+            kernel[1, 32](array)
+        assert profile.counters().global_sectors == sectors

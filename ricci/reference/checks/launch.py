@@ -56,6 +56,7 @@ class CheckedLaunch:
             extents=extents.encoded(self.extents),
             host_arrays=merged_table(state.arrays, margin=1),
             earlier=[(work.footprint, work is previous) for work in self.earlier],
+            keeps_history=options.writes is not None,
         )
         shuffle = 0 if options.seed is None else random.Random(str(options.seed)).getrandbits(64) | 1
         state.worker.check_with(self.checker, shuffle)

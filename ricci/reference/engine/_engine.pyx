@@ -2,7 +2,6 @@
 """Python's handle on the C engine."""
 
 cimport cython
-from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
@@ -10,10 +9,8 @@ from ricci.reference.engine.accesses import from_numbers
 from ricci.reference.engine.enums import Reason
 
 
-cdef extern from "reference/engine/counters.h" nogil:
-    ctypedef struct Counters:
-        void* totals
-        const void* moves_in_bulk
+cdef extern from "reference/engine/counters.h":
+    pass
 
 
 cdef extern from "reference/engine/checker.h" nogil:
@@ -55,6 +52,11 @@ cdef extern from "reference/engine/checker.h" nogil:
         const Region* regions
         size_t count
 
+    ctypedef struct Counters:
+        void* totals
+        const void* moves_in_bulk
+        Table skews
+
     ctypedef struct Tree:
         pass
 
@@ -88,6 +90,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         const Op* ops
         Lanes* constants
         uint64_t op_count, entry, register_count, constant_count, local_bytes, shared_bytes, max_resident
+        uint64_t cluster_count
         bint cooperative
         uint32_t[3] grid
         uint32_t[3] block
@@ -134,6 +137,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         uint64_t start, end, owner
         uint32_t op
         bint writes, is_strong
+        uint8_t batch
 
     ctypedef struct CFootprint "Footprint":
         Touch* touches
@@ -166,12 +170,10 @@ cdef extern from "reference/engine/checker.h" nogil:
         Table host_arrays
         EarlierWork* earlier
         uint32_t enabled, fatal, extent_count, earlier_count, hazard_count
-        bint has_observers, specializes_warps, acquires_widely, must_stop, has_deferred
+        bint has_observers, specializes_warps, acquires_widely, must_stop, has_deferred, keeps_history
         int[2] extents_in_use
         int producer
         Hazard deferred
-        Shadow shadow
-        Map pages
         const CProgram* program
         Hazard* hazards
 
@@ -182,7 +184,8 @@ cdef extern from "reference/engine/checker.h" nogil:
         void* hook_context
         CChecker* checker
         Counters* counters
-        uint64_t random
+        uint64_t random, steps, started, helped
+        bint stays_alone
         Stop stop
 
     ctypedef struct Access:
@@ -191,13 +194,13 @@ cdef extern from "reference/engine/checker.h" nogil:
     const OpKind** ricci_op_tables
     void ricci_prepare(CProgram* program)
     void ricci_begin(CWorker* worker, const CProgram* program)
-    StopReason ricci_resume(CWorker* worker)
+    StopReason ricci_resume(CWorker* worker, uint64_t steps)
     void ricci_end(CWorker* worker)
     void ricci_free_checker(CChecker* checker)
     void ricci_forget_allocations(CChecker* checker)
-    bool ricci_make_footprint(const Shadow* shadow, const Map* pages, CFootprint* footprint)
+    bool ricci_footprint_of(const CChecker* checker, CFootprint* footprint)
     const Touch* ricci_find_conflict(const CFootprint* footprint, Touch touch)
-    bool ricci_add_to_history(CHistory* history, Shadow* shadow, Map* pages, uint32_t launch, Move* move)
+    bool ricci_add_writes(CHistory* history, const CChecker* checker, uint32_t launch, Move* move)
     Stamp ricci_last_write(const CHistory* history, uint64_t address, uint64_t owner)
     uint32_t last_thread(Stamp stamp)
     uint32_t block_of(Stamp stamp)
@@ -207,6 +210,10 @@ cdef extern from "reference/engine/checker.h" nogil:
     const Op* waited_at(const Warp* warp, int lane)
     Access byte_access(Warp* warp, const Op* op, Space space, uint64_t nbytes, AccessKind kind)
     uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address)
+
+
+cdef extern from "reference/engine/team.h" nogil:
+    void ricci_recruit(CWorker* leader, uint32_t count, uint32_t granule_bits)
 
 
 cdef dict list_operations():
@@ -223,6 +230,7 @@ cdef dict list_operations():
 
 
 OPERATIONS = list_operations()
+cdef dict reasons = {each.value: each for each in Reason}
 
 
 # The words that start each operation in `Code`.
@@ -317,7 +325,7 @@ cdef class Footprint:
         if self.footprint.touches == NULL:
             raise MemoryError
         for start, end, owner, writes in sorted(ranges):
-            self.footprint.touches[self.footprint.count] = Touch(start, end, owner, 0, writes, False)
+            self.footprint.touches[self.footprint.count] = Touch(start, end, owner, 0, writes, False, 0)
             self.footprint.count += 1
 
     def __dealloc__(self):
@@ -325,7 +333,7 @@ cdef class Footprint:
 
     def conflict(self, start, end, owner, writes):
         """The (host address, operation, whether it wrote) of an access that this one must be ordered with, or None."""
-        cdef const Touch* found = ricci_find_conflict(&self.footprint, Touch(start, end, owner, 0, writes, False))
+        cdef const Touch* found = ricci_find_conflict(&self.footprint, Touch(start, end, owner, 0, writes, False, 0))
         return None if found == NULL else (max(found.start, start), found.op, found.writes)
 
 
@@ -343,7 +351,9 @@ cdef class Checker:
     cdef list earlier
     cdef EarlierWork* works
 
-    def __cinit__(self, flows, *, uint32_t enabled, uint32_t fatal, bytes extents, bytes host_arrays, earlier):
+    def __cinit__(
+        self, flows, *, uint32_t enabled, uint32_t fatal, bytes extents, bytes host_arrays, earlier, keeps_history
+    ):
         cdef CChecker* checker = &self.checker
         cdef Footprint footprint
         self.facts, self.register_masks, self.extents = flows.facts, flows.register_masks, extents
@@ -351,7 +361,7 @@ cdef class Checker:
         checker.has_observers, checker.specializes_warps = flows.has_observers, flows.specializes_warps
         checker.enabled, checker.fatal, checker.producer = enabled, fatal, flows.producer
         checker.extents, checker.extent_count = <const Extent*><const char*>extents, len(extents) // sizeof(Extent)
-        checker.acquires_widely = flows.acquires_widely
+        checker.acquires_widely, checker.keeps_history = flows.acquires_widely, keeps_history
         self.host_arrays = host_arrays
         checker.host_arrays = Table(<const Region*><const char*>host_arrays, len(host_arrays) // sizeof(Region))
         self.earlier = list(earlier)
@@ -385,7 +395,7 @@ cdef class Checker:
 
     def footprint(self):
         cdef Footprint made = Footprint()
-        if not ricci_make_footprint(&self.checker.shadow, &self.checker.pages, &made.footprint):
+        if not ricci_footprint_of(&self.checker, &made.footprint):
             raise MemoryError
         return made
 
@@ -402,8 +412,7 @@ cdef class History:
     def add(self, Checker checker not None, uint32_t launch, owner=None, uint64_t shift=0):
         """With an `owner`, it takes only that allocation's writes, at their host address plus `shift`."""
         cdef Move move = Move(owner or 0, shift)
-        cdef CChecker* done = &checker.checker
-        if not ricci_add_to_history(&self.history, &done.shadow, &done.pages, launch, &move if owner else NULL):
+        if not ricci_add_writes(&self.history, &checker.checker, launch, &move if owner else NULL):
             raise MemoryError
 
     def forget(self, uint64_t address, uint64_t nbytes):
@@ -428,7 +437,7 @@ cdef class Worker:
     cdef Checker checker
     cdef Counters counters
     cdef uint64_t[::1] totals
-    cdef bytes moves_in_bulk
+    cdef bytes moves_in_bulk, skews
     cdef object on_access, hook_error
 
     def __cinit__(self, Program program not None, on_access=None):
@@ -452,11 +461,12 @@ cdef class Worker:
         self.checker, self.worker.checker, self.worker.random = checker, &checker.checker, random
         checker.checker.program = self.worker.program
 
-    def count_into(self, uint64_t[::1] totals not None, bytes moves_in_bulk not None):
+    def count_into(self, uint64_t[::1] totals not None, bytes moves_in_bulk not None, bytes skews not None):
         """`totals` has each `Count` of each operation, and `moves_in_bulk` a byte for each; see counters.h."""
         self.totals, self.moves_in_bulk, self.worker.counters = totals, moves_in_bulk, &self.counters
         self.counters.totals = <void*>&totals[0]
         self.counters.moves_in_bulk = <const void*><const char*>moves_in_bulk
+        self.skews, self.counters.skews = skews, Table(<const Region*><const char*>skews, len(skews) // sizeof(Region))
 
     def set_allocated(self, size_t tree):
         """Takes the address of a `Tree`, which the caller keeps alive."""
@@ -464,16 +474,32 @@ cdef class Worker:
         if self.checker is not None:
             ricci_forget_allocations(&self.checker.checker)
 
-    def resume(self):
-        cdef StopReason reason = REASON_PAUSED
+    def resume(self, uint64_t steps):
+        """Runs until it stops, or pauses after about so many operations."""
+        cdef StopReason reason
         if self.program is None:
             raise RuntimeError("the worker is closed")
-        while reason == REASON_PAUSED:
-            PyErr_CheckSignals()
-            with nogil:
-                reason = ricci_resume(&self.worker)
+        with nogil:
+            reason = ricci_resume(&self.worker, steps)
         self.raise_hook_error()
-        return Reason(reason)
+        return reasons[reason]
+
+    def recruit(self, uint32_t count, uint32_t granule_bits):
+        """Gives it up to `count` helpers in all; see team.h."""
+        if self.program is None:
+            raise RuntimeError("the worker is closed")
+        ricci_recruit(&self.worker, count, granule_bits)
+
+    @property
+    def steps_left(self):
+        """The operations of the clusters that it has not started, if they are like those that it has."""
+        cdef object left = 0 if self.program is None else self.program.program.cluster_count - self.worker.started
+        return left * self.worker.steps // max(self.worker.started, 1)
+
+    @property
+    def helped(self):
+        """How many clusters its helpers ran: 0 if their work was undone, and None if it has had no team that ended."""
+        return self.worker.helped if self.worker.stays_alone else <object>None
 
     cdef raise_hook_error(self):
         error, self.hook_error = self.hook_error, None

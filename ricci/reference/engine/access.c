@@ -2,6 +2,7 @@
 #include "access.h"
 
 #include "counters.h"
+#include "team.h"
 #include "watch.h"
 
 const Region* ricci_find_region(const Table* table, uint64_t address, uint64_t nbytes) {
@@ -124,24 +125,41 @@ static OUTLINED bool announce(Access* access, AccessEvent* event, uint32_t mask)
     Worker* worker = access->warp->worker;
     event->warp = access->warp, event->op = access->op, event->kind = access->kind;
     event->semantics = semantics_of(access), event->nbytes = access->nbytes, event->lanes = mask;
-    access->room = 0; /* so that the next `locate` makes an event too */
     if (worker->checker && !ricci_watch_access(worker->checker, event)) return false;
     if (worker->counters) ricci_count_access(worker->counters, event);
     return !worker->hook || worker->hook(worker->hook_context, event) ||
            stop(access->warp, access->op, mask, REASON_HOOK);
 }
 
-static uint8_t* locate_watched_lane(Access* access, uint32_t lane, uint64_t address) {
+static inline bool needs_claim(const Access* access) {
+    return access->warp->worker->claimant && access->found_in == SPACE_GLOBAL;
+}
+
+static OUTLINED bool announce_lane(Access* access, uint32_t lane, uint64_t address, uint8_t* host) {
     AccessEvent event;
-    uint8_t* host = look_up(access, lane, address);
-    if (!host) return NULL;
     event.locations[lane] = location_of(access, address, host);
-    return announce(access, &event, 1u << lane) ? host : NULL;
+    return announce(access, &event, 1u << lane);
 }
 
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address) {
-    bool makes_event = is_watched(access->warp->worker) && !access->is_probe;
-    return makes_event ? locate_watched_lane(access, lane, address) : look_up(access, lane, address);
+    uint8_t* host = locate_unwatched(access, lane, address);
+    access->is_quiet = access->is_probe || !(is_watched(access->warp->worker) || needs_claim(access));
+    if (!host || access->is_quiet) return host;
+    if (needs_claim(access) && !ricci_claim_access(access, address, host, access->nbytes)) return NULL;
+    return !is_watched(access->warp->worker) || announce_lane(access, lane, address, host) ? host : NULL;
+}
+
+/* For lanes in one region. Neighbours whose bytes are the same or follow on make one claim. */
+static OUTLINED bool claim_lanes(const Access* access, uint32_t lanes, uint8_t* const* hosts) {
+    while (lanes && needs_claim(access)) {
+        uint8_t *start = hosts[lowest_bit(lanes)], *last = start;
+        for (; lanes && (hosts[lowest_bit(lanes)] == last + access->nbytes || hosts[lowest_bit(lanes)] == last);
+             lanes &= lanes - 1)
+            last = hosts[lowest_bit(lanes)];
+        if (!ricci_claim_access(access, access->start + (start - access->host), start, last - start + access->nbytes))
+            return false;
+    }
+    return true;
 }
 
 VECTORIZED(bool, locate_lanes, (Access * access, const uint64_t* bases, uint32_t mask, uint8_t** hosts),
@@ -162,6 +180,7 @@ VECTORIZED(bool, locate_lanes, (Access * access, const uint64_t* bases, uint32_t
         EACH(lane, mask) hosts[lane] += lane * region.lane_stride;
     }
     bool is_one_region = !(outside >> 63) && !(all_bits & (region.alignment - 1));
+    if (is_one_region && needs_claim(access) && !claim_lanes(access, mask, hosts)) return false;
     if (is_one_region && !is_watched(access->warp->worker)) return true;
     AccessEvent event;
     if (is_one_region) {
@@ -173,6 +192,7 @@ VECTORIZED(bool, locate_lanes, (Access * access, const uint64_t* bases, uint32_t
     EACH(lane, is_one_region ? 0 : mask) {
         uint64_t address = address_in(op, bases[lane]);
         if (!(hosts[lane] = locate_unwatched(access, lane, address))) return false;
+        if (!claim_lanes(access, 1u << lane, hosts)) return false;
         event.locations[lane] = location_of(access, address, hosts[lane]);
     }
     return !is_watched(access->warp->worker) || announce(access, &event, mask);

@@ -18,6 +18,7 @@ typedef struct {
     Block* owner; /* of shared memory */
     uint64_t prefix; /* the window or block rank in the address */
     uint64_t start, room; /* the addresses that hit the cache; `room` is 0 when it is empty */
+    bool is_quiet; /* an access that hits the cache needs no event and no claim */
     uint64_t lane_stride;
     uint8_t* host;
 } Access;
@@ -55,13 +56,13 @@ static inline uint8_t* cached_host(const Access* access, uint32_t lane, uint64_t
 /* The region that holds all of these bytes, or NULL. */
 const Region* ricci_find_region(const Table* table, uint64_t address, uint64_t nbytes);
 
-/* Like `locate`, without trying the cache. */
+/* Like `locate`, but not inlined. */
 uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address);
 
-/* The host address of one lane's access. NULL, with the worker stopped, if the kernel must not make it.
- * The cache stays empty while a hook is set, so a hit need not test for one. */
+/* The host address of one lane's access. NULL, with the worker stopped, if the kernel must not make it. */
 static inline uint8_t* locate(Access* access, uint32_t lane, uint64_t address) {
-    return is_cached(access, address) ? cached_host(access, lane, address) : ricci_locate(access, lane, address);
+    return access->is_quiet && is_cached(access, address) ? cached_host(access, lane, address)
+                                                          : ricci_locate(access, lane, address);
 }
 
 /* Locates every lane of `mask` at once, from its base address and the operation's offset. */

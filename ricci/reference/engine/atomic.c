@@ -1,4 +1,5 @@
-/* Atomics. Kernels run one at a time and lanes in turn, so each is a plain read and write.
+/* Atomics. Kernels run one at a time, lanes in turn, and threads on memory of their own, so each is a plain read and
+ * write.
  *
  * Operands: the address, then for each element its result, its value, and the replacement of a compare-and-swap. */
 #include "access.h"
@@ -64,7 +65,7 @@ HANDLER(atomic) {
         }
         for (int index = 0; index < immediates[ELEMENTS]; index++) OPERAND(1 + 3 * index)[lane] = old[index];
     }
-    warp->polled |= POLLED_MEMORY | POLLED_ATOMICALLY;
+    warp->polled |= POLLED_ATOMICALLY | (access.found_in == SPACE_GLOBAL ? POLLED_MEMORY : 0);
     return true;
 }
 

@@ -26,10 +26,6 @@ void ricci_report(Checker* checker, HazardKind kind, Hazard hazard) {
     checker->must_stop = is_fatal;
 }
 
-static bool has_failed(const Checker* checker) {
-    return checker->failed || checker->clocks.failed || checker->shadow.failed;
-}
-
 static inline bool may_go_on(Warp* warp, const Op* op, uint32_t lanes) {
     Checker* checker = warp->worker->checker;
     if (has_failed(checker)) return stop(warp, op, lanes, REASON_NO_MEMORY);
@@ -116,9 +112,48 @@ void ricci_free_checker(Checker* checker) {
     ricci_free_clocks(&checker->clocks);
     ricci_free_shadow(&checker->shadow, &checker->pages);
     map_clear(&checker->releases);
+    while (checker->findings_count) ricci_free_findings(&checker->findings[--checker->findings_count]);
     free(checker->is_isolated), free(checker->origins), free(checker->zeros);
     map_clear(&checker->origin_indices);
     memset(checker, 0, sizeof(Checker));
+}
+
+/* Teams */
+
+Checker* ricci_checker_like(const Checker* model) {
+    Checker* checker = calloc(1, sizeof(Checker) + model->earlier_count * sizeof(EarlierWork));
+    if (!checker) return NULL;
+    memcpy(checker, model, offsetof(Checker, findings));
+    checker->earlier = (EarlierWork*)(checker + 1);
+    for (uint32_t index = 0; index < model->earlier_count; index++)
+        checker->earlier[index] = model->earlier[index], checker->earlier[index].was_heard = false;
+    return checker;
+}
+
+bool ricci_end_batch(Checker* checker, Findings* findings, uint32_t batch) {
+    Footprint own = {0};
+    bool has_room = ricci_make_footprint(&checker->shadow, &checker->pages, &own);
+    for (size_t index = 0; index < own.count; index++) own.touches[index].batch = (uint8_t)batch;
+    has_room = has_room && ricci_merge_footprints(&findings->footprint, &own);
+    if (checker->keeps_history) has_room = has_room && ricci_add_writes(&findings->history, checker, 0, NULL);
+    free(own.touches), ricci_free_shadow(&checker->shadow, &checker->pages), ricci_forget_allocations(checker);
+    /* Its next batch has earlier blocks, which know nothing of what this one heard. */
+    for (uint32_t index = 0; index < checker->earlier_count; index++) checker->earlier[index].was_heard = false;
+    return has_room;
+}
+
+bool ricci_footprint_of(const Checker* checker, Footprint* footprint) {
+    bool has_room = ricci_make_footprint(&checker->shadow, &checker->pages, footprint);
+    for (const Findings* each = checker->findings; each < checker->findings + checker->findings_count; each++)
+        has_room = has_room && ricci_merge_footprints(footprint, &each->footprint);
+    return has_room;
+}
+
+bool ricci_add_writes(History* history, const Checker* checker, uint32_t launch, const Move* move) {
+    bool has_room = ricci_add_to_history(history, &checker->shadow, &checker->pages, launch, move);
+    for (const Findings* each = checker->findings; each < checker->findings + checker->findings_count; each++)
+        has_room = has_room && ricci_add_to_history(history, &each->history.shadow, &each->history.pages, launch, move);
+    return has_room;
 }
 
 /* Operations */

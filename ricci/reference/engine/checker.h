@@ -157,8 +157,11 @@ struct Checker {
     Table host_arrays; /* with those that overlap or touch merged */
     EarlierWork* earlier;
     uint32_t extent_count, earlier_count;
-
+    bool keeps_history;
     const Program* program;
+
+    Findings findings[MAX_HELPERS]; /* of a team whose work was kept */
+    uint32_t findings_count;
     Hazard hazards[MAX_HAZARDS];
     uint32_t hazard_count;
     bool must_stop, failed;
@@ -199,6 +202,9 @@ struct Checker {
 };
 
 static inline bool checks(const Checker* checker, HazardKind kind) { return checker->enabled >> kind & 1; }
+static inline bool has_failed(const Checker* checker) {
+    return checker->failed || checker->clocks.failed || checker->shadow.failed;
+}
 static inline uint32_t index_of(const Checker* checker, const Op* op) { return op - checker->program->ops; }
 static inline const OpFacts* facts_of(const Checker* checker, const Op* op) {
     return &checker->facts[index_of(checker, op)];
@@ -257,6 +263,12 @@ bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32
 /* Call it when the allocations change. */
 void ricci_forget_allocations(Checker* checker);
 void ricci_free_checker(Checker* checker);
+/* For a helper: a new checker with the same settings, in one allocation; NULL if there is no memory. */
+Checker* ricci_checker_like(const Checker* model);
+/* These three return false if there is no memory. The first moves a helper's shadow into its findings. */
+bool ricci_end_batch(Checker* checker, Findings* findings, uint32_t batch);
+bool ricci_footprint_of(const Checker* checker, Footprint* footprint);
+bool ricci_add_writes(History* history, const Checker* checker, uint32_t launch, const Move* move);
 
 /* ordering.c */
 void ricci_forget_ordering(Checker* checker, Cluster* cluster);

@@ -24,7 +24,7 @@ HANDLER(arrive) {
     return true;
 }
 
-HANDLER(wait) {
+HANDLER(wait_for_all) {
     if (mask & ~warp->owes_cluster_wait)
         return report_as(
             REASON_BAD_SYNC, warp, op, lowest_bit(mask & ~warp->owes_cluster_wait),
@@ -42,7 +42,7 @@ LANEWISE(is_in_own_block, 1, , rank_in_address(a) == warp->block->rank)
 
 const OpKind ricci_cluster_ops[] = {
     {"cluster.arrive", arrive},
-    {"cluster.wait", wait, true},
+    {"cluster.wait", wait_for_all, true},
     {"mapa", map_address},
     {"getctarank", rank_of_address},
     {"in_own_block", in_own_block},

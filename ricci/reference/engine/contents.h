@@ -2,6 +2,7 @@
 #ifndef RICCI_CONTENTS_H
 #define RICCI_CONTENTS_H
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -15,20 +16,33 @@ typedef struct {
     uint8_t* written; /* a bit for each byte */
 } Contents;
 
+/* Two threads may write to neighbouring bytes, whose marks share a byte. */
+static inline _Atomic(uint8_t)* marks_at(const Contents* contents, uint64_t offset) {
+    return (_Atomic(uint8_t)*)&contents->written[offset / 8];
+}
+
+static inline uint8_t marks_around(const Contents* contents, uint64_t offset) {
+    return atomic_load_explicit(marks_at(contents, offset), memory_order_relaxed);
+}
+
+static inline void set_marks(Contents* contents, uint64_t offset, uint8_t bits, bool written) {
+    uint8_t wrong = (marks_around(contents, offset) ^ (written ? 0xFF : 0)) & bits;
+    if (wrong) atomic_fetch_xor_explicit(marks_at(contents, offset), wrong, memory_order_relaxed);
+}
+
 static inline bool is_written(const Contents* contents, uint64_t offset) {
-    return contents->written[offset / 8] >> offset % 8 & 1;
+    return marks_around(contents, offset) >> offset % 8 & 1;
 }
 
 static inline void mark_byte(Contents* contents, uint64_t offset, bool written) {
-    uint8_t* bits = &contents->written[offset / 8];
-    *bits = (*bits & ~(1 << offset % 8)) | written << offset % 8;
+    set_marks(contents, offset, (uint8_t)(1 << offset % 8), written);
 }
 
 static inline void mark_written(Contents* contents, uint64_t offset, uint64_t nbytes) {
     uint64_t end = offset + nbytes;
     if (!contents->is_tracked) return;
     if (offset % 8 + nbytes <= 8) {
-        contents->written[offset / 8] |= ((1 << nbytes) - 1) << offset % 8;
+        set_marks(contents, offset, (uint8_t)(((1 << nbytes) - 1) << offset % 8), true);
         return;
     }
     for (; offset % 8; offset++) mark_byte(contents, offset, true);

@@ -11,7 +11,8 @@ static void note_loop(Warp* warp, uint32_t looping) {
     Worker* worker = warp->worker;
     bool spinning = warp->polled && worker->changes == warp->changes_seen;
     warp->stuck_on_mbarrier = spinning && (warp->polled & ~SLEPT) == POLLED_MBARRIER;
-    worker->polled |= warp->polled & POLLED_MEMORY || warp->polled == SLEPT;
+    worker->polled |=
+        warp->polled & POLLED_MEMORY || warp->polled == SLEPT || (spinning && warp->polled & POLLED_ATOMICALLY);
     uint32_t cost = !spinning                                              ? 1
                     : warp->polled & (POLLED_ATOMICALLY | POLLED_MBARRIER) ? COST_OF_CONTENDING
                                                                            : COST_OF_WATCHING;
@@ -61,7 +62,10 @@ HANDLER(ask_host) { return stop(warp, op, mask, REASON_REQUESTED); }
  * the scheduler that the loop around it may be waiting. */
 HANDLER(note_sleep) { return warp->polled |= SLEPT, true; }
 
-HANDLER(fence) { return WATCH(warp->worker, ricci_watch_fence(warp, op, mask)), note_sleep(warp, op, mask); }
+HANDLER(fence) {
+    WATCH(warp->worker, ricci_watch_fence(warp, op, mask));
+    return op->semantics.fence == FENCE_PROXY || note_sleep(warp, op, mask);
+}
 
 /* Kernels run one at a time, so the previous grid has always finished. */
 HANDLER(wait_for_grid) { return WATCH(warp->worker, ricci_watch_grid_wait(warp, mask)), true; }

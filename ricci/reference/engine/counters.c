@@ -16,7 +16,8 @@ void ricci_count_access(Counters* counters, const AccessEvent* event) {
         if (counters->moves_in_bulk[event->op - event->warp->program->ops]) continue;
         Request* request = at->space == SPACE_GLOBAL ? &counters->global : &counters->shared;
         if (!request->lanes || event->nbytes > request->nbytes) request->nbytes = event->nbytes;
-        request->lanes |= 1u << lane, request->addresses[lane] = at->address;
+        const Region* skew = at->space == SPACE_GLOBAL ? ricci_find_region(&counters->skews, at->address, 1) : NULL;
+        request->lanes |= 1u << lane, request->addresses[lane] = at->address - (skew ? skew->host : 0);
         request->is_load = event->kind == ACCESS_KIND_LOAD && !event->op->kind.collective;
     }
 }

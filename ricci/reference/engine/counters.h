@@ -15,6 +15,7 @@ typedef struct {
 struct Counters {
     uint64_t (*totals)[COUNT_COUNT]; /* for each operation */
     const bool* moves_in_bulk; /* for each operation: its requests are not a warp's, so only its bytes are counted */
+    Table skews; /* NumPy's arrays. Each `host` is how far the start of its memory lies into a sector. */
     Request global, shared;
 };
 

@@ -142,7 +142,7 @@ static inline uint32_t single_min_or_max(uint32_t a, uint32_t b, bool greatest) 
     bool a_is_nan = a << 1 > 0xFF000000, b_is_nan = b << 1 > 0xFF000000;
     int32_t a_rank = (int32_t)(a ^ (0 - (a >> 31)) >> 1), b_rank = (int32_t)(b ^ (0 - (b >> 31)) >> 1);
     uint32_t takes_a = 0 - (uint32_t)(b_is_nan | (!a_is_nan & ((a_rank > b_rank) == greatest)));
-    return a_is_nan & b_is_nan ? 0x7FFFFFFF : (a & takes_a) | (b & ~takes_a);
+    return (a_is_nan & b_is_nan) ? 0x7FFFFFFF : (a & takes_a) | (b & ~takes_a);
 }
 
 WITH_F32(absolute, 1, 0, single_result(to_float(a & 0x7FFFFFFF)))

@@ -27,7 +27,7 @@ static int by_address(const void* a, const void* b) {
 static bool append(Footprint* footprint, size_t* capacity, Touch touch) {
     Touch* last = footprint->count ? &footprint->touches[footprint->count - 1] : NULL;
     if (last && last->end == touch.start && last->op == touch.op && last->writes == touch.writes &&
-        last->owner == touch.owner)
+        last->owner == touch.owner && last->batch == touch.batch)
         return last->end = touch.end, true;
     if (footprint->count == *capacity) {
         Touch* larger = realloc(footprint->touches, (*capacity = 2 * *capacity + 8) * sizeof(Touch));
@@ -57,6 +57,31 @@ bool ricci_make_footprint(const Shadow* shadow, const Map* pages, Footprint* foo
         }
     }
     return free(sorted), has_room;
+}
+
+bool ricci_merge_footprints(Footprint* footprint, const Footprint* other) {
+    Footprint merged = {0};
+    size_t capacity = 0, a = 0, b = 0;
+    for (uint64_t at = 0;;) {
+        while (a < footprint->count && footprint->touches[a].end <= at) a++;
+        while (b < other->count && other->touches[b].end <= at) b++;
+        if (a == footprint->count && b == other->count) break;
+        Touch none = {UINT64_MAX}, first = a < footprint->count ? footprint->touches[a] : none,
+              second = b < other->count ? other->touches[b] : none;
+        if (first.start < at) first.start = at;
+        if (second.start < at) second.start = at;
+        bool is_first = first.start == second.start ? first.batch < second.batch : first.start < second.start;
+        Touch next = is_first ? first : second, rival = is_first ? second : first;
+        if (rival.start > next.start && rival.start < next.end) next.end = rival.start;
+        if (!append(&merged, &capacity, next)) return free(merged.touches), false;
+        at = next.end;
+    }
+    free(footprint->touches);
+    return *footprint = merged, true;
+}
+
+void ricci_free_findings(Findings* findings) {
+    free(findings->footprint.touches), ricci_free_shadow(&findings->history.shadow, &findings->history.pages);
 }
 
 const Touch* ricci_find_conflict(const Footprint* footprint, Touch touch) {

@@ -13,7 +13,7 @@
 #include "regions.h"
 #include "vectors.h"
 
-enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16, WARPGROUP_WARPS = 4, CACHE_LINE = 64 };
+enum { WARP_SIZE = 32, MAX_THREADS = 1024, BARRIERS = 16, WARPGROUP_WARPS = 4, CACHE_LINE = 64, MAX_HELPERS = 63 };
 
 typedef uint64_t Lanes[WARP_SIZE];
 typedef struct Warp Warp;
@@ -72,6 +72,8 @@ typedef struct Program Program;
 typedef struct Worker Worker;
 typedef struct AccessEvent AccessEvent;
 typedef struct Counters Counters;
+typedef struct Team Team;
+typedef struct Claimant Claimant;
 typedef struct Cluster Cluster;
 typedef struct AsyncCopy AsyncCopy;
 typedef struct Matrices Matrices;
@@ -184,6 +186,10 @@ struct Worker {
     void* hook_context;
     Checker* checker;
     Counters* counters; /* NULL unless a profile counts */
+    Team* team; /* NULL while it works alone; see team.h */
+    Claimant* claimant; /* likewise */
+    bool stays_alone; /* it has had a team */
+    uint64_t helped; /* how many clusters that team's helpers ran, if their work was kept */
     uint64_t random; /* the state of a shuffled schedule; 0 for the usual one */
     Stop stop;
     Matrices* matrices; /* scratch space for one matrix product, allocated on first use */
@@ -192,20 +198,26 @@ struct Worker {
     uint64_t changes; /* writes that another thread could see */
 
     /* The scheduler's state. In a round, each resident cluster has one turn. */
-    uint64_t started, resident; /* numbers of clusters */
+    uint64_t started, end; /* it has yet to start the clusters between these */
+    uint64_t resident;
     Cluster *first, *spare; /* lists: the resident clusters; finished ones to reuse */
     Cluster** turn; /* the link to the cluster that runs next */
     uint32_t next_warp;
     bool ran, advanced; /* in this turn: some warp ran; some warp did more than spin on an mbarrier */
     bool polled; /* in this round, some warp seemed to wait for another block */
-    uint64_t changes_seen, rounds, polling_rounds, idle_rounds, checksum;
+    uint64_t changes_seen, rounds, polling_rounds, idle_rounds, quiet_rounds, checksum;
+    uint64_t admitted_at; /* `steps` when it last started a cluster */
 };
 
 void ricci_prepare(Program* program);
 /* `worker` must be zeroed, and `program` must outlive it. */
 void ricci_begin(Worker* worker, const Program* program);
-Reason ricci_resume(Worker* worker);
+/* Runs about so many steps, or more with a team. */
+Reason ricci_resume(Worker* worker, uint64_t steps);
 void ricci_end(Worker* worker);
+/* The same two for one worker, whatever its team does. */
+Reason ricci_run(Worker* worker, uint64_t steps);
+void ricci_free_worker(Worker* worker);
 
 /* Every table of operations, each ended by a row with no name, and then NULL. */
 extern const OpKind* const ricci_op_tables[];
@@ -232,8 +244,16 @@ void ricci_finish_async_work(Worker* worker, Cluster* cluster, bool completes_st
 static inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
 static inline int bit_length(uint64_t bits) { return bits ? 64 - __builtin_clzll(bits) : 0; }
 #else
-static inline int bit_length(uint64_t bits) { return bits ? 1 + bit_length(bits >> 1) : 0; }
-static inline int lowest_bit(uint32_t bits) { return bit_length(bits & (0 - bits)) - 1; }
+#include <intrin.h>
+static inline int lowest_bit(uint32_t bits) {
+    unsigned long index;
+    return _BitScanForward(&index, bits), (int)index;
+}
+
+static inline int bit_length(uint64_t bits) {
+    unsigned long index;
+    return _BitScanReverse64(&index, bits) ? (int)index + 1 : 0;
+}
 #endif
 
 static inline uint64_t popcount(uint64_t value) {

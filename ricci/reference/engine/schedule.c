@@ -7,14 +7,16 @@
 #include <string.h>
 
 #include "counters.h"
+#include "team.h"
 #include "watch.h"
 
 enum {
     STEPS_PER_TURN = 1 << 14,
-    STEPS_PER_PAUSE = 1 << 18,
     /* After so many rounds in which no cluster ends, the number of resident clusters doubles. */
     POLLING_ROUNDS_BEFORE_DOUBLING = 32,
     ROUNDS_BEFORE_DOUBLING = 256,
+    /* A lone cluster that keeps writing, and shows no sign of waiting, is probably just long. */
+    BUSY_STEPS_BEFORE_DOUBLING = 1 << 26,
     IDLE_ROUNDS_BETWEEN_CHECKSUMS = 256,
     MAX_POISONED_LOCAL_BYTES = 4096,
     STUCK_TURNS_BEFORE_REPORT = 1 << 14,
@@ -162,6 +164,7 @@ static void reset_block(Worker* worker, Block* block) {
         Warp* warp = &block->warps[number];
         warp->live = (uint32_t)low_bits(threads - number * WARP_SIZE);
         warp->parked = warp->starvation = warp->arrived_at_cluster = warp->owes_cluster_wait = 0;
+        warp->polled = warp->polling_loops = 0, warp->changes_seen = worker->changes;
         if (program->local_bytes <= MAX_POISONED_LOCAL_BYTES)
             memset(warp->local, POISON, program->local_bytes * WARP_SIZE);
         for (int lane = 0; lane < WARP_SIZE; lane++) warp->pc[lane] = (uint32_t)program->entry;
@@ -171,7 +174,7 @@ static void reset_block(Worker* worker, Block* block) {
 /* Starts up to `count` more clusters. */
 static bool admit(Worker* worker, uint64_t count) {
     const Program* program = worker->program;
-    for (; count && worker->started < program->cluster_count && worker->resident < program->max_resident; count--) {
+    for (; count && worker->started < worker->end && worker->resident < program->max_resident; count--) {
         Cluster* cluster = worker->spare ? worker->spare : new_cluster(worker);
         if (!cluster) return false;
         worker->spare = cluster->next;
@@ -185,7 +188,7 @@ static bool admit(Worker* worker, uint64_t count) {
         cluster->next = NULL;
         *worker->turn = cluster;
         worker->turn = &cluster->next;
-        worker->resident++;
+        worker->resident++, worker->admitted_at = worker->steps;
         if (worker->checker && !ricci_watch_start(worker, cluster)) return false;
     }
     return true;
@@ -229,17 +232,24 @@ static Reason report_livelock(Worker* worker) {
     return REASON_PAUSED;
 }
 
+static bool seems_to_wait(const Worker* worker) {
+    if (worker->polling_rounds >= POLLING_ROUNDS_BEFORE_DOUBLING) return true;
+    if (worker->resident > 1 || worker->random) return worker->rounds >= ROUNDS_BEFORE_DOUBLING;
+    return worker->quiet_rounds >= ROUNDS_BEFORE_DOUBLING ||
+           worker->steps - worker->admitted_at >= BUSY_STEPS_BEFORE_DOUBLING;
+}
+
 /* Called when every resident cluster has had its turn, so `turn` is the end of their list. */
 static bool start_round(Worker* worker) {
     const Program* program = worker->program;
     uint64_t wanted = program->cooperative ? program->cluster_count : worker->random ? SHUFFLED_CLUSTERS : 1;
     if (worker->resident) {
         worker->rounds++, worker->polling_rounds += worker->polled;
-        bool is_time =
-            worker->polling_rounds >= POLLING_ROUNDS_BEFORE_DOUBLING || worker->rounds >= ROUNDS_BEFORE_DOUBLING;
-        wanted = is_time ? worker->resident : 0;
+        worker->quiet_rounds = worker->changes == worker->changes_seen ? worker->quiet_rounds + 1 : 0;
+        wanted = seems_to_wait(worker) ? worker->resident : 0;
+        if (wanted && worker->team && !ricci_disband(worker)) wanted = 0;
     }
-    if (wanted) worker->rounds = worker->polling_rounds = 0;
+    if (wanted) worker->rounds = worker->polling_rounds = worker->quiet_rounds = 0;
     worker->polled = false, worker->changes_seen = worker->changes;
     bool admitted = admit(worker, wanted);
     worker->turn = &worker->first;
@@ -260,9 +270,9 @@ static void end_turn(Worker* worker, Cluster* cluster) {
     worker->resident--, worker->rounds = worker->polling_rounds = 0;
 }
 
-static Reason run(Worker* worker) {
+Reason ricci_run(Worker* worker, uint64_t steps) {
     const Program* program = worker->program;
-    uint64_t deadline = worker->steps + STEPS_PER_PAUSE;
+    uint64_t deadline = worker->steps + steps;
     while (worker->steps < deadline) {
         Cluster* cluster = *worker->turn;
         if (!cluster) {
@@ -311,19 +321,26 @@ void ricci_prepare(Program* program) {
     }
 }
 
-void ricci_begin(Worker* worker, const Program* program) { worker->program = program, worker->turn = &worker->first; }
+void ricci_begin(Worker* worker, const Program* program) {
+    worker->program = program, worker->turn = &worker->first, worker->end = program->cluster_count;
+}
 
-Reason ricci_resume(Worker* worker) {
+Reason ricci_resume(Worker* worker, uint64_t steps) {
     /* The process may flush subnormals, as after torch.set_flush_denormal. */
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    worker->stop.reason = run(worker);
+    worker->stop.reason = worker->team ? ricci_run_team(worker) : ricci_run(worker, steps);
     fesetenv(&callers);
     return worker->stop.reason;
 }
 
 void ricci_end(Worker* worker) {
+    if (worker->team) ricci_disband(worker);
+    ricci_free_worker(worker);
+}
+
+void ricci_free_worker(Worker* worker) {
     free_clusters(worker, worker->first);
     free_clusters(worker, worker->spare);
     ricci_free_spare_copies(worker);

@@ -344,7 +344,7 @@ static inline bool is_defined(Place place, uint64_t nbytes) {
         for (uint64_t at = 0; at < nbytes; at++) missing |= place.memory->defined[place.offset + at] ^ 0xFF;
     } else if (place.contents) {
         for (uint64_t at = place.offset, end = at + nbytes; at < end; at = (at | 7) + 1)
-            missing |= (~place.contents->written[at / 8] & 0xFF) >> at % 8 & low_bits(end - at);
+            missing |= (~marks_around(place.contents, at) & 0xFF) >> at % 8 & low_bits(end - at);
     }
     return !missing;
 }

@@ -19,7 +19,7 @@
 #endif
 
 /* Starts the definition of a static function that has a second copy for such CPUs. Both give the same bits. */
-#if defined(__GNUC__) && defined(__x86_64__) && !defined(_WIN32)
+#if defined(__GNUC__) && defined(__x86_64__) && defined(__linux__)
 #define VECTORIZED(type, name, parameters, arguments)                                                          \
     static inline type name##_body parameters;                                                                 \
     __attribute__((flatten, target("avx2,fma,bmi,bmi2"))) static type name##_avx2 parameters {                 \

@@ -133,7 +133,7 @@ static void drop_oldest(WgmmaQueue* queue) {
 }
 
 /* Immediate: how many of the latest groups may stay pending. */
-COLLECTIVE(wait) {
+COLLECTIVE(wait_for_groups) {
     WgmmaQueue* own = &warp->wgmmas;
     uint64_t pending = waited_at(warp, 0)->immediates[0], checksum;
     WATCH(warp->worker, ricci_watch_wgmma_wait(warp, pending));
@@ -180,7 +180,7 @@ void ricci_discard_wgmmas(Warp* warp) {
 const OpKind ricci_wgmma_ops[] = {
     {"wgmma", ricci_wait_for_members, true, multiply, true},
     {"wgmma.commit", ricci_wait_for_members, true, commit, true},
-    {"wgmma.wait", ricci_wait_for_members, true, wait, true},
+    {"wgmma.wait", ricci_wait_for_members, true, wait_for_groups, true},
     {"wgmma.require_complete", require_complete},
     {NULL},
 };

@@ -42,6 +42,8 @@ class LinkedKernel:
     copies_asynchronously: bool
     source_bytes: int  # of the kernel and all that it may call
     flows: object = None  # kept here by the checker, when it first needs them
+    granule: int = 0  # likewise by run/team.py: the bytes of its narrowest write
+    failed_teams: int = 0  # how many in a row have had their work undone
 
 
 class Kernel:

@@ -10,17 +10,19 @@ import operator
 import re
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ricci.ptx.bodies import Unit
 from ricci.reference.checks import places
+from ricci.reference.decoder.layout import NamedRegion, table_of
 from ricci.reference.decoder.ops import Op
-from ricci.reference.engine.enums import Count
+from ricci.reference.engine.enums import Count, Space
 from ricci.reference.linker.kernel import LinkedKernel
-from ricci.reference.state.launch import LaunchState
+from ricci.reference.state.launch import LaunchState, LentArray, merged_spans
 
 # They move their bytes in requests of their own, which a warp's addresses do not decide.
 _IN_BULK = ("cp.async.bulk", "wgmma", "wmma.move", "tensormap", "mbarrier", "st.async", "tex", "stop")
+_SECTOR_BYTES = 32
 _SPECIAL = ("sin", "cos", "ex2", "lg2", "tanh", "rcp", "sqrt", "rsqrt")
 _ARITHMETIC = re.compile(
     r"(add|sub|mul|mad)(c|24)?|fma|div|rem|abs|neg|min|max|sad|dp[24]a|setp?|selp"
@@ -46,7 +48,7 @@ class Tally:
         self._moves_in_bulk = bytes(op.name.startswith(_IN_BULK) for op in linked.ops)
 
     def attach(self, state: LaunchState) -> None:
-        state.worker.count_into(self._totals, self._moves_in_bulk)
+        state.worker.count_into(self._totals, self._moves_in_bulk, _skews(state.arrays))
 
     def operations_run(self) -> list[Op]:
         return list(itertools.compress(self.linked.ops, self._totals[Count.INSTRUCTIONS :: len(Count)]))
@@ -82,6 +84,19 @@ class Tally:
         if quotes:
             return quotes[min(after, len(quotes) - 1) if op.name.startswith("load") else max(after - 1, 0)][1:]
         return Line("PTX", op.origin.line), text[op.origin.line - 1].strip()
+
+
+def _skews(arrays: Sequence[LentArray]) -> bytes:
+    """A GPU's allocation starts a sector, and NumPy's need not. So its addresses are counted as if it did."""
+    skews = {}
+    for each in arrays:
+        owner: Any = each.array
+        while hasattr(getattr(owner, "base", None), "__array_interface__"):
+            owner = owner.base
+        if hasattr(owner, "base") and hasattr(owner, "__array_interface__"):
+            skews[each.start] = owner.__array_interface__["data"][0] % _SECTOR_BYTES
+    spans = merged_spans(each for each in arrays if skews.get(each.start))
+    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, skews[start]) for start, end in spans)
 
 
 def _unit_of(instruction: str) -> str:

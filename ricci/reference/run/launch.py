@@ -18,7 +18,7 @@ from ricci.reference.engine import allocations
 from ricci.reference.engine.accesses import MemoryAccess
 from ricci.reference.engine.enums import Reason
 from ricci.reference.linker.kernel import Kernel, LinkedKernel
-from ricci.reference.run import observer, system_calls
+from ricci.reference.run import observer, system_calls, team
 from ricci.reference.run.counting import Tally
 from ricci.reference.shape import Shape
 from ricci.reference.state import heap
@@ -39,6 +39,7 @@ _IN_DEFAULT_STREAM = Submission()
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Submission = _IN_DEFAULT_STREAM) -> None:
     _refuse_unsupported(kernel)
+    workers = team.workers()
     if kernel.grid_counts_clusters and shape.cluster:
         x, y, z = map(operator.mul, shape.grid, shape.cluster)
         shape = shape._replace(grid=(x, y, z))
@@ -55,7 +56,7 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Sub
                     tallies[id(kernel.linked)] = Tally(kernel.module.unit, kernel.linked)
                 tallies[id(kernel.linked)].attach(state)
             start, began = time.time_ns(), time.perf_counter_ns()
-            reason, error = _run(state)
+            reason, error = _run(state, workers)
             end = start + time.perf_counter_ns() - began
             if error := checked.finish(reason, error) if checked else error:
                 try:
@@ -72,10 +73,10 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Sub
         notify(kernel.linked.function.name.encode(), start, end, shape.grid, shape.block, shared)
 
 
-def _run(state: LaunchState) -> tuple[Reason, CudaError | None]:
+def _run(state: LaunchState, workers: int | None) -> tuple[Reason, CudaError | None]:
     """Why the launch ended, and its fault if it had one."""
     try:
-        while (reason := state.worker.resume()) == Reason.REQUESTED:
+        while (reason := team.resume(state, workers)) == Reason.REQUESTED:
             system_calls.serve(state)
     except CudaError as fault:
         return Reason.REQUESTED, fault
