@@ -13,6 +13,7 @@ LIBCUPTI = "RICCI_LIBCUPTI"
 SYNC = "RICCI_SYNC"
 SANITIZE = "RICCI_SANITIZE"
 TRITON_CONFIGS = "RICCI_TRITON_CONFIGS"
+WORKERS = "RICCI_WORKERS"
 
 # Read once, so that a launch only tests a flag.
 waits_after_each_launch = environ.get(SYNC, "0") not in ("", "0")
@@ -40,6 +41,14 @@ def libcuda() -> str | None:
 
 def libcupti() -> str | None:
     return environ.get(LIBCUPTI) or None
+
+
+def workers() -> int | None:
+    """How many threads the reference device may use; None for as many as there are cores."""
+    count = environ.get(WORKERS, "").strip()
+    if count and not (count.isascii() and count.isdigit() and len(count) < 10 and int(count)):
+        raise ArgumentError(f"{WORKERS} is {count!r}. Set it to a positive whole number, or unset it.")
+    return int(count) if count else None
 
 
 def checks_all_triton_configs() -> bool:
