@@ -4,16 +4,31 @@ from typing import Any, TypeVar, final
 from ricci._core.device.device import Device
 from ricci.runtime.memory import Array
 from ricci.tracing._plan import Plan
+from ricci.tracing.guards import Guard
 
 def new_array(device: Device, nbytes: int, shape: tuple[int, ...], dtype: Any, code: int) -> Array: ...
+
+@final
+class QuickMaker:
+    def __new__(
+        cls,
+        quick: Callable[..., Any],
+        args: tuple[Any, ...],
+        general: Callable[[], Any],
+        current_device: Callable[[], int],
+        device: int,
+    ) -> QuickMaker: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
 def watch_torch(
-    probes: tuple[Callable[[], object], ...], settings: tuple[Any, ...], grad_probe: Callable[[], bool]
+    probes: tuple[Callable[[], object], ...], settings: tuple[Guard, ...], grad_probe: Callable[[], bool]
 ) -> None: ...
 def torch_is_unwatched() -> bool: ...
+def guards_hold(guards: tuple[Guard, ...]) -> bool: ...
 
 @final
 class Validity:
-    def __new__(cls, conditions: Iterable[Any], guards: Iterable[Any], plan: Plan | None) -> Validity: ...
+    def __new__(cls, conditions: Iterable[Any], guards: Iterable[Guard], plan: Plan | None) -> Validity: ...
     @property
     def calls(self) -> int: ...
     def is_fresh(self) -> bool: ...

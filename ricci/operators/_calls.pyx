@@ -1,8 +1,10 @@
 """The path from an eager call to a plan: it finds the plan, makes the outputs and launches, with no Python of ours."""
 
 cimport cython
-from cpython.dict cimport PyDict_GetItem
+from cpython.dict cimport PyDict_GetItem, PyDict_Next
 from cpython.object cimport PyObject, PyTypeObject, ternaryfunc
+from cpython.tuple cimport PyTuple_GET_ITEM
+from libc.math cimport copysign
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
@@ -16,11 +18,18 @@ from ricci.runtime.memory import Array
 
 
 cdef extern from "Python.h":
-    bint is_cell "PyCell_Check"(object value)
     PyObject* cell_value "PyCell_GET"(object cell)
 
 cdef enum:
     MAX_KEYS = 4096
+
+cdef enum:  # `guards.Test`
+    ITEM
+    CELL
+    LENGTH
+    CONTENTS
+    START
+    RESULT
 
 cdef LaunchFlags* flags = launch_flags()
 cdef object MISS = NotImplemented
@@ -34,8 +43,23 @@ def new_array(Device device not None, size_t nbytes, shape, dtype, code):
     return Array(allocate_quickly(device, nbytes), 0, shape, dtype, code)
 
 
+@cython.final
+cdef class QuickMaker:
+    """Calls `quick(*args)`, which allocates on the current device, if that is the right one, and else `general()`."""
+
+    cdef object quick, general, current_device, device
+    cdef tuple args
+
+    def __cinit__(self, quick, tuple args not None, general, current_device, device):
+        self.quick, self.args, self.general = quick, args, general
+        self.current_device, self.device = current_device, device
+
+    def __call__(self):
+        return self.quick(*self.args) if self.current_device() == self.device else self.general()
+
+
 def watch_torch(tuple probes, tuple settings, grad_probe):
-    """Each probe is a function that must give a false value. Each setting is a dict, a key, and its usual value."""
+    """Each probe is a function that must give a false value. Each setting is a `Guard`."""
     global torch_probes, torch_settings, is_grad_enabled
     torch_probes, torch_settings, is_grad_enabled = probes, settings, grad_probe
 
@@ -47,32 +71,55 @@ cpdef bint torch_is_unwatched() except -1:
     return guards_hold(torch_settings)
 
 
-cdef bint guards_hold(tuple guards) except -1:
+cpdef bint guards_hold(tuple guards) except -1:
     cdef PyObject* found
+    cdef int test
     for guard in guards:
-        holder, key, value = <tuple>guard
-        if key is ...:
-            held = len(holder)
-            found = <PyObject*>held
-        elif is_cell(holder):
-            found = cell_value(holder)
-        elif type(holder) is list:
-            found = <PyObject*>(<list>holder)[key] if key < len(<list>holder) else NULL
-        elif isinstance(holder, dict):
+        test, holder = item_at(guard, 0), item_at(guard, 1)
+        key, value = item_at(guard, 2), item_at(guard, 3)
+        if test == CONTENTS or test == START:
+            if not has_items(holder, <tuple>value, test == START):
+                return False
+            continue
+        if test == ITEM:
             found = PyDict_GetItem(holder, key)
+        elif test == CELL:
+            found = cell_value(holder)
         else:
-            held = holder.get(key, ...)
+            held = len(holder) if test == LENGTH else holder()
             found = <PyObject*>held
         if found != <PyObject*>value and not is_same_value(... if found == NULL else <object>found, value):
             return False
     return True
 
 
-cdef bint is_same_value(object found, object value) except -1:
-    """A zero must be the same object, since -0.0 equals 0.0."""
+cdef inline object item_at(object guard, Py_ssize_t index):
+    return <object>PyTuple_GET_ITEM(guard, index)
+
+
+cdef bint has_items(object container, tuple items, bint may_have_more) except -1:
+    cdef Py_ssize_t index = 0, position = 0, count = len(items)
+    cdef PyObject* key
+    cdef PyObject* value
+    if isinstance(container, dict):
+        while index < count and PyDict_Next(container, &position, &key, &value):
+            if not (is_same_value(<object>key, items[index]) and is_same_value(<object>value, items[index + 1])):
+                return False
+            index += 2
+        return index == count and (may_have_more or 2 * len(container) == count)
+    for item in container:
+        if index == count or not is_same_value(item, items[index]):
+            return False
+        index += 1
+    return index == count
+
+
+cdef inline bint is_same_value(object found, object value) except -1:
     if found is value:
         return True
-    return type(found) is type(value) and type(value) in (int, float, str) and value and found == value
+    if type(found) is float and type(value) is float:
+        return found == value and copysign(1, found) == copysign(1, value)
+    return type(found) is type(value) and type(value) in (int, str, bytes) and found == value
 
 
 @cython.final
@@ -84,7 +131,7 @@ cdef class Validity:
     cdef readonly size_t calls
 
     def __cinit__(self, conditions, guards, Plan plan):
-        self.conditions, self.guards, self.plan = tuple(conditions), tuple([tuple(each) for each in guards]), plan
+        self.conditions, self.guards, self.plan = tuple(conditions), tuple(guards), plan
 
     cpdef bint is_fresh(self) except -1:
         return guards_hold(self.guards) and (self.plan is None or self.plan.is_current())
@@ -103,7 +150,7 @@ cdef class Validity:
 cdef class Call:
     """One specialization, for one library's arrays.
 
-    `makers` has a function for each output and the scratch, with the position of the argument that it takes, if any.
+    `makers` has a function that makes each output, and the scratch.
     """
 
     cdef Validity validity
@@ -124,9 +171,8 @@ cdef class Call:
         cdef Py_ssize_t inputs = len(buffers)
         if not is_dense:
             buffers = [self.library.dense(each) for each in buffers]
-        for maker in self.makers:
-            make, model = <tuple>maker
-            buffers.append(make() if model is None else make(buffers[model]))
+        for make in self.makers:
+            buffers.append(make())
         self.validity.calls += 1
         if self.plan is None:
             self.direct(buffers, leaves)

@@ -16,6 +16,7 @@ class Site:
         given: Sequence[Any],
         inputs: int,
         checks: tuple[Callable[[], None], ...],
+        alarm: int,
         function: Callable[[int, int, list[int], list[int]], None] | None,
     ) -> Site: ...
     @property

@@ -42,6 +42,7 @@ cdef struct Entry:
     PyObject* site
     Target* targets
     int target_count, inputs, buffers
+    const int* alarm  # a word of pinned memory, which a kernel sets when a check has something to raise
 
 
 # XLA never says that it is done with a program, so entries stay. They are only added, which needs no lock to read.
@@ -55,7 +56,8 @@ cdef class Site:
     """What one call in a JAX program runs: a plan for each device with fixed numbers, or else a Python function.
 
     A plan's buffers are the call's first `inputs` arguments, and then its results. The function gets the GPU's index
-    (-1 for the CPU), the stream's handle, and the addresses of all the arguments and results.
+    (-1 for the CPU), the stream's handle, and the addresses of all the arguments and results. `alarm` is the address
+    of the word that `checks` look at, or 0.
     """
 
     cdef readonly int64_t number  # which the call has as its attribute
@@ -64,15 +66,16 @@ cdef class Site:
     cdef list plans, arenas
     cdef tuple checks
 
-    def __cinit__(self, int64_t number, list plans, given, int inputs, tuple checks, function):
+    def __cinit__(self, int64_t number, list plans, given, int inputs, tuple checks, size_t alarm, function):
         cdef Plan plan
         cdef bytearray arena
         cdef Entry* entry = <Entry*>calloc(1, sizeof(Entry) + len(plans) * sizeof(Target))
         if entry == NULL:
             raise MemoryError
         self.plans, self.arenas, self.checks, self.function = plans, [], checks, function
-        self.may_be_captured = plans and not flags.waits_for_each
+        self.may_be_captured = plans and not checks and not flags.waits_for_each
         entry.site, entry.targets, entry.inputs = <PyObject*>self, <Target*>(entry + 1), inputs
+        entry.alarm = <int*>alarm
         try:
             for plan in plans:
                 arena = bytearray(plan.program.arena[:plan.program.nbytes] + bytes(8))
@@ -157,9 +160,11 @@ cdef void* run(xla.CallFrame* call, Entry* entry, Target* target, CUstream strea
         for index in range(entry.inputs, entry.buffers):
             addresses[index] = <uint64_t>call.results.items[index - entry.inputs].data
         if target.device < 0:
-            error = run_on_host(call, entry, target, &frame, addresses)
+            error = run_on_host(call, target, &frame, addresses)
         else:
             error = run_on_gpu(call, target, &frame, addresses, stream)
+        if error == NULL and entry.alarm != NULL and entry.alarm[0]:
+            error = run_checks(call, entry)
         close_frame(&frame)
     if addresses != room:
         free(addresses)
@@ -187,12 +192,17 @@ cdef void* report_refusal(xla.CallFrame* call, Target* target, int step, CUresul
     return fail_with(call, plan.device.driver.error(code, f"Launching {plan.steps[step].name}"))
 
 
-cdef void* run_on_host(
-    xla.CallFrame* call, Entry* entry, Target* target, Frame* frame, uint64_t* addresses
-) noexcept with gil:
+cdef void* run_on_host(xla.CallFrame* call, Target* target, Frame* frame, uint64_t* addresses) noexcept with gil:
     try:
         with Active((<Plan>target.plan).device):
             (<Plan>target.plan).repeat_and_report(frame, addresses, NULL, False)
+    except BaseException as error:
+        return fail_with(call, error)
+    return NULL
+
+
+cdef void* run_checks(xla.CallFrame* call, Entry* entry) noexcept with gil:
+    try:
         for check in (<Site>entry.site).checks:
             check()
     except BaseException as error:

@@ -85,8 +85,8 @@ def _why_python(request: Request) -> str | None:
     if found is None or any(type(each) is Unknown for each in request.leaves):
         return "a number is traced, and must come back from the GPU. Make it static, or read it from an array"
     assert found.trace is not None
-    if found.trace.refusal or found.plan is None:
-        return f"its launch {found.trace.refusal}"
+    if found.why_once or found.plan is None:
+        return f"its launch {found.why_once}"
     if is_rehearsed(request.devices[0]):
         return "ricci.sanitize checks its launches"
     if found.plan.uses_variables:
@@ -118,7 +118,8 @@ def _with_plans(request: Request, found: Specialization) -> _handler.Site:
         plans = [each.plan(range(inputs, len(buffers))) for each in traces]
         steps = [(step.name, step.shape) for step in traced.steps]
         number = _number(request.variant.name, request.forms, buffer_forms(found), steps, key[len(traces) :])
-        found.sites[key] = _handler.Site(number, plans, request.leaves, inputs, found.checks, None)
+        alarm = next((each.__self__.address for each in found.checks), 0)  # the language's record of wrong indices
+        found.sites[key] = _handler.Site(number, plans, request.leaves, inputs, found.checks, alarm, None)
     return found.sites[key]  # type: ignore[no-any-return]
 
 
@@ -137,7 +138,7 @@ def _with_python(request: Request, late: tuple[int, ...], dtypes: tuple[Any, ...
     sites = variant.frameworks.setdefault("JAX", {})
     if key not in sites:
         function = functools.partial(_run, variant, request.forms, request.outputs, fixed, late, dtypes)
-        sites[key] = _handler.Site(_number(variant.name, key), [], (), 0, (), function)
+        sites[key] = _handler.Site(_number(variant.name, key), [], (), 0, (), 0, function)
     return sites[key]  # type: ignore[no-any-return]
 
 

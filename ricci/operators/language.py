@@ -47,13 +47,14 @@ class _Leaf(NamedTuple):
 class Compiled:
     """The definition that `ricci.op(program.function)` gives."""
 
-    mutates = roots = ()
+    mutates = ()
     given_backward = None
     has_gradient, warns = True, False  # without a plan it is still one call of the language, which is quick
 
     def __init__(self, function: Function, make_operator: Callable[..., Any], name: str) -> None:
         self.name, self._function, self._make_operator = name, function, make_operator
         self._item, self._options = function._item, function._options
+        self.roots: Sequence[object] = [function]
         self._caller = Caller(self._item, self._options)
         self.names = self._caller.names
         self._gradient = functools.lru_cache(_MAX_GRADIENTS)(self._make_gradient)
@@ -146,6 +147,7 @@ def _gradient_item(
     given = [*inputs, *(results[at] for at in used)]
     parameters = [Parameter(f"leaf{at}", leaf.type, span) for at, leaf in enumerate(given)]
     gradient = Item(item.definition, {}, parameters, types.Tuple(tuple(inputs[at].type for at in wanted)))
+    gradient.uses.append(Use(item, bindings, span))
 
     def emit(kind: str, slots: Sequence[int], *attributes: Any) -> int:
         """None of these kinds reads its step's type."""
@@ -163,7 +165,7 @@ def _gradient_item(
 
     variables = emit("variable", [emit("pack", wanted)])
     slots = iter([emit("part", [variables], wanted.index(at)) if at in wanted else at for at in range(len(inputs))])
-    values = unpacked(result, emit("call", [packed(each) for each in arguments], Use(item, bindings, span)))
+    values = unpacked(result, emit("call", [packed(each) for each in arguments], gradient.uses[0]))
     factors = emit("pack", [values[at] for at in used]), emit("pack", range(len(inputs), len(given)))
     gradient.result = emit("gradient", [emit("total", [emit("map", factors, "multiply", 0)]), variables])
     return gradient

@@ -19,12 +19,12 @@ from ricci.operators._calls import new_array
 from ricci.operators.forms import Form
 from ricci.runtime import memory
 from ricci.runtime.memory import Array
+from ricci.tracing.placeholders import ALIGNMENT
 
 if TYPE_CHECKING:
     from ricci.operators.variant import Variant
 
-ALIGNMENT = 16  # of each array that a launch gets; `keys.pxd` has it too
-Maker = tuple[Callable[..., Any], int | None]  # makes an array, from the input at this index if there is one
+Maker = Callable[[], Any]
 
 
 class Library:
@@ -43,8 +43,8 @@ class Library:
     def device_of(self, array: Any) -> Device:
         return device(array.device)
 
-    def maker(self, form: Form, on: Device, inputs: Sequence[Form]) -> Maker:
-        return functools.partial(new_array, on, form.nbytes, form.shape, form.dtype, dtypes.code_of(form.dtype)), None
+    def maker(self, form: Form, on: Device) -> Maker:
+        return functools.partial(new_array, on, form.nbytes, form.shape, form.dtype, dtypes.code_of(form.dtype))
 
     def dense(self, array: Any) -> Any:
         """The array if it is contiguous and aligned, and otherwise such a copy."""
@@ -71,8 +71,8 @@ class _NumPy(Library):
     def device_of(self, array: Any) -> Device:
         return host_device(self.name)
 
-    def maker(self, form: Form, on: Device, inputs: Sequence[Form]) -> Maker:
-        return functools.partial(np.empty, form.shape, form.dtype), None
+    def maker(self, form: Form, on: Device) -> Maker:
+        return functools.partial(np.empty, form.shape, form.dtype)
 
     def dense(self, array: Any) -> Any:
         return array if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0 else array.copy()
@@ -87,14 +87,14 @@ class _CuPy(_NumPy):
     def device_of(self, array: Any) -> Device:
         return device(array.device.id)
 
-    def maker(self, form: Form, on: Device, inputs: Sequence[Form]) -> Maker:
+    def maker(self, form: Form, on: Device) -> Maker:
         cupy = sys.modules["cupy"]
 
-        def make(model: Any) -> Any:
-            with model.device:
+        def make() -> Any:
+            with cupy.cuda.Device(on.index):
                 return cupy.empty(form.shape, form.dtype)
 
-        return make, 0
+        return make
 
     def dense(self, array: Any) -> Any:
         return array if array.flags.c_contiguous and array.data.ptr % ALIGNMENT == 0 else array.copy()

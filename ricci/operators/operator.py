@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import numbers
@@ -10,6 +11,7 @@ import pkgutil
 import sys
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from ricci.operators.variant import Variant
 from ricci.tracing import nests
 
 _MAX_VARIANTS = 256
+_BOUND = (MethodType, functools.partial)
 _modules = sys.modules
 _serials = itertools.count()
 operators: dict[str, weakref.ref[Operator]] = {}  # by keys that are never used again, for compiled graphs to find them
@@ -123,8 +126,13 @@ class Operator(Entry):
     def __copy__(self) -> Operator:
         return self
 
-    def __deepcopy__(self, memo: object) -> Operator:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Operator:
+        """An operator of an object's methods must follow that object to its copy."""
+        _, make, parts = self._recipe
+        copies = [copy.deepcopy(each, memo) if isinstance(each, _BOUND) else each for each in parts]
+        if id(self) in memo:  # copying the object has come back here
+            return memo[id(self)]  # type: ignore[no-any-return]
+        return make(*copies) if any(isinstance(each, _BOUND) for each in parts) else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By its name in the module that made it, like a function, or else by its functions."""

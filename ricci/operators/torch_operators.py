@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,11 +20,14 @@ from ricci.operators._autograd import Methods, apply_node
 from ricci.operators.arrangement import ARRAY, Constant
 from ricci.operators.definition import Definition
 from ricci.operators.forms import Form, form_of
-from ricci.operators.libraries import ALIGNMENT, Library, Maker, host_device
+from ricci.operators.libraries import Library, Maker, host_device
 from ricci.operators.variant import Variant
+from ricci.tracing.guards import Guard, Test
+from ricci.tracing.placeholders import ALIGNMENT
 
 torch: Any = imported("torch")
 forward_ad: Any = imported("torch.autograd.forward_ad")
+_allocators = torch._C._dynamo.guards  # Inductor's, which take half the time of `torch.empty_like`
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NARROW = (torch.float16, torch.bfloat16)
 _names: dict[Definition, tuple[str, str]] = {}  # PyTorch keeps an operator for good, so each needs a name of its own
@@ -36,7 +40,10 @@ _calls.watch_torch(
         torch._C._is_tracing,
         torch._C._are_functorch_transforms_active,
     ),
-    ((vars(torch.autograd.profiler), "_is_profiler_enabled", False), (vars(forward_ad), "_current_level", -1)),
+    (
+        Guard(Test.ITEM, vars(torch.autograd.profiler), "_is_profiler_enabled", False),
+        Guard(Test.ITEM, vars(forward_ad), "_current_level", -1),
+    ),
     torch.is_grad_enabled,
 )
 
@@ -59,17 +66,17 @@ class _Torch(Library):
         return operator.call(leaves)
 
     def device_of(self, array: Any) -> Device:
-        if array.device.type not in ("cuda", "cpu") or array.layout is not torch.strided:
-            raise ArgumentError(
-                f"An operator got a {array.layout} tensor on {array.device}. Pass a dense one on a GPU."
-            )
+        if array.device.type not in ("cuda", "cpu") or array.layout is not torch.strided or array.is_nested:
+            layout = "nested" if array.is_nested else array.layout
+            raise ArgumentError(f"An operator got a {layout} tensor on {array.device}. Pass a dense one on a GPU.")
         return device(array.device.index) if array.device.type == "cuda" else host_device(self.name)
 
-    def maker(self, form: Form, on: Device, inputs: Sequence[Form]) -> Maker:
-        if form in inputs:  # which has the fewest arguments to parse
-            return torch.empty_like, inputs.index(form)
-        where = torch.device("cpu") if on._driver.uses_host_memory else torch.device("cuda", on.index)
-        return functools.partial(torch.empty, form.shape, dtype=_dtype(form), device=where), None
+    def maker(self, form: Form, on: Device) -> Maker:
+        if on._driver.uses_host_memory:
+            return functools.partial(_allocators._empty_strided_cpu, form.shape, _strides(form), _dtype(form))
+        general = functools.partial(torch.empty, form.shape, dtype=_dtype(form), device=torch.device("cuda", on.index))
+        args = form.shape, _strides(form), _dtype(form)
+        return _calls.QuickMaker(_allocators._empty_strided_cuda, args, general, torch._C._cuda_getDevice, on.index)
 
     def dense(self, array: Any) -> Any:
         if array.is_contiguous() and not (array.data_ptr() % ALIGNMENT or array.is_conj() or array.is_neg()):
@@ -94,6 +101,10 @@ def _dtype(form: Form) -> Any:
     if not isinstance(dtype, torch.dtype):
         raise ArgumentError(f"An operator's output is {form.dtype}, which PyTorch does not have. Use another dtype.")
     return dtype
+
+
+def _strides(form: Form) -> tuple[int, ...]:
+    return tuple(math.prod(max(each, 1) for each in form.shape[at + 1 :]) for at in range(form.ndim))
 
 
 def _needs_gradient(tensors: Sequence[Any]) -> bool:
@@ -199,8 +210,7 @@ class Registered:
         self.library.impl(name, self.run, "CompositeExplicitAutograd")
         self.library.impl(name, self.differentiate, "Autograd", with_keyset=True)
         torch.library.register_fake(self.overload, self.fake, lib=self.library)
-        if not variant.mutated:
-            torch.library.register_vmap(self.overload, self.vmap, lib=self.library)
+        torch.library.register_vmap(self.overload, self.vmap, lib=self.library)
 
     def signature(self) -> str:
         variant, parameters = self.variant, []
@@ -255,13 +265,20 @@ class Registered:
 
     def vmap(self, info: Any, axes: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         """A launch knows nothing of the extra axis, so it runs once for each slice."""
-        rows = [
-            self.unpacked(
-                self.overload(*[x if axis is None else x.select(axis, at) for x, axis in zip(args, axes, strict=True)])
+        variant = self.variant
+        for at in (variant.arrays[index] for index in variant.mutated):
+            if axes[self.positions.index(at)] is None:
+                raise ArgumentError(f"{variant.name} changes `{variant.labels[at]}`, so vmap must map over that too.")
+        pairs = list(zip(args, axes, strict=True))
+        if info.batch_size:
+            slices = ([x if axis is None else x.select(axis, at) for x, axis in pairs] for at in range(info.batch_size))
+            outputs = list(
+                map(torch.stack, zip(*(self.unpacked(self.overload(*each)) for each in slices), strict=True))
             )
-            for at in range(info.batch_size)
-        ]
-        return self.packed([torch.stack(each) for each in zip(*rows, strict=True)]), self.packed([0] * self.count)
+        else:
+            models = self.unpacked(self.fake(*[x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs]))
+            outputs = [each.new_empty(0, *each.shape) for each in models]
+        return self.packed(outputs), self.packed([0] * self.count)
 
 
 def _unused_name(variant: Variant) -> tuple[str, str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -17,14 +18,15 @@ from ricci._core.device.recorder import find_recorder
 from ricci._core.launch.rehearsal import has_sanitizers
 from ricci._core.memory import transfer
 from ricci.errors import ArgumentError
-from ricci.operators._calls import Call, Table, Validity
+from ricci.operators._calls import Call, Table, Validity, guards_hold
 from ricci.operators.arrangement import Arrangement, Constant
 from ricci.operators.definition import Definition
 from ricci.operators.forms import Form, form_of
 from ricci.operators.libraries import Library
 from ricci.runtime.memory import Array
-from ricci.tracing import _reading, guards, scalars
+from ricci.tracing import _reading, scalars
 from ricci.tracing._plan import Plan
+from ricci.tracing.guards import Guard, Outside, Test
 from ricci.tracing.nests import Skeleton
 from ricci.tracing.trace import Trace
 from ricci.tracing.tracer import Tracer
@@ -47,7 +49,8 @@ class Specialization:
     direct: Callable[[list[Any], Sequence[Any]], None]  # calls the user's launch on the buffers
     trace: Trace | None = None
     plan: Plan | None = None
-    checks: tuple[Callable[[], None], ...] = ()
+    checks: tuple[Any, ...] = ()
+    why_once: str | None = None  # why the plan is right for no later call
     sites: dict[object, Any] = dataclasses.field(default_factory=dict)  # its calls in JAX
 
 
@@ -69,6 +72,7 @@ class Variant(Arrangement):
         self.table = table
         self.frameworks: dict[str, Any] = {}  # what each has made of this variant
         self._families: dict[object, _Family] = {}
+        self._caches: set[int] = set()  # the ids of the dicts that the launch has added to
         self._has_warned = self._needs_true_numbers = False
 
     def run(self, leaves: tuple[Any, ...], library: Library) -> list[Any]:
@@ -79,12 +83,12 @@ class Variant(Arrangement):
         arrays = [leaves[at] for at in self.arrays]
         device, forms = self.device_of(arrays, library), tuple(map(form_of, arrays))
         if find_recorder() is not None:  # that recorder must see the launches
-            return self._call(self._direct(device, forms, leaves), library, device, forms).run(leaves, False)
+            return self._call(self._direct(device, forms, leaves), library, device).run(leaves, False)
         found = self.specialize(device, forms, leaves)
         members = self._family(device, forms).members
         if any(each is found for each in members) and all(map(library.may_bypass, arrays)):
-            self.table.store(leaves, [self._call(each, library, device, forms) for each in members])
-        return self._call(found, library, device, forms).run(leaves, False)
+            self.table.store(leaves, [self._call(each, library, device) for each in members])
+        return self._call(found, library, device).run(leaves, False)
 
     def device_of(self, arrays: Sequence[Any], library: Library) -> Device:
         first, *others = map(library.device_of, arrays)
@@ -96,8 +100,8 @@ class Variant(Arrangement):
                 )
         return first
 
-    def _call(self, found: Specialization, library: Library, device: Device, forms: Sequence[Form]) -> Call:
-        return Call(self, found, library, [library.maker(each, device, forms) for each in buffer_forms(found)])
+    def _call(self, found: Specialization, library: Library, device: Device) -> Call:
+        return Call(self, found, library, [library.maker(each, device) for each in buffer_forms(found)])
 
     def _family(self, device: Device, forms: Sequence[Form]) -> _Family:
         key = device, tuple(forms)
@@ -116,7 +120,7 @@ class Variant(Arrangement):
             return self._direct(device, forms, leaves)
         found = self._traced(device, forms, leaves)
         assert found.trace is not None
-        reason = _why_not_again(found.trace)
+        reason = found.why_once
         family.traces, family.failures = family.traces + 1, family.failures + 1 if reason else 0
         # The first failure may be that of a cache which is still empty, or of a launch that is still to be tuned.
         if family.failures > 1 or family.traces > _MAX_TRACES:
@@ -139,21 +143,18 @@ class Variant(Arrangement):
         return next((each for each in family.members if each.validity.suits(leaves)), None)
 
     def rehearse(self, device: Device, forms: Sequence[Form], leaves: Sequence[Any]) -> Specialization:
-        """For a call that has no data yet. Its trace has a refusal if the launch must be called each time."""
+        """For a call that has no data yet. If it gives a `why_once`, the launch must be called each time."""
         family = self._family(device, forms)
         has_values = not any(type(each) is Unknown for each in leaves)
         if has_values and (known := self._known(family, leaves)):
             return known
         for _ in range(2):
             found = self._traced(device, forms, leaves, invents_data=True)
-            trace = found.trace
-            assert trace is not None
-            if not trace.kept:
+            assert found.trace is not None
+            found.trace.set_up_kept_arrays()
+            if not found.why_once:
                 break
-            trace.set_up_kept_arrays()
-        assert trace is not None
-        trace.refusal = _why_not_again(trace)
-        if has_values and not trace.refusal:
+        if has_values and not found.why_once:
             family.members = [*family.members[-_MAX_TRACES:], found]
         return found
 
@@ -185,35 +186,36 @@ class Variant(Arrangement):
     def _traced(
         self, device: Device, forms: Sequence[Form], leaves: Sequence[Any], invents_data: bool = False
     ) -> Specialization:
-        conditions: list[scalars.Condition] = []
+        conditions = scalars.Conditions()
         symbols = list(leaves)
         for at in self.numbers:
             is_known = type(leaves[at]) is not Unknown
             value = leaves[at] if is_known else leaves[at].kind()
             symbols[at] = scalars.scalar(value, operator.itemgetter(at), conditions if is_known else None)
-        try:
-            if not self._needs_true_numbers:
-                return self._traced_with(device, forms, symbols, conditions, invents_data)
-        except Exception:
-            if not self.numbers:
-                raise
-        # Some code takes only true numbers. An error that has another cause comes again, without ours in its way.
-        for at in self.numbers:
-            symbols[at].pinned()
-        found = self._traced_with(device, forms, leaves, conditions, invents_data)
-        self._needs_true_numbers = True
-        return found
+        with contextlib.closing(conditions):
+            try:
+                if not self._needs_true_numbers:
+                    return self._traced_with(device, forms, symbols, conditions, invents_data)
+            except Exception:
+                if not self.numbers:
+                    raise
+            # Some code takes only true numbers. An error that has another cause comes again, without ours in its way.
+            for at in self.numbers:
+                symbols[at].pinned()
+            found = self._traced_with(device, forms, leaves, conditions, invents_data)
+            self._needs_true_numbers = True
+            return found
 
     def _traced_with(
         self,
         device: Device,
         forms: Sequence[Form],
         leaves: Sequence[Any],
-        conditions: list[scalars.Condition],
+        conditions: scalars.Conditions,
         invents_data: bool,
     ) -> Specialization:
         roots = [*self.definition.roots, *(each.value for each in self.pattern if type(each) is Constant)]
-        before = guards.guards_of(roots)
+        before = Outside(roots)
         outputs = self.output_forms(leaves, forms)
         assert self.results is not None
         tracer = Tracer(device, invents_data)
@@ -222,12 +224,17 @@ class Variant(Arrangement):
             tracer.placeholder(f.shape, f.dtype, label) for f, label in zip([*forms, *outputs], labels, strict=True)
         ]
         trace = tracer.trace(lambda: self._launch(buffers, leaves))
-        if len(before) >= guards.MAX_GUARDS:
-            trace.refusal = "can reach more outside variables than a call can check"
         plan = None if trace.refusal else self._plan(trace)
-        validity = Validity(conditions, guards.unchanged(before, guards.guards_of(roots)), plan)
+        changed, after = [each for each in before.guards if not guards_hold((each,))], Outside(roots)
+        self._caches.update(id(each.holder) for each in changed if guards_hold((_as_start(each),)))
+        # An entry for other shapes must not outdate this plan.
+        guards = [_as_start(each) if id(each.holder) in self._caches else each for each in after.guards]
+        why_once = trace.refusal or after.unwatched or ("keeps an array that it makes" if trace.kept else None)
+        why_once = why_once or ("changes a variable that it reads" if changed else None)
         direct = functools.partial(self._launch_directly, device, [*forms, *outputs])
-        return Specialization(outputs, validity, direct, trace, plan, tuple(trace.checks))
+        return Specialization(
+            outputs, Validity(conditions, guards, plan), direct, trace, plan, tuple(trace.checks), why_once
+        )
 
     def _plan(self, trace: Trace) -> Plan:
         assert self.results is not None
@@ -252,11 +259,12 @@ class Variant(Arrangement):
                     f"{self.name}: its launch never writes the output `{label}`. Pass it to a kernel, or name it in "
                     "zeroed=."
                 )
-        return trace.plan(range(len(self.arrays), len(trace.buffers)))
+        return trace.plan(range(len(self.arrays), len(trace.buffers)), self.mutated)
 
 
-def _why_not_again(trace: Trace) -> str | None:
-    return trace.refusal or ("keeps an array that it makes" if trace.kept else None)
+def _as_start(guard: Guard) -> Guard:
+    """Lets a dict grow."""
+    return guard._replace(test=Test.START) if guard.test is Test.CONTENTS and isinstance(guard.holder, dict) else guard
 
 
 def is_rehearsed(device: Device) -> bool:

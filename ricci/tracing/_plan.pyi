@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, final
 
 from ricci._core.device.device import Device
@@ -14,6 +14,7 @@ class Plan:
         labels: list[str],
         fixed: list[tuple[Any, Use]],
         scratch_bytes: int,
+        changed: Collection[int] = ...,
     ) -> Plan: ...
     @property
     def device(self) -> Device: ...

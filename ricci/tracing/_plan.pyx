@@ -58,10 +58,13 @@ cdef class Plan:
     """Steps with their addresses and numbers left open.
 
     Each call gives the buffers that `labels` names, and the last of them is the scratch if there is any. `fixed` has
-    the arrays that every call uses, each with its `Use`.
+    the arrays that every call uses, each with its `Use`. The buffers in `changed` count as written, whatever the steps
+    say.
     """
 
-    def __cinit__(self, Device device not None, list steps, regions, list labels, list fixed, size_t scratch_bytes):
+    def __cinit__(
+        self, Device device not None, list steps, regions, list labels, list fixed, size_t scratch_bytes, changed=()
+    ):
         cdef Program* program = &self.program
         self.device, self.steps, self.labels, self.fixed = device, steps, labels, fixed
         self.scratch_bytes, self.replaced_libraries = scratch_bytes, flags.replaced_libraries - 1
@@ -69,7 +72,7 @@ cdef class Plan:
         reserve(self, sum(map(len, patches)))
         program.api, program.clears_read_ahead = device.api, device.driver.release <= LAST_DRIVER_TO_OVERREAD
         self.spans, self.with_variables, moves = [], [], []
-        written = bytearray(len(labels))
+        written = bytearray([index in changed for index in range(len(labels))])
         for step, own in zip(steps, patches):
             add_step(self, step, own)
             spans = []

@@ -1,147 +1,285 @@
-"""Finds the outside variables that a function may read, so that a trace is not used once one has changed."""
+"""Finds what a function may read besides its arguments, so that a trace is not used once that has changed."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import contextvars
+import enum
 import functools
+import gc
+import io
+import os
 import sys
-from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-MAX_GUARDS = 10_000
-_MAX_DEPTH = 8
-_MAX_ITEMS = 256  # a larger container is followed only by the names and the constants in the code
-_LIBRARIES = ("ricci", "numpy", "torch", "jax", "cupy", "triton")
+import numpy as np
+
+from ricci.tracing.names import names_in
+
+MISSING = ...
+_MAX_CHECKS = 10_000  # of guards and of containers' items; more would cost a call as much as Python does
+_BYTES_PER_CHECK = 64
+_CONTAINERS = (list, dict, set, collections.deque)
+_CACHED = type(functools.cache(len))
+_LIBRARIES = ("ricci", "numpy", "torch", "jax", "jaxlib", "cupy", "triton")
+_CHANCE = ("random", "_random", "secrets", "uuid", "time", "datetime", "numpy.random", "cupy.random")
+_SETTINGS = {  # PyTorch's
+    "allow_tf32",
+    "are_deterministic_algorithms_enabled",
+    "get_default_dtype",
+    "get_float32_matmul_precision",
+    "initial_seed",
+    "is_autocast_enabled",
+    "is_grad_enabled",
+}
+# The ways from an operator, a tuned function or a program to the user's functions. All else that these hold is caches.
+_TO_FUNCTIONS = ("_roots", "__wrapped__", "_Module__functions", "_item", "uses", "callee", "gradient", "launch")
+_ALL_ATTRIBUTES = {"__dict__", "vars", "getattr", "asdict", "astuple"}  # code with these may read any
+_ITEM_METHODS = {"__getitem__", "__len__", "__iter__", "__contains__"}
+_IDLE_METHODS = {"__repr__", "__eq__", "__hash__", "__replace__"}  # a dataclass's, which name all of its fields
+_CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
+
+
+class Test(enum.IntEnum):
+    """What must still be a guard's value. `operators/_calls.pyx` has these too."""
+
+    ITEM = 0  # the dict's item, or `MISSING`
+    CELL = 1  # the cell's contents
+    LENGTH = 2
+    CONTENTS = 3  # the container's items, or a dict's keys and values in turn
+    START = 4  # the first of those
+    RESULT = 5  # what the holder gives when it is called
 
 
 class Guard(NamedTuple):
-    """`holder[key]` is `value`, or is missing if that is `...`. The key `...` stands for the holder's length.
-
-    The holder is a dict, a list, a cell with the key None, or anything with `get`.
-    """
-
+    test: Test
     holder: Any
     key: object
-    value: object
+    value: Any
 
 
-def guards_of(roots: Iterable[object]) -> dict[tuple[int, object], Guard]:
-    """Follows closures, globals, attributes and items from the roots. It runs none of their code."""
-    walk = _Walk()
-    roots = list(roots)
-    for root in roots:
-        walk.visit(root, frozenset(), 0)
-    for root in roots:  # an argument's attributes are named by the functions that get it
-        walk.visit(root, frozenset(walk.all_words), 0)
-    return walk.guards
+class Outside:
+    """Follows closures, globals, attributes and items from the roots, by the names in the code that it finds.
 
+    It runs none of that code. `unwatched` completes "The function ...", if it can reach what no guard can watch.
+    """
 
-def unchanged(before: dict[tuple[int, object], Guard], after: dict[tuple[int, object], Guard]) -> list[Guard]:
-    """What a function has itself changed, such as a count of its calls, is its output and needs no guard."""
-    resized = {
-        place[0] for place, guard in after.items() if guard.key is ... and before.get(place, guard)[2] != guard[2]
-    }
-    kept = [(place, guard) for place, guard in after.items() if place in before and place[0] not in resized]
-    return [guard for place, guard in kept if guard.key is ... or before[place].value is guard.value]
+    def __init__(self, roots: Iterable[object]) -> None:
+        # Any function may be handed any object, so the walk is repeated until it finds no new names.
+        self._loaded: set[str] = set()
+        self._read: set[str] = set()
+        roots, counts = list(roots), None
+        while counts != (counts := (len(self._loaded), len(self._read))):
+            self._walk(roots)
 
+    def _walk(self, roots: list[object]) -> None:
+        self.guards: list[Guard] = []
+        self.reached: dict[int, Any] = {}
+        self.unwatched: str | None = None
+        self._waiting, self._checks = collections.deque(roots), 0
+        self._seen: set[tuple[int, object]] = set()  # modules with the names that count, and classes' members
+        while self._waiting and self._checks <= _MAX_CHECKS:
+            if id(value := self._waiting.popleft()) not in self.reached:
+                self.reached[id(value)] = value
+                self._visit(value)
+        if self._checks > _MAX_CHECKS:
+            self.unwatched = "can reach more outside values than a call can check"
 
-class _Slots(NamedTuple):
-    instance: object
-
-    def get(self, name: str, default: object) -> object:
-        return getattr(self.instance, name, default)
-
-
-class _Walk:
-    def __init__(self) -> None:
-        self.guards: dict[tuple[int, object], Guard] = {}
-        self.seen: set[tuple[int, frozenset[object]]] = set()
-        self.all_words: set[object] = set()
-
-    def visit(self, value: Any, words: frozenset[object], depth: int) -> None:
-        """`words` are the names and the constants of the code that has reached the value."""
-        if depth > _MAX_DEPTH or len(self.guards) >= MAX_GUARDS or (id(value), words) in self.seen:
-            return
-        self.seen.add((id(value), words))
+    def _visit(self, value: Any) -> None:
         kind: Any = type(value)
-        if kind is FunctionType:
-            self.visit_function(value, depth)
-        elif kind is MethodType and type(value.__func__) is FunctionType:
-            self.visit(value.__func__, words, depth)
-            self.visit(value.__self__, words | _words(value.__func__.__code__), depth)
+        if value is None or kind in (int, float, bool, str, bytes):
+            return
+        if reason := _why_unwatched(value, self._loaded):
+            self.unwatched = reason
+        elif kind in (FunctionType, BuiltinFunctionType) and is_library(value.__module__):
+            is_setting = value.__name__ in _SETTINGS and _package(value.__module__) == "torch"
+            if is_setting and (".cuda" not in value.__module__ or sys.modules["torch"].cuda.is_initialized()):
+                self._watch(value)
+        elif kind is FunctionType:
+            self._visit_function(value)
+        elif kind in (MethodType, BuiltinFunctionType):
+            self._waiting += value.__self__, getattr(value, "__func__", None)
         elif kind is functools.partial:
-            self.visit(value.func, words, depth)
-            self.visit((*value.args, *value.keywords.values()), frozenset(self.all_words), depth)
-        elif issubclass(kind, dict) or kind is list:
-            self.guards[id(value), ...] = Guard(value, ..., len(value))
-            keys = range(min(len(value), _MAX_ITEMS)) if kind is list else value if len(value) <= _MAX_ITEMS else words
-            self.follow(value, list(keys), words, depth)
-        elif issubclass(kind, tuple):
-            for item in value[:_MAX_ITEMS]:
-                self.visit(item, words, depth + 1)
+            self._waiting += value.func, *value.args, *value.keywords.values()
+        elif kind is contextvars.ContextVar:
+            self._watch(functools.partial(value.get, MISSING))
+        elif kind is _CACHED:  # Python has no other way to its results
+            for part in gc.get_referents(value):
+                self._waiting += part.values() if type(part) is dict else [part]
+        elif kind is weakref.ref:
+            self._waiting.append(value())
+        elif issubclass(kind, ModuleType):
+            self._visit_module(value, self._loaded)
+        elif _package(kind.__module__) in ("ricci", "triton"):
+            parts = value._asdict() if hasattr(kind, "_asdict") else _attributes(value)
+            for part in map(parts.get, _TO_FUNCTIONS):
+                self._waiting += part.values() if type(part) is dict else part if type(part) is list else [part]
         else:
-            self.visit_object(value, words, depth)
+            self._visit_contents(value)
+            self._visit_attributes(value)
 
-    def visit_function(self, function: FunctionType, depth: int) -> None:
-        if _is_library(function.__module__):
+    def _visit_function(self, function: FunctionType) -> None:
+        names = names_in(function.__code__)
+        self._loaded |= names.loaded
+        self._read |= names.read
+        self._follow(function.__globals__, names.loaded)
+        self._waiting += *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it is not assigned yet
+                if name in names.loaded:
+                    self._variable(name, Guard(Test.CELL, cell, None, cell.cell_contents), names.loaded)
+        for name in names.imported:
+            for full in (name, f"{function.__globals__.get('__package__')}.{name}".rstrip(".")):
+                if module := sys.modules.get(full):
+                    self._visit_module(module, names.loaded)
+        if "getenv" in names.loaded:
+            self._waiting.append(os.environ)
+
+    def _visit_module(self, module: ModuleType, names: Collection[str]) -> None:
+        """A module is seldom passed on, so only the names of the code that has it count."""
+        if (id(module), id(names)) in self._seen:
             return
-        words = _words(function.__code__)
-        self.all_words |= words
-        self.follow(function.__globals__, words, words, depth)
-        self.visit((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), words, depth)
-        for cell in function.__closure__ or ():
-            self.follow(cell, [None], words, depth)
+        self._seen.add((id(module), id(names)))
+        if reason := _why_unwatched(module, names):
+            self.unwatched = reason
+        elif not is_library(module.__name__):
+            self._follow(vars(module), names)
+        elif _package(module.__name__) in ("torch", "numpy", "cupy", "os"):
+            for name in vars(module).keys() & names:
+                value = vars(module)[name]
+                self._visit_module(value, names) if issubclass(type(value), ModuleType) else self._waiting.append(value)
 
-    def visit_object(self, value: Any, words: frozenset[object], depth: int) -> None:
+    def _visit_contents(self, value: Any) -> None:
         kind = type(value)
-        if kind is ModuleType and _is_library(value.__name__):
+        if issubclass(kind, _CONTAINERS):
+            items = tuple([each for pair in dict.items(value) for each in pair] if issubclass(kind, dict) else value)
+            self._add(Guard(Test.CONTENTS, value, None, items), len(items))
+            self._waiting += items
+        elif issubclass(kind, tuple | frozenset):
+            self._waiting += value
+        elif issubclass(kind, np.ndarray | np.void):
+            self._watch_bytes(value.tobytes, value.nbytes)
+        elif _is_tensor(value):
+            if "data_ptr" in self._loaded:
+                self._watch(value.data_ptr)
+        elif not issubclass(kind, np.generic) and _package(kind.__module__) not in ("jax", "jaxlib"):
+            with contextlib.suppress(TypeError, ValueError, BufferError):  # ctypes' structures, and their like
+                self._watch_bytes(lambda: memoryview(value).tobytes(), memoryview(value).nbytes)
+
+    def _visit_attributes(self, value: Any) -> None:
+        is_class = issubclass(type(value), type)
+        kind: Any = value if is_class else type(value)
+        names = self._visit_class(kind, is_class)
+        if is_class or _is_tensor(value):
             return
-        attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
-        if issubclass(kind, type):
-            kind, attributes = value, {}
-        self.follow(attributes, [*words, "__wrapped__", "_roots"], words, depth)
-        for store in ("_parameters", "_buffers", "_modules"):  # where a torch.nn.Module keeps its attributes
-            if isinstance(attributes.get(store), dict):
-                self.follow(attributes[store], words, words, depth)
-        for owner in (each for each in kind.__mro__ if not _is_library(each.__module__)):
-            self.follow(vars(owner), words, words, depth, id(owner))
-            for name, member in list(_items(vars(owner), (*words, "__call__"))):
-                if type(member) in (property, staticmethod, classmethod):
-                    member = member.fget if type(member) is property else member.__func__
-                if type(member) is FunctionType:
-                    self.visit(member, words, depth + 1)
-                    self.visit(value, words | _words(member.__code__), depth + 1)
-                elif type(member) is MemberDescriptorType and kind is not value:
-                    held = getattr(value, str(name), ...)
-                    self.guards[id(value), name] = Guard(_Slots(value), name, held)
-                    self.visit(held, words, depth + 1)
-                elif (
-                    kind is not value and kind.__dictoffset__ and name not in attributes
-                ):  # the instance may get its own
-                    self.guards[id(attributes), name] = Guard(attributes, name, ...)
+        if _package(kind.__module__) == "torch" and "allow_tf32" in names and hasattr(value, "allow_tf32"):
+            self._watch(functools.partial(getattr, value, "allow_tf32"))
+        slots = {n for owner in kind.__mro__ for n, each in vars(owner).items() if type(each) is MemberDescriptorType}
+        is_plain = not is_library(kind.__module__) or kind.__name__.endswith("Namespace")
+        reads_all = is_plain and not self._loaded.isdisjoint(_ALL_ATTRIBUTES)
+        if issubclass(kind, threading.local):
+            slots = {name for name in names if name.isidentifier() and not hasattr(kind, name)}
+        elif kind.__dictoffset__:
+            attributes = _attributes(value)
+            self._add(Guard(Test.LENGTH, attributes, None, len(attributes)))
+            # A torch.nn.Module has many attributes of its own, and keeps some of the user's in these.
+            stores = [attributes[name] for name in ("_parameters", "_buffers", "_modules") if name in attributes]
+            for store in (attributes, *(each for each in stores if isinstance(each, dict))):
+                self._follow(store, list(store) if reads_all and not stores else names | {"__wrapped__"})
+        for name in slots - {"__dict__"} if reads_all else slots & names:
+            read = functools.partial(getattr, value, name, MISSING)
+            self._variable(name, Guard(Test.RESULT, read, None, read()), self._loaded)
 
-    def follow(self, holder: Any, keys: Iterable[Any], words: frozenset[object], depth: int, owner: int = 0) -> None:
-        for key, value in list(_items(holder, keys)):
-            if type(value) is not ModuleType or not _is_library(value.__name__):
-                self.guards[owner or id(holder), key] = Guard(holder, key, value)
-                self.visit(value, words, depth + 1)
+    def _visit_class(self, kind: type, may_be_called: bool) -> set[str]:
+        """Returns the names that count for an instance. A library's methods add theirs only to those."""
+        names = set(self._loaded)
+        for owner in kind.__mro__:
+            is_foreign = is_library(owner.__module__)
+            for name, member in list(vars(owner).items()):
+                is_implied = (
+                    name in _ITEM_METHODS if is_foreign else name.startswith("__") and name not in _IDLE_METHODS
+                )
+                may_run = may_be_called if name in _CONSTRUCTORS else name in self._loaded or is_implied
+                functions = _functions_in(member) if may_run else ()
+                if is_foreign:
+                    names.update(*(names_in(each.__code__).loaded for each in functions))
+                    continue
+                self._waiting += functions
+                is_variable = not name.startswith("__") and type(member) is not MemberDescriptorType
+                if name in self._loaded and is_variable and (id(owner), name) not in self._seen:
+                    self._seen.add((id(owner), name))
+                    read = functools.partial(vars(owner).get, name)
+                    self._variable(name, Guard(Test.RESULT, read, None, member), self._loaded)
+        return names
 
+    def _follow(self, holder: dict[str, Any], names: Collection[str]) -> None:
+        for name in holder.keys() & names:
+            self._variable(name, Guard(Test.ITEM, holder, name, holder[name]), names)
 
-def _items(holder: Any, keys: Iterable[Any]) -> Iterator[tuple[object, Any]]:
-    if type(holder) is CellType:
-        try:
-            yield None, holder.cell_contents
-        except ValueError:  # it is not assigned yet
+    def _variable(self, name: str, guard: Guard, names: Collection[str]) -> None:
+        kind = type(guard.value)
+        if name in self._loaded and name not in self._read and issubclass(kind, (int, float, *_CONTAINERS)):
             return
-    else:
-        yield from ((key, holder[key]) for key in keys if type(holder) is list or key in holder)
+        if not (issubclass(kind, ModuleType) and is_library(guard.value.__name__)):
+            self._add(guard)
+        self._visit_module(guard.value, names) if issubclass(kind, ModuleType) else self._waiting.append(guard.value)
+
+    def _watch(self, read: Callable[[], object]) -> None:
+        self._add(Guard(Test.RESULT, read, None, value := read()))
+        self._waiting.append(value)
+
+    def _watch_bytes(self, read: Callable[[], bytes], nbytes: int) -> None:
+        self._checks += nbytes // _BYTES_PER_CHECK
+        if self._checks <= _MAX_CHECKS:
+            self._watch(read)
+
+    def _add(self, guard: Guard, items: int = 0) -> None:
+        self.guards.append(guard)
+        self._checks += 1 + items
 
 
-def _words(code: CodeType) -> frozenset[object]:
-    inner = [_words(each) for each in code.co_consts if type(each) is CodeType]
-    return frozenset(code.co_names).union((each for each in code.co_consts if type(each) in (str, int)), *inner)
+def _why_unwatched(value: Any, names: Collection[str]) -> str | None:
+    kind = type(value)
+    is_code = issubclass(kind, FunctionType | BuiltinFunctionType | type) or kind.__name__.startswith("cython_")
+    home = str(value.__name__ if issubclass(kind, ModuleType) else (value if is_code else kind).__module__)
+    name = getattr(value, "__name__", "") if is_code else kind.__name__
+    if f"{home}.".startswith(tuple(f"{each}." for each in _CHANCE)) or (_package(home), name) in (
+        ("torch", "Generator"),
+        (os.name, "urandom"),
+    ):
+        return "uses random numbers or the time"
+    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+        return "uses an iterator"
+    if (_package(home), kind.__name__) == ("cupy", "ndarray"):
+        return "uses a CuPy array that is not among its arguments"
+    if (_package(home), kind.__name__) == ("ricci", "Graph"):
+        return "launches a graph"
+    return "may read a tensor's values on the host" if "tolist" in names and _is_tensor(value) else None
 
 
-def _is_library(module: object) -> bool:
-    package = str(module).partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
+def _functions_in(member: Any) -> list[FunctionType]:
+    """A class's member, or what it wraps."""
+    kind = type(member)
+    inner = member.fget if kind is property else member.__func__ if kind in (staticmethod, classmethod) else member
+    return [inner] if type(inner) is FunctionType else []
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+
+
+def _is_tensor(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_library(module: object) -> bool:
+    return _package(module) in _LIBRARIES or _package(module) in sys.stdlib_module_names

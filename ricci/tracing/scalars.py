@@ -8,7 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 Formula = Callable[[Sequence[Any]], Any]  # of a call's arguments
-Condition = tuple[Formula, object]  # a trace holds while the formula gives this
+
+
+class Conditions(list[tuple[Formula, object]]):
+    """A trace holds while each formula gives its outcome."""
+
+    is_closed = False
+
+    def close(self) -> None:
+        """A number that the function has kept is a constant from now on."""
+        self.is_closed = True
 
 
 class NeedsValue(BaseException):
@@ -24,7 +33,7 @@ class Scalar:
     __slots__ = ("conditions", "formula", "value")
     __array_priority__ = 1  # NumPy's scalars then leave arithmetic to this class
 
-    def __init__(self, value: Any, formula: Formula, conditions: list[Condition] | None) -> None:
+    def __init__(self, value: Any, formula: Formula, conditions: Conditions | None) -> None:
         """Without `conditions` the value is unknown, and `value` is a zero of its type."""
         self.value, self.formula, self.conditions = value, formula, conditions
 
@@ -35,7 +44,12 @@ class Scalar:
     def _observe(self, formula: Formula, outcome: object) -> None:
         if self.conditions is None:
             raise NeedsValue
-        self.conditions.append((formula, outcome))
+        if not self.conditions.is_closed:
+            self.conditions.append((formula, outcome))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.conditions is not None and self.conditions.is_closed
 
     def pinned(self) -> Any:
         """The value, to which the trace is then tied."""
@@ -45,7 +59,7 @@ class Scalar:
         return self.value
 
     def __bool__(self) -> bool:
-        return bool(_compared(operator.ne, self, 0))
+        return bool(operator.ne(self, 0))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.value, name):
@@ -60,11 +74,11 @@ class _Integer(Scalar):
         return operator.index(self.pinned())
 
 
-def scalar(value: Any, formula: Formula, conditions: list[Condition] | None) -> Scalar:
+def scalar(value: Any, formula: Formula, conditions: Conditions | None) -> Scalar:
     return (_Integer if isinstance(value, int) else Scalar)(value, formula, conditions)
 
 
-def _joined(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Formula, list[Condition] | None]:
+def _joined(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Formula, Conditions | None]:
     scalars = [each for each in operands if isinstance(each, Scalar)]
     parts = [each.formula if isinstance(each, Scalar) else _constant(each) for each in operands]
     conditions = None if any(each.conditions is None for each in scalars) else scalars[0].conditions
@@ -79,9 +93,14 @@ def _values(operands: Sequence[Any]) -> list[Any]:
     return [each.value if isinstance(each, Scalar) else each for each in operands]
 
 
+def _applied(apply: Callable[..., Any], function: Callable[..., Any], given: Sequence[Any]) -> Any:
+    operands = [each.value if isinstance(each, Scalar) and each.is_constant else each for each in given]
+    return apply(function, *operands) if any(isinstance(each, Scalar) for each in operands) else function(*operands)
+
+
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(isinstance(each, numbers.Real) for each in _values(operands)):
-        return function(*[each.pinned() if isinstance(each, Scalar) else each for each in operands])
+        return _of_value(function, *operands)
     formula, conditions = _joined(function, operands)
     if conditions is None:
         return scalar(0 * function(*[type(each)(1) for each in _values(operands)]), formula, None)
@@ -99,11 +118,11 @@ def _compared(function: Callable[..., Any], *operands: Any) -> Any:
 
 def _define(name: str, apply: Callable[..., Any], function: Callable[..., Any], is_reflected: bool = False) -> None:
     step = -1 if is_reflected else 1
-    setattr(Scalar, f"__{name}__", lambda *operands: apply(function, *operands[::step]))
+    setattr(Scalar, f"__{name}__", lambda *operands: _applied(apply, function, operands[::step]))
 
 
-def _of_value(function: Callable[..., Any], number: Scalar, *rest: Any) -> Any:
-    return function(number.pinned(), *rest)
+def _of_value(function: Callable[..., Any], *operands: Any) -> Any:
+    return function(*[each.pinned() if isinstance(each, Scalar) else each for each in operands])
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
@@ -115,5 +134,6 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define(_name, _compared, getattr(operator, _name))
 for _function in (int, float, complex, hash, repr, str, format, round, divmod):
     _define(_function.__name__, _of_value, _function)
+_define("rdivmod", _of_value, divmod, is_reflected=True)
 for _name in ("floor", "ceil", "trunc"):
     _define(_name, _of_value, operator.methodcaller(f"__{_name}__"))

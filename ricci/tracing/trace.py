@@ -27,20 +27,22 @@ class Trace:
     refusal: str | None  # why the steps stop before the function's end
     resources: Sequence[object] = ()  # what its kernels need alive
 
-    def plan(self, outputs: Collection[int] = ()) -> Plan:
-        """`outputs` are the buffers that hold nothing before the steps."""
+    def plan(self, outputs: Collection[int] = (), changed: Collection[int] = ()) -> Plan:
+        """`outputs` are the buffers that hold nothing before the steps, and `changed` others that these may write."""
         regions = [Region(each.start, each.end, at) for at, each in enumerate(self.buffers)]
         steps, scratch, nbytes = list(self.steps), {each[:2] for each in self.scratch}, 0
         for step, output in self._results(outputs):
-            if (source := step.uses[1][:2]) in scratch:
-                scratch.remove(source)
-                regions.append(Region(*source, output))
+            source = step.uses[1]
+            if home := next((each for each in scratch if self._is_all_of(source, each)), None):
+                scratch.remove(home)
+                regions.append(Region(source.start, source.end, output))
                 steps.remove(step)
         for start, end in sorted(scratch):
             regions.append(Region(start, end, len(self.buffers), nbytes))
             nbytes += (end - start + 2 * _SCRATCH_SPACING - 1) // _SCRATCH_SPACING * _SCRATCH_SPACING
         labels = [each.label for each in self.buffers] + (["scratch"] if nbytes else [])
-        return Plan(self.device, steps, Regions(regions), labels, self.outside, nbytes)
+        written = {*outputs, *changed, len(self.buffers)}  # of a raw address, no step can tell
+        return Plan(self.device, steps, Regions(regions), labels, self.outside, nbytes, written)
 
     def _results(self, outputs: Collection[int]) -> list[tuple[Step, int]]:
         """The copies that only move a finished array to an output, which it could have been made in."""
@@ -49,9 +51,18 @@ class Trace:
         for position, step in enumerate(self.steps):
             if step.kind is Kind.COPY and (target := step.uses[0][:2]) in whole:
                 is_only_use = sum(target in each for each in reached) == 1
-                if is_only_use and not any(step.uses[1][:2] in each for each in reached[position + 1 :]):
+                if is_only_use and not any(reached[position] & each for each in reached[position + 1 :]):
                     found.append((step, whole[target]))
         return found
+
+    def _is_all_of(self, array: Use, allocation: tuple[int, int]) -> bool:
+        """Whether the steps use no more of the allocation, which a pool may have made larger than was asked for."""
+        if array[:2] == allocation or array.start != allocation[0]:
+            return array[:2] == allocation
+        regions = Regions([Region(*allocation, 0)])
+        ends = [use.end for step in self.steps for region, use in regions.spans(step) if region]
+        offsets = [patch.offset for step in self.steps for patch in regions.patches(step)]
+        return max(ends) <= array.end and array.start + max(offsets) <= array.end
 
     def reached(self) -> list[set[tuple[int, int]]]:
         """For each step, the start and the end of each buffer and allocation that it has an address in."""

@@ -17,6 +17,7 @@ from ricci._core.memory.allocation import Allocation
 from ricci.errors import ArgumentError
 from ricci.runtime.memory import Array
 from ricci.tracing import _reading, steps
+from ricci.tracing.placeholders import Placeholder
 from ricci.tracing.scalars import Scalar
 from ricci.tracing.steps import Number, Step, Use
 from ricci.tracing.trace import Trace
@@ -28,37 +29,6 @@ _SPACING = 4096
 
 class Stop(BaseException):
     """Ends a function that has done something which no trace can repeat."""
-
-
-class Placeholder(Array):
-    """Stands for the array that each repetition will get. It has a shape, a dtype and an address, but no values."""
-
-    __slots__ = ("_tracer",)
-    _tracer: Tracer
-
-    def _window(self, *args: Any) -> Placeholder:
-        view = super()._window(*args)
-        view._tracer = self._tracer
-        self._tracer.placeholders.append(view)
-        return view
-
-    @property
-    def ptr(self) -> int:
-        self._tracer.has_raw_addresses = True
-        return super().ptr
-
-    def _read(self, *args: Any, **options: Any) -> NoReturn:
-        self._tracer.stop("reads an argument's values on the host")
-
-    def _export(self, *args: Any, **options: Any) -> NoReturn:
-        self._tracer.stop("hands an argument to another library")
-
-    def __str__(self) -> str:
-        return repr(self)
-
-    numpy = __array__ = _host_view = _read
-    __dlpack__ = _export
-    __cuda_array_interface__ = property(_export)
 
 
 class Tracer(TracerBase):
@@ -150,7 +120,7 @@ class Tracer(TracerBase):
         return any(each.start <= address < each.end for _, each in self._allocations)
 
     def unwrap(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[tuple[int, Scalar]]]:
-        scalars = [(at, each) for at, each in enumerate(args) if isinstance(each, Scalar)]
+        scalars = [(at, each) for at, each in enumerate(args) if isinstance(each, Scalar) and not each.is_constant]
         return tuple(each.value if isinstance(each, Scalar) else each for each in args), scalars
 
     def add(self, recording: Any, stream: object, scalars: Sequence[tuple[int, Scalar]] = ()) -> None:

@@ -64,15 +64,16 @@ def _bit_length(number: Any) -> int:
     return bits
 
 
+def counts_by_value(value: object) -> bool:
+    """Or else only its type counts. The answer is the same for all values of a type."""
+    is_plain = value is None or isinstance(value, numbers.Number | str | tuple | enum.Enum | type)
+    return is_plain or inspect.isroutine(value) or "dtype" in type_name(value).lower()
+
+
 def text_of(value: object) -> str:
     if inspect.isroutine(value) or isinstance(value, type):
         return str(getattr(value, "__qualname__", value))
-    is_plain = (
-        value is None
-        or isinstance(value, numbers.Number | str | tuple | enum.Enum)
-        or "dtype" in type_name(value).lower()
-    )
-    return repr(value) if is_plain else type_name(value)
+    return repr(value) if counts_by_value(value) else type_name(value)
 
 
 def gpu_of(on: Device) -> str:
@@ -81,17 +82,20 @@ def gpu_of(on: Device) -> str:
 
 def code_of(function: object, candidates: Sequence[str]) -> str:
     """A digest of the candidates, of the function, and of the functions and the kernels that it can reach."""
-    reached = [function, *(guard.value for guard in guards.guards_of([function]).values())]
+    reached = guards.Outside([function]).reached.values()
     digests = {hashlib.sha256(each).digest() for value in reached for each in _code_in(value)}
     return hashlib.sha256(repr(candidates).encode() + b"".join(sorted(digests))).hexdigest()[:16]
 
 
 def _code_in(value: Any) -> Iterator[bytes]:
     kind = type(value)
-    if kind is FunctionType:
+    if kind is FunctionType and not guards.is_library(value.__module__):
         yield from _code_in(value.__code__)
     elif kind is CodeType:
-        yield value.co_code + repr([each for each in value.co_consts if type(each) in (int, float, str)]).encode()
+        yield (
+            value.co_code
+            + repr([value.co_names, *(x for x in value.co_consts if type(x) in (int, float, str))]).encode()
+        )
         for constant in value.co_consts:
             yield from _code_in(constant)
     elif issubclass(kind, Module | Kernel):

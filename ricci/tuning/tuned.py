@@ -23,8 +23,9 @@ from ricci._core.device.recorder import find_recorder
 from ricci.errors import ArgumentError
 from ricci.runtime import memory
 from ricci.tracing import _reading, nests
+from ricci.tracing.placeholders import Placeholder
 from ricci.tracing.scalars import Scalar
-from ricci.tracing.tracer import Placeholder, Tracer, unrecorded
+from ricci.tracing.tracer import Tracer, unrecorded
 from ricci.tuning import identity, search, table
 from ricci.tuning._choices import Choices
 from ricci.tuning.search import Outcome, Rules

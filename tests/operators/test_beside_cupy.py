@@ -18,16 +18,13 @@ def test_these_on_the_simulator():
     assert result.returncode == 0 and " 1 skipped" in result.stdout, result.stdout[-6000:]
 
 
-class Gpu(contextlib.nullcontext):
-    id = 0
-
-
 @pytest.fixture
 def cupy(world, monkeypatch):
     cupy = sys.modules["cupy"]
     if world.is_simulated:
         monkeypatch.setattr(cupy, "empty", lambda shape, dtype: world.new("cupy", -1), raising=False)
-        monkeypatch.setattr(cupy.ndarray, "device", Gpu(), raising=False)
+        monkeypatch.setattr(cupy.ndarray, "device", types.SimpleNamespace(id=0), raising=False)
+        monkeypatch.setattr(cupy, "cuda", types.SimpleNamespace(Device=contextlib.nullcontext), raising=False)
         monkeypatch.setattr(cupy.ndarray, "flags", types.SimpleNamespace(c_contiguous=True), raising=False)
     return cupy
 

@@ -115,6 +115,25 @@ def test_scratch_zeroed_outputs_and_closed_over_arrays():
     assert shifted(constant).item() == 15
 
 
+def test_a_long_program_and_a_loop_get_each_calls_own_buffers():
+    """On a GPU, XLA records so many calls in a graph."""
+
+    def launch(x, total):
+        launch_scale(x, 0.125, part := ricci.empty(x.shape, x.dtype))
+        over("total", x.size)(part, total, x.size)
+
+    mean = ricci.op(launch, lambda x: (1, x.dtype), zeroed="total")
+
+    def program(mean, x):
+        for _ in range(6):
+            x = jnp.sin(x + mean(x))
+        return jax.lax.fori_loop(0, 3, lambda _, x: x + mean(x), x)
+
+    ours, inputs = jax.jit(lambda x: program(mean, x)), [jnp.asarray(values(8, seed=seed)) for seed in range(4)]
+    for x, y in zip(inputs, list(map(ours, inputs)), strict=True):
+        assert_allclose(y, program(lambda x: x.mean(), x), atol=1e-3)
+
+
 def test_a_launch_that_reads_values_is_run_each_time():
     squared = jax.jit(ricci.op(lambda x, y: launch_scale(x, float(x.numpy().max()), y), same))
     assert [squared(jnp.full(1, n)).item() for n in (2.0, 3.0)] == [4, 9]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.frames import python_run_by
-from support.operators import SOURCE, require_nvrtc
+from support.operators import NORM, SOURCE, require_nvrtc
 
 import ricci
 
@@ -60,6 +60,20 @@ def test_it_waits_for_its_arguments_and_for_what_it_closes_over(standin, kernels
         stream.close()
 
 
+def test_what_is_written_through_a_raw_address_is_waited_for(standin, kernels):
+    launch, x = kernels["scale"][1, 4], ricci.zeros(4, "float32")
+    operator = ricci.op(lambda x, y: (launch(x, 1.0, y.ptr, 4), launch(y.ptr, 1.0, x.ptr, 4)), lambda x: x, mutates="x")
+    standin.set(busy=1)
+    for choose in (lambda y: y, lambda y: x):
+        written = choose(operator(x))
+        with ricci.Stream() as stream:
+            spare = ricci.empty(4, "float32")
+            standin.log()
+            launch(written, 1.0, spare, 4)
+        assert ("wait", stream.handle, 0) in standin.order()
+        stream.close()
+
+
 def test_it_runs_on_its_arrays_gpu(standin, kernels):
     scale = make_scale(kernels)
     for index in (0, 1, 0):
@@ -68,6 +82,19 @@ def test_it_runs_on_its_arrays_gpu(standin, kernels):
         standin.log()
         assert scale(x, 1.0).device.index == index
         assert [each["device"] for each in standin.log("launch")] == [index]
+
+
+@pytest.mark.parametrize(("length", "calls"), [(4, ["launch"]), (8, ["launch", "copy"])])
+def test_a_result_is_made_in_its_output_unless_more_of_its_array_is_used(standin, kernels, length, calls):
+    def launch(x, y):
+        kernels["scale"][1, 8](x, 1.0, result := ricci.empty(128, "float32")[:length], length)
+        y.copy_from(result[:4])
+
+    operator, x = ricci.op(launch, lambda x: (4, x.dtype)), ricci.zeros(8, "float32")
+    operator(x)
+    standin.log()
+    operator(x)
+    assert [each["call"] for each in standin.log("launch", "copy")] == calls
 
 
 def test_a_captured_graph_keeps_the_scratch(standin, kernels):
@@ -140,3 +167,17 @@ def test_xla_brings_a_traced_number_back_and_is_told_not_to_capture_that(xla, st
     xla.library.xla_call(xla.request(handler, site, 0, stream.handle, [x, a], [y]))
     (launch,) = standin.log("launch")
     assert (xla.message.value, launch["stream"], parameters(launch)) == (b"", stream.handle, (x.ptr, 8.0, y.ptr, 70))
+
+
+def test_xla_raises_the_languages_report_of_a_wrong_index(xla, standin, kernels):
+    from ricci.lang.gpu import faults
+
+    pick = ricci.op(ricci.lang.loads(NORM).pick)
+    handler, site = xla.traced(pick, ricci.devices()[:1], np.zeros(4, "float32"), np.zeros(2, "int32"))
+    table, ids, y, scratch = (ricci.zeros(1024, "float32") for _ in range(4))
+    call, record = xla.request(handler, site, 0, 0, [table, ids], [y, scratch]), faults.record_for(y.device, None)
+    assert xla.library.xla_traits(ctypes.c_size_t(handler)) == 0  # no handler runs when a graph is replayed
+    assert xla.holding_the_gil.xla_call_in_thread(call) and not xla.message.value
+    record.words[2], record.words[0] = 77, -1  # as a kernel would
+    xla.library.xla_call(call)
+    assert b"index 77" in xla.message.value

@@ -250,6 +250,7 @@ def repeated(x, y):
 WAYS = {
     "views": lambda x, y: [launch_scale(x[row], 2.0, y[row]) for row in range(len(x))],
     "addresses": lambda x, y: [over("scale", 8)(x.ptr + at, 2.0, y.ptr + at, 8) for at in (0, 32, 64)],
+    "aligned": lambda x, y: x.ptr % 16 == 0 and not (y.ptr + 32) & 15 and x.ptr != 0 and launch_scale(x, 2.0, y),
     "struct": lambda x, y: over("job", 24)(ricci.pack("const f32* x, f32* y, f32 a, i32 n", x, y, 2.0, 24)),
     "struct of addresses": lambda x, y: over("job", 24)(
         ricci.pack("u64 x, u64 y, f32 a, i32 n", x.ptr, y.ptr, 2.0, 24)
@@ -270,6 +271,17 @@ def test_each_way_of_launching_is_repeated(device, way):
     for x, y in zip(inputs, list(map(operator, inputs)), strict=True):
         assert_array_equal(y.numpy(), 2 * x.numpy())
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    "of", [lambda a, b: a == b, lambda a, b: b - a, lambda a, b: a % 64, lambda a, b: a >> 4 & 0xFF, lambda a, b: a < b]
+)
+def test_arithmetic_on_addresses_gets_the_real_ones(reference, of):
+    operator = ricci.op(lambda a, b, y: y.fill(int(of(a.ptr, b.data_ptr()))), lambda a, b: (1, "int64"))
+    rows = ricci.zeros((3, 4), "float32")
+    with pytest.warns(RuntimeWarning, match="computes with an argument's address"):
+        for a, b in [(rows[0], rows[1]), (rows[1], rows[1]), (rows[2], rows[0])]:
+            assert operator(a, b).item() == of(a.ptr, b.ptr)
 
 
 def test_tensor_maps_follow_the_arguments(device):
@@ -355,6 +367,20 @@ def test_copies_and_pickles(device):
     assert pickle.loads(pickle.dumps(cube))(ricci.array(np.full(1, 2, "float32"))).item() == 8
     with pytest.raises(ricci.ArgumentError, match="cannot be pickled"):
         pickle.dumps(make_cube())
+
+
+def test_a_copied_object_gets_an_operator_of_its_own(reference):
+    class Layer:
+        def __init__(self):
+            self.factor, self.operator = 2.0, ricci.op(self.launch, same)
+
+        def launch(self, x, y):
+            launch_scale(x, self.factor, y)
+
+    layer, x = Layer(), np.ones(1, "float32")
+    twin, alone = copy.deepcopy(layer), copy.deepcopy(layer.operator)
+    layer.factor, twin.factor = 3.0, 4.0
+    assert [each(x).item() for each in (layer.operator, twin.operator, alone)] == [3, 4, 2]
 
 
 def test_a_placeholder_that_is_kept_cannot_be_launched(device):

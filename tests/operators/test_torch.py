@@ -10,6 +10,7 @@ from support.operators import (
     NORM,
     counting,
     expected_norm,
+    kernels,
     launch_cube,
     launch_scale,
     make_cube,
@@ -19,6 +20,7 @@ from support.operators import (
 )
 
 import ricci
+from ricci.operators import _calls
 
 torch = pytest.importorskip("torch")
 close = torch.testing.assert_close
@@ -195,6 +197,50 @@ def test_torch_func(randn):
     close(torch.func.grad(lambda x: torch.func.vmap(cube, in_dims=1)(x).sum())(x), 3 * x**2)
 
 
+def test_vmap_over_nothing_and_over_what_is_changed(randn):
+    assert torch.func.vmap(make_cube(), in_dims=1)(randn(3, 0)).shape == (0, 3)
+    bump, x = make_bump(), randn(3, 4)
+    expected = x + 1
+    close(torch.func.vmap(lambda row: (bump(row, 1.0), row)[1])(x), expected)
+    accumulate = ricci.op(lambda x, sum: over("add", 4)(x, sum, sum, 4), lambda x, sum: [], mutates="sum")
+    with pytest.raises(ricci.ArgumentError, match="changes `sum`, so vmap must map"):
+        torch.func.vmap(lambda row: (accumulate(row, x[0]), row)[1])(x)
+
+
+def test_outputs_are_like_pytorchs_own(randn):
+    ones = ricci.op(lambda x, shape, y: y.fill(1), lambda x, shape: (shape, "int16"))
+    for shape in [(), (0, 3), (3, 0, 2), (2, 1, 3)]:
+        y = ones(x := randn(1), shape)
+        like = torch.ones(shape, dtype=torch.int16, device=x.device)
+        assert torch.equal(y, like) and (y.stride(), y.device) == (like.stride(), like.device)
+    for current, expected in ((1, "quick"), (0, "general")):
+        assert _calls.QuickMaker(str, ("quick",), lambda: "general", lambda at=current: at, 1)() == expected
+
+
+def test_pytorchs_settings_and_host_values_are_followed(randn):
+    x, host = randn(1).fill_(1), torch.ones(1)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD([host]), 0.5)
+
+    def launch(x, y):
+        launch_scale(x, torch.initial_seed() + schedule.get_last_lr()[0] + torch.backends.cuda.matmul.allow_tf32, y)
+
+    operator = ricci.op(launch, same)
+    for seed, rate, is_allowed in [
+        (1, 10.0, False),
+        (2, 10.0, False),
+        (2, 10.0, True),
+        (2, 20.0, True),
+        (2, 20.0, False),
+    ]:
+        torch.manual_seed(seed)
+        schedule._last_lr = [rate]
+        torch.backends.cuda.matmul.allow_tf32 = is_allowed
+        assert operator(x).item() == seed + rate + is_allowed
+    listed = ricci.op(lambda x, y: launch_scale(x, host.tolist()[0], y), same)
+    with pytest.warns(RuntimeWarning, match="run again in Python"):
+        assert [(listed(x).item(), host.add_(1))[0] for _ in range(3)] == [1, 2, 3]
+
+
 def test_opcheck(randn):
     cases = [(make_norm(), (randn(3, 8, grad=True), randn(8, grad=True))), (make_bump(), (randn(4), 2.0))]
     for operator, args in cases:
@@ -327,6 +373,34 @@ def test_a_captured_graph_repeats_forward_and_backward():
     graph.replay()
     (expected,) = torch.autograd.grad(expected_norm(x, w).sum(), x)
     close((slope, first_seen), (expected, expected**3))
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_has_the_scratch_and_the_languages_kernels():
+    def launch(x, y):
+        launch_scale(x, 2.0, doubled := ricci.empty(x.shape, x.dtype))
+        over("total", x.size)(doubled, y, x.size)
+
+    total, norm = ricci.op(launch, lambda x: (1, x.dtype), zeroed="y"), ricci.op(ricci.lang.loads(NORM).norm)
+    x, w = torch.rand(3, 8, device="cuda"), torch.rand(8, device="cuda")
+    norm(x, w)
+    kernels()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = total(norm(x, w))
+    for _ in range(2):
+        x.uniform_()
+        graph.replay()
+        close(y, 2 * expected_norm(x, w).sum()[None])
+
+
+@pytest.mark.gpu
+def test_a_call_follows_pytorchs_current_stream():
+    cube, x = make_cube(), torch.zeros(8, device="cuda")
+    torch.cuda.synchronize()
+    for value in (1, 2, 3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10_000_000)
+            assert cube(x.fill_(value)).tolist() == [value**3] * 8
 
 
 @pytest.mark.gpu
