@@ -1,10 +1,14 @@
 """The path from a tuned function's call to the function, once its candidate is known."""
 
+from numbers import Number
+
 from cpython.object cimport PyObject, PyObject_Call
 
 from ricci._core.device.device cimport current
-from ricci._core.memory.views cimport Reader, find_reader
+from ricci._core.memory.views cimport FORM_OTHER, Reader, find_reader
 from ricci.tracing.keys cimport Key, add_array, add_word, is_key, key_bytes, start_key
+
+from ricci.tuning.identity import counts_by_value
 
 
 cdef extern from *:
@@ -27,6 +31,9 @@ cdef enum:  # what a key's next words describe; any larger word is an object's i
     FLOAT
     ITEMS
     INTEGER  # plus its bits
+
+cdef dict values_count = {}  # by type
+cdef object UNKNOWN = object()
 
 
 cdef class Choices:
@@ -64,11 +71,26 @@ cdef inline bint read_key(Key* key, tuple args, dict keywords, list kept) except
     for value in args:
         if not add_value(key, value, kept):
             return False
-    if keywords:
-        for name, value in keywords.items():
-            if not (add_word(key, KEYWORD) and add_value(key, name, kept) and add_value(key, value, kept)):
-                return False
+    if keywords and not add_pairs(key, keywords, kept):
+        return False
     return key.has_device or add_word(key, current().slot)
+
+
+cdef bint add_pairs(Key* key, dict pairs, list kept) except -1:
+    for name, value in pairs.items():
+        if not (add_word(key, KEYWORD) and add_value(key, name, kept) and add_value(key, value, kept)):
+            return False
+    return True
+
+
+cdef inline object identity_of(object value):
+    """The value if it counts, or else its type. None for a number, whose size may count."""
+    kind = type(value)
+    if (counts := values_count.get(kind, UNKNOWN)) is UNKNOWN:
+        if len(values_count) >= MAX_KEYS:
+            values_count.clear()
+        counts = values_count[kind] = None if isinstance(value, Number) else counts_by_value(value)
+    return None if counts is None else value if counts else kind
 
 
 cdef inline bint add_value(Key* key, object value, list kept) except -1:
@@ -92,7 +114,15 @@ cdef inline bint add_value(Key* key, object value, list kept) except -1:
             if not add_value(key, item, kept):
                 return False
         return True
+    elif type(value) is dict:
+        return add_word(key, ITEMS) and add_word(key, 2 * len(value)) and add_pairs(key, value, kept)
     else:
         find_reader(value, &reader)
-        return add_word(key, ARRAY) and add_array(key, value, &reader)
+        if reader.form < FORM_OTHER:
+            return add_word(key, ARRAY) and add_array(key, value, &reader)
+        if isinstance(value, (tuple, list, dict)) or (known := identity_of(value)) is None:
+            return False
+        word = <size_t><PyObject*>known | (known is not value)
+        if kept is not None:
+            kept.append(known)
     return add_word(key, word)

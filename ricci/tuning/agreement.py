@@ -56,6 +56,8 @@ class Agreement:
             got = actual[label][0] if label in actual else expected[label][1]
             if wanted is None or got is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 return f"{label} is {_form(got)}, against {_form(wanted)}"
+            if np.array_equal(got, wanted):
+                continue
             wrong = ~self._is_close(got, wanted)
             if count := int(np.count_nonzero(wrong)):
                 first = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))

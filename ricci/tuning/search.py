@@ -22,7 +22,7 @@ from ricci.runtime import host
 from ricci.tracing.steps import Kind
 from ricci.tracing.trace import Trace
 from ricci.tuning import identity
-from ricci.tuning.agreement import Agreement
+from ricci.tuning.agreement import Agreement, Result
 from ricci.tuning.progress import Progress
 from ricci.tuning.snapshot import Snapshot
 from ricci.tuning.survey import Contents, Escort, Survey
@@ -65,7 +65,9 @@ class Search:
         with self._device:
             for label, value in leaves.items():
                 if identity.find_array(value, label):
-                    self._snapshot.add(value, label, label.partition("[")[0] not in self._rules.ignore)
+                    self._snapshot.add(
+                        value, label, label.partition("[")[0] not in self._rules.ignore, is_written=False
+                    )
             try:
                 self._compile()
                 times = self._try_each()
@@ -79,7 +81,7 @@ class Search:
                 if self._trials:
                     self._trials.close()
                 with contextlib.suppress(CudaError):  # a lost context has raised its own error
-                    self._snapshot.restore()
+                    self._snapshot.close()
         outcomes = {name: round(time, 3) if is_timed(self._device) else AGREES for name, time in times.items()}
         return best, {name: outcomes.get(name, self._reason(name)) for name in self._calls}
 
@@ -91,12 +93,14 @@ class Search:
 
     def _compile(self) -> None:
         """Tracing a candidate compiles its kernels. The threads only save time, so their errors can wait."""
-        waiting = collections.deque(self._calls.values())
+        waiting, torch = collections.deque(self._calls.values()), sys.modules.get("torch")
+        has_stream = torch and not self._device.is_reference and torch.cuda.is_initialized()
+        stream = torch.cuda.current_stream(self._device.index) if torch and has_stream else None
 
         def work() -> None:
-            torch = sys.modules.get("torch")
-            if torch and is_timed(self._device) and torch.cuda.is_initialized():
-                torch.cuda.set_device(self._device.index)
+            if torch and stream is not None:
+                torch.cuda.set_device(stream.device)
+                torch.cuda.set_stream(stream)
             with contextlib.suppress(IndexError):
                 while True:
                     call = waiting.popleft()
@@ -119,23 +123,28 @@ class Search:
         self._snapshot.restore()
 
     def _try_each(self) -> dict[str, float]:
-        times = {}
+        times: dict[str, float] = {}
         for count, (name, call) in enumerate(self._calls.items(), 1):
             self._progress.show(f"trying {count} of {len(self._calls)}")
             try:
-                time = self._trial(call)
-                returned = Escort(self._device, self._snapshot, self._screen).call(call) if time is None else call()
-                self._device.synchronize()
-                result = self._values(returned)
+                time, result = self._try(call)
+                if not times and self._snapshot.disturb(result):
+                    time, result = self._try(call)
             except Exception as error:
                 self._skip(name, error)
                 self._snapshot.restore()
             else:
-                times[name] = time or 0
-                self._agreement.add(name, result | self._snapshot.restore())
+                times[name] = time
+                self._agreement.add(name, result)
         if not times:
             raise self._no_candidate()
         return times
+
+    def _try(self, call: Callable[[], Any]) -> tuple[float, Result]:
+        time = self._trial(call)
+        returned = Escort(self._device, self._snapshot, self._screen).call(call) if time is None else call()
+        self._device.synchronize()
+        return time or 0, {**self._values(returned), **self._snapshot.restore()}
 
     def _trial(self, call: Callable[[], Any]) -> float | None:
         """Its time in the other process, or 0 if there is none. None if no trace can hold the whole call."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,19 +41,45 @@ class Saved(NamedTuple):
 class Snapshot:
     def __init__(self) -> None:
         self.saved: dict[tuple[int, int], Saved] = {}  # by start and end
+        self._written: set[tuple[int, int]] = set()
+        self._originals: dict[tuple[int, int], Saved] = {}  # of what `disturb` has changed
         self._lock = Lock()
 
-    def add(self, array: Any, label: str, is_result: bool) -> None:
+    def add(self, array: Any, label: str, is_result: bool, is_written: bool = True) -> None:
         found = transfer.find_array(array, label)
         if found is None or found.span[0] == found.span[1]:
             return
         start, end = (found.address + each for each in found.span)
         with self._lock:
-            if not any(low <= start and end <= high for low, high in self.saved):
+            span = next(((low, high) for low, high in self.saved if low <= start and end <= high), (start, end))
+            self._written.update([span] if is_written else [])
+            if span not in self.saved:
                 memory = bytes_of(found)
                 if any(each.label == label for each in self.saved.values()):
                     label = f"{label} #{len(self.saved)}"
                 self.saved[start, end] = Saved(label, found, memory, memory.numpy(), is_result)
+
+    def disturb(self, changed: Collection[str]) -> bool:
+        """Gives other values to the float arrays that were written but not `changed`. Returns whether it found any.
+
+        Such an array held its result already, so a candidate that left a part of it out would seem right.
+        """
+        spans = self._written - self._originals.keys()
+        for span in spans:
+            each = self.saved[span]
+            is_apart = sum(low < span[1] and span[0] < high for low, high in self.saved) == 1
+            if each.is_result and each.label not in changed and is_apart and each.found.contiguous:
+                contents = each.contents.copy()
+                if "float" in (values := each.values(contents)).dtype.name:
+                    values[...] = values / 2 + 0.25  # which keeps their order, and keeps them fractions or positive
+                    self._originals[span], self.saved[span] = each, each._replace(contents=contents)
+                    each.memory.copy_from(contents)
+        return not spans.isdisjoint(self._originals)
+
+    def close(self) -> None:
+        """Leaves the memory as it first was."""
+        self.saved |= self._originals
+        self.restore()
 
     def restore(self) -> dict[str, tuple[Any, Any]]:
         """Returns the values now and before, of each result that has changed."""

@@ -81,12 +81,12 @@ class _Trial:
             raise Fault("it writes outside its arrays")
 
 
-def _time(trial: _Trial, is_timed: bool) -> float:
-    """The kernels' own durations. Without CUPTI, events also count the gaps around them."""
+def _time(trial: _Trial, job: Job) -> float:
+    """The kernels' own durations. Unless CUPTI reports each, events also count the gaps around them."""
     trial.restore()
     trial.run()
     trial.require_intact_margins()
-    if not is_timed:
+    if not job.is_timed:
         return 0
     with contextlib.ExitStack() as stack:
         try:
@@ -94,8 +94,10 @@ def _time(trial: _Trial, is_timed: bool) -> float:
         except RicciError:
             profile = None
         timing = measure(trial.run, None, 0, True, trial.restore)
-    total = sum(each.total_us for each in profile.kernels) if profile and not profile.dropped else 0
-    return total / timing.rounds or timing.median_us
+    kernels = profile.kernels if profile else []
+    launches = timing.rounds * sum(step.function is not None for step in job.steps)
+    is_whole = sum(each.count for each in kernels) >= launches > 0
+    return sum(each.total_us for each in kernels) / timing.rounds if is_whole else timing.median_us
 
 
 def serve(connection: Connection) -> None:
@@ -112,7 +114,7 @@ def serve(connection: Connection) -> None:
             job = connection.recv()
             lasting |= job.lasting
             try:
-                connection.send(_time(_Trial(job, lasting | job.passing, on), job.is_timed))
+                connection.send(_time(_Trial(job, lasting | job.passing, on), job))
             except Fault as fault:
                 connection.send(fault)
             except Exception as error:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
-import socket
 import subprocess
 import sys
 from collections.abc import Mapping
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,8 +71,7 @@ class Trials:
     def _start(self) -> None:
         if self._process is not None:
             return
-        ours, theirs = socket.socketpair()
-        self._connection, self._sent = Connection(ours.detach()), set()
+        (self._connection, theirs), self._sent = multiprocessing.Pipe(), set()
         package = str(Path(__file__).parents[2])
         path = os.pathsep.join([package, *map(os.path.abspath, sys.path)])
         command = [sys.executable, "-m", "ricci.tuning.trial_process", str(theirs.fileno())]

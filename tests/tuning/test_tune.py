@@ -56,6 +56,14 @@ def test_lists_count_by_their_items(reference):
     assert tuned.report().count("* block") == 3
 
 
+def test_dicts_dtypes_and_other_objects_run_no_python(reference):
+    tuned, x = ricci.tune(block=[32])(lambda parts, settings, *, block: None), zeros(1)
+    for dtype, array in [("f4", x), ("f4", x), ("f8", x), ("f8", zeros(2))]:
+        tuned({"x": array, "dtype": np.dtype(dtype)}, object())
+    assert tuned.report().count("* block") == 3
+    assert python_run_by(lambda: tuned({"x": x, "dtype": np.dtype("f4")}, object())) == []
+
+
 def test_a_candidate_that_cannot_launch_is_skipped_with_its_reason(device):
     tuned = ricci.tune(block=[2048, 32], isolate=False)(bump)
     assert tuned.best(zeros(3)) == {"block": 32}
@@ -77,6 +85,17 @@ def test_candidates_that_disagree_are_named_and_change_nothing(device):
     ):
         whole_blocks(x)
     assert not x.numpy().any()
+
+
+def test_an_output_that_holds_its_result_already_hides_no_wrong_candidate(device):
+    def double(x, y, *, block):
+        kernels()["scale"][len(x) // block, block](x, 2.0, y, len(x))
+
+    x, y = ricci.array(values(64)), ricci.array(2 * values(64))
+    with pytest.raises(ricci.ArgumentError, match=r"y\[60\] is"):
+        ricci.tune(block=[5, 32], isolate=False)(double)(x, y)
+    ricci.tune(block=[8, 32], isolate=False)(double).best(x, y)
+    assert_array_equal(y.numpy(), 2 * values(64))
 
 
 def test_what_is_returned_or_closed_over_is_compared_and_restored(device):
@@ -258,7 +277,7 @@ def test_a_gpus_trials_run_in_another_process(standin):
         standin.log()
         tuned = ricci.tune(block=[32, 64])(lambda x, block: module["put"][1, block](x))
         tuned(zeros(1))
-        assert len(standin.log("launch")) == 3  # each candidate once for its results, and then the call
+        assert len(standin.log("launch")) == 4  # for results, the first twice since it changes nothing here; the call
         assert tuned.report().count(" us") == 2
     del tuned
     gc.collect()
