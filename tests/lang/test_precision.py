@@ -91,7 +91,7 @@ def test_the_largest_floats_stay_finite_in_products(device, target):
 def test_fused_attention_has_gradients_as_exact_as_the_plain_ones(device, torch, dtype, scale, offset):
     source = """fn loss<E>(x: [E[70, 16]; 3], c: E[70, 16]) -> f32 { sum(f32(ATTEND * c)) }
     fn f<E>(x: [E[70, 16]; 3], c: E[70, 16]) -> [E[70, 16]; 3] { grad(loss)(x, c) }"""
-    plain = "softmax(where(iota(70)[:, None] < iota(70)[None], -1e38, x[0] @ transpose(x[1]) / 4)) @ x[2]"
+    plain = "abs(softmax(where(iota(70)[:, None] < iota(70)[None], -1e38, x[0] @ transpose(x[1]) / 4))) @ x[2]"
     q, k, v, c = (normal(70, 16, seed=seed) for seed in range(4))
     k[1] = k[0]  # a tie, which has a slope however large the scores are
     *arrays, c = (
@@ -105,7 +105,7 @@ def test_fused_attention_has_gradients_as_exact_as_the_plain_ones(device, torch,
         function = ricci.lang.loads(source.replace("ATTEND", f"({body})"), backend="ptx").f
         pairs = zip(on_host(function(arrays, c)), tensors, strict=True)
         errors.append(np.array([np.linalg.norm(got.astype("f8") - x.grad.numpy()) for got, x in pairs]))
-        assert ("attention" in kinds_of(function)) == (body is not plain)
+        assert any(kind.endswith("attention") for kind in kinds_of(function)) == (body is not plain)
     assert (errors[0] <= 3 * errors[1]).all(), errors
 
 

@@ -87,7 +87,8 @@ ATTENTIONS = {
     "causal_attention(q, k, v)": "attention",
     "softmax(q @ transpose(k) / sqrt(K)) @ v": "attention",
     "softmax(where(iota(S)[None, :] <= iota(T)[:, None], 0.3 * (q @ transpose(k)), -inf)) @ v": "attention",
-    "softmax(where(iota(S)[None, :] >= iota(T)[:, None] % S, 0.3 * (q @ transpose(k)), -inf)) @ v": "matmul",
+    "softmax(where(iota(S)[None, :] >= iota(T)[:, None] % S, 0.3 * (q @ transpose(k)), -inf)) @ v": "attention",
+    "abs(softmax(q @ transpose(k))) @ v": "matmul",
 }
 
 
@@ -111,7 +112,7 @@ def attention(body, queries, keys, width, value_width, dtype="f32", **options):
 )
 def test_causal_attention_and_its_gradients(device, sizes, dtype):
     kinds = attention("causal_attention(q, k, v)", sizes[0], *sizes, dtype)
-    assert "attention" in kinds and "matmul" not in kinds
+    assert kinds[0].endswith("attention") and "matmul" not in kinds
 
 
 @pytest.mark.parametrize("body", list(ATTENTIONS)[1:])
@@ -122,7 +123,7 @@ def test_attention_is_known_by_what_it_computes(device, body, lengths):
 
 def test_attention_is_plain_where_it_must_be(device):
     assert "attention" not in attention("causal_attention(q, k, v)", 9, 9, 8, 8, tf32=False)
-    assert "attention" not in attention("causal_attention(q, k, v)", 9, 9, 136, 8)
+    assert "matmul" in attention("causal_attention(q, k, v)", 9, 9, 136, 8)
     source = """
     fn loss(x: f32[9, 8]) -> f32 { sum(sin(causal_attention(x, x, x))) }
     fn steepness(x: f32[9, 8]) -> f32 { let g = grad(loss)(x); sum(g * g) }
@@ -143,4 +144,4 @@ def test_an_infinite_value_in_the_last_row_stays_infinite(device):
     v = normal(5, 8, seed=2)
     v[4, 0] = np.inf
     source = "fn f(q: f32[5, 8], k: f32[5, 8], v: f32[5, 8]) -> f32[5, 8] { softmax(q @ transpose(k)) @ v }"
-    assert kinds_of(compare(source, normal(5, 8), normal(5, 8, seed=1), v, tolerance=3e-3)) == ["attention"]
+    assert kinds_of(compare(source, normal(5, 8), normal(5, 8, seed=1), v, tolerance=3e-3)) == ["split_attention"]

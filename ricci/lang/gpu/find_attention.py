@@ -1,41 +1,44 @@
 """Finds `softmax(q @ transpose(k)) @ v` before gradients are taken, and makes it the primitive `attention`.
 
-It goes by what is computed, not by a function's name. Constant factors, casts and a causal mask may lie in between.
+It goes by what is computed, not by a function's name. Whatever is elementwise between the two products becomes the
+primitive's formula. Attention that cannot be fused is marked with the reason.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from ricci.lang.ir.builder import Builder, Pass
-from ricci.lang.ir.primitives.attention import Attention
-from ricci.lang.ir.primitives.autodiff import StopGrad
-from ricci.lang.ir.primitives.elementwise import Add, Cast, Divide, Elementwise, Exp, Multiply, Subtract, Where
-from ricci.lang.ir.primitives.layout import Reshape
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.frontend.diagnostics import Problem, TooLarge
+from ricci.lang.frontend.source import Span
+from ricci.lang.ir import attention_terms as terms
+from ricci.lang.ir.attention_formula import Formula, NotFusable, meets_all, unmasked
+from ricci.lang.ir.attention_terms import COLUMN, COLUMNS, ONE, PRODUCT, ROW, ROWS, SCORES, TRUE, Term, apply
+from ricci.lang.ir.builder import Pass
+from ricci.lang.ir.primitives.attention import Attention, Unfused
+from ricci.lang.ir.primitives.autodiff import Checkpoint, StopGrad, Variable
+from ricci.lang.ir.primitives.elementwise import Cast, Divide, Elementwise, Exp, Multiply, Pow, Subtract, Where
+from ricci.lang.ir.primitives.gradients import any_along
+from ricci.lang.ir.primitives.layout import Broadcast, Reshape, Slice, Transpose
+from ricci.lang.ir.primitives.masking import HIGHEST_MASK
 from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.primitives.reduce import Reduce
 from ricci.lang.ir.primitives.sources import Iota, number_in
-from ricci.lang.ir.ssa import Node, Program
+from ricci.lang.ir.ssa import Node, Program, Shape
 
-WIDEST_HEAD = 128
-# For a comparison and the side that holds the query's position: True if it marks the later keys, False if the others.
-_ABOUT_FUTURE = {("less", 0): True, ("greater", 1): True, ("greater_equal", 0): False, ("less_equal", 1): False}
-
-
-class _Scores(NamedTuple):
-    product: Node
-    scale: float
-    is_causal: bool
+WIDEST_HEAD, WIDEST_F32_HEAD = 256, 128
+_MAX_DEPTH, _MAX_TERMS = 48, 200  # of a formula
 
 
-def _unscaled(node: Node) -> tuple[Node, float]:
-    """Takes off casts between floats, and constant factors."""
+def _unscaled(node: Node, keeps_rounding: bool = False) -> tuple[Node, float]:
+    """Takes off constant factors, and casts between floats: with `keeps_rounding`, only those to f32."""
     scale = 1.0
     while node.is_a(Elementwise) and any(x.shape == node.shape and number_in(x) is None for x in node.inputs):
         numbers = [number_in(x) for x in node.inputs]
         match node.primitive, *numbers:
-            case (Cast(), _) if node.inputs[0].is_float:
+            case (Cast(dtype), _) if node.inputs[0].is_float and (dtype == "f32" or not keeps_rounding):
                 node = node.inputs[0]
             case (Multiply(), None, float(factor)) | (Multiply(), float(factor), None) if 1e-9 < factor < 1e9:
                 node, scale = node.inputs[numbers.index(None)], scale * factor
@@ -56,7 +59,6 @@ def _over_last_axis(node: Node, reduction: str) -> Node | None:
 
 
 def _softmax_input(node: Node) -> Node | None:
-    node = _plain(node)
     if not node.is_a(Divide):
         return None
     powers, total = node.inputs
@@ -69,66 +71,199 @@ def _softmax_input(node: Node) -> Node | None:
     return scores if top and _unscaled(top) == _unscaled(scores) else None
 
 
-def _without_leading_ones(node: Node) -> Node:
-    while node.is_a(Reshape) and node.shape[-2:] == node.inputs[0].shape[-2:] and node.size > 1:
-        node = node.inputs[0]
-    return node
+def _paths(start: Node) -> Iterator[list[Node]]:
+    """The ways back from `start` through floats that are at least as large, the shortest first. A product ends one."""
+    seen, paths = {start}, [[start]]
+    for path in paths:
+        yield path
+        for x in path[-1].inputs if len(path) < _MAX_DEPTH and not path[-1].is_a(Matmul, Attention) else ():
+            if x not in seen and x.is_float and x.size >= start.size:
+                seen.add(x)
+                paths.append([*path, x])
 
 
-def _counted_axis(node: Node) -> int | None:
-    """0 for an iota down the rows, and 1 for one along the columns."""
-    source = node
-    while source.is_a(Reshape):
-        source = source.inputs[0]
-    if not source.is_a(Iota):
-        return None
-    return {(node.size, 1): 0, (1, node.size): 1}.get(node.shape[-2:])  # type: ignore[arg-type]
+def _keeps_rows(node: Node, x: Node) -> bool:
+    """Whether `node` has each row of its input `x` in the same place."""
+    return node.is_a(Elementwise, Reshape) and (x.size, x.shape[-1:]) == (node.size, node.shape[-1:])
 
 
-def _causally_masked(node: Node, shape: tuple[int, ...]) -> Node | None:
-    """`x`, if the node is `where(key is later than query, -inf, x)` in any spelling."""
-    if not node.is_a(Where):
-        return None
-    test = _without_leading_ones(node.inputs[0])
-    axes = [_counted_axis(x) for x in test.inputs]
-    if axes not in ([0, 1], [1, 0]) or test.shape[-2:] != shape[-2:]:
-        return None
-    is_future = _ABOUT_FUTURE.get((test.primitive.name, axes.index(0)))
-    if is_future is None:
-        return None
-    future, past = node.inputs[1:] if is_future else node.inputs[:0:-1]
-    return past if number_in(future) == -math.inf else None
+class _Reader:
+    """Makes terms of the nodes around one softmax."""
+
+    def __init__(self, finder: _Finder, product: Node, scale: float, shape: Shape) -> None:
+        self.finder, self.shape = finder, shape
+        self.operands: list[Node] = []
+        self.scores = {product}  # the nodes that depend on it
+        for node in finder.nodes[finder.positions[product] :]:
+            if not self.scores.isdisjoint(node.inputs):
+                self.scores.add(node)
+        self.product = product, apply("multiply", PRODUCT, scale)
+        self.known: dict[tuple[Node, tuple[Node, ...]], Term] = {}
+
+    def term(self, node: Node, views: tuple[Node, ...] = (), depth: int = 0) -> Term:
+        """`views` lead from the node to something that broadcasts to the scores."""
+        if (node, views) not in self.known:
+            self.known[node, views] = (self.score if node in self.scores else self.side)(node, views, depth + 1)
+        return self.known[node, views]
+
+    def score(self, node: Node, views: tuple[Node, ...], depth: int) -> Term:
+        """Scores stay in f32, whatever they are cast to."""
+        if node is self.product[0]:
+            return self.product[1]
+        if not all(_keeps_rows(node, x) for x in node.inputs if x in self.scores) or node.is_a(Pow):
+            raise NotFusable(f"its scores pass through `{node.primitive.name}` at {node.span}, which it cannot take in")
+        if depth > _MAX_DEPTH:
+            raise NotFusable("too much is done to its scores")
+        xs = [self.term(x, (node, *views) if node.is_a(Reshape) else views, depth) for x in node.inputs]
+        xs = [terms.cast(x, "f32") if DTYPES[x.dtype].is_float else x for x in xs]
+        if node.is_a(Reshape, Cast):
+            return terms.cast(xs[0], "f32" if node.is_float else node.dtype)
+        if node.is_a(Divide) and node.is_float and 1e-9 < abs(xs[1].number or 0) < 1e9:
+            return apply("multiply", xs[0], 1 / xs[1].number)
+        return apply(node.primitive.name, *xs)
+
+    def side(self, node: Node, views: tuple[Node, ...], depth: int) -> Term:
+        """What is as large as the scores is computed at each of them. So are masks, to show which tiles are empty."""
+        if (number := number_in(node)) is not None:
+            overflows = node.dtype == "f16" and abs(number) > DTYPES["f16"].largest
+            return terms.constant(number * math.inf if overflows else number, node.dtype)
+        if depth < _MAX_DEPTH and node.size > 1 and node.is_a(Reshape, Broadcast, Transpose, Slice):
+            return self.term(node.inputs[0], (node, *views), depth)
+        if depth < _MAX_DEPTH and node.is_a(Checkpoint) and node not in self.finder.varying:
+            return self.term(node.inputs[0], views, depth)
+        moved = self.moved(node, views)
+        if depth < _MAX_DEPTH and node.is_a(Elementwise):
+            xs = [self.term(x, views, depth) for x in node.inputs]
+            term = terms.cast(xs[0], node.dtype) if node.is_a(Cast) else apply(node.primitive.name, *xs)
+            if term.size <= _MAX_TERMS and _belongs_in_formula(term):
+                return term
+        source = moved
+        while source.is_a(Reshape):
+            source = source.inputs[0]
+        if source.is_a(Iota) and source.size > 1 and source.size in moved.shape[-2:]:
+            return COLUMN if moved.shape[-1] > 1 else ROW
+        return self.operand(moved)
+
+    def operand(self, node: Node) -> Term:
+        if node not in self.operands:
+            self.operands.append(node)
+        return terms.operand(self.operands.index(node), node)
+
+    def moved(self, x: Node, views: tuple[Node, ...]) -> Node:
+        """`x` as seen through the views, without the repeats of any broadcast."""
+        builder = self.finder
+        for view in views if x.shape else ():
+            if isinstance(primitive := view.primitive, Reshape | Transpose | Slice):
+                whole = view.inputs[0].shape
+                x = primitive.before_broadcast(builder, x, whole) or builder.add(primitive, builder.broadcast(x, whole))
+        return builder.with_rank(x, len(self.shape))
+
+    def factor(self, path: list[Node]) -> Term:
+        """What multiplies the weights along `path`, which leads back to the softmax."""
+        factor = ONE
+        for node, weights in reversed(list(itertools.pairwise(path))):
+            at = node.inputs.index(weights)
+            others = [x for x in node.inputs if x is not weights]
+            is_dropped = node.is_a(Where) and number_in(others[-1]) == 0
+            is_linear = node.is_a(Reshape, Cast, Multiply) or is_dropped or (node.is_a(Divide) and at == 0)
+            is_square = len(others) < len(node.inputs) - 1
+            if not (is_linear and _keeps_rows(node, weights)) or is_square or not self.scores.isdisjoint(others):
+                raise NotFusable(f"its weights pass through `{node.primitive.name}` at {node.span}, and not a factor")
+            if others:
+                views = () if node.shape == self.shape else (self.finder.add(Reshape(self.shape), node),)
+                xs = [factor if x is weights else self.term(x, views) for x in node.inputs]
+                factor = apply(node.primitive.name, *(x if x.dtype == "bool" else terms.cast(x, "f32") for x in xs))
+        return factor
+
+    def formula(self, scores: Node, path: list[Node]) -> Formula:
+        raw, factor = self.term(scores), self.factor(path)
+        if raw.size + factor.size > 2 * _MAX_TERMS:
+            raise NotFusable("too much is done to its scores")
+        hard = unmasked(raw, -math.inf)
+        soft = unmasked(hard.score, HIGHEST_MASK)
+        score, is_seen = soft.score, apply("and", hard.is_seen, soft.is_seen)
+        if is_seen.varies & SCORES:
+            raise NotFusable("its mask depends on its scores")
+        has_empty_rows = not meets_all(is_seen, self.shape, scores.span)
+        if has_empty_rows and soft.is_seen is not TRUE:  # a row that a finite constant masks wholly has equal weights
+            whole = terms.as_node(is_seen, self.finder, self.shape, self.operands)
+            is_empty = apply("not", self.operand(any_along(self.finder, whole, [len(self.shape) - 1])))
+            score, is_seen = hard.score, apply("and", hard.is_seen, apply("or", soft.is_seen, is_empty))
+            has_empty_rows = not meets_all(hard.is_seen, self.shape, scores.span)
+        score, scale = terms.without_factor(score)
+        return Formula(scale, score, is_seen, factor, has_empty_rows)
 
 
-def _scores(node: Node) -> _Scores | None:
-    shape = node.shape
-    node, scale = _unscaled(node)
-    past = _causally_masked(node, shape)
-    for scores, mask in (node.inputs, node.inputs[::-1]) if node.is_a(Add) else ():
-        zeros = _causally_masked(_without_leading_ones(_plain(mask)), shape)
-        if zeros and number_in(zeros) == 0:
-            past = scores
-    node, factor = _unscaled(past or node)
-    return _Scores(node, scale * factor, bool(past)) if node.is_a(Matmul) and node.shape == shape else None
-
-
-def _attention(builder: Builder, node: Node) -> Node | None:
-    weights, v = node.inputs
-    source = _softmax_input(weights)
-    if not source or not (scores := _scores(source)):
-        return None
-    (q, factor), keys_transposed = _unscaled(scores.product.inputs[0]), scores.product.inputs[1]
-    if max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD:
-        return None
-    k = builder.matrix_transpose(keys_transposed)
-    return builder.add(Attention(scores.scale * factor, scores.is_causal), q, k, v)
+def _belongs_in_formula(term: Term) -> bool:
+    parts = list(terms.parts(term))
+    is_positional = not DTYPES[term.dtype].is_float and not any(x.function == "operand" and x.varies for x in parts)
+    holds_mask = any(x.number is not None and x.number <= HIGHEST_MASK for x in parts)
+    return term.varies == ROWS | COLUMNS or holds_mask or (is_positional and term.varies > 0)
 
 
 class _Finder(Pass):
+    refusal = ""  # a reason to fuse nothing
+
+    def __init__(self, span: Span) -> None:
+        super().__init__(span)
+        self.positions: dict[Node, int] = {}
+        self.varying: set[Node] = set()  # the nodes that a gradient may pass through
+
+    def append(self, node: Node) -> Node:
+        self.positions[node] = len(self.nodes)
+        passes = (node.is_float or node.further_results) and not node.is_a(StopGrad)
+        if node.is_a(Variable) or (passes and not self.varying.isdisjoint(node.inputs)):
+            self.varying.add(node)
+        return super().append(node)
+
     def visit(self, node: Node) -> Node:
         self.append(node)
-        return (_attention(self, node) if node.is_a(Matmul) else None) or node
+        try:
+            return (self.attention(node) if node.is_a(Matmul) else None) or node
+        except NotFusable as reason:
+            return self.add(Unfused(str(reason)), node)
+
+    def attention(self, node: Node) -> Node | None:
+        path = next((path for path in _paths(node.inputs[0]) if _softmax_input(path[-1])), None)
+        scores = path and _softmax_input(path[-1])
+        product = scores and next((way[-1] for way in _paths(scores) if way[-1].is_a(Matmul)), None)
+        if not (path and scores and product):
+            return None
+        if self.refusal:
+            raise NotFusable(self.refusal)
+        shape = (1, *scores.shape)[-max(len(scores.shape), 2) :]
+        (q, scale), keys, v = _unscaled(product.inputs[0], True), product.inputs[1], node.inputs[1]
+        reader = _Reader(self, product, scale, shape)
+        formula, operands = reader.formula(scores, path).pruned(reader.operands)
+        if not self.varying.isdisjoint(operands):
+            raise NotFusable("the gradient of its bias or factor needs them. If that is fixed, put it in `stop_grad`")
+        widest = WIDEST_HEAD if DTYPES[v.dtype].is_half else WIDEST_F32_HEAD
+        if max(q.shape[-1], v.shape[-1]) > widest:
+            raise NotFusable(f"its heads are wider than {widest}, which is the most for {v.dtype}")
+        if q.shape[-2] % shape[-2] or node.shape[-2] % shape[-2]:
+            raise NotFusable("a row of its softmax's matrices has keys of several heads")
+        q, k = self.reshape(q, (*shape[:-1], q.shape[-1])), self.matrix_transpose(keys)
+        fused = self.add(Attention(formula), q, self.for_each_head(k, shape), self.for_each_head(v, shape), *operands)
+        return self.reshape(fused, node.shape)
+
+    def for_each_head(self, x: Node, scores: Shape) -> Node:
+        """Keys or values with the scores' leading axes. A product may have had several heads' queries as its rows."""
+        if x.shape[:-2] == scores[:-2]:
+            return x
+        own, matrix = math.prod(x.shape[:-2]), x.shape[-2:]
+        repeated = self.broadcast(self.reshape(x, (own, 1, *matrix)), (own, math.prod(scores[:-2]) // own, *matrix))
+        return self.reshape(repeated, (*scores[:-2], *matrix))
 
 
 def with_attention(program: Program) -> Program:
     return _Finder.run(program)
+
+
+def with_plain_attention(program: Program, failure: Problem | TooLarge) -> Program:
+    """For a program that could not be compiled with the primitive. It only marks each attention with the reason."""
+    reason = failure.message if isinstance(failure, Problem) else failure.args[0]
+
+    class Marker(_Finder):
+        refusal = "a second gradient needs them" if reason.endswith("has no gradient") else reason
+
+    return Marker.run(program)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
@@ -65,6 +65,7 @@ class Flattener:
             tuple[Ref, int]
         ] = []  # whether each turn of a scan met a wrong index, and their count
         self.in_place: dict[Node, Callable[[Ref], Ref] | None] = {}  # updates of donated arrays, with what undoes each
+        self.shared: dict[Hashable, Ref] = {}  # what several nodes' rules may each ask for, by keys of their own
         self._barriers: dict[Node, int] = {}
         self._whole: set[Op] = set()  # these must not become part of another's memory
         self.ops: list[Op] = []

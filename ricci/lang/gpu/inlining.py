@@ -38,7 +38,7 @@ def kept_values(graph: OpGraph) -> dict[Op, Read]:
     for op in graph.ops:
         for ref in op.inputs:
             readers[ref.op].add((op, ref.views))
-            if op.kind in ATTENTIONS or any(view.repeats for view in ref.views):
+            if op.kind.endswith(ATTENTIONS) or any(view.repeats for view in ref.views):
                 repeated.add(ref.op)
         if op.kind == "matmul":
             required.update(ref.op for ref in op.inputs[:2])

@@ -12,12 +12,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import operations, products, sorting, tiling
+from ricci.lang.gpu.attention import lowering as attention
 from ricci.lang.gpu.flatten import Flattener, Target
 from ricci.lang.gpu.indices import strides_of
 from ricci.lang.gpu.machine import Unsupported
 from ricci.lang.gpu.operations import Op, OpGraph, Ref
 from ricci.lang.gpu.plan import WIDEST_ACCESS, Loop
-from ricci.lang.ir.primitives.attention import AttentionFamily, AttentionGradient, KeyGradient
+from ricci.lang.ir.primitives.attention import AttentionFamily, Unfused
 from ricci.lang.ir.primitives.autodiff import Barrier
 from ricci.lang.ir.primitives.base import Primitive, Result
 from ricci.lang.ir.primitives.effects import Extern, Print
@@ -276,12 +277,13 @@ rule.register(Argsort, sorting.lower)
 
 @rule.register
 def _attention(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
-    q, k, v = (x.shape for x in node.inputs[:3])
-    skips_queries = isinstance(primitive, AttentionGradient) and primitive.skips_queries
-    sizes = math.prod(q[:-2]), q[-2], k[-2], k[-1], v[-1]
-    tile_rows = tiling.attention_tile_rows(q[-2] if isinstance(primitive, KeyGradient) else k[-2], max(k[-1], v[-1]))
-    attributes = operations.Attention(*sizes, primitive.scale, primitive.is_causal, skips_queries, tile_rows)
-    return flat.add(primitive.name, [flat[x] for x in node.inputs], node.dtype, node.size, attributes)
+    return attention.lower(primitive, flat, node)
+
+
+@rule.register
+def _unfused(primitive: Unfused, flat: Flattener, node: Node) -> Ref:
+    flat.note(f"Attention stores its scores, since {primitive.reason}.")
+    return flat[node.inputs[0]]
 
 
 @rule.register

@@ -18,7 +18,7 @@
 | serial | `Reduction` | Reduces `length` arrays that lie one after another, in a loop of each thread. |
 | matmul | `tiling.Tiling` | Gives one partial result for each split of k. Masks may follow the operands. |
 | concat | none | Nothing, for its inputs are written straight into it. |
-| attention, query_gradient, key_gradient | `Attention` | The primitives of those names |
+| attention, query_gradient, key_gradient | `attention.tiling.Attention` | Those primitives. Prefixes name kernels. |
 | scan | `plan.Loop` | Launches a body's kernels for each turn. Its own value is their memory. |
 | extern | `Extern` | Launches other people's kernels. |
 | further_result | `FurtherResult` | Nothing, for the kernel of its one input writes it. |
@@ -34,7 +34,7 @@ from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.source import Span
 from ricci.lang.gpu.indices import Index, View, variable
 
-ATTENTIONS = ("attention", "query_gradient", "key_gradient")
+ATTENTIONS = ("attention", "query_gradient", "key_gradient")  # how the names of its kinds end
 LAUNCHES = ("scan", "extern")  # these have no kernel of their own, and all their results are further ones
 
 
@@ -114,18 +114,6 @@ class Matmul(NamedTuple):
     def lines(self, side: int) -> int:
         """The rows of the left operand, which is side 0, or the columns of the right one."""
         return self.n if side else self.m
-
-
-class Attention(NamedTuple):
-    batch: int
-    queries: int
-    keys: int
-    key_width: int
-    value_width: int
-    scale: float
-    is_causal: bool
-    skips_queries: bool  # see the primitive
-    tile_rows: int  # of the side that a block loops over: the queries in `key_gradient`, and otherwise the keys
 
 
 class Lookup(NamedTuple):

@@ -23,7 +23,6 @@ _SMALLEST_MATVEC = 1 << 16  # elements of the matrix
 _WIDE_MATRIX = 1024
 _SPLITS = (2, 4, 8, 16, 32, 64, 128)
 _MAX_STAGES = 4
-_ATTENTION_TILE_ELEMENTS = 2048
 # Fitted to the GPT of bench/train.py on an H100: in cycles, and in bytes or multiplications for each cycle.
 _LAUNCH_CYCLES = 1500  # one more in a graph
 _FIRST_LOAD_CYCLES = 500
@@ -95,12 +94,6 @@ _TILES = [
 
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
-
-
-def attention_tile_rows(rows: int, width: int) -> int:
-    """How many of `rows` keys or queries a block takes at a time, for heads of that width."""
-    padded_width = max(1 << (width - 1).bit_length(), 32)
-    return min(_ATTENTION_TILE_ELEMENTS // padded_width, ceil_div(rows, 16) * 16)
 
 
 def blocks_of(matmul: Matmul, rows: int, columns: int) -> int:

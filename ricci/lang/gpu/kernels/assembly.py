@@ -31,9 +31,6 @@ _EMITTERS: dict[str, Callable[[Group], Emitter]] = {
     "merge": ordering.Merge,
     "select": ordering.Select,
     "segment_sum": segment_sum.SegmentSum,
-    "attention": attention.Forward,
-    "query_gradient": attention.QueryGradient,
-    "key_gradient": attention.KeyGradient,
 }
 
 
@@ -91,6 +88,8 @@ def emitter_of(group: Group, storage: Storage) -> Emitter:
         return _MATMULS[group.anchor.attributes.kernel](group, storage)
     if group.kind in _SWEEPS:
         return _SWEEPS[group.kind](group, storage.fusion.machine)
+    if group.kind in attention.EMITTERS:
+        return attention.EMITTERS[group.kind](group, storage)
     return _EMITTERS[group.kind](group)
 
 

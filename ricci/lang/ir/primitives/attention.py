@@ -5,13 +5,22 @@ No source names them: gpu/find_attention.py puts `Attention` in the place of the
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from ricci import dtypes
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.frontend.diagnostics import Problem
+from ricci.lang.ir import attention_terms as terms
 from ricci.lang.ir import sums
+from ricci.lang.ir.attention_formula import CAUSAL, Formula, NotFusable, meets_all, unmasked
+from ricci.lang.ir.attention_terms import ROWS, TRUE, Term, apply
+from ricci.lang.ir.primitives.autodiff import Transparent
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
@@ -19,93 +28,159 @@ from ricci.lang.ir.primitives.gradients import (
     any_along,
     mask_of,
     masked_to_used,
+    narrowed,
 )
-from ricci.lang.ir.ssa import Node, Type
+from ricci.lang.ir.primitives.masking import Masks
+from ricci.lang.ir.ssa import Node, Shape, Type, broadcasts_to
 
 if TYPE_CHECKING:
     from ricci.lang.ir.builder import Builder
 
 
 @dataclass(frozen=True)
+class Unfused(Transparent):
+    """Marks the result of attention that stays in the plain form, so that the plan can say why."""
+
+    reason: str
+    name = "unfused"
+
+    def simplified(self, builder: Builder, node: Node) -> Node | None:
+        return None
+
+
+def scores_shape(node: Node) -> Shape:
+    return (*node.inputs[0].shape[:-1], node.inputs[1].shape[-2])
+
+
+@dataclass(frozen=True)
 class AttentionFamily(Primitive):
-    """The first inputs are q `[B.., T, K]`, k `[B.., S, K]` and v `[B.., S, V]`. Their dtypes may differ."""
+    """The first inputs are q `[B.., T, K]`, k `[B.., S, K]` and v `[B.., S, V]`. Their dtypes may differ.
 
-    scale: float  # of the scores, and positive
-    is_causal: bool  # whether query i sees only the keys up to i
+    The last inputs are the formula's operands.
+    """
 
-    def _fits(self, q: Node, k: Node, v: Node) -> bool:
-        are_matrices = all(x.is_float and len(x.shape) >= 2 for x in (q, k, v))
-        return are_matrices and k.shape == (*q.shape[:-2], v.shape[-2], q.shape[-1]) and k.shape[:-1] == v.shape[:-1]
+    formula: Formula
+    FIRST_OPERAND: ClassVar[int]
 
-    def _scores(self, q: Any, k: Any) -> tuple[Any, Any]:
-        """The unscaled scores, and which of them are unmasked."""
-        scores = sums.matmul(q, k.swapaxes(-1, -2))
-        return scores, np.tri(*scores.shape[-2:], dtype=bool) if self.is_causal else np.ones(scores.shape[-2:], bool)
+    def _fits(self, q: Node, k: Node, v: Node, operands: Sequence[Node]) -> bool:
+        if not all(x.is_float and len(x.shape) >= 2 for x in (q, k, v)):
+            return False
+        fit = k.shape == (*q.shape[:-2], v.shape[-2], q.shape[-1]) and k.shape[:-1] == v.shape[:-1]
+        return fit and all(broadcasts_to(x.shape, (*q.shape[:-1], k.shape[-2])) for x in operands)
+
+    def _arrays(self, node: Node, wanted: Sequence[Term], q: Any, k: Any, operands: Sequence[Any]) -> list[Any]:
+        """Each term at every score."""
+        products = sums.matmul(q, k.swapaxes(-1, -2))
+        row, column = np.indices(products.shape[-2:], np.int32, sparse=True)
+        arrays = (terms.as_array(term, node.span, row, column, products, operands) for term in wanted)
+        return [np.broadcast_to(x, products.shape) for x in arrays]
 
 
 class Attention(AttentionFamily):
-    """`softmax(scale * q @ transpose(k)) @ v`. Its further results are what its gradient needs, all in f32."""
+    """The formula's weights times v. Its further results are what its gradient needs."""
 
     name = "attention"
-    ROW_MAX: ClassVar[int] = 1  # each query's largest score, unscaled
-    LOGSUMEXP: ClassVar[int] = 2  # log2 of each query's sum of exp(scale * (score - row_max))
-    UNROUNDED: ClassVar[int] = 3  # the first result, before it is rounded to bf16
+    FIRST_OPERAND = 3
+    ROW_MAX: ClassVar[int] = 1  # each query's largest score, unscaled; infinity if it sees no key
+    LOGSUMEXP: ClassVar[int] = 2  # log2 of each query's sum of exp(scale * (score - row_max)); 0 if it sees no key
+    RESIDUE: ClassVar[int] = 3  # what rounding to 16 bits took from the first result
 
-    def accepts(self, q: Node, k: Node, v: Node) -> bool:
-        return self._fits(q, k, v) and self.scale > 0
+    def accepts(self, q: Node, k: Node, v: Node, *operands: Node) -> bool:
+        return self._fits(q, k, v, operands) and self.formula.scale > 0
 
-    def shape_rule(self, q: Node, k: Node, v: Node) -> list[Type]:
-        shape, statistic = (*q.shape[:-1], v.shape[-1]), Type("f32", (*q.shape[:-1], 1))
-        return [Type(v.dtype, shape), statistic, statistic, Type("f32", shape)]
+    def shape_rule(self, q: Node, k: Node, v: Node, *operands: Node) -> list[Type]:
+        result, statistic = Type(v.dtype, (*q.shape[:-1], v.shape[-1])), Type("f32", (*q.shape[:-1], 1))
+        return [result, statistic, statistic, result]
 
     def numpy(self, node: Node) -> NumPyFunction:
-        def attention(q: Any, k: Any, v: Any) -> list[Any]:
-            scores, is_unmasked = self._scores(q, k)
-            row_max = np.where(is_unmasked, scores, -np.inf).max(-1, keepdims=True)
-            weights = np.where(is_unmasked, np.exp(self.scale * (scores - row_max)), 0)
-            totals = weights.sum(-1, keepdims=True)
-            result = sums.masked_matmul(weights / totals, v, is_unmasked, True)
-            return [result, np.where(row_max == np.inf, np.nan, row_max), np.log2(totals), result.copy()]
+        def attention(q: Any, k: Any, v: Any, *operands: Any) -> list[Any]:
+            scores, is_seen, factors = self._arrays(node, self.formula.terms, q, k, operands)
+            row_max = np.where(is_seen, scores, -np.inf).max(-1, keepdims=True)
+            is_empty = (row_max == -np.inf) & self.formula.has_empty_rows
+            weights = np.where(is_seen & ~is_empty, np.exp(self.formula.scale * (scores - row_max)), 0)
+            totals = np.where(is_empty, 1, weights.sum(-1, keepdims=True))
+            result = sums.masked_matmul(np.where(is_seen, factors * weights / totals, 0), v, is_seen, True)
+            residue = result - result.astype(dtypes.to_numpy(DTYPES[node.dtype].numpy_name)).astype(result.dtype)
+            return [result, np.where(is_empty, np.inf, row_max + 0 * row_max), np.log2(totals), residue]
 
         return attention
 
+    def masked(self, masks: Masks, node: Node) -> Node:
+        """An operand may hold a mask that the formula could not see, such as one that was passed into a scan."""
+        operands, leaves = list(node.inputs[self.FIRST_OPERAND :]), {}
+        for number, x in enumerate(node.inputs[self.FIRST_OPERAND :]):
+            if mask := masks.of_score(x):
+                if mask.fill != -math.inf:
+                    raise Problem("its mask is finite, and is made too far from it", node.span, "Mask with -inf.")
+                operands.append(masks.builder.with_rank(mask.is_unmasked, len(node.shape)))
+                leaf = terms.operand(number, x)
+                leaves[leaf] = apply("where", terms.operand(len(operands) - 1, operands[-1]), leaf, -math.inf)
+        if not leaves:
+            return node
+        try:
+            score, is_seen, _ = unmasked(terms.replaced(self.formula.score, leaves), -math.inf)
+        except NotFusable as reason:
+            raise Problem(str(reason), node.span) from None
+        is_seen = apply("and", self.formula.is_seen, is_seen)
+        formula, operands = self.formula._replace(score=score, is_seen=is_seen, has_empty_rows=True).pruned(operands)
+        return masks.builder.add(Attention(formula), *node.inputs[: self.FIRST_OPERAND], *operands)
+
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
         """The three inputs ask for some of the same nodes, which `simplify` then shares."""
-        (q, k, v), upstream, m, last = node.inputs, g.value, builder.map, [len(node.shape) - 1]
+        if position >= self.FIRST_OPERAND:
+            raise Problem("the gradient of its bias needs the scores", node.span, "Put the bias in `stop_grad`.")
+        (q, k, v, *operands), upstream, m, last = node.inputs, g.value, builder.map, [len(node.shape) - 1]
         # Delta cancels against the kernels' own products, so its operands must be rounded as theirs are.
-        result = node if node.dtype == "f32" else builder.result(node, self.UNROUNDED)
-        products = m("multiply", m("tf32", builder.cast(upstream, "f32")), result)
+        if node.dtype == "f32":
+            products = m("multiply", m("tf32", upstream), node)
+        else:
+            wide, *parts = (builder.cast(x, "f32") for x in (upstream, node, builder.result(node, self.RESIDUE)))
+            products = m("multiply", wide, m("add", *parts))
         delta = builder.reduce("sum", masked_to_used(builder, products, g), last)
         row_max, logsumexp = builder.result(node, self.ROW_MAX), builder.result(node, self.LOGSUMEXP)
+        sees_any = m("not_equal", row_max, math.inf) if self.formula.has_empty_rows else None
         is_query_used = None
         if mask := mask_of(builder, g):
             is_query_used = any_along(builder, mask, last)
-            fills = (q, 0), (row_max, math.inf), (logsumexp, 0)
-            q, row_max, logsumexp = (m("where", is_query_used, x, fill) for x, fill in fills)
-            v = m("where", m("less", m("abs", v), math.inf), v, 0)  # a non-finite value that was used is in delta
+            row_max, logsumexp = m("where", is_query_used, row_max, math.inf), m("where", is_query_used, logsumexp, 0)
             # The values' gradient skips NaN weights, so such a row puts its NaN in the columns of `g` that were used.
             is_nan = m("and", mask, m("not", m("less", m("abs", logsumexp), math.inf)))
             upstream = m("where", is_nan, math.nan, upstream)
-        # The scores of a row with all its weight on one key have no gradient, but delta's rounding would give them one.
-        delta = m("multiply", delta, builder.cast(m("not_equal", logsumexp, 0), "f32"))
-        inputs = q, k, v, upstream, row_max, logsumexp, delta
+        inputs = q, k, v, upstream, row_max, logsumexp, delta, *operands
         if position == 0:
-            dq = builder.add(QueryGradient(self.scale, self.is_causal, False), *inputs)
-            return Gradient(m("where", is_query_used, dq, 0), is_query_used) if is_query_used else Gradient(dq)
-        dk = builder.add(KeyGradient(self.scale, self.is_causal, bool(mask)), *inputs)
+            dq = builder.add(QueryGradient(self.formula, bool(mask)), *inputs)
+            return Gradient(dq, narrowed(builder, is_query_used, sees_any))
+        dk = builder.add(KeyGradient(self.formula, bool(mask)), *inputs)
         if position == 1:
             return Gradient(dk, self._seen_keys(builder, node, is_query_used))
         return Gradient(builder.result(dk, KeyGradient.VALUES), self._seen_keys(builder, node, mask))
 
     def _seen_keys(self, builder: Builder, node: Node, used: Node | None) -> Node | None:
         """For each column of `used`, which has a row for each query: the keys that a used query attends to."""
-        axis, m = len(node.shape) - 2, builder.map
-        queries, keys = (x.shape[axis] for x in node.inputs[:2])
-        if not self.is_causal or (not used and keys <= queries):
-            return after_sum(builder, used, [axis])
-        rows, columns = (builder.places(count, axis, len(node.shape)) for count in (queries, keys))
-        last = builder.reduce("max", m("where", used, rows, -1), [axis]) if used else queries - 1
-        return m("less_equal", columns, last)
+        shape, axis, m = scores_shape(node), len(node.shape) - 2, builder.map
+        (queries, keys), conjuncts = shape[-2:], terms.conjuncts(self.formula.is_seen)
+        by_key, by_both = (
+            functools.reduce(functools.partial(apply, "and"), [x for x in conjuncts if x.varies & ROWS == bit], TRUE)
+            for bit in (0, ROWS)
+        )
+
+        def whole(term: Term) -> Node:
+            return terms.as_node(term, builder, shape, node.inputs[self.FIRST_OPERAND :])
+
+        def by_rows(x: Node) -> Node:
+            return builder.matrix_transpose(x) if x.shape else x
+
+        if by_both is TRUE or (not used and meets_all(by_both, shape, node.span, of_keys=True)):
+            seen = after_sum(builder, used, [axis])
+        elif by_both is CAUSAL:
+            rows, columns = (builder.places(count, axis, len(node.shape)) for count in (queries, keys))
+            last = builder.reduce("max", m("where", used, rows, -1), [axis]) if used else queries - 1
+            seen = m("less_equal", columns, last)
+        else:
+            pairs = narrowed(builder, whole(by_both), after_sum(builder, used, [axis + 1]))
+            assert pairs
+            seen = narrowed(builder, by_rows(any_along(builder, pairs, [axis])), after_sum(builder, used, [axis]))
+        return narrowed(builder, seen, None if by_key is TRUE else by_rows(whole(by_key)))
 
 
 @dataclass(frozen=True)
@@ -115,20 +190,27 @@ class AttentionGradient(AttentionFamily):
     These have no gradient of their own. A program that needs one is compiled again in the plain form.
     """
 
-    skips_queries: bool  # whether queries whose row_max is infinity are left out, as unused
+    # Whether only a part of `g` was used. Then queries whose row_max is infinity are left out, and a value that is not
+    # finite counts as 0, since it is in delta if it was used.
+    skips_queries: bool
+    FIRST_OPERAND = 7
 
-    def accepts(self, q: Node, k: Node, v: Node, g: Node, row_max: Node, logsumexp: Node, delta: Node) -> bool:
-        are_statistics = all(x.type == ("f32", (*q.shape[:-1], 1)) for x in (row_max, logsumexp, delta))
-        return self._fits(q, k, v) and g.shape == (*q.shape[:-1], v.shape[-1]) and are_statistics
+    def accepts(self, q: Node, k: Node, v: Node, g: Node, *others: Node) -> bool:
+        are_statistics = [x.type for x in others[:3]] == [("f32", (*q.shape[:-1], 1))] * 3
+        return self._fits(q, k, v, others[3:]) and g.shape == (*q.shape[:-1], v.shape[-1]) and are_statistics
 
-    def _backward(self, q: Any, k: Any, v: Any, g: Any, row_max: Any, logsumexp: Any, delta: Any) -> tuple[Any, Any]:
-        """The weights, and the gradient of the unscaled scores."""
-        scores, is_unmasked = self._scores(q, k)
+    def _backward(self, node: Node, q: Any, k: Any, v: Any, g: Any, *others: Any) -> tuple[Any, Any, Any]:
+        """The weights, the gradient of the products, and which of those are seen."""
+        (row_max, logsumexp, delta, *operands), formula = others, self.formula
+        wanted = *formula.terms, terms.slope(formula.score)
+        scores, is_seen, factors, slopes = self._arrays(node, wanted, q, k, operands)
         if self.skips_queries:
-            is_unmasked = is_unmasked & (row_max != np.inf)
-        weights = np.where(is_unmasked, np.exp(self.scale * (scores - row_max)) / np.exp2(logsumexp), 0)
-        excess = sums.matmul(g, v.swapaxes(-1, -2)) * (logsumexp != 0) - delta
-        return weights, np.where(is_unmasked, self.scale * weights * excess, 0)
+            is_seen, v = is_seen & (row_max != np.inf), np.where(np.isfinite(v), v, 0)
+        weights = np.exp(formula.scale * (scores - row_max)) / np.exp2(logsumexp)
+        # A row with all its weight on one key has no gradient, but delta's rounding would give it one.
+        excess = (sums.matmul(g, v.swapaxes(-1, -2)) * factors - delta) * (logsumexp != 0)
+        gradients = formula.scale * slopes * weights * excess
+        return np.where(is_seen, weights * factors, 0), np.where(is_seen, gradients, 0), is_seen
 
 
 class QueryGradient(AttentionGradient):
@@ -139,8 +221,8 @@ class QueryGradient(AttentionGradient):
 
     def numpy(self, node: Node) -> NumPyFunction:
         def gradient(q: Any, k: Any, *others: Any) -> Any:
-            is_unmasked = np.tri(q.shape[-2], k.shape[-2], dtype=bool) if self.is_causal else True
-            return sums.masked_matmul(self._backward(q, k, *others)[1], k, is_unmasked, True)
+            _, gradients, is_seen = self._backward(node, q, k, *others)
+            return sums.masked_matmul(gradients, k, is_seen, True)
 
         return gradient
 
@@ -155,12 +237,9 @@ class KeyGradient(AttentionGradient):
         return [k.type, v.type]
 
     def numpy(self, node: Node) -> NumPyFunction:
-        def gradients(q: Any, k: Any, v: Any, g: Any, *statistics: Any) -> list[Any]:
-            weights, score_gradients = (x.swapaxes(-1, -2) for x in self._backward(q, k, v, g, *statistics))
-            weights = np.fmax(weights, 0) if self.skips_queries else weights
-            is_unmasked = np.tri(q.shape[-2], k.shape[-2], dtype=bool).T if self.is_causal else True
-            if self.is_causal or self.skips_queries:  # a query's NaN that was used is in the other factor already
-                q = np.where(np.isfinite(q), q, 0)
-            return [sums.matmul(score_gradients, q), sums.masked_matmul(weights, g, is_unmasked, True)]
+        def gradients(q: Any, k: Any, v: Any, g: Any, *others: Any) -> list[Any]:
+            weights, by_score, is_seen = (x.swapaxes(-1, -2) for x in self._backward(node, q, k, v, g, *others))
+            weights = np.where(np.isnan(weights), 0, weights) if self.skips_queries else weights
+            return [sums.masked_matmul(by_score, q, is_seen, True), sums.masked_matmul(weights, g, is_seen, True)]
 
         return gradients

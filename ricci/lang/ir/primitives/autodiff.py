@@ -60,7 +60,7 @@ class StopGrad(_Identity):
         return masks.record(node, masks.of(node.inputs[0]))
 
 
-class _Transparent(_Identity):
+class Transparent(_Identity):
     """Changes neither values, gradients nor masks."""
 
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
@@ -74,7 +74,7 @@ class _Transparent(_Identity):
 
 
 @dataclass(frozen=True)
-class Checkpoint(_Transparent):
+class Checkpoint(Transparent):
     """Marks an argument or a result of `checkpoint`. A sweep computes the nodes between those again."""
 
     region: object = field(repr=False)  # shared by the marks of one call
@@ -83,7 +83,7 @@ class Checkpoint(_Transparent):
 
 
 @dataclass(frozen=True)
-class Barrier(_Transparent):
+class Barrier(Transparent):
     """Starts a recomputation, and keeps it from being shared with the first computation, or run beside it."""
 
     number: int  # tells recomputations apart

@@ -1,0 +1,212 @@
+"""Fused attention gives what the plain form gives with NumPy, in each of its three kinds of kernel."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+from support.lang import on_host
+from support.lang_ptx import assert_near, compare, compiling_for, indices, kinds_of, normal, plan_of, separate_buffers
+
+import ricci
+import ricci.lang
+from ricci.lang.gpu.attention import tiling
+
+BODY = """
+    let (q, k, v) = x;
+    let (i, j, s) = (iota(T)[:, None], iota(S)[None], f32(q @ transpose(k)) / sqrt(K));
+"""
+CAUSAL = "softmax(where(j <= i, s, -inf))"
+WEIGHTS = {
+    "none": "softmax(s)",
+    "causal": CAUSAL,
+    "from the end": "softmax(s + where(j > i + S - T, -inf, 0.0))",
+    "window": "softmax(where(j <= i & i - j < n[0] / 2 | j < 2, s, -inf))",
+    "lengths": "softmax(where(j[None] < n[:, None, None] & j <= i, s, -inf))",
+    "left padding": "softmax(where(j[None] >= n[:, None, None] & j <= i, s, -inf))",
+    "finite": "softmax(where(j[None] >= n[:, None, None] & j <= i, s, -1e9))",
+    "documents": "softmax(where(ids[:, :T, None] == ids[:, None, :S], s, -inf))",
+    "given": "softmax(where(bias > 0.5 & j < 40, s, -inf))",
+    "alibi": "softmax(where(j <= i, s - pow(0.5, f32(iota(2) + 3))[:, None, None] * f32(i - j), -inf))",
+    "bias": "softmax((s + bias) / f32(n[0]) * 20)",
+    "cap": "softmax(where(j <= i, 2 * tanh(s / 2), -inf))",
+    "dropout": f"dropout({CAUSAL}, 0.3, i64(n[0]))",
+}
+
+
+def source_of(weights, queries, keys, width, value_width, dtype, used=""):
+    types = ", ".join(f"{dtype}[2, {sizes}]" for sizes in ("T, K", "S, K", "S, V"))
+    parameters = f"x: ({types}), n: i32[2], ids: i32[2, {max(queries, keys)}], bias: f32[T, S]"
+    return f"""const T = {queries}; const S = {keys}; const K = {width}; const V = {value_width};
+    fn attend({parameters}) -> {dtype}[2, T, V] {{ {BODY} {dtype}({weights}) @ v }}
+    fn loss({parameters}) -> f32 {{ sum(sin(f32(attend(x, n, ids, bias)) + 1){used}) }}
+    fn f({parameters}) -> ({dtype}[2, T, V], ({types})) {{ (attend(x, n, ids, bias), grad(loss)(x, n, ids, bias)) }}"""
+
+
+def arguments_of(queries, keys, width, value_width, dtype):
+    shapes = (queries, width), (keys, width), (keys, value_width)
+    x = tuple(normal(2, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))
+    return x, np.array([37, keys * 2 // 3], "i4"), np.sort(indices(3, 2, max(queries, keys))), normal(queries, keys)
+
+
+def check(weights, *sizes, name="f", arguments=None, used=""):
+    """Gives the kinds of the launches."""
+    tolerance = {"f32": 5e-3, "f16": 5e-3, "bf16": 3e-2}[sizes[-1]]
+    function = ricci.lang.loads(source := source_of(weights, *sizes, used), backend="ptx")[name]
+    arguments = arguments or arguments_of(*sizes)
+    with separate_buffers():
+        got = on_host(function(*arguments))
+    assert_near(got, on_host(ricci.lang.loads(source, backend="numpy")[name](*arguments)), tolerance)
+    assert not [note for note in plan_of(function).notes if "stores" in note or "copies" in note]
+    return kinds_of(function)
+
+
+@contextlib.contextmanager
+def wishing(rows=64, step=32, stages=2, takes_turns=True):
+    """Small tiles, so that short sequences have many. A plan on disk would not know of the change."""
+    wishes = dict.fromkeys(tiling.WGMMA_WISHES, tiling.Wish(rows, step, stages, takes_turns))
+    with mock.patch.dict(tiling.WGMMA_WISHES, wishes), mock.patch("ricci.lang.gpu.compiler.cache") as cache:
+        cache.read.return_value = None
+        yield
+
+
+@pytest.fixture
+def hopper(device):
+    if device.target != "sm_90":
+        pytest.skip("needs Hopper")
+    with compiling_for(sm_count=2):
+        yield
+
+
+@pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
+def test_formulas_on_wgmma(hopper, weights):
+    with wishing():
+        kinds = check(weights, 70, 100, 16, 24, "bf16")
+    assert {"wgmma_attention", "wgmma_query_gradient", "wgmma_key_gradient"} <= set(kinds) and "matmul" not in kinds
+
+
+@pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
+def test_formulas_on_mma(device, weights):
+    kinds = check(weights, 70, 75, 3, 5, "f32")
+    assert "attention" in kinds and "matmul" not in kinds
+
+
+@pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
+def test_formulas_for_few_queries(device, weights):
+    assert check(weights, 3, 100, 8, 16, "f16", name="attend")[-1] == "split_attention"
+
+
+@pytest.mark.parametrize(
+    "sizes", [(200, 200, 64, 64, "bf16"), (130, 70, 128, 96, "f16"), (65, 65, 256, 256, "bf16")], ids=str
+)
+def test_wgmma_with_its_own_tiles(hopper, sizes):
+    assert "wgmma_key_gradient" in check(CAUSAL, *sizes)
+
+
+def test_wide_heads_before_hopper(reference):
+    with compiling_for(target="sm_80", shared_bytes=99 << 10):
+        assert check(CAUSAL, 40, 40, 136, 256, "bf16").count("wide_key_gradient") == 2
+
+
+@pytest.mark.parametrize(("rows", "sm_count"), [(64, 3), (64, 5), (128, 1), (192, 2)])
+def test_every_tile_is_done_in_each_order_and_with_no_hazard(reference, rows, sm_count):
+    with compiling_for(sm_count=sm_count), wishing(rows, 64), ricci.sanitize():
+        check(WEIGHTS["window"], 300, 130, 8, 8, "bf16")
+
+
+def test_more_tiles_than_a_warp_has_lanes(hopper):
+    with wishing(step=16):
+        check("softmax(where(j < 5 | j > 1050 - i, s, -inf))", 20, 1100, 8, 8, "bf16")
+
+
+@pytest.mark.parametrize("sizes", [(1, 1500, 8, 8, "f32"), (12, 1500, 40, 72, "bf16")], ids=str)
+def test_a_long_cache_is_split_among_blocks_and_its_unfilled_part_is_not_used(reference, sizes):
+    (q, k, v), _, ids, bias = arguments_of(*sizes)
+    k[0, 900:], v[0, 900:], k[1, 40:], v[1, 40:] = np.nan, np.inf, np.nan, np.nan
+    v[0, 899, 1] = np.nan  # which only the last query sees
+    arguments = (q, k, v), np.array([900, 40], "i4"), ids, bias
+    weights = "softmax(where(j[None] <= n[:, None, None] - T + i, s, -inf))"
+    with ricci.sanitize():
+        assert check(weights, *sizes, name="attend", arguments=arguments)[-2:] == [
+            "split_attention",
+            "combine_attention",
+        ]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+@pytest.mark.parametrize("weights", ["lengths", "left padding"])
+def test_padding_may_hold_anything(reference, dtype, weights):
+    sizes = 70, 70, 8, 8, dtype
+    (q, k, v), n, ids, bias = arguments_of(*sizes)
+    for head, length in enumerate(n):
+        rows = slice(length, None) if weights == "lengths" else slice(length)
+        q[head, rows], k[head, rows], v[head, rows] = np.nan, np.inf, np.nan
+    used = " * 1" if weights != "lengths" else "[:, :37, 1:]"
+    arguments = (q, k, v), n, ids, bias
+    with ricci.sanitize():
+        check(WEIGHTS[weights], *sizes, arguments=arguments, used=used)
+
+
+@pytest.mark.parametrize("position", range(3), ids=["query", "key", "value"])
+def test_a_nan_that_is_seen_spreads_as_in_the_plain_form(hopper, position):
+    arguments = arguments_of(*(sizes := (70, 70, 8, 8, "bf16")))
+    arguments[0][position][0, 20, 1] = np.nan
+    check(CAUSAL, *sizes, arguments=arguments)
+
+
+GROUPED = """
+fn heads<T>(x: bf16[B, T, 6 * 16]) -> bf16[B, 6, T, 16] { transpose(reshape(x, [B, T, 6, 16]), 1, 2) }
+fn attend(x: bf16[B, 70, 6 * 16]) -> bf16[B, 4, 70, 16] {
+    let h = heads(x);
+    grouped_causal_attention(h[:, :4], h[:, 4:4 + G], h[:, 6 - G:])
+}
+fn loss(x: bf16[B, 70, 6 * 16]) -> f32 { sum(sin(f32(attend(x)))) }
+fn f(x: bf16[B, 70, 6 * 16]) -> bf16[B, 70, 6 * 16] { grad(loss)(x) }
+fn next(q: bf16[B, 4, 1, 16], x: bf16[B, 70, 6 * 16], at: i32) -> bf16[B, 4, 1, 16] {
+    let h = heads(x);
+    grouped_attention(q, h[:, :G], h[:, 3:3 + G], (iota(70) <= at) | zeros(bool[B, 1, 70]))
+}"""
+
+
+@pytest.mark.parametrize(("batch", "groups"), [(2, 2), (1, 1)])
+def test_grouped_heads_are_read_in_place_from_a_merged_array(hopper, batch, groups):
+    source, x = f"const B = {batch}; const G = {groups};" + GROUPED, normal(batch, 70, 96, dtype="bf16")
+    assert kinds_of(compare(source, x, name="attend", tolerance=3e-2)) == ["wgmma_attention"]
+    assert "matmul" not in kinds_of(compare(source, x, tolerance=3e-2))
+    function = compare(source, q := normal(batch, 4, 1, 16, dtype="bf16"), x, 50, name="next", tolerance=3e-2)
+    plan = plan_of(function)
+    assert kinds_of(function) == ["split_attention"] and plan.kernels[0].blocks == batch * groups
+    function(q, x, 3)
+    assert plan_of(function) is plan
+
+
+def test_a_mask_that_enters_a_scan_is_still_a_mask(device):
+    source = """
+    fn turn(q: f32[20, 8], n: i32, kv: f32[30, 8], mask: f32[30]) -> (f32[20, 8], i32) {
+        (softmax(q @ transpose(kv) + mask) @ kv, n)
+    }
+    fn f(q: f32[20, 8], kv: f32[30, 8]) -> f32[20, 8] {
+        scan(turn)(q, iota(2), kv, where(iota(30) < 9, 0.0, -inf)).0
+    }"""
+    kv = normal(30, 8)
+    kv[9:] = np.nan
+    function = compare(source, normal(20, 8), kv, tolerance=2e-2)
+    assert any(kernel.name.startswith("attention") for kernel in plan_of(function).kernels)
+
+
+@pytest.mark.parametrize(
+    ("weights", "dtype", "width", "words"),
+    [
+        ("softmax(s - mean(s, axis = -1, keepdims = true))", "bf16", 8, "stores its scores, since its scores pass"),
+        ("softmax(s + f32(q[0, 0, 0]))", "bf16", 8, "the gradient of its bias"),
+        ("softmax(where(s > -1, s, -inf))", "bf16", 8, "mask depends on its scores"),
+        ("sqrt(softmax(s))", "bf16", 8, "weights pass through `sqrt`"),
+        ("softmax(s)", "f32", 136, "wider than 128"),
+        ("softmax(s)", "f32", 8, "misses wgmma, since its queries, keys and weights are f32"),
+        ("softmax(s)", "bf16", 12, "misses wgmma, since the width"),
+    ],
+)
+def test_what_misses_the_fast_path_says_why(reference, weights, dtype, width, words):
+    sizes = 20, 64, width, 8, dtype
+    text = ricci.lang.loads(source_of(weights, *sizes)).f.explain(*arguments_of(*sizes))
+    assert [line for line in text.splitlines() if "<source>:5: Attention" in line and words in line]
