@@ -180,6 +180,23 @@ def test_grouped_heads_are_read_in_place_from_a_merged_array(hopper, batch, grou
     assert plan_of(function) is plan
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_learnt_bias_temperature_and_gate_have_gradients(device, dtype):
+    types = f"{dtype}[2, 64, 8], f32[64], f32[2], f32[64, 64]"
+    source = f"""fn loss(p: ({types})) -> f32 {{
+        let (x, table, heat, gate) = p;
+        let distance = iota(64)[:, None] - iota(64)[None];
+        let s = f32(x @ transpose(x)) * pow(0.3, heat)[:, None, None] + gather(table, abs(distance));
+        sum(sin(f32({dtype}(softmax(where(distance >= 0, s, -inf)) * gate) @ x))[:, :50])
+    }}
+    fn f(p: ({types})) -> ({types}) {{ grad(loss)(p) }}"""
+    x = normal(2, 64, 8, dtype=dtype)
+    x[:, 50:] = np.nan
+    p = x, normal(64), np.array([1, 2], "f4"), normal(64, 64)
+    function = compare(source, p, tolerance=5e-3 if dtype == "f32" else 3e-2)
+    assert any(kind.endswith("gradient") for kind in kinds_of(function))
+
+
 def test_a_mask_that_enters_a_scan_is_still_a_mask(device):
     source = """
     fn turn(q: f32[20, 8], n: i32, kv: f32[30, 8], mask: f32[30]) -> (f32[20, 8], i32) {

@@ -18,7 +18,7 @@ from ricci.lang.ir.attention_formula import Formula, NotFusable, meets_all, unma
 from ricci.lang.ir.attention_terms import COLUMN, COLUMNS, ONE, PRODUCT, ROW, ROWS, SCORES, TRUE, Term, apply
 from ricci.lang.ir.builder import Pass
 from ricci.lang.ir.primitives.attention import Attention, Unfused
-from ricci.lang.ir.primitives.autodiff import Checkpoint, StopGrad, Variable
+from ricci.lang.ir.primitives.autodiff import Checkpoint, StopGrad
 from ricci.lang.ir.primitives.elementwise import Cast, Divide, Elementwise, Exp, Multiply, Pow, Subtract, Where
 from ricci.lang.ir.primitives.gradients import any_along
 from ricci.lang.ir.primitives.layout import Broadcast, Reshape, Slice, Transpose
@@ -129,7 +129,7 @@ class _Reader:
             return terms.constant(number * math.inf if overflows else number, node.dtype)
         if depth < _MAX_DEPTH and node.size > 1 and node.is_a(Reshape, Broadcast, Transpose, Slice):
             return self.term(node.inputs[0], (node, *views), depth)
-        if depth < _MAX_DEPTH and node.is_a(Checkpoint) and node not in self.finder.varying:
+        if depth < _MAX_DEPTH and node.is_a(Checkpoint):
             return self.term(node.inputs[0], views, depth)
         moved = self.moved(node, views)
         if depth < _MAX_DEPTH and node.is_a(Elementwise):
@@ -207,13 +207,9 @@ class _Finder(Pass):
     def __init__(self, span: Span) -> None:
         super().__init__(span)
         self.positions: dict[Node, int] = {}
-        self.varying: set[Node] = set()  # the nodes that a gradient may pass through
 
     def append(self, node: Node) -> Node:
         self.positions[node] = len(self.nodes)
-        passes = (node.is_float or node.further_results) and not node.is_a(StopGrad)
-        if node.is_a(Variable) or (passes and not self.varying.isdisjoint(node.inputs)):
-            self.varying.add(node)
         return super().append(node)
 
     def visit(self, node: Node) -> Node:
@@ -235,8 +231,6 @@ class _Finder(Pass):
         (q, scale), keys, v = _unscaled(product.inputs[0], True), product.inputs[1], node.inputs[1]
         reader = _Reader(self, product, scale, shape)
         formula, operands = reader.formula(scores, path).pruned(reader.operands)
-        if not self.varying.isdisjoint(operands):
-            raise NotFusable("the gradient of its bias or factor needs them. If that is fixed, put it in `stop_grad`")
         widest = WIDEST_HEAD if DTYPES[v.dtype].is_half else WIDEST_F32_HEAD
         if max(q.shape[-1], v.shape[-1]) > widest:
             raise NotFusable(f"its heads are wider than {widest}, which is the most for {v.dtype}")

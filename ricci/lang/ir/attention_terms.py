@@ -165,10 +165,15 @@ def replaced(term: Term, leaves: dict[Term, Term]) -> Term:
     return result
 
 
-def as_node(term: Term, builder: Builder, scores: Shape, operands: Sequence[Node]) -> Node:
-    """For a term that does not read the product. The node broadcasts to the shape of the scores."""
+def as_node(
+    term: Term, builder: Builder, scores: Shape, operands: Sequence[Node], products: Node | None = None
+) -> Node:
+    """The node broadcasts to the shape of the scores."""
 
     def leaf(x: Term) -> Node:
+        if x is PRODUCT:
+            assert products
+            return products
         if x in (ROW, COLUMN):
             axis = len(scores) - 1 - (x is ROW)
             return builder.places(scores[axis], axis, len(scores))

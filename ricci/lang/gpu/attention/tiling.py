@@ -14,6 +14,7 @@ from ricci.lang.gpu.indices import View, through, variable
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.ir.attention_formula import Formula
+from ricci.lang.ir.attention_terms import ONE, slope
 
 FEW_QUERIES = 16  # up to these many, the keys are split among warps and blocks
 SHORTEST_FOR_WGMMA = 64  # of the longer side
@@ -21,7 +22,8 @@ WIDEST_WITH_BOTH_GRADIENTS = 128  # beyond it, the keys' and the values' gradien
 BOX = 64  # elements in the 128 bytes that TMA swizzles together
 _MMA_TILE_ELEMENTS = 2048
 _STEPS = (128, 64, 32, 16)
-_SUM_REGISTERS, _SUM_REGISTERS_WITH_FORMULA = 192, 160  # of a thread, for the operands and results of wgmma
+# Of a thread, for the operands and results of wgmma. Dropout, or a score whose slope varies, needs more for itself.
+_SUM_REGISTERS, _SUM_REGISTERS_WITH_FORMULA = 192, 160
 _MAX_STAGES = 4
 _BARRIER_BYTES = 256
 _SPLIT_WARPS = 8
@@ -127,12 +129,15 @@ def for_wgmma(kind: str, sizes: Attention, machine: Machine) -> Tile:
     widths = [padded(sizes.width(position), BOX) for position in range(4)]
     sums = {"attention": widths[2], "query_gradient": widths[0]}.get(kind)
     sums = sums or widths[1] * sizes.gives_keys + widths[2] * sizes.gives_values
-    budget = _SUM_REGISTERS if sizes.formula.is_plain else _SUM_REGISTERS_WITH_FORMULA
+    formula = sizes.formula
+    is_steady = kind == "attention" or (kind == "key_gradient" and slope(formula.score).number is not None)
+    is_light = formula.is_plain or (formula.factor is ONE and is_steady)
+    budget = _SUM_REGISTERS if is_light else _SUM_REGISTERS_WITH_FORMULA
     for rows in range(min(wish.rows, padded(sizes.own, 64)), 0, -64):
         own_bytes = 2 * rows * sum(widths[position] for position in own)
         for step in _STEPS:
             stage_bytes = step * (2 * sum(widths[at] for ring in rings for at in ring) + 12 * sizes.owns_keys)
-            registers = sums // 2 + (step * 3 // 4 if kind == "attention" else step) + 64 * (rows > 128)
+            registers = sums // 2 + (step * 3 // 4 if kind == "attention" and is_light else step) + 64 * (rows > 128)
             room = machine.shared_bytes - _BARRIER_BYTES - own_bytes
             is_useful = step <= wish.step and step < max(2 * sizes.streamed, 32)
             if is_useful and registers <= budget and room >= 2 * stage_bytes:

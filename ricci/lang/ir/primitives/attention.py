@@ -32,6 +32,7 @@ from ricci.lang.ir.primitives.gradients import (
 )
 from ricci.lang.ir.primitives.masking import Masks
 from ricci.lang.ir.ssa import Node, Shape, Type, broadcasts_to
+from ricci.lang.ir.sweep import Sweep
 
 if TYPE_CHECKING:
     from ricci.lang.ir.builder import Builder
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Unfused(Transparent):
-    """Marks the result of attention that stays in the plain form, so that the plan can say why."""
+    """Marks a value for which attention's scores are stored, so that the plan can say why."""
 
     reason: str
     name = "unfused"
@@ -127,8 +128,6 @@ class Attention(AttentionFamily):
 
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
         """The three inputs ask for some of the same nodes, which `simplify` then shares."""
-        if position >= self.FIRST_OPERAND:
-            raise Problem("the gradient of its bias needs the scores", node.span, "Put the bias in `stop_grad`.")
         (q, k, v, *operands), upstream, m, last = node.inputs, g.value, builder.map, [len(node.shape) - 1]
         # Delta cancels against the kernels' own products, so its operands must be rounded as theirs are.
         if node.dtype == "f32":
@@ -147,6 +146,8 @@ class Attention(AttentionFamily):
             is_nan = m("and", mask, m("not", m("less", m("abs", logsumexp), math.inf)))
             upstream = m("where", is_nan, math.nan, upstream)
         inputs = q, k, v, upstream, row_max, logsumexp, delta, *operands
+        if position >= self.FIRST_OPERAND:
+            return self._operand_gradient(builder, inputs, node.inputs[position], is_query_used)
         if position == 0:
             dq = builder.add(QueryGradient(self.formula, bool(mask)), *inputs)
             return Gradient(dq, narrowed(builder, is_query_used, sees_any))
@@ -154,6 +155,31 @@ class Attention(AttentionFamily):
         if position == 1:
             return Gradient(dk, self._seen_keys(builder, node, is_query_used))
         return Gradient(builder.result(dk, KeyGradient.VALUES), self._seen_keys(builder, node, mask))
+
+    def _operand_gradient(self, builder: Builder, inputs: Sequence[Node], x: Node, used: Node | None) -> Gradient:
+        """That of a learnt bias, say. It goes through whole arrays of scores, but only within the backward pass."""
+        formula, m, (row_max, logsumexp, delta, *operands) = self.formula, builder.map, inputs[4:]
+        q, k, v, g = (builder.cast(each, "f32") for each in inputs[:4])
+        v = m("where", m("less", m("abs", v), math.inf), v, 0) if used else v
+        products, upstream = (builder.matmul(a, builder.matrix_transpose(b)) for a, b in ((q, k), (g, v)))
+        start, shape = len(builder.nodes), products.shape
+        score, is_seen, factor = (
+            builder.broadcast(terms.as_node(term, builder, shape, operands, products), shape) for term in formula.terms
+        )
+        sweep = Sweep(builder, builder.nodes[start:], [x])
+        excess = m("minimum", m("subtract", score, row_max), 0)  # these products may be rounded in another way
+        weights = m("exp", m("subtract", m("multiply", excess, formula.scale), m("multiply", logsumexp, math.log(2))))
+        of_score = m("multiply", m("subtract", m("multiply", upstream, factor), delta), formula.scale)
+        used = narrowed(builder, used, is_seen if formula.is_masked else None)
+        for node, part in ((score, of_score), (factor, upstream)):
+            if node in sweep.active:
+                part = masked_to_used(builder, m("multiply", weights, part), Gradient(part, used))
+                sweep.add(node, Gradient(part, used))
+        sweep.run()
+        if not (total := sweep.total(x)):
+            return Gradient(builder.constant(0, x.dtype, x.shape))
+        reason = "the gradient of its bias or factor needs them. If that is fixed, put it in `stop_grad`"
+        return Gradient(builder.add(Unfused(reason), total.value), total.used)
 
     def _seen_keys(self, builder: Builder, node: Node, used: Node | None) -> Node | None:
         """For each column of `used`, which has a row for each query: the keys that a used query attends to."""

@@ -34,7 +34,7 @@ from ricci.ptx.builder import SINK, Address, Register
 
 _WARPGROUP = 128
 _LINE_BYTES = 2 * BOX
-_REGISTERS = {2: (40, 232), 3: (32, 160)}  # for each thread of the producer and of a consumer, by the consumers' count
+_REGISTERS = {2: (24, 240), 3: (32, 160)}  # for each thread of the producer and of a consumer, by the consumers' count
 _FIRST_TURN_BARRIER = 1
 _FULL_ENOUGH = 0.85  # the share of the SMs' time that pairs of tiles must fill
 

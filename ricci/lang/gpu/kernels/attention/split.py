@@ -7,8 +7,10 @@ of both sides of a dot product alike, which changes nothing.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.attention.tiling import padded
@@ -25,8 +27,12 @@ from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.ir.attention_terms import ROWS
 from ricci.ptx.builder import Register
 
+_QUERIES, _KEYS, _VALUES = range(3)
 _COMBINE_WARPS = 4
 _QUAD_LEADERS = 0x11111111
+_MAX_PREFETCHED = 64  # registers
+
+Words = list[list[Register]]
 
 
 class _Merger(AttentionEmitter):
@@ -78,6 +84,8 @@ class Combine(_Merger):
 class SplitKeys(_Merger):
     """The rows of its products are the queries of all heads that have the same keys, 16 at a time."""
 
+    resident_blocks = 1
+
     def __init__(self, group: Group, storage: Storage) -> None:
         super().__init__(group, storage)
         sizes, self.split = self.sizes, self.sizes.split
@@ -95,24 +103,59 @@ class SplitKeys(_Merger):
         part, unit = block % split.blocks, block // split.blocks
         self.batch, top = unit // self.row_tiles * split.heads, unit % self.row_tiles * 16
         rows = [(top + lane // 4 + 8 * half).clamped(self.rows) for half in range(self.halves)]
-        queries = [self.along_keys(0, self.batch * sizes.queries + row) for row in rows]
+        queries = [self.along_keys(_QUERIES, self.batch * sizes.queries + row) for row in rows]
         sums = fragments.zeros(code, padded(sizes.value_width, 64))
         row_maxes, totals = ([code.constant("f32", start) for _ in rows] for start in (LOWEST, 0))
-        with Walk(self, ZERO, part * split.warps + warp, split.blocks * split.warps).remaining() as (first, is_partial):
+        walk = Walk(self, ZERO, part * split.warps + warp, split.blocks * split.warps)
+        with self.each_tile(walk) as (first, is_partial, words_of):
 
             def places(at: int, n: int) -> Place:
                 head, query = rows[n // 2] // sizes.queries, rows[n // 2] % sizes.queries
                 return Place(self.batch + head, query, first + lane % 4 * 2 + (8 * at + n % 2))
 
-            keys = [self.along_keys(1, self.key(first + lane // 4 + at)) for at in range(0, self.step, 8)]
-            values = [[self.along_values(places(at, n).column) for n in range(2)] for at in range(self.step // 8)]
-            weights, decays = self.softmax_step(self.scores(queries, keys), places, is_partial, row_maxes)
+            weights, decays = self.softmax_step(self.scores(queries, words_of(_KEYS)), places, is_partial, row_maxes)
             self.add_up(totals, weights, decays)
             self.rescale(sums, decays)
-            self.zero_unseen(values, places, is_partial)
+            self.zero_unseen(values := words_of(_VALUES), places, is_partial)
             self.accumulate(sums, self.with_factor(weights, places), values)
         totals = [members.shuffled(code, "sum", total, "f32", 4) for total in totals]
         self.merge_warps(part, self.batch * sizes.queries, top, sums, row_maxes, totals)
+
+    @contextlib.contextmanager
+    def each_tile(self, walk: Walk) -> Iterator[tuple[Index, Register | None, Callable[[int], Words]]]:
+        """Also yields a function that gives the tile's keys or values. Where registers allow, it loads a tile ahead."""
+        scope, code, sizes = self.scope, self.code, self.sizes
+        elements = self.step * (padded(sizes.key_width, 32) + padded(sizes.value_width, 64))
+        if elements * DTYPES[self.dtype].itemsize > _MAX_PREFETCHED * 4 * WARP:
+            with walk.remaining() as (first, is_partial):
+                yield first, is_partial, functools.partial(self.load, first)
+            return
+        coming: dict[int, Words] = {}
+
+        def load_next() -> None:
+            walk.advance()
+            with scope.when(walk.is_valid):
+                first = walk.current()[0]
+                for position in (_KEYS, _VALUES):
+                    loaded = self.load(first, position)
+                    coming.setdefault(position, [[code.register("b32") for _ in words] for words in loaded])
+                    for pair in zip(itertools.chain(*coming[position]), itertools.chain(*loaded), strict=True):
+                        code.emit("mov.b32", *pair)
+
+        load_next()
+        with scope.branch(), code.loop("tiles") as end:
+            code.emit("bra.uni", end, when=~walk.is_valid)
+            first, is_partial = walk.current()
+            held = {at: [[code.compute("mov.b32", x) for x in xs] for xs in words] for at, words in coming.items()}
+            load_next()
+            yield first, is_partial, held.__getitem__
+
+    def load(self, first: Index, position: int) -> Words:
+        """A thread has parts of one key for each fragment of scores, and of two values."""
+        starts = range(0, self.step, 8)
+        if position == _KEYS:
+            return [self.along_keys(_KEYS, self.key(first + self.lane // 4 + at)) for at in starts]
+        return [self.along_values(first + self.lane % 4 * 2 + (at + n)) for at in starts for n in range(2)]
 
     def key(self, number: Index) -> Index:
         return self.batch * self.sizes.keys + number.clamped(self.sizes.keys)
@@ -150,26 +193,26 @@ class SplitKeys(_Merger):
     def along_values(self, key: Index) -> list[Register]:
         """An eighth of a value. Fragment 8 * i + j of the sums has column 64 * i + 8 * n + j as its column n."""
         chunks = (self.lane // 4 + first for first in range(0, self.sizes.value_width // 8, 8))
-        return [x for chunk in chunks for x in self.words(2, self.key(key), chunk)]
+        return [x for chunk in chunks for x in self.words(_VALUES, self.key(key), chunk)]
 
-    def left(self, rows: list[list[Register]]) -> list[Register]:
+    def left(self, rows: Words) -> list[Register]:
         """A left operand from two registers of each half."""
         upper, lower = rows if rows[1:] else (rows[0], [self.code.constant("b32", 0)] * 2)
         return [upper[0], lower[0], upper[1], lower[1]]
 
-    def scores(self, queries: list[list[Register]], keys: list[list[Register]]) -> Accumulators:
+    def scores(self, queries: Words, keys: Words) -> Accumulators:
         scores = fragments.zeros(self.code, self.step)
         for n, (total, key) in itertools.product(range(0, len(keys[0]), 2), zip(scores, keys, strict=True)):
             fragments.multiply(self.code, total, self.left([x[n : n + 2] for x in queries]), key[n : n + 2], self.dtype)
         return [fragment[: 2 * self.halves] for fragment in scores]
 
-    def zero_unseen(self, values: list[list[list[Register]]], places: Places, is_partial: Register | None) -> None:
+    def zero_unseen(self, values: Words, places: Places, is_partial: Register | None) -> None:
         """The rows of a cache that no query sees may hold anything."""
         if not is_partial:
             return
         scope, code = self.scope, self.code
         with scope.when(is_partial):
-            for at, n in itertools.product(range(len(values)), range(2)):
+            for at, n in itertools.product(range(self.step // 8), range(2)):
                 tests = [self.is_seen(places(at, 2 * half + n)) for half in range(self.halves)]
                 if not (is_seen := tests[0]):
                     continue
@@ -179,10 +222,10 @@ class SplitKeys(_Merger):
                         "shr.u32", code.compute("vote.sync.ballot.b32", either, ALL_LANES), scope.number(self.lane % 4)
                     )
                     is_seen = code.compute("setp.ne.b32", code.compute("and.b32", bits, _QUAD_LEADERS), 0)
-                for word in values[at][n]:
+                for word in values[2 * at + n]:
                     code.emit("selp.b32", word, word, 0, is_seen)
 
-    def accumulate(self, sums: Accumulators, weights: Accumulators, values: list[list[list[Register]]]) -> None:
+    def accumulate(self, sums: Accumulators, weights: Accumulators, values: Words) -> None:
         code, span = self.code, 1 + self.is_half  # the fragments of weights in one product
         for at in range(0, len(weights), span):
             halves = ([x for xs in weights[at : at + span] for x in xs[2 * half :][:2]] for half in range(self.halves))
@@ -192,10 +235,10 @@ class SplitKeys(_Merger):
                     selector = 0x7632 if column % 2 else 0x5410
                     right = [
                         code.compute("prmt.b32", a[column // 2], b[column // 2], selector)
-                        for a, b in values[at : at + 2]
+                        for a, b in (values[2 * at :][:2], values[2 * at + 2 :][:2])
                     ]
                 else:
-                    right = [each[column] for each in values[at]]
+                    right = [each[column] for each in values[2 * at :][:2]]
                 fragments.multiply(code, total, left, right, self.dtype)
 
     def merge_warps(

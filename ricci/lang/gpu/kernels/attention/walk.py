@@ -30,6 +30,9 @@ class Walk:
         self.base, self.number = self.code.constant("u32", 0, "base"), self.code.register("u32", "tile")
         self.waiting, self.partial = self.code.register("b32", "waiting"), self.code.register("b32", "partial")
         self.is_valid = self.code.register("pred", "has_tile")  # whether `number` is a tile, or the walk has ended
+        for x in terms.parts(emitter.formula.is_seen):
+            if x.function == "operand" and not x.varies:  # such as a length, which is then loaded only once
+                emitter.value(x, Place(emitter.batch, ZERO, ZERO))
         self.classify()
 
     def tile(self, number: Index) -> Index:
