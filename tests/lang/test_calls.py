@@ -380,7 +380,8 @@ def test_a_first_call_after_the_main_thread_has_ended():
 
 
 def test_what_cannot_be_compiled_runs_on_the_cpu_with_a_warning(standin, monkeypatch, empty_cache):
-    monkeypatch.setattr(flatten, "MAX_ELEMENTS", 3)
+    monkeypatch.setattr(flatten, "MAX_COUNT", 3)
+    SOURCE = "fn scale<N>(x: f32[N], by: f32) -> f32[N] { cumsum(x) * by }"
     with ricci.device(0):
         with pytest.warns(UserWarning, match="more than 3 elements. It runs on the CPU"):
             assert ricci.lang.loads(SOURCE).scale(normal(4), 2).device == ricci.device(0)

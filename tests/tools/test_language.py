@@ -94,7 +94,7 @@ def test_a_result_can_be_the_next_input(ricci_command):
         ("emit good.ri step --dim B=2,D=2 --target sm_75", "Use sm_80 or newer"),
         ("emit good.ri step --dim B=2,D=2 --target hopper", "Use sm_80 or newer"),
         ("emit good.ri step --dim B=2,D=2 --no-tf32", "Add --target"),
-        ("emit good.ri step --dim B=99999,D=99999 --target sm_80", "more than 2,146,435,072 elements"),
+        ("emit good.ri step --dim B=2147483000,D=2 --target sm_80", "more than 2,146,435,072 elements"),
         ("emit good.ri relu", "Call it from a function that gives it"),
     ],
 )

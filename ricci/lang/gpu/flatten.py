@@ -21,8 +21,11 @@ from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.primitives.reduce import Reduce
 from ricci.lang.ir.ssa import Node, Program
 
-MAX_ELEMENTS = 2**31 - 2**20  # positions have 32 bits, and the last block's go past the end
+# Some kernels count in 32 bits, and their last block's positions go past the end.
+MAX_COUNT = 2**31 - 2**20
+_COUNTING = {"checked": "a lookup", "prefix": "`cumsum`", "merge": "a sort", "select": "`top_k`"}
 LONGEST_ROW = 32768  # that a block holds in its registers
+_LONGEST_CACHED_ROW = 1 << 18  # that a block goes through several times, while it stays in L2
 _PIECE_OF_ROW = 4096
 _LONGEST_SERIAL = 32
 _MAX_PARTS = 256  # of a concat that is read in place, since each reader waits for each part
@@ -66,6 +69,7 @@ class Flattener:
         ] = []  # whether each turn of a scan met a wrong index, and their count
         self.in_place: dict[Node, Callable[[Ref], Ref] | None] = {}  # updates of donated arrays, with what undoes each
         self.shared: dict[Hashable, Ref] = {}  # what several nodes' rules may each ask for, by keys of their own
+        self.twins: dict[Node, Node] = {}  # the same values in padded rows; see odd_rows.py
         self._barriers: dict[Node, int] = {}
         self._whole: set[Op] = set()  # these must not become part of another's memory
         self.ops: list[Op] = []
@@ -87,13 +91,13 @@ class Flattener:
         self._node, self.site = node, self.target.sites[node]
         latest = len(self.ops) if node.is_a(Barrier) else max((self._barriers[x] for x in node.inputs), default=0)
         self._barriers.setdefault(node, latest)
-        self._require_fit(node.size)
 
     def add(self, kind: str, inputs: Sequence[Ref], dtype: str, size: int, attributes: object = None) -> Ref:
         op = Op(
             kind, tuple(inputs), attributes, dtype, size, self._node.span, len(self.ops), self._barriers[self._node]
         )
-        self._require_fit(max(size, op.domain))
+        if kind in _COUNTING:
+            self.require_countable(max(size, inputs[0].op.size if kind == "select" else 0), _COUNTING[kind])
         self.ops.append(op)
         return Ref(op)
 
@@ -101,9 +105,9 @@ class Flattener:
         """Tells the user, in `explain`, that the current node misses a fast path, and why."""
         self.target.note(self._node.span, text)
 
-    def _require_fit(self, size: int) -> None:
-        if size > MAX_ELEMENTS:
-            raise Unsupported(f"a tensor at {self._node.span} has more than {MAX_ELEMENTS:,} elements")
+    def require_countable(self, count: int, what: str) -> None:
+        if count > MAX_COUNT:
+            raise Unsupported(f"{what} at {self._node.span} has more than {MAX_COUNT:,} elements")
 
     def map(self, function: str, inputs: Sequence[Ref], dtype: str, size: int) -> Ref:
         """`function` is one of kernels/arithmetic.py. Every input is read at `size` positions."""
@@ -182,6 +186,8 @@ class Flattener:
         is_row = any(extent > 1 and stride == 1 for extent, stride in gone)
         ref = self.viewed(ref, kept + gone if is_row else gone + kept)
         kind, longest = ("row", LONGEST_ROW) if is_row else ("serial", _LONGEST_SERIAL)
+        if is_row and size >= self.machine.sm_count and count <= _LONGEST_CACHED_ROW:
+            longest = count
         while count > longest:
             length = _piece(count, _PIECE_OF_ROW if is_row else longest)
             pieces = -(-count // length)

@@ -16,6 +16,8 @@ from ricci.lang.gpu.operations import Op
 _FUSIBLE = (*INLINABLE, "row", "serial")
 _MAX_COST = 600  # of one group, so that its kernel is quick to compile
 _MAX_ARRAYS = 56
+_LONG_WAIT = 32  # operations
+_MUCH, _LARGE, _HUGE = 1 << 14, 1 << 21, 1 << 24  # elements
 _MAX_SIBLINGS = 4  # other readers of the same source, with which an operation tries to fuse
 
 
@@ -75,6 +77,11 @@ class Fusion:
         self.kept, self.machine = kept, machine
         self.group_of: dict[Op, Group] = {}
         self._serials = itertools.count()
+        self._huge = 0  # the bits of the groups with huge domains
+        self._feeds_huge: set[Op] = set()
+        for op in reversed(kept):
+            if op.domain >= _HUGE or op in self._feeds_huge:
+                self._feeds_huge.update(kept[op].sources)
         self.readers: dict[Op, list[Op]] = collections.defaultdict(list)
         for op in kept:
             if op.kind == "further_result":
@@ -102,6 +109,7 @@ class Fusion:
         columns, anchor = op.attributes.length if op.kind == "row" else 0, None if op.kind in _FUSIBLE else op
         group = Group([op], op.domain, columns, anchor, read.cost, set(read.sources), bits=1 << next(self._serials))
         self.group_of[op] = group
+        self._huge |= group.bits if op.domain >= _HUGE else 0
         for source in read.sources:
             self.readers[source].append(op)
             for writer in self.writers(source):
@@ -119,13 +127,26 @@ class Fusion:
                 self.merge(self.group_of[source], self.group_of[op])
         for source in ranked:
             for sibling in self.readers[source][-_MAX_SIBLINGS:] if source.size >= op.domain else ():
-                if sibling.domain == op.domain and not self.group_of[sibling].anchor:
+                if sibling.domain == op.domain and self.may_share_reads(sibling, op):
                     self.merge(self.group_of[sibling], self.group_of[op])
+
+    def may_share_reads(self, earlier: Op, later: Op) -> bool:
+        """Not if that would make a large value long before its time."""
+        is_early = later.size >= _LARGE and later.position > earlier.position + _LONG_WAIT
+        return not (self.group_of[earlier].anchor or is_early)
+
+    def would_delay(self, early: Group, late: Group) -> bool:
+        """Whether `early` would wait long for `late`, and meanwhile hold much memory or hold up huge work."""
+        awaited = late.ancestors & ~early.ancestors & ~early.bits
+        if awaited & self._huge and not early.bits & self._huge and not self._feeds_huge.isdisjoint(early.members):
+            return True
+        held = sum(op.size for op in early.sources if op.kind != "argument")
+        return awaited.bit_count() > _LONG_WAIT and held >= max(_MUCH, 2 * early.members[-1].size)
 
     def merge(self, first: Group, second: Group) -> None:
         if first is second or not (self.fits(first, second) and self.can_precede(first, second)):
             return
-        if not self.can_precede(second, first):
+        if not self.can_precede(second, first) or self.would_delay(first, second) or self.would_delay(second, first):
             return
         first.members = sorted(first.members + second.members, key=lambda op: op.position)
         first.size, first.columns = max(first.size, second.size), first.columns or second.columns
@@ -162,7 +183,7 @@ class Fusion:
         if anchor is None or anchor.kind != "matmul":
             return anchor is None
         chosen: tiling.Tiling = anchor.attributes
-        return not columns or (columns == chosen.sizes.n and chosen.row_tile is not None)
+        return not columns or (columns == chosen.sizes.pitch and chosen.row_tile is not None)
 
     def can_precede(self, first: Group, second: Group) -> bool:
         """Whether `second` reads the values of `first` only in the thread, or the row, that computed them."""

@@ -14,6 +14,7 @@ _COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14
 _COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4, "to_fixed": 12, "from_fixed": 12}
 _COSTS |= {"erf": 25, "splitmix": 20, "portable_log": 25, "portable_sqrt": 8, "sort_key": 6}
 _LOAD = 2
+_LARGE_TERM, _FAR = 1 << 12, 64  # in elements; and in operations, which is about a layer's gradient
 # Limits on one inlined expression: its cost, its operations, and the views on the way to any of them.
 _MAX_COST, _MAX_PARTS, _MAX_VIEWS = 150, 48, 6
 # Lower limits on its cost: if it has several readers, and if a broadcast would recompute each element many times.
@@ -64,10 +65,18 @@ def kept_values(graph: OpGraph) -> dict[Op, Read]:
             or len(own) > _MAX_PARTS
             or any(len(way) > _MAX_VIEWS for _, way in own)
             or (len(readers[op]) > 1 and (cost > _MAX_IF_SHARED or _streams(op, own, kept) > 1))
+            or _is_running_sum(op, own, kept, readers[op])
         ):
             kept[op], own = Read(_sources(op, kept), cost), set()
         parts[op] = own | {(op, ())}
     return kept
+
+
+def _is_running_sum(op: Op, parts: set[_Part], kept: dict[Op, Read], readers: set[tuple[Op, tuple[View, ...]]]) -> bool:
+    """Whether it adds up large terms, to which another is added later. Inlined, it would keep them all in memory."""
+    terms = [x for x, _ in parts if x in kept and x.kind != "argument" and x.size >= op.size]
+    is_continued = any(reader.function == "add" and reader.position > op.position + _FAR for reader, _ in readers)
+    return op.function == "add" and op.size >= _LARGE_TERM and len(terms) > 1 and is_continued
 
 
 def _streams(op: Op, parts: set[_Part], kept: dict[Op, Read]) -> int:

@@ -6,12 +6,13 @@ A rule is registered for the class in its first annotation, and serves that clas
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu import operations, products, sorting, tiling
+from ricci.lang.gpu import odd_rows, operations, products, sorting, tiling
 from ricci.lang.gpu.attention import lowering as attention
 from ricci.lang.gpu.flatten import Flattener, Target
 from ricci.lang.gpu.indices import strides_of
@@ -34,15 +35,38 @@ from ricci.lang.ir.primitives.sources import Constant, Input, Iota
 from ricci.lang.ir.ssa import Node, Program
 
 _PIECE_OF_PREFIX = 1024
+_LARGE_TABLE = 1 << 24  # elements
 
 
 def _flattened(program: Program, target: Target, numbers: Collection[int], in_place: Iterable[Node] = ()) -> Flattener:
     flat = Flattener(program, target, numbers)
     flat.in_place = dict.fromkeys(in_place)
+    padded = odd_rows.padded_nodes(program)
     for node in program.nodes:
         flat.begin(node)
-        flat[node] = rule(node.primitive, flat, node)
+        flat[node] = _with_padded_rows(flat, node) if node in padded else rule(node.primitive, flat, node)
     return flat
+
+
+def _with_padded_rows(flat: Flattener, node: Node) -> Ref:
+    """Lowers a twin of the node that has longer rows, and gives a slice of that."""
+    length, pitch = node.shape[-1], odd_rows.pitch_of(node.shape[-1])
+
+    def longer(x: Node) -> Node:
+        return dataclasses.replace(x, shape=(*x.shape[:-1], pitch))
+
+    for x in node.inputs if not node.is_a(Matmul, Scatter) else ():
+        if x.shape[-1:] == (length,) and x not in flat.twins:
+            flat.twins[x] = twin = longer(x)
+            flat[twin] = flat.add("pad", [flat[x]], x.dtype, twin.size, operations.Padding(length, pitch, 0))
+            flat[twin].op.is_kept = x.size < node.size  # such as a bias, which can then be loaded as vectors
+    flat.twins[node] = twin = longer(node)
+    if node.is_a(Scatter):
+        flat[twin] = _one_hot(flat, node, operations.Lookup(1, pitch, 1), flat.checked_indices(node, length))
+    else:
+        twin.inputs = node.inputs if node.is_a(Matmul) else tuple(flat.twins.get(x, x) for x in node.inputs)
+        flat[twin] = rule(node.primitive, flat, twin)
+    return flat.strided(twin, node.shape, strides_of(twin.shape))
 
 
 def lower(program: Program, target: Target, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> OpGraph:
@@ -178,8 +202,23 @@ def _concat(primitive: Concat, flat: Flattener, node: Node) -> Ref:
 
 @rule.register
 def _reduce(primitive: Reduce, flat: Flattener, node: Node) -> Ref:
-    (x,) = node.inputs
-    return flat.reduce(flat[x], x.shape, primitive.axes, primitive.kind, node.dtype)
+    (x,), axes, kind = node.inputs, primitive.axes, primitive.kind
+    if (twin := flat.twins.get(x)) is None:
+        return flat.reduce(flat[x], x.shape, axes, kind, node.dtype)
+    length, pitch = x.shape[-1], twin.shape[-1]
+    if len(x.shape) - 1 not in axes:
+        totals = flat.reduce(flat[twin], twin.shape, axes, kind, node.dtype)
+        return flat.viewed(totals, [(node.size // length, pitch), (length, 1)])
+    terms = _at_places(flat, twin, "less", flat.constant(length, "i32", twin.size), operations.identity(kind, x.dtype))
+    return flat.reduce(terms, twin.shape, axes, kind, node.dtype)
+
+
+def _at_places(flat: Flattener, x: Node, comparison: str, bounds: Ref, fill: float) -> Ref:
+    """The elements whose places in their rows compare so with `bounds`, and `fill` for the others."""
+    length = x.shape[-1]
+    places = flat.viewed(flat.add("iota", [], "i32", length), [(x.size // length, 0), (length, 1)])
+    is_chosen = flat.map(comparison, [places, bounds], "bool", x.size)
+    return flat.map("where", [is_chosen, flat[x], flat.constant(fill, x.dtype, x.size)], x.dtype, x.size)
 
 
 @rule.register
@@ -194,10 +233,28 @@ def _lookup_sizes(primitive: Lookup, node: Node) -> operations.Lookup:
 
 @rule.register
 def _gather(primitive: Gather, flat: Flattener, node: Node) -> Ref:
-    lookup = _lookup_sizes(primitive, node)
-    return flat.add(
-        "gather", [flat[node.inputs[0]], flat.checked_indices(node, lookup.rows)], node.dtype, node.size, lookup
-    )
+    lookup, table = _lookup_sizes(primitive, node), node.inputs[0]
+    indices, is_pick = flat.checked_indices(node, lookup.rows), lookup == (1, table.shape[-1], 1)
+    if is_pick and table.is_float and table.size >= _LARGE_TABLE and _follows_a_reduction(table):
+        return _picked_by_reduction(flat, flat.twins.get(table, table), indices, lookup.rows)
+    return flat.add("gather", [flat[table], indices], node.dtype, node.size, lookup)
+
+
+def _follows_a_reduction(x: Node, depth: int = 4) -> bool:
+    """Whether it is a few elementwise steps from a reduction of its rows, as logits less their maximum are."""
+    if x.is_a(Reduce):
+        return x.inputs[0].size == x.size * x.inputs[0].shape[-1]
+    return depth > 0 and x.is_a(Elementwise, Reshape) and any(_follows_a_reduction(y, depth - 1) for y in x.inputs)
+
+
+def _picked_by_reduction(flat: Flattener, table: Node, indices: Ref, limit: int) -> Ref:
+    """This joins the kernel that goes through the rows anyway, which may then overwrite them with their gradient."""
+    rows, length, dtype = table.size // table.shape[-1], table.shape[-1], table.dtype
+    chosen = _at_places(flat, table, "equal", flat.viewed(indices, [(rows, 1), (length, 0)]), -math.inf)
+    is_outside = flat.map("is_outside", [indices, flat.constant(limit, "i32", rows)], "i32", rows)
+    found = flat.reduce(chosen, (rows, length), [1], "max", dtype)
+    is_wrong = flat.map("cast", [is_outside], "bool", rows)
+    return flat.map("where", [is_wrong, flat.constant(math.nan, dtype, rows), found], dtype, rows)
 
 
 @rule.register
@@ -208,8 +265,13 @@ def _scatter(primitive: Scatter, flat: Flattener, node: Node) -> Ref:
         if tiling.suits_segment_sum(lookup, size, flat.machine):
             return flat.add("segment_sum", [flat[node.inputs[0]], indices], node.dtype, size, lookup)
         return _scatter_with_atomics(flat, node, indices, lookup)
-    # With one index for each table no two rows can meet, so each element is either its row's or 0.
+    return _one_hot(flat, node, lookup, indices)
+
+
+def _one_hot(flat: Flattener, node: Node, lookup: operations.Lookup, indices: Ref) -> Ref:
+    """With one index for each table no two rows can meet, so each element is either its row's or 0."""
     shape = node.inputs[1].size, lookup.rows, lookup.width
+    size = math.prod(shape)
     places = flat.viewed(flat.add("iota", [], "i32", lookup.rows), zip(shape, (0, 1, 0), strict=True))
     wanted = flat.viewed(indices, zip(shape, (1, 0, 0), strict=True))
     rows = flat.viewed(flat[node.inputs[0]], zip(shape, (lookup.width, 0, 1), strict=True))

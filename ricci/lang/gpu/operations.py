@@ -110,6 +110,11 @@ class Matmul(NamedTuple):
     k: int
     splits: int = 1  # how many blocks share the k axis (split-K)
     k_per_split: int = 0
+    padding: int = 0  # further columns of the result, which hold nothing
+
+    @property
+    def pitch(self) -> int:
+        return self.n + self.padding
 
     def lines(self, side: int) -> int:
         """The rows of the left operand, which is side 0, or the columns of the right one."""

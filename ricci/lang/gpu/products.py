@@ -16,9 +16,20 @@ _USES_WORTH_A_COPY = 256
 SIDES = ("left", "right")
 
 
+def _sizes(node: Node) -> Matmul:
+    """The node's rows may be longer than its right operand's, if they are padded."""
+    (*batch, m, k), n = node.inputs[0].shape, node.inputs[1].shape[-1]
+    return Matmul(math.prod(batch), m, n, k, padding=node.shape[-1] - n)
+
+
+def is_worth_padding(node: Node) -> bool:
+    sizes = _sizes(node)
+    return tiling.is_large(sizes) and sizes.m > tiling.MATVEC_ROWS and not tiling.suits_reduction(sizes, node.dtype)
+
+
 def lower(flat: Flattener, node: Node) -> Ref:
-    *batch, m, k = node.inputs[0].shape
-    sizes = Matmul(math.prod(batch), m, node.shape[-1], k)
+    sizes = _sizes(node)
+    flat.require_countable(max(sizes), "an axis of the product")
     a, b, *masks = (flat[x] for x in node.inputs)
     if node.dtype == "f32" and (dtype := _widened_from(a)) and dtype == _widened_from(b):
         a, b = (Ref(x.op.inputs[0].op, x.views + x.op.inputs[0].views) for x in (a, b))

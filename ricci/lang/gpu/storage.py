@@ -13,6 +13,9 @@ from ricci.lang.gpu.indices import View
 from ricci.lang.gpu.inlining import Read
 from ricci.lang.gpu.operations import LAUNCHES, Map, Op, OpGraph, Ref
 
+_LARGE = 1 << 24  # elements
+_PLAIN = ("map", "matmul")  # kinds whose memory is theirs alone
+
 
 @dataclass(eq=False, slots=True)
 class Buffer:
@@ -34,6 +37,7 @@ class Storage:
     def __init__(self, graph: OpGraph, fusion: Fusion, donated_outputs: Mapping[int, int]) -> None:
         self.fusion = fusion
         self._overwritten: set[Buffer] = set()
+        self._results = set(graph.results)
         self.faults, self.serial = Buffer("faults", 0, 0), Buffer("serial", 0, 0)
         self.scratch: list[Buffer] = []
         self.places = {
@@ -56,7 +60,10 @@ class Storage:
                 self.donate(inputs[donated_outputs[position]], op, len(graph.ops) + position)
             else:
                 self.places[op] = Place(Buffer("result", position, _nbytes(op)))
+                self.accumulate_in_place(op)
         for op in fusion.kept:
+            if op.size >= _LARGE and op.kind == "map" and self.users[op]:
+                self.take_dying_source(op)
             if op.destination or self.users[op] or (op in fusion.group_of and fusion.group_of[op].kind in LAUNCHES):
                 self.place(op)
 
@@ -69,6 +76,38 @@ class Storage:
                 self.scratch.append(Buffer("scratch", len(self.scratch), _nbytes(op)))
                 self.places[op] = Place(self.scratch[-1])
         return self.places[op]
+
+    def accumulate_in_place(self, total: Op) -> None:
+        """Keeps the running sums that lead to a result in that result's own memory."""
+        while total.function == "add":
+            writer = self.fusion.group_of[total]
+            terms = [
+                op
+                for op in self.fusion.kept[total].sources
+                if op.function in ("add", "matmul", "sum") and (op.dtype, op.size) == (total.dtype, total.size)
+                if self.users[op] == [writer] and op not in self._results and not op.destination
+            ]
+            if not terms or terms[0] in self.places or not self.can_overwrite(terms[0], total):
+                return
+            self.places[terms[0]], total = self.places[total], terms[0]
+
+    def take_dying_source(self, op: Op) -> None:
+        """Writes a large value over one that nothing reads afterwards, as a loss's gradient over the logits."""
+        writer = self.fusion.group_of[op]
+        if writer.anchor or op.destination or op in self.places:
+            return
+        for source in sorted(writer.sources, key=lambda each: each.position):
+            is_alike = source.kind in _PLAIN and (source.size, _nbytes(source)) == (op.size, _nbytes(op))
+            is_free = (
+                is_alike
+                and source in self.places
+                and not source.destination
+                and self.places[source].buffer not in self.written(writer)
+            )
+            is_last = all(user is writer or writer.ancestors & user.bits for user in self.users[source])
+            if is_free and is_last and self.places[source].buffer.kind == "scratch" and self.can_overwrite(source, op):
+                self.overwrite(source, op)
+                return
 
     def donate(self, donor: Op, result: Op, position: int) -> None:
         if not self.can_overwrite(donor, result):

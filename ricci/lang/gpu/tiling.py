@@ -18,6 +18,7 @@ _MAX_WGMMA_SPLITS = 32
 _LARGE_PRODUCT = 1 << 30  # multiplications, which are worth further launches to copy an operand or to add up splits
 # Each warp of a matvec has this many chunks of k in flight, for 16 columns. That is 64 KiB for a block.
 MATVEC_WARPS, MATVEC_CHUNKS, MATVEC_CHUNK = 16, 4, 32
+MATVEC_ROWS = 16
 _MATVEC_SPARE_BYTES = 24 << 10  # of shared memory, for the sums and for padding
 _SMALLEST_MATVEC = 1 << 16  # elements of the matrix
 _WIDE_MATRIX = 1024
@@ -97,7 +98,7 @@ def ceil_div(count: int, step: int) -> int:
 
 
 def blocks_of(matmul: Matmul, rows: int, columns: int) -> int:
-    return matmul.batch * matmul.splits * ceil_div(matmul.m, rows) * ceil_div(matmul.n, columns)
+    return matmul.batch * matmul.splits * ceil_div(matmul.m, rows) * ceil_div(matmul.pitch, columns)
 
 
 def _cycles(matmul: Matmul, tile: Tile, dtype: str, machine: Machine) -> float:
@@ -116,7 +117,7 @@ def _cycles(matmul: Matmul, tile: Tile, dtype: str, machine: Machine) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def _best(matmul: Matmul, dtype: str, machine: Machine, whole_rows: bool) -> tuple[float, Tile]:
-    tiles = [tile for tile in _TILES if tile.columns >= matmul.n or not whole_rows]
+    tiles = [tile for tile in _TILES if tile.columns >= matmul.pitch or not whole_rows]
     fitting = [tile for tile in tiles if tile.max_stages(dtype, machine, 1) >= 2]
     return min(((_cycles(matmul, tile, dtype, machine), tile) for tile in fitting), default=(float("inf"), _TILES[0]))
 
@@ -147,7 +148,7 @@ def suits_reduction(matmul: Matmul, dtype: str) -> bool:
 def suits_matvec(matmul: Matmul, dtype: str, machine: Machine) -> bool:
     """Whether a few rows, which fit in shared memory, meet a matrix with enough columns to share among the SMs."""
     batch, m, n, k, *_ = matmul
-    fits = batch == 1 and m <= 16 and 2 * m * k + _MATVEC_SPARE_BYTES <= machine.shared_bytes
+    fits = batch == 1 and m <= MATVEC_ROWS and 2 * m * k + _MATVEC_SPARE_BYTES <= machine.shared_bytes
     return DTYPES[dtype].is_half and fits and k % MATVEC_CHUNK == 0 and k <= 16 * n and n * k >= _SMALLEST_MATVEC
 
 

@@ -7,8 +7,19 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.gpu.flatten import LONGEST_ROW
 from ricci.lang.gpu.fusion import Group
-from ricci.lang.gpu.kernels import attention, hopper, matmul, matvec, ordering, segment_sum, sweeps
+from ricci.lang.gpu.kernels import (
+    attention,
+    hopper,
+    long_rows,
+    matmul,
+    matvec,
+    ordering,
+    segment_sum,
+    sweeps,
+    transposes,
+)
 from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.scope import Scope
 from ricci.lang.gpu.operations import Op
@@ -86,6 +97,10 @@ def part_of(group: Group, storage: Storage) -> Part:
 def emitter_of(group: Group, storage: Storage) -> Emitter:
     if group.anchor and group.kind == "matmul":
         return _MATMULS[group.anchor.attributes.kernel](group, storage)
+    if group.columns > LONGEST_ROW:
+        return long_rows.LongRows(group)
+    if group.kind == "map" and (matrix := transposes.matrix_across(group, storage)):
+        return transposes.Transposing(group, *matrix)
     if group.kind in _SWEEPS:
         return _SWEEPS[group.kind](group, storage.fusion.machine)
     if group.kind in attention.EMITTERS:

@@ -105,7 +105,7 @@ class WgmmaMatmul(Emitter):
     def each_tile(self) -> Iterator[tuple[Index, Index, Index]]:
         """Loops over this block's tiles, and yields each one's split and batch, first row and first column."""
         scope = self.scope
-        tiles_m, tiles_n = ceil_div(self.sizes.m, _ROWS), ceil_div(self.sizes.n, self.columns)
+        tiles_m, tiles_n = ceil_div(self.sizes.m, _ROWS), ceil_div(self.sizes.pitch, self.columns)
         group_m = max(count for count in range(1, _MAX_GROUP_M + 1) if tiles_m % count == 0)
         with scope.branch(), scope.code.for_("u32", scope.number(self.block), self.tiles, self.blocks) as counter:
             tile = scope.variable(counter, self.tiles)

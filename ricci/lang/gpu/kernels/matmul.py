@@ -86,7 +86,7 @@ class MmaMatmul(Emitter):
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         sizes, tile, code = self.sizes, self.tile, scope.code
-        tiles_n, tiles_m = ceil_div(sizes.n, tile.columns), ceil_div(sizes.m, tile.rows)
+        tiles_n, tiles_m = ceil_div(sizes.pitch, tile.columns), ceil_div(sizes.m, tile.rows)
         self.scope, self.thread, self.partial = scope, thread, block // (tiles_n * tiles_m)
         self.corner = block // tiles_n % tiles_m * tile.rows, block % tiles_n * tile.columns
         warp = thread // WARP
@@ -196,7 +196,7 @@ class MmaMatmul(Emitter):
                 self.warp_k * tile.rows + self.lines[0] + 16 * at,
                 self.lines[1],
             )
-        width = members.vector_width(scope.group, sizes.n)
+        width = members.vector_width(scope.group, sizes.pitch)
         width = min(width, tile.rows * tile.columns // self.threads)
         row_threads = min(tile.columns // width, WARP)
         chunks = [self.thread % row_threads + first for first in range(0, tile.columns // width, row_threads)]
@@ -262,7 +262,7 @@ def recomputed(scope: Scope, rough: Register, partial: Index, row: Index, column
     """Unless `rough` is finite, computes that element of the result with `fma`, and runs the enclosed code."""
     code, op = scope.code, scope.group.anchor
     assert op
-    batches, rows, columns, k, _, k_per_split = op.attributes.sizes
+    batches, rows, columns, k, _, k_per_split, _ = op.attributes.sizes
     is_inside = scope.both(scope.is_below(row, rows), scope.is_below(column, columns))
     with scope.when(scope.both(code.compute("not.pred", arithmetic.is_finite(code, rough)), is_inside)):
         first, batch, total = partial // batches * k_per_split, partial % batches, code.constant("f32", 0)
@@ -284,7 +284,7 @@ def row_of(scope: Scope, partial: Index, row: Index, column: Index, chunks: list
     assert scope.group.anchor
     sizes: Matmul = scope.group.anchor.attributes.sizes
     whole = members.chunk_at(scope, row, sizes.m, 1, partial * sizes.m)
-    start, count = whole.index * sizes.n, sizes.n // width
+    start, count = whole.index * sizes.pitch, sizes.pitch // width
     return Row(
         whole, [members.chunk_at(scope, column // width + n, count, width, start, whole.is_inside) for n in chunks]
     )

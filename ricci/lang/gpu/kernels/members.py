@@ -75,24 +75,32 @@ def shuffled(code: Builder, reduction: str, value: Register, dtype: str, threads
 
 def run(scope: Scope, rows: Sequence[Row], row_threads: RowThreads) -> None:
     """All loads come before any store, so that they overlap, and so that a result may overwrite its argument."""
-    group = scope.group
-    for op in group.members:
-        for row in rows if op is not group.anchor else ():
+    for op in scope.group.members:
+        for row in rows if op is not scope.group.anchor else ():
             if op.kind == "row":
-                row.whole.values[op] = _reduce(scope, op, row, row_threads)
+                row.whole.values[op] = reduce_across_threads(scope, op, reduce_in_thread(scope, op, row), row_threads)
             else:
-                for each in row.parts if op.size == group.size else [row.whole]:
-                    _enter(scope, row, each)
-                    each.values[op] = scope.compute(op, each.index)
-    for op in (op for op in group.members if op in scope.storage.places):
-        for whole, parts in rows:
-            if op.size == group.size:
-                for part in parts:
-                    scope.store(op, part.index, part.values[op], part.is_inside)
-            else:
-                is_first = scope.both(whole.is_inside, scope.is_below(row_threads.thread % row_threads.size, 1))
-                scope.store(op, whole.index, whole.values[op], is_first)
+                compute(scope, op, row)
+    for op in scope.group.members:
+        for row in rows:
+            store(scope, op, row, row_threads)
     scope.members, scope.is_inside = {}, None
+
+
+def compute(scope: Scope, op: Op, row: Row) -> None:
+    for each in row.parts if op.size == scope.group.size else [row.whole]:
+        _enter(scope, row, each)
+        each.values[op] = scope.compute(op, each.index)
+
+
+def store(scope: Scope, op: Op, row: Row, row_threads: RowThreads) -> None:
+    """Does nothing if no other kernel reads it."""
+    if op in scope.storage.places and op.size == scope.group.size:
+        for part in row.parts:
+            scope.store(op, part.index, part.values[op], part.is_inside)
+    elif op in scope.storage.places:
+        is_first = scope.both(row.whole.is_inside, scope.is_below(row_threads.thread % row_threads.size, 1))
+        scope.store(op, row.whole.index, row.whole.values[op], is_first)
 
 
 def preload(scope: Scope, rows: Sequence[Row]) -> list[Values]:
@@ -154,7 +162,7 @@ def _enter(scope: Scope, row: Row, at: Chunk) -> None:
     scope.members, scope.is_inside = row.whole.values | at.values, at.is_inside
 
 
-def _reduce(scope: Scope, op: Op, row: Row, row_threads: RowThreads) -> Values:
+def reduce_in_thread(scope: Scope, op: Op, row: Row) -> Register:
     code, reduction, held = scope.code, op.function, DTYPES[op.dtype].register
 
     def combine(a: Register, b: Register) -> Register:
@@ -168,7 +176,12 @@ def _reduce(scope: Scope, op: Op, row: Row, row_threads: RowThreads) -> Values:
         totals.append(functools.reduce(combine, values))
         if part.is_inside != row.whole.is_inside and part.is_inside:
             totals[-1] = code.compute(f"selp.{held}", totals[-1], identity(reduction, op.dtype), part.is_inside)
-    total = shuffled(code, reduction, functools.reduce(combine, totals), op.dtype, min(row_threads.size, WARP))
+    return functools.reduce(combine, totals)
+
+
+def reduce_across_threads(scope: Scope, op: Op, own: Register, row_threads: RowThreads) -> Values:
+    code, reduction, held = scope.code, op.function, DTYPES[op.dtype].register
+    total = shuffled(code, reduction, own, op.dtype, min(row_threads.size, WARP))
     if row_threads.size > WARP:
         warps, warp, lane = row_threads.size // WARP, row_threads.thread // WARP, row_threads.thread % WARP
         nbytes = total.type.bits // 8

@@ -1,4 +1,7 @@
-"""Emits the arithmetic of indices, and computes each part only once."""
+"""Emits the arithmetic of indices, and computes each part only once.
+
+An index has 32 bits unless its range needs 64, so only tensors beyond 2^32 elements pay for those.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,10 @@ from ricci.lang.gpu.indices import ZERO, Atom, Index, variable
 from ricci.ptx.builder import Address, Builder, Register, Symbol
 
 _MAX_OFFSET = 1 << 23  # that fits in an instruction
+
+
+def _type(index: Index) -> str:
+    return "u64" if index.upper_bound >> 32 else "u32"
 
 
 class Positions:
@@ -51,21 +58,21 @@ class Positions:
         if not index.terms:
             return index.constant
         if index not in self.known:
-            total = self._sum(index.terms)
-            self.known[index] = self.code.compute("add.u32", total, index.constant) if index.constant else total
+            total = self._as(type := _type(index), self._sum(index.terms))
+            self.known[index] = self.code.compute(f"add.{type}", total, index.constant) if index.constant else total
         number: Register = self.known[index]
         return number
 
     def register(self, index: Index) -> Register:
         number = self.number(index)
-        return self.code.constant("u32", number) if isinstance(number, int) else number
+        return self.code.constant(_type(index), number) if isinstance(number, int) else number
 
     def is_below(self, index: Index, limit: int) -> Register | None:
         """A predicate for `index < limit`, or None if that always holds."""
         if index.upper_bound < limit:
             return None
         if (key := (index, "<", limit)) not in self.known:
-            self.known[key] = self.code.compute("setp.lt.u32", self.number(index), limit)
+            self.known[key] = self.code.compute(f"setp.lt.{_type(index)}", self.number(index), limit)
         test: Register = self.known[key]
         return test
 
@@ -77,10 +84,8 @@ class Positions:
         offset = index.constant * itemsize % _MAX_OFFSET
         rest = Index(index.terms, index.constant - offset // itemsize)
         if (key := (base, rest, itemsize)) not in self.known:
-            is_zero = rest == ZERO
-            self.known[key] = (
-                base if is_zero else self.code.compute("mad.wide.u32", self.register(rest), itemsize, base)
-            )
+            opcode = "mad.wide.u32" if _type(rest) == "u32" else "mad.lo.u64"
+            self.known[key] = base if rest == ZERO else self.code.compute(opcode, self.register(rest), itemsize, base)
         return Address(self.known[key], offset)
 
     def shared(self, base: Symbol, offset: Index) -> Address:
@@ -90,26 +95,31 @@ class Positions:
             self.known[key] = self.code.compute("add.u32", self.known[base], self.number(Index(offset.terms)))
         return Address(self.known[key], offset.constant)
 
+    def _as(self, type: str, number: Register) -> Register:
+        held = f"u{number.type.bits}"
+        return number if held == type else self.code.compute(f"cvt.{type}.{held}", number)
+
     def _sum(self, terms: tuple[tuple[Atom, int], ...]) -> Register:
         if terms not in self.known:
-            atom, factor = terms[-1]
+            (atom, factor), type = terms[-1], _type(Index(terms))
             if len(terms) > 1:
-                total = self.code.compute("mad.lo.u32", self._sum(((atom, 1),)), factor, self._sum(terms[:-1]))
+                last, earlier = (self._as(type, self._sum(each)) for each in (((atom, 1),), terms[:-1]))
+                total = self.code.compute(f"mad.lo.{type}", last, factor, earlier)
             elif factor > 1:
-                total = self.code.compute("mul.lo.u32", self._sum(((atom, 1),)), factor)
+                total = self.code.compute(f"mul.lo.{type}", self._as(type, self._sum(((atom, 1),))), factor)
             else:
-                total = self._derived(atom)
+                total = self._as(type, self._derived(atom))
             self.known[terms] = total
         result: Register = self.known[terms]
         return result
 
     def _derived(self, atom: Atom) -> Register:
         assert atom.operand is not None
-        operand, number = self.number(atom.operand), atom.number
+        operand, number, type = self.number(atom.operand), atom.number, _type(atom.operand)
         if atom.kind == "minimum":
-            return self.code.compute("min.u32", operand, number)
+            return self.code.compute(f"min.{type}", operand, number)
         if number & number - 1:
-            return self.code.compute("div.u32" if atom.kind == "quotient" else "rem.u32", operand, number)
+            return self.code.compute(f"{'div' if atom.kind == 'quotient' else 'rem'}.{type}", operand, number)
         if atom.kind == "quotient":
-            return self.code.compute("shr.u32", operand, number.bit_length() - 1)
-        return self.code.compute("and.b32", operand, number - 1)
+            return self.code.compute(f"shr.{type}", operand, number.bit_length() - 1)
+        return self.code.compute(f"and.b{type[1:]}", operand, number - 1)

@@ -158,8 +158,8 @@ class Scope(Positions):
     def load(self, op: Op, index: Index) -> Values:
         code, (buffer, index) = self.code, self.locate(op, index)
         opcode = self.load_opcode(buffer)
-        # Past the end the index is clamped, to an element of a donated array that another thread overwrites.
-        when = self.is_inside if buffer in self.overwritten and buffer.kind == "argument" else None
+        # Past the end the index is clamped, to an element that another thread may overwrite.
+        when = self.is_inside if buffer in self.overwritten else None
         count, values = _run(index, op.dtype), list[Register]()
         for lane in range(0, index.width, count):
             address = self.access(buffer, index.at(lane), op.dtype, count)

@@ -58,7 +58,7 @@ class Staging:
 
     def width(self, scope: Scope) -> int:
         assert scope.group.anchor
-        return members.vector_width(scope.group, scope.group.anchor.attributes.sizes.n)
+        return members.vector_width(scope.group, scope.group.anchor.attributes.sizes.pitch)
 
     @contextlib.contextmanager
     def each_chunk(self, scope: Scope, thread: Index) -> Iterator[tuple[list[Index], Index]]:

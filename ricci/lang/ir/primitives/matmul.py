@@ -14,6 +14,7 @@ from ricci.lang.ir.primitives.gradients import (
     narrowed,
     varies,
 )
+from ricci.lang.ir.primitives.layout import Transpose
 from ricci.lang.ir.primitives.masking import Masks
 from ricci.lang.ir.primitives.sources import number_in
 from ricci.lang.ir.ssa import Node, Shape, Type, with_extent
@@ -42,10 +43,13 @@ class Matmul(Primitive):
         other, g_mask, m = builder.matrix_transpose(node.inputs[1 - position]), mask_of(builder, g), builder.map
         own_mask, other_mask = _mask_of_operand(node, position), _mask_of_operand(node, 1 - position)
         other_mask = builder.matrix_transpose(other_mask) if other_mask else None
-        if position == 0:
-            part = builder.matmul(g.value, other, g_mask, other_mask)
+        (a, mask_a), (b, mask_b) = [(g.value, g_mask), (other, other_mask)][:: -1 if position else 1]
+        if _is_matrix_transpose(node.inputs[position]):
+            # The two transposes cancel, so that a weight's gradient comes out in the weight's own layout.
+            turn = builder.matrix_transpose
+            part = turn(builder.matmul(turn(b), turn(a), mask_b and turn(mask_b), mask_a and turn(mask_a)))
         else:
-            part = builder.matmul(other, g.value, other_mask, g_mask)
+            part = builder.matmul(a, b, mask_a, mask_b)
         if own_mask:  # a masked factor has a gradient, but takes no NaN from the terms that were left out
             part = m("where", m("or", own_mask, m("less", m("abs", part), math.inf)), part, 0)
         return Gradient(part, _used_factors(builder, g.used, other_mask, position, part.shape))
@@ -56,6 +60,11 @@ class Matmul(Primitive):
             return node
         a, b = (masks.enforce(x, mask) if mask else x for x, mask in zip(node.inputs, found, strict=True))
         return masks.builder.matmul(a, b, *(mask.is_unmasked if mask else None for mask in found))
+
+
+def _is_matrix_transpose(x: Node) -> bool:
+    rank = len(x.shape)
+    return x.primitive == Transpose((*range(rank - 2), rank - 1, rank - 2))
 
 
 def _used_factors(builder: Builder, used: Node | None, mask: Node | None, position: int, shape: Shape) -> Node | None:
