@@ -91,6 +91,7 @@ cdef extern from "cuda.h" nogil:
         CU_MEMHOSTALLOC_WRITECOMBINED
         CU_STREAM_NON_BLOCKING
         CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+        CU_STREAM_SET_CAPTURE_DEPENDENCIES
 
     ctypedef enum CUlaunchAttributeID:
         CU_LAUNCH_ATTRIBUTE_COOPERATIVE
@@ -229,6 +230,10 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuStreamGetCaptureInfo(
             CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* capture, CUgraph* graph,
             const CUgraphNode** dependencies, size_t* count) nogil
+        CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) nogil
+        CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) nogil
+        CUresult cuStreamUpdateCaptureDependencies(
+            CUstream stream, CUgraphNode* dependencies, size_t count, unsigned flags) nogil
         CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) nogil
         CUresult cuEventCreate(CUevent* event, unsigned flags) nogil
         CUresult cuEventDestroy(CUevent event) nogil
@@ -268,6 +273,8 @@ cdef extern from "_driver_api.h" nogil:
         CUresult cuGraphAddKernelNode(
             CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count,
             const CUDA_KERNEL_NODE_PARAMS* params) nogil
+        CUresult cuGraphAddChildGraphNode(
+            CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count, CUgraph child) nogil
         CUresult cuGraphKernelNodeSetAttribute(
             CUgraphNode node, CUlaunchAttributeID attribute, const CUlaunchAttributeValue* value) nogil
         CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long flags) nogil

@@ -53,6 +53,9 @@
     X(cuStreamWaitEvent, 3020)                           \
     X(cuStreamIsCapturing, 10000)                        \
     X(cuStreamGetCaptureInfo, 11030)                     \
+    X(cuStreamBeginCapture, 10010)                       \
+    X(cuStreamEndCapture, 10000)                         \
+    X(cuStreamUpdateCaptureDependencies, 11030)          \
     X(cuThreadExchangeStreamCaptureMode, 10010)          \
     X(cuEventCreate, 2000)                               \
     X(cuEventDestroy, 4000)                              \
@@ -79,6 +82,7 @@
     X(cuLaunchKernelEx, 11060)                           \
     X(cuGraphCreate, 10000)                              \
     X(cuGraphAddKernelNode, 12000)                       \
+    X(cuGraphAddChildGraphNode, 10000)                   \
     X(cuGraphKernelNodeSetAttribute, 11000)              \
     X(cuGraphInstantiateWithFlags, 11040)                \
     X(cuGraphExecKernelNodeSetParams, 12000)             \

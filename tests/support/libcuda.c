@@ -434,6 +434,10 @@ static int run(struct config* config, struct kernel* function, void** parameters
     note("%s]}", text);
     return free(text), OK;
 }
+static struct graph* begun; /* by cuStreamBeginCapture, on this stream */
+static uintptr_t begun_on;
+static int record_launch(struct config* config, struct kernel* function, void** parameters);
+
 static int cuLaunchKernelEx(struct config* config, struct kernel* function, void** parameters, void** extra) {
     ENTER(1);
     return run(config, function, parameters);
@@ -445,7 +449,7 @@ int cuLaunchKernel(struct kernel* function, unsigned gx, unsigned gy, unsigned g
 #endif
     ENTER(1);
     struct config config = {{gx, gy, gz}, {bx, by, bz}, shared, stream};
-    return run(&config, function, parameters);
+    return (begun && stream == begun_on ? record_launch : run)(&config, function, parameters);
 }
 
 /* Graphs are chains. Launching one logs its nodes as launches. */
@@ -472,6 +476,14 @@ static int cuGraphAddKernelNode(struct node** node, struct graph* graph, struct 
     (*node)->position = graph->count++;
     return keep_params(*node, params), OK;
 }
+static int record_launch(struct config* config, struct kernel* function, void** parameters) {
+    struct node* node;
+    struct node_params params = {function, .shared = config->shared, .parameters = parameters};
+    memcpy(params.grid, config->grid, 24);
+    return cuGraphAddKernelNode(&node, begun, begun->nodes + begun->count - !!begun->count, !!begun->count, &params);
+}
+static int cuStreamBeginCapture(uintptr_t stream, int mode) { ENTER(1); return begun_on = stream, cuGraphCreate(&begun, 0); }
+static int cuStreamEndCapture(uintptr_t stream, struct graph** graph) { return *graph = begun, begun = NULL, injected(__func__); }
 static int cuGraphKernelNodeSetAttribute(struct node* node, int id, const unsigned* value) {
     ENTER(1);
     node->attributes[node->count].id = id;
@@ -519,7 +531,21 @@ static uint64_t capture_id;
 
 static int cuStreamGetCaptureInfo(uintptr_t stream, int* status, uint64_t* id, void** graph, void* nodes, void* count) {
     ENTER(1);
-    return *status = stream && stream == standin_capturing, *id = capture_id, *graph = captured, OK;
+    if (id) *id = capture_id;
+    return *status = stream && stream == standin_capturing, *graph = captured, OK;
+}
+/* A child has one kernel, of which the parent gets a copy. */
+static int cuGraphAddChildGraphNode(struct node** node, void* graph, struct node** before, size_t count, struct graph* child) {
+    ENTER(1);
+    if (child->count != 1) return INVALID_VALUE;
+    struct node_params params = child->nodes[0]->params;
+    params.parameters = child->nodes[0]->pointers;
+    note("{\"call\": \"child\", \"captured\": %d}", graph == captured);
+    return graph == captured ? OK : cuGraphAddKernelNode(node, graph, before, count, &params);
+}
+static int cuStreamUpdateCaptureDependencies(uintptr_t stream, struct node** nodes, size_t count, unsigned flags) {
+    ENTER(1);
+    return stream == standin_capturing && count == 1 && flags == 1 ? OK : INVALID_VALUE;
 }
 static int cuUserObjectCreate(struct user_object** object, void* data, void (*destroy)(void*), unsigned references, unsigned flags) {
     ENTER(0);
@@ -625,6 +651,8 @@ static struct { const char* name; int version; void* function; } rows[] = {
     ROW(cuDevicePrimaryCtxGetState, 7000), ROW(cuStreamGetCaptureInfo, 11030), ROW(cuUserObjectCreate, 11030),
     ROW(cuUserObjectRelease, 11030), ROW(cuGraphRetainUserObject, 11030), ROW(cuStreamGetId, 12000),
     ROW(cuStreamGetCtx, 9020), ROW(cuStreamGetGreenCtx, 12040), ROW(cuCtxRecordEvent, 12050), ROW(cuCtxWaitEvent, 12050),
+    ROW(cuStreamBeginCapture, 10010), ROW(cuStreamEndCapture, 10000), ROW(cuGraphAddChildGraphNode, 10000),
+    ROW(cuStreamUpdateCaptureDependencies, 11030),
 };
 
 /* Gives an entry point another implementation, before Ricci has started. Returns the one before. */

@@ -3,6 +3,7 @@
 
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
+from libc.string cimport memset
 
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.stream cimport read_stream
@@ -18,7 +19,9 @@ from ricci._core.launch.launcher cimport (
     needs_binding,
 )
 from ricci._core.launch.library cimport Function, is_replaced
+from ricci._core.launch.packing cimport Layout
 from ricci._core.launch.recording cimport USE_HASH_BITS, WHOLE, Recording, Use
+from ricci._core.launch.shape cimport Shape
 from ricci._core.memory.views cimport Readers, all_readers
 
 from ricci._base.wording import counted, describe
@@ -52,6 +55,7 @@ cdef extern from *:
     int install_add "ricci_install_add"(PyTypeObject* kind, void* function) except -1
 
 cdef Readers* readers = all_readers()
+cdef Layout no_parameters = Layout((), (), (), 0)
 
 
 @cython.final
@@ -107,6 +111,14 @@ cdef class Batch:
         cdef Recording whole = Recording(step.sequence.device) if self.recording is None else self.recording
         whole.extend(step)
         self.recording = whole
+
+    def _add_subgraph(self, Function function not None, str name not None):
+        """Queues a function that stands for a `Subgraph`. Earlier launches must name the arrays that it uses."""
+        cdef Shape shape
+        memset(&shape, 0, sizeof(shape))
+        if function.subgraph is None or self.recording is None or self.recording.sequence.device is not function.device:
+            raise ArgumentError("A subgraph must follow a launch on its own device.")
+        self.recording.sequence.append(function, no_parameters, name, &shape, NULL)
 
     def graph(self):
         """Freezes the queue, scalars included, into a `Graph`, and empties it."""

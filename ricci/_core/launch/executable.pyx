@@ -138,8 +138,11 @@ cdef CUresult add_node(Executable self, Api* api, Py_ssize_t index, size_t prede
     cdef CUlaunchAttribute[MAX_ATTRIBUTES] attributes
     cdef Shape shape = self.current.nodes[index].shape
     cdef unsigned which
-    describe(&self.current.nodes[index], self.current.arena, self.pointers, &params)
     cdef CUgraphNode* before = &self.nodes[self.current.count] if predecessors else NULL
+    if self.current.nodes[index].handle == NULL:
+        child = (<Function>self.current.nodes[index].function).subgraph.graph
+        return api.cuGraphAddChildGraphNode(&self.nodes[index], self.graph, before, predecessors, child)
+    describe(&self.current.nodes[index], self.current.arena, self.pointers, &params)
     cdef CUresult code = api.cuGraphAddKernelNode(&self.nodes[index], self.graph, before, predecessors, &params)
     shape.pdl = False  # it only permits an early start, and a plain edge is always correct
     fill_config(&shape, NULL, &config, attributes)

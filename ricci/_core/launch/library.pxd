@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.usage cimport Usage
+from ricci._core.launch.subgraph cimport Subgraph
 from ricci._driver cimport CUfunction, CUfunction_attribute, CUjit_option, CUkernel, CUlibrary, Driver
 
 
@@ -42,6 +43,7 @@ cdef class Function:
     cdef CUfunction handle
     cdef readonly Device device
     cdef uint64_t key  # tells it from every other function, although the driver reuses handles
+    cdef Subgraph subgraph  # if it stands for one, and so has no handle
     cdef str entry
     cdef Library library  # None if it is borrowed
     cdef Usage variables  # None if it uses none of the module's

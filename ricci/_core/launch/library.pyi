@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import final
 
 from ricci._core.device.device import Device
+from ricci._core.launch.subgraph import Subgraph
 from ricci._core.memory.allocation import Allocation
 from ricci._driver import Driver
 
@@ -32,7 +33,9 @@ class Library:
 class Function:
     code: bytes | None
     grid_counts_clusters: bool
-    def __new__(cls, device: Device, handle: int, library: Library | None) -> Function: ...
+    def __new__(
+        cls, device: Device, handle: int, library: Library | None, subgraph: Subgraph | None = None
+    ) -> Function: ...
     @property
     def device(self) -> Device: ...
     @property

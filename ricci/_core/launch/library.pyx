@@ -270,8 +270,11 @@ cdef list sizes_of(Driver driver, CUkernel kernel, CUfunction function):
 cdef class Function:
     """A `CUfunction` with the limits that launches are checked against."""
 
-    def __cinit__(self, Device device not None, size_t handle, Library library):
+    def __cinit__(self, Device device not None, size_t handle, Library library, Subgraph subgraph=None):
         self.device = device
+        if subgraph is not None:
+            self.subgraph, self.key = subgraph, <size_t>subgraph.graph ^ new_serial()
+            return
         self.handle = <CUfunction>handle
         self.library, self.key = library, handle ^ (new_serial() if library is None else library.loaded.serial)
         with Active(device):

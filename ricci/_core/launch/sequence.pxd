@@ -10,7 +10,7 @@ from ricci._driver cimport CUDA_SUCCESS, Api, CUfunction, CUlaunchAttribute, CUl
 
 
 cdef struct Node:
-    CUfunction handle
+    CUfunction handle  # NULL for a subgraph
     uint64_t key  # the function's
     Shape shape
     size_t offset, nbytes  # of its parameters in the arena

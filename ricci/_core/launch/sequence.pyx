@@ -114,7 +114,10 @@ cdef class Sequence:
                     while done < end and code == CUDA_SUCCESS:
                         node, done = &self.nodes[done], done + 1
                         point_at_parameters(node, self.arena, pointers)
-                        code = call_driver(api, node.handle, &node.shape, stream, pointers, 1)
+                        if node.handle == NULL:
+                            code = (<Function>node.function).subgraph.launch(stream)
+                        else:
+                            code = call_driver(api, node.handle, &node.shape, stream, pointers, 1)
                         if wait and code == CUDA_SUCCESS:
                             code = api.cuStreamSynchronize(stream)
                 if code != CUDA_SUCCESS:
@@ -138,7 +141,7 @@ cdef int append_all(Sequence target, Sequence source, dict successors) except -1
         for index in range(source.count):
             node = &source.nodes[index]
             function = successors.get(<object>node.function, <object>node.function)
-            if successors:
+            if successors and node.handle != NULL:
                 check_on_device(&node.shape, function, <str>node.name)
             point_at_parameters(node, source.arena, pointers)
             target.append(function, <Layout>node.layout, <str>node.name, &node.shape, pointers)
