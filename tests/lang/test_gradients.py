@@ -99,9 +99,9 @@ def test_those_expressions_reach_every_rule(monkeypatch):
     monkeypatch.setattr(differentiate.Sweep, "add", lambda *args: reached.add(type(args[1].primitive)) or add(*args))
     for expression in EXPRESSIONS:
         ricci.lang.loads(program(expression), float64=True).second(np.ones((3, 4)), np.ones((3, 4)))
-    # A cast needs two dtypes and attention needs a GPU's program, so other tests have those.
+    # Other tests have those that need two dtypes, a GPU's program or several processes.
     missed = {each.name for each in filter(has_gradient, primitives()) if each not in reached}
-    assert not missed - {"cast", "attention"}, "add an expression that uses each to EXPRESSIONS"
+    assert not missed - {"cast", "attention", "all_sum"}, "add an expression that uses each to EXPRESSIONS"
 
 
 @pytest.mark.parametrize(

@@ -222,7 +222,7 @@ def test_imports_and_constants(reference, tmp_path, monkeypatch):
 
 def test_each_shape_is_specialized_once(mlp, monkeypatch):
     made, compiled = [], calling.compiled
-    monkeypatch.setattr(calling, "compiled", lambda *args: made.append(args) or compiled(*args))
+    monkeypatch.setattr(calling, "compiled", lambda *args, **more: made.append(args) or compiled(*args, **more))
     monkeypatch.setattr(calling, "MAX_SPECIALIZATIONS", 2)
 
     def step(rows):

@@ -27,9 +27,11 @@ from ricci.lang.checker import types
 from ricci.lang.checker.checked import Item
 from ricci.lang.frontend.diagnostics import Problem, ProgramError, TooLarge
 from ricci.lang.gpu.recording import unrecorded
+from ricci.lang.ir.buckets import bucketed
 from ricci.lang.ir.differentiate import differentiate
 from ricci.lang.ir.masks import with_masks
 from ricci.lang.ir.primitives.effects import printed
+from ricci.lang.ir.ranks import Ranks
 from ricci.lang.ir.simplify import simplify
 from ricci.lang.ir.specialize import bounded, literal_value, specialize
 from ricci.lang.ir.ssa import Program
@@ -51,18 +53,23 @@ def _located(item: Item) -> Iterator[None]:
 
 
 def compiled(
-    item: Item, bindings: types.Bindings, float64: bool = False, attention: bool = False, until: str = "simplify"
+    item: Item,
+    bindings: types.Bindings,
+    float64: bool = False,
+    attention: bool = False,
+    until: str = "simplify",
+    ranks: Ranks | None = None,
 ) -> Program:
     with _located(item):
-        program = specialize(item, bindings, float64)
+        program = specialize(item, bindings, float64, ranks)
         if attention:
             from ricci.lang.gpu.find_attention import with_attention
 
             with contextlib.suppress(Problem, TooLarge):  # only the plain form has a second gradient
-                return simplify(differentiate(with_masks(with_attention(program))))
+                return bucketed(simplify(differentiate(with_masks(with_attention(program)))))
         if until != "specialize":
             program = differentiate(with_masks(program))
-        return simplify(program) if until == "simplify" else program
+        return bucketed(simplify(program)) if until == "simplify" else program
 
 
 def _numbers_and_donated(leaves: Sequence[Leaf], donors: Sequence[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -169,7 +176,10 @@ class Caller:
         arguments = boundary.Arguments(item, self.in_order(args, keywords), self.options.float64)
         bindings = arguments.bindings({} if dims is None else boundary.read_dims(item, dims), _PASS_DIMS)
         numbers, donated = _numbers_and_donated(arguments.leaves, () if donate is None else self.read_donate(donate))
-        program, device = compiled(item, bindings, attention=tf32), arguments.device or find_device()
+        program, device = (
+            compiled(item, bindings, attention=tf32, ranks=self.options.group),
+            arguments.device or find_device(),
+        )
         try:
             is_gpu = device._driver.runs_machine_code
             target = machine.of_device(device, tf32) if is_gpu else machine.of_target("sm_90a", tf32)
@@ -231,7 +241,7 @@ class Caller:
             skeleton = _skeleton(item, bindings)
             if (runner := self.cache.pop(key, None)) is None:
                 pair = _pairing(item, bindings, numbers, donated)
-                compile = functools.partial(compiled, item, bindings, self.options.float64)
+                compile = functools.partial(compiled, item, bindings, self.options.float64, ranks=options.group)
                 runner = runners.make(item.name, compile, device, options, numbers, pair)
             self.cache[key] = runner
             if len(self.cache) > MAX_SPECIALIZATIONS or len(self.routes) > 4 * MAX_SPECIALIZATIONS:

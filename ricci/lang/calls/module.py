@@ -181,6 +181,7 @@ def load(
     tf32: bool = True,
     backend: str | None = None,
     externs: Externs | None = None,
+    group: object = None,
 ) -> Module:
     """Loads and checks a `.ri` file.
 
@@ -196,6 +197,8 @@ def load(
         By default, PTX on a GPU and NumPy on the reference device.
     externs : dict, optional
         For each `extern fn`, a function `launch(*inputs, *outputs)` that launches its kernels, as for `ricci.op`.
+    group : torch.distributed.ProcessGroup, optional
+        The ranks over which `all_sum` and `all_mean` combine. Without one, they give their argument.
 
     Returns
     -------
@@ -212,13 +215,19 @@ def load(
     if not isinstance(path, str | os.PathLike) or isinstance(os.fspath(path), bytes):
         raise ArgumentError(f"ricci.lang.load takes a path, but got {describe(path)}. For source, use loads.")
     if isinstance(path, str) and _LOOKS_LIKE_CODE.search(path) and not os.path.isfile(path):
-        return loads(path, float64=float64, tf32=tf32, backend=backend, externs=externs)
-    options, file = read_options(float64, tf32, backend), read(path)
+        return loads(path, float64=float64, tf32=tf32, backend=backend, externs=externs, group=group)
+    options, file = read_options(float64, tf32, backend, group), read(path)
     return Module(file.name, program.check(file, functools.partial(_bind, externs)), options)
 
 
 def loads(
-    text: str, *, float64: bool = False, tf32: bool = True, backend: str | None = None, externs: Externs | None = None
+    text: str,
+    *,
+    float64: bool = False,
+    tf32: bool = True,
+    backend: str | None = None,
+    externs: Externs | None = None,
+    group: object = None,
 ) -> Module:
     """Loads and checks a program from a string.
 
@@ -226,7 +235,7 @@ def loads(
     ----------
     text : str
         The source. Its imports are relative to the working directory.
-    float64, tf32, backend, externs
+    float64, tf32, backend, externs, group
         As for `load`.
 
     Returns
@@ -241,7 +250,7 @@ def loads(
     """
     if not isinstance(text, str):
         raise ArgumentError(f"ricci.lang.loads takes source as a str, but got {describe(text)}. For a file, use load.")
-    options = read_options(float64, tf32, backend)
+    options = read_options(float64, tf32, backend, group)
     return Module(
         "<source>", program.check(source.File("<source>", text, Path()), functools.partial(_bind, externs)), options
     )

@@ -21,10 +21,12 @@ from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.ir.evaluate import Interpreter
 from ricci.lang.ir.primitives.autodiff import Barrier
 from ricci.lang.ir.primitives.base import WithBody, with_bodies
+from ricci.lang.ir.primitives.collectives import claims_of, ranks_of
 from ricci.lang.ir.primitives.elementwise import Elementwise
 from ricci.lang.ir.primitives.layout import Reshape, Slice
 from ricci.lang.ir.primitives.lookups import Lookup, check_indices, row_count
 from ricci.lang.ir.primitives.sources import Constant, Input, Iota, label_of
+from ricci.lang.ir.ranks import Ranks
 from ricci.lang.ir.ssa import Node, Program
 from ricci.runtime import memory
 from ricci.runtime.memory import Array
@@ -51,6 +53,7 @@ class NumPyRunner:
     def __init__(self, name: str, program: Program, device: Device, pair: Pairing) -> None:
         self.name, self.program, self.device, self.interpreter = name, program, device, Interpreter(program)
         self.donated_outputs = pair(program)
+        self.ranks, self.claims = ranks_of(program), claims_of(name, program, "NumPy")
 
     def converter(self, position: int, leaf: Leaf) -> Converter:
         node = self.program.inputs[position]
@@ -61,8 +64,13 @@ class NumPyRunner:
 
     def run(self, arguments: list[Any], addresses: Sequence[int], from_host: Collection[int]) -> list[Array]:
         with self.device:
-            values = self.interpreter.run(arguments)
+            values = self.interpreter.run(arguments) if self.ranks is None else self.run_together(self.ranks, arguments)
             return list(map(leaves.to_array, values, self.program.outputs))
+
+    def run_together(self, ranks: Ranks, arguments: list[Any]) -> list[Any]:
+        with ranks.lock:
+            ranks.agree(self.claims)
+            return self.interpreter.run(arguments)
 
     def release_spares(self) -> None:
         pass

@@ -19,7 +19,7 @@ from ricci.lang.checker import (
 )
 from ricci.lang.checker.checked import Item
 from ricci.lang.checker.context import Context, Value, arguments_by_name
-from ricci.lang.checker.dims import Kind, Variable
+from ricci.lang.checker.dims import Kind, Need, Variable
 from ricci.lang.checker.types import Bound, Opaque, Tensor, Type
 from ricci.lang.frontend import syntax
 from ricci.lang.frontend.diagnostics import Problem
@@ -47,6 +47,12 @@ def _print(context: Context, name: str, span: Span, x: Node) -> Value:
     )
 
 
+def _over_ranks(context: Context, name: str, span: Span, x: Node) -> Value:
+    value = context.settled(context.check(x))
+    context.require(value, Need.FLOATS if name == "all_mean" else Need.NUMBERS, f"`{name}`", value.span)
+    return context.emit(name, [value], value.type, span)
+
+
 def _rank(context: Context, name: str, span: Span, x: Node) -> Value:
     return context.emit("rank", [context.tensor(x, "`rank`")[0]], types.Literal(False), span)
 
@@ -72,6 +78,7 @@ _BUILT_IN: dict[str, tuple[Callable[..., Value], str]] = {
     **dict.fromkeys(("uniform", "normal", "gumbel"), (randomness.draw, "key shape")),
     "conv2d": (images.conv2d, "x w | stride padding dilation groups"),
     **dict.fromkeys(("max_pool", "avg_pool"), (images.pool, "x size | stride padding")),
+    **dict.fromkeys(("all_sum", "all_mean"), (_over_ranks, "x")),
     "stop_grad": (_stop_grad, "x"),
     "print": (_print, "x"),
     "rank": (_rank, "x"),

@@ -25,6 +25,7 @@ from ricci.lang.gpu.schedule import schedule
 from ricci.lang.gpu.storage import Buffer, Storage
 from ricci.lang.ir.listing import listing
 from ricci.lang.ir.primitives.base import with_bodies
+from ricci.lang.ir.primitives.collectives import all_sums
 from ricci.lang.ir.ssa import Program
 from ricci.ptx import builder
 
@@ -62,7 +63,8 @@ class _Planner:
 
     def function(self, program: Program, numbers: Collection[int], donated_outputs: Mapping[int, int]) -> Plan:
         sites = {node: at for at, node in enumerate(with_bodies(program))}
-        target = Target(self.machine, sites, bool(donated_outputs), lambda graph: self.plan(graph, {}, True), self.note)
+        finds_wrong_indices = bool(donated_outputs or all_sums(program.nodes))
+        target = Target(self.machine, sites, finds_wrong_indices, lambda graph: self.plan(graph, {}, True), self.note)
         plan = self.plan(lower(program, target, numbers, donated_outputs), donated_outputs)
         return plan._replace(kernels=self.kernels, notes=list(self.notes))
 

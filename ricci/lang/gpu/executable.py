@@ -13,11 +13,14 @@ from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.output_pool import OutputPool, keep_if_captured, wait_for
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import compiler, faults, recording
+from ricci.lang.gpu.collectives import bucket_type
+from ricci.lang.gpu.exchange import Exchange, exchange_for, laid_out
 from ricci.lang.gpu.loading import Loader
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.plan import Operand
 from ricci.lang.gpu.unrolling import Unrolled
 from ricci.lang.ir.primitives.base import with_bodies
+from ricci.lang.ir.primitives.collectives import claims_of, ranks_of
 from ricci.lang.ir.primitives.effects import Extern
 from ricci.lang.ir.ssa import Node, Program, Type
 from ricci.runtime.memory import Array
@@ -54,9 +57,17 @@ class Executable:
         reports = any(kind == "faults" for launch in launches for kind, _ in launch.operands)
         self.pending = faults.Pending()
         self.sites = faults.Sites(name, program, donated_outputs, self.pending) if reports else None
-        self.waits = tuple(tuple(launch.waits) for launch in launches) if plan.has_branches else None
-        nodes = with_bodies(program)
+        nodes, self.launches = with_bodies(program), launches
+        sums = list(dict.fromkeys(launch.kernel for launch in launches if launch.kind == "all_sum"))
+        self.exchange = exchange_for(ranks, device) if (ranks := ranks_of(program)) else None
+        self.buckets = dict(zip(sums, laid_out([bucket_type(nodes, at) for at in sums]), strict=True))
+        sent = (f"sends {type} next" for _, type in self.buckets.values())
+        self.claims = (*claims_of(name, program, "NCCL" if device._driver.runs_machine_code else "PTX"), *sent)
         self.externs = {at: (nodes[x.kernel], x.operands) for at, x in enumerate(launches) if x.kind == "extern"}
+
+        # Sums overlap other work only as branches. On the reference device they cut the batch into pieces.
+        has_branches = not self.externs and (device._driver.runs_machine_code if sums else plan.has_branches)
+        self.waits = tuple(tuple(launch.waits) for launch in launches) if has_branches else None
 
         fresh: dict[int, Node] = {at: node for at, node in enumerate(program.outputs) if at not in donated_outputs}
         forms = [_form(node.shape, node.dtype, node.size) for node in fresh.values()]
@@ -75,6 +86,7 @@ class Executable:
             ("arena", 0),
             *(("scratch", at) for at in range(len(plan.scratch))),
             *(("window", at) for at in range(len(self.windows))),
+            *(("bucket", at) for at in self.buckets),
             *(("map", at) for at in range(len(self.maps))),
         ]
         self.places = places = {operand: at for at, operand in enumerate(order)}
@@ -105,19 +117,10 @@ class Executable:
         results = self.pool.take(record.check if record else None)
         arena = results.pop()
         values = [*self.fixed, record and record.address, *arguments, *results, arena, *self.buffers(arena)]
-        if self.maps:
-            values += self.tensor_maps(values, addresses)
-        batch = Batch()
-        add = batch.add
-        if self.externs:
-            self.queue_with_externs(batch, values, arena)
+        if self.exchange:
+            self.submit_together(self.exchange, values, addresses, arena)
         else:
-            for pick in self.pickers:
-                add(*pick(values))
-        if self.waits and not self.externs:
-            batch._submit_branches(self.waits)
-        else:
-            batch.submit()
+            self.submit(self.queued(values, addresses, arena))
         # A captured graph must keep both alive, since the kernels hold only an address and a serial.
         if record and self.sites and not keep_if_captured(arena, (record, self.sites)):
             if is_synchronous or record.is_late:
@@ -130,7 +133,32 @@ class Executable:
             results.insert(at, self.pool.reuse_donated(arguments[self.donated_outputs[at]], dtype, arena))
         return results
 
-    def queue_with_externs(self, batch: Batch, values: list[Any], arena: Array) -> None:
+    def queued(self, values: list[Any], addresses: Sequence[int], arena: Array) -> Batch:
+        if self.maps:
+            values += self.tensor_maps(values, addresses)
+        batch = Batch()
+        add = batch.add
+        if self.externs or self.exchange:
+            self.queue_in_turn(batch, values, arena)
+        else:
+            for pick in self.pickers:
+                add(*pick(values))
+        return batch
+
+    def submit(self, batch: Batch) -> None:
+        if self.waits:
+            batch._submit_branches(self.waits)
+        else:
+            batch.submit()
+
+    def submit_together(self, exchange: Exchange, values: list[Any], addresses: Sequence[int], arena: Array) -> None:
+        with exchange.ranks.lock:
+            exchange.prepare(buckets := list(self.buckets.values()), self.claims)
+            batch = self.queued(values + [exchange.memory.ptr + offset for offset, _ in buckets], addresses, arena)
+            with exchange.submitting(self.claims):
+                self.submit(batch)
+
+    def queue_in_turn(self, batch: Batch, values: list[Any], arena: Array) -> None:
         def array(operand: Operand, type: Type) -> Any:
             value, (shape, dtype, code, _) = values[self.places[operand]], _form(type.shape, type.dtype, 0)
             if isinstance(value, int):
@@ -140,17 +168,19 @@ class Executable:
             return own._retyped(0, shape, dtype, code)
 
         pickers = iter(self.pickers)
-        for at in range(len(self.pickers) + len(self.externs)):
-            if at not in self.externs:
+        for at, launch in enumerate(self.launches):
+            if launch.kind == "kernel":
                 batch.add(*next(pickers)(values))
-                continue
-            node, operands = self.externs[at]
-            assert isinstance(node.primitive, Extern)
-            count = len(node.inputs)
-            types = [*(x.type for x in node.inputs), *node.results]
-            recording.queue_extern(
-                batch, node.primitive, list(map(array, operands[:count] + operands[count + 1 :], types)), arena
-            )
+            elif self.exchange and launch.kind == "mark":
+                self.exchange.mark(batch)
+            elif self.exchange and launch.kind == "all_sum":
+                self.exchange.queue(batch, self.buckets[launch.kernel])
+            else:
+                node, operands = self.externs[at]
+                assert isinstance(node.primitive, Extern)
+                count, types = len(node.inputs), [*(x.type for x in node.inputs), *node.results]
+                arrays = list(map(array, operands[:count] + operands[count + 1 :], types))
+                recording.queue_extern(batch, node.primitive, arrays, arena)
 
     def release_spares(self) -> None:
         self.pool.clear()

@@ -27,6 +27,7 @@ from ricci._core.memory.output_pool import reopen
 from ricci.errors import CudaError, OutOfRange
 from ricci.lang.gpu.recording import unrecorded
 from ricci.lang.ir.primitives.base import with_bodies
+from ricci.lang.ir.primitives.collectives import AllSum
 from ricci.lang.ir.primitives.lookups import out_of_range
 from ricci.lang.ir.ssa import Program
 from ricci.runtime import memory
@@ -54,9 +55,11 @@ class Sites:
 
     def error(self, node: int, index: int, position: int, is_synchronous: bool) -> OutOfRange:
         lookup = self.nodes[node]
-        place = [int(each) for each in np.unravel_index(position, lookup.inputs[1].shape)]
         when = "" if is_synchronous else f"\nThis was in an earlier call of {self.name}, whose results are not valid."
         kept = "\nThat call left its donated arrays unchanged." if self.donated_outputs else ""
+        if lookup.is_a(AllSum):
+            return OutOfRange(f"Another rank had an index outside its axis. Its own error says which.{when}{kept}")
+        place = [int(each) for each in np.unravel_index(position, lookup.inputs[1].shape)]
         return out_of_range(lookup, index, place, when + kept)
 
     def end_donation(self, record: Record, has_failed: bool) -> None:

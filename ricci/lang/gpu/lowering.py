@@ -12,7 +12,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu import odd_rows, operations, products, sorting, tiling
+from ricci.lang.gpu import collectives, odd_rows, operations, products, sorting, tiling
 from ricci.lang.gpu.attention import lowering as attention
 from ricci.lang.gpu.flatten import Flattener, Target
 from ricci.lang.gpu.indices import strides_of
@@ -22,6 +22,7 @@ from ricci.lang.gpu.plan import WIDEST_ACCESS, Loop
 from ricci.lang.ir.primitives.attention import AttentionFamily, Unfused
 from ricci.lang.ir.primitives.autodiff import Barrier
 from ricci.lang.ir.primitives.base import Primitive, Result
+from ricci.lang.ir.primitives.collectives import AllSum, all_sums
 from ricci.lang.ir.primitives.effects import Extern, Print
 from ricci.lang.ir.primitives.elementwise import Divide, Elementwise
 from ricci.lang.ir.primitives.images import Windows
@@ -77,7 +78,11 @@ def lower(program: Program, target: Target, numbers: Collection[int], donated_ou
         at: new for at, (new, old) in pairs.items() if new.is_a(Update) and new.inputs[2] is old and readers[old] == 1
     }
     flat = _flattened(program, target, numbers, in_place.values())
-    is_wrong, results = flat.any_wrong_index() if donated_outputs else None, []
+    if sums := all_sums(program.nodes):
+        is_wrong = collectives.wrong_on_any_rank(flat, sums[0])
+    else:
+        is_wrong = flat.any_wrong_index() if donated_outputs else None
+    results = []
     for output, node in enumerate(program.outputs):
         flat.begin(node)
         ref = flat[node]
@@ -346,6 +351,9 @@ def _attention(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
 def _unfused(primitive: Unfused, flat: Flattener, node: Node) -> Ref:
     flat.note(f"Attention stores its scores, since {primitive.reason}.")
     return flat[node.inputs[0]]
+
+
+rule.register(AllSum, collectives.lower)
 
 
 @rule.register

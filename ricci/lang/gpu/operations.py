@@ -21,6 +21,7 @@
 | attention, query_gradient, key_gradient | `attention.tiling.Attention` | Those primitives. Prefixes name kernels. |
 | scan | `plan.Loop` | Launches a body's kernels for each turn. Its own value is their memory. |
 | extern | `Extern` | Launches other people's kernels. |
+| all_sum | `Extern` | Adds up a bucket over the ranks, in place. Its inputs are written straight into it. |
 | further_result | `FurtherResult` | Nothing, for the kernel of its one input writes it. |
 """
 
@@ -35,7 +36,7 @@ from ricci.lang.frontend.source import Span
 from ricci.lang.gpu.indices import Index, View, variable
 
 ATTENTIONS = ("attention", "query_gradient", "key_gradient")  # how the names of its kinds end
-LAUNCHES = ("scan", "extern")  # these have no kernel of their own, and all their results are further ones
+LAUNCHES = ("scan", "extern", "all_sum")  # these have no kernel of their own
 
 
 class Argument(NamedTuple):

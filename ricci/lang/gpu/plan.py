@@ -23,11 +23,11 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: int  # or the position of the loop among the plan's, or the site of the extern
+    kernel: int  # or the position of the loop among the plan's, or the site of the extern or the sum
     operands: list[Operand]  # after the arena. A loop or an extern has its inputs, its own memory, and its results.
     waits: list[int]
     lines: list[str]  # of the source, as `file:3,7` for each file
-    kind: str = "kernel"  # or scan or extern
+    kind: str = "kernel"  # or scan, extern or all_sum
     bytes_read: int = 0  # counting each element once, as if caches were large enough
     bytes_written: int = 0
 

@@ -19,7 +19,7 @@ _PLAIN = ("map", "matmul")  # kinds whose memory is theirs alone
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    kind: str  # argument, number, result or scratch; or faults and serial, for reports
+    kind: str  # argument, number, result, scratch or bucket; or faults and serial, for reports
     position: int  # among those of its kind; a number counts as an argument
     nbytes: int
 
@@ -72,6 +72,8 @@ class Storage:
             if op.destination:
                 buffer, views = self.place(op.destination.op)
                 self.places[op] = Place(buffer, op.destination.views + views)
+            elif op.kind == "all_sum":
+                self.places[op] = Place(Buffer("bucket", op.attributes.node, _nbytes(op)))
             else:
                 self.scratch.append(Buffer("scratch", len(self.scratch), _nbytes(op)))
                 self.places[op] = Place(self.scratch[-1])

@@ -27,6 +27,7 @@ class Unrolled:
         self.launches: list[Launch] = []
         self.maps: list[TensorMapLayout] = []
         self.windows: dict[tuple[int, int], int] = {}  # the position of each, by its buffer and its offset
+        self._last_sum: list[int] = []
         self._add(plan, lambda kind, position: (kind, position, 0), [])
 
     def _operand(self, address: _Address) -> Operand:
@@ -47,11 +48,21 @@ class Unrolled:
             ]
             if launch.kind == "scan":
                 ends.append(self._add_turns(plan.loops[launch.kernel], addresses, waits))
+            elif launch.kind == "all_sum":
+                ends.append(self._add_sum(launch, waits))
             else:
                 ends.append([len(self.launches)])
                 self.launches.append(launch._replace(operands=list(map(self._operand, addresses)), waits=waits))
         awaited = {at for launch in plan.launches for at in launch.waits}
         return [end for at, own in enumerate(ends) if at not in awaited for end in own]
+
+    def _add_sum(self, launch: Launch, waits: list[int]) -> list[int]:
+        """It lies between two marks for the watchdog, and follows the sum before, since NCCL takes one at a time."""
+        waits = sorted({*waits, *self._last_sum})
+        for kind in ("mark", "all_sum", "mark"):
+            self.launches.append(launch._replace(operands=[], waits=waits, kind=kind))
+            waits = self._last_sum = [len(self.launches) - 1]
+        return waits
 
     def _add_turns(self, loop: Loop, addresses: Sequence[_Address], before: list[int]) -> list[int]:
         count, shared, inputs = loop.carried, loop.carried + loop.scanned, len(loop.body.alignments)

@@ -12,6 +12,7 @@ import numpy as np
 from ricci.errors import RicciError
 from ricci.lang.frontend.diagnostics import excerpt
 from ricci.lang.ir.primitives.base import NumPyFunction, Result, numpy_function
+from ricci.lang.ir.primitives.collectives import all_sums
 from ricci.lang.ir.primitives.elementwise import Elementwise
 from ricci.lang.ir.primitives.layout import Reshape
 from ricci.lang.ir.primitives.sources import Input
@@ -80,7 +81,8 @@ class Interpreter:
         # Small values that depend on no input are computed once, here.
         fixed: dict[Node, Any] = {}
         for node in nodes:
-            if not node.is_a(Input) and node.size <= _MAX_PRECOMPUTED and all(x in fixed for x in node.inputs):
+            is_constant = not node.is_a(Input) and all(x in fixed for x in node.inputs) and not all_sums([node])
+            if is_constant and node.size <= _MAX_PRECOMPUTED:
                 fixed[node] = None
         kept = {*fixed, *program.inputs}
         last_reader = {x: node for node in nodes for x in node.inputs} | dict.fromkeys(program.outputs)

@@ -23,11 +23,13 @@ from ricci.lang.ir.builder import Builder
 from ricci.lang.ir.differentiate import differentiate
 from ricci.lang.ir.masks import with_masks
 from ricci.lang.ir.primitives import autodiff
+from ricci.lang.ir.primitives.collectives import AllSum
 from ricci.lang.ir.primitives.effects import Extern, Print
 from ricci.lang.ir.primitives.elementwise import ELEMENTWISE
 from ricci.lang.ir.primitives.layout import Broadcast
 from ricci.lang.ir.primitives.scan import Loop
 from ricci.lang.ir.primitives.sources import Constant
+from ricci.lang.ir.ranks import Ranks
 from ricci.lang.ir.ssa import Node, Program, Shape
 
 # A node, a literal's number, or a tuple of trees for a struct, a tuple or a list.
@@ -80,8 +82,8 @@ def refilled(tree: Tree, leaves: Iterator[Any]) -> Tree:
     return tuple(refilled(part, leaves) for part in tree) if isinstance(tree, tuple) else next(leaves)
 
 
-def specialize(item: Item, bindings: Bindings, float64: bool) -> Program:
-    inliner = _Inliner(Builder(item.definition.span), float64)
+def specialize(item: Item, bindings: Bindings, float64: bool, ranks: Ranks | None = None) -> Program:
+    inliner = _Inliner(Builder(item.definition.span), float64, ranks)
     try:
         arguments = []
         for name, type, inliner.builder.span, _ in item.parameters:
@@ -94,14 +96,14 @@ def specialize(item: Item, bindings: Bindings, float64: bool) -> Program:
         raise error.at(inliner.builder.span) from None
 
 
-def _backward(gradient: Item, bindings: Bindings, float64: bool) -> Program:
+def _backward(gradient: Item, bindings: Bindings, float64: bool, ranks: Ranks | None) -> Program:
     """The program of the function after `with grad`."""
     depth = _gradient_depth.set(_gradient_depth.get() + 1)
     try:
         if _gradient_depth.get() > _MAX_GRADIENT_DEPTH:
             message, span = f"the gradient of `{gradient.name}` needs itself", gradient.definition.span
             raise Problem(message, span, "In the function after `with grad`, take no `grad` through this one.")
-        program = specialize(gradient, bindings, float64)
+        program = specialize(gradient, bindings, float64, ranks)
         if shown := [x for x in program.outputs if x.is_a(Print)]:
             hint = "Print the result of `grad` instead."
             raise Problem("a function after `with grad` cannot print", shown[0].span, hint)
@@ -117,8 +119,8 @@ def literal_value(item: Item) -> int | float:
 
 
 class _Inliner:
-    def __init__(self, builder: Builder, float64: bool) -> None:
-        self.builder, self.wide = builder, "f64" if float64 else "f32"
+    def __init__(self, builder: Builder, float64: bool, ranks: Ranks | None = None) -> None:
+        self.builder, self.wide, self.ranks = builder, "f64" if float64 else "f32", ranks
         self.steps = self.gradients = 0
         self.printed: list[Node] = []
         self.regions: list[object] = []  # of the checkpoints that are open
@@ -154,7 +156,7 @@ class _Inliner:
         primitive = autodiff.OwnGradient(
             item.name,
             len(results),
-            functools.partial(_backward, item.gradient, dict(bindings), self.wide == "f64"),
+            functools.partial(_backward, item.gradient, dict(bindings), self.wide == "f64", self.ranks),
             tuple(label for _, label in labelled),
             tuple(position for position, (at, _) in enumerate(labelled) if at in item.with_gradients),
         )
@@ -326,6 +328,8 @@ class _Inliner:
                 return self.each(lambda *operands: self.map(attributes[0], attributes[1], operands), *inputs)
             case "stop_grad":
                 return self.each(lambda x: builder.add(autodiff.StopGrad(), x), inputs[0])
+            case "all_sum" | "all_mean":
+                return self.each(functools.partial(self.over_ranks, step.kind == "all_mean"), inputs[0])
             case "variable":
                 self.gradients += 1
                 return self.each(lambda x: builder.add(autodiff.Variable(self.gradients), x), inputs[0])
@@ -355,6 +359,14 @@ class _Inliner:
         dtype, shape = tree_of(type, lambda _, element, shape: [self.dtype(element), shape])
         result = built_ins.RULES[step.kind](builder, shape, *inputs, attributes=attributes)
         return builder.cast(builder.reshape(result, shape), dtype)
+
+    def over_ranks(self, is_mean: bool, x: Node) -> Node:
+        if self.ranks is None:
+            return x
+        total = self.builder.add(AllSum(self.ranks), x)
+        return self.builder.cast(
+            self.builder.map("divide", total, len(self.ranks.members)) if is_mean else total, x.dtype
+        )
 
     def converted(self, x: Node | float, dtype: str, is_explicit: bool = False) -> Node:
         if isinstance(x, Node):
