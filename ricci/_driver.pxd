@@ -121,6 +121,13 @@ cdef extern from "cuda.h" nogil:
         unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes
         void** kernelParams
 
+    ctypedef struct CUgraphEdgeData:
+        unsigned char from_port, type
+
+    enum:
+        CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+
     cdef struct CUarray_st
     ctypedef CUarray_st* CUarray
     ctypedef unsigned long long CUtexObject
@@ -275,6 +282,9 @@ cdef extern from "_driver_api.h" nogil:
             const CUDA_KERNEL_NODE_PARAMS* params) nogil
         CUresult cuGraphAddChildGraphNode(
             CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count, CUgraph child) nogil
+        CUresult cuGraphAddDependencies(
+            CUgraph graph, const CUgraphNode* earlier, const CUgraphNode* later, const CUgraphEdgeData* edges,
+            size_t count) nogil
         CUresult cuGraphKernelNodeSetAttribute(
             CUgraphNode node, CUlaunchAttributeID attribute, const CUlaunchAttributeValue* value) nogil
         CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long flags) nogil

@@ -83,6 +83,7 @@
     X(cuGraphCreate, 10000)                              \
     X(cuGraphAddKernelNode, 12000)                       \
     X(cuGraphAddChildGraphNode, 10000)                   \
+    X(cuGraphAddDependencies, 12030)                     \
     X(cuGraphKernelNodeSetAttribute, 11000)              \
     X(cuGraphInstantiateWithFlags, 11040)                \
     X(cuGraphExecKernelNodeSetParams, 12000)             \

@@ -6,6 +6,7 @@ A process has one driver, so on a GPU machine test_standin_rerun.py runs the sta
 import ctypes
 import importlib
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -29,7 +30,7 @@ def has_real_driver():
     return True
 
 
-ON_STANDIN = os.environ.get("RICCI_TEST_STANDIN") == "1" or not has_real_driver()
+ON_STANDIN = sys.platform == "linux" and (os.environ.get("RICCI_TEST_STANDIN") == "1" or not has_real_driver())
 os.environ.pop("RICCI_DEVICE", None)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 if ON_STANDIN:

@@ -20,7 +20,14 @@ def test_the_example_learns_and_follows_pytorch(ranks, norm, tmp_path):
         pytest.importorskip(package)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     (tmp_path / "run.py").write_text(RUN_AND_LIST_THREADS)
-    result = run_python(*torchrun * (ranks > 1), tmp_path / "run.py", f"--norm={norm}", library=None, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
+    result = run_python(
+        *torchrun * (ranks > 1),
+        tmp_path / "run.py",
+        f"--norm={norm}",
+        library=None,
+        GLOO_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS=1,
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("Left:") == ranks
     assert "gloo" not in result.stdout  # a thread that outlives the group aborts the exit now and then

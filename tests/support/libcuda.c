@@ -484,6 +484,11 @@ static int record_launch(struct config* config, struct kernel* function, void** 
 }
 static int cuStreamBeginCapture(uintptr_t stream, int mode) { ENTER(1); return begun_on = stream, cuGraphCreate(&begun, 0); }
 static int cuStreamEndCapture(uintptr_t stream, struct graph** graph) { return *graph = begun, begun = NULL, injected(__func__); }
+static int cuGraphAddDependencies(struct graph* graph, struct node** from, struct node** to, unsigned char* edge, size_t count) {
+    ENTER(1);
+    if (count != 1 || memcmp(edge, "\1\0\1\0\0\0\0", 8)) return INVALID_VALUE;
+    return note("{\"call\": \"programmatic\", \"node\": %u, \"after\": %u}", (*to)->position, (*from)->position), OK;
+}
 static int cuGraphKernelNodeSetAttribute(struct node* node, int id, const unsigned* value) {
     ENTER(1);
     node->attributes[node->count].id = id;
@@ -652,7 +657,7 @@ static struct { const char* name; int version; void* function; } rows[] = {
     ROW(cuUserObjectRelease, 11030), ROW(cuGraphRetainUserObject, 11030), ROW(cuStreamGetId, 12000),
     ROW(cuStreamGetCtx, 9020), ROW(cuStreamGetGreenCtx, 12040), ROW(cuCtxRecordEvent, 12050), ROW(cuCtxWaitEvent, 12050),
     ROW(cuStreamBeginCapture, 10010), ROW(cuStreamEndCapture, 10000), ROW(cuGraphAddChildGraphNode, 10000),
-    ROW(cuStreamUpdateCaptureDependencies, 11030),
+    ROW(cuStreamUpdateCaptureDependencies, 11030), ROW(cuGraphAddDependencies, 12030),
 };
 
 /* Gives an entry point another implementation, before Ricci has started. Returns the one before. */

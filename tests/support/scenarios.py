@@ -131,6 +131,17 @@ def batching():
 
 
 @scenario
+def dependent_launches():
+    kernel, x, out = operands()
+    batch = ricci.Batch()
+    batch.add(kernel[1, 8], x, out, out, 8)
+    batch.add(kernel.configure(1, 8, pdl=ricci.device().compute_capability >= (9, 0)), x, out, out, 8)
+    with batch.graph() as graph:
+        graph.launch()
+    holds(out, 2 * RAMP)
+
+
+@scenario
 def frozen_graphs():
     kernel, x, out = operands()
     batch = ricci.Batch()

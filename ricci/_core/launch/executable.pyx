@@ -15,8 +15,11 @@ from ricci._core.launch.shape cimport MAX_ATTRIBUTES, fill_config
 from ricci._driver cimport (
     CUDA_KERNEL_NODE_PARAMS,
     CUDA_SUCCESS,
+    CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC,
+    CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
     CU_STREAM_CAPTURE_MODE_RELAXED,
     Api,
+    CUgraphEdgeData,
     CUlaunchAttribute,
     CUlaunchConfig,
     abandoned,
@@ -72,13 +75,17 @@ cdef class Executable:
         cdef Api* api = self.current.device.api
         cdef CUresult code
         cdef Py_ssize_t index
+        cdef bint starts_early
         with nogil:
             code = api.cuGraphCreate(&self.graph, 0)
         for index in range(self.current.count):
             if code == CUDA_SUCCESS:
                 count = list_predecessors(self, index)
+                starts_early = may_start_early(self.current, index)
                 with nogil:
-                    code = add_node(self, api, index, count)
+                    code = add_node(self, api, index, 0 if starts_early else count)
+                    if starts_early and code == CUDA_SUCCESS:
+                        code = add_programmatic_edge(self, api, index)
         if code == CUDA_SUCCESS:
             with nogil:
                 code = api.cuGraphInstantiateWithFlags(&self.handle, self.graph, 0)
@@ -132,6 +139,20 @@ cdef size_t list_predecessors(Executable self, Py_ssize_t index) noexcept:
     return count
 
 
+cdef bint may_start_early(Sequence sequence, Py_ssize_t index) noexcept:
+    """For a `pdl` launch after a kernel in a chain. Any other gets a plain edge, which is always correct."""
+    if not (index and sequence.nodes[index].shape.pdl and sequence.nodes[index - 1].handle != NULL):
+        return False
+    return sequence.waits is None and "cuGraphAddDependencies" not in sequence.device.driver.missing
+
+
+cdef CUresult add_programmatic_edge(Executable self, Api* api, Py_ssize_t index) noexcept nogil:
+    cdef CUgraphEdgeData edge
+    memset(&edge, 0, sizeof(edge))
+    edge.from_port, edge.type = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+    return api.cuGraphAddDependencies(self.graph, &self.nodes[index - 1], &self.nodes[index], &edge, 1)
+
+
 cdef CUresult add_node(Executable self, Api* api, Py_ssize_t index, size_t predecessors) noexcept nogil:
     cdef CUDA_KERNEL_NODE_PARAMS params
     cdef CUlaunchConfig config
@@ -144,7 +165,7 @@ cdef CUresult add_node(Executable self, Api* api, Py_ssize_t index, size_t prede
         return api.cuGraphAddChildGraphNode(&self.nodes[index], self.graph, before, predecessors, child)
     describe(&self.current.nodes[index], self.current.arena, self.pointers, &params)
     cdef CUresult code = api.cuGraphAddKernelNode(&self.nodes[index], self.graph, before, predecessors, &params)
-    shape.pdl = False  # it only permits an early start, and a plain edge is always correct
+    shape.pdl = False  # a graph has that on an edge
     fill_config(&shape, NULL, &config, attributes)
     for which in range(config.numAttrs):
         if code == CUDA_SUCCESS:

@@ -44,6 +44,7 @@ cdef class Sequence:
         self.count, self.used = self.count + 1, self.used + layout.nbytes
         self.most_parameters = max(self.most_parameters, layout.count)
         self.digest ^= function.key + shape.cluster[0] + 32 * shape.cluster[1] + 1024 * shape.cooperative
+        self.digest += 2048 * shape.pdl
         self.digest *= 0x9E3779B97F4A7C15ULL
         self.digest ^= self.digest >> 29
         return 0
@@ -87,7 +88,7 @@ cdef class Sequence:
             ours, theirs = &self.nodes[index], &other.nodes[index]
             if (
                 ours.key != theirs.key or ours.nbytes != theirs.nbytes
-                or ours.shape.cooperative != theirs.shape.cooperative
+                or ours.shape.cooperative != theirs.shape.cooperative or ours.shape.pdl != theirs.shape.pdl
                 or memcmp(ours.shape.cluster, theirs.shape.cluster, sizeof(ours.shape.cluster))
             ):
                 return False

@@ -114,6 +114,11 @@ def test_pdl_lets_the_next_kernel_start_early(module, pdl):
             producer(state)
             consumer(state)
         assert state.numpy().tolist() == [1, pdl, 10 + pdl]
+        batch, state = ricci.Batch(), ricci.zeros(3, "int32")
+        batch.add(producer, state)
+        batch.add(consumer, state)
+        batch.graph().launch()
+        assert state.numpy().tolist() == [1, pdl, 10 + pdl]
 
 
 def test_threads_without_a_context_launch_together(module):

@@ -70,6 +70,17 @@ def test_options_go_into_the_node_or_make_the_launch_plain(standin, kernel):
     assert calls(standin) == ["launch"]
 
 
+def test_a_dependent_launch_has_a_programmatic_edge_and_a_graph_of_its_own(standin, kernel):
+    for pdl in (True, False):
+        for _ in range(2):
+            with ricci.Batch() as batch:
+                for _ in range(3):
+                    batch.add(kernel.configure(1, 1, pdl=pdl), None, 1)
+        *edges, last = standin.log("programmatic", "instantiate")
+        assert last["call"] == "instantiate"
+        assert [(each["after"], each["node"]) for each in edges] == ([(0, 1), (1, 2)] if pdl else [])
+
+
 def test_everything_launches_plainly_during_a_capture(standin, kernel):
     stream, batch = ricci.Stream(), ricci.Batch()
     batch.add(kernel[1, 1], None, 1)
