@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
+from ricci._base.lazy import imported
 from ricci._base.values import as_integer
 from ricci._base.wording import describe
 from ricci._core.device.device import Device, device
@@ -23,12 +25,23 @@ from ricci.runtime import signature as signatures
 from ricci.runtime.code import Code
 from ricci.runtime.params import MAX_PARAMETER_BYTES, Param
 
+if TYPE_CHECKING:
+    from ricci.reference.assembler import Resources
+
 _K = TypeVar("_K", bound="Kernel")
 
 
 def _shown(entry: Entry) -> str:
     demangled = demangling.demangle(entry.name)
     return demangled.name if demangled else entry.name
+
+
+def _assembled(function: Function, name: str) -> Resources | None:
+    """The reference device has no registers of its own, so it asks NVIDIA's assembler."""
+    if function.device._driver.runs_machine_code:
+        return None
+    found: Resources | None = imported("ricci.reference.assembler").resources(function, name)
+    return found
 
 
 class Attributes(dict[str, int]):
@@ -157,12 +170,21 @@ class Kernel(KernelBase):
         function = self._function()
         block = self._entry.required_block
         limit = block[0] * block[1] * block[2] if block else function.max_threads
+        assembled = _assembled(function, self.name)
         return Attributes(
-            registers=function.registers,
+            registers=(assembled or function).registers,
             shared_bytes=function.static_shared,
-            local_bytes=function.local_bytes,
-            max_threads=min(limit, function.max_threads),
+            local_bytes=(assembled or function).local_bytes,
+            max_threads=min(limit, function.max_threads, 32 * assembled.resident_warps if assembled else limit),
         )
+
+    def occupancy(self, block: Any, shared: SupportsIndex = 0) -> int:
+        blocks = super().occupancy(block, shared)
+        if assembled := _assembled(self._function(), self.name):
+            return min(blocks, assembled.resident_warps // -(-math.prod(self.configure(1, block).block) // 32))
+        return blocks
+
+    occupancy.__doc__ = KernelBase.occupancy.__doc__
 
     def _load(self, on: Device) -> Function:
         if isinstance(self._source, Code):

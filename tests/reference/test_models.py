@@ -9,6 +9,7 @@ from support import corpus, toolkit
 from support.kernels import ptx
 
 import ricci
+from ricci.reference import assembler
 
 # From the CUDA programming guide: threads on an SM, and KiB of shared memory for a block.
 LIMITS = {"sm_75": (1024, 64), "sm_80": (2048, 163), "sm_86": (1536, 99), "sm_89": (1536, 99), "sm_120": (1536, 99)}
@@ -83,3 +84,35 @@ def test_what_compilers_made_is_accepted():
         for name in {case["ptx"] for case in corpus.CASES.values()}:
             if not re.search(r"\.target sm_90a", text := (corpus.DIRECTORY / name).read_text()):
                 ricci.load(text)
+
+
+# It keeps 100 values alive at once.
+HUNGRY = ".reg .b32 %v<100>;" + "".join(
+    form.format(index, 4 * index)
+    for form in ("ld.volatile.global.u32 %v{}, [%d0+{}];", "st.volatile.global.u32 [%d0+{1}], %v{0};")
+    for index in range(100)
+)
+
+
+def test_the_assembler_gives_the_registers_and_spills():
+    toolkit.find("ptxas")
+    with ricci.device("cpu:sm_86"):
+        text = code_for("sm_80", HUNGRY)
+        kernel, spilling = ricci.load(text)["k"], ricci.load(text.replace("out) ", "out) .maxnreg 32 "))["k"]
+        assert 100 < kernel.attributes.registers <= 128 and kernel.attributes.local_bytes == 0
+        assert (kernel.attributes.max_threads, kernel.occupancy(128), kernel.occupancy((32, 32))) == (512, 4, 0)
+        assert spilling.attributes.registers <= 32 and spilling.attributes.local_bytes > 4 * (100 - 32)
+        assert spilling.occupancy(128) == 12
+
+
+def test_without_the_assembler_registers_are_left_out(reference, monkeypatch):
+    monkeypatch.setattr(assembler, "_find_ptxas", lambda: None)
+    kernel = ricci.load(ptx(HUNGRY))["k"]
+    assert (kernel.attributes.registers, kernel.occupancy(128)) == (0, 16)
+
+
+def test_code_that_the_assembler_refuses_gets_a_warning(reference):
+    toolkit.find("ptxas")
+    kernel = ricci.load(code_for("sm_75", "elect.sync %r1|%p1, -1;"))["k"]
+    with pytest.warns(RuntimeWarning, match="registers of k are not counted.*elect"):
+        assert kernel.attributes.registers == 0
