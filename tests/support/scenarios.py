@@ -190,7 +190,8 @@ def streams_of_other_gpus():
 
 @scenario
 def textures():
-    ricci.load(echo_ptx(["u64"], "sample")).kernel("sample", "u64 texture")[1, 1](ricci.Texture(RAMP))
+    ptx = echo_ptx(["u64"], "sample").replace(".version 8.1", ".version 8.0")  # for the oldest driver
+    ricci.load(ptx).kernel("sample", "u64 texture")[1, 1](ricci.Texture(RAMP))
 
 
 @scenario
