@@ -21,7 +21,7 @@ from ricci.lang.ir.primitives.gradients import (
     summed_to,
     unless_nan,
 )
-from ricci.lang.ir.primitives.layout import Broadcast
+from ricci.lang.ir.primitives.layout import Broadcast, Concat
 from ricci.lang.ir.primitives.masking import HIGHEST_MASK, Mask, Masks
 from ricci.lang.ir.primitives.reduce import Reduce
 from ricci.lang.ir.primitives.sources import Constant, Input, number_in
@@ -455,6 +455,12 @@ class Cast(Elementwise):
 
     def masked(self, masks: Masks, node: Node) -> Node:
         return masks.record(node, masks.of(node.inputs[0])) if node.is_float else node
+
+    def simplified(self, builder: Builder, node: Node) -> Node | None:
+        (x,) = node.inputs
+        if x.is_a(Concat) and DTYPES[self.dtype].itemsize < DTYPES[x.dtype].itemsize:  # a concat is always stored
+            return builder.add(x.primitive, *(builder.cast(part, self.dtype) for part in x.inputs))
+        return super().simplified(builder, node)
 
     def keeps_constant(self, node: Node) -> bool:
         return node.is_float
