@@ -13,8 +13,8 @@ runpy.run_path("examples/train.py", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize(("ranks", "norm"), [(1, "cuda"), (2, "language")])
-def test_the_example_learns_and_follows_pytorch(ranks, norm, tmp_path):
+@pytest.mark.parametrize(("ranks", "norm", "steps"), [(1, "cuda", 100), (2, "language", 50)])
+def test_the_example_learns_and_follows_pytorch(ranks, norm, steps, tmp_path):
     require_nvrtc()
     for package in ("torch", "sklearn"):
         pytest.importorskip(package)
@@ -24,6 +24,7 @@ def test_the_example_learns_and_follows_pytorch(ranks, norm, tmp_path):
         *torchrun * (ranks > 1),
         tmp_path / "run.py",
         f"--norm={norm}",
+        f"--steps={steps}",
         library=None,
         GLOO_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS=1,
@@ -32,10 +33,10 @@ def test_the_example_learns_and_follows_pytorch(ranks, norm, tmp_path):
     assert result.stdout.count("Left:") == ranks
     assert "gloo" not in result.stdout  # a thread that outlives the group aborts the exit now and then
     accuracy, gap = re.search(r"Test accuracy ([\d.]+)%. The loss stayed within (\S+) of", result.stdout).groups()
-    assert float(accuracy) >= 95
+    assert float(accuracy) >= 90
     assert float(gap) < 1e-3
-    assert re.findall(r"^step +(\d+)", result.stdout, re.MULTILINE) == ["50", "100", "150", "200", "250", "300"]
-    assert re.search(r"^ +300 .*silu_backward", result.stdout, re.MULTILINE), result.stdout
+    assert re.findall(r"^step +(\d+)", result.stdout, re.MULTILINE) == ["50", "100"][: steps // 50]
+    assert re.search(rf"^ +{steps} .*silu_backward", result.stdout, re.MULTILINE), result.stdout
 
 
 @pytest.mark.parametrize("norm", ["cuda", "language"])

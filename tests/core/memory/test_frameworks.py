@@ -3,14 +3,13 @@
 import functools
 import multiprocessing
 import os
-import re
 import threading
 
 import numpy as np
 import pytest
 from support.compiling import require_nvrtc
 from support.kernels import from_cuda, from_ptx
-from support.standin import ROOT, run_python, run_script
+from support.standin import run_python, run_script
 
 import ricci
 
@@ -22,9 +21,33 @@ def where(device):
 
 @functools.cache
 def _recipe():
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide/training.md").read_text(), re.DOTALL)), names)
-    return names
+    """Operators that are registered by hand, with bare launches."""
+    import torch
+
+    kernels = ricci.compile("""
+    template <typename T> __global__ void cube(const T* x, T* y, long long n) {
+        long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
+        if (i < n) y[i] = x[i] * x[i] * x[i];
+    }""")
+    cubes = {torch.float32: kernels["cube<float>"], torch.float64: kernels["cube<double>"]}
+
+    @torch.library.custom_op("mine::cube", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        y = x.new_empty(x.shape)
+        cubes[x.dtype].over(x.numel())(x.contiguous(), y, x.numel())
+        return y
+
+    cube.register_fake(lambda x: x.new_empty(x.shape))
+    cube.register_autograd(
+        lambda ctx, dy: 3 * ctx.saved_tensors[0] ** 2 * dy,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+
+    @torch.library.custom_op("mine::cube_", mutates_args=["x"])
+    def cube_(x: torch.Tensor) -> None:
+        cubes[x.dtype].over(x.numel())(x, x, x.numel())
+
+    return {"cube": cube, "cube_": cube_}
 
 
 @pytest.fixture
@@ -33,14 +56,14 @@ def recipe(torch, device):
     return _recipe()
 
 
-def test_the_documented_operator_passes_opcheck_and_gradcheck(torch, where, recipe):
+def test_a_custom_op_passes_opcheck_and_gradcheck(torch, where, recipe):
     x = torch.randn(5, 3, dtype=torch.float64, device=where, requires_grad=True)
     for operator, argument in ((recipe["cube"], x.T), (recipe["cube_"], x.detach().clone())):
         assert set(torch.library.opcheck(operator, (argument,)).values()) == {"SUCCESS"}
     assert torch.autograd.gradcheck(recipe["cube"], (x,))
 
 
-def test_the_documented_operator_compiles_as_one_graph(torch, where, recipe):
+def test_a_custom_op_compiles_as_one_graph(torch, where, recipe):
     def loss(x):
         factor = torch.full_like(x, 2)
         recipe["cube_"](factor)
@@ -52,7 +75,7 @@ def test_the_documented_operator_compiles_as_one_graph(torch, where, recipe):
     assert x.grad.tolist() == [0, 24, 96, 216]
 
 
-def test_the_documented_mutating_operator_tells_autograd_of_its_write(torch, where, recipe):
+def test_a_mutating_custom_op_tells_autograd_of_its_write(torch, where, recipe):
     weight, saved = torch.ones(1, device=where, requires_grad=True), torch.full((1,), 2.0, device=where)
     product = weight * saved
     recipe["cube_"](saved)
