@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import pickle
 import sys
-from collections.abc import Iterable, Mapping
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
 
 from ricci._core.device.device import Device
 from ricci._core.launch.library import Library
@@ -100,27 +101,35 @@ def _time(trial: _Trial, job: Job) -> float:
     return sum(each.total_us for each in kernels) / timing.rounds if is_whole else timing.median_us
 
 
-def serve(connection: Connection) -> None:
+def _answers(requests: BinaryIO) -> Iterator[object]:
     try:
-        on = connection.recv()
+        on = pickle.load(requests)
         on.memory_info()  # which makes the context
     except RicciError as error:
-        connection.send(str(error))
+        yield str(error)
         return
-    connection.send(None)
+    yield None
     lasting: dict[Span, Any] = {}
     with on, contextlib.suppress(EOFError):
         while True:
-            job = connection.recv()
+            job = pickle.load(requests)
             lasting |= job.lasting
-            try:
-                connection.send(_time(_Trial(job, lasting | job.passing, on), job))
-            except Fault as fault:
-                connection.send(fault)
-            except Exception as error:
-                is_fault = isinstance(error, CudaError) and error.code != _OUT_OF_MEMORY
-                connection.send(Fault(str(error)) if is_fault else Unavailable(f"a second process failed: {error}"))
+            yield _answer(job, lasting | job.passing, on)
+
+
+def _answer(job: Job, contents: Mapping[Span, Any], on: Device) -> float | Exception:
+    try:
+        return _time(_Trial(job, contents, on), job)
+    except Fault as fault:
+        return fault
+    except Exception as error:
+        is_fault = isinstance(error, CudaError) and error.code != _OUT_OF_MEMORY
+        return Fault(str(error)) if is_fault else Unavailable(f"a second process failed: {error}")
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    with open(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # or what the kernels print would get among the replies
+        for reply in _answers(sys.stdin.buffer):
+            pickle.dump(reply, replies)
+            replies.flush()

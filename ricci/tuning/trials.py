@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import contextlib
 import os
+import pickle
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,42 +74,45 @@ class Trials:
     def _start(self) -> None:
         if self._process is not None:
             return
-        (self._connection, theirs), self._sent = multiprocessing.Pipe(), set()
+        self._sent = set()
         package = str(Path(__file__).parents[2])
         path = os.pathsep.join([package, *map(os.path.abspath, sys.path)])
-        command = [sys.executable, "-m", "ricci.tuning.trial_process", str(theirs.fileno())]
         try:
-            with theirs:
-                # A session of its own keeps the terminal's Ctrl-C from it. What the kernels print is for the real call.
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    cwd=package,  # which `-m` puts first on the path
-                    env=os.environ | {"PYTHONPATH": path},
-                    start_new_session=True,
-                )
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "ricci.tuning.trial_process"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd=package,  # which `-m` puts first on the path
+                env=os.environ | {"PYTHONPATH": path},
+                start_new_session=True,  # which keeps the terminal's Ctrl-C from it
+            )
         except OSError as error:
-            self._connection.close()
             raise Unavailable(f"no Python can be started ({error})") from None
         if (problem := self._ask(self._device)) is not None:
             self.close()
             raise Unavailable(f"a second process cannot use {self._device}: {problem}")
 
     def _ask(self, message: object) -> Any:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        timer = threading.Timer(PATIENCE_SECONDS, process.kill)
         try:
-            self._connection.send(message)
-            if not self._connection.poll(PATIENCE_SECONDS):
-                return Fault(f"it did not end within {PATIENCE_SECONDS} s")
-            return self._connection.recv()
-        except (EOFError, ConnectionError):
-            return Fault("it ended the process that ran it")
+            timer.start()
+            pickle.dump(message, process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            is_late = time.monotonic() >= deadline
+            return Fault(
+                f"it did not end within {PATIENCE_SECONDS} s" if is_late else "it ended the process that ran it"
+            )
+        finally:
+            timer.cancel()
 
     def close(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            process.kill()
-            process.wait()
-            self._connection.close()
+            with contextlib.suppress(OSError), process:  # leaving the block closes the pipes, and waits
+                process.kill()

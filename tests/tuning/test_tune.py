@@ -214,6 +214,7 @@ def test_the_fastest_is_chosen_and_a_fault_stays_in_another_process(timed, tmp_p
             float sum = 0;
             for (int i = 0; i < turns; i++) sum += sinf(x[1] * i);
             x[at] = 1 + sum;
+            printf("done\\n");
         }""")
     ways = {"slow": (0, 50_000), "wild": (1 << 40, 1), "stray": (4, 1), "fast": (0, 1)}
     calls = []
