@@ -95,17 +95,21 @@ def with_torch(kernels: Any, add: Any, inputs: Any, where: str = "cuda") -> Burs
 def with_jax(add: Any, inputs: Any) -> Bursts:
     import jax
 
-    @jax.jit
     def chain(a: Any, b: Any) -> Any:
         for _ in range(CHAIN):
             a = add(a, b)
         return a
 
+    def burst(program: Any) -> Callable[[], object]:
+        require(np.allclose(program(a, b), inputs[0] + CHAIN * inputs[1]), "JAX's chain")
+        # JAX may queue the work from another thread, so its time counts until the result is there.
+        return lambda: jax.block_until_ready([program(a, b) for _ in range(BURST // CHAIN)])
+
     a, b = jax.device_put([inputs[0], inputs[1]])
-    require(np.allclose(chain(a, b), inputs[0] + CHAIN * inputs[1]), "JAX's chain")
-    # JAX may queue the work from another thread, so its time counts until the result is there.
+    without_graphs = jax.jit(chain, compiler_options={"xla_gpu_enable_command_buffer": ""})
     return {
-        f"JAX: each of {CHAIN} in one jit": lambda: jax.block_until_ready([chain(a, b) for _ in range(BURST // CHAIN)])
+        f"JAX: each of {CHAIN} in one jit": burst(jax.jit(chain)),
+        "JAX: the same without XLA's graphs": burst(without_graphs),
     }
 
 

@@ -1,7 +1,7 @@
 """The path from an eager call to a plan: it finds the plan, makes the outputs and launches, with no Python of ours."""
 
 cimport cython
-from cpython.dict cimport PyDict_GetItem, PyDict_Next
+from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject, PyTypeObject, ternaryfunc
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.math cimport copysign
@@ -98,15 +98,15 @@ cdef inline object item_at(object guard, Py_ssize_t index):
 
 
 cdef bint has_items(object container, tuple items, bint may_have_more) except -1:
-    cdef Py_ssize_t index = 0, position = 0, count = len(items)
-    cdef PyObject* key
-    cdef PyObject* value
+    cdef Py_ssize_t index = 0, count = len(items)
     if isinstance(container, dict):
-        while index < count and PyDict_Next(container, &position, &key, &value):
-            if not (is_same_value(<object>key, items[index]) and is_same_value(<object>value, items[index + 1])):
+        for key, value in (<dict>container).items():
+            if index == count:
+                return may_have_more
+            if not (is_same_value(key, items[index]) and is_same_value(value, items[index + 1])):
                 return False
             index += 2
-        return index == count and (may_have_more or 2 * len(container) == count)
+        return index == count
     for item in container:
         if index == count or not is_same_value(item, items[index]):
             return False
