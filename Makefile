@@ -12,7 +12,8 @@ run: $(VENV)/.built
 	$(BIN)/python examples/saxpy.py
 
 test: $(VENV)/.developed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -m "not gpu" -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest -q -m gpu  # one at a time, since some watch how kernels overlap
 
 lint: $(VENV)/.developed
 	$(BIN)/ruff check .

@@ -26,22 +26,24 @@ for module in {MODULES}:
     assert [set(line.split()) for line in run_script(script).splitlines()] == [public(each) for each in MODULES]
 
 
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        *((module, public(module)) for module in MODULES[:3]),
-        ("ricci.compile('')", {"kernel", "kernels", "symbol", "close"}),
-        ("ricci.load('').kernel('k').attributes", {"registers", "shared_bytes", "local_bytes", "max_threads"}),
-        ("ricci.templates.sum()", {"bind", "kernel", "over", "ptx"}),
-    ],
-)
-def test_an_editor_completes(typed, expected, tmp_path, monkeypatch):
-    jedi = pytest.importorskip("jedi", reason="the lint extra installs it")
-    monkeypatch.setattr(jedi.settings, "cache_directory", str(tmp_path))
-    script = jedi.Script(
-        f"import ricci\n{typed}.", project=jedi.Project(ROOT), environment=jedi.InterpreterEnvironment()
-    )
-    assert expected - {each.name for each in script.complete()} == set()
+def test_an_editor_completes(tmp_path):
+    pytest.importorskip("jedi", reason="the lint extra installs it")
+    expected = {
+        **{module: public(module) for module in MODULES[:3]},
+        "ricci.compile('')": {"kernel", "kernels", "symbol", "close"},
+        "ricci.load('').kernel('k').attributes": {"registers", "shared_bytes", "local_bytes", "max_threads"},
+        "ricci.templates.sum()": {"bind", "kernel", "over", "ptx"},
+    }
+    # In a process of its own, since Jedi's answers depend on the modules that are loaded.
+    script = f"""
+import jedi
+jedi.settings.cache_directory = {str(tmp_path)!r}
+for typed in {list(expected)}:
+    options = dict(project=jedi.Project({str(ROOT)!r}), environment=jedi.InterpreterEnvironment())
+    print(*(each.name for each in jedi.Script(f"import ricci\\n{{typed}}.", **options).complete()))
+"""
+    for (typed, names), line in zip(expected.items(), run_script(script).splitlines(), strict=True):
+        assert names - set(line.split()) == set(), typed
 
 
 def test_mypy_takes_each_public_name_and_refuses_a_misspelt_one(tmp_path):
