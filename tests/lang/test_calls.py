@@ -379,14 +379,13 @@ def test_a_first_call_after_the_main_thread_has_ended():
     assert run_python("-c", textwrap.dedent(script), library=None, RICCI_DEVICE="cpu").stdout == "2.0\n"
 
 
-def test_what_cannot_be_compiled_runs_on_the_cpu_with_a_warning(standin, monkeypatch, empty_cache):
+def test_what_cannot_be_compiled_runs_on_the_cpu_only_if_asked(standin, monkeypatch, empty_cache):
     monkeypatch.setattr(flatten, "MAX_COUNT", 3)
     SOURCE = "fn scale<N>(x: f32[N], by: f32) -> f32[N] { cumsum(x) * by }"
     with ricci.device(0):
-        with pytest.warns(UserWarning, match="more than 3 elements. It runs on the CPU"):
-            assert ricci.lang.loads(SOURCE).scale(normal(4), 2).device == ricci.device(0)
-        with pytest.raises(ricci.ArgumentError, match='backend="numpy"'):
-            ricci.lang.loads(SOURCE, backend="ptx").scale(normal(4), 2)
+        for backend in (None, "ptx"):
+            with pytest.raises(ricci.ArgumentError, match='more than 3 elements. To run it .* backend="numpy"'):
+                ricci.lang.loads(SOURCE, backend=backend).scale(ricci.array(normal(4)), 2)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             ricci.lang.loads(SOURCE, backend="numpy").scale(normal(4), 2)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from ricci._base import settings
-from ricci._base.wording import callers_level
 from ricci._core.device.device import Device
 from ricci.errors import ArgumentError
 from ricci.lang.calls import leaves
@@ -199,8 +197,6 @@ def make(
         try:
             return PtxRunner(name, compile(options.tf32), device, options.tf32, numbers, pair)
         except Unsupported as reason:
-            message = f"{name} cannot be compiled for {device}, since {reason}."
-            if options.backend:
-                raise ArgumentError(f'{message} Load it with backend="numpy".') from None
-            warnings.warn(f'{message} It runs on the CPU; backend="numpy" asks for that.', stacklevel=callers_level())
+            remedy = 'To run it on the CPU, load it with backend="numpy", or set RICCI_DEVICE=cpu.'
+            raise ArgumentError(f"{name} cannot be compiled for {device}, since {reason}. {remedy}") from None
     return NumPyRunner(name, compile(False), device, pair)
