@@ -29,7 +29,7 @@ def rope(config, width):
     """The frequencies for heads of that width, and their `stretch`."""
     given = config | (config.get("rope_scaling") or config.get("rope_parameters", {}))
     given = {name: value for name, value in given.items() if value is not None}
-    kind, base, factor = given.get("rope_type", given.get("type", "default")), given["rope_theta"], given.get("factor")
+    kind, base = given.get("rope_type", given.get("type", "default")), given["rope_theta"]
     trained = given.get("original_max_position_embeddings", config["max_position_embeddings"])
     frequencies, stretch = base ** (-np.arange(0, width, 2) / width), 1.0
     # Each kind slows a share of each frequency down by the factor.
@@ -45,10 +45,10 @@ def rope(config, width):
         first, last = (width / 2 * math.log(trained / (2 * math.pi * each), base) for each in turns)
         first, last = (math.floor(first), math.ceil(last)) if given.get("truncate", True) else (first, last)
         slowed = np.interp(np.arange(width // 2), [max(first, 0), min(last, width - 1) + 1e-9], [0, 1])
-        stretch = given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        stretch = given.get("attention_factor", 1 + 0.1 * math.log(max(given["factor"], 1)))
     else:
         raise ValueError(f"This example lacks the model's rope scaling, {kind!r}. Add it to `rope`.")
-    return frequencies * (1 - slowed + slowed / factor), stretch
+    return frequencies * (1 - slowed + slowed / given["factor"]), stretch
 
 
 def load(folder, dtype=None):

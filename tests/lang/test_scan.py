@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from support.lang import on_host
-from support.lang_ptx import assert_near, compare, compiling_for, indices, normal, plan_of
+from support.lang_ptx import assert_near, compare, compiling_for, indices, kinds_of, normal, plan_of
 
 import ricci.lang
+from ricci.lang.ir import specialize
 from ricci.lang.gpu.unrolling import Unrolled
 
 LSTM = """
@@ -91,6 +92,17 @@ def test_lists_tuples_integers_and_reversal(device):
     assert_near(h, 4 * normal(3) @ layers[0]["w"] @ layers[2]["w"], 1e-5)
     assert_near(turned, [{"w": -each["w"], "on": ~each["on"]} for each in layers], 0)
     assert (n, counts.tolist(), numbers.tolist()) == (0b1010, [5, 2, 1, 0], arguments[2].tolist())
+
+
+@pytest.mark.parametrize("most", [0, 1000], ids=["loop", "unrolled"])
+def test_a_list_is_unrolled_unless_it_is_too_long(device, monkeypatch, capsys, most):
+    monkeypatch.setattr(specialize, "_MAX_UNROLLED", most)
+    source = """fn turn(h: f32, x: (f32, f32)) -> (f32, (f32, f32)) { (print(h * x.0 + x.1), (h, x.1)) }
+    fn f(xs: [f32; 3], ys: f32[3]) -> (f32, ([f32; 3], [f32; 3])) { scan(turn, reverse = true)(1, (xs, ys)) }"""
+    function = ricci.lang.loads(source, backend="ptx").f
+    assert on_host(function([2, 3, 4], np.float32([5, 6, 7]))) == (83, ([39, 11, 1], [5, 6, 7]))
+    assert capsys.readouterr().out.endswith("x.1 = [83. 39. 11.]\n")
+    assert ("scan" in kinds_of(function)) == (not most)
 
 
 @pytest.mark.parametrize("turns", [1, 2, 3])
