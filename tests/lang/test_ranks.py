@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import datetime
+import random
 import re
 import subprocess
 import types
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from support.lang import errors_of, on_host
 from support.lang_ptx import assert_near, normal
+from support.random_programs import RandomProgram
 from support.standin import ROOT, run_python
 
 import ricci.lang
@@ -18,6 +20,7 @@ from ricci.lang.calls import calling
 from ricci.lang.checker import program
 from ricci.lang.frontend.source import File
 from ricci.lang.gpu import compiler, explanation, machine, watchdog
+from ricci.lang.ir import buckets, ranks
 
 CASES = [
     "losses_are_those_of_one_process",
@@ -97,6 +100,43 @@ def test_without_a_group_they_give_their_argument(device, backend):
     source = "fn f<P>(p: P) -> (P, P) { (all_sum(p), all_mean(p)) }"
     p = {"a": normal(3), "b": [normal(2, 2, dtype="bf16")]}
     assert_near(on_host(ricci.lang.loads(source, backend=backend).f(p)), (p, p), 0)
+
+
+@pytest.fixture
+def twins(monkeypatch, reference):
+    """Loads for two ranks that have the same values, so that one process can play both."""
+
+    def add_up(values):
+        values += values
+
+    both = mock.MagicMock(members=[0, 1], add_up=add_up)
+    monkeypatch.setattr(ranks, "of_group", lambda group: both)
+    monkeypatch.setattr(buckets, "_FEWEST_BYTES", 1)
+    return lambda source, **options: ricci.lang.loads(source, group="twins", tf32=False, **options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_means_anywhere_in_random_programs(twins, torch, seed):
+    made = RandomProgram(rng := random.Random(seed), torch, length=10, models=True)
+    source = re.sub(r"(let \w+: .*?] = )(.*);", lambda m: f"{m[1]}{rng.choice(['all_mean', ''])}({m[2]});", made.source)
+    source = source.replace("{ value_and_grad(loss)(x) }", "{ all_mean(value_and_grad(loss)(x)) }")
+    inputs, dims = tuple(x.detach().float().numpy() for x in made.inputs), {name: made.sizes[name] for name in "ABC"}
+    wanted = on_host(ricci.lang.loads(made.source).both(inputs, dims=dims))
+    for backend in ("numpy", "ptx"):
+        with ricci.sanitize():
+            assert_near(on_host(twins(source, backend=backend).both(inputs, dims=dims)), wanted, 1e-3)
+
+
+def test_sums_beside_externs_and_lookups_in_scans(twins):
+    source = """extern fn same(x: f32[3]) -> f32[3];
+    fn turn(h: f32[3], at: i32, table: f32[4, 3]) -> (f32[3], ()) { (all_sum(same(all_sum(h))) + gather(table, at), ()) }
+    fn f(h: f32[3], ids: i32[2], table: f32[4, 3]) -> f32[3] { scan(turn)(h, ids, table).0 }"""
+    function = twins(source, backend="ptx", externs={"same": lambda x, out: out.copy_from(x)}).f
+    h, table = ricci.array(normal(3)), normal(4, 3)
+    assert_near(function(h, np.int32([1, 2]), table).numpy(), 16 * normal(3) + 4 * table[1] + table[2], 1e-6)
+    with pytest.raises(IndexError, match="The index 4"):
+        function(h, np.int32([1, 4]), table, donate="h")
+    assert (h.numpy() == normal(3)).all()
 
 
 def test_mistakes():

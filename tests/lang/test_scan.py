@@ -98,9 +98,9 @@ def test_lists_tuples_integers_and_reversal(device):
 def test_a_list_is_unrolled_unless_it_is_too_long(device, monkeypatch, capsys, most):
     monkeypatch.setattr(specialize, "_MAX_UNROLLED", most)
     source = """fn turn(h: f32, x: (f32, f32)) -> (f32, (f32, f32)) { (print(h * x.0 + x.1), (h, x.1)) }
-    fn f(xs: [f32; 3], ys: f32[3]) -> (f32, ([f32; 3], [f32; 3])) { scan(turn, reverse = true)(1, (xs, ys)) }"""
+    fn f(xs: [f32; 3], ys: f32[3]) -> (f32, [(f32, f32); 3]) { scan(turn, reverse = true)(1, (xs, ys)) }"""
     function = ricci.lang.loads(source, backend="ptx").f
-    assert on_host(function([2, 3, 4], np.float32([5, 6, 7]))) == (83, ([39, 11, 1], [5, 6, 7]))
+    assert on_host(function([2, 3, 4], np.float32([5, 6, 7]))) == (83, [(39, 5), (11, 6), (1, 7)])
     assert capsys.readouterr().out.endswith("x.1 = [83. 39. 11.]\n")
     assert ("scan" in kinds_of(function)) == (not most)
 

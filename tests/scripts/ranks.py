@@ -143,8 +143,8 @@ def calls_of_nccl(backend):
         driver.log()
         p, _ = ours.step(p, *batch, donate="p")
     calls, seen = log.value.decode().splitlines(), driver.log("graph", "launch")
-    sums = [line.split()[1] for line in calls if line.startswith("sum")]
-    assert calls[: -len(sums)] == ["id", f"join {RANK} of 2 on GPU {RANK}"][RANK:]
+    sums = [line.split()[1] for line in calls if line.startswith("sum")][::2]  # each runs, and then is captured
+    assert calls[: -2 * len(sums)] == ["id", f"join {RANK} of 2 on GPU {RANK}"][RANK:]
     assert len(sums) == sum(launch.kind == "all_sum" for launch in plan_of(ours.step).launches) > 4
     assert [each["call"] for each in seen].count("graph") == 1
     assert [each["kernel"][5:] for each in seen[1:] if each["kernel"].startswith("nccl")] == sums

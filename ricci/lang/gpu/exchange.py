@@ -8,15 +8,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ricci._core.device.device import Active, Device
 from ricci._core.device.recorder import TracerBase, find_recorder
+from ricci._core.device.stream import Stream
 from ricci._core.launch.batch import Batch
 from ricci._core.launch.library import Function
 from ricci._core.launch.subgraph import Subgraph
+from ricci._core.memory.output_pool import wait_for
 from ricci.errors import ArgumentError
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import nccl
@@ -29,6 +31,7 @@ from ricci.runtime import memory
 _ALIGNMENT = 256
 _MAX_SUBGRAPHS = 1024
 Bucket = tuple[int, Type]  # with its offset
+_exchanges: dict[tuple[Ranks, Device], Exchange] = {}
 
 
 def laid_out(types: Sequence[Type]) -> list[Bucket]:
@@ -41,9 +44,12 @@ def _end(bucket: Bucket) -> int:
     return offset + count * DTYPES[dtype].itemsize
 
 
-@functools.cache
 def exchange_for(ranks: Ranks, device: Device) -> Exchange:
-    return (NcclExchange if device._driver.runs_machine_code else HostExchange)(ranks, device)
+    with ranks.lock:
+        if (ranks, device) not in _exchanges:
+            kind = NcclExchange if device._driver.runs_machine_code else HostExchange
+            _exchanges[ranks, device] = kind(ranks, device)
+        return _exchanges[ranks, device]
 
 
 class Exchange:
@@ -106,14 +112,24 @@ class NcclExchange(Exchange):
             return
         self.ranks.agree(claims, self.progress)
         communicator = self.watchdog.communicator or self.connect()
+        wait_for(self.memory)
         if self.grow(buckets) or len(self.subgraphs) > _MAX_SUBGRAPHS:
             self.subgraphs.clear()
         self.ranks.agree(claims, self.progress)  # or a rank that had no memory would leave the others inside NCCL
         for offset, type in (bucket for bucket in buckets if bucket not in self.subgraphs):
             queue = functools.partial(communicator.all_sum, self.memory.ptr + offset, type.shape[0], type.dtype)
-            with self.watchdog.watching():
-                self.subgraphs[offset, type] = Function(self.device, 0, None, Subgraph(self.device, queue))
+            self.subgraphs[offset, type] = self.captured(queue)
             self.progress += 1
+
+    def captured(self, queue: Callable[[int], None]) -> Function:
+        """It runs once first, on whatever the bucket holds, since NCCL connects the ranks at a sum's first use."""
+        with self.watchdog.watching(), self.device, unrecorded():
+            wait_for(self.memory)
+            stream = Stream()
+            with Active(self.device):
+                queue(stream.handle)
+            stream.synchronize()
+            return Function(self.device, 0, None, Subgraph(self.device, queue))
 
     def connect(self) -> nccl.Communicator:
         position = self.ranks.position
