@@ -63,10 +63,12 @@ def compiled(
     with _located(item):
         program = specialize(item, bindings, float64, ranks)
         if attention:
-            from ricci.lang.gpu.find_attention import with_attention
+            from ricci.lang.gpu.find_attention import with_attention, with_plain_attention
 
-            with contextlib.suppress(Problem, TooLarge):  # only the plain form has a second gradient
+            try:
                 return bucketed(simplify(differentiate(with_masks(with_attention(program)))))
+            except (Problem, TooLarge) as failure:  # only the plain form has a second gradient
+                program = with_plain_attention(program, failure)
         if until != "specialize":
             program = differentiate(with_masks(program))
         return bucketed(simplify(program)) if until == "simplify" else program
