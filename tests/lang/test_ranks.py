@@ -129,7 +129,7 @@ def test_means_anywhere_in_random_programs(twins, torch, seed):
 
 def test_sums_beside_externs_and_lookups_in_scans(twins):
     source = """extern fn same(x: f32[3]) -> f32[3];
-    fn turn(h: f32[3], at: i32, table: f32[4, 3]) -> (f32[3], ()) { (all_sum(same(all_sum(h))) + gather(table, at), ()) }
+    fn turn(h: f32[3], i: i32, table: f32[4, 3]) -> (f32[3], ()) { (all_sum(same(all_sum(h))) + gather(table, i), ()) }
     fn f(h: f32[3], ids: i32[2], table: f32[4, 3]) -> f32[3] { scan(turn)(h, ids, table).0 }"""
     function = twins(source, backend="ptx", externs={"same": lambda x, out: out.copy_from(x)}).f
     h, table = ricci.array(normal(3)), normal(4, 3)

@@ -6,8 +6,8 @@ from support.lang import on_host
 from support.lang_ptx import assert_near, compare, compiling_for, indices, kinds_of, normal, plan_of
 
 import ricci.lang
-from ricci.lang.ir import specialize
 from ricci.lang.gpu.unrolling import Unrolled
+from ricci.lang.ir import specialize
 
 LSTM = """
 struct Cell<H> { w: f32[H, 4*H], b: f32[4*H] }

@@ -1,5 +1,6 @@
 """Short programs for the stand-in driver that between them make every driver call. Each checks its own results."""
 
+import ctypes
 import functools
 import os
 import struct
@@ -8,6 +9,8 @@ import numpy as np
 
 import ricci
 from ricci._core.device.stream import follow_device, hold_back_device
+from ricci._core.launch.library import Function
+from ricci._core.launch.subgraph import Subgraph
 from support.echo import echo_ptx
 from support.foreign import DLPackArray, ExchangeArray, InterfaceArray
 from support.standin import StandIn
@@ -210,6 +213,34 @@ def _raw_function():
 @scenario
 def borrowing():
     ricci.Kernel.from_handle(_raw_function().ctypes.data, "")[1, 1]()
+
+
+@scenario
+def subgraphs():
+    standin, (kernel, x, out) = StandIn(os.environ["RICCI_LIBCUDA"]), operands()
+
+    def queue(stream):
+        arguments = _raw_function().ctypes, 1, 1, 1, 1, 1, 1, 0, ctypes.c_size_t(stream), None, None
+        # The other library's call may be the one that is made to fail.
+        assert any(standin.library.cuLaunchKernel(*arguments) == 0 for _ in range(2))
+
+    def queued():
+        batch = ricci.Batch()
+        batch.add(kernel[1, 8], x, out, out, 8)
+        batch._add_subgraph(theirs, "theirs")
+        return batch
+
+    theirs = Function(x.device, 0, None, Subgraph(x.device, queue))
+    queued().submit()
+    queued().graph().launch()
+    with ricci.Stream() as stream:
+        standin.set(capturing=stream.handle)
+        try:
+            queued().submit()
+        finally:
+            standin.set(capturing=0)
+            standin.destroy_captured_graph()
+    holds(out, 3 * RAMP)
 
 
 @scenario

@@ -154,7 +154,9 @@ def test_emit_needs_no_driver(tmp_path):
 
 def example(device, *arguments):
     where = "cpu" if device.is_reference else "cuda"
-    result = run_python(ROOT / "examples" / arguments[0], *arguments[1:], library=None, RICCI_DEVICE=where)
+    script = ROOT / "examples" / arguments[0]
+    # BLAS's idle threads spin, which on a busy machine costs several times the work itself.
+    result = run_python(script, *arguments[1:], library=None, RICCI_DEVICE=where, OMP_NUM_THREADS=1)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
