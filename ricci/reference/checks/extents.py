@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ricci._core.memory.transfer import find_array
+from ricci.errors import ArgumentError
 from ricci.ptx import demangling
 from ricci.ptx.syntax import Name
 from ricci.reference.checks import places
@@ -88,8 +90,11 @@ def of_arguments(state: LaunchState) -> list[Extent]:
 
 def _extent(lent: LentArray, label: str) -> Extent:
     region = NamedRegion(label, Space.GLOBAL, lent.start, lent.end - lent.start)
-    found = find_array(lent.array, label) if lent.array is not None else None
-    if found is None or found.strides is None or found.address + found.span[0] != lent.start:
+    found = None
+    # A graph keeps the memory that it was given, but since then the array may have been closed, moved or resized.
+    with contextlib.suppress(ArgumentError):
+        found = find_array(lent.array, label) if lent.array is not None else None
+    if found is None or found.strides is None or [found.address + end for end in found.span] != [lent.start, lent.end]:
         return Extent(region, address=lent.start)
     axes = sorted((abs(stride), length) for stride, length in zip(found.strides, found.shape, strict=True))
     axes = [(stride, length) for stride, length in axes if stride and length > 1]
