@@ -170,6 +170,17 @@ def test_a_copy_carries_unwritten_bytes_along():
             from_ptx(INCREMENT)[1, 8](y)
 
 
+def test_a_graph_is_checked_after_its_array_is_closed():
+    x = ricci.zeros(8, "int32")
+    batch, view = ricci.Batch(), x[:]
+    batch.add(from_ptx(INCREMENT)[1, 8], view)
+    graph = batch.graph()
+    view.close()
+    with ricci.sanitize():
+        graph.launch()
+    assert x.numpy().tolist() == [1] * 8
+
+
 # Streams
 
 

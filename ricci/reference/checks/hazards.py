@@ -128,7 +128,9 @@ def _race(state: LaunchState, hazard: Hazard) -> list[str]:
     return [f"race in {_memory(state, hazard)}.", *sides, cure]
 
 
+_IN_ONE_WARP = "If no other warp uses this memory, __syncwarp() is enough."
 _IN_TRITON = {
+    f" {_IN_ONE_WARP}": "",
     "__syncthreads()": "tl.debug_barrier()",
     "__syncwarp()": "tl.debug_barrier()",
     ".release, or __threadfence() before it is written": 'an atomic with sem="release", after tl.debug_barrier()',
@@ -181,16 +183,28 @@ def _cure_of_race(state: LaunchState, hazard: Hazard) -> str:
         return f"The .{name} scope on {place} does not include both threads. Use .{needed.name.lower()}."
     if hazard.problem == Problem.NOT_ACQUIRED:
         return "The flag or lock is read without acquiring it. Use .acquire, or __threadfence() after the read."
+    barrier, wider = _barrier(state, hazard, needed)
     if (first.semantics.order == MemoryOrder.WEAK) != (second.semantics.order == MemoryOrder.WEAK):
-        return f"Only one of the two is atomic. Make both so, or order them with {_barrier(needed, earlier, later)}."
+        return f"Only one of the two is atomic. Make both so, or order them with {barrier}.{wider}"
     if needed == ThreadScope.GPU and any(op.semantics.order for op in state.linked.ops if op.name != "fence"):
         return "If a flag or lock orders them, release it: use .release, or __threadfence() before it is written."
     if needed == ThreadScope.GPU:
         return "Blocks run in no order. Give each its own elements, or use atomics or a second launch."
+    if _is_update(state, *sorted((earlier.op, later.op))):
+        return f"Threads read this and then write it. Use an atomic. If only one writes, put {barrier} before it does."
     if first is second and earlier.writes:
         return "Both threads write one place. Check the index, or use an atomic."
     loop = " It may be missing at the end of the loop." if _share_loop(state, earlier, later) else ""
-    return f"Put {_barrier(needed, earlier, later)} between them.{loop}"
+    return f"Put {barrier} between them.{loop}{wider}"
+
+
+def _is_update(state: LaunchState, load: int, store: int) -> bool:
+    """Whether these are the two halves of something like `count[i]++`."""
+    first, between, last = state.linked.ops[load], state.linked.ops[load:store], state.linked.ops[store]
+    if not (first.name.startswith("load") and last.name.startswith("store")):
+        return False
+    is_same_place = (first.slots[0], first.immediates[:2]) == (last.slots[0], last.immediates[:2])
+    return is_same_place and not any(op.name == "barrier" for op in between)
 
 
 def _share_loop(state: LaunchState, one: Party, other: Party) -> bool:
@@ -199,10 +213,17 @@ def _share_loop(state: LaunchState, one: Party, other: Party) -> bool:
     return any(isinstance(each, JumpTarget) and each.index <= first for each in targets)
 
 
-def _barrier(scope: ThreadScope, earlier: Party, later: Party) -> str:
-    if scope == ThreadScope.CTA:
-        return "__syncwarp()" if earlier.thread // 32 == later.thread // 32 else "__syncthreads()"
-    return "the cluster's barrier" if scope == ThreadScope.CLUSTER else "a fence and a flag, or a second launch"
+def _barrier(state: LaunchState, hazard: Hazard, scope: ThreadScope) -> tuple[str, str]:
+    """What orders these two threads. They are only the first that were found, so it also says what others need."""
+    if scope != ThreadScope.CTA:
+        return "the cluster's barrier" if scope == ThreadScope.CLUSTER else "a fence and a flag, or a second launch", ""
+    has_others = hazard.space == Space.GLOBAL and math.prod(state.shape.grid) > 1
+    wider = " If other blocks use these elements too, write to another array." if has_others else ""
+    if math.prod(state.shape.block) <= 32:
+        return "__syncwarp()", wider
+    if hazard.earlier.thread // 32 == hazard.later.thread // 32:
+        wider = f" {_IN_ONE_WARP}{wider}"
+    return "__syncthreads()", wider
 
 
 def _too_narrow(state: LaunchState, needed: ThreadScope) -> Op | None:

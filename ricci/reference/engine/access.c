@@ -137,7 +137,7 @@ static inline bool needs_claim(const Access* access) {
 
 static OUTLINED bool announce_lane(Access* access, uint32_t lane, uint64_t address, uint8_t* host) {
     AccessEvent event;
-    event.locations[lane] = location_of(access, address, host);
+    event.locations[lane] = location_of(access, address, host), event.neighbours = (Neighbours){0};
     return announce(access, &event, 1u << lane);
 }
 
@@ -149,13 +149,20 @@ uint8_t* ricci_locate(Access* access, uint32_t lane, uint64_t address) {
     return !is_watched(access->warp->worker) || announce_lane(access, lane, address, host) ? host : NULL;
 }
 
-/* For lanes in one region. Neighbours whose bytes are the same or follow on make one claim. */
-static OUTLINED bool claim_lanes(const Access* access, uint32_t lanes, uint8_t* const* hosts) {
-    while (lanes && needs_claim(access)) {
-        uint8_t *start = hosts[lowest_bit(lanes)], *last = start;
-        for (; lanes && (hosts[lowest_bit(lanes)] == last + access->nbytes || hosts[lowest_bit(lanes)] == last);
-             lanes &= lanes - 1)
-            last = hosts[lowest_bit(lanes)];
+static inline Neighbours neighbours_of(const uint64_t* bases, uint64_t address_mask, uint64_t nbytes, uint32_t lanes) {
+    uint64_t both = 0;
+    for (uint64_t lane = 0; lane < WARP_SIZE - 1; lane++) {
+        uint64_t step = (bases[lane + 1] - bases[lane]) & address_mask;
+        both |= ((uint64_t)(step == nbytes) | (uint64_t)(step == 0) << WARP_SIZE) << lane;
+    }
+    return (Neighbours){(uint32_t)both & lanes & lanes >> 1, (uint32_t)(both >> WARP_SIZE) & lanes & lanes >> 1};
+}
+
+/* For lanes in one region. */
+static OUTLINED bool claim_lanes(const Access* access, uint32_t lanes, Neighbours neighbours, uint8_t* const* hosts) {
+    for (uint32_t run; lanes && needs_claim(access); lanes &= ~run) {
+        run = linked_lanes(lanes, neighbours.following | neighbours.repeating);
+        uint8_t *start = hosts[lowest_bit(run)], *last = hosts[bit_length(run) - 1];
         if (!ricci_claim_access(access, access->start + (start - access->host), start, last - start + access->nbytes))
             return false;
     }
@@ -180,9 +187,12 @@ VECTORIZED(bool, locate_lanes, (Access * access, const uint64_t* bases, uint32_t
         EACH(lane, mask) hosts[lane] += lane * region.lane_stride;
     }
     bool is_one_region = !(outside >> 63) && !(all_bits & (region.alignment - 1));
-    if (is_one_region && needs_claim(access) && !claim_lanes(access, mask, hosts)) return false;
-    if (is_one_region && !is_watched(access->warp->worker)) return true;
+    if (is_one_region && !is_watched(access->warp->worker) && !needs_claim(access)) return true;
     AccessEvent event;
+    event.neighbours = is_one_region && !region.lane_stride ? neighbours_of(bases, address_mask, region.nbytes, mask)
+                                                            : (Neighbours){0};
+    if (is_one_region && needs_claim(access) && !claim_lanes(access, mask, event.neighbours, hosts)) return false;
+    if (is_one_region && !is_watched(access->warp->worker)) return true;
     if (is_one_region) {
         const Location model = location_of(access, 0, NULL);
         ALL_OR_EACH(lane, mask,
@@ -192,7 +202,7 @@ VECTORIZED(bool, locate_lanes, (Access * access, const uint64_t* bases, uint32_t
     EACH(lane, is_one_region ? 0 : mask) {
         uint64_t address = address_in(op, bases[lane]);
         if (!(hosts[lane] = locate_unwatched(access, lane, address))) return false;
-        if (!claim_lanes(access, 1u << lane, hosts)) return false;
+        if (!claim_lanes(access, 1u << lane, (Neighbours){0}, hosts)) return false;
         event.locations[lane] = location_of(access, address, hosts[lane]);
     }
     return !is_watched(access->warp->worker) || announce(access, &event, mask);

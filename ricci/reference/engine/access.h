@@ -31,8 +31,19 @@ typedef struct {
     uint8_t* host;
 } Location;
 
-/* What the hook hears. ld, st, ldmatrix and stmatrix make one event for the warp. The rest make one for each lane,
- * and for each piece that the instruction moves. An asynchronous copy makes its events when it is issued. */
+/* Some of the lanes whose next lane takes part too, with the bytes that follow on, or with the same bytes. */
+typedef struct {
+    uint32_t following, repeating;
+} Neighbours;
+
+/* The lanes from the lowest, as far as `links` leads from each to the next. */
+static inline uint32_t linked_lanes(uint32_t lanes, uint32_t links) {
+    uint32_t lowest = lanes & (0 - lanes), ones = links | (lowest - 1);
+    return (ones ^ (ones + 1)) & lanes;
+}
+
+/* What the hook hears. ld, st, atom, red, ldmatrix and stmatrix make one event for the warp. The rest make one for each
+ * lane, and for each piece that the instruction moves. An asynchronous copy makes its events when it is issued. */
 struct AccessEvent {
     const Warp* warp;
     const Op* op;
@@ -40,6 +51,7 @@ struct AccessEvent {
     Semantics semantics;
     uint64_t nbytes; /* at each location */
     uint32_t lanes;
+    Neighbours neighbours;
     Location locations[WARP_SIZE]; /* set only for `lanes` */
 };
 

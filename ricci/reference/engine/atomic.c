@@ -48,10 +48,14 @@ HANDLER(atomic) {
     uint64_t all = low_bits(how->bits);
     bool swaps = how->operation == ATOMIC_OP_CAS;
     Access access = access_of(warp, op, size, ACCESS_KIND_ATOMIC);
+    /* Generic addresses may lead each lane to another space, which decides how floats are added. */
+    bool is_generic = access.space == SPACE_GENERIC;
+    uint8_t* hosts[WARP_SIZE];
+    if (!is_generic && !ricci_locate_lanes(&access, OPERAND(0), mask, hosts)) return false;
     EACH(lane, mask) {
         uint64_t old[MAX_ELEMENTS] = {0};
         bool expected = true;
-        uint8_t* host = locate(&access, lane, address_in(op, OPERAND(0)[lane]));
+        uint8_t* host = is_generic ? locate(&access, lane, address_in(op, OPERAND(0)[lane])) : hosts[lane];
         if (!host) return false;
         for (int index = 0; index < immediates[ELEMENTS]; index++) {
             memcpy(&old[index], host + index * size, size);

@@ -227,19 +227,20 @@ bool ricci_stored_bytes(const Checker* checker, const AccessEvent* event, uint32
 
 static void find_runs(Checker* checker, const AccessEvent* event) {
     Clock* const* clocks = event->warp->checks->clocks;
-    const Location* at = event->locations;
+    uint32_t following = event->neighbours.following,
+             repeating = needs_writable(event->kind) ? 0 : event->neighbours.repeating;
+    if ((following | repeating) && memcmp(clocks, clocks + 1, (WARP_SIZE - 1) * sizeof(Clock*))) {
+        EACH(lane, following | repeating) {
+            if (clocks[lane] != clocks[lane + 1]) following &= ~(1u << lane), repeating &= ~(1u << lane);
+        }
+    }
     Run* run = checker->runs;
     for (uint32_t lanes = event->lanes; lanes; lanes &= ~run++->lanes) {
-        uint32_t first = lowest_bit(lanes), end = first + 1, after = (uint64_t)lanes >> end;
-        uint64_t step = after & 1 && at[end].host == at[first].host && !needs_writable(event->kind) ? 0 : event->nbytes;
-        const uint8_t* next = at[first].host + step;
-        for (; after & 1 && at[end].host == next && clocks[end] == clocks[first] &&
-               at[end].address - at[first].address == (uint64_t)(next - at[first].host);
-             after >>= 1)
-            end++, next += step;
-        *run = (Run){first, (uint32_t)low_bits(end - first) << first, step ? step * (end - first) : event->nbytes};
+        uint32_t first = lowest_bit(lanes), repeats = repeating >> first & 1;
+        uint32_t linked = linked_lanes(lanes, repeats ? repeating : following);
+        *run = (Run){first, linked, repeats ? event->nbytes : event->nbytes * (bit_length(linked) - first)};
     }
-    checker->run_count = run - checker->runs;
+    checker->run_count = (uint32_t)(run - checker->runs);
 }
 
 bool ricci_watch_access(Checker* checker, const AccessEvent* event) {

@@ -52,8 +52,12 @@ void ricci_follow_pointers(Warp* warp, const Op* op, uint32_t mask) {
     Checker* checker = warp->worker->checker;
     const OpFacts* facts = facts_of(checker, op);
     WarpChecks* own = warp->checks;
-    int32_t extent = facts->extent;
+    int32_t extent = (int32_t)facts->extent;
     if (facts->flow <= FLOW_REARRANGE) {
+        uint32_t pointing = 0;
+        for (int64_t at = 0; at < op->slot_count; at++)
+            pointing |= op->slots[at] < 0 ? 0 : own->pointers[op->slots[at]].lanes;
+        if (!pointing && !extent) return;
         /* A predicate says nothing of where a pointer leads. */
         if (!extent && checker->register_masks[op->slots[0]] != 1) extent = derived_extent(warp, op, facts, mask);
     } else {

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from ricci._base import settings
 from ricci._base.locks import Lock
 from ricci.errors import CudaError, PtxError
 from ricci.ptx.text import quote_line
@@ -39,7 +40,7 @@ _IN_DEFAULT_STREAM = Submission()
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Submission = _IN_DEFAULT_STREAM) -> None:
     _refuse_unsupported(kernel)
-    workers = team.workers()
+    workers = settings.workers()
     if kernel.grid_counts_clusters and shape.cluster:
         x, y, z = map(operator.mul, shape.grid, shape.cluster)
         shape = shape._replace(grid=(x, y, z))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import cast
 
-from ricci.errors import ArgumentError
 from ricci.reference.engine.enums import Reason, Space
 from ricci.reference.linker.kernel import LinkedKernel
 from ricci.reference.state.launch import LaunchState
@@ -16,13 +15,6 @@ _STEPS_PER_PAUSE = 1 << 18
 _MAX_DELAY_BITS = 6
 _WIDEST_GRANULE = 16
 _ELEMENTS, _ATOMIC_BITS = 3, 5  # among the immediates
-
-
-def workers() -> int | None:
-    count = os.environ.get("RICCI_WORKERS", "").strip()
-    if count and not (count.isascii() and count.isdigit() and len(count) < 10 and int(count)):
-        raise ArgumentError(f"RICCI_WORKERS is {count!r}. Set it to a positive whole number, or unset it.")
-    return int(count) if count else None
 
 
 def resume(state: LaunchState, workers: int | None) -> Reason:

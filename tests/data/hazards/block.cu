@@ -248,3 +248,21 @@ PAIR(matrix_load_before_barrier) {
     PTX("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];" : "=r"(value) : "r"(at(s + T % 8 * 4)));
     b[T] = value;
 }
+
+// race 1 64: Use an atomic
+PAIR(counting_without_an_atomic) {
+    if (BUG) b[a[T] % 7]++;
+    else atomicAdd(&b[a[T] % 7], 1);
+}
+
+// race 1 128: Put __syncthreads()
+PAIR(scan_step_in_place) {
+    __shared__ int s[128];
+    s[T] = a[T];
+    __syncthreads();
+    int left = T ? s[T - 1] : 0;
+    if (!BUG) __syncthreads();
+    s[T] += left;
+    __syncthreads();
+    b[T] = s[127 - T];
+}
