@@ -84,13 +84,13 @@ def build_norm_kernel(element: Element) -> tuple[Builder, Sequence[str]]:
     k = Builder("joint_norm", threads=threads, resident_blocks=tuning.REDUCTION_RESIDENT_BLOCKS)
     table = lists.Table(k, [lists.Column("gradients", element, False)])
     shares = k.compute("ld.param.u32", Address(k.parameter("shares", "u32")), name="shares")
-    out = Address(Pointer.parameter(k, "out", scalar).base)
+    out = Address(address := Pointer.parameter(k, "out", scalar).base)
     is_first, is_last = (
         k.compute("setp.ne.u32", k.compute("ld.param.u32", Address(k.parameter(name, "u32"))), 0)
         for name in ("is_first", "is_last")
     )
     arithmetic = SumOfSquares(k, element)
-    grid = GridReduction(k, threads, out.base, type, 0, arithmetic.combine)
+    grid = GridReduction(k, threads, address, type, 0, arithmetic.combine)
     running, thread = k.constant(type, 0, "running"), k.compute("cvt.u64.u32", grid.thread)
     with k.for_("u32", grid.block, shares, grid.blocks) as number:
         share = table.share_of(number)
