@@ -32,6 +32,7 @@ def has_real_driver():
 
 ON_STANDIN = sys.platform == "linux" and (os.environ.get("RICCI_TEST_STANDIN") == "1" or not has_real_driver())
 os.environ.pop("RICCI_DEVICE", None)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the idle BLAS threads of several test processes spin
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 if ON_STANDIN:
     os.environ["RICCI_LIBCUDA"] = str(standin_support.build())

@@ -164,6 +164,27 @@ def test_a_checkpoint_changes_neither_gradients_nor_masks(device, backend):
     assert_near(on_host(tower("checkpoint(layer)", backend=backend, tf32=False)(p, x)), want, 1e-5)
 
 
+@pytest.mark.parametrize("backend", ["numpy", "ptx"])
+@pytest.mark.parametrize(
+    ("start", "following"),
+    [("where(seen, s, -inf)", "0.5 * s"), ("s", "where(seen, 0.5 * s, -inf)")],
+    ids=["from the start", "from a turn"],
+)
+def test_a_mask_is_carried_from_turn_to_turn(device, backend, start, following):
+    source = f"""
+    fn turn(s: f32[4], v: f32[4], seen: bool[4]) -> (f32[4], f32) {{ ({following}, sum(softmax(s) * v)) }}
+    fn loss(s: f32[4], vs: f32[3, 4], seen: bool[4]) -> f32 {{
+        let (last, sums) = scan(turn)({start}, vs, seen);
+        sum(sums) + sum(softmax(last) * vs[2])
+    }}
+    fn f(s: f32[4], vs: f32[3, 4], seen: bool[4]) -> (f32, f32[4]) {{ value_and_grad(loss)(s, vs, seen) }}"""
+    scores, values, seen = normal(4), normal(3, 4), np.array([True, False, True, True])
+    want = on_host(ricci.lang.loads(source, backend="numpy").f(scores, values, seen))
+    values[1:, 1] = np.nan
+    assert np.isfinite(want[1]).all()
+    assert_near(on_host(ricci.lang.loads(source, backend=backend).f(scores, values, seen)), want, 1e-5)
+
+
 def test_a_checkpoint_saves_memory(reference):
     def arena(layer, count):
         p = [{"up": np.empty((256, 1024), "f4"), "down": np.empty((1024, 256), "f4")}] * count
