@@ -12,11 +12,11 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ricci
 from ricci.ptx.builder import Builder
-from ricci.reference.checks import options
 from ricci.reference.driver.library import Library
 from ricci.reference.engine import allocations
 from ricci.reference.run import launch as launching
@@ -24,11 +24,15 @@ from ricci.reference.run import observer
 
 ROOT = Path(__file__).parents[2]
 TESTS = [
+    __file__,
     "tests/templates/test_copies.py",
     "tests/templates/test_reductions.py",
     "tests/templates/test_ring.py",
     "tests/templates/test_lists.py",
     "tests/metrics/test_metrics.py",
+    "tests/lang/test_large_products.py",
+    "tests/lang/test_attention.py",
+    "tests/lang/test_matvec.py",
     "tests/lang/test_kernels.py",
     "tests/lang/test_products.py",
     "tests/lang/test_masks.py",
@@ -125,7 +129,7 @@ def mutating_state(kernel, shape, arguments, arrays, *rest):
     waiting = [site for site in found if not sites.setdefault(site, Site()).report and key not in sites[site].tried]
     waiting = [site for site in waiting if len(sites[site].tried) < TRIES]
     spans = reachable(arguments, arrays) if waiting else []
-    if waiting and not options.current() and sum(end - start for start, end in spans) < MAX_BYTES:
+    if waiting and sum(end - start for start, end in spans) < MAX_BYTES:
         start = time.process_time()
         observer.tallies = tallies = {}
         alarm = hazard_in(kernel, shape, arguments, arrays, spans)
@@ -146,6 +150,16 @@ def reachable(arguments, arrays):
         data = data or b"".join(ctypes.string_at(start, min(end - start, 64) // 8 * 8) for start, end in spans)
         spans |= {allocations.locate(word)[2:] for word in memoryview(data).cast("Q")} - {(0, 0)}
     return sorted(spans)
+
+
+def test_a_segment_sum_of_several_rounds():
+    """The suite's first launches of this kernel are too short to need the barrier at the end of its loop."""
+    from support.lang_ptx import compare, normal
+
+    with ricci.device("cpu"):
+        source = """fn loss(t: f32[2, 4], i: i32[5000], g: f32[5000, 4]) -> f32 { sum(gather(t, i) * g) }
+            fn f(t: f32[2, 4], i: i32[5000], g: f32[5000, 4]) -> f32[2, 4] { grad(loss)(t, i, g) }"""
+        compare(source, normal(2, 4), np.arange(5000, dtype="int32") % 2, normal(5000, 4), tolerance=1e-4)
 
 
 def time_out(*_):
