@@ -194,7 +194,7 @@ class Variant(Arrangement):
             symbols[at] = scalars.scalar(value, operator.itemgetter(at), conditions if is_known else None)
         with contextlib.closing(conditions):
             try:
-                if not self._needs_true_numbers:
+                if not (self._needs_true_numbers or (self.numbers and self._outside().tests_types)):
                     return self._traced_with(device, forms, symbols, conditions, invents_data)
             except Exception:
                 if not self.numbers:
@@ -206,6 +206,9 @@ class Variant(Arrangement):
             self._needs_true_numbers = True
             return found
 
+    def _outside(self) -> Outside:
+        return Outside([*self.definition.roots, *(each.value for each in self.pattern if type(each) is Constant)])
+
     def _traced_with(
         self,
         device: Device,
@@ -214,8 +217,7 @@ class Variant(Arrangement):
         conditions: scalars.Conditions,
         invents_data: bool,
     ) -> Specialization:
-        roots = [*self.definition.roots, *(each.value for each in self.pattern if type(each) is Constant)]
-        before = Outside(roots)
+        before = self._outside()
         outputs = self.output_forms(leaves, forms)
         assert self.results is not None
         tracer = Tracer(device, invents_data)
@@ -225,7 +227,7 @@ class Variant(Arrangement):
         ]
         trace = tracer.trace(lambda: self._launch(buffers, leaves))
         plan = None if trace.refusal else self._plan(trace)
-        changed, after = [each for each in before.guards if not guards_hold((each,))], Outside(roots)
+        changed, after = [each for each in before.guards if not guards_hold((each,))], self._outside()
         self._caches.update(id(each.holder) for each in changed if guards_hold((_as_start(each),)))
         # An entry for other shapes must not outdate this plan.
         guards = [_as_start(each) if id(each.holder) in self._caches else each for each in after.guards]

@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ricci.tracing.names import names_in
+from ricci.tracing.names import TYPE_TEST, names_in
 
 MISSING = ...
 _MAX_CHECKS = 10_000  # of guards and of containers' items; more would cost a call as much as Python does
 _BYTES_PER_CHECK = 64
 _CONTAINERS = (list, dict, set, collections.deque)
+_DESCRIPTORS = (staticmethod, classmethod)
 _CACHED = type(functools.cache(len))
 _LIBRARIES = ("ricci", "numpy", "torch", "jax", "jaxlib", "cupy", "triton")
 _CHANCE = ("random", "_random", "secrets", "uuid", "time", "datetime", "numpy.random", "cupy.random")
@@ -41,7 +42,8 @@ _SETTINGS = {  # PyTorch's
 _TO_FUNCTIONS = ("_roots", "__wrapped__", "_Module__functions", "_item", "uses", "callee", "gradient", "launch")
 _ALL_ATTRIBUTES = {"__dict__", "vars", "getattr", "asdict", "astuple"}  # code with these may read any
 _ITEM_METHODS = {"__getitem__", "__len__", "__iter__", "__contains__"}
-_IDLE_METHODS = {"__repr__", "__eq__", "__hash__", "__replace__"}  # a dataclass's, which name all of its fields
+_SPECIAL = "call getattr getattribute get missing enter exit bool int index float add radd sub mul rmul"
+_IMPLIED_METHODS = {"forward", *_ITEM_METHODS, *(f"__{each}__" for each in _SPECIAL.split())}  # which run unnamed
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 
 
@@ -73,9 +75,15 @@ class Outside:
         # Any function may be handed any object, so the walk is repeated until it finds no new names.
         self._loaded: set[str] = set()
         self._read: set[str] = set()
+        self._installed: set[str] = set()  # the names in the methods of installed packages
+        self._home: str | None = None  # the first function's package, which is the user's even if it is installed
         roots, counts = list(roots), None
-        while counts != (counts := (len(self._loaded), len(self._read))):
+        while counts != (counts := (len(self._loaded), len(self._read), len(self._installed))):
             self._walk(roots)
+
+    @property
+    def tests_types(self) -> bool:
+        return TYPE_TEST in self._loaded
 
     def _walk(self, roots: list[object]) -> None:
         self.guards: list[Guard] = []
@@ -124,10 +132,11 @@ class Outside:
             self._visit_attributes(value)
 
     def _visit_function(self, function: FunctionType) -> None:
-        names = names_in(function.__code__)
+        names, self._home = names_in(function.__code__), self._home or _package(function.__module__)
         self._loaded |= names.loaded
         self._read |= names.read
         self._follow(function.__globals__, names.loaded)
+        self._follow(vars(function), self._loaded)
         self._waiting += *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is not assigned yet
@@ -196,24 +205,31 @@ class Outside:
             self._variable(name, Guard(Test.RESULT, read, None, read()), self._loaded)
 
     def _visit_class(self, kind: type, may_be_called: bool) -> set[str]:
-        """Returns the names that count for an instance. A library's methods add theirs only to those."""
+        """Returns the names that count for an instance.
+
+        The methods of a library or an installed package are not followed, since they lead to most of it. Their names
+        count only for its own objects.
+        """
         names = set(self._loaded)
         for owner in kind.__mro__:
-            is_foreign = is_library(owner.__module__)
-            for name, member in list(vars(owner).items()):
-                is_implied = (
-                    name in _ITEM_METHODS if is_foreign else name.startswith("__") and name not in _IDLE_METHODS
+            if is_library(owner.__module__):
+                names.update(*map(_loaded_by, _methods(owner, self._loaded | _ITEM_METHODS)))
+                continue
+            wanted = (self._loaded | _IMPLIED_METHODS) - _CONSTRUCTORS
+            if is_installed := _is_installed(owner.__module__) and _package(owner.__module__) != self._home:
+                self._installed.update(*map(_loaded_by, _methods(owner, wanted | self._installed - _CONSTRUCTORS)))
+                names |= self._installed
+            else:
+                self._waiting += _methods(owner, wanted | _CONSTRUCTORS if may_be_called else wanted)
+            for name in vars(owner).keys() & self._loaded:
+                member, read = vars(owner)[name], functools.partial(vars(owner).get, name)
+                is_variable = not (
+                    name.startswith("__")
+                    or type(member) is MemberDescriptorType
+                    or (is_installed and _methods(owner, {name}))
                 )
-                may_run = may_be_called if name in _CONSTRUCTORS else name in self._loaded or is_implied
-                functions = _functions_in(member) if may_run else ()
-                if is_foreign:
-                    names.update(*(names_in(each.__code__).loaded for each in functions))
-                    continue
-                self._waiting += functions
-                is_variable = not name.startswith("__") and type(member) is not MemberDescriptorType
-                if name in self._loaded and is_variable and (id(owner), name) not in self._seen:
+                if is_variable and (id(owner), name) not in self._seen:
                     self._seen.add((id(owner), name))
-                    read = functools.partial(vars(owner).get, name)
                     self._variable(name, Guard(Test.RESULT, read, None, member), self._loaded)
         return names
 
@@ -262,15 +278,21 @@ def _why_unwatched(value: Any, names: Collection[str]) -> str | None:
     return "may read a tensor's values on the host" if "tolist" in names and _is_tensor(value) else None
 
 
-def _functions_in(member: Any) -> list[FunctionType]:
-    """A class's member, or what it wraps."""
-    kind = type(member)
-    inner = member.fget if kind is property else member.__func__ if kind in (staticmethod, classmethod) else member
-    return [inner] if type(inner) is FunctionType else []
+def _methods(owner: type, names: Collection[str]) -> list[FunctionType]:
+    members = (vars(owner)[name] for name in vars(owner).keys() & names)
+    inner = (x.fget if type(x) is property else x.__func__ if type(x) in _DESCRIPTORS else x for x in members)
+    return [each for each in inner if type(each) is FunctionType]
+
+
+def _loaded_by(function: FunctionType) -> frozenset[str]:
+    return names_in(function.__code__).loaded
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
 
 
 def _is_tensor(value: object) -> bool:
@@ -279,6 +301,10 @@ def _is_tensor(value: object) -> bool:
 
 def _package(module: object) -> str:
     return str(module).partition(".")[0]
+
+
+def _is_installed(module: object) -> bool:
+    return "-packages" in str(_attributes(sys.modules.get(str(module))).get("__file__"))
 
 
 def is_library(module: object) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 from types import CodeType
 from typing import NamedTuple
 
+TYPE_TEST = "type(...)"  # among the names of code that acts on an exact type
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 
 
@@ -27,6 +29,8 @@ def names_in(code: CodeType) -> Names:
     for at, each in enumerate(instructions):
         if each.opname in _LOADS:
             names, is_read = [each.argval], at not in only_added
+            if (each.opname, each.argval) == ("LOAD_GLOBAL", "type") and _tests_result(instructions[at : at + 10]):
+                names.append(TYPE_TEST)
         elif each.opname == "LOAD_CONST":
             group = each.argval if type(each.argval) in (tuple, frozenset) else [each.argval]
             names, is_read = [text for text in group if type(text) is str], at - 1 not in only_added
@@ -37,6 +41,12 @@ def names_in(code: CodeType) -> Names:
     own = loaded, read, {each.argval for each in instructions if each.opname == "IMPORT_NAME"}
     inner = [names_in(each) for each in code.co_consts if type(each) is CodeType]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
+
+
+def _tests_result(instructions: list[dis.Instruction]) -> bool:
+    """Whether the first call's result is used for more than an attribute or a text, as in an error's message."""
+    uses = (after.opname for each, after in itertools.pairwise(instructions) if each.opname.startswith("CALL"))
+    return not next(uses, "").startswith(("LOAD_ATTR", "LOAD_METHOD", "FORMAT", "CONVERT"))
 
 
 def _only_adds(first: dis.Instruction, second: dis.Instruction | None = None) -> bool:

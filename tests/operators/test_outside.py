@@ -5,6 +5,7 @@ import contextvars
 import ctypes
 import dataclasses
 import functools
+import importlib
 import itertools
 import logging
 import os
@@ -68,6 +69,7 @@ HOLDERS = {
     "a helper": (Settings, lambda h: rate_of(h), assign),
     "all attributes": (Settings, lambda h: dataclasses.astuple(h)[0], assign),
     "a new attribute": (types.SimpleNamespace, lambda h: len(vars(h)), lambda h, v: setattr(h, str(v), v)),
+    "a function's attribute": (lambda: lambda: None, rate_of, assign),
     "slots": (Slotted, rate_of, assign),
     "__getitem__": (Forwarding, lambda h: h["rate"], lambda h, v: h.hidden.update(rate=v)),
     "__getattr__": (Forwarding, rate_of, lambda h, v: h.hidden.update(rate=v)),
@@ -109,6 +111,28 @@ def test_the_environment_and_a_module_that_is_imported_late(monkeypatch):
         monkeypatch.setenv("RICCI_TEST_RATE", rate)
         monkeypatch.setattr("support.operators.NORM", text)
         assert call() == int(rate) + len(text)
+
+
+def test_an_installed_packages_object_is_followed_but_not_its_machinery(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_settings.py").write_text(INSTALLED)
+    monkeypatch.syspath_prepend(folder)
+    settings = importlib.import_module("installed_settings").Settings()
+    call = filling(lambda: settings.rate)
+    for value in (1.0, 2.0):
+        settings.nodes["rate"].held = value
+        assert [call(), call()] == [value] * 2
+
+
+INSTALLED = """
+import time
+class Node:
+    held = 0.0
+    def resolve(self): return self.held if time.time() else None
+class Settings:
+    def __init__(self): self.nodes = {"rate": Node()}
+    def __getattr__(self, name): return self.nodes[name].resolve()
+"""
 
 
 def counter():

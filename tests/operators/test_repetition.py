@@ -84,6 +84,11 @@ def test_any_other_use_of_a_number_ties_the_launch_to_its_value(device, read):
         assert_allclose(scale(ricci.array(x), a).numpy(), read(a) * x, rtol=1e-6)
 
 
+def test_a_numbers_exact_type_is_the_callers(reference):
+    scale = ricci.op(lambda x, a, y: launch_scale(x, a if type(a) is float else -a, y), same)
+    assert [scale(np.ones(1, "float32"), a).item() for a in (2.0, 3, 4.0)] == [2, -3, 4]
+
+
 def test_a_number_may_decide_the_outputs_and_the_grid(device):
     head = ricci.op(lambda x, n, y: over("scale", n)(x, 1.0, y, n), lambda x, n: (n, x.dtype))
     for n in (3, 40, 3):
