@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -13,8 +14,10 @@ from ctypes import c_char_p, c_int, c_size_t
 from typing import NoReturn
 
 from ricci._base import console, settings
+from ricci.profiler.counters import add_up
 from ricci.ptx import demangling
 from ricci.reference.checks import places
+from ricci.reference.run import observer
 from ricci.runtime.compiler import nvcc
 
 # Importing these registers their calls.
@@ -28,8 +31,8 @@ class _Stopped(BaseException):
     """Has the number of the signal."""
 
 
-def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool) -> NoReturn:
-    """Builds what nvcc would from `words`, and exits with the status of its `main`."""
+def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool, counters: bool = False) -> NoReturn:
+    """Builds what nvcc would from `words`, and exits with the status of its `main`, after any `counters`."""
     command = build.read_command(words)
     built = _build(command)
     sites.cuda_headers = os.path.join(os.path.realpath(nvcc.load().root), "include")
@@ -40,6 +43,7 @@ def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool) -> NoRet
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a C program does not.
         signal.signal(number, signal.SIG_DFL)
     os.environ[settings.SANITIZE] = str(int(sanitize))
+    observer.tallies = {} if counters else None
     places.name_memory = allocations.nearest_region
     console.flush(sys.stdout)
     _own_threads.update(_threads())
@@ -131,6 +135,10 @@ def _finish(status: int, _: int) -> None:
     for thread in list(entries.callers.values()):
         if thread.refused_launch:
             outcome.fail(f"the launch at {thread.refused_launch} never ran, and the program did not check for that.")
+    if observer.tallies and not entries.is_forked():
+        outcome.flush()
+        with contextlib.suppress(console.OutputError):
+            console.write(sys.__stdout__, "".join(f"\n{add_up([each])!r}\n" for each in observer.tallies.values()))
     if outcome.has_failed.value and status % 256 == 0:
         sites.libc.fflush(None)
         os._exit(1)
