@@ -77,7 +77,7 @@ def cases(whole_corpus: bool) -> dict[str, Callable[[], None]]:
     found: dict[str, Callable[[], None]] = {}
     for instruction, layouts in PATTERNS.items():
         for offsets in layouts:
-            name = f"{instruction.split()[0]} at {', '.join(map(str, offsets[:3]))}"
+            name = f"{instruction.split()[0]} at {', '.join(map(str, offsets[[0, 1, 8]]))}"
             found[name] = functools.partial(run_pattern, instruction, offsets)
     names = corpus.CASES if whole_corpus else FROM_CORPUS.split()
     return found | {name: functools.partial(run_from_corpus, name) for name in names}
@@ -116,6 +116,7 @@ def main() -> None:
     ours = [counted(run) for run in chosen.values()]
     has_gpu = bool(ricci.devices()) and shutil.which("ncu")
     theirs = measured(len(ours)) if has_gpu else [[] for _ in ours]
+    print("A pattern has the offsets of lanes 0, 1 and 8.")
     print("Requests, sectors and wavefronts: on the reference device, and by Nsight Compute if there is a GPU.")
     for name, own, other in zip(chosen, ours, theirs, strict=True):
         print(f"{name:<64} {own!s:<24} {'the same' if own == other else other or ''}")

@@ -45,7 +45,7 @@ HARMLESS = {
     r".* wgmma\.fence\S+": "it orders only registers, and ptxas adds its own",
     r"hopper_gemm\.cu:\d+ barrier\.cluster\.wait": "the wait of the other warps keeps the block alive",
     r"hopper_gemm\.cu:\d+ fence\.mbarrier_init\S+": "the cluster's barrier after it releases too",
-    r"(tma|hopper|pipeline)\.py:\S+ fence\.proxy\.async\S+": "it follows mbarrier.init, which copies reach without a proxy",
+    r"(tma|hopper|pipeline)\.py:\S+ fence\.proxy\.async\S+": "it follows mbarrier.init, which needs no proxy fence",
     r"pipeline\.py:consume:\d+ bar\.sync": "it only takes up the last arrival, so that the barrier ends empty",
     r"pipeline\.py:fetch:\d+ bar\.warp\.sync": "it only brings the lanes together, and one lane makes all accesses",
 }
