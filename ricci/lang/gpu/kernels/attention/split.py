@@ -31,6 +31,7 @@ _QUERIES, _KEYS, _VALUES = range(3)
 _COMBINE_WARPS = 4
 _QUAD_LEADERS = 0x11111111
 _MAX_PREFETCHED = 64  # registers
+_LINE_BYTES, _MAX_IN_L2 = 128, 24 << 20
 
 Words = list[list[Register]]
 
@@ -96,18 +97,43 @@ class SplitKeys(_Merger):
         dtype, *others = {ref.op.dtype for ref in self.op.inputs[:3]}
         self.dtype = "f32" if others else dtype  # of the products' operands
         self.is_half = DTYPES[self.dtype].is_half
+        self.starts_early = storage.has_dependent_launches and self.can_prefetch(storage)
+
+    def can_prefetch(self, storage: Storage) -> bool:
+        """Whether the mask is known before earlier kernels end, and the cache is in memory and fits in L2."""
+        unvisited, cache = [ref.op for ref in self.op.inputs[3:]], [ref.op for ref in self.op.inputs[1:3]]
+        while unvisited:
+            if (op := unvisited.pop()) not in storage.fusion.kept:
+                unvisited += [ref.op for ref in op.inputs]
+            elif op.kind != "number" and not storage.is_constant(storage.places[op].buffer):
+                return False
+        nbytes = sum(op.size * DTYPES[op.dtype].itemsize for op in cache)
+        return nbytes <= _MAX_IN_L2 and all(op in storage.fusion.kept for op in cache)
+
+    def prefetch(self, walk: Walk) -> None:
+        """Brings the warp's tiles into L2, which stays right when an earlier kernel then adds a row to them."""
+        scope = self.scope
+        with walk.remaining() as (first, _):
+            for position in (_KEYS, _VALUES):
+                ref, width = self.op.inputs[position], self.sizes.width(position)
+                for column in range(0, width, _LINE_BYTES // DTYPES[ref.op.dtype].itemsize):
+                    index = through(ref.views, self.key(first + self.lane % self.step) * width + column)
+                    self.code.emit("prefetch.global.L2", scope.access(*scope.locate(ref.op, index), ref.op.dtype, 1))
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         self.enter(scope, thread)
         code, sizes, split, lane, warp = self.code, self.sizes, self.split, self.lane, thread // WARP
         part, unit = block % split.blocks, block // split.blocks
         self.batch, top = unit // self.row_tiles * split.heads, unit % self.row_tiles * 16
+        walk = functools.partial(Walk, self, ZERO, part * split.warps + warp, split.blocks * split.warps)
+        if self.starts_early:
+            self.prefetch(walk())
+            scope.wait_for_earlier_kernels()
         rows = [(top + lane // 4 + 8 * half).clamped(self.rows) for half in range(self.halves)]
         queries = [self.along_keys(_QUERIES, self.batch * sizes.queries + row) for row in rows]
         sums = fragments.zeros(code, padded(sizes.value_width, 64))
         row_maxes, totals = ([code.constant("f32", start) for _ in rows] for start in (LOWEST, 0))
-        walk = Walk(self, ZERO, part * split.warps + warp, split.blocks * split.warps)
-        with self.each_tile(walk) as (first, is_partial, words_of):
+        with self.each_tile(walk()) as (first, is_partial, words_of):
 
             def places(at: int, n: int) -> Place:
                 head, query = rows[n // 2] // sizes.queries, rows[n // 2] % sizes.queries
