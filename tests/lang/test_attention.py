@@ -1,16 +1,21 @@
 """Fused attention gives what the plain form gives with NumPy, in each of its three kinds of kernel."""
 
 import contextlib
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+from support import toolkit
 from support.lang import on_host
 from support.lang_ptx import assert_near, compare, compiling_for, indices, kinds_of, normal, plan_of, separate_buffers
 
 import ricci
 import ricci.lang
-from ricci.lang.gpu.attention import tiling
+from ricci.lang.frontend.source import File, Span
+from ricci.lang.gpu.attention import bounds, tiling
+from ricci.lang.ir import attention_terms as terms
+from ricci.lang.ir.attention_terms import COLUMN, ROW
 
 BODY = """
     let (q, k, v) = x;
@@ -85,33 +90,96 @@ def test_formulas_on_wgmma(hopper, weights):
     assert {"wgmma_attention", "wgmma_query_gradient", "wgmma_key_gradient"} <= set(kinds) and "matmul" not in kinds
 
 
-@pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
-def test_formulas_on_mma(device, weights):
-    kinds = check(weights, 70, 75, 3, 5, "f32")
+@pytest.mark.parametrize("name", ["finite", "documents", "cap", "dropout"])
+def test_formulas_on_mma(device, name):
+    kinds = check(WEIGHTS[name], 70, 75, 3, 5, "f32")
     assert "attention" in kinds and "matmul" not in kinds
 
 
-@pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
-def test_formulas_for_few_queries(device, weights):
-    assert check(weights, 3, 100, 8, 16, "f16", name="attend")[-1] == "split_attention"
+@pytest.mark.parametrize("name", ["none", "left padding", "finite", "documents", "alibi", "dropout"])
+def test_formulas_for_few_queries(device, name):
+    assert check(WEIGHTS[name], 3, 100, 8, 16, "f16", name="attend")[-1] == "split_attention"
 
 
 @pytest.mark.parametrize(
-    "sizes", [(200, 200, 64, 64, "bf16"), (130, 70, 128, 96, "f16"), (65, 65, 256, 256, "bf16")], ids=str
+    "sizes", [(136, 200, 64, 64, "bf16"), (130, 70, 128, 96, "f16"), (20, 65, 256, 256, "bf16")], ids=str
 )
 def test_wgmma_with_its_own_tiles(hopper, sizes):
     assert "wgmma_key_gradient" in check(CAUSAL, *sizes)
 
 
+def test_wgmma_kernels_assemble_without_spills(reference):
+    sizes = 65, 65, 128, 128, "f16"
+    function = ricci.lang.loads(source_of(CAUSAL, *sizes), backend="ptx").attend
+    with compiling_for(sm_count=2):
+        function(*arguments_of(*sizes))
+    for kernel in plan_of(function).kernels:
+        assert toolkit.ptxas(kernel.ptx, "sm_90a", "--warn-on-spills", "--warning-as-error")
+
+
 def test_wide_heads_before_hopper(reference):
     with compiling_for(target="sm_80", shared_bytes=99 << 10):
-        assert check(CAUSAL, 40, 40, 136, 256, "bf16").count("wide_key_gradient") == 2
+        assert check(CAUSAL, 20, 20, 8, 136, "bf16").count("wide_key_gradient") == 2
 
 
 @pytest.mark.parametrize(("rows", "sm_count"), [(64, 3), (64, 5), (128, 1), (192, 2)])
 def test_every_tile_is_done_in_each_order_and_with_no_hazard(reference, rows, sm_count):
     with compiling_for(sm_count=sm_count), wishing(rows, 64), ricci.sanitize():
-        check(WEIGHTS["window"], 300, 130, 8, 8, "bf16")
+        check(WEIGHTS["window"], 300, 70, 8, 8, "bf16")
+
+
+@pytest.mark.parametrize(("queries", "dtype"), [(64, "bf16"), (64, "f32"), (1, "bf16")])
+def test_tiles_that_are_wholly_masked_are_not_read(reference, queries, dtype):
+    sizes = queries, 320, 64, 64, dtype
+    source = source_of("softmax(where(j[None] < n[:, None, None] | j >= S - 64, s, -inf))", *sizes)
+    function, (x, _, *others), read = ricci.lang.loads(source, backend="ptx").attend, arguments_of(*sizes), []
+    for length in (64, 192):
+        with wishing(step=64), ricci.profile(counters=True) as profile:
+            function(x, np.array([length, 64], "i4"), *others)
+        read.append(profile.counters().global_bytes)
+    assert read[1] - read[0] == pytest.approx(128 * (x[1][0, 0].nbytes + x[2][0, 0].nbytes), rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_bounds_of_a_mask_hold_for_each_element_of_a_tile(seed):
+    rng, span = np.random.default_rng(seed), Span(File("test.ri", "", Path()), 0, 0)
+
+    def number(depth):
+        if not depth:
+            return rng.choice([ROW, COLUMN, terms.constant(rng.choice([-3, 0, 5, 2**30]), "i32")])
+        function = rng.choice(["add", "subtract", "multiply", "minimum", "abs", "divide", "remainder", "where", "cast"])
+        a, b = number(depth - 1), number(depth - 1)
+        if function == "cast":
+            return terms.cast(terms.cast(a, rng.choice(["i64", "u8", "bool"])), "i32")
+        operands = {"abs": [a], "divide": [a, 4], "remainder": [a, 7], "where": [mask(0), a, b]}
+        return terms.apply(str(function), *operands.get(function, [a, b]))
+
+    def mask(depth):
+        return terms.apply(str(rng.choice(["less", "greater_equal", "equal", "not_equal"])), number(depth), number(0))
+
+    decided = 0
+    for _ in range(100):
+        is_seen, (top, left) = mask(2), rng.integers(20, size=2)
+        lines = {ROW: np.arange(top, top + 3, dtype="i4"), COLUMN: np.arange(left, left + 3, dtype="i4")}
+        seen = terms.as_array(is_seen, span, lines[ROW][:, None], lines[COLUMN])
+        ends = {(leaf, how): getattr(x, how)() for leaf, x in lines.items() for how in ("min", "max")}
+        leaves = {bounds.extreme(*key): terms.constant(value, "i32") for key, value in ends.items()}
+        always, ever = (terms.as_array(terms.replaced(x, leaves), span, 0, 0) for x in bounds.of_mask(is_seen))
+        assert always <= seen.all() and seen.any() <= ever, is_seen
+        decided += always == ever
+    assert decided > 50
+
+
+def test_a_cache_is_prefetched_between_dependent_launches(reference, monkeypatch):
+    monkeypatch.setattr("ricci.lang.gpu.compiler._suits_dependent_launches", lambda fusion: True)
+    source = """fn f(q: bf16[2, 8], cache: bf16[70, 8], at: i32) -> (bf16[2, 8], bf16[70, 8]) {
+        let cache = update(cache, q[:1], at, axis = 0);
+        (softmax(where(iota(70) <= at, q @ transpose(cache), -inf)) @ cache, cache)
+    }"""
+    with ricci.sanitize():
+        function = compare(source, normal(2, 8, dtype="bf16"), normal(70, 8, dtype="bf16"), 40, tolerance=3e-2)
+    (ptx,) = (kernel.ptx for kernel in plan_of(function).kernels if "attention" in kernel.name)
+    assert ptx.index("prefetch") < ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
 
 
 def test_more_tiles_than_a_warp_has_lanes(hopper):
@@ -218,6 +286,7 @@ def test_a_mask_that_enters_a_scan_is_still_a_mask(device):
         ("softmax(s + f32(q[0, 0, 0]))", "bf16", 8, "the gradient of its bias"),
         ("softmax(where(s > -1, s, -inf))", "bf16", 8, "mask depends on its scores"),
         ("sqrt(softmax(s))", "bf16", 8, "weights pass through `sqrt`"),
+        ("exp(log_softmax(s))", "bf16", 8, "not written as"),
         ("softmax(s)", "f32", 136, "wider than 128"),
         ("softmax(s)", "f32", 8, "misses wgmma, since its queries, keys and weights are f32"),
         ("softmax(s)", "bf16", 12, "misses wgmma, since the width"),

@@ -82,6 +82,13 @@ def _paths(start: Node) -> Iterator[list[Node]]:
                 paths.append([*path, x])
 
 
+def _resembles_weights(operand: Node) -> bool:
+    """Whether it comes from the `exp` of a product less something for each row, as any spelling of a softmax does."""
+    shifted = (x.inputs[0] for *_, x in _paths(operand) if x.is_a(Exp) and x.inputs[0].is_a(Subtract))
+    rows = (x.inputs[0] for x in shifted if x.size > 1 and x.inputs[1].shape == (*x.shape[:-1], 1))
+    return any(way[-1].is_a(Matmul) for x in rows for way in _paths(x))
+
+
 def _keeps_rows(node: Node, x: Node) -> bool:
     """Whether `node` has each row of its input `x` in the same place."""
     return node.is_a(Elementwise, Reshape) and (x.size, x.shape[-1:]) == (node.size, node.shape[-1:])
@@ -224,6 +231,8 @@ class _Finder(Pass):
         scores = path and _softmax_input(path[-1])
         product = scores and next((way[-1] for way in _paths(scores) if way[-1].is_a(Matmul)), None)
         if not (path and scores and product):
+            if any(map(_resembles_weights, node.inputs)):
+                raise NotFusable("it is not written as `softmax(scores) @ v`")
             return None
         if self.refusal:
             raise NotFusable(self.refusal)

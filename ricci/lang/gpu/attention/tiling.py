@@ -133,7 +133,8 @@ def for_wgmma(kind: str, sizes: Attention, machine: Machine) -> Tile:
     is_steady = kind == "attention" or (kind == "key_gradient" and slope(formula.score).number is not None)
     is_light = formula.is_plain or (formula.factor is ONE and is_steady)
     budget = _SUM_REGISTERS if is_light else _SUM_REGISTERS_WITH_FORMULA
-    for rows in range(min(wish.rows, padded(sizes.own, 64)), 0, -64):
+    fills = 2 * sizes.batch * ceil_div(sizes.own, wish.rows) > machine.sm_count
+    for rows in range(min(wish.rows, padded(sizes.own, 64)) if fills else 64, 0, -64):
         own_bytes = 2 * rows * sum(widths[position] for position in own)
         for step in _STEPS:
             stage_bytes = step * (2 * sum(widths[at] for ring in rings for at in ring) + 12 * sizes.owns_keys)
