@@ -215,6 +215,13 @@ def test_padding_may_hold_anything(reference, dtype, weights):
         check(WEIGHTS[weights], *sizes, arguments=arguments, used=used)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_row_that_a_finite_constant_masks_takes_nothing_from_its_query_or_keys(device, dtype):
+    (q, k, _), *_ = arguments = arguments_of(*(sizes := (64, 64, 8, 8, dtype)))
+    q[:, :37], k[:, :37] = np.nan, np.nan
+    check(WEIGHTS["finite"], *sizes, arguments=arguments)
+
+
 @pytest.mark.parametrize("position", range(3), ids=["query", "key", "value"])
 def test_a_nan_that_is_seen_spreads_as_in_the_plain_form(hopper, position):
     arguments = arguments_of(*(sizes := (70, 70, 8, 8, "bf16")))
@@ -296,3 +303,11 @@ def test_what_misses_the_fast_path_says_why(reference, weights, dtype, width, wo
     sizes = 20, 64, width, 8, dtype
     text = ricci.lang.loads(source_of(weights, *sizes)).f.explain(*arguments_of(*sizes))
     assert [line for line in text.splitlines() if "<source>:5: Attention" in line and words in line]
+
+
+def test_a_second_gradient_and_exact_products_say_that_scores_are_stored(reference):
+    source = """fn loss(x: f32[9, 8]) -> f32 { sum(sin(causal_attention(x, x, x))) }
+    fn steepness(x: f32[9, 8]) -> f32 { sum(abs(grad(loss)(x))) }
+    fn f(x: f32[9, 8]) -> f32[9, 8] { grad(steepness)(x) }"""
+    assert "since a second gradient needs them" in ricci.lang.loads(source).f.explain(normal(9, 8))
+    assert "loaded with `tf32=False`" in ricci.lang.loads(source, tf32=False).loss.explain(normal(9, 8))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.diagnostics import Problem, TooLarge
@@ -85,7 +85,7 @@ def _paths(start: Node) -> Iterator[list[Node]]:
 def _resembles_weights(operand: Node) -> bool:
     """Whether it comes from the `exp` of a product less something for each row, as any spelling of a softmax does."""
     shifted = (x.inputs[0] for *_, x in _paths(operand) if x.is_a(Exp) and x.inputs[0].is_a(Subtract))
-    rows = (x.inputs[0] for x in shifted if x.size > 1 and x.inputs[1].shape == (*x.shape[:-1], 1))
+    rows = (x.inputs[0] for x in shifted if x.size > x.inputs[1].size and x.inputs[1].shape == (*x.shape[:-1], 1))
     return any(way[-1].is_a(Matmul) for x in rows for way in _paths(x))
 
 
@@ -256,6 +256,11 @@ class _Finder(Pass):
         own, matrix = math.prod(x.shape[:-2]), x.shape[-2:]
         repeated = self.broadcast(self.reshape(x, (own, 1, *matrix)), (own, math.prod(scores[:-2]) // own, *matrix))
         return self.reshape(repeated, (*scores[:-2], *matrix))
+
+
+def plain_attentions(nodes: Iterable[Node]) -> list[Node]:
+    """The products of weights and values in a program that Find attention has not seen."""
+    return [x for x in nodes if x.is_a(Matmul) and _resembles_weights(x.inputs[0])]
 
 
 def with_attention(program: Program) -> Program:

@@ -40,6 +40,11 @@ class Formula(NamedTuple):
         return self.is_seen is not TRUE
 
     @property
+    def is_chosen(self) -> Term:
+        """Where the product has a gradient. In a row that a finite constant masks wholly, it is seen but not chosen."""
+        return apply("and", self.is_seen, terms.reads_product(self.score))
+
+    @property
     def is_plain(self) -> bool:
         """Whether it has nothing but a scale and a mask."""
         return self.score is PRODUCT and self.factor is ONE

@@ -6,6 +6,7 @@ array that broadcasts to the scores. Any other term applies the elementwise prim
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -147,6 +148,16 @@ def slope(term: Term) -> Term:
                 part = term.primitive.chain_rule(apply, position, part, term, term.operands)  # type: ignore[arg-type, assignment]
             total = apply("subtract" if position == term.primitive.negated_operand else "add", total, part)
     return total
+
+
+def reads_product(term: Term) -> Term:
+    """False where a `where` chooses something else, by a condition that is known without the product."""
+    if term is PRODUCT or not term.varies & SCORES:
+        return TRUE if term is PRODUCT else FALSE
+    xs = list(map(reads_product, term.operands))
+    if term.function == "where" and xs[0] is FALSE:
+        return apply("where", term.operands[0], *xs[1:])
+    return functools.reduce(functools.partial(apply, "or"), xs)
 
 
 def evaluated(term: Term, leaf: Callable[[Term], Any], applied: Callable[[Term, list[Any]], Any]) -> Any:

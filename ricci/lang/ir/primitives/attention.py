@@ -137,7 +137,9 @@ class Attention(AttentionFamily):
             products = m("multiply", wide, m("add", *parts))
         delta = builder.reduce("sum", masked_to_used(builder, products, g), last)
         row_max, logsumexp = builder.result(node, self.ROW_MAX), builder.result(node, self.LOGSUMEXP)
-        sees_any = m("not_equal", row_max, math.inf) if self.formula.has_empty_rows else None
+        chooses_any = m("not_equal", row_max, math.inf) if self.formula.has_empty_rows else None
+        if (is_chosen := self.formula.is_chosen) is not self.formula.is_seen:
+            chooses_any = any_along(builder, terms.as_node(is_chosen, builder, scores_shape(node), operands), last)
         is_query_used = None
         if mask := mask_of(builder, g):
             is_query_used = any_along(builder, mask, last)
@@ -150,11 +152,12 @@ class Attention(AttentionFamily):
             return self._operand_gradient(builder, inputs, node.inputs[position], is_query_used)
         if position == 0:
             dq = builder.add(QueryGradient(self.formula, bool(mask)), *inputs)
-            return Gradient(dq, narrowed(builder, is_query_used, sees_any))
+            return Gradient(dq, narrowed(builder, is_query_used, chooses_any))
         dk = builder.add(KeyGradient(self.formula, bool(mask)), *inputs)
         if position == 1:
-            return Gradient(dk, self._seen_keys(builder, node, is_query_used))
-        return Gradient(builder.result(dk, KeyGradient.VALUES), self._seen_keys(builder, node, mask))
+            return Gradient(dk, self._used_keys(builder, node, is_chosen, is_query_used))
+        dv = builder.result(dk, KeyGradient.VALUES)
+        return Gradient(dv, self._used_keys(builder, node, self.formula.is_seen, mask))
 
     def _operand_gradient(self, builder: Builder, inputs: Sequence[Node], x: Node, used: Node | None) -> Gradient:
         """That of a learnt bias, say. It goes through whole arrays of scores, but only within the backward pass."""
@@ -181,10 +184,10 @@ class Attention(AttentionFamily):
         reason = "the gradient of its bias or factor needs them. If that is fixed, put it in `stop_grad`"
         return Gradient(builder.add(Unfused(reason), total.value), total.used)
 
-    def _seen_keys(self, builder: Builder, node: Node, used: Node | None) -> Node | None:
+    def _used_keys(self, builder: Builder, node: Node, is_seen: Term, used: Node | None) -> Node | None:
         """For each column of `used`, which has a row for each query: the keys that a used query attends to."""
         shape, axis, m = scores_shape(node), len(node.shape) - 2, builder.map
-        (queries, keys), conjuncts = shape[-2:], terms.conjuncts(self.formula.is_seen)
+        (queries, keys), conjuncts = shape[-2:], terms.conjuncts(is_seen)
         by_key, by_both = (
             functools.reduce(functools.partial(apply, "and"), [x for x in conjuncts if x.varies & ROWS == bit], TRUE)
             for bit in (0, ROWS)
@@ -205,7 +208,8 @@ class Attention(AttentionFamily):
         else:
             pairs = narrowed(builder, whole(by_both), after_sum(builder, used, [axis + 1]))
             assert pairs
-            seen = narrowed(builder, by_rows(any_along(builder, pairs, [axis])), after_sum(builder, used, [axis]))
+            seen = any_along(builder, by_rows(pairs), [axis + 1])  # along rows, so that no partial results are stored
+            seen = narrowed(builder, seen, after_sum(builder, used, [axis]))
         return narrowed(builder, seen, None if by_key is TRUE else by_rows(whole(by_key)))
 
 
@@ -225,18 +229,19 @@ class AttentionGradient(AttentionFamily):
         are_statistics = [x.type for x in others[:3]] == [("f32", (*q.shape[:-1], 1))] * 3
         return self._fits(q, k, v, others[3:]) and g.shape == (*q.shape[:-1], v.shape[-1]) and are_statistics
 
-    def _backward(self, node: Node, q: Any, k: Any, v: Any, g: Any, *others: Any) -> tuple[Any, Any, Any]:
-        """The weights, the gradient of the products, and which of those are seen."""
+    def _backward(self, node: Node, q: Any, k: Any, v: Any, g: Any, *others: Any) -> list[Any]:
+        """The weights and which are seen, and the gradient of the products and which are chosen."""
         (row_max, logsumexp, delta, *operands), formula = others, self.formula
-        wanted = *formula.terms, terms.slope(formula.score)
-        scores, is_seen, factors, slopes = self._arrays(node, wanted, q, k, operands)
+        wanted = *formula.terms, formula.is_chosen, terms.slope(formula.score)
+        scores, is_seen, factors, is_chosen, slopes = self._arrays(node, wanted, q, k, operands)
         if self.skips_queries:
-            is_seen, v = is_seen & (row_max != np.inf), np.where(np.isfinite(v), v, 0)
+            is_seen, is_chosen = (x & (row_max != np.inf) for x in (is_seen, is_chosen))
+            v = np.where(np.isfinite(v), v, 0)
         weights = np.exp(formula.scale * (scores - row_max)) / np.exp2(logsumexp)
         # A row with all its weight on one key has no gradient, but delta's rounding would give it one.
         excess = (sums.matmul(g, v.swapaxes(-1, -2)) * factors - delta) * (logsumexp != 0)
         gradients = formula.scale * slopes * weights * excess
-        return np.where(is_seen, weights * factors, 0), np.where(is_seen, gradients, 0), is_seen
+        return [np.where(is_seen, weights * factors, 0), is_seen, np.where(is_chosen, gradients, 0), is_chosen]
 
 
 class QueryGradient(AttentionGradient):
@@ -247,8 +252,8 @@ class QueryGradient(AttentionGradient):
 
     def numpy(self, node: Node) -> NumPyFunction:
         def gradient(q: Any, k: Any, *others: Any) -> Any:
-            _, gradients, is_seen = self._backward(node, q, k, *others)
-            return sums.masked_matmul(gradients, k, is_seen, True)
+            _, _, gradients, is_chosen = self._backward(node, q, k, *others)
+            return sums.masked_matmul(gradients, k, is_chosen, True)
 
         return gradient
 
@@ -264,8 +269,10 @@ class KeyGradient(AttentionGradient):
 
     def numpy(self, node: Node) -> NumPyFunction:
         def gradients(q: Any, k: Any, v: Any, g: Any, *others: Any) -> list[Any]:
-            weights, by_score, is_seen = (x.swapaxes(-1, -2) for x in self._backward(node, q, k, v, g, *others))
+            weights, is_seen, by_score, is_chosen = (
+                x.swapaxes(-1, -2) for x in self._backward(node, q, k, v, g, *others)
+            )
             weights = np.where(np.isnan(weights), 0, weights) if self.skips_queries else weights
-            return [sums.masked_matmul(by_score, q, is_seen, True), sums.masked_matmul(weights, g, is_seen, True)]
+            return [sums.masked_matmul(by_score, q, is_chosen, True), sums.masked_matmul(weights, g, is_seen, True)]
 
         return gradients

@@ -27,6 +27,7 @@ from ricci.lang.gpu.kernels.scope import Scope, splat, vector
 from ricci.lang.gpu.operations import Ref
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.gpu.tiling import ceil_div
+from ricci.lang.ir.attention_terms import TRUE
 from ricci.ptx.builder import Register
 
 
@@ -53,7 +54,7 @@ class _Mma(AttentionEmitter):
         self.start(scope, block, thread)
         with scope.branch():  # so that no register is held for the second sweep
             sums = self.sweep()
-        if self.formula.is_masked or self.sizes.skips_queries:
+        if self.leaves_out_terms:
             with scope.exit_if_finite([x for fragment in sums for x in fragment]):
                 pass
             self.handles_non_finite, scope.shared_bytes = True, 0
@@ -167,10 +168,11 @@ class _Mma(AttentionEmitter):
         `as_nan` is for keys, since the score of an infinite key has a gradient of 0 or NaN.
         """
         scope, code = self.scope, self.code
-        if not (self.handles_non_finite and self.formula.is_masked):
+        if not (self.handles_non_finite and self.formula.is_chosen is not TRUE):
             return
         with scope.repeat(self.step) as row:
-            sees = [self.is_seen(self.place(line, first + row)) for line in self.lines]
+            places = [self.place(line, first + row) for line in self.lines]
+            sees = [self.is_chosen(x, self.is_seen(x)) if as_nan else self.is_seen(x) for x in places]
             for at, n in itertools.product(range(len(sums)), range(2)):
                 x = code.compute("ld.shared.f32", other.tile.address(scope, row, self.lane % 4 * 2 + 8 * at + n))
                 x = code.compute("selp.f32", 0.0, math.nan if as_nan else x, arithmetic.is_finite(code, x))
@@ -227,8 +229,8 @@ class _Mma(AttentionEmitter):
                 "fma.rn.f32", self.times(upstream[at][n], self.formula.factor, place), has_gradient, mean
             )
             gradient = code.compute("mul.f32", self.times(weight, self.slope, place, product), excess)
-            if self.handles_non_finite and is_seen:
-                gradient = code.compute("selp.f32", gradient, 0.0, is_seen)
+            if self.handles_non_finite and (is_chosen := self.is_chosen(place, is_seen)):
+                gradient = code.compute("selp.f32", gradient, 0.0, is_chosen)
             if self.handles_non_finite and self.sizes.skips_queries:
                 weight = code.compute("max.f32", weight, 0.0)  # the result's gradient has its NaN where it is used
             scores[at][n], upstream[at][n] = self.times(weight, self.formula.factor, place), gradient

@@ -299,7 +299,7 @@ class Pipeline(AttentionEmitter):
     def find_spoilt(self, sums: Accumulators, totals: Sequence[Register] = ()) -> list[Register]:
         """For each of the thread's rows, whether it needs repair. A total of NaN comes from a score that is seen."""
         scope, code, tests = self.scope, self.code, []
-        for half, line in enumerate(self.lines) if self.formula.is_masked or self.sizes.skips_queries else ():
+        for half, line in enumerate(self.lines) if self.leaves_out_terms else ():
             test = arithmetic.any_non_finite(code, in_row(sums, half))
             test = code.compute("setp.num.and.f32", totals[half], totals[half], test) if totals else test
             tests.append(scope.both(test, scope.is_below(line, self.sizes.own)) or test)

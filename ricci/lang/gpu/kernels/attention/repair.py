@@ -80,16 +80,18 @@ class Repair:
                     code.emit("bra.uni", end, when=code.compute("vote.sync.all.pred", are_nan, ALL_LANES))
         code.place(end)
 
-    def accumulate(self, first: Index, is_seen: Register, *products: tuple[list[Register], Register, int]) -> None:
-        """Each product has its sums, the lane's weight, and the position of the input that the weights multiply."""
-        scope, code = self.scope, self.code
-        with each_bit(self.emitter, is_seen) as lane:
-            for sums, weight, position in products:
-                weight = code.compute("shfl.sync.idx.b32", weight, scope.number(lane), WARP - 1, ALL_LANES)
-                for at, total in enumerate(sums):
-                    column = (self.lane + at * WARP).clamped(self.sizes.width(position))
-                    (x,) = scope.read(self.emitter.op.inputs[position], self.start_of(position, first + lane) + column)
-                    code.emit("fma.rn.f32", total, weight, x, total)
+    def accumulate(
+        self, sums: list[Register], weight: Register, position: int, first: Index, counts: Register | None
+    ) -> None:
+        """Adds each lane's weight times its row of an input, for the lanes in which `counts` holds."""
+        scope, code, ref = self.scope, self.code, self.emitter.op.inputs[position]
+        assert counts
+        with each_bit(self.emitter, counts) as lane:
+            weight = code.compute("shfl.sync.idx.b32", weight, scope.number(lane), WARP - 1, ALL_LANES)
+            for at, total in enumerate(sums):
+                column = (self.lane + at * WARP).clamped(self.sizes.width(position))
+                (x,) = scope.read(ref, self.start_of(position, first + lane) + column)
+                code.emit("fma.rn.f32", total, weight, x, total)
 
     def store(self, op: Op | None, values: list[Register], position: int, factor: float = 1.0) -> None:
         width, row = self.sizes.width(position), self.emitter.batch * self.sizes.own + self.line.clamped(self.sizes.own)
@@ -113,7 +115,7 @@ class Repair:
             score = emitter.value(formula.score, place, self.dot(_QUERIES, _KEYS, place))
             weight = emitter.weight_of(score, row_max, -emitter.headroom)
             code.emit("add.f32", total, total, weight, when=is_seen)
-            self.accumulate(first, is_seen, (sums, emitter.times(weight, formula.factor, place), _VALUES))
+            self.accumulate(sums, emitter.times(weight, formula.factor, place), _VALUES, first, is_seen)
         self.store_result(sums, members.shuffled(code, "sum", total, "f32", WARP))
 
     def gradients(self, place: Place, of_score: bool = True) -> tuple[Register, Register]:
@@ -133,7 +135,7 @@ class Repair:
     def query_gradient(self) -> None:
         sums = self.zeros(_KEYS)
         with self.each_chunk(sums) as (first, place, is_seen):
-            self.accumulate(first, is_seen, (sums, self.gradients(place)[1], _KEYS))
+            self.accumulate(sums, self.gradients(place)[1], _KEYS, first, self.emitter.is_chosen(place, is_seen))
         self.store(self.emitter.result(0), sums, _KEYS, self.emitter.gain)
 
     def key_gradient(self) -> None:
@@ -141,6 +143,7 @@ class Repair:
         keys, values = self.zeros(_QUERIES) if of_keys else [], self.zeros(_UPSTREAM) if of_values else []
         with self.each_chunk(keys + values) as (first, place, is_seen):
             weight, gradient = self.gradients(place, bool(of_keys))
-            self.accumulate(first, is_seen, (keys, gradient, _QUERIES), (values, weight, _UPSTREAM))
+            self.accumulate(keys, gradient, _QUERIES, first, self.emitter.is_chosen(place, is_seen))
+            self.accumulate(values, weight, _UPSTREAM, first, is_seen)
         self.store(of_keys, keys, _KEYS, self.emitter.gain)
         self.store(of_values, values, _VALUES)

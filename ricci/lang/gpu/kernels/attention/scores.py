@@ -23,7 +23,7 @@ from ricci.lang.gpu.kernels.scope import Scope
 from ricci.lang.gpu.operations import Op
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.ir import attention_terms as terms
-from ricci.lang.ir.attention_terms import COLUMN, COLUMNS, ONE, PRODUCT, ROW, ROWS, SCORES, Term
+from ricci.lang.ir.attention_terms import COLUMN, COLUMNS, ONE, PRODUCT, ROW, ROWS, SCORES, TRUE, Term
 from ricci.lang.ir.primitives import attention as primitives
 from ricci.ptx.builder import Register
 
@@ -115,6 +115,16 @@ class AttentionEmitter(Emitter):
         """False also past the end of the streamed side. None if it is always true."""
         is_inside = self.scope.is_below(place.row if self.sizes.owns_keys else place.column, self.sizes.streamed)
         return self.scope.both(self.value(self.formula.is_seen, place) if self.formula.is_masked else None, is_inside)
+
+    def is_chosen(self, place: Place, is_seen: Register | None) -> Register | None:
+        """Whether a product that is seen has a gradient."""
+        term = terms.reads_product(self.formula.score)
+        return is_seen if term is TRUE else self.scope.both(is_seen, self.value(term, place))
+
+    @property
+    def leaves_out_terms(self) -> bool:
+        """If so, the tensor cores may spread a NaN that should have no effect."""
+        return self.formula.is_chosen is not TRUE or self.sizes.skips_queries
 
     def mask(self, is_partial: Register | None, places: Places, fill: float, *tiles: Accumulators) -> None:
         """Overwrites what is not seen. `is_partial` says whether the tile has any such, and is None if none can."""
