@@ -68,6 +68,7 @@ cdef extern from "cuda.h" nogil:
 
     ctypedef enum CUmemorytype:
         CU_MEMORYTYPE_HOST
+        CU_MEMORYTYPE_ARRAY
 
     ctypedef enum CUjit_option:
         CU_JIT_ERROR_LOG_BUFFER
@@ -140,10 +141,6 @@ cdef extern from "cuda.h" nogil:
 
     ctypedef enum CUfilter_mode:
         pass
-
-    ctypedef enum CUmemorytype:
-        CU_MEMORYTYPE_HOST
-        CU_MEMORYTYPE_ARRAY
 
     ctypedef struct CUDA_ARRAY3D_DESCRIPTOR:
         size_t Width, Height, Depth

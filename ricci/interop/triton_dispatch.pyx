@@ -14,6 +14,7 @@ from cpython.object cimport PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.string cimport memcmp
 
+from ricci._base.threads cimport FREE_THREADED, hold_core_lock
 from ricci._core.launch.vectorcall cimport PyVectorcall_NARGS, enable_vectorcall
 from ricci.interop.triton_key cimport (
     CONSTEXPR,
@@ -351,7 +352,7 @@ cdef inline bint is_met(Condition* condition) except -1:
         return not Py_SIZE(condition.container)
     if not PyDict_GET_SIZE(condition.container):
         return condition.value == NULL
-    if condition.value != NULL:
+    if condition.value != NULL and not FREE_THREADED:  # only the GIL keeps a dict still for `PyDict_Next`
         PyDict_Next(<object>condition.container, &position, &name, &value)
     if name != condition.name:
         value = PyDict_GetItemWithError(<object>condition.container, <object>condition.name)
@@ -361,7 +362,7 @@ cdef inline bint is_met(Condition* condition) except -1:
 cdef Py_ssize_t position_in(object items, object wanted) noexcept:
     cdef Py_ssize_t position = 0, before = 0
     cdef PyObject* name
-    while PyDict_Next(items, &position, &name, NULL) and name != <PyObject*>wanted:
+    while not FREE_THREADED and PyDict_Next(items, &position, &name, NULL) and name != <PyObject*>wanted:
         before = position
     return before
 
@@ -510,6 +511,7 @@ cdef inline GridCall new_grid_call(object function, object grid, bint replays):
 
 
 cdef object call_grid(GridCall self, PyObject** args, size_t flagged_count, PyObject* names):
+    hold_core_lock()
     cdef Call call
     cdef Py_ssize_t index
     call.grid, call.replays, call.positional = <PyObject*>self.grid, self.replays, PyVectorcall_NARGS(flagged_count)

@@ -1,10 +1,9 @@
 """What Ricci keeps for a graph that another library captures, for exactly as long as that graph exists."""
 
 cimport cython
-from cpython.object cimport PyObject
 from libc.stdlib cimport calloc, free
 
-from ricci._core.device.timeline cimport new_timeline, state_of
+from ricci._core.device.timeline cimport give_timeline, new_timeline, state_of
 from ricci._driver cimport (
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_SUCCESS,
@@ -62,8 +61,8 @@ cdef class CaptureResources:
         if inner is None:
             inner = StreamHandle.__new__(StreamHandle)
             inner.device, inner.handle, inner.green_context = stream.device, stream.handle, stream.green_context
-            inner.is_lasting, inner.timeline = True, new_timeline(stream.device)
-            inner.timeline.stream, inner.timeline.is_captured = <PyObject*>inner, True
+            give_timeline(inner, new_timeline(stream.device))
+            inner.timeline.is_captured = True
             inner = self.streams.setdefault(<size_t>stream.handle, inner)
         return inner
 

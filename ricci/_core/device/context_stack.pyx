@@ -29,17 +29,27 @@ cdef class Block:
     cdef void* frame  # only compared
 
 
+cdef extern from *:
+    """
+    #define ricci_load_item(block) RICCI_LOAD(block, item)
+    #define ricci_store_item(block, value) RICCI_STORE(block, item, value)
+    """
+    object load_item "ricci_load_item"(Block block)
+    int store_item "ricci_store_item"(Block block, object item) except -1
+
+
 cdef class ContextStack:
     """`count` has the open blocks of all threads, so that a launch can skip the lookup when it is zero."""
 
     cdef list entered(self):
         """The items of this context's open blocks, innermost last."""
         cdef Block block
-        return [block.item for block in <tuple>get_value(self.variable, ()) if block.item is not None]
+        return [item for block in <tuple>get_value(self.variable, ()) if (item := load_item(block)) is not None]
 
     cdef int push(self, object item) except -1:
         cdef Block block = Block.__new__(Block), outer
-        block.item, block.frame = item, movable_frame()
+        block.frame = movable_frame()
+        store_item(block, item)
         self.variable.set((*[outer for outer in <tuple>get_value(self.variable, ()) if outer.item is not None], block))
         self.open_blocks[block] = None
         self.count[0] += 1
@@ -55,7 +65,7 @@ cdef class ContextStack:
             block = find_block(everyones, item, frame, True) if frame != NULL else None
             block = block or find_block(own, item, NULL, False) or find_block(everyones, item, NULL, False)
         if block is not None:
-            block.item = None
+            store_item(block, None)
             del self.open_blocks[block]
             self.count[0] -= 1
         return 0
@@ -69,7 +79,7 @@ cdef Block find_block(tuple blocks, object item, void* frame, bint must_match_fr
     return None
 
 
-cdef ContextStack new_context_stack(str name, Py_ssize_t* count):
+cdef ContextStack new_context_stack(str name, shared_count* count):
     cdef ContextStack stack = ContextStack()
     stack.variable, stack.open_blocks, stack.count = ContextVar(name), {}, count
     return stack

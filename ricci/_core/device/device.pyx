@@ -191,7 +191,8 @@ cdef class Device:
                 code = self.api.cuDevicePrimaryCtxRetain(&context, self.handle)
             if code != CUDA_SUCCESS:
                 raise self.driver.error(code, f"Creating a context on {self}", remedies.for_context(code))
-            self.context = context
+            if self.context == NULL:  # another thread may have got here first
+                self.context = context
         self.check(self.api.cuCtxSetCurrent(self.context), f"Selecting {self}")
         # A thread with no context means GPU 0, so leaving that one current changes nothing.
         if saved[0] == NULL and self.index == 0:

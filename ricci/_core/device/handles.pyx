@@ -1,9 +1,15 @@
 """Makes a `StreamHandle` for a new stream, or for a handle that someone else made."""
 
-from cpython.object cimport PyObject
-
+from ricci._base.threads cimport referent, weak_reference
 from ricci._core.device.device cimport Active, gpu_of_context
-from ricci._core.device.timeline cimport PER_THREAD_STREAM, Timeline, new_timeline, state_of, timeline_with_key
+from ricci._core.device.timeline cimport (
+    PER_THREAD_STREAM,
+    Timeline,
+    give_timeline,
+    new_timeline,
+    state_of,
+    timeline_with_key,
+)
 from ricci._driver cimport CU_STREAM_NON_BLOCKING, CUcontext, CUgreenCtx
 
 from ricci.errors import ArgumentError
@@ -20,10 +26,11 @@ cdef StreamHandle wrap(Device device, CUstream handle):
 cdef StreamHandle make_lasting(StreamHandle stream):
     """Returns the one that another thread made first, if one did."""
     cdef Timeline timeline = new_timeline(stream.device)
-    address = state_of(stream.device).lasting_streams.setdefault(<size_t>stream.handle, <size_t><void*>stream)
-    if <void*><size_t>address != <void*>stream:
-        return <StreamHandle><void*><size_t>address
-    stream.timeline, stream.is_lasting, timeline.stream = timeline, True, <PyObject*>stream
+    cdef StreamHandle known = known_stream(stream.device, stream.handle)
+    if known is not None:
+        return known
+    give_timeline(stream, timeline)
+    state_of(stream.device).lasting_streams[<size_t>stream.handle] = weak_reference(stream)
     return stream
 
 
@@ -68,8 +75,7 @@ cdef StreamHandle take_spare(Device device, int priority, bint is_immortal):
 
 cdef StreamHandle known_stream(Device device, CUstream handle):
     """The lasting stream with this handle, or None."""
-    address = state_of(device).lasting_streams.get(<size_t>handle)
-    return None if address is None else <StreamHandle><void*><size_t>address
+    return <StreamHandle>referent(state_of(device).lasting_streams.get(<size_t>handle))
 
 
 cdef StreamHandle lasting_stream(Device device, CUstream handle, object keeper):

@@ -1,5 +1,4 @@
 cimport cython
-from cpython.object cimport PyObject
 
 from ricci._core.device.device cimport Device
 from ricci._core.device.frameworks cimport Framework
@@ -35,9 +34,14 @@ cdef class Event:
     cdef EventHandle recorded(self)
 
 
+cdef struct Choice:  # of a stream, by the user
+    bint is_made
+    CUstream handle
+
+
 cdef object read_stream(object stream)
 cdef Device device_for(object stream)
-cdef bint find_plain_choice(object stream, Device device, PyObject** chosen) except -1
+cdef bint find_plain_choice(object stream, Device device, Choice* choice) except -1
 cdef StreamHandle chosen_stream(object stream, Device device)
 cdef StreamHandle fallback_stream(Device device)
 cdef StreamHandle current_stream(object stream, Device device)

@@ -2,6 +2,7 @@
 
 cimport cython
 
+from ricci._base.threads cimport hold_core_lock, referents
 from ricci._core.device.context_stack cimport ContextStack, new_context_stack
 from ricci._core.device.device cimport Active, current, device_blocks, gpu
 from ricci._core.device.flags cimport launch_flags
@@ -15,6 +16,16 @@ from ricci._driver cimport is_known_uncaptured
 from ricci._base.values import as_integer, flag
 from ricci._base.wording import describe
 from ricci.errors import ArgumentError
+
+
+cdef extern from *:
+    """
+    #define ricci_load_stream(owner) RICCI_LOAD(owner, stream)
+    #define ricci_store_stream(owner, value) RICCI_STORE(owner, stream, value)
+    """
+    StreamHandle load_stream "ricci_load_stream"(Stream owner)
+    int store_stream "ricci_store_stream"(Stream owner, StreamHandle stream) except -1
+
 
 cdef ContextStack blocks = new_context_stack("ricci.stream", &launch_flags().stream_blocks)
 cdef list frameworks = all_frameworks()
@@ -44,7 +55,7 @@ cdef class Stream:
             raise ArgumentError(f"A stream's priority is a small integer, such as -1; got {describe(priority)}.")
         self.priority = number
         self.device = current()
-        self.stream = new_stream(self.device, self.priority)
+        store_stream(self, new_stream(self.device, self.priority))
 
     cdef StreamHandle opened(self):
         if self.stream is None:
@@ -100,7 +111,7 @@ cdef class Stream:
 
     def close(self):
         """Gives the stream up. Work that is already queued still runs."""
-        self.stream = None
+        store_stream(self, None)
 
     def __cuda_stream__(self):
         return 0, self.handle
@@ -280,6 +291,7 @@ cdef StreamHandle open_stream(object stream, Device device):
 
 cdef Device device_for(object stream):
     """The device for work that has no array to say: that of `stream`, or of the innermost `with stream:`."""
+    hold_core_lock()
     device = stream_device(stream)
     if device is not None:
         return device
@@ -291,8 +303,8 @@ cdef Device device_for(object stream):
     return current()
 
 
-cdef bint find_plain_choice(object stream, Device device, PyObject** chosen) except -1:
-    """`chosen_stream` for the fast path. Gives a lasting stream of the device, or NULL if the user chose none.
+cdef bint find_plain_choice(object stream, Device device, Choice* choice) except -1:
+    """`chosen_stream` for the fast path. Accepts a lasting stream of the device, and no choice at all.
 
     Returns False for any other choice, and if this thread may be recording or capturing.
     """
@@ -302,17 +314,17 @@ cdef bint find_plain_choice(object stream, Device device, PyObject** chosen) exc
     if current_recorder() is not None:
         return False
     for entered in blocks.entered() if blocks.count[0] else ():
-        found = entered.stream
+        found = load_stream(entered)
         if found is None or found.device is not device or not is_known_uncaptured(device.api, found.handle):
             return False
     if type(stream) is Stream:
-        found = (<Stream>stream).stream
+        found = load_stream(<Stream>stream)
     elif stream is not None:
         foreign = <ForeignStream>stream
         found = known_stream(device, foreign.handle) if foreign.device_index in (-1, device.index) else None
     if stream is not None and (found is None or found.device is not device):
         return False
-    chosen[0] = <PyObject*>found if found is not None else NULL
+    choice.is_made, choice.handle = found is not None, found.handle if found is not None else NULL
     return True
 
 
@@ -402,9 +414,7 @@ cdef list visible_streams(Device device):
     for framework in frameworks:
         if framework.can_wait and framework.is_started():
             streams.append(framework.current_stream(device))
-    for address in state_of(device).lasting_streams.values():
-        streams.append(<object><void*><size_t>address)
-    return streams
+    return streams + referents(state_of(device).lasting_streams)
 
 
 def hold_back_device(Event event not None):

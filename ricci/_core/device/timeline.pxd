@@ -2,6 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
+from ricci._base.threads cimport FREE_THREADED, increment_word, raise_word, referent, shared_word, weak_reference
 from ricci._core.device.device cimport Active, Device
 from ricci._core.device.flags cimport LaunchFlags
 from ricci._driver cimport CUcontext, CUevent, CUstream
@@ -17,7 +18,7 @@ cdef class DeviceState:
     cdef list holding  # the timelines that have holds
     cdef uint64_t finished  # all of Ricci's work on the device up to this tick is known to be over
     cdef StreamHandle default_stream, private_stream
-    cdef dict lasting_streams  # the address of each lasting `StreamHandle`, by its `CUstream`
+    cdef dict lasting_streams  # a weak reference to each lasting `StreamHandle`, by its `CUstream`
     cdef list spare_streams  # each dropped stream that could not be destroyed: (handle, priority, is_immortal)
     cdef list deferred  # what is freed after the next wait for the whole device
     cdef size_t deferred_bytes
@@ -43,7 +44,7 @@ cdef class EventHandle:
 @cython.final
 @cython.no_gc
 cdef class Timeline:
-    cdef uint64_t queued  # the tick of Ricci's latest work here
+    cdef shared_word queued  # the tick of Ricci's latest work here
     cdef uint64_t finished  # work up to this tick is known to be over
     cdef Device device
     cdef PyObject* stream  # its lasting `StreamHandle`; NULL if there is none, or no longer
@@ -56,6 +57,8 @@ cdef class Timeline:
     cdef list holds
     cdef StreamHandle follower  # see `immortal_follower`
     cdef object key  # in the table of borrowed streams
+    cdef object weak_stream  # see `stream_of`
+    cdef object __weakref__
 
     cdef bint is_finished(self, uint64_t tick) noexcept
     cdef bint is_after(self, Timeline other, uint64_t tick) except -1
@@ -76,6 +79,7 @@ cdef class StreamHandle:
     cdef bint is_owned
     cdef int priority
     cdef object keeper
+    cdef object __weakref__
 
     cdef Active active(self)
     cdef bint is_capturing(self) except -1
@@ -109,9 +113,27 @@ cdef inline bint same_stream(StreamHandle first, StreamHandle second) noexcept:
 
 cdef inline uint64_t advance(Timeline timeline, LaunchFlags* flags) noexcept:
     """Gives a tick to the work that has just been queued."""
-    flags.clock += 1
-    timeline.queued = flags.clock
-    return flags.clock
+    cdef uint64_t tick = increment_word(&flags.clock)
+    if FREE_THREADED:
+        raise_word(&timeline.queued, tick)
+    else:
+        timeline.queued = tick
+    return tick
+
+
+cdef inline int give_timeline(StreamHandle stream, Timeline timeline) except -1:
+    """Makes `stream` the lasting stream of `timeline`."""
+    if FREE_THREADED:
+        timeline.weak_stream = weak_reference(stream)
+    stream.timeline, stream.is_lasting, timeline.stream = timeline, True, <PyObject*>stream
+    return 0
+
+
+cdef inline StreamHandle stream_of(Timeline timeline):
+    """Its lasting stream, or None. Without the GIL, `timeline.stream` may be waiting for the lock in its finalizer."""
+    if FREE_THREADED:
+        return <StreamHandle>referent(timeline.weak_stream)
+    return <StreamHandle>timeline.stream if timeline.stream != NULL else None
 
 
 cdef inline DeviceState state_of(Device device):

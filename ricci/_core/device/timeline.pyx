@@ -7,6 +7,7 @@ stream, and stays meaningful after the stream is destroyed.
 cimport cython
 from libc.stdint cimport UINT64_MAX
 
+from ricci._base.threads cimport forget_weak_entry, referents
 from ricci._core.device.device cimport Activation, activate, deactivate
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
@@ -29,7 +30,7 @@ cdef enum:
 
 cdef LaunchFlags* flags = launch_flags()
 cdef uint64_t serials = 0
-cdef dict timelines = {}  # the address of each borrowed stream's timeline, by the stream's context and id
+cdef dict timelines = {}  # a weak reference to each borrowed stream's timeline, by the stream's context and id
 
 
 @cython.final
@@ -147,7 +148,7 @@ cdef class Timeline:
 
     def __dealloc__(self):
         if self.key is not None and timelines is not None:
-            timelines.pop(self.key, None)
+            forget_weak_entry(timelines, self.key)
 
     cdef bint is_finished(self, uint64_t tick) noexcept:
         """As far as is known without asking the driver. Captured work is never finished, since it has not run."""
@@ -161,10 +162,8 @@ cdef class Timeline:
         """Makes `event` follow the work up to `tick`. Returns False if a capture keeps it from being recorded."""
         if self.marked >= tick:
             return True
-        if self.stream == NULL:
-            return False
-        cdef StreamHandle stream = <StreamHandle>self.stream
-        if not (self.is_captured or stream.runs_now()):
+        cdef StreamHandle stream = stream_of(self)
+        if stream is None or not (self.is_captured or stream.runs_now()):
             return False
         stream.mark()
         return True
@@ -208,20 +207,16 @@ cdef Timeline new_timeline(Device device):
 
 cdef Timeline timeline_with_key(Device device, object key):
     """The same one for each key, for as long as anything remembers it."""
-    cdef Timeline timeline = new_timeline(device)
-    address = timelines.setdefault(key, <size_t><void*>timeline)
-    if <void*><size_t>address != <void*>timeline:
-        return <Timeline><void*><size_t>address
-    timeline.key = key
+    cdef Timeline timeline = new_timeline(device), known = <Timeline>referent(timelines.get(key))
+    if known is not None:
+        return known
+    timelines[key], timeline.key = weak_reference(timeline), key
     return timeline
 
 
 cdef list borrowed_timelines(Device device):
-    cdef list found = []
-    for address in timelines.values():
-        if (<Timeline><void*><size_t>address).device is device:
-            found.append(<object><void*><size_t>address)
-    return found
+    cdef Timeline timeline
+    return [timeline for timeline in referents(timelines) if timeline.device is device]
 
 
 @cython.final
@@ -239,7 +234,7 @@ cdef class StreamHandle:
         self.timeline.stream = NULL
         if self.timeline.is_captured:
             return
-        state_of(self.device).lasting_streams.pop(<size_t>self.handle, None)
+        forget_weak_entry(state_of(self.device).lasting_streams, <size_t>self.handle)
         if abandoned():
             return
         cdef bint is_captured = False

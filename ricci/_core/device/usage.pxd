@@ -2,13 +2,18 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
+from ricci._base.threads cimport FREE_THREADED, raise_word, shared_bint, shared_int, shared_unsigned, shared_word
 from ricci._core.device.timeline cimport StreamHandle, Timeline
+
+
+cdef enum:
+    WRITABLE = 1
 
 
 @cython.no_gc
 cdef class Access:
     cdef Timeline timeline
-    cdef uint64_t used, written  # the ticks of the latest use and the latest write; 0 for none
+    cdef shared_word used, written  # the ticks of the latest use and the latest write; 0 for none
     cdef Access next
 
 
@@ -16,10 +21,13 @@ cdef class Access:
 @cython.no_gc
 cdef class Usage(Access):
     cdef bint follows_writes  # its own timeline is after the writes on all the others
-    cdef unsigned consumers  # a bit for each framework that the memory was exported to
-    cdef bint has_immutable_consumer  # one of those is JAX, whose stream is never the current one
-    cdef int graphs  # how many graphs of other libraries have captured it
+    cdef shared_unsigned consumers  # a bit for each framework that the memory was exported to
+    cdef shared_bint has_immutable_consumer  # one of those is JAX, whose stream is never the current one
+    cdef shared_int graphs  # how many graphs of other libraries have captured it
     cdef int calls  # launches that have been admitted but are not yet queued
+    # For launches that take no lock. `ready` is the timeline that may read without a wait, plus WRITABLE if it may
+    # write too. It is 0 if there is none, and during a `move`. `moves` counts those that have begun.
+    cdef shared_word ready, moves
 
     cdef int order(self, StreamHandle stream, bint writes) except -1
     cdef int finish(self, bint writes) except -1
@@ -34,14 +42,19 @@ cdef inline bint is_shared(Usage usage) noexcept:
 
 cdef inline bint is_ready(Usage usage, PyObject* timeline, bint writes) noexcept:
     """Whether work on `timeline` certainly needs no wait for Ricci's earlier work."""
+    if FREE_THREADED:
+        return usage.ready | (0 if writes else WRITABLE) == <size_t>timeline | WRITABLE
     return <PyObject*>usage.timeline == timeline and (usage.next is None or (usage.follows_writes and not writes))
 
 
 cdef inline int note_use(Usage usage, Timeline timeline, uint64_t tick, bint writes) except -1:
     """Call it after the work is queued, so that no thread can wait for less than all of it."""
+    cdef uint64_t moves = usage.moves if FREE_THREADED else 0
     if not is_ready(usage, <PyObject*>timeline, writes):
         return usage.move(timeline, tick, writes)
-    usage.used = max(usage.used, tick)
+    raise_word(&usage.used, tick)
     if writes:
-        usage.written = max(usage.written, tick)
+        raise_word(&usage.written, tick)
+    if FREE_THREADED and usage.moves != moves:  # another thread's move may have missed this tick, or overwritten it
+        return usage.move(timeline, tick, writes)
     return 0

@@ -2,6 +2,8 @@
 
 cimport cython
 
+from ricci._base.threads cimport hold_core_lock
+
 cdef enum:
     ACCESSES_BEFORE_POLLING = 16
 
@@ -50,6 +52,10 @@ cdef class Usage(Access):
 
         Dropping a timeline can release the GIL, so the old chain is kept until the new one is in place.
         """
+        hold_core_lock()
+        if FREE_THREADED:
+            self.ready = 0
+            self.moves += 1
         cdef Access old = copy_of(self), chain = None, access, kept
         cdef uint64_t used = tick, written = tick if writes else 0
         cdef bint follows_writes = True
@@ -64,8 +70,10 @@ cdef class Usage(Access):
                     kept = copy_of(access)
                     kept.next, chain = chain, kept
             access = access.next
-        self.timeline, self.used, self.written, self.next = timeline, used, written, chain
-        self.follows_writes = follows_writes
+        self.used, self.written, self.follows_writes = used, written, follows_writes
+        self.timeline, self.next = timeline, chain
+        if FREE_THREADED and follows_writes:
+            self.ready = <size_t><PyObject*>timeline | (WRITABLE if chain is None else 0)
         return 0
 
 

@@ -5,6 +5,7 @@ cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from libc.string cimport memset
 
+from ricci._base.threads cimport hold_core_lock
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.stream cimport read_stream
 from ricci._core.launch.fast_path cimport ArrayArgument, PackedCall, pack_call, release_call
@@ -159,6 +160,7 @@ cdef class Batch:
 
 
 cdef object add(Batch batch, PyObject** args, Py_ssize_t count, PyObject* keywords):
+    hold_core_lock()
     if count == 1 and keywords == NULL and <void*>args[0].ob_type == <void*>Launches:
         return add_all(batch, <Launches>args[0])
     if not count or <void*>args[0].ob_type != <void*>Launcher:

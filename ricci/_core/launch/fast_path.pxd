@@ -14,7 +14,7 @@ from libc.string cimport memcpy
 from ricci._core.device.device cimport Device
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.packing cimport FLOAT, POINTER, WORD, Slot, is_in_range, takes_dtype
-from ricci._core.memory.array cimport ArrayBase
+from ricci._core.memory.array cimport ArrayBase, retain_allocation
 from ricci._core.memory.dlpack cimport DL_CUDA, Exchange, item_bytes
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor, tensor_fingerprint
 from ricci._core.memory.views cimport FORM_ARRAY, FORM_EXCHANGE, Reader, Readers, known_reader
@@ -133,10 +133,9 @@ cdef inline bint accept_array(
     word[0] = argument.address = (<ArrayBase>array).address
     call.has_own_arrays = True
     call.has_arrays |= not (<ArrayBase>array).pinned
-    argument.allocation = <PyObject*>(<ArrayBase>array).allocation
-    retain(argument.allocation)  # another thread may close the Array during the launch
+    argument.allocation = retain_allocation(<ArrayBase>array)  # another thread may close the Array during the launch
     return (
-        <PyObject*>(<ArrayBase>array).allocation != Py_None
+        argument.allocation != Py_None
         and <PyObject*>(<ArrayBase>array).device == device
         and takes_dtype(slot, (<ArrayBase>array).code, (<ArrayBase>array).itemsize)
         and not word[0] & slot.misalignment

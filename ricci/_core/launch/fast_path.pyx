@@ -5,6 +5,7 @@ from cpython.mem cimport PyMem_Malloc
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from libc.string cimport memset
 
+from ricci._base.threads cimport FREE_THREADED, hold_core_lock, snapshot
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.launch.packing cimport SIZED, Field, Layout, Struct, pack_object, position_of
 from ricci._core.launch.tensor_map cimport MAP_BYTES, TensorMap
@@ -13,6 +14,7 @@ from ricci._core.memory.views cimport FORM_ADAPTED, FORM_OTHER, Strided
 
 
 cdef bint accept_other(PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t index, PyObject* device) noexcept:
+    hold_core_lock()
     cdef char* target = <char*>&call.words[index]
     cdef bint is_struct = <void*>value.ob_type == <void*>Struct
     if <void*>value.ob_type == <void*>TensorMap:
@@ -28,6 +30,8 @@ cdef bint accept_other(PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t
     if is_struct:
         return accept_struct(call, slot, value, target, device)
     if is_dict:
+        if FREE_THREADED and (value := keep(call, value)) == NULL:
+            return False
         memset(target, 0, slot.size)
         return make_room(call, slot, slot.size // 8) and accept_fields(call, slot, value, slot.offset, slot, device)
     if is_scalar(call, slot, value):
@@ -172,11 +176,9 @@ cdef bint accept_member(
     if accept_number(slot, value, &word):
         memcpy(call.spill + offset, &word, slot.size)
         return True
-    if call.kept_count == FAST_PARAMETERS:
+    value = keep(call, value)
+    if value == NULL:
         return False
-    retain(value)
-    call.kept[call.kept_count] = value
-    call.kept_count += 1
     if type(<object>value) is dict:
         return accept_fields(call, slot, value, offset, parameter, device)
     if slot.members != NULL and (type(<object>value) is list or type(<object>value) is tuple):
@@ -194,6 +196,17 @@ cdef bint accept_member(
     call.arrays[before].offset = offset
     call.arrays[before].written &= parameter.may_write
     return True
+
+
+cdef inline PyObject* keep(PackedCall* call, PyObject* value) noexcept:
+    """The value's `snapshot`, which lasts as long as the call; NULL if there is no room for it."""
+    value = snapshot(value) if call.kept_count < FAST_PARAMETERS else NULL
+    if value == NULL:
+        forget_error()
+    else:
+        call.kept[call.kept_count] = value
+        call.kept_count += 1
+    return value
 
 
 cdef bint make_room(PackedCall* call, Slot* slot, Py_ssize_t count) noexcept:

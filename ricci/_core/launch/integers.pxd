@@ -9,7 +9,7 @@ cdef extern from *:
     """
     /* PyLong_AsLongLongAndOverflow, with sizes and addresses read in place on known CPythons. */
     static inline long long ricci_int_value(PyObject* value, int* overflow) {
-    #if PY_VERSION_HEX < 0x030F0000 && !defined(PYPY_VERSION)
+    #if PY_VERSION_HEX < 0x03100000 && !defined(PYPY_VERSION)
     #if PY_VERSION_HEX >= 0x030C0000
         uintptr_t tag = ((PyLongObject*)value)->long_value.lv_tag;
         Py_ssize_t length = (tag & 2) ? -1 : (Py_ssize_t)(tag >> 3);

@@ -2,6 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
+from ricci._base.threads cimport shared_word
 from ricci._core.device.device cimport Device
 from ricci._core.device.flags cimport LaunchFlags
 from ricci._core.device.stream cimport device_for
@@ -37,6 +38,7 @@ cdef class KernelBase:
     cdef Convention convention  # None if the arguments are the parameters
     cdef BlockRule rule
     cdef list functions  # by device slot
+    cdef Function unlocked  # without the GIL: the recent function, if a launch of it needs no lock
 
 
 @cython.final
@@ -48,7 +50,7 @@ cdef class Launcher:
     cdef object stream
     cdef Shape shape
     cdef bint replays
-    cdef uint64_t checked_for  # the key of the function that the shape last passed with
+    cdef shared_word checked_for  # the key of the function that the shape last passed with
     cdef Executable replayer  # the graph that it last went through
 
 

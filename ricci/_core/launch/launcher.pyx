@@ -7,9 +7,11 @@ from cpython.object cimport PyObject
 from libc.limits cimport INT_MAX, LLONG_MAX
 from libc.stdint cimport uint64_t
 
+from ricci._base.threads cimport FREE_THREADED, hold_core_lock, skip_core_lock
 from ricci._core.device.device cimport Activation, Device, activate, current, deactivate
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.frameworks cimport Framework
+from ricci._core.device.handles cimport default_stream, known_stream
 from ricci._core.device.recorder cimport current_recorder, current_tracer
 from ricci._core.device.stream cimport chosen_stream, read_stream
 from ricci._core.device.timeline cimport StreamHandle, Timeline, advance
@@ -48,7 +50,7 @@ from ricci._core.memory.operands cimport (
     start_operands,
 )
 from ricci._core.memory.ordering cimport KERNEL, Work, begin_work
-from ricci._core.memory.views cimport Readers, all_readers
+from ricci._core.memory.views cimport Readers, all_readers, readers_of_thread
 from ricci._driver cimport CUDA_SUCCESS, CUresult, CUstream
 
 from ricci._base import remedies
@@ -59,6 +61,15 @@ from ricci.errors import ArgumentError
 
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
+
+
+cdef extern from *:
+    """
+    #define ricci_load_unlocked(kernel) RICCI_LOAD(kernel, unlocked)
+    #define ricci_store_unlocked(kernel, value) RICCI_STORE(kernel, unlocked, value)
+    """
+    Function load_unlocked "ricci_load_unlocked"(KernelBase kernel)
+    int store_unlocked "ricci_store_unlocked"(KernelBase kernel, Function function) except -1
 
 
 cdef enum:
@@ -88,6 +99,7 @@ cdef class KernelBase:
 
     def __getitem__(self, shape):
         """`kernel[grid, block]`, or `kernel[grid]` if the kernel fixes its block."""
+        skip_core_lock()
         if type(shape) is not tuple:
             return new_launcher(self, shape, None)
         cdef tuple entries = <tuple>shape
@@ -120,6 +132,7 @@ cdef class KernelBase:
         shared, stream, cluster, cooperative, pdl, replay
             As for `configure`. The grid is rounded up to whole clusters.
         """
+        skip_core_lock()
         if self.convention is not None:
             raise ArgumentError(
                 f"{self.name} works on tiles, so a count of threads does not give its grid. "
@@ -155,6 +168,7 @@ cdef class KernelBase:
         replay : bool
             Launches through a cached graph, which costs the host less and the GPU a little more.
         """
+        skip_core_lock()
         cdef Launcher launcher = new_launcher(self, grid, block)
         if self.convention is not None and cluster is not None:
             raise ArgumentError(f"{self.name} has its clusters compiled in. Leave cluster= out.")
@@ -185,7 +199,7 @@ cdef class KernelBase:
         return function_on(self, current())
 
     def _unload(self):
-        self.recent.function = NULL
+        forget_recent(self)
         self.functions = []
 
     def __copy__(self):
@@ -217,7 +231,7 @@ cdef inline Function function_on(KernelBase kernel, Device device):
             return <Function>kernel.functions[device.slot]
     cdef Function function = kernel._load(device)
     kernel.functions += [None] * (device.slot + 1 - len(kernel.functions))
-    kernel.recent.function = NULL
+    forget_recent(kernel)
     kernel.functions[device.slot] = function
     return function
 
@@ -301,7 +315,7 @@ cdef class Launcher:
 
 cdef inline Launcher new_launcher(KernelBase kernel, object grid, object block):
     cdef Launcher launcher = Launcher.__new__(Launcher)
-    launcher.vectorcall = <void*>call_launcher
+    launcher.vectorcall = <void*>call_free_threaded if FREE_THREADED else <void*>call_launcher
     launcher.kernel = kernel
     if not read_plain_shape(<PyObject*>grid, <PyObject*>block, &kernel.rule, &launcher.shape):
         read_grid(grid, &launcher.shape, kernel.name)
@@ -329,6 +343,17 @@ cdef object call_launcher(Launcher launcher, PyObject** args, size_t flagged_cou
         call_otherwise(launcher, args, count, keywords)
 
 
+cdef object call_free_threaded(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flagged_count)
+    cdef Function function = load_unlocked(launcher.kernel) if keywords == NULL and not launcher.replays else None
+    if function is not None and launch_unlocked(launcher, function, args, count):
+        return
+    hold_core_lock()
+    if function is None:
+        return call_launcher(launcher, args, count, keywords)
+    return call_otherwise(launcher, args, count, keywords)
+
+
 cdef object call_otherwise(Launcher launcher, PyObject** args, Py_ssize_t count, PyObject* keywords):
     if not needs_binding(launcher, count, keywords):
         return launch(launcher, args, count, 1)
@@ -337,6 +362,7 @@ cdef object call_otherwise(Launcher launcher, PyObject** args, Py_ssize_t count,
 
 
 cdef object call_by_convention(Launcher launcher, PyObject** args, size_t flagged_count, PyObject* keywords):
+    hold_core_lock()
     if keywords != NULL and len(<tuple>keywords):
         raise refusals.by_position(launcher.kernel.name)
     cdef list values = expanded(launcher, args, PyVectorcall_NARGS(flagged_count))
@@ -380,6 +406,29 @@ cdef inline bint launch_fast(Launcher launcher, PyObject** args, Py_ssize_t coun
             and is_on_one_stream(launcher, &recent, &call, &stream, flags)
             and submit_fast(launcher, function, &recent, &call, &stream)
         )
+    finally:
+        release_call(&call)
+
+
+cdef inline bint launch_unlocked(Launcher launcher, Function function, PyObject** args, Py_ssize_t count) except -1:
+    """`launch_fast` without the core lock. It owns the function and the stream, which other threads may close."""
+    cdef PackedCall call
+    cdef OneStream stream
+    cdef LastFunction recent = describe(launcher.kernel, function)
+    cdef StreamHandle owner = None
+    if not is_usual(launcher, &recent, count):
+        return False
+    call.readers, call.wants_fingerprints = readers_of_thread(), False
+    try:
+        if not pack_call(&call, recent.slots, args, count, recent.device):
+            return False
+        if not is_on_one_stream(launcher, &recent, &call, &stream, flags):
+            return False
+        if stream.handle != NULL and (stream.timeline != NULL or launcher.stream is not None or flags.stream_blocks):
+            owner = known_stream(<Device>recent.device, stream.handle)
+            if owner is None or stream.timeline not in (NULL, <PyObject*>owner.timeline):
+                return False
+        return submit_fast(launcher, function, &recent, &call, &stream)
     finally:
         release_call(&call)
 
@@ -448,14 +497,30 @@ cdef Function prepare(Launcher launcher, Device device):
     return function
 
 
-cdef inline void remember(KernelBase kernel, Function function) noexcept:
+cdef inline int remember(KernelBase kernel, Function function) except -1:
     cdef Device device = function.device
-    cdef PyObject* variables = <PyObject*>function.variables if function.variables is not None else NULL
+    if FREE_THREADED:
+        default_stream(device)  # so that it, and the device's state, never change under a launch that takes no lock
     if device.slot < len(kernel.functions) and kernel.functions[device.slot] is function and not is_replaced(function):
-        kernel.recent = LastFunction(
-            <PyObject*>function, <PyObject*>device, function.handle, function.key, variables, device.api,
-            kernel.layout.slots, kernel.layout.count,
-        )
+        kernel.recent = describe(kernel, function)
+        if FREE_THREADED:
+            store_unlocked(kernel, function if function.variables is None else None)
+    return 0
+
+
+cdef inline int forget_recent(KernelBase kernel) except -1:
+    if FREE_THREADED:
+        store_unlocked(kernel, None)
+    kernel.recent.function = NULL
+    return 0
+
+
+cdef inline LastFunction describe(KernelBase kernel, Function function) noexcept:
+    cdef PyObject* variables = <PyObject*>function.variables if function.variables is not None else NULL
+    return LastFunction(
+        <PyObject*>function, <PyObject*>function.device, function.handle, function.key, variables, function.device.api,
+        kernel.layout.slots, kernel.layout.count,
+    )
 
 
 cdef int launch(Launcher launcher, PyObject** args, Py_ssize_t count, long long times) except -1:

@@ -2,6 +2,7 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport uint64_t
 
+from ricci._base.threads cimport shared_unsigned
 from ricci._core.device.device cimport Device
 from ricci._core.device.usage cimport Usage
 from ricci._core.launch.subgraph cimport Subgraph
@@ -49,7 +50,7 @@ cdef class Function:
     cdef Usage variables  # None if it uses none of the module's
     cdef bint writes_variables
     cdef readonly int max_threads, registers, static_shared, local_bytes
-    cdef unsigned shared_allowed
+    cdef shared_unsigned shared_allowed
     cdef unsigned[3] cluster_known_to_fit  # blocks, threads and shared bytes
     cdef bint clustered
     cdef unsigned[3] cluster

@@ -6,6 +6,7 @@ import weakref
 cimport cython
 from libc.string cimport memset
 
+from ricci._base.threads cimport referent, weak_reference
 from ricci._core.device.capture cimport CaptureResources, capture_of
 from ricci._core.device.device cimport Active
 from ricci._core.device.disposal cimport defer, free_if_due, give_back_memory, set_emptier
@@ -15,7 +16,7 @@ from ricci._core.device.holds cimport hold
 from ricci._core.device.pool cimport keep_spare, take_spare
 from ricci._core.device.recorder cimport current_recorder, current_tracer
 from ricci._core.device.stream cimport captured_stream, current_stream
-from ricci._core.device.timeline cimport advance, state_of
+from ricci._core.device.timeline cimport advance, state_of, stream_of
 from ricci._core.device.usage cimport Access, note_use
 from ricci._driver cimport (
     CUDA_ERROR_OUT_OF_MEMORY,
@@ -35,7 +36,7 @@ cdef enum:
     MAX_FREE = 2  # for each size: a loop holds one result while it makes the next
 
 cdef set free_lists = set()  # weak references, whose callback runs no Python and so cannot swallow a Ctrl-C
-# Live pinned allocations in the order of their host addresses, so that a view of one is recognized.
+# Weak references to pinned allocations in the order of their host addresses, so that a view of one is recognized.
 cdef list pinned_starts = [], pinned_allocations = []
 cdef object bisect_left = bisect.bisect_left, bisect_right = bisect.bisect_right  # Python clears its globals at exit
 
@@ -167,9 +168,9 @@ cdef int dispose(MemoryRange memory, Usage usage, bint is_exported) except -1:
         defer(device, memory, memory.nbytes)
     elif memory.keeper_waits:
         return 0
-    elif memory.source == POOL and usage.next is None and usage.timeline is not None and usage.timeline.stream != NULL:
-        stream = <StreamHandle>usage.timeline.stream
-        if stream.runs_now():
+    elif memory.source == POOL and usage.next is None and usage.timeline is not None:
+        stream = stream_of(usage.timeline)
+        if stream is not None and stream.runs_now():
             memory.stream = stream
             return 0
     for access in usage.pending():
@@ -208,8 +209,10 @@ cdef Allocation find_pinned(uint64_t start, uint64_t end):
     cdef Py_ssize_t position = bisect_right(pinned_starts, start) - 1
     if position < 0:
         return None
-    cdef Allocation allocation = <Allocation><void*><size_t>pinned_allocations[position]
-    return allocation if end <= <size_t>allocation.memory.host + allocation.memory.nbytes else None
+    cdef Allocation allocation = <Allocation>referent(pinned_allocations[position])
+    if allocation is None or end > <size_t>allocation.memory.host + allocation.memory.nbytes:
+        return None
+    return allocation
 
 
 cdef CUresult allocate_range(MemoryRange memory, StreamHandle stream) except *:
@@ -304,7 +307,7 @@ def allocate_pinned(Device device not None, size_t nbytes, bint write_combined):
             allocation.memory.host, allocation.memory.address = host, address
             position = bisect_left(pinned_starts, <size_t>host)
             pinned_starts.insert(position, <size_t>host)
-            pinned_allocations.insert(position, <size_t><void*>allocation)
+            pinned_allocations.insert(position, weak_reference(allocation))
     if code != CUDA_SUCCESS:
         remedy = remedies.for_host_memory() if code == CUDA_ERROR_OUT_OF_MEMORY else None
         raise device.driver.error(code, f"Pinning {nbytes:,} bytes of host memory", remedy)

@@ -12,7 +12,7 @@ cdef class ArrayBase:
     def __cinit__(self, allocation=None, size_t offset=0, tuple shape=(), dtype=None, uint32_t code=0, *rest):
         if not isinstance(allocation, Allocation):
             raise ArgumentError("An Array cannot be made directly. Use ricci.array, ricci.empty or ricci.zeros.")
-        self.allocation = allocation
+        store_allocation(self, <Allocation>allocation)
         self.device = self.allocation.memory.device
         self.address = self.allocation.memory.address + offset
         self.shape = shape
@@ -68,4 +68,4 @@ cdef class ArrayBase:
 
     def close(self):
         """Gives the memory up. It is freed once queued work, views and exports are done with it."""
-        self.allocation = None
+        store_allocation(self, None)

@@ -3,6 +3,7 @@
 from cpython.object cimport PyObject
 from libc.string cimport memcpy
 
+from ricci._base.threads cimport hold_core_lock
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor
 from ricci._core.memory.views cimport (
     FORM_EXCHANGE,
@@ -23,6 +24,7 @@ cdef enum:
 
 cdef bint is_plainly_in_place(Allocation allocation) noexcept:
     """For the fast path. False leaves it to `require_in_place`."""
+    hold_core_lock()
     cdef PlainTensor tensor
     cdef Reader* reader = known_reader(all_readers(), <PyObject*>allocation.donor)
     if reader == NULL or reader.form == FORM_OLD_TORCH:

@@ -8,8 +8,8 @@ from ricci._core.device.device cimport Device
 from ricci._core.device.flags cimport LaunchFlags
 from ricci._core.device.frameworks cimport Framework
 from ricci._core.device.handles cimport known_stream
-from ricci._core.device.stream cimport find_plain_choice
-from ricci._core.device.timeline cimport StreamHandle, Timeline, canonical, state_of
+from ricci._core.device.stream cimport Choice, find_plain_choice
+from ricci._core.device.timeline cimport Timeline, canonical, state_of
 from ricci._core.device.usage cimport Usage, is_ready, is_shared, note_use
 from ricci._core.memory.adapters.cupy cimport read_cupy_stream
 from ricci._core.memory.adapters.torch cimport torch_has_started
@@ -31,7 +31,7 @@ cdef inline bint find_one_stream(
     """`exchange` is the table of the call's tensors, or NULL. `stream` is the user's choice, from `read_stream`."""
     cdef CUcontext context = NULL
     cdef CUstream cupys = NULL, torchs = NULL
-    cdef PyObject* chosen = NULL
+    cdef Choice choice
     # Asking CuPy and PyTorch may let other threads run, so it comes before the checks that they could spoil.
     cdef bint has_cupy = read_cupy_stream(device.index, &cupys)
     cdef bint has_torch = flags.torch_exchange != NULL or torch_has_started()
@@ -42,12 +42,12 @@ cdef inline bint find_one_stream(
         if not ask_table(exchange, device, &found.handle):
             return False
     if stream is not None or flags.stream_blocks | flags.recorders | flags.sanitizers:
-        if (flags.sanitizers and not device.driver.wants_extents) or not find_plain_choice(stream, device, &chosen):
+        if (flags.sanitizers and not device.driver.wants_extents) or not find_plain_choice(stream, device, &choice):
             return False
-        if chosen != NULL and exchange != NULL and (<StreamHandle>chosen).handle != found.handle:
+        if choice.is_made and exchange != NULL and choice.handle != found.handle:
             return False
-        if chosen != NULL:
-            found.handle = (<StreamHandle>chosen).handle
+        if choice.is_made:
+            found.handle = choice.handle
     device.api.cuCtxGetCurrent(&context)
     if context != device.context or state_of(device).holding or not is_known_uncaptured(device.api, found.handle):
         return False

@@ -13,7 +13,7 @@ from ricci._core.device.stream cimport captured_stream, current_stream
 from ricci._core.device.timeline cimport Timeline, state_of
 from ricci._core.device.usage cimport Usage, note_use
 from ricci._core.memory.allocation cimport Allocation, FreeList, borrow
-from ricci._core.memory.array cimport ArrayBase
+from ricci._core.memory.array cimport ArrayBase, store_allocation
 from ricci._core.memory.views cimport Reader, find_reader
 
 from ricci._core.memory.allocation import allocate
@@ -67,7 +67,7 @@ cdef class OutputPool:
             allocation = array.open_allocation()
             offset = array.address - allocation.memory.address
             result = self.kind(allocation, offset, array.shape, array.dtype, array.code)
-            array.allocation = None
+            store_allocation(array, None)
         else:
             # A torch tensor can be given other memory, and then frees this.
             found = find_array(donor.detach() if hasattr(donor, "detach") else donor, "donate")
@@ -103,7 +103,7 @@ cdef inline Allocation take_free(list free, Timeline timeline):
 def reopen(donor, ArrayBase result not None):
     """Undoes `reuse_donated`, so that both arrays share the memory."""
     if isinstance(donor, ArrayBase) and (<ArrayBase>donor).allocation is None:
-        (<ArrayBase>donor).allocation = result.allocation
+        store_allocation(<ArrayBase>donor, result.allocation)
 
 
 def keep_if_captured(ArrayBase array not None, resource):

@@ -109,5 +109,6 @@ cdef inline uint64_t fingerprint_of(View* view) noexcept:
 
 
 cdef Readers* all_readers() noexcept
+cdef Readers* readers_of_thread() noexcept
 cdef int find_reader(object value, Reader* reader) except -1
 cdef object read_array(object value, Reader* reader, View* view, object stream, str label)

@@ -6,6 +6,7 @@ cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport INT64_MAX
 
+from ricci._base.threads cimport hold_core_lock, shared_word
 from ricci._core.device.device cimport Active, Device, gpu
 from ricci._core.device.frameworks cimport Framework, all_frameworks
 from ricci._core.device.stream cimport current_stream
@@ -39,12 +40,36 @@ from ricci.errors import ArgumentError, RicciError
 from ricci._core.memory.adapters import cupy, jax, torch  # no-cython-lint; each registers itself
 
 cdef Readers readers
+cdef shared_word version = 0  # of `readers`
 cdef list kept_types = [None] * KNOWN_TYPES  # so that no address in `readers` is reused
 cdef int next_entry = 0
 
 
 cdef Readers* all_readers() noexcept:
     return &readers
+
+
+cdef struct ThreadReaders:
+    Readers readers
+    uint64_t version
+
+
+cdef extern from *:
+    """
+    #define RICCI_DECLARE_OWN(size) static RICCI_PER_THREAD uint64_t ricci_own[(size + 7) / 8]
+    """
+    void declare_own "RICCI_DECLARE_OWN"(size_t size) noexcept  # Cython has no thread-local variables
+    void* own_memory "ricci_own"
+
+
+cdef Readers* readers_of_thread() noexcept:
+    """This thread's copy of the table, for a launch that takes no lock."""
+    declare_own(sizeof(ThreadReaders))
+    cdef ThreadReaders* own = <ThreadReaders*>own_memory
+    if own.version != version:
+        hold_core_lock()
+        own.readers, own.version = readers, version
+    return &own.readers
 
 
 @cython.final
@@ -73,7 +98,7 @@ def strided(array):
 
 
 cdef int find_reader(object value, Reader* reader) except -1:
-    global next_entry
+    global next_entry, version
     cdef int index
     cdef Reader* known = known_reader(&readers, <PyObject*>value)
     if known != NULL:
@@ -83,6 +108,7 @@ cdef int find_reader(object value, Reader* reader) except -1:
         index = next_entry
         next_entry = (next_entry + 1) % KNOWN_TYPES
         readers.entries[index] = reader[0]
+        version += 1
         kept_types[index] = type(value)
     if reader.form == FORM_OTHER and not isinstance(value, (int, float)):
         reader.form = protocol_of(value)  # set on the instance, perhaps

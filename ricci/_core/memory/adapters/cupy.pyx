@@ -9,6 +9,7 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, intptr_t, uint64_t
 
+from ricci._base.threads cimport hold_core_lock, shared_count, shared_pointer
 from ricci._core.device.device cimport Device, gpu
 from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.frameworks cimport Framework, register
@@ -30,8 +31,8 @@ cdef enum:
 
 cdef dict modules = sys.modules
 cdef object get_current_stream = None
-cdef StreamGetter get_stream_handle = NULL  # the same from CuPy's C interface, which a launch can afford
-cdef Py_ssize_t module_count = 0  # the size of `sys.modules` when CuPy was last missing from it
+cdef shared_pointer get_stream_handle = NULL  # the same from CuPy's C interface, which a launch can afford
+cdef shared_count module_count = 0  # the size of `sys.modules` when CuPy was last missing from it
 cdef list kept = []  # the latest streams, so that launches on them need no event
 cdef object pooled_memory = None  # the type of what CuPy's own allocator hands out
 cdef Exchange table
@@ -39,10 +40,11 @@ cdef Exchange table
 
 cdef bint cupy_is_imported() except -1:
     global get_current_stream, get_stream_handle, module_count
-    if get_current_stream is not None:
-        return True
     if len(modules) == module_count:  # a look-up would miss the cache at each launch
         return False
+    hold_core_lock()
+    if get_current_stream is not None:
+        return True
     cdef PyObject* found = PyDict_GetItem(modules, "cupy.cuda")
     module_count = len(modules) if found == NULL else 0
     function = getattr(<object>found, "get_current_stream", None) if found != NULL else None
@@ -50,14 +52,14 @@ cdef bint cupy_is_imported() except -1:
         return False
     capsule = getattr(modules.get("cupy_backends.cuda.stream"), "__pyx_capi__", {}).get("get_stream_ptr")
     if PyCapsule_IsValid(capsule, "intptr_t (int)"):
-        get_stream_handle = <StreamGetter>PyCapsule_GetPointer(capsule, "intptr_t (int)")
+        get_stream_handle = PyCapsule_GetPointer(capsule, "intptr_t (int)")
     get_current_stream = function
     return True
 
 
 cdef bint read_cupy_stream(int device_index, CUstream* stream) except -1:
     """Gives the handle of CuPy's current stream. Returns False if CuPy is not in use."""
-    cdef intptr_t handle = get_stream_handle(device_index) if get_stream_handle != NULL else -1
+    cdef intptr_t handle = (<StreamGetter>get_stream_handle)(device_index) if get_stream_handle != NULL else -1
     if handle != -1:
         stream[0] = canonical(handle)
         return True

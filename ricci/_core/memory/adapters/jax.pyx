@@ -11,6 +11,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint64_t
 
+from ricci._base.threads cimport hold_core_lock
 from ricci._core.device.device cimport Active, Device, gpu
 from ricci._core.device.frameworks cimport Framework, register
 from ricci._core.device.handles cimport lasting_stream
@@ -70,6 +71,7 @@ cdef bint is_row_major(object layout, int rank) except -1:
 
 
 cdef int name_stream(int32_t device_type, int32_t index, void** stream) except -1:
+    hold_core_lock()
     cdef StreamHandle known = compute_streams.get(gpu(index))
     if known is None:
         raise LookupError

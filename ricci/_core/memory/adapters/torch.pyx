@@ -10,6 +10,7 @@ from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t
 
+from ricci._base.threads cimport hold_core_lock, shared_bint, shared_int
 from ricci._core.device.device cimport Device, gpu_of_context
 from ricci._core.device.flags cimport launch_flags
 from ricci._core.device.frameworks cimport Framework, register
@@ -45,9 +46,9 @@ cdef enum Counters:  # whether versions may be incremented in C, which is ten ti
 
 cdef dict modules = sys.modules
 cdef dict torch_cuda = None
-cdef bint started = False
+cdef shared_bint started = False
 cdef Exchange* exchange = NULL
-cdef Counters counters = UNTESTED
+cdef shared_int counters = UNTESTED
 cdef set wrapped = set()  # handles that PyTorch was seen to have borrowed
 cdef dict recorded_storages = {}  # pinned ones, by the address of each C++ storage
 cdef Py_ssize_t storages_in_use = 0  # of those, at the last look
@@ -68,6 +69,7 @@ cdef bint torch_has_started() except -1:
     found = PyDict_GetItem(torch_cuda, "_initialized")
     if found != Py_True and (found != NULL or not torch_cuda["is_initialized"]()):
         return False
+    hold_core_lock()
     exchange = exchange_table(modules["torch"].Tensor)
     launch_flags().torch_exchange = exchange
     started = True
@@ -187,7 +189,7 @@ def release_recorded_storages(device=None):
     blocking stream. So where Ricci has recorded the stream, it also has the last reference.
     """
     global storages_in_use
-    for address, storage in list(recorded_storages.items()):
+    for address, _storage in list(recorded_storages.items()):  # the list keeps each address valid
         if modules["torch"]._C._storage_Use_Count(address) <= 1 and not may_be_capturing(gpu_of_context()):
             recorded_storages.pop(address, None)
     storages_in_use = len(recorded_storages)
@@ -203,6 +205,7 @@ cdef object find_segment(object segments, object address):
 cdef int increment_version(object tensor) except -1:
     """By the public route. The first time, that shows whether the counter is where Ricci would look for it."""
     global counters
+    hold_core_lock()
     if tensor.is_inference():
         return 0
     cdef bint tests = counters == UNTESTED and can_find_version_counters()

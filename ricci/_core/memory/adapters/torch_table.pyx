@@ -12,6 +12,7 @@ from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int8_t, int32_t, int64_t, uint16_t, uint64_t
 
+from ricci._base.threads cimport FREE_THREADED, shared_word
 from ricci._core.memory.dlpack cimport item_bytes, raise_pending
 
 # `tensor` is the address of an at::Tensor, which is one pointer. Zero means success.
@@ -48,7 +49,7 @@ cdef struct Storage:  # the start of a StorageImpl
 
 
 cdef struct KeySet:  # dispatch keys tell the layout, the kind of device, and whether a view is lazy
-    uint64_t keys
+    shared_word keys  # set last, as a launch that takes no lock may be reading
     int32_t device_type
 
 
@@ -60,7 +61,8 @@ cdef KeySet[KEY_SETS] plain_key_sets
 cdef uint32_t[SCALAR_TYPES] dtypes  # DLPack's for each of PyTorch's; 0 until learnt
 cdef object tensor_type = None, parameter_type = None
 cdef size_t tensor_offset = 0  # in the Python object
-cdef size_t keys_index = 0, fields_index = 0, counter_index = 0  # words into the TensorImpl
+cdef size_t fields_index = 0, counter_index = 0  # words into the TensorImpl
+cdef shared_word keys_index = 0  # likewise, and set last
 cdef bint has_getters = False
 
 
@@ -208,7 +210,10 @@ cdef int learn(object value, DLTensor* expected) except -1:
         return 0
     while index < KEY_SETS - 1 and plain_key_sets[index].keys not in (0, keys):
         index += 1
-    plain_key_sets[index], dtypes[dtype] = KeySet(keys, expected.device_type), expected.dtype
+    if FREE_THREADED and plain_key_sets[index].keys not in (0, keys):  # a reader could see half of a replaced entry
+        return 0
+    plain_key_sets[index].device_type, dtypes[dtype] = expected.device_type, expected.dtype
+    plain_key_sets[index].keys = keys
     if view_by_fields(<PyObject*>value, &found) != 0 or not (
         found.data == <void*>(<char*>expected.data + expected.byte_offset)
         and found.ndim == expected.ndim
