@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import sys
 from typing import NamedTuple
 
-from ricci._base import settings
+from ricci._base import host, settings
 from ricci.errors import DriverNotFound
 
 # Never plain libcuda.so: that name usually finds the toolkit's stub.
-NAMES = ("nvcuda.dll",) if sys.platform == "win32" else ("libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1")
+NAMES = {
+    "Linux": ("libcuda.so.1",),
+    "WSL": ("libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"),
+    "Windows": ("nvcuda.dll",),
+    "macOS": (),
+}[host.system()]
 
 
 class Opened(NamedTuple):
@@ -41,15 +44,20 @@ def open_library() -> Opened | None:
 
 def missing_driver() -> DriverNotFound:
     """The error for a machine with no driver."""
+    system = host.system()
+    if system == "macOS":
+        return DriverNotFound("No NVIDIA driver exists for macOS. To use a GPU, use Linux or Windows.")
     remedy = "Install NVIDIA's driver, release 525 or newer."
-    if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
+    if host.is_container():
         remedy = "This is a container: if its host has a GPU, start it with --gpus all."
+    elif system == "WSL":
+        remedy = "This is WSL: use WSL 2, and install NVIDIA's driver in Windows, release 525 or newer, but none here."
     return DriverNotFound(f"No NVIDIA driver is installed ({NAMES[0]} was not found). {remedy}")
 
 
 def _entry_point(library: ctypes.CDLL, name: str) -> Opened:
     if not hasattr(library, "cuInit"):
-        raise DriverNotFound(f"{name} is not an NVIDIA driver library. Point {settings.LIBCUDA} at libcuda.so.1.")
+        raise DriverNotFound(f"{name} is not an NVIDIA driver library. Correct {settings.LIBCUDA}, or unset it.")
     if not hasattr(library, "cuGetProcAddress_v2"):
         version = ctypes.c_int(0)
         known = hasattr(library, "cuDriverGetVersion") and not library.cuDriverGetVersion(ctypes.byref(version))

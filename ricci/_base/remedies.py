@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ricci._base import host
+
 STUB_LIBRARY = 34
 NO_DEVICE = 100
 
@@ -58,11 +60,29 @@ _BY_CODE = {
     ),
     **dict.fromkeys(range(900, 909), _DURING_CAPTURE),
 }
+_DRIVER_INSIDE_WSL = (
+    "WSL uses the driver of Windows. Remove any NVIDIA driver that was installed inside WSL, update that of Windows, "
+    "and run `wsl --shutdown`."
+)
 _AT_START = {
-    999: (
-        "This usually means that the nvidia_uvm kernel module is missing or stuck, as after a suspend. "
-        "Reload it (rmmod nvidia_uvm, then modprobe nvidia_uvm) or reboot."
-    ),
+    "Linux": {
+        999: (
+            "This usually means that the nvidia_uvm kernel module is missing or stuck, as after a suspend. "
+            "Reload it (rmmod nvidia_uvm, then modprobe nvidia_uvm) or reboot."
+        ),
+    },
+    "WSL": {
+        NO_DEVICE: f"{_BY_CODE[NO_DEVICE]} {_DRIVER_INSIDE_WSL}",
+        803: _DRIVER_INSIDE_WSL,
+        999: _DRIVER_INSIDE_WSL,
+    },
+    "Windows": {
+        NO_DEVICE: (
+            "The driver sees no GPU. Check that CUDA_VISIBLE_DEVICES is unset or names one, that nvidia-smi lists it, "
+            "and that a laptop's power mode has not switched it off."
+        ),
+        803: "The driver has been updated since Windows started. Restart Windows.",
+    },
 }
 
 
@@ -99,4 +119,5 @@ def startup_remedy(code: int, forked: bool) -> str:
     """Advice for a driver that does not start."""
     if code == 3:  # another library may have started CUDA, and forked, before Ricci was imported
         return _AFTER_FORK
-    return _AT_START.get(code) or _BY_CODE.get(code) or "Check that nvidia-smi works, or reinstall the driver."
+    advice = _BY_CODE | _AT_START.get(host.system(), {})
+    return advice.get(code, "Check that nvidia-smi works, or reinstall the driver.")

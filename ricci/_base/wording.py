@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from types import FrameType
 
+from ricci._base import host
 from ricci._base.lazy import imported
 
 
@@ -47,6 +48,9 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
 
 
 def install_command(extra: str) -> str:
+    """What follows "Run" in a message about a missing part."""
+    if host.system() == "macOS":
+        return "this on Linux or Windows, since NVIDIA has no CUDA for macOS"
     return f'`pip install "/path/to/checkout[{extra}]"`, with the path of your copy of Ricci'
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from ricci._base import settings
-from ricci._base.lazy import imported
+from ricci._base import host, settings
 from ricci._base.wording import install_command
 from ricci.errors import RicciError
 
@@ -30,7 +29,7 @@ def open_library() -> ctypes.CDLL:
 def _installed() -> ctypes.CDLL:
     """Pathfinder prefers a copy that is already loaded, such as PyTorch's. Two would compete for the driver."""
     try:
-        return ctypes.CDLL(imported("cuda.pathfinder").load_nvidia_dynamic_lib("cupti").abs_path)
+        return ctypes.CDLL(host.pathfinder().load_nvidia_dynamic_lib("cupti").abs_path)
     except (OSError, RuntimeError) as error:
         raise RicciError(
             f"Profiling a GPU needs CUPTI, which was not found. Install it with {install_command('cupti')}. "

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -38,7 +39,9 @@ def _cpp_runtime() -> ctypes.CDLL | None:
 
 @functools.cache
 def _demangler() -> Callable[[bytes], str | None] | None:
-    """The C++ runtime's own demangler."""
+    """GCC's demangler on Linux, where its C++ runtime is at hand, and LLVM's elsewhere."""
+    if sys.platform != "linux":
+        return llvm_demangled
     if (runtime := _cpp_runtime()) is None:
         return None
     # The process's own `free`, which is not the C library's where an allocator such as tcmalloc is preloaded.
@@ -54,6 +57,15 @@ def _demangler() -> Callable[[bytes], str | None] | None:
         return text
 
     return call
+
+
+def llvm_demangled(symbol: bytes) -> str | None:
+    """In GCC's spelling, which stored types have: with a space between closing brackets."""
+    try:
+        text = importlib.import_module("pycxxfilt").itanium_demangle(symbol.decode())
+    except ValueError:
+        return None
+    return text and re.sub(r">(?=>)", "> ", text)
 
 
 def can_demangle() -> bool:

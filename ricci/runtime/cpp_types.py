@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 import struct
 from dataclasses import replace
@@ -50,6 +51,10 @@ _LANES = {
 _VECTOR = re.compile(rf"({'|'.join(_LANES)})([1-4])(?:_(16|32)a)?")
 _COMPLEX = re.compile(r"(?:\w+::)*complex<(float|double)>")  # of libcu++, Thrust, PyTorch and others alike
 _QUALIFIERS = re.compile(r"\b(?:const|volatile|restrict|__restrict)\b")
+# NVIDIA's compilers follow the host, so on Windows they make `long` 32 bits. Loaded code is taken to be from Linux,
+# where `int64_t` is `long`.
+HAS_NARROW_LONG = ctypes.sizeof(ctypes.c_long) == 4
+_LONG = re.compile(r"(?<!long )\b(u?)long(?=[1-4]\b|\b(?! long| double))")
 
 
 class CppField(NamedTuple):
@@ -179,7 +184,12 @@ def is_half(cpp: CppType) -> bool:
 def spelling_of(element: dtypes.Element) -> str:
     if element.is_complex:
         return f"cuda::std::complex<{'float' if element.size == 8 else 'double'}>"
-    return next(name for name, short in _ELEMENTS.items() if short == element.short)
+    return next(name for name, short in _ELEMENTS.items() if short == element.short and as_compiled(name) == name)
+
+
+def as_compiled(spelling: str) -> str:
+    """For code that was compiled on this machine: the same type, with `int` in place of a 32-bit `long`."""
+    return _LONG.sub(r"\1int", spelling) if HAS_NARROW_LONG else spelling
 
 
 def element_named(name: str) -> dtypes.Element | None:

@@ -74,6 +74,8 @@ def test_no_driver_is_not_a_failure(standin):
     report = doctor(library=None)
     assert (report["ok"], report["driver"], report["devices"]) == (True, None, [])
     assert "No NVIDIA driver" in report["checks"][0]["detail"]
+    assert {"NVRTC", "nvcc", "nvJitLink", "CUPTI"} <= {check["name"] for check in report["checks"]}
+    assert report["platform"].startswith(("Linux", "WSL"))
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 
-from ricci._base.lazy import imported
+from ricci._base import host
 from ricci._base.wording import install_command
 from ricci.errors import CompileError
 from ricci.ptx.isa import Version, dotted
@@ -51,7 +52,7 @@ class Nvcc:
                 process = subprocess.Popen(
                     [self.path, *arguments],
                     cwd=directory,
-                    env=environment | {"TMPDIR": scratch},
+                    env=environment | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), scratch),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
@@ -63,8 +64,11 @@ class Nvcc:
         try:
             printed, _ = process.communicate()
         except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            if sys.platform == "win32":  # where Ctrl-C has reached its children too
+                process.kill()
+            else:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
             raise
         finally:
@@ -77,7 +81,7 @@ def load() -> Nvcc:
     """The nvcc that `CUDACXX` names, or that of NVIDIA's wheels, conda, `CUDA_HOME`, `PATH` or the usual folder."""
     path = os.environ.get("CUDACXX")
     with no_fork, contextlib.suppress(OSError, RuntimeError):
-        path = path or imported("cuda.pathfinder").find_nvidia_binary_utility("nvcc")
+        path = path or host.pathfinder().find_nvidia_binary_utility("nvcc")
     path = path or shutil.which("nvcc") or shutil.which("nvcc", path=os.pathsep.join(_USUAL_FOLDERS))
     if path is None:
         raise CompileError(f"nvcc is not installed. Run {install_command('nvcc')}, or set CUDACXX to a toolkit's nvcc.")

@@ -9,8 +9,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from ricci._base import cache
-from ricci._base.lazy import imported
+from ricci._base import cache, host
 from ricci._base.wording import install_command
 from ricci.errors import CompileError, PtxError
 from ricci.ptx import binary, demangling
@@ -65,7 +64,7 @@ def find() -> NvJitLink | None:
     """The nvJitLink of NVIDIA's wheels, of conda or of a CUDA toolkit, from release 12.3 on."""
     with nvrtc_process.no_fork:
         try:
-            path = imported("cuda.pathfinder").load_nvidia_dynamic_lib("nvJitLink").abs_path
+            path = host.pathfinder().load_nvidia_dynamic_lib("nvJitLink").abs_path
             return NvJitLink(os.path.realpath(path))
         except (OSError, RuntimeError, AttributeError):
             return None

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ricci._base.lazy import imported
+from ricci._base import host
 from ricci._base.wording import install_command
 from ricci.errors import CompileError
 from ricci.ptx.isa import Version, dotted
@@ -134,8 +134,8 @@ def load() -> Nvrtc:
             raise CompileError(
                 "NVRTC cannot be loaded while Python shuts down. Call ricci.compile once earlier, or use atexit."
             )
-        pathfinder = imported("cuda.pathfinder")
         try:
+            pathfinder = host.pathfinder()
             path = os.path.realpath(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
             return Nvrtc(path, cuda_headers.directories(pathfinder, path))
         except (OSError, RuntimeError) as error:

@@ -22,6 +22,8 @@ from ricci.runtime.compiler import nvrtc_worker
 # `fork` takes this lock. Otherwise its child could inherit a half-done import, or keep a new worker's pipes open.
 no_fork = Lock()
 _idle: list[_Worker] = []
+_BROKEN_PIPE = OSError if sys.platform == "win32" else BrokenPipeError
+_OWN_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # what Windows has for a session
 
 
 class Crashed(Exception):
@@ -37,14 +39,16 @@ class _Worker(subprocess.Popen[bytes]):
         pipe = subprocess.PIPE
         # A session of its own keeps the terminal's Ctrl-C from killing it, since the program may catch that.
         command = [sys.executable, "-S", nvrtc_worker.__file__]
-        super().__init__(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        super().__init__(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, creationflags=_OWN_GROUP
+        )
 
     def ask(self, message: bytes) -> nvrtc_worker.Reply:
         try:
             self.stdin.write(message)
             self.stdin.flush()
             reply: nvrtc_worker.Reply = marshal.load(self.stdout)
-        except (EOFError, BrokenPipeError):
+        except (EOFError, _BROKEN_PIPE):
             printed = self.stderr.read()
             raise Crashed(self.wait(), printed.decode("utf-8", "replace").strip()) from None
         return reply

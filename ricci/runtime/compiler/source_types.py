@@ -81,7 +81,7 @@ def _from_name(entry: Entry) -> list[CppType | None]:
     if demangled is None or len(demangled.parameters) != len(entry.parameters):
         return [None] * len(entry.parameters)
     return [
-        None if cpp_types.needs_compiler(spelling, parameter.is_array) else CppType(spelling)
+        None if cpp_types.needs_compiler(spelling, parameter.is_array) else CppType(cpp_types.as_compiled(spelling))
         for spelling, parameter in zip(demangled.parameters, entry.parameters, strict=True)
     ]
 

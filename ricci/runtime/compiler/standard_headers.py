@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ricci.runtime.cpp_types import HAS_NARROW_LONG
+
 
 def _defines(macros: Mapping[str, object]) -> str:
     # CUDA's own headers define some of these too.
@@ -44,6 +46,7 @@ def _stdint() -> str:
     return text + _defines(literals | sizes) + _in_std("size_t")
 
 
+_LONG_BITS = 32 if HAS_NARROW_LONG else 64
 _LIMITS = _defines(
     {
         "CHAR_BIT": 8,
@@ -53,8 +56,8 @@ _LIMITS = _defines(
         "CHAR_MIN": "((char)-1 < 0 ? -128 : 0)",
         "CHAR_MAX": "((char)-1 < 0 ? 127 : 255)",
         "LONG_MIN": "(-LONG_MAX - 1)",
-        "LONG_MAX": "9223372036854775807L",
-        "ULONG_MAX": "18446744073709551615UL",
+        "LONG_MAX": f"{2 ** (_LONG_BITS - 1) - 1}L",
+        "ULONG_MAX": f"{2**_LONG_BITS - 1}UL",
         **_range("SHRT", 16),
         **_range("INT", 32),
         **_range("LLONG", 64),
@@ -176,7 +179,8 @@ _C_LIBRARY = {
     **dict.fromkeys(("locale", "setjmp", "signal", "wctype"), ""),
 }
 _POSIX = {
-    "sys/types.h": _SHORT_NAMES + "typedef unsigned long ulong;\ntypedef long ssize_t, off_t;\n",
+    "sys/types.h": _SHORT_NAMES
+    + "typedef unsigned long ulong;\ntypedef decltype((char*)0 - (char*)0) ssize_t, off_t;\n",
     "unistd.h": "typedef long ssize_t, off_t;\n",
     **dict.fromkeys(("fcntl.h", "malloc.h", "memory.h", "strings.h", "sys/stat.h", "sys/time.h"), ""),
 }

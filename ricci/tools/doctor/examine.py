@@ -4,48 +4,66 @@ from __future__ import annotations
 
 import os
 import platform
+import sys
+import sysconfig
 
-from ricci._base import libcuda, settings
+from ricci._base import host, libcuda, settings
 from ricci._core.device.device import Device, cuda_driver
 from ricci._core.device.device import device as find_device
 from ricci._core.device.device import devices as find_devices
 from ricci._version import __version__
 from ricci.errors import PtxError, RicciError
-from ricci.ptx.isa import dotted
-from ricci.tools.doctor import frameworks, workloads
+from ricci.ptx.isa import Version, dotted
+from ricci.tools.doctor import frameworks, optional_parts, workloads
 from ricci.tools.doctor.report import Check, DeviceInfo, DriverInfo, Report
 
 _WORKLOADS = {"vector add": workloads.vector_add, "launch cost": workloads.launch_cost, "replay": workloads.replay_cost}
 
 
 def examine() -> Report:
-    report = Report(__version__, platform.python_version())
+    container = ", in a container" if host.is_container() else ""
+    report = Report(__version__, platform.python_version(), f"{host.system()} {platform.machine()}{container}")
+    driver = _examine_devices(report)
+    report.checks += optional_parts.check(driver)
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        report.checks.append(_free_threading())
+    return report
+
+
+def _examine_devices(report: Report) -> Version | None:
+    """Returns the driver's version, if it starts."""
     try:
         setting, driver = settings.device(), cuda_driver()
         if driver is None or setting.startswith("cpu"):
             _examine_reference(report, setting, has_driver=driver is not None)
         if driver is None:
-            return report
+            return None
         report.driver = DriverInfo(driver.path, dotted(driver.version))
         driver.start()
         gpus = find_devices()
     except RicciError as error:
         report.checks.append(Check("driver", "failed", f"{error}{_visibility()}"))
-        return report
+        return None
     report.checks.append(Check("driver", "ok", f"it starts, and supports CUDA {dotted(driver.version)}"))
     for gpu in gpus:
         _examine_gpu(gpu, report)
     report.checks += frameworks.check(driver.version)
-    return report
+    return driver.version
+
+
+def _free_threading() -> Check:
+    if vars(sys)["_is_gil_enabled"]():
+        return Check("threads", "note", "the GIL is on, through PYTHON_GIL, -X gil or a package that needs it.")
+    return Check("threads", "ok", "the GIL is off, so threads launch at the same time")
 
 
 def _examine_reference(report: Report, setting: str, has_driver: bool) -> None:
     if has_driver:
         report.checks.append(Check("device", "note", "RICCI_DEVICE is cpu, so kernels run on the reference device."))
     else:
-        outcome = "Until then, kernels run on the reference device, which is the CPU."
+        outcome = "Without one, kernels run on the reference device, which is the CPU."
         if setting == "cuda":
-            outcome = "RICCI_DEVICE is cuda, so until then every launch is an error."
+            outcome = "RICCI_DEVICE is cuda, so without one every launch is an error."
         report.checks.append(Check("driver", "note", f"{libcuda.missing_driver()} {outcome}"))
     try:
         with find_device("cpu"):

@@ -41,6 +41,7 @@ class DeviceInfo:
 class Report:
     ricci_version: str
     python_version: str
+    platform: str
     driver: DriverInfo | None = None
     devices: list[DeviceInfo] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
@@ -57,7 +58,7 @@ def as_json(report: Report) -> str:
 
 
 def as_text(report: Report) -> str:
-    lines = [f"Ricci {report.ricci_version} on Python {report.python_version}"]
+    lines = [f"Ricci {report.ricci_version} on Python {report.python_version}, {report.platform}"]
     if report.driver:
         lines.append(f"Driver: {report.driver.path}, CUDA {report.driver.cuda_version}")
     for each in report.devices:
