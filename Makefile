@@ -2,10 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-CORE = pyproject.toml setup.py $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
+CORE = pyproject.toml setup.py $(wildcard build_support/*.py) $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 COMPILED = $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
 
-.PHONY: run test lint docs bench soak sanitize sanitize-gpu mutate fuzz dist clean
+.PHONY: run test lint docs bench soak sanitize sanitize-threads sanitize-gpu mutate fuzz cross dist clean
 
 run: $(VENV)/.built
 	$(BIN)/ricci doctor
@@ -40,6 +40,10 @@ sanitize: $(VENV)/.developed
 	$(BIN)/python -m pip install -q Cython setuptools
 	PYTHON=$(abspath $(BIN))/python tests/scripts/sanitize.sh
 
+sanitize-threads: $(VENV)/.developed
+	$(BIN)/python -m pip install -q Cython setuptools
+	PYTHON=$(abspath $(BIN))/python tests/scripts/sanitize_threads.sh
+
 sanitize-gpu: $(VENV)/.developed
 	PYTHON=$(abspath $(BIN))/python tests/scripts/sanitize_gpu.sh
 
@@ -52,6 +56,10 @@ fuzz: $(VENV)/.developed
 	$(BIN)/python -m pip install -q atheris
 	for target in read_code run_code strip_comments read_signature read_symbol run_program; do \
 		$(BIN)/python tests/fuzz/run.py $$target || exit; done
+
+cross: $(VENV)/.developed
+	$(BIN)/python -m pip install -q Cython setuptools 'ziglang==0.15.*'
+	$(BIN)/python tests/scripts/cross_compile.py linux-aarch64 win-64 osx-arm64 osx-64
 
 dist:
 	PYTHON=$(PYTHON) tests/scripts/check_packages.sh

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the last commit into dist/, as an sdist and a manylinux wheel. Then installs each, and the git URL, in a new
-# environment outside the checkout, and runs the doctor and a kernel there. PYTHON picks the Python.
+# Builds the last commit into dist/, as an sdist and, from that, a manylinux wheel. Then tries the wheel with no
+# compiler at hand, and an install from the git URL, each in a new environment. PYTHON picks the Python.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
 python=$(command -v "${PYTHON:-python3}")
@@ -15,15 +15,18 @@ tools/bin/pip install -q build auditwheel patchelf
 git clone -q "$checkout" source
 tools/bin/python -m build --outdir built source >build.log 2>&1 || { cat build.log; exit 1; }
 PATH=$PWD/tools/bin:$PATH auditwheel repair --wheel-dir repaired built/*.whl
+wheel=$(echo repaired/*.whl)
 
-for package in repaired/*.whl built/*.tar.gz "git+file://$checkout"; do
-    echo "== $package"
-    "$python" -m venv --clear user
-    user/bin/pip install -q "$package"
-    user/bin/ricci doctor
-    user/bin/python source/examples/saxpy.py | grep -F '[1. 3. 5. 7. 9.]'
-    user/bin/ricci check source/examples/gpt.ri
-    ls user/lib/*/site-packages/ricci/{py.typed,_core/launch/launcher.pyi,reference/engine/_engine.pyi} >/dev/null
-done
+echo "== $wheel, with nothing else on PATH"
+"$python" -m venv user
+time PATH=$PWD/user/bin pip install -q --only-binary :all: "$wheel"
+PATH=$PWD/user/bin pip install -q --only-binary :all: "${wheel}[nvrtc]"
+PATH=$PWD/user/bin python source/tests/scripts/check_install.py
+
+echo "== the git URL"
+"$python" -m venv --clear user
+user/bin/pip install -q "ricci[nvrtc] @ git+file://$checkout"
+user/bin/python source/tests/scripts/check_install.py
+
 mkdir -p "$checkout/dist"
-cp -v repaired/*.whl built/*.tar.gz "$checkout/dist"
+cp -v "$wheel" built/*.tar.gz "$checkout/dist"

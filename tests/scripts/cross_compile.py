@@ -12,12 +12,11 @@ import os
 import shutil
 import subprocess
 import sys
+from distutils.core import run_setup  # setuptools supplies it
 from pathlib import Path
 from typing import NamedTuple
 
-import setuptools  # noqa: F401, I001; it supplies distutils
 import tomllib
-from distutils.core import run_setup
 
 ROOT = Path(__file__).resolve().parents[2]
 VERSION = "3.14"
