@@ -100,7 +100,8 @@ def _packed(groups: Sequence[Group], parameters: Callable[[Group], int], is_chai
     packs: list[Pack] = []
     unfilled: dict[object, Pack] = {}
     # To save launches, a scatter's pack also takes the maps just before it, and the zero fill of the next scatter.
-    scatters = {heights[group]: depths[group] for group in groups if group.kind == "scatter"}
+    # Only their equal heights then keep its groups independent.
+    scatters = {heights[group]: depths[group] for group in groups if group.kind == "scatter" and not is_chain}
     for group in groups:
         depth = scatters.get(heights[group])
         is_zeros = not group.sources and any(later.kind == "scatter" for later in group.after)

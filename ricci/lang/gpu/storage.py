@@ -116,7 +116,7 @@ class Storage:
             self.place(result)
             copy = Op("map", (Ref(result),), Map("copy"), result.dtype, result.size, result.span, position)
             self.fusion.kept[copy] = Read({result: 1}, 1)
-            self.fusion.start(copy)
+            self.users[result].append(self.fusion.start(copy))
             result = copy
         self.overwrite(donor, result)
 
