@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ import ricci
 import ricci.lang
 from ricci.lang.gpu import products, tiling, tma
 from ricci.lang.gpu.indices import ZERO, through, views
+from ricci.lang.gpu.kernels import transposes
 
 
 @pytest.fixture
@@ -65,6 +67,31 @@ def test_a_long_inner_axis_is_split_between_blocks(hopper):
 def test_an_operand_that_tma_cannot_read_is_copied(hopper, sizes, way, turned, reason):
     function = product(*sizes, way, turned, (2,))
     assert wgmma_kinds(function)[-1] == "matmul" and any(reason in note for note in plan_of(function).notes)
+
+
+def test_products_share_the_copy_of_an_operand(hopper):
+    source = "fn f(x: f32[64, 64], y: f32[64, 64]) -> f32[64, 64] { let h = tanh(x); y @ h + x @ h }"
+    plan = plan_of(compare(source, normal(64, 64), normal(64, 64, seed=1), tolerance=2e-3))
+    assert [each.bytes_written for each in plan.launches] == [64 * 64 * 4] * 3
+
+
+@pytest.mark.parametrize("depth", [67, 70])
+def test_a_copy_that_is_padded_too_is_still_a_transpose(hopper, monkeypatch, depth):
+    monkeypatch.setattr(transposes, "_SMALLEST", 0)
+    copy = plan_of(product(64, 72, depth, "tf32", "a", (2,))).kernels[0]
+    assert set(re.findall(r"(?:ld|st)\.global\S*", copy.ptx)) == {"ld.global.nc.v4.f32", "st.global.v4.f32"}
+
+
+@pytest.mark.parametrize("rows", [2, 64])
+def test_a_later_concat_does_not_move_an_operand(hopper, monkeypatch, rows):
+    monkeypatch.setattr(tiling, "_SMALLEST_MATVEC", 0)
+    source = """
+    fn f<M>(x: bf16[M, 64], w: bf16[64, 64], e: bf16[128, 3]) -> (bf16[128, 64], bf16[M, 64], bf16[128, 67]) {
+        let a = tanh(w);
+        let both = concat([a, w]);
+        (2 * both, x @ transpose(a), concat([both, e], axis = 1))
+    }"""
+    compare(source, *(normal(*shape, dtype="bf16") for shape in ((rows, 64), (64, 64), (128, 3))), tolerance=1e-2)
 
 
 MERGED = "reshape(transpose(h, 1, 2), [128, 2*K])"

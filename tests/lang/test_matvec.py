@@ -8,13 +8,14 @@ from support.lang_ptx import compare, compiling_for, kinds_of, normal, plan_of, 
 
 import ricci
 import ricci.lang
-from ricci.lang.gpu import tiling
+from ricci.lang.gpu import products, tiling
 
 
 @pytest.fixture
 def small(device, monkeypatch):
     """Small sizes take the ways of large ones. On the reference device, every launch is checked for hazards too."""
     monkeypatch.setattr(tiling, "_SMALLEST_MATVEC", 0)
+    monkeypatch.setattr(products, "_WORTH_A_NOTE", 0)
     with compiling_for(sm_count=2), ricci.sanitize() if device.is_reference else contextlib.nullcontext():
         yield
 
@@ -44,9 +45,39 @@ def test_the_rows_may_have_any_layout(small):
     assert matvecs(product(3, 40, 64, "bf16", "ab")) == [True]
 
 
-@pytest.mark.parametrize(("depth", "turned"), [(64, ""), (72, "b")])
-def test_another_matrix_takes_the_general_kernel(small, depth, turned):
-    assert matvecs(product(3, 40, depth, "bf16", turned)) == [False]
+@pytest.mark.parametrize(("depth", "turned", "reason"), [(64, "", "no aligned rows"), (72, "b", "no multiple of 32")])
+def test_another_matrix_takes_the_general_kernel_and_explain_says_why(small, depth, turned, reason):
+    function = product(3, 40, depth, "bf16", turned)
+    assert matvecs(function) == [False] and reason in plan_of(function).notes[0]
+
+
+def test_the_rows_may_be_a_number(small):
+    source = """
+    fn loss(x: bf16[2, 64], w: bf16[64, 64], scale: bf16) -> bf16 { scale * sum(x @ w) }
+    fn f(x: bf16[2, 64], w: bf16[64, 64], scale: bf16) -> bf16[2, 64] { grad(loss)(x, w, scale) }"""
+    assert any(matvecs(compare(source, normal(2, 64, dtype="bf16"), normal(64, 64, dtype="bf16"), 0.5, tolerance=1e-2)))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_one_row_does_not_store_a_matrix_that_is_computed(small, rows):
+    source = "fn f<M>(x: bf16[M, 64], w: i8[48, 64]) -> bf16[M, 48] { x @ transpose(bf16(w) * 0.01) }"
+    plan = plan_of(compare(source, normal(rows, 64, dtype="bf16"), normal(48, 64, dtype="i8"), tolerance=1e-2))
+    assert bool(plan.scratch) == any("stored first" in note for note in plan.notes) == (rows > 1)
+
+
+@pytest.mark.parametrize("steps", [6, 7, 8])
+def test_a_scatter_among_dependent_launches(small, monkeypatch, steps):
+    """Whatever is packed with it must not follow anything else in the pack."""
+    monkeypatch.setattr(tiling, "_ROUNDS_OF_SM", 0)
+    source = f"""
+    fn net(e: bf16[9, 32], w: bf16[32, 32]) -> bf16[2, 32] {{ tanh(gather(e, iota(2)) @ transpose(w)) @ transpose(w) }}
+    fn loss(e: bf16[9, 32], w: bf16[32, 32]) -> f32 {{ sum(f32(net(e, w))) }}
+    fn f(e: bf16[9, 32], w: bf16[32, 32], m: f32[4, 4]) -> (bf16[9, 32], bf16[2, 32], f32[4]) {{
+        let g = grad(loss)(e, w);
+        (transpose(transpose(g) * max(g, axis = 1)) * max(g, axis = 0), net(e, w),
+         for i in [0; {steps}] with y = m[0] {{ sum(y[:, None] * m, axis = 0) }})
+    }}"""
+    compare(source, normal(9, 32, dtype="bf16"), normal(32, 32, dtype="bf16"), normal(4, 4), tolerance=5e-2)
 
 
 def test_one_row_times_a_wide_matrix_that_lies_the_other_way(device):

@@ -56,6 +56,17 @@ def test_running_sums_stay_in_the_result(device):
     assert sum(("result", 0) in launch.operands for launch in plan.launches) > 1
 
 
+def test_a_new_value_lasts_until_it_is_copied_to_its_donated_array(small):
+    source = """fn f(w: f32[40, 40]) -> (f32[40, 40], f32[40, 40]) {
+        let new = transpose(w) + 1;
+        let other = sin(new * mean(new, axis = 0));
+        (new, other @ other)
+    }"""
+    w = normal(40, 40)
+    new, _ = ricci.lang.loads(source, backend="ptx").f(ricci.array(w), donate="w")
+    np.testing.assert_array_equal(new.numpy(), w.T + 1)
+
+
 LOSS = """
 fn loss<E>(p: (E[M, K], E[V, K], E[V]), y: i32[M]) -> f32 { LOSS(p.0 @ transpose(p.1) + p.2, y) }
 fn f(p: (E[M, K], E[V, K], E[V]), y: i32[M]) -> (f32, (E[M, K], E[V, K], E[V])) { value_and_grad(loss)(p, y) }
@@ -128,7 +139,8 @@ def test_transposes(small, shape, dtype):
 
 
 def test_a_large_transpose_moves_vectors_both_ways():
-    (kernel,) = planned("fn f(x: f32[8192, 8192]) -> f32[8192, 8192] { transpose(x) }").kernels
+    plan = planned("fn f(x: f32[8192, 8192]) -> (f32[8192], f32[8192, 8192]) { (sum(x, axis = 1), transpose(x)) }")
+    _, kernel = plan.kernels
     assert set(re.findall(r"(?:ld|st)\.global\S*", kernel.ptx)) == {"ld.global.nc.v4.f32", "st.global.v4.f32"}
 
 

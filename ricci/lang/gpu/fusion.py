@@ -127,13 +127,14 @@ class Fusion:
                 self.merge(self.group_of[source], self.group_of[op])
         for source in ranked:
             for sibling in self.readers[source][-_MAX_SIBLINGS:] if source.size >= op.domain else ():
-                if sibling.domain == op.domain and self.may_share_reads(sibling, op):
+                if sibling.domain == op.domain and self.may_share_reads(sibling, op, source):
                     self.merge(self.group_of[sibling], self.group_of[op])
 
-    def may_share_reads(self, earlier: Op, later: Op) -> bool:
-        """Not if that would make a large value long before its time."""
+    def may_share_reads(self, earlier: Op, later: Op, source: Op) -> bool:
+        """Not if that would make a large value long before its time, or if only one reads it in another order."""
         is_early = later.size >= _LARGE and later.position > earlier.position + _LONG_WAIT
-        return not (self.group_of[earlier].anchor or is_early)
+        is_apart = later.domain >= _LARGE and self.kept[earlier].sources[source] != self.kept[later].sources[source]
+        return not (self.group_of[earlier].anchor or is_early or is_apart)
 
     def would_delay(self, early: Group, late: Group) -> bool:
         """Whether `early` would wait long for `late`, and meanwhile hold much memory or hold up huge work."""

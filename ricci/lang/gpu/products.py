@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ricci._base.wording import counted
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import tiling, tma
 from ricci.lang.gpu.flatten import Flattener
@@ -13,6 +14,8 @@ from ricci.lang.ir.ssa import Node
 
 # A copy costs about what wgmma saves on an operand whose elements are each used this often.
 _USES_WORTH_A_COPY = 256
+_WORTH_A_NOTE = 1 << 20  # elements of a matrix that a few rows meet
+_COMPUTED = ("map", "gather")  # kinds that need no memory, unless a product's kernel reads them
 SIDES = ("left", "right")
 
 
@@ -33,13 +36,20 @@ def lower(flat: Flattener, node: Node) -> Ref:
     a, b, *masks = (flat[x] for x in node.inputs)
     if node.dtype == "f32" and (dtype := _widened_from(a)) and dtype == _widened_from(b):
         a, b = (Ref(x.op.inputs[0].op, x.views + x.op.inputs[0].views) for x in (a, b))
-    if not masks and tiling.suits_matvec(sizes, a.op.dtype, flat.machine) and _has_vectors_along_k(b, sizes):
-        flat.pin(b)
-        return flat.add("matmul", [a, b], node.dtype, node.size, tiling.choose_matvec(sizes, flat.machine))
-    if tiling.suits_reduction(sizes, a.op.dtype):
+    is_matvec = tiling.is_matvec(sizes, a.op.dtype)
+    obstacle = is_matvec and _obstacle_to_matvec(flat, b, sizes, bool(masks))
+    if (tiling.suits_reduction(sizes, a.op.dtype) and (obstacle or not is_matvec)) or _computes_matrix(flat, b, sizes):
         return _without_tensor_cores(flat, node, sizes)
     # The kernels copy their operands from memory, so a scalar that is passed by value is stored first.
     operands = [Ref(flat.copy(Ref(x.op), 1).op, x.views) if x.op.kind == "number" else x for x in (a, b)]
+    if is_matvec and sizes.n * sizes.k >= _WORTH_A_NOTE:
+        if obstacle:
+            flat.note(f"The product of {counted(sizes.m, 'row')} misses the matvec, since {obstacle}.")
+        if b.op.kind in _COMPUTED:
+            flat.note("The product's matrix is computed and stored first, which takes longer than the product.")
+    if is_matvec and not obstacle:
+        _pin(flat, b)
+        return flat.add("matmul", operands, node.dtype, node.size, tiling.choose_matvec(sizes, flat.machine))
     if tiling.suits_wgmma(sizes, a.op.dtype, flat.machine) and (readable := _for_tma(flat, operands, sizes)):
         operands, chosen = readable, tiling.choose_wgmma(sizes, a.op.dtype, flat.machine)
     else:
@@ -60,9 +70,35 @@ def _views_in_memory(ref: Ref) -> tuple[View, ...]:
     return ref.views + (_views_in_memory(ref.op.destination) if ref.op.destination else ())
 
 
-def _has_vectors_along_k(right: Ref, sizes: Matmul) -> bool:
+def _pin(flat: Flattener, ref: Ref) -> None:
+    """It would also move with a concat that it is part of."""
+    flat.pin(ref)
+    if ref.op.destination:
+        _pin(flat, ref.op.destination)
+
+
+def _obstacle_to_matvec(flat: Flattener, right: Ref, sizes: Matmul, is_masked: bool) -> str | None:
+    if is_masked:
+        return "it leaves out masked terms"
+    if sizes.k % tiling.MATVEC_CHUNK:
+        return f"its inner axis is no multiple of {tiling.MATVEC_CHUNK}"
+    if not tiling.fits_matvec(sizes, flat.machine):
+        return "those do not fit in shared memory"
     k = variable(sizes.k // 8) * 8 + lanes(8)
-    return tma.operand_index(_views_in_memory(right), sizes, 1, ZERO, variable(sizes.n), k).run == 8
+    if tma.operand_index(_views_in_memory(right), sizes, 1, ZERO, variable(sizes.n), k).run < 8:
+        return "its matrix has no aligned rows along the inner axis, as `w` has in `x @ transpose(w)`"
+    return None
+
+
+def _computes_matrix(flat: Flattener, right: Ref, sizes: Matmul) -> bool:
+    """One row uses each element once, so plain sums can cast, scale or look up its matrix without storing it.
+
+    That holds for the matrix's first product. If there are more, it is stored once for all.
+    """
+    if sizes.m > 1 or right.op.kind not in _COMPUTED or (key := ("matrix", right.op)) in flat.shared:
+        return False
+    flat.shared[key] = right
+    return True
 
 
 def _distances(operand: Ref, sizes: Matmul, side: int) -> tuple[int, int]:
@@ -89,7 +125,7 @@ def _for_tma(flat: Flattener, operands: list[Ref], sizes: Matmul) -> list[Ref] |
         if isinstance(reason, str):
             flat.note(f"The product first copies its {SIDES[side]} operand, which {reason}.")
             operands[side] = _copied(flat, operands[side], sizes, side)
-        flat.pin(operands[side])
+        _pin(flat, operands[side])
     return operands
 
 
@@ -109,12 +145,19 @@ def _copied(flat: Flattener, operand: Ref, sizes: Matmul, side: int) -> Ref:
     (outer, _), (inner, _) = axes = [(rows, columns), (columns, 1)][::order]
     pitch = inner + -inner % (tma.LINE_BYTES // DTYPES[dtype].itemsize)
     source, size = flat.viewed(operand, [(batches, rows * columns), *axes]), batches * outer * pitch
-    copy = (
-        flat.add("pad", [source], dtype, size, Padding(inner, pitch, 0)) if pitch > inner else flat.copy(source, size)
-    )
-    return flat.viewed(
-        copy, [(sizes.batch, outer * pitch if batches > 1 else 0), *[(outer, pitch), (inner, 1)][::order]]
-    )
+    # Products share a copy, as those of q, k and v do. But a copy of every weight would stay from batch to batch.
+    if (key := ("copy", source, inner, size)) not in flat.shared or operand.op.kind == "argument":
+        padded = source
+        if pitch > inner and _distances(operand, sizes, side)[0] == 1 and is_k_major:
+            # Padding it as it lies leaves a plain transpose, for which there is a kernel.
+            lying = flat.viewed(source, [(batches, outer * inner), (inner, 1), (outer, inner)])
+            longer = flat.add("pad", [lying], dtype, size, Padding(inner * outer, pitch * outer, 0))
+            padded = flat.viewed(longer, [(batches, outer * pitch), (outer, 1), (pitch, outer)])
+        elif pitch > inner:
+            padded = flat.add("pad", [source], dtype, size, Padding(inner, pitch, 0))
+        flat.shared[key] = flat.copy(padded, size)
+    axes = [(outer, pitch), (inner, 1)][::order]
+    return flat.viewed(flat.shared[key], [(sizes.batch, outer * pitch if batches > 1 else 0), *axes])
 
 
 def _without_tensor_cores(flat: Flattener, node: Node, sizes: Matmul) -> Ref:

@@ -145,11 +145,14 @@ def suits_reduction(matmul: Matmul, dtype: str) -> bool:
     return 1 in matmul[1:4] and not is_wide
 
 
-def suits_matvec(matmul: Matmul, dtype: str, machine: Machine) -> bool:
-    """Whether a few rows, which fit in shared memory, meet a matrix with enough columns to share among the SMs."""
+def is_matvec(matmul: Matmul, dtype: str) -> bool:
+    """Whether a few rows meet a 16-bit matrix with enough columns to share among the SMs."""
     batch, m, n, k, *_ = matmul
-    fits = batch == 1 and m <= MATVEC_ROWS and 2 * m * k + _MATVEC_SPARE_BYTES <= machine.shared_bytes
-    return DTYPES[dtype].is_half and fits and k % MATVEC_CHUNK == 0 and k <= 16 * n and n * k >= _SMALLEST_MATVEC
+    return DTYPES[dtype].is_half and batch == 1 and m <= MATVEC_ROWS and k <= 16 * n and n * k >= _SMALLEST_MATVEC
+
+
+def fits_matvec(matmul: Matmul, machine: Machine) -> bool:
+    return 2 * matmul.m * matmul.k + _MATVEC_SPARE_BYTES <= machine.shared_bytes
 
 
 def choose_matvec(matmul: Matmul, machine: Machine) -> Tiling:

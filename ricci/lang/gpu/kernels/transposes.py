@@ -28,7 +28,7 @@ _SIDE = 16  # of a block, in threads
 
 
 def _plain_reads(group: Group) -> list[tuple[Op, tuple[View, ...]]]:
-    """Each large source that is read through nothing but views, with those views."""
+    """Each large source that is read through nothing but views, with those views. It may be padded on the way."""
     found: dict[tuple[Op, tuple[View, ...]], None] = {(op, ()): None for op in group.members}
     unvisited = list(found)
     while unvisited:
@@ -37,18 +37,31 @@ def _plain_reads(group: Group) -> list[tuple[Op, tuple[View, ...]]]:
             further = [(ref.op, chain + ref.views) for ref in op.inputs]
             unvisited += [each for each in further if each not in found]
             found |= dict.fromkeys(further)
-    return [(op, chain) for op, chain in found if op in group.sources and op.size >= group.size]
+    large = [(op, chain) for op, chain in found if op.size >= group.size]
+    return [(op, chain) for op, chain in large if op in group.sources or (op.kind == "pad" and _is_outside(op, group))]
+
+
+def _is_outside(op: Op, group: Group) -> bool:
+    """Whether it can be computed before any member is."""
+    return op in group.sources or (op not in group.members and all(_is_outside(ref.op, group) for ref in op.inputs))
+
+
+def _in_memory(op: Op, storage: Storage) -> tuple[View, ...]:
+    return storage.places[op].views if op in storage.places else ()
+
+
+def _matrix_across(op: Op, chain: tuple[View, ...], size: int, storage: Storage) -> tuple[int, int] | None:
+    """The rows and columns of a matrix of `size` positions, if what they read is contiguous down those columns."""
+    parts, _ = tma.factors(functools.partial(through, chain + _in_memory(op, storage)), [size]) or ([], 0)
+    across = (part for part in parts if part.stride == 1 and min(part.step, part.extent) >= _SHORTEST)
+    return next(((part.extent, part.step) for part in across), None)
 
 
 def matrix_across(group: Group, storage: Storage) -> tuple[int, int] | None:
-    """The rows and columns of a matrix of positions, if a large source is contiguous down those columns."""
+    """That of a large source, if the group suits this kernel."""
     if group.size < _SMALLEST or group.cost > _MAX_COST:
         return None
-    for op, chain in _plain_reads(group):
-        parts, _ = tma.factors(functools.partial(through, chain + storage.places[op].views), [group.size]) or ([], 0)
-        if across := [part for part in parts if part.stride == 1 and min(part.step, part.extent) >= _SHORTEST]:
-            return across[0].extent, across[0].step
-    return None
+    return next(filter(None, (_matrix_across(*each, group.size, storage) for each in _plain_reads(group))), None)
 
 
 class Transposing(Emitter):
@@ -72,7 +85,7 @@ class Transposing(Emitter):
         scope.is_inside = is_inside
         for op, chain in _plain_reads(scope.group):
             columns = [through(chain, corner + lanes(height) * pitch + n) for n in range(width)]
-            if scope.locate(op, columns[0])[1].run == height > 1:
+            if through(_in_memory(op, scope.storage), columns[0]).run == height > 1:
                 loaded = [scope.read(Ref(op), column) for column in columns]
                 for n, chunk in enumerate(along_rows):
                     scope.known[op, through(chain, chunk.index)] = [values[n] for values in loaded]
