@@ -123,6 +123,19 @@ def test_the_first_fault_is_the_earliest_blocks_and_later_blocks_leave_nothing(o
     assert words == [777] * 21 + list(range(21, 100))
 
 
+@pytest.mark.parametrize("before", [[5], [1, 2], [1, 2, 3]])
+def test_a_whole_warps_write_is_undone(before):
+    kernel = from_ptx(
+        f"""{BLOCK} mad.lo.u32 %r2, %r1, 31, %r0; mad.wide.u32 %d1, %r2, 4, %d0; st.global.u32 [%d1], 777;
+        setp.eq.u32 %p0, %r1, 2; @%p0 trap;"""
+    )
+    words = np.resize(np.array(before, "uint32"), 4 * 31)
+    wanted = [777] * 3 * 31 + words[3 * 31 :].tolist()
+    with pytest.raises(ricci.CudaError, match="trap"):
+        kernel[4, 31](words)
+    assert words.tolist() == wanted
+
+
 def test_printf_comes_in_the_order_of_the_blocks(capfd):
     kernel = from_ptx(
         f"""{BLOCK} .local .u32 a; st.local.u32 [a], %r1; cvta.local.u64 %d2, a; mov.u64 %d1, f;

@@ -24,6 +24,7 @@ _PER_LAUNCH = re.compile(
     r"%(?:(?:ntid|nctaid|nclusterid|cluster_nctaid)\.[xyz]|cluster_nctarank|is_explicit_cluster|gridid|nwarpid|nsmid"
     r"|(?:dynamic|total|aggr)_smem_size|envreg[12])"
 )
+_SHAPE_NAMES = [f"%{name}.{axis}" for name in ("ntid", "nctaid", "nclusterid", "cluster_nctaid") for axis in "xyz"]
 RESERVED_OFFSET = "%reserved_smem_offset_1"
 _LANE_MASKS = {"eq": (1, 0), "lt": (1, -1), "le": (2, -1), "ge": (-1, 0), "gt": (-2, 0)}  # (a << lane) + b
 _DERIVED = ("%smid", "%clock_hi", "%globaltimer_hi", *(f"%lanemask_{which}" for which in _LANE_MASKS))
@@ -65,9 +66,8 @@ def of_launch(
     """The values that are the same throughout one launch."""
     cluster = shape.cluster or (1, 1, 1)
     clusters = [blocks // each for blocks, each in zip(shape.grid, cluster, strict=True)]
-    axes = {"%ntid": shape.block, "%nctaid": shape.grid, "%nclusterid": clusters, "%cluster_nctaid": cluster}
     return {
-        **{f"{name}.{letter}": each[axis] for name, each in axes.items() for axis, letter in enumerate("xyz")},
+        **dict(zip(_SHAPE_NAMES, (*shape.block, *shape.grid, *clusters, *cluster), strict=True)),
         "%cluster_nctarank": math.prod(cluster),
         "%is_explicit_cluster": shape.cluster is not None,
         "%gridid": serial,

@@ -192,7 +192,7 @@ cdef extern from "reference/engine/checker.h" nogil:
         pass
 
     const OpKind** ricci_op_tables
-    void ricci_prepare(CProgram* program)
+    void ricci_prepare(CProgram* program, const uint64_t* constants)
     void ricci_begin(CWorker* worker, const CProgram* program)
     StopReason ricci_resume(CWorker* worker, uint64_t steps)
     void ricci_end(CWorker* worker)
@@ -297,8 +297,6 @@ cdef class Program:
         if lanes == NULL:
             raise MemoryError
         program.constants, program.constant_count = <Lanes*>lanes, constants.shape[0]
-        for index in range(constants.shape[0] * WARP_SIZE):
-            lanes[index] = constants[index // WARP_SIZE]
         self.code, self.tables = code, dict(tables)
         for index in range(TABLE_KIND_COUNT):
             regions = self.tables[index]
@@ -308,7 +306,7 @@ cdef class Program:
         program.entry, program.local_bytes, program.shared_bytes = entry, local_bytes, shared_bytes
         program.grid, program.block, program.cluster = grid, block, cluster
         program.cooperative, program.max_resident = cooperative, max_resident
-        ricci_prepare(program)
+        ricci_prepare(program, &constants[0])
 
     def __dealloc__(self):
         free(self.program.constants)

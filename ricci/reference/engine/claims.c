@@ -4,7 +4,7 @@
 
 /* A granule's byte is one of these, or else twice its owner, plus 1 once that has written it. */
 enum { UNCLAIMED, READ_BY_MANY };
-enum { PAGE_GRANULES = 1 << 13, WORD_GRANULES = 8, MIN_JOURNAL_BYTES = 1 << 16 };
+enum { PAGE_GRANULES = 1 << 13, WORD_GRANULES = 8, FILL_BYTES = 8, MIN_JOURNAL_BYTES = 1 << 16 };
 static const uint64_t EVERY_BYTE = UINT64_MAX / 255;
 
 typedef _Atomic(uint64_t) Word;
@@ -14,6 +14,7 @@ typedef struct {
     uint8_t* host;
     Contents* contents;
     uint64_t offset, nbytes;
+    uint64_t period; /* how many of the bytes are kept; the rest repeat them */
 } Entry;
 
 static Word* page_at(Claimant* claimant, uint64_t key) {
@@ -46,10 +47,12 @@ static inline uint64_t claimed(uint64_t old, uint64_t mask, uint64_t claim) {
     return result;
 }
 
-static size_t bytes_before(const Entry* entry) { return entry->nbytes + (entry->contents ? entry->nbytes / 8 + 1 : 0); }
+static size_t bytes_before(const Entry* entry) { return entry->period + (entry->contents ? entry->nbytes / 8 + 1 : 0); }
 
 static bool record(Claimant* claimant, uint8_t* host, uint64_t nbytes, const Tree* allocation) {
-    Entry entry = {host, NULL, 0, nbytes};
+    /* Results mostly go into memory that holds zeros, poison or a fill. */
+    bool repeats = nbytes > FILL_BYTES && !memcmp(host, host + FILL_BYTES, nbytes - FILL_BYTES);
+    Entry entry = {host, NULL, 0, nbytes, repeats ? FILL_BYTES : nbytes};
     if (allocation && allocation->contents->is_tracked)
         entry.contents = allocation->contents, entry.offset = (uintptr_t)host - allocation->region.host;
     size_t end = claimant->journal_bytes + bytes_before(&entry) + sizeof(Entry);
@@ -59,10 +62,10 @@ static bool record(Claimant* claimant, uint8_t* host, uint64_t nbytes, const Tre
         claimant->journal = larger, claimant->journal_capacity = 2 * end + MIN_JOURNAL_BYTES;
     }
     uint8_t* old = claimant->journal + claimant->journal_bytes;
-    memcpy(old, host, nbytes);
+    memcpy(old, host, entry.period);
     if (entry.contents)
-        memset(old + nbytes, 0, nbytes / 8 + 1),
-            copy_marks(&(Contents){.written = old + nbytes}, 0, entry.contents, entry.offset, nbytes);
+        memset(old + entry.period, 0, nbytes / 8 + 1),
+            copy_marks(&(Contents){.written = old + entry.period}, 0, entry.contents, entry.offset, nbytes);
     memcpy(claimant->journal + end - sizeof(Entry), &entry, sizeof(Entry));
     claimant->journal_bytes = end;
     return true;
@@ -98,9 +101,10 @@ void ricci_undo(Claimant* claimant) {
         memcpy(&entry, claimant->journal + claimant->journal_bytes - sizeof(Entry), sizeof(Entry));
         claimant->journal_bytes -= sizeof(Entry) + bytes_before(&entry);
         uint8_t* old = claimant->journal + claimant->journal_bytes;
-        memcpy(entry.host, old, entry.nbytes);
+        for (uint64_t at = 0; at < entry.nbytes; at += entry.period)
+            memcpy(entry.host + at, old, entry.nbytes - at < entry.period ? entry.nbytes - at : entry.period);
         if (entry.contents)
-            copy_marks(entry.contents, entry.offset, &(Contents){.written = old + entry.nbytes}, 0, entry.nbytes);
+            copy_marks(entry.contents, entry.offset, &(Contents){.written = old + entry.period}, 0, entry.nbytes);
     }
 }
 

@@ -209,7 +209,8 @@ struct Worker {
     uint64_t admitted_at; /* `steps` when it last started a cluster */
 };
 
-void ricci_prepare(Program* program);
+/* Also gives each lane its copy of the constants. */
+void ricci_prepare(Program* program, const uint64_t* constants);
 /* `worker` must be zeroed, and `program` must outlive it. */
 void ricci_begin(Worker* worker, const Program* program);
 /* Runs about so many steps, or more with a team. */

@@ -309,16 +309,19 @@ Reason ricci_run(Worker* worker, uint64_t steps) {
     return REASON_PAUSED;
 }
 
-void ricci_prepare(Program* program) {
+void ricci_prepare(Program* program, const uint64_t* constants) {
     const uint32_t *block = program->block, *grid = program->grid, *cluster = program->cluster;
     program->warps_per_block = (block[0] * block[1] * block[2] + WARP_SIZE - 1) / WARP_SIZE;
     program->blocks_per_cluster = cluster[0] * cluster[1] * cluster[2];
     program->cluster_count = (uint64_t)grid[0] * grid[1] * grid[2] / program->blocks_per_cluster;
-    for (uint32_t thread = 0; thread < program->warps_per_block * WARP_SIZE; thread++) {
-        program->thread_index[0][thread] = thread % block[0];
-        program->thread_index[1][thread] = thread / block[0] % block[1];
-        program->thread_index[2][thread] = thread / block[0] / block[1];
+    for (uint32_t thread = 0, x = 0, y = 0, z = 0; thread < program->warps_per_block * WARP_SIZE; thread++) {
+        program->thread_index[0][thread] = x, program->thread_index[1][thread] = y,
+        program->thread_index[2][thread] = z;
+        if (++x == block[0]) x = 0, y++;
+        if (y == block[1]) y = 0, z++;
     }
+    for (uint64_t index = 0; index < program->constant_count; index++)
+        for (int lane = 0; lane < WARP_SIZE; lane++) program->constants[index][lane] = constants[index];
 }
 
 void ricci_begin(Worker* worker, const Program* program) {

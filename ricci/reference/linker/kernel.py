@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
 from dataclasses import dataclass
 
 from ricci.ptx.image import Dims
 from ricci.ptx.syntax import Function
-from ricci.reference.decoder.layout import NamedRegion
+from ricci.reference.decoder.layout import NamedRegion, table_of
 from ricci.reference.decoder.module import LoadedModule
 from ricci.reference.decoder.ops import Op, Slot
 from ricci.reference.engine import _engine
@@ -44,6 +45,11 @@ class LinkedKernel:
     flows: object = None  # kept here by the checker, when it first needs them
     granule: int = 0  # likewise by run/team.py: the bytes of its narrowest write
     failed_teams: int = 0  # how many in a row have had their work undone
+
+    @functools.cached_property
+    def fixed_tables(self) -> tuple[bytes, bytes]:
+        """Of its static shared memory and its local memory."""
+        return table_of(self.shared), table_of(self.local)
 
 
 class Kernel:

@@ -82,17 +82,17 @@ class LaunchState:
 
     def _tables(self) -> dict[TableKind, bytes]:
         hosts = itertools.accumulate(map(len, self.arguments), initial=self._argument_bytes.buffer_info()[0])
-        parameters = (
-            NamedRegion(name, space, start, nbytes, host)
-            for (name, space, start, nbytes, _), host in zip(self.linked.parameters, hosts, strict=False)
-        )
+        parameters = array("Q")
+        for (_, _, start, nbytes, _), host in zip(self.linked.parameters, hosts, strict=False):
+            parameters.extend((start, start + nbytes, host))
+        static_shared, local = self.linked.fixed_tables
         return {
-            TableKind.LENT: merged_table(each for each in self.arrays if not each.readonly),
-            TableKind.LENT_READ_ONLY: merged_table(each for each in self.arrays if each.readonly),
-            TableKind.SHARED: table_of(self.shared),
+            TableKind.LENT: merged_table([each for each in self.arrays if not each.readonly]),
+            TableKind.LENT_READ_ONLY: merged_table([each for each in self.arrays if each.readonly]),
+            TableKind.SHARED: static_shared + table_of(self.shared[-1:]),
             TableKind.CONST: self.module.constant_table(),
-            TableKind.PARAM: table_of(parameters),
-            TableKind.LOCAL: table_of(self.linked.local),
+            TableKind.PARAM: parameters.tobytes(),
+            TableKind.LOCAL: local,
         }
 
     @property
@@ -112,10 +112,13 @@ class LaunchState:
         self.output.finish()
 
 
-def merged_spans(arrays: Iterable[LentArray]) -> list[list[int]]:
-    """The start and end of each, with overlapping arrays merged, because the engine needs disjoint regions."""
+def merged_spans(arrays: Iterable[LentArray], margin: int = 0) -> list[list[int]]:
+    """The start and end of each, with overlapping arrays merged, because the engine needs disjoint regions.
+
+    With a `margin`, arrays that come so near each other are merged too.
+    """
     spans: list[list[int]] = []
-    for start, end in sorted((each.start, each.end) for each in arrays):
+    for start, end in sorted([(each.start, each.end + margin) for each in arrays]):
         if spans and start < spans[-1][1]:
             spans[-1][1] = max(spans[-1][1], end)
         else:
@@ -123,7 +126,7 @@ def merged_spans(arrays: Iterable[LentArray]) -> list[list[int]]:
     return spans
 
 
-def merged_table(arrays: Iterable[LentArray], margin: int = 0) -> bytes:
-    """With a `margin`, arrays that come so near each other are merged too."""
-    spans = merged_spans(each._replace(end=each.end + margin) for each in arrays) if margin else merged_spans(arrays)
-    return table_of(NamedRegion("", Space.GLOBAL, start, end - start, start) for start, end in spans)
+def merged_table(arrays: list[LentArray], margin: int = 0) -> bytes:
+    if not arrays:
+        return b""
+    return array("Q", [word for start, end in merged_spans(arrays, margin) for word in (start, end, start)]).tobytes()
