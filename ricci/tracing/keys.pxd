@@ -6,9 +6,17 @@ from libc.string cimport memcmp
 
 from ricci._core.device.device cimport Device
 from ricci._core.memory.array cimport ArrayBase
-from ricci._core.memory.dlpack cimport DL_CUDA
+from ricci._core.memory.dlpack cimport DL_CPU, DL_CUDA, forget_error
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor
-from ricci._core.memory.views cimport FORM_ARRAY, FORM_HOST_INTERFACE, Reader, View, has_table, read_array
+from ricci._core.memory.views cimport (
+    FORM_ARRAY,
+    FORM_HOST_INTERFACE,
+    Reader,
+    View,
+    has_table,
+    has_usable_shape,
+    read_array,
+)
 
 
 cdef enum:
@@ -48,6 +56,19 @@ cdef inline bint add_form(
     return add_word(key, word) and key.count + ndim <= KEY_WORDS
 
 
+cdef inline bint read_empty(Reader* reader, object array, PlainTensor* tensor) noexcept:
+    """A tensor without elements has no memory, but is plain enough for a key."""
+    cdef int64_t extent
+    if reader.exchange.view(<PyObject*>array, &tensor.dlpack) != 0:
+        forget_error()
+    elif has_usable_shape(&tensor.dlpack) and tensor.dlpack.device_type in (DL_CPU, DL_CUDA):
+        tensor.address, tensor.is_contiguous = 0, True
+        for extent in tensor.dlpack.shape[:tensor.dlpack.ndim]:
+            if extent == 0:
+                return True
+    return False
+
+
 cdef inline bint add_array(Key* key, object array, Reader* reader) except -1:
     """Returns False for an array that only Python can judge."""
     cdef PlainTensor tensor
@@ -56,7 +77,7 @@ cdef inline bint add_array(Key* key, object array, Reader* reader) except -1:
     cdef int64_t extent
     cdef int device
     if has_table(reader):
-        if not read_plain_tensor(reader.exchange, <PyObject*>array, &tensor):
+        if not (read_plain_tensor(reader.exchange, <PyObject*>array, &tensor) or read_empty(reader, array, &tensor)):
             return False
         device = tensor.dlpack.device_id if tensor.dlpack.device_type == DL_CUDA else -1
         if not add_form(key, tensor.dlpack.dtype, device, tensor.dlpack.ndim, tensor.address, tensor.is_contiguous):

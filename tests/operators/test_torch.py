@@ -6,6 +6,7 @@ import io
 
 import numpy as np
 import pytest
+from support.frames import python_run_by
 from support.operators import (
     NORM,
     counting,
@@ -58,7 +59,8 @@ def test_any_dense_tensor_gives_a_tensor(randn):
     close(cube(torch.nn.Parameter(x, requires_grad=False)), x**3)
     assert len(runs) == 1
     assert cube(x[:0]).shape == (0, 6)
-    assert cube(x.to("meta")).shape == (4, 6)
+    assert "_call" not in python_run_by(lambda: cube(x[:0].clone()))
+    assert all(cube(each.to("meta")).is_meta for each in (x, x[:0]))
 
 
 def test_gradients_of_any_order(randn):
