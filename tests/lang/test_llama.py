@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support.lang import each, on_host
-from support.lang_ptx import assert_near, normal
+from support.lang_ptx import assert_near, kinds_of, normal
 from support.standin import ROOT
 
 import ricci.lang
@@ -98,6 +98,19 @@ def test_the_kernels_give_pytorchs_logits_and_cache(device, torch, dtype, texts)
         found = each(lambda x: x.astype("f4"), on_host((logits, our_cache)))
         assert_near(found, each(torch.Tensor.numpy, wanted), 4e-3 if dtype == "float32" else 3e-2)
     assert each(lambda x: x.ptr, our_cache) == addresses and len(forward._caller.cache) == 1
+
+
+def test_a_key_is_turned_by_the_kernel_that_stores_it(device):
+    source = """fn f(cache: f32[2, 9, 16], key: f32[2, 1, 16], cos: f32[8], sin: f32[8]) -> f32[2, 9, 16] {
+        let (a, b) = (key[.., :8], key[.., 8:]);
+        update(cache, concat([a * cos - b * sin, b * cos + a * sin], axis = -1), 4, axis = 1)
+    }"""
+    function, wanted, key = ricci.lang.loads(source, backend="ptx").f, normal(2, 9, 16), normal(2, 1, 16)
+    found = function(ricci.array(wanted), key, cos := normal(8), sin := normal(8, seed=1), donate="cache")
+    turned = (key[:, 0, :8] + 1j * key[:, 0, 8:]) * (cos + 1j * sin)
+    wanted[:, 4] = np.concatenate([turned.real, turned.imag], -1)
+    assert_near(found.numpy(), wanted, 1e-6)
+    assert kinds_of(function)[0] == "update"
 
 
 def test_the_cache_gives_the_text_of_reading_it_all(example, device, tmp_path):

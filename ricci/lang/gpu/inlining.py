@@ -39,7 +39,8 @@ def kept_values(graph: OpGraph) -> dict[Op, Read]:
     for op in graph.ops:
         for ref in op.inputs:
             readers[ref.op].add((op, ref.views))
-            if op.kind.endswith(ATTENTIONS) or any(view.repeats for view in ref.views):
+            is_half = op.function == "where" and op.size == 2 * ref.op.size  # twice is cheaper than through memory
+            if op.kind.endswith(ATTENTIONS) or (any(view.repeats for view in ref.views) and not is_half):
                 repeated.add(ref.op)
         if op.kind == "matmul":
             required.update(ref.op for ref in op.inputs[:2])

@@ -11,12 +11,14 @@ import numpy as np
 from ricci.errors import OutOfRange
 from ricci.lang.frontend.diagnostics import excerpt
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
+from ricci.lang.ir.primitives.elementwise import Cast
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
     narrowed,
     varies,
     viewed,
 )
+from ricci.lang.ir.primitives.layout import Concat, Reshape, Transpose
 from ricci.lang.ir.primitives.masking import Masks
 from ricci.lang.ir.ssa import Node, Shape, Type, with_extent
 
@@ -145,6 +147,10 @@ class Update(Lookup):
 
         return update
 
+    def simplified(self, builder: Builder, node: Node) -> Node | None:
+        rows = _without_concat(builder, node.inputs[0])
+        return rows and builder.add(self, rows, *node.inputs[1:])
+
     def gradient(self, builder: Builder, node: Node, position: int, g: Gradient) -> Gradient:
         (rows, indices, _), axis, m = node.inputs, self.batch_axes, builder.map
         if position == 0:
@@ -159,6 +165,18 @@ class Update(Lookup):
             builder.constant(True, "bool", shape),
         )
         return Gradient(m("where", is_kept, g.value, 0), narrowed(builder, g.used, is_kept))
+
+
+def _without_concat(builder: Builder, x: Node, depth: int = 4) -> Node | None:
+    """Two joined halves, as from `rotary`, as a choice between them. Unlike a concat, that fuses into an update."""
+    if depth and x.is_a(Cast, Reshape, Transpose):
+        source = _without_concat(builder, x.inputs[0], depth - 1)
+        return source and builder.add(x.primitive, source)
+    if not isinstance(x.primitive, Concat) or len(x.inputs) != 2 or x.inputs[0].shape != x.inputs[1].shape:
+        return None
+    outer = math.prod(x.shape[: x.primitive.axis])
+    halves = [builder.reshape(half, (outer, 1, half.size // outer)) for half in x.inputs]
+    return builder.reshape(builder.map("where", builder.map("equal", builder.places(2, 1, 3), 0), *halves), x.shape)
 
 
 def row_count(lookup: Node) -> int:
