@@ -156,6 +156,7 @@ def test_buckets_are_sent_while_the_backward_pass_runs(reference):
     for launch in plan.launches:
         needs.append({*launch.waits, *(earlier for at in launch.waits for earlier in needs[at])})
     assert "\n".join(explanation.described("f", compiled, plan)).count(f"of f32[{2 << 20}]") == 4
+    assert sum("matmul" in kernel.name for kernel in plan.kernels) <= 3  # wherever its gradient lies in its bucket
     waited = [len(needs[at]) for at, launch in enumerate(plan.launches) if launch.kind == "all_sum"]
     assert waited == sorted(set(waited))
 

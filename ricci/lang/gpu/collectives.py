@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.frontend import limits
 from ricci.lang.gpu import operations
 from ricci.lang.gpu.flatten import Flattener
 from ricci.lang.gpu.operations import Ref
@@ -22,9 +23,29 @@ def _starts(dtype: str, sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate((size + -size % unit for size in sizes), initial=0))
 
 
+def _contents(nodes: Sequence[Node], site: int) -> tuple[str, list[int]]:
+    return ("i32", [1]) if site == WRONG_INDICES else (nodes[site].dtype, [x.size for x in nodes[site].inputs])
+
+
 def bucket_type(nodes: Sequence[Node], site: int) -> Type:
-    dtype, sizes = ("i32", [1]) if site == WRONG_INDICES else (nodes[site].dtype, [x.size for x in nodes[site].inputs])
+    dtype, sizes = _contents(nodes, site)
     return Type(dtype, (_starts(dtype, sizes)[-1],))
+
+
+def part_position(site: int, number: int) -> int:
+    """Among the buffers of the kind `bucket`. Each part has its own, so that like layers can share their kernels."""
+    return site * limits.STEPS + number
+
+
+def name_of_part(position: int) -> str:
+    site, number = divmod(position, limits.STEPS)
+    return "wrong indices" if site == WRONG_INDICES else f"bucket %{site}[{number}]"
+
+
+def part_offsets(nodes: Sequence[Node], site: int) -> dict[int, int]:
+    """In bytes from the bucket's start, by the parts' positions."""
+    dtype, sizes = _contents(nodes, site)
+    return {part_position(site, at): x * DTYPES[dtype].itemsize for at, x in enumerate(_starts(dtype, sizes)[:-1])}
 
 
 def _summed(flat: Flattener, site: int, dtype: str, values: Sequence[Ref], sizes: Sequence[int]) -> list[Ref]:
@@ -33,12 +54,10 @@ def _summed(flat: Flattener, site: int, dtype: str, values: Sequence[Ref], sizes
         flat.copy(x, size) if x.op.dtype == dtype else flat.map("cast", [x], dtype, size)
         for x, size in zip(values, sizes, strict=True)
     ]
-    starts = _starts(dtype, sizes)
-    bucket = flat.add("all_sum", parts, dtype, starts[-1], operations.Extern(site))
-    results = []
-    for part, size, start in zip(parts, sizes, starts, strict=False):
-        part.op.destination = flat.viewed(bucket, [(size, 1)], start)
-        results.append(flat.copy(part.op.destination, size))
+    bucket, results = flat.add("all_sum", parts, dtype, 1, operations.Extern(site)), []
+    for number, part in enumerate(parts):
+        part.op.destination = flat.further_result(bucket, number, dtype, part.op.size)
+        results.append(flat.copy(part.op.destination, part.op.size))
     return results
 
 

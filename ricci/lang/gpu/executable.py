@@ -13,7 +13,7 @@ from ricci._core.launch.tensor_map import TensorMap, create_tensor_map
 from ricci._core.memory.output_pool import OutputPool, keep_if_captured, wait_for
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import compiler, faults, recording
-from ricci.lang.gpu.collectives import bucket_type
+from ricci.lang.gpu.collectives import bucket_type, part_offsets
 from ricci.lang.gpu.exchange import Exchange, exchange_for, laid_out
 from ricci.lang.gpu.loading import Loader
 from ricci.lang.gpu.machine import Machine
@@ -61,6 +61,7 @@ class Executable:
         sums = list(dict.fromkeys(launch.kernel for launch in launches if launch.kind == "all_sum"))
         self.exchange = exchange_for(ranks, device) if (ranks := ranks_of(program)) else None
         self.buckets = dict(zip(sums, laid_out([bucket_type(nodes, at) for at in sums]), strict=True))
+        self.parts = {at: self.buckets[site][0] + x for site in sums for at, x in part_offsets(nodes, site).items()}
         sent = (f"sends {type} next" for _, type in self.buckets.values())
         self.claims = (*claims_of(name, program, "NCCL" if device._driver.runs_machine_code else "PTX"), *sent)
         self.externs = {at: (nodes[x.kernel], x.operands) for at, x in enumerate(launches) if x.kind == "extern"}
@@ -86,7 +87,7 @@ class Executable:
             ("arena", 0),
             *(("scratch", at) for at in range(len(plan.scratch))),
             *(("window", at) for at in range(len(self.windows))),
-            *(("bucket", at) for at in self.buckets),
+            *(("bucket", at) for at in self.parts),
             *(("map", at) for at in range(len(self.maps))),
         ]
         self.places = places = {operand: at for at, operand in enumerate(order)}
@@ -153,8 +154,9 @@ class Executable:
 
     def submit_together(self, exchange: Exchange, values: list[Any], addresses: Sequence[int], arena: Array) -> None:
         with exchange.ranks.lock:
-            exchange.prepare(buckets := list(self.buckets.values()), self.claims)
-            batch = self.queued(values + [exchange.memory.ptr + offset for offset, _ in buckets], addresses, arena)
+            exchange.prepare(list(self.buckets.values()), self.claims)
+            start = exchange.memory.ptr
+            batch = self.queued(values + [start + offset for offset in self.parts.values()], addresses, arena)
             with exchange.submitting(self.claims):
                 self.submit(batch)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ricci._base.wording import counted
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.source import Span
-from ricci.lang.gpu.collectives import WRONG_INDICES, bucket_type
+from ricci.lang.gpu.collectives import bucket_type, name_of_part
 from ricci.lang.gpu.operations import Op
 from ricci.lang.gpu.plan import Kernel, Plan
 from ricci.lang.gpu.schedule import Pack
@@ -68,7 +68,7 @@ def _listed(plan: Plan, kernels: list[Kernel], nodes: list[Node], labels: list[s
         if kind == "scratch":
             return f"arena+{plan.scratch[position][0]}"
         if kind == "bucket":
-            return "wrong indices" if position == WRONG_INDICES else f"bucket %{position}"
+            return name_of_part(position)
         if kind == "argument" and labels:
             return labels[position]
         return f"{kind} {position}" if kind in ("argument", "result", "map") else kind
@@ -87,7 +87,8 @@ def _listed(plan: Plan, kernels: list[Kernel], nodes: list[Node], labels: list[s
             assert isinstance(extern, Extern)
             yield f"    extern {extern.function}({operands})"
         elif launch.kind == "all_sum":
-            yield f"    all_sum({spelled(*launch.operands[0])}), of {bucket_type(nodes, launch.kernel)}"
+            bucket = spelled(*launch.operands[0]).removesuffix("[0]")
+            yield f"    all_sum({bucket}), of {bucket_type(nodes, launch.kernel)}"
         else:
             kernel = kernels[launch.kernel]
             shared = f", shared={kernel.shared_bytes}" if kernel.shared_bytes else ""

@@ -21,7 +21,7 @@
 | attention, query_gradient, key_gradient | `attention.tiling.Attention` | Those primitives. Prefixes name kernels. |
 | scan | `plan.Loop` | Launches a body's kernels for each turn. Its own value is their memory. |
 | extern | `Extern` | Launches other people's kernels. |
-| all_sum | `Extern` | Adds up a bucket over the ranks, in place. Its inputs are written straight into it. |
+| all_sum | `Extern` | Adds up a bucket over the ranks, in place. Each input is written into a further result. |
 | further_result | `FurtherResult` | Nothing, for the kernel of its one input writes it. |
 """
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.gpu.collectives import part_position
 from ricci.lang.gpu.fusion import Fusion, Group
 from ricci.lang.gpu.indices import View
 from ricci.lang.gpu.inlining import Read
@@ -72,8 +73,9 @@ class Storage:
             if op.destination:
                 buffer, views = self.place(op.destination.op)
                 self.places[op] = Place(buffer, op.destination.views + views)
-            elif op.kind == "all_sum":
-                self.places[op] = Place(Buffer("bucket", op.attributes.node, _nbytes(op)))
+            elif op.kind == "further_result" and (source := op.inputs[0].op).kind == "all_sum":
+                position = part_position(source.attributes.node, op.attributes.number)
+                self.places[op] = Place(Buffer("bucket", position, _nbytes(op)))
             else:
                 self.scratch.append(Buffer("scratch", len(self.scratch), _nbytes(op)))
                 self.places[op] = Place(self.scratch[-1])
