@@ -59,6 +59,8 @@ def load(folder, dtype=None):
         raise ValueError(f"{folder} holds a {config.get('model_type')!r} with {config['hidden_act']}. Pass a Llama.")
     if "quantization_config" in config or config.get("partial_rotary_factor", 1) != 1:
         raise ValueError(f"{folder} is quantized, or turns only part of each head. Pass a plain Llama.")
+    if not any(folder.glob("*.safetensors")):
+        raise ValueError(f"{folder} has no .safetensors file. Download those, or write them with `save_pretrained`.")
     single = folder / "model.safetensors"
     stored = ricci.lang.restore(single if single.exists() else folder)
     stored = {name.removeprefix("model."): x for name, x in stored.items() if not name.endswith(".inv_freq")}

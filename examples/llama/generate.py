@@ -17,7 +17,7 @@ import ricci
 import ricci.lang
 
 llama = ricci.lang.load(Path(__file__).with_name("llama.ri"))
-PIECE = 64  # a prompt is read in pieces of one length, so that another prompt compiles nothing
+PIECE = 64  # a prompt is read in pieces of one length, so that all share their kernels
 
 
 def empty_cache(model, texts, length):
@@ -93,6 +93,8 @@ def main():
         run(options)
     except (ValueError, IndexError, ricci.RicciError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

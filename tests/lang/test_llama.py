@@ -167,7 +167,7 @@ def test_the_script(example, device, tmp_path, monkeypatch, capsys):
     assert run().out.split() == text.split()[: text.split().index(end, 2)]
     with pytest.raises(SystemExit, match="The prompt has 0 tokens"):
         run("")
-    for name in ("model-1.safetensors", "config.json", "tokenizer.json"):
+    for name in ("model-1.safetensors", "model-0.safetensors", "config.json", "tokenizer.json"):
         (tmp_path / name).unlink()
-        with pytest.raises(SystemExit, match=f"Cannot read .*{name}"):
+        with pytest.raises(SystemExit, match="has no .safetensors file" if "0" in name else f"Cannot read .*{name}"):
             run()
