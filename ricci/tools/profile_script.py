@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ricci._base import console, files, settings
+from ricci._base.lazy import imported
 from ricci.errors import ArgumentError, RicciError
 from ricci.profiler.profile import Profile
 from ricci.tools import scripts
@@ -17,12 +18,16 @@ from ricci.tools import scripts
 
 def run(script: str, arguments: Sequence[str], output: Path | None, serialize: bool, counters: bool = False) -> int:
     """Returns the script's exit code, or 1 if it succeeded and the report did not."""
+    if script.endswith(".cu"):
+        _count_program([script, *arguments], counters and output is None)
     path = scripts.prepare(script, arguments)
     if output is not None:
         output = output.absolute()  # the script may change directory
         _check_output(output, script)
     if counters and not settings.device():  # only the reference device counts
         os.environ[settings.DEVICE] = "cpu"
+    if counters:
+        imported("ricci.tools.triton_session").start(settings.sanitizes())
     process, profile = os.getpid(), Profile(serialize, counters).start()
     try:
         code = scripts.execute(path)
@@ -32,6 +37,13 @@ def run(script: str, arguments: Sequence[str], output: Path | None, serialize: b
         # A child that the script forked also gets here, and must not report.
         reported = os.getpid() != process or _report(profile, output)
     return code or int(not reported)
+
+
+def _count_program(words: list[str], only_counts: bool) -> None:
+    if not only_counts or sys.platform != "linux":
+        raise ArgumentError("A CUDA program can be profiled only with --counters, without -o, and on Linux.")
+    end = words.index("--") if "--" in words else len(words)
+    imported("ricci.tools.cudart.process").run(words[:end], words[end + 1 :], settings.sanitizes(), counters=True)
 
 
 def _check_output(output: Path, script: str) -> None:

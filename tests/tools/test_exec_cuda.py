@@ -242,3 +242,14 @@ def test_a_wrong_command(words, text, capsys, tmp_path, monkeypatch):
     Path("link.cu").symlink_to("$HOME.cu")
     assert cli.main(["exec", *words]) == 1
     assert text in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "quoted"), [(["histogram.cu", "--", "1000"], "atomicAdd"), (["triton_ci/softmax.py"], "tl.store")]
+)
+def test_profile_counts_programs_and_triton_scripts(words, quoted):
+    toolkit.find("nvcc") if words[0].endswith(".cu") else pytest.importorskip("triton")
+    command = [*COMMAND[:-1], "profile", "--counters", *words]
+    result = subprocess.run(command, cwd=ROOT / "examples", capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert quoted in result.stdout.partition("Wavefronts  Conflicts")[2]
