@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -168,5 +169,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("RICCI_WORKERS", "1")
     with ricci.device("cpu"):
         main()

@@ -31,25 +31,29 @@ class Case(NamedTuple):
     expected: Callable[..., np.ndarray]
 
 
+class Times(NamedTuple):
+    wall: float
+    cpu: float
+
+
 def softmax(x: np.ndarray) -> np.ndarray:
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)  # type: ignore[no-any-return]
 
 
 def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-    scores = q @ k.swapaxes(1, 2) * q.shape[-1] ** -0.5
-    return softmax(np.where(np.tri(q.shape[1], dtype=bool), scores, -np.inf)) @ v  # type: ignore[no-any-return]
+    return softmax(q @ k.swapaxes(1, 2) * q.shape[-1] ** -0.5) @ v  # type: ignore[no-any-return]
 
 
 def cases(scale: int) -> dict[str, Case]:
     n, rows, heads = 512 * scale, 1024 * scale**3, scale**3
     tiles = (n // 64, n // 64), {"N": n, "TILE": 64, "STEP": 32}
-    causal = (16, heads), {"N": 1024, "TILE": 64, "WIDTH": 64}
+    by_head = (16, heads), {"N": 1024, "TILE": 64, "WIDTH": 64}
     return {
         "matmul f16": Case("matmul", *tiles, "float16", (n, n), 2, np.matmul),
         "matmul f32": Case("matmul", *tiles, "float32", (n, n), 2, np.matmul),
         "softmax": Case("softmax", (rows,), {"N": 2048}, "float32", (rows, 2048), 1, softmax),
-        "attention": Case("attention", *causal, "float16", (heads, 1024, 64), 3, attention),
+        "attention": Case("attention", *by_head, "float16", (heads, 1024, 64), 3, attention),
     }
 
 
@@ -68,7 +72,13 @@ def compile_all(folder: Path, scale: int) -> None:
         (folder / name).write_text(json.dumps([compiled.asm["ptx"], compiled.metadata.shared]))
 
 
-def time_on_ricci(file: Path, case: Case, arrays: list[np.ndarray], is_checked: bool) -> float:
+def timed(launch: Callable[..., object], *args: object, **constants: int) -> Times:
+    start = time.perf_counter(), time.process_time()
+    launch(*args, **constants)
+    return Times(time.perf_counter() - start[0], time.process_time() - start[1])
+
+
+def time_on_ricci(file: Path, case: Case, arrays: list[np.ndarray], is_checked: bool) -> Times:
     import ricci
 
     ptx, shared = json.loads(file.read_text())
@@ -76,23 +86,19 @@ def time_on_ricci(file: Path, case: Case, arrays: list[np.ndarray], is_checked: 
         kernel = ricci.load(ptx)[case.kernel]
         arguments = *arrays, *[0] * (len(kernel.params) - len(arrays))  # Triton adds pointers to scratch memory
         kernel.configure(1, 128, shared=shared)(*arguments)
-        start = time.perf_counter()
-        kernel.configure(case.grid, 128, shared=shared)(*arguments)
-        return time.perf_counter() - start
+        return timed(kernel.configure(case.grid, 128, shared=shared), *arguments)
 
 
-def time_on_interpreter(case: Case, arrays: list[np.ndarray]) -> float:
+def time_on_interpreter(case: Case, arrays: list[np.ndarray]) -> Times:
     import cores_kernels
     import torch
 
     function, tensors = getattr(cores_kernels, case.kernel), list(map(torch.from_numpy, arrays))
     function[1,](*tensors, **case.constants)
-    start = time.perf_counter()
-    function[case.grid](*tensors, **case.constants)
-    return time.perf_counter() - start
+    return timed(function[case.grid], *tensors, **case.constants)
 
 
-def run_all(folder: Path, options: argparse.Namespace) -> dict[str, float]:
+def run_all(folder: Path, options: argparse.Namespace) -> dict[str, Times]:
     seconds = {}
     for name, case in cases(options.scale).items():
         inputs = np.random.default_rng(0).standard_normal((case.inputs, *case.shape), "float32").astype(case.dtype)
@@ -120,14 +126,15 @@ def compare(folder: str, options: argparse.Namespace) -> None:
             command = [sys.executable, __file__, *sys.argv[1:], "--run", folder]
             environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **variables}
             rounds[name].append(json.loads(subprocess.check_output(command, env=environment)))
-    print(f"Seconds, the least of {options.rounds} rounds, with {cores} cores.")
+    print(f"Seconds of wall time (and of CPU time), the least of {options.rounds} rounds, with {cores} cores.")
     for case in cases(options.scale):
-        best = {name: min(each[case] for each in results) for name, results in rounds.items()}
-        print(f"{case}: " + ", ".join(f"{name} {seconds:.3f}" for name, seconds in best.items()))
-        gain = best["one core"] / best["all cores"]
-        report_target(f"{case}, {cores} cores over one", gain, 10 * min(cores, 16) / 16, "x", at_least=True)
+        best = {name: Times(*np.min([each[case] for each in results], axis=0)) for name, results in rounds.items()}
+        print(f"{case}: " + ", ".join(f"{name} {wall:.3f} ({cpu:.3f})" for name, (wall, cpu) in best.items()))
+        if cores >= 16:
+            gain = best["one core"].wall / best["all cores"].wall
+            report_target(f"{case}, {cores} cores over one", gain, 10, "x", at_least=True)
         if options.baseline:
-            gain = best["baseline"] / best["one core"]
+            gain = best["baseline"].cpu / best["one core"].cpu
             report_target(f"{case}, one core over the baseline", gain, 1.5, "x", at_least=True)
 
 

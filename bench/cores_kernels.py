@@ -25,17 +25,16 @@ def softmax(x, y, N: tl.constexpr):
 
 @triton.jit
 def attention(q, k, v, out, N: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr):
-    """Causal, with one head for each row of the grid."""
+    """With one head for each row of the grid."""
     first, across = tl.program_id(0) * TILE, tl.program_id(1) * N * WIDTH + tl.arange(0, WIDTH)[None, :]
     row = first + tl.arange(0, TILE)[:, None]
     queries = tl.load(q + row * WIDTH + across)
     top, total = tl.full((TILE,), -float("inf"), tl.float32), tl.zeros((TILE,), tl.float32)
     sums = tl.zeros((TILE, WIDTH), tl.float32)
-    for start in range(0, first + TILE, TILE):
+    for start in range(0, N, TILE):
         key = start + tl.arange(0, TILE)
         at = key[:, None] * WIDTH + across
         scores = tl.dot(queries, tl.trans(tl.load(k + at))) * WIDTH**-0.5
-        scores = tl.where(key[None, :] <= row, scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         total, top = total * decay + tl.sum(weights, 1), higher
