@@ -92,6 +92,25 @@ def test_a_loss_reads_the_logits_once_and_overwrites_them_with_their_gradient(cl
     )
 
 
+def test_odd_rows_stay_padded_when_the_last_position_is_dropped():
+    plan = planned("""
+    fn loss(w: bf16[50257, 768], x: bf16[8, 1024, 768], y: i32[8, 1023]) -> f32 {
+        cross_entropy((x @ transpose(w))[:, :1023], y)
+    }
+    fn f(w: bf16[50257, 768], x: bf16[8, 1024, 768], y: i32[8, 1023]) -> bf16[50257, 768] { grad(loss)(w, x, y) }""")
+    assert not plan.notes and not any("st.global.u16" in each.ptx for each in plan.kernels)
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "note"), [(4095, 48, "left operand by single elements"), (768, 50257, "in small pieces")]
+)
+def test_explain_names_odd_rows_that_are_not_padded(depth, columns, note):
+    source = (
+        f"fn f(x: bf16[8192, {depth}], w: bf16[{columns}, {depth}]) -> bf16[8192, {columns}] {{ x @ transpose(w) }}"
+    )
+    assert [note in each for each in planned(source).notes] == [True]
+
+
 @pytest.mark.parametrize(("dtype", "loss"), [("bf16", "cross_entropy"), ("f32", "masked_cross_entropy")])
 def test_an_odd_number_of_classes(small, dtype, loss):
     shapes, labels = [(64, 64), (67, 64), (67,)], indices(67, 64)
@@ -113,6 +132,8 @@ def test_an_odd_number_of_classes(small, dtype, loss):
         ("f32[67]", "mean(exp(0.1 * z), axis = 0)"),
         ("f32[67, 70]", "transpose(softmax(0.1 * z))"),
         ("f32[70, 67]", "softmax(0.1 * z)"),
+        ("f32[74]", "min(abs(concat([z[1:], b[:5]])) + 1, axis = -1)"),
+        ("f32[10, 7]", "mean(exp(0.1 * transpose(reshape(z, [7, 10, 67]), 0, 1)), axis = -1)"),
     ],
 )
 def test_padding_reaches_no_result(small, result, body):

@@ -10,7 +10,7 @@ import collections
 
 from ricci.lang.gpu import products
 from ricci.lang.ir.primitives.elementwise import Elementwise
-from ricci.lang.ir.primitives.layout import Broadcast, Reshape
+from ricci.lang.ir.primitives.layout import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ricci.lang.ir.primitives.lookups import Scatter
 from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.ssa import Node, Program
@@ -28,6 +28,10 @@ def _follows_rows(node: Node) -> bool:
     """Whether it works on longer rows as it is, and keeps what is in the padding there."""
     if node.is_a(Scatter):  # the gradient of a `pick`
         return node.inputs[0].shape == node.inputs[1].shape == node.shape[:-1]
+    if isinstance(node.primitive, Slice | Concat | Pad):  # as when the last position's logits are dropped
+        return node.primitive.axis < len(node.shape) - 1
+    if isinstance(node.primitive, Transpose):
+        return node.primitive.order[-1] == len(node.shape) - 1
     is_plain_reshape = node.is_a(Reshape) and node.inputs[0].shape[-1:] == node.shape[-1:]
     return is_plain_reshape or node.is_a(Elementwise, Broadcast)
 
@@ -37,7 +41,7 @@ def padded_nodes(program: Program) -> set[Node]:
     neighbours = collections.defaultdict(list)
     for node in filter(_follows_rows, program.nodes) if seeds else ():
         for x in node.inputs:
-            if (x.size, x.shape[-1:]) == (node.size, node.shape[-1:]):
+            if x.shape[-1:] == node.shape[-1:] and (x.size == node.size or node.is_a(Slice, Concat, Pad)):
                 neighbours[node].append(x)
                 neighbours[x].append(node)
     padded, seen, may_join = set[Node](), set[Node](), set(seeds)

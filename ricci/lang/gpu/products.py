@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from ricci._base.wording import counted
 from ricci.lang.checker.dtypes import DTYPES
@@ -10,11 +11,12 @@ from ricci.lang.gpu import tiling, tma
 from ricci.lang.gpu.flatten import Flattener
 from ricci.lang.gpu.indices import ZERO, View, lanes, variable
 from ricci.lang.gpu.operations import Matmul, Padding, Ref
+from ricci.lang.gpu.plan import WIDEST_ACCESS
 from ricci.lang.ir.ssa import Node
 
 # A copy costs about what wgmma saves on an operand whose elements are each used this often.
 _USES_WORTH_A_COPY = 256
-_WORTH_A_NOTE = 1 << 20  # elements of a matrix that a few rows meet
+_WORTH_A_NOTE = 1 << 20  # elements of an operand
 _COMPUTED = ("map", "gather")  # kinds that need no memory, unless a product's kernel reads them
 SIDES = ("left", "right")
 
@@ -54,6 +56,14 @@ def lower(flat: Flattener, node: Node) -> Ref:
         operands, chosen = readable, tiling.choose_wgmma(sizes, a.op.dtype, flat.machine)
     else:
         chosen = tiling.choose(sizes, a.op.dtype, flat.machine)
+        for side, x in enumerate(operands):
+            is_large = min(x.op.size, sizes.batch * sizes.lines(side) * sizes.k) >= _WORTH_A_NOTE
+            if is_large and DTYPES[x.op.dtype].is_half and not _has_vectors(x, sizes, side, 2, (tma.LINE, tma.K)):
+                flat.note(f"The product loads its {SIDES[side]} operand by single elements, since its rows are odd.")
+    if tiling.is_large(sizes) and sizes.pitch * DTYPES[node.dtype].itemsize % WIDEST_ACCESS:
+        flat.note(
+            f"The product's rows are stored in small pieces, since they are no multiple of {WIDEST_ACCESS} bytes."
+        )
     if (splits := chosen.sizes.splits) == 1:
         return flat.add("matmul", operands + masks, node.dtype, node.size, chosen)
     partials = flat.add("matmul", operands + masks, "f32", node.size * splits, chosen)
@@ -77,6 +87,17 @@ def _pin(flat: Flattener, ref: Ref) -> None:
         _pin(flat, ref.op.destination)
 
 
+def _has_vectors(operand: Ref, sizes: Matmul, side: int, width: int, axes: Iterable[int]) -> bool:
+    """Whether, along one of those axes, each `width` elements are adjacent and aligned."""
+    extents = sizes.batch, sizes.lines(side), sizes.k
+    for axis in (axis for axis in axes if extents[axis] % width == 0):
+        place = list(map(variable, extents))
+        place[axis] = variable(extents[axis] // width) * width + lanes(width)
+        if tma.operand_index(_views_in_memory(operand), sizes, side, *place).run == width:
+            return True
+    return False
+
+
 def _obstacle_to_matvec(flat: Flattener, right: Ref, sizes: Matmul, is_masked: bool) -> str | None:
     if is_masked:
         return "it leaves out masked terms"
@@ -84,8 +105,7 @@ def _obstacle_to_matvec(flat: Flattener, right: Ref, sizes: Matmul, is_masked: b
         return f"its inner axis is no multiple of {tiling.MATVEC_CHUNK}"
     if not tiling.fits_matvec(sizes, flat.machine):
         return "those do not fit in shared memory"
-    k = variable(sizes.k // 8) * 8 + lanes(8)
-    if tma.operand_index(_views_in_memory(right), sizes, 1, ZERO, variable(sizes.n), k).run < 8:
+    if not _has_vectors(right, sizes, 1, 8, [tma.K]):
         return "its matrix has no aligned rows along the inner axis, as `w` has in `x @ transpose(w)`"
     return None
 
