@@ -23,6 +23,8 @@ VERSION = "3.14"
 WARNINGS = ["-Wall", "-Werror", "-Wno-unused-command-line-argument"]  # the flags are those that setup.py gives Linux
 # What Microsoft's compiler lacks must stay out of the C that is written by hand.
 STANDARD_C = ["-std=c11", "-D_DEFAULT_SOURCE", "-D_DARWIN_C_SOURCE", "-pedantic", "-Wvla"]
+# Cython's output is slow to optimize, and has helpers that nothing calls.
+GENERATED_C = ["-O0", "-Wno-unused-function"]
 
 
 class Target(NamedTuple):
@@ -82,8 +84,7 @@ def build(extension, target, prefix, folder):
     objects, succeeded = [], True
     for source in map(Path, extension.sources):
         objects.append(product := folder / "objects" / source.with_suffix(".o"))
-        # Only the engine's results can depend on optimization, and Cython's output is slow to optimize.
-        extra = ["-O0"] if source.parts[0] == "build" else STANDARD_C
+        extra = GENERATED_C if source.parts[0] == "build" else STANDARD_C
         flags = [*extension.extra_compile_args, *WARNINGS, *extra, "-fPIC", "-DNDEBUG"]
         if is_stale(product, [source, *extension.depends]):
             succeeded &= make(product, [*compiler, *flags, *includes, "-c", source])

@@ -398,7 +398,7 @@ cdef inline int measure(View* view, bint has_strides, object value, str label) e
         elif extent == 0:
             view.empty = True
         elif extent < 0:
-            high = INT64_MAX
+            high = <double>INT64_MAX
     if view.empty:
         view.contiguous, view.low, view.high = True, 0, 0
     elif high - low >= 1ULL << 53:
