@@ -2,6 +2,9 @@
 
 It goes by what is computed, not by a function's name. Whatever is elementwise between the two products becomes the
 primitive's formula. Attention that cannot be fused is marked with the reason.
+
+The kernels skip what a finite constant such as -1e9 masks. So that every back end agrees, attention that is not fused
+has such a mask replaced by -inf.
 """
 
 from __future__ import annotations
@@ -19,13 +22,14 @@ from ricci.lang.ir.attention_terms import COLUMN, COLUMNS, ONE, PRODUCT, ROW, RO
 from ricci.lang.ir.builder import Pass
 from ricci.lang.ir.primitives.attention import Attention, Unfused
 from ricci.lang.ir.primitives.autodiff import Checkpoint, StopGrad
+from ricci.lang.ir.primitives.base import with_bodies
 from ricci.lang.ir.primitives.elementwise import Cast, Divide, Elementwise, Exp, Multiply, Pow, Subtract, Where
 from ricci.lang.ir.primitives.gradients import any_along
 from ricci.lang.ir.primitives.layout import Broadcast, Reshape, Slice, Transpose
 from ricci.lang.ir.primitives.masking import HIGHEST_MASK
 from ricci.lang.ir.primitives.matmul import Matmul
 from ricci.lang.ir.primitives.reduce import Reduce
-from ricci.lang.ir.primitives.sources import Iota, number_in
+from ricci.lang.ir.primitives.sources import Constant, Iota, number_in
 from ricci.lang.ir.ssa import Node, Program, Shape
 
 WIDEST_HEAD, WIDEST_F32_HEAD = 256, 128
@@ -83,9 +87,11 @@ def _paths(start: Node) -> Iterator[list[Node]]:
 
 
 def _resembles_weights(operand: Node) -> bool:
-    """Whether it comes from the `exp` of a product less something for each row, as any spelling of a softmax does."""
-    shifted = (x.inputs[0] for *_, x in _paths(operand) if x.is_a(Exp) and x.inputs[0].is_a(Subtract))
-    rows = (x.inputs[0] for x in shifted if x.size > x.inputs[1].size and x.inputs[1].shape == (*x.shape[:-1], 1))
+    """Whether it comes from the `exp` of a product, shifted or divided by rows, as in any spelling of a softmax."""
+    nodes = [path[-1] for path in _paths(operand)]
+    steps = [x.inputs[0] for x in nodes if x.is_a(Exp) and x.inputs[0].is_a(Subtract)]
+    steps += [x for x in nodes if x.is_a(Divide) and x.inputs[0].is_a(Exp)]
+    rows = (x.inputs[0] for x in steps if x.size > x.inputs[1].size and x.inputs[1].shape == (*x.shape[:-1], 1))
     return any(way[-1].is_a(Matmul) for x in rows for way in _paths(x))
 
 
@@ -100,6 +106,7 @@ class _Reader:
     def __init__(self, finder: _Finder, product: Node, scale: float, shape: Shape) -> None:
         self.finder, self.shape = finder, shape
         self.operands: list[Node] = []
+        self.has_finite_mask = False
         self.scores = {product}  # the nodes that depend on it
         for node in finder.nodes[finder.positions[product] :]:
             if not self.scores.isdisjoint(node.inputs):
@@ -191,8 +198,8 @@ class _Reader:
         score, is_seen = soft.score, apply("and", hard.is_seen, soft.is_seen)
         if is_seen.varies & SCORES:
             raise NotFusable("its mask depends on its scores")
-        has_empty_rows = not meets_all(is_seen, self.shape, scores.span)
-        if has_empty_rows and soft.is_seen is not TRUE:  # a row that a finite constant masks wholly has equal weights
+        has_empty_rows, self.has_finite_mask = not meets_all(is_seen, self.shape, scores.span), soft.is_seen is not TRUE
+        if has_empty_rows and self.has_finite_mask:  # a row that a finite constant masks wholly has equal weights
             whole = terms.as_node(is_seen, self.finder, self.shape, self.operands)
             is_empty = apply("not", self.operand(any_along(self.finder, whole, [len(self.shape) - 1])))
             score, is_seen = hard.score, apply("and", hard.is_seen, apply("or", soft.is_seen, is_empty))
@@ -209,8 +216,6 @@ def _belongs_in_formula(term: Term) -> bool:
 
 
 class _Finder(Pass):
-    refusal = ""  # a reason to fuse nothing
-
     def __init__(self, span: Span) -> None:
         super().__init__(span)
         self.positions: dict[Node, int] = {}
@@ -224,7 +229,20 @@ class _Finder(Pass):
         try:
             return (self.attention(node) if node.is_a(Matmul) else None) or node
         except NotFusable as reason:
-            return self.add(Unfused(str(reason)), node)
+            return self.unfused(node, str(reason))
+
+    def unfused(self, node: Node, reason: str) -> Node:
+        return self.add(Unfused(reason), node)
+
+    def misfit(self, q: Node, node: Node, scores: Shape) -> str:
+        """Why no kernel takes these shapes, if none does."""
+        v = node.inputs[1]
+        widest = WIDEST_HEAD if DTYPES[v.dtype].is_half else WIDEST_F32_HEAD
+        if max(q.shape[-1], v.shape[-1]) > widest:
+            return f"its heads are wider than {widest}, which is the most for {v.dtype}"
+        if q.shape[-2] % scores[-2] or node.shape[-2] % scores[-2]:
+            return "a row of its softmax's matrices has keys of several heads"
+        return ""
 
     def attention(self, node: Node) -> Node | None:
         path = next((path for path in _paths(node.inputs[0]) if _softmax_input(path[-1])), None)
@@ -234,20 +252,28 @@ class _Finder(Pass):
             if any(map(_resembles_weights, node.inputs)):
                 raise NotFusable("it is not written as `softmax(scores) @ v`")
             return None
-        if self.refusal:
-            raise NotFusable(self.refusal)
         shape = (1, *scores.shape)[-max(len(scores.shape), 2) :]
         (q, scale), keys, v = _unscaled(product.inputs[0], True), product.inputs[1], node.inputs[1]
         reader = _Reader(self, product, scale, shape)
         formula, operands = reader.formula(scores, path).pruned(reader.operands)
-        widest = WIDEST_HEAD if DTYPES[v.dtype].is_half else WIDEST_F32_HEAD
-        if max(q.shape[-1], v.shape[-1]) > widest:
-            raise NotFusable(f"its heads are wider than {widest}, which is the most for {v.dtype}")
-        if q.shape[-2] % shape[-2] or node.shape[-2] % shape[-2]:
-            raise NotFusable("a row of its softmax's matrices has keys of several heads")
+        if reason := self.misfit(q, node, shape):
+            if reader.has_finite_mask:
+                is_seen = terms.as_node(formula.is_seen, self, shape, operands)
+                node = self.masked_again([node, *path], scores, is_seen, shape)
+            return self.unfused(node, reason)
         q, k = self.reshape(q, (*shape[:-1], q.shape[-1])), self.matrix_transpose(keys)
         fused = self.add(Attention(formula), q, self.for_each_head(k, shape), self.for_each_head(v, shape), *operands)
         return self.reshape(fused, node.shape)
+
+    def masked_again(self, path: list[Node], scores: Node, is_seen: Node, shape: Shape) -> Node:
+        """Copies a path from the last product back to a softmax, whose scores become -inf where they are not seen."""
+        softmax, last, m = path[-1], [len(shape) - 1], self.map
+        scores = m("where", is_seen, self.reshape(scores, shape), -math.inf)
+        powers = m("exp", m("subtract", scores, self.add(StopGrad(), self.reduce("max", scores, last))))
+        new = self.reshape(m("divide", powers, self.reduce("sum", powers, last)), softmax.shape)
+        for node, old in reversed(list(itertools.pairwise(path))):
+            new = self.add(node.primitive, *(new if x is old else x for x in node.inputs))
+        return new
 
     def for_each_head(self, x: Node, scores: Shape) -> Node:
         """Keys or values with the scores' leading axes. A product may have had several heads' queries as its rows."""
@@ -267,11 +293,18 @@ def with_attention(program: Program) -> Program:
     return _Finder.run(program)
 
 
-def with_plain_attention(program: Program, failure: Problem | TooLarge) -> Program:
-    """For a program that could not be compiled with the primitive. It only marks each attention with the reason."""
-    reason = failure.message if isinstance(failure, Problem) else failure.args[0]
+def with_plain_attention(program: Program, failure: Problem | TooLarge | None = None) -> Program:
+    """Fuses nothing. If the primitive was tried, each attention is marked with the reason for that `failure`."""
+    message = failure and (failure.message if isinstance(failure, Problem) else failure.args[0])
 
-    class Marker(_Finder):
-        refusal = "a second gradient needs them" if reason.endswith("has no gradient") else reason
+    class Plain(_Finder):
+        def misfit(self, q: Node, node: Node, scores: Shape) -> str:
+            if message and message.endswith("has no gradient"):
+                return "a second gradient needs them"
+            return message or "fusion is off"
 
-    return Marker.run(program)
+        def unfused(self, node: Node, reason: str) -> Node:
+            return super().unfused(node, reason) if failure else node
+
+    numbers = (x.primitive.value for x in with_bodies(program) if isinstance(x.primitive, Constant))
+    return Plain.run(program) if failure or any(-math.inf < x <= HIGHEST_MASK for x in numbers) else program
