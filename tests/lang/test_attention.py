@@ -222,6 +222,15 @@ def test_a_row_that_a_finite_constant_masks_takes_nothing_from_its_query_or_keys
     check(WEIGHTS["finite"], *sizes, arguments=arguments)
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [("bf16", 1e4), ("f32", 1e4), ("f16", 1e3)])
+def test_a_query_with_all_its_weight_on_one_key_has_no_gradient(device, dtype, scale):
+    (q, k, v), *others = arguments_of(*(sizes := (64, 64, 16, 16, dtype)))
+    x = *((each.astype("f4") * scale).astype(each.dtype) for each in (q, k)), v
+    source = source_of(CAUSAL, *sizes).replace("f32(q @ transpose(k))", "f32(q) @ transpose(f32(k))")
+    _, (of_queries, of_keys, of_values) = on_host(ricci.lang.loads(source, backend="ptx").f(x, *others))
+    assert not of_queries.any() and not of_keys.any() and of_values.any()
+
+
 @pytest.mark.parametrize("position", range(3), ids=["query", "key", "value"])
 def test_a_nan_that_is_seen_spreads_as_in_the_plain_form(hopper, position):
     arguments = arguments_of(*(sizes := (70, 70, 8, 8, "bf16")))
@@ -294,6 +303,7 @@ def test_a_mask_that_enters_a_scan_is_still_a_mask(device):
         ("softmax(where(s > -1, s, -inf))", "bf16", 8, "mask depends on its scores"),
         ("sqrt(softmax(s))", "bf16", 8, "weights pass through `sqrt`"),
         ("exp(log_softmax(s))", "bf16", 8, "not written as"),
+        ("exp(s) / sum(exp(s), axis = -1, keepdims = true)", "bf16", 8, "not written as"),
         ("softmax(s)", "f32", 136, "wider than 128"),
         ("softmax(s)", "f32", 8, "misses wgmma, since its queries, keys and weights are f32"),
         ("softmax(s)", "bf16", 12, "misses wgmma, since the width"),

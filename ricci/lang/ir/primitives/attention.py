@@ -53,6 +53,15 @@ def scores_shape(node: Node) -> Shape:
     return (*node.inputs[0].shape[:-1], node.inputs[1].shape[-2])
 
 
+def _is_spread(builder: Builder, logsumexp: Node) -> Node:
+    """0 for a row with all its weight on one key, and 1 for any other.
+
+    Such a row has no gradient, but delta's rounding would give it one. So this multiplies both delta and the weights'
+    gradient, from which delta is subtracted.
+    """
+    return builder.cast(builder.map("not_equal", logsumexp, 0), "f32")
+
+
 @dataclass(frozen=True)
 class AttentionFamily(Primitive):
     """The first inputs are q `[B.., T, K]`, k `[B.., S, K]` and v `[B.., S, V]`. Their dtypes may differ.
@@ -135,8 +144,9 @@ class Attention(AttentionFamily):
         else:
             wide, *parts = (builder.cast(x, "f32") for x in (upstream, node, builder.result(node, self.RESIDUE)))
             products = m("multiply", wide, m("add", *parts))
-        delta = builder.reduce("sum", masked_to_used(builder, products, g), last)
         row_max, logsumexp = builder.result(node, self.ROW_MAX), builder.result(node, self.LOGSUMEXP)
+        delta = builder.reduce("sum", masked_to_used(builder, products, g), last)
+        delta = m("multiply", delta, _is_spread(builder, logsumexp))
         chooses_any = m("not_equal", row_max, math.inf) if self.formula.has_empty_rows else None
         if (is_chosen := self.formula.is_chosen) is not self.formula.is_seen:
             chooses_any = any_along(builder, terms.as_node(is_chosen, builder, scores_shape(node), operands), last)
@@ -172,7 +182,8 @@ class Attention(AttentionFamily):
         sweep = Sweep(builder, builder.nodes[start:], [x])
         excess = m("minimum", m("subtract", score, row_max), 0)  # these products may be rounded in another way
         weights = m("exp", m("subtract", m("multiply", excess, formula.scale), m("multiply", logsumexp, math.log(2))))
-        of_score = m("multiply", m("subtract", m("multiply", upstream, factor), delta), formula.scale)
+        of_weight = m("multiply", m("multiply", upstream, factor), _is_spread(builder, logsumexp))
+        of_score = m("multiply", m("subtract", of_weight, delta), formula.scale)
         used = narrowed(builder, used, is_seen if formula.is_masked else None)
         for node, part in ((score, of_score), (factor, upstream)):
             if node in sweep.active:
@@ -238,8 +249,7 @@ class AttentionGradient(AttentionFamily):
             is_seen, is_chosen = (x & (row_max != np.inf) for x in (is_seen, is_chosen))
             v = np.where(np.isfinite(v), v, 0)
         weights = np.exp(formula.scale * (scores - row_max)) / np.exp2(logsumexp)
-        # A row with all its weight on one key has no gradient, but delta's rounding would give it one.
-        excess = (sums.matmul(g, v.swapaxes(-1, -2)) * factors - delta) * (logsumexp != 0)
+        excess = sums.matmul(g, v.swapaxes(-1, -2)) * factors * (logsumexp != 0) - delta
         gradients = formula.scale * slopes * weights * excess
         return [np.where(is_seen, weights * factors, 0), is_seen, np.where(is_chosen, gradients, 0), is_chosen]
 

@@ -222,12 +222,7 @@ class _Mma(AttentionEmitter):
             score = self.value(self.formula.score, place, product)
             weight = self.weight_of(score, row_max, code.compute("neg.f32", logsumexp))
             weight = code.compute("selp.f32", weight, 0.0, is_seen) if is_seen else weight
-            # A row with all its weight on one key has no gradient, but delta's rounding would give it one.
-            has_gradient = code.compute("selp.f32", 0.0, 1.0, code.compute("setp.eq.f32", logsumexp, 0.0))
-            mean = code.compute("neg.f32", code.compute("mul.rn.f32", delta, has_gradient))
-            excess = code.compute(
-                "fma.rn.f32", self.times(upstream[at][n], self.formula.factor, place), has_gradient, mean
-            )
+            excess = self.excess(upstream[at][n], logsumexp, delta, place)
             gradient = code.compute("mul.f32", self.times(weight, self.slope, place, product), excess)
             if self.handles_non_finite and (is_chosen := self.is_chosen(place, is_seen)):
                 gradient = code.compute("selp.f32", gradient, 0.0, is_chosen)

@@ -126,7 +126,7 @@ class Repair:
         score = code.compute("min.NaN.f32", emitter.value(emitter.formula.score, place, product), row_max)
         gradient = weight = emitter.weight_of(score, row_max, code.compute("neg.f32", logsumexp))
         if of_score:
-            excess = emitter.excess(self.dot(_UPSTREAM, _VALUES, place), delta, place)
+            excess = emitter.excess(self.dot(_UPSTREAM, _VALUES, place), logsumexp, delta, place)
             gradient = code.compute("mul.f32", emitter.times(weight, emitter.slope, place, product), excess)
         if self.sizes.skips_queries:
             weight = code.compute("max.f32", weight, 0.0)  # the result's gradient has its NaN where it is used

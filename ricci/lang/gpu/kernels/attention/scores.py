@@ -15,11 +15,11 @@ from typing import NamedTuple
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.attention.tiling import Attention, Operand
 from ricci.lang.gpu.fusion import Group
-from ricci.lang.gpu.indices import Index, through
+from ricci.lang.gpu.indices import Index, lanes, through
 from ricci.lang.gpu.kernels import arithmetic, members
 from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.members import WARP
-from ricci.lang.gpu.kernels.scope import Scope
+from ricci.lang.gpu.kernels.scope import Scope, splat
 from ricci.lang.gpu.operations import Op
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.ir import attention_terms as terms
@@ -77,9 +77,16 @@ class AttentionEmitter(Emitter):
         """In the tile of the streamed side that starts at `first`."""
         return lambda at, n: self.place(self.lines[n // 2], first + self.lane % 4 * 2 + (8 * at + n % 2))
 
-    def read(self, operand: Operand, batch: Index, row: Index, column: Index) -> Register:
-        index = through(operand.batch, batch) + row * operand.row + column * operand.column
-        return self.scope.read(self.op.inputs[operand.position], index)[0]
+    def operand_at(self, operand: Operand, place: Place) -> Register:
+        """A thread has scores in pairs along the streamed side, and one load serves both if the operand allows."""
+        sizes, ref = self.sizes, self.op.inputs[operand.position]
+        sides = [(place.row, sizes.queries, operand.row), (place.column, sizes.keys, operand.column)]
+        (line, own, line_stride), (other, streamed, stride) = sides[::-1] if sizes.owns_keys else sides
+        start = through(operand.batch, place.batch) + line.clamped(own) * line_stride
+        if stride != 1 or streamed % 2 or (other % 2).terms:
+            return self.scope.read(ref, start + other.clamped(streamed) * stride)[0]
+        pair = self.scope.read(ref, start + (other // 2).clamped(streamed // 2) * 2 + lanes(2))
+        return splat(pair, 2)[other.constant % 2]
 
     def applied(self, term: Term, operands: list[Register]) -> Register:
         result = arithmetic.apply(self.code, term.function, operands, term.operands[-1].dtype, term.dtype)
@@ -97,8 +104,7 @@ class AttentionEmitter(Emitter):
         if term.function == "constant":
             return scope.constant(term.value, term.dtype)
         if term.function == "operand":
-            inside = row.clamped(self.sizes.queries), column.clamped(self.sizes.keys)
-            return self.read(self.sizes.operands[term.value], batch, *inside)
+            return self.operand_at(self.sizes.operands[term.value], place)
         key = (
             term,
             batch,
@@ -190,9 +196,11 @@ class AttentionEmitter(Emitter):
         for half, (total, decay) in enumerate(zip(totals, decays, strict=True)):
             self.code.emit("fma.rn.f32", total, total, decay, self.combined("add.f32", in_row(weights, half)))
 
-    def excess(self, upstream: Register, delta: Register, place: Place) -> Register:
-        """The gradient of a weight, less the row's mean of those."""
-        return self.code.compute("sub.f32", self.times(upstream, self.formula.factor, place), delta)
+    def excess(self, upstream: Register, logsumexp: Register, delta: Register, place: Place) -> Register:
+        """The gradient of a weight, less the row's mean of those. It is 0 in a row with all its weight on one key."""
+        code, upstream = self.code, self.times(upstream, self.formula.factor, place)
+        is_spread = code.compute("selp.f32", 0.0, 1.0, code.compute("setp.eq.f32", logsumexp, 0.0))
+        return code.compute("fma.rn.f32", upstream, is_spread, code.compute("neg.f32", delta))
 
     def reciprocal(self, total: Register) -> Register:
         """Of a row's total, or 0 for a query that sees no key."""

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ricci.lang.gpu.attention import bounds
-from ricci.lang.gpu.indices import ZERO, Index
+from ricci.lang.gpu.indices import ZERO, Index, through
 from ricci.lang.gpu.kernels.attention.scores import AttentionEmitter, Place
 from ricci.lang.gpu.kernels.members import ALL_LANES, WARP
 from ricci.lang.gpu.tiling import ceil_div
@@ -62,7 +62,9 @@ class Walk:
                 return emitter.value(x, Place(emitter.batch, ZERO, ZERO))
             of, reduction = x.value
             if of not in (ROW, COLUMN):
-                return emitter.read(dict(sizes.extremes)[of.value, reduction], emitter.batch, rows[0], columns[0])
+                table = dict(sizes.extremes)[of.value, reduction]
+                index = through(table.batch, emitter.batch) + rows[0] * table.row + columns[0] * table.column
+                return self.scope.read(emitter.op.inputs[table.position], index)[0]
             number, size, length = rows if of is ROW else columns
             return self.scope.register((number * size + (size - 1) * (reduction == "max")).clamped(length))
 

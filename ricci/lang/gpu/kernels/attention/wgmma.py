@@ -102,7 +102,9 @@ class _Gradient(Pipeline):
     ) -> list[Register]:
         gradients = [list(xs) for xs in upstream]
         for at, n in each_score(upstream):
-            excess = self.excess(upstream[at][n], statistics(_DELTA, at, n), places(at, n))
+            excess = self.excess(
+                upstream[at][n], statistics(_LOGSUMEXP, at, n), statistics(_DELTA, at, n), places(at, n)
+            )
             gradients[at][n] = self.code.compute("mul.f32", sloped[at][n], excess)
         return self.packed(gradients)
 
