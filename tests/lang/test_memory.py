@@ -165,6 +165,13 @@ def test_a_large_transpose_moves_vectors_both_ways():
     assert set(re.findall(r"(?:ld|st)\.global\S*", kernel.ptx)) == {"ld.global.nc.v4.f32", "st.global.v4.f32"}
 
 
+@pytest.mark.parametrize(
+    ("body", "count"), [("softmax(transpose(x))", 1), ("x + sum(transpose(x), axis = 0)", 1), ("transpose(x)", 0)]
+)
+def test_explain_names_a_transpose_that_is_not_coalesced(body, count):
+    assert len(planned(f"fn f(x: f32[4096, 4096]) -> f32[4096, 4096] {{ {body} }}").notes) == count
+
+
 HUGE = "fn f(x: u8[ROWS, 70001], y: u8[70001]) -> u8[ROWS, 70001] { x + y }".replace("ROWS", "61400")
 
 

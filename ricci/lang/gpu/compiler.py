@@ -16,7 +16,7 @@ from ricci.lang.gpu.find_attention import plain_attentions
 from ricci.lang.gpu.flatten import Target
 from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
-from ricci.lang.gpu.kernels import assembly
+from ricci.lang.gpu.kernels import assembly, transposes
 from ricci.lang.gpu.lowering import lower
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.operations import LAUNCHES, OpGraph
@@ -34,6 +34,7 @@ from ricci.ptx import builder
 # chain, or just one if so much memory is in play that the GPU is slower than the host.
 _WORTH_BRANCHING = 8
 _BUSY_BYTES = 2 << 20
+_ACROSS = "A kernel reads a large transposed array by single elements, which wastes most of each access."
 
 
 def _operand(buffer: Buffer) -> Operand:
@@ -97,7 +98,10 @@ class _Planner:
                 operands = [_operand(buffer) for group in pack for buffer in parts[group].parameters]
                 emitters = [assembly.emitter_of(group, storage) for group in pack]
                 for group, emitter in zip(pack, emitters, strict=True):
-                    for text in emitter.notes:
+                    is_across = not isinstance(emitter, transposes.Transposing) and transposes.reads_across(
+                        group, storage
+                    )
+                    for text in (*emitter.notes, *[_ACROSS] * is_across):
                         self.note((group.anchor or group.members[-1]).span, text)
                 maps = emitters[0].maps
                 places = [("map", len(plan.maps) + at) for at in range(len(maps))]

@@ -22,6 +22,7 @@ from ricci.lang.gpu.storage import Storage
 from ricci.lang.gpu.tiling import ceil_div
 
 _SMALLEST = 1 << 18  # elements; fewer are in L2, and take no longer than a launch
+_WORTH_A_NOTE = 1 << 22
 _SHORTEST = 16  # side of a matrix
 _MAX_COST = 60  # since the code is repeated for each element of a square
 _SIDE = 16  # of a block, in threads
@@ -29,12 +30,12 @@ _SIDE = 16  # of a block, in threads
 
 def _plain_reads(group: Group) -> list[tuple[Op, tuple[View, ...]]]:
     """Each large source that is read through nothing but views, with those views. It may be padded on the way."""
-    found: dict[tuple[Op, tuple[View, ...]], None] = {(op, ()): None for op in group.members}
+    found: dict[tuple[Op, tuple[View, ...]], None] = {(op, ()): None for op in group.members if op.domain == group.size}
     unvisited = list(found)
     while unvisited:
         op, chain = unvisited.pop()
-        if op.kind == "map" and op not in group.sources:
-            further = [(ref.op, chain + ref.views) for ref in op.inputs]
+        if op.kind in ("map", "row") and op not in group.sources:
+            further = [(ref.op, chain + ref.views) for ref in op.inputs if ref.op not in group.members]
             unvisited += [each for each in further if each not in found]
             found |= dict.fromkeys(further)
     large = [(op, chain) for op, chain in found if op.size >= group.size]
@@ -62,6 +63,15 @@ def matrix_across(group: Group, storage: Storage) -> tuple[int, int] | None:
     if group.size < _SMALLEST or group.cost > _MAX_COST:
         return None
     return next(filter(None, (_matrix_across(*each, group.size, storage) for each in _plain_reads(group))), None)
+
+
+def reads_across(group: Group, storage: Storage) -> bool:
+    """Whether it reads a large transposed array, with neighbouring threads far apart."""
+    reads = [(op, chain, group.size) for op, chain in _plain_reads(group)] if group.size >= _WORTH_A_NOTE else []
+    for op in group.members:
+        if op.kind == "serial" and (size := op.size * op.attributes.length) >= _WORTH_A_NOTE:
+            reads.append((*op.inputs[0], size))
+    return any(_matrix_across(*each, storage) for each in reads)
 
 
 class Transposing(Emitter):
