@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu.flatten import LONGEST_ROW
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.kernels import (
     attention,
@@ -97,7 +96,7 @@ def part_of(group: Group, storage: Storage) -> Part:
 def emitter_of(group: Group, storage: Storage) -> Emitter:
     if group.anchor and group.kind == "matmul":
         return _MATMULS[group.anchor.attributes.kernel](group, storage)
-    if group.columns > LONGEST_ROW:
+    if long_rows.suits(group, storage.fusion.machine):
         return long_rows.LongRows(group)
     if group.kind == "map" and (matrix := transposes.matrix_across(group, storage)):
         return transposes.Transposing(group, *matrix)

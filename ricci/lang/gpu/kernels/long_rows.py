@@ -10,16 +10,23 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.gpu.flatten import LONGEST_ROW
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index
 from ricci.lang.gpu.kernels import arithmetic, members
 from ricci.lang.gpu.kernels.emitter import Emitter
 from ricci.lang.gpu.kernels.members import Row, RowThreads
 from ricci.lang.gpu.kernels.scope import Scope
+from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.operations import Op, identity
 from ricci.lang.gpu.tiling import ceil_div
 
 _AT_ONCE = 32  # elements of a thread
+
+
+def suits(group: Group, machine: Machine) -> bool:
+    """From half the longest row that fits, a loss's work beside it would spill registers."""
+    return group.columns > LONGEST_ROW // 2 and group.size // group.columns >= machine.sm_count
 
 
 class LongRows(Emitter):
