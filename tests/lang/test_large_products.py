@@ -111,6 +111,18 @@ def test_the_gradient_of_a_weight_after_merged_heads(hopper, width, copies):
     assert wgmma_kinds(function) == ["map"] * copies + ["matmul"] and len(plan_of(function).notes) == copies
 
 
+@pytest.mark.parametrize(("stride", "side"), [(1, 2), (2, 3)])
+def test_a_convolution_of_64_images_and_its_gradients_read_windows_in_place(hopper, stride, side):
+    types = f"(bf16[64, {side}, {side}, 64], bf16[64, 3, 3, 64])"
+    source = f"""
+    fn loss(p: {types}) -> f32 {{ sum(sin(0.05 * f32(conv2d(p.0, p.1, stride = {stride}, padding = 1)))) }}
+    fn f(p: {types}) -> {types} {{ grad(loss)(p) }}"""
+    arrays = normal(64, side, side, 64, dtype="bf16"), normal(64, 3, 3, 64, dtype="bf16")
+    function = compare(source, arrays, tolerance=2e-2)
+    assert wgmma_kinds(function).count("matmul") == 3
+    assert not any("left operand" in note for note in plan_of(function).notes)
+
+
 def test_windows_are_not_copied_and_explain_says_why(hopper):
     module = ricci.lang.loads("fn f(x: f32[1, 9, 9, 16], w: f32[64, 2, 2, 16]) -> f32[1, 8, 8, 64] {\n conv2d(x, w) }")
     text = module.f.explain(normal(1, 9, 9, 16), normal(64, 2, 2, 16))

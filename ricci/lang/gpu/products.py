@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ricci._base.wording import counted
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu import tiling, tma
+from ricci.lang.gpu import reordering, tiling, tma
 from ricci.lang.gpu.flatten import Flattener
 from ricci.lang.gpu.indices import ZERO, View, lanes, variable
 from ricci.lang.gpu.operations import Matmul, Padding, Ref
@@ -52,7 +52,11 @@ def lower(flat: Flattener, node: Node) -> Ref:
     if is_matvec and not obstacle:
         _pin(flat, b)
         return flat.add("matmul", operands, node.dtype, node.size, tiling.choose_matvec(sizes, flat.machine))
-    if tiling.suits_wgmma(sizes, a.op.dtype, flat.machine) and (readable := _for_tma(flat, operands, sizes)):
+    suits_wgmma, rows_in_order = tiling.suits_wgmma(sizes, a.op.dtype, flat.machine), [(node.size, 1)]
+    if suits_wgmma:
+        inputs, rows_in_order = reordering.reordered(flat, operands + masks, sizes)
+        operands, masks = inputs[:2], inputs[2:]
+    if suits_wgmma and (readable := _for_tma(flat, operands, sizes)):
         operands, chosen = readable, tiling.choose_wgmma(sizes, a.op.dtype, flat.machine)
     else:
         chosen = tiling.choose(sizes, a.op.dtype, flat.machine)
@@ -64,10 +68,11 @@ def lower(flat: Flattener, node: Node) -> Ref:
         flat.note(
             f"The product's rows are stored in small pieces, since they are no multiple of {WIDEST_ACCESS} bytes."
         )
-    if (splits := chosen.sizes.splits) == 1:
-        return flat.add("matmul", operands + masks, node.dtype, node.size, chosen)
-    partials = flat.add("matmul", operands + masks, "f32", node.size * splits, chosen)
-    return flat.reduce(partials, (splits, node.size), [0], "sum", node.dtype)
+    splits = chosen.sizes.splits
+    product = flat.add("matmul", operands + masks, node.dtype if splits == 1 else "f32", node.size * splits, chosen)
+    if splits > 1:
+        product = flat.reduce(product, (splits, node.size), [0], "sum", node.dtype)
+    return flat.viewed(product, rows_in_order)
 
 
 def _widened_from(operand: Ref) -> str | None:
