@@ -10,7 +10,7 @@ from ricci.lang.gpu import operations
 from ricci.lang.gpu.attention import bounds, tiling
 from ricci.lang.gpu.attention.tiling import Attention, Operand, padded
 from ricci.lang.gpu.flatten import Flattener
-from ricci.lang.gpu.indices import View, strides_of, through, variable, views
+from ricci.lang.gpu.indices import Index, View, strides_of, through, variable, views
 from ricci.lang.gpu.operations import Padding, Ref
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.ir import attention_terms as terms
@@ -24,17 +24,17 @@ def lower(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
     widths = node.inputs[1].shape[-1], node.inputs[2].shape[-1]
     skips_queries = isinstance(primitive, AttentionGradient) and primitive.skips_queries
     sizes = Attention(math.prod(batch), queries, keys, *widths, primitive.formula, skips_queries)
-    refs = [
-        _peeled(flat[x]) if at < 4 and at < primitive.FIRST_OPERAND else flat[x] for at, x in enumerate(node.inputs)
-    ]
-    placed = enumerate(node.inputs[primitive.FIRST_OPERAND :], primitive.FIRST_OPERAND)
-    sizes = sizes._replace(operands=tuple(_operand(at, x.shape, batch) for at, x in placed))
+    matrices = node.inputs[: min(primitive.FIRST_OPERAND, 4)]  # q, k, v, and the result's gradient if there is one
+    statistics = node.inputs[len(matrices) : primitive.FIRST_OPERAND]
+    operands = node.inputs[primitive.FIRST_OPERAND :]
+    refs = [*(_peeled(flat[x]) for x in matrices), *(flat[x] for x in statistics)]
+    sizes = sizes._replace(operands=tuple(_operand(at, x.shape, batch) for at, x in enumerate(operands, len(refs))))
+    refs += [_coalesced(flat, x) for x in operands]
     if primitive.name == "attention" and _has_few_queries(flat, node, sizes):
         return _split(flat, node, sizes, refs)
     uses_wgmma = _uses_wgmma(flat, node, sizes, refs)
     if uses_wgmma:
-        count = min(primitive.FIRST_OPERAND, 4)
-        refs[:count] = (_for_tma(flat, ref, x) for ref, x in zip(refs[:count], node.inputs, strict=False))
+        refs[: len(matrices)] = [_for_tma(flat, ref, x) for ref, x in zip(refs, matrices, strict=False)]
     elif skips_queries:
         refs[2] = _finite_part(flat, refs[2], node.inputs[2].size)
     if not isinstance(primitive, KeyGradient):
@@ -71,6 +71,21 @@ def _peeled(ref: Ref) -> Ref:
     return ref
 
 
+def _coalesced(flat: Flattener, x: Node) -> Ref:
+    """A bias whose neighbours lie apart on both axes, as `[T, S, H]` from a table does, is copied into rows."""
+    ref, (rows, columns) = flat[x], x.shape[-2:] or (1, 1)
+    if 1 in (rows, columns):
+        return ref
+    first, *neighbours = (through(ref.views, Index((), at)).constant for at in (0, 1, columns))
+    return ref if first + 1 in neighbours else _shared_copy(flat, ref, x.size)
+
+
+def _shared_copy(flat: Flattener, ref: Ref, size: int) -> Ref:
+    if ref not in flat.shared:
+        flat.shared[ref] = flat.stored(flat.copy(ref, size), size)
+    return flat.shared[ref]
+
+
 def _finite_part(flat: Flattener, ref: Ref, size: int) -> Ref:
     dtype = ref.op.dtype
     sides = flat.map("abs", [ref], dtype, size), flat.constant(math.inf, dtype, size)
@@ -104,11 +119,9 @@ def _for_tma(flat: Flattener, ref: Ref, x: Node) -> Ref:
     is_placed = not op.destination and op.kind not in ("number", "constant", "iota")
     if is_placed and tiling.strides_for_tma(ref.views, x.size // rows // width, rows, width):
         return Ref(flat.stored(Ref(op), op.size).op, ref.views)
-    if ref not in flat.shared:
-        flat.shared[ref] = flat.stored(flat.copy(ref, x.size), x.size)
-        if is_placed:
-            flat.note("Attention copies an operand, since the rows of its heads are not contiguous and aligned.")
-    return flat.shared[ref]
+    if is_placed and ref not in flat.shared:
+        flat.note("Attention copies an operand, since the rows of its heads are not contiguous and aligned.")
+    return _shared_copy(flat, ref, x.size)
 
 
 def _with_extremes(flat: Flattener, node: Node, sizes: Attention, refs: list[Ref]) -> Attention:

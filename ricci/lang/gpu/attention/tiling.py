@@ -14,7 +14,7 @@ from ricci.lang.gpu.indices import View, through, variable
 from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.ir.attention_formula import Formula
-from ricci.lang.ir.attention_terms import ONE, slope
+from ricci.lang.ir.attention_terms import ONE
 
 FEW_QUERIES = 16  # up to these many, the keys are split among warps and blocks
 SHORTEST_FOR_WGMMA = 64  # of the longer side
@@ -22,7 +22,7 @@ WIDEST_WITH_BOTH_GRADIENTS = 128  # beyond it, the keys' and the values' gradien
 BOX = 64  # elements in the 128 bytes that TMA swizzles together
 _MMA_TILE_ELEMENTS = 2048
 _STEPS = (128, 64, 32, 16)
-# Of a thread, for the operands and results of wgmma. Dropout, or a score whose slope varies, needs more for itself.
+# Of a thread, for the operands and results of wgmma. Dropout needs more for itself, as a bias does in a gradient.
 _SUM_REGISTERS, _SUM_REGISTERS_WITH_FORMULA = 192, 160
 _MAX_STAGES = 4
 _BARRIER_BYTES = 256
@@ -129,9 +129,7 @@ def for_wgmma(kind: str, sizes: Attention, machine: Machine) -> Tile:
     widths = [padded(sizes.width(position), BOX) for position in range(4)]
     sums = {"attention": widths[2], "query_gradient": widths[0]}.get(kind)
     sums = sums or widths[1] * sizes.gives_keys + widths[2] * sizes.gives_values
-    formula = sizes.formula
-    is_steady = kind == "attention" or (kind == "key_gradient" and slope(formula.score).number is not None)
-    is_light = formula.is_plain or (formula.factor is ONE and is_steady)
+    is_light = sizes.formula.is_plain or (kind == "attention" and sizes.formula.factor is ONE)
     budget = _SUM_REGISTERS if is_light else _SUM_REGISTERS_WITH_FORMULA
     fills = 2 * sizes.batch * ceil_div(sizes.own, wish.rows) > machine.sm_count
     for rows in range(min(wish.rows, padded(sizes.own, 64)) if fills else 64, 0, -64):

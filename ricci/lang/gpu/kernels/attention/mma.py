@@ -20,13 +20,14 @@ from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index, lanes
 from ricci.lang.gpu.kernels import arithmetic, fragments
 from ricci.lang.gpu.kernels.attention.scores import LOWEST, Accumulators, AttentionEmitter, each_score, in_row
-from ricci.lang.gpu.kernels.attention.walk import Walk
+from ricci.lang.gpu.kernels.attention.walk import CausalWalk, Walk
 from ricci.lang.gpu.kernels.fragments import LEFT, RIGHT, SharedTile
 from ricci.lang.gpu.kernels.members import WARP
 from ricci.lang.gpu.kernels.scope import Scope, splat, vector
 from ricci.lang.gpu.operations import Ref
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.gpu.tiling import ceil_div
+from ricci.lang.ir.attention_formula import CAUSAL
 from ricci.lang.ir.attention_terms import TRUE
 from ricci.ptx.builder import Register
 
@@ -49,6 +50,8 @@ class _Mma(AttentionEmitter):
         super().__init__(group, storage)
         self.own, self.other, self.rows = self.sizes.own, self.sizes.streamed, self.sizes.tile.rows
         self.threads, self.blocks = self.rows // 16 * WARP, self.sizes.batch * ceil_div(self.own, self.rows)
+        if self.formula.is_plain and max(self.sizes.key_width, self.sizes.value_width) <= 32:
+            self.resident_blocks = 3  # or the second sweep would cost registers
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         self.start(scope, block, thread)
@@ -126,7 +129,8 @@ class _Mma(AttentionEmitter):
     def each_tile(self, own: Sequence[_Matrix], others: Sequence[_Matrix]) -> Iterator[tuple[Index, Register | None]]:
         """Loops over the other side's tiles as a `Walk` does, and yields each once it is loaded."""
         scope, code = self.scope, self.code
-        loaded, walk = [self.load(matrix, self.first) for matrix in own], Walk(self, self.own_tile)
+        loaded = [self.load(matrix, self.first) for matrix in own]
+        walk = (CausalWalk if self.formula.is_seen in (TRUE, CAUSAL) else Walk)(self, self.own_tile)
         walk.advance()
         first = walk.current()[0]
         coming = [[code.compute("mov.b32", x) for x in self.load(matrix, first)] for matrix in others]
@@ -235,7 +239,7 @@ class _Mma(AttentionEmitter):
 class Forward(_Mma):
     def __init__(self, group: Group, storage: Storage) -> None:
         super().__init__(group, storage)
-        if self.formula.is_plain and self.rows == 64:  # or the second sweep would cost registers
+        if self.formula.is_plain and self.rows == 64:
             self.resident_blocks = 4 if self.sizes.value_width <= 64 else 3
 
     def sweep(self) -> Accumulators:

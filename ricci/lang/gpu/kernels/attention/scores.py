@@ -23,6 +23,7 @@ from ricci.lang.gpu.kernels.scope import Scope, splat
 from ricci.lang.gpu.operations import Op
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.ir import attention_terms as terms
+from ricci.lang.ir.attention_formula import CAUSAL
 from ricci.lang.ir.attention_terms import COLUMN, COLUMNS, ONE, PRODUCT, ROW, ROWS, SCORES, TRUE, Term
 from ricci.lang.ir.primitives import attention as primitives
 from ricci.ptx.builder import Register
@@ -101,6 +102,8 @@ class AttentionEmitter(Emitter):
             return product
         if term in (ROW, COLUMN):
             return scope.register(row if term is ROW else column)
+        if term is CAUSAL:
+            return self.is_on_or_below_diagonal(row, column)
         if term.function == "constant":
             return scope.constant(term.value, term.dtype)
         if term.function == "operand":
@@ -116,6 +119,13 @@ class AttentionEmitter(Emitter):
             scope.known[key] = self.applied(term, [self.value(x, place, product) for x in term.operands])
         result: Register = scope.known[key]
         return result
+
+    def is_on_or_below_diagonal(self, row: Index, column: Index) -> Register:
+        """A thread's scores lie at constant distances, so each needs only a comparison with an immediate."""
+        scope, starts = self.scope, (Index(column.terms), Index(row.terms))
+        if (key := ("-", *starts)) not in scope.known:
+            scope.known[key] = self.code.compute("sub.s32", *map(scope.register, starts))
+        return self.code.compute("setp.le.s32", scope.known[key], row.constant - column.constant)
 
     def is_seen(self, place: Place) -> Register | None:
         """False also past the end of the streamed side. None if it is always true."""

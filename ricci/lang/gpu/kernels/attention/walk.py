@@ -101,3 +101,31 @@ class Walk:
             self.advance()
             self.code.emit("bra.uni", end, when=~self.is_valid)
             yield self.current()
+
+
+class CausalWalk:
+    """A `Walk` for no mask or the causal one, whose tiles are a range. A counter needs fewer registers than bits do."""
+
+    def __init__(self, emitter: AttentionEmitter, own_tile: Index) -> None:
+        self.scope, self.code, self.step, sizes = emitter.scope, emitter.code, emitter.step, emitter.sizes
+        self.tiles, top = ceil_div(sizes.streamed, self.step), own_tile * sizes.tile.rows
+        start, last = ZERO, ZERO + (self.tiles - 1)
+        if emitter.formula.is_masked and sizes.owns_keys:
+            start = (top // self.step).clamped(self.tiles)
+        elif emitter.formula.is_masked:
+            last = ((top + (sizes.tile.rows - 1)) // self.step).clamped(self.tiles)
+        self.start, self.last, self.number = start, self.scope.number(last), self.code.register("u32", "tile")
+        self.is_valid, self.has_begun = self.code.register("pred", "has_tile"), False
+
+    def advance(self) -> None:
+        if self.has_begun:
+            self.code.emit("add.u32", self.number, self.number, 1)
+        else:
+            self.code.emit("mov.u32", self.number, self.scope.number(self.start))
+        self.code.emit("setp.le.u32", self.is_valid, self.number, self.last)
+        self.has_begun = True
+
+    def current(self) -> tuple[Index, Register | None]:
+        """Every tile counts as partial, since a branch around the mask would cost registers too."""
+        tile = self.scope.variable(self.code.compute("mov.u32", self.number), self.tiles)
+        return tile * self.step, self.scope.constant(True, "bool")
