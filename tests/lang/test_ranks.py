@@ -53,7 +53,8 @@ def assert_ended(results, folder, cases, message):
 
 
 def test_two_ranks_on_the_cpu(torch, reference, tmp_path):
-    cases = [f"{case}:{backend}" for case in CASES for backend in ("numpy", "ptx")] + ["replays", "death:numpy"]
+    cases = [f"{case}:{backend}" for case in CASES for backend in ("numpy", "ptx")]
+    cases += ["replays", "a_destroyed_group", "death:numpy"]
     assert_ended(two_ranks(tmp_path, "cpu", *cases), tmp_path, cases, "Another rank has ended")
 
 

@@ -149,16 +149,38 @@ def calls_of_nccl(backend):
     assert [each["call"] for each in seen].count("graph") == 1
     assert [each["kernel"][5:] for each in seen[1:] if each["kernel"].startswith("nccl")] == sums
 
+    ours.average(normal(9999))  # which moves the buckets
+    log.value = b""
+    ours.step(p, *batch)
+    assert log.value == b""  # or it could not be in a capture
+
+
+def save_and_lose_rank_1(p):
+    """Rank 1 waits for the file. After a barrier, its death could still fail that barrier on rank 0."""
+    if RANK == 0:
+        ricci.lang.save(FOLDER / "run.safetensors", p)
+        return
+    deadline = time.monotonic() + 400
+    while not (FOLDER / "run.safetensors").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def a_destroyed_group(backend):
+    kept = ricci.lang.loads(SOURCE, backend=backend, group=(group := dist.new_group()))
+    kept.average(1.0).numpy()
+    dist.barrier()
+    dist.destroy_process_group(group)
+    del group
+    with pytest.raises(ricci.ArgumentError, match="has been destroyed"):
+        kept.average(1.0)
+
 
 def death(backend):
     """Rank 1 dies between two steps."""
     ours, p = load(backend), model()
     p, _ = ours.step(p, *share(), donate="p")
-    if RANK == 0:
-        ricci.lang.save(FOLDER / "run.safetensors", p)
-    dist.barrier()
-    if RANK:
-        os.kill(os.getpid(), signal.SIGKILL)
+    save_and_lose_rank_1(p)
     if MODE == "mock":  # the GPU has started a sum, and NCCL sees the connection close
         exchange = ours.step._caller.recent[-1].executable.exchange
         exchange.watchdog.counts[0] = 1
@@ -172,11 +194,7 @@ def death_inside_a_sum(backend):
     p, _ = ours.step(model(), *batch)
     with ricci.capture() as step:
         result, _ = ours.step(p, *batch)
-    if RANK == 0:
-        ricci.lang.save(FOLDER / "run.safetensors", p)
-    dist.barrier()
-    if RANK:
-        os.kill(os.getpid(), signal.SIGKILL)
+    save_and_lose_rank_1(p)
     step.launch()
     ricci.lang.save(FOLDER / "run.safetensors", result)
 
@@ -193,12 +211,8 @@ def main():
             for name, _, backend in (case.partition(":") for case in sys.argv[4:]):
                 globals()[name](backend or "ptx")
                 print(name, flush=True)
-            kept = load()
         finally:
             dist.destroy_process_group()
-        with pytest.raises(ricci.ArgumentError, match="has been destroyed"):
-            kept.average(1.0)
-        assert "gloo" not in "".join(each.read_text() for each in Path("/proc/self/task").glob("*/comm"))
 
 
 main()

@@ -113,10 +113,14 @@ class NcclExchange(Exchange):
         self.ranks.agree(claims, self.progress)
         communicator = self.watchdog.communicator or self.connect()
         wait_for(self.memory)
-        if self.grow(buckets) or len(self.subgraphs) > _MAX_SUBGRAPHS:
+        if len(self.subgraphs) > _MAX_SUBGRAPHS:
+            self.subgraphs.clear()
+        # Other functions' sums move with the memory now, since their next call may be inside a capture.
+        wanted = [*self.subgraphs, *buckets]
+        if self.grow(buckets):
             self.subgraphs.clear()
         self.ranks.agree(claims, self.progress)  # or a rank that had no memory would leave the others inside NCCL
-        for offset, type in (bucket for bucket in buckets if bucket not in self.subgraphs):
+        for offset, type in (bucket for bucket in wanted if bucket not in self.subgraphs):
             queue = functools.partial(communicator.all_sum, self.memory.ptr + offset, type.shape[0], type.dtype)
             self.subgraphs[offset, type] = self.captured(queue)
             self.progress += 1
