@@ -6,6 +6,7 @@ It needs the `tokenizers` package:
 """
 
 import argparse
+import os
 import sys
 import time
 from pathlib import Path
@@ -89,12 +90,16 @@ def main():
     options = parser.parse_args()
     if min(options.tokens, options.top_k) < 1 or not 0 <= options.temperature < float("inf"):
         parser.error("--tokens and --top-k must be 1 or more, and --temperature 0 or more")
+    if any("\ud800" <= letter <= "\udfff" for letter in options.prompt):
+        parser.error("the prompt has bytes that are not text in this terminal's encoding")
     try:
         run(options)
     except (ValueError, IndexError, ricci.RicciError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # a reader such as `head` has had enough, and another flush would fail too
+        os._exit(0)
 
 
 if __name__ == "__main__":

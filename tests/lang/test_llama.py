@@ -167,6 +167,9 @@ def test_the_script(example, device, tmp_path, monkeypatch, capsys):
     assert run().out.split() == text.split()[: text.split().index(end, 2)]
     with pytest.raises(SystemExit, match="The prompt has 0 tokens"):
         run("")
+    with pytest.raises(SystemExit):
+        run("w3 \udcff")
+    assert "not text" in capsys.readouterr().err
     for name in ("model-1.safetensors", "model-0.safetensors", "config.json", "tokenizer.json"):
         (tmp_path / name).unlink()
         with pytest.raises(SystemExit, match="has no .safetensors file" if "0" in name else f"Cannot read .*{name}"):
