@@ -142,9 +142,14 @@ def test_slices_and_updates_at_an_offset(loads, donate):
         cache, part = function(cache, rows, at, 2, donate=donate)
         want[:, at : at + 2] = rows
         assert (cache.numpy() == want).all() and (part.numpy() == want[:, 2:5]).all()
-    for at, pick in ((8, 0), (-1, 0), (2**32, 0), (5, 7)):
+    for at, pick, message in [
+        (8, 0, "With the offset 8, part of a slice of 2 is outside an axis of 9. Use 0 to 7."),
+        (-1, 0, "With the offset -1,"),
+        (2**32, 0, "With the offset 2147483647,.* shown as the nearest i32"),
+        (5, 7, "With the offset 7, part of a slice of 3 .* Use 0 to 6."),
+    ]:
         for wrap in (int, lambda n: ricci.array(np.array(n, "i8" if n is at else "i4"))):  # noqa: B023
-            with pytest.raises(IndexError, match="outside an axis of 9"):
+            with pytest.raises(IndexError, match=message):
                 function(cache, rows, wrap(at), wrap(pick), donate=donate)
                 ricci.synchronize()
             assert (cache.numpy() == want).all()

@@ -141,6 +141,7 @@ def reshape(context: Context, name: str, span: Span, x: Node, shape: Node) -> Va
     if mixed := _regroups(hints.without_ones(type.shape), hints.without_ones(result.shape)):
         before, after = (Shape(None, tuple(each)) for each in mixed)
         hint = "`reshape` only splits an axis or merges neighbours. To move axes, use `transpose`."
+        hint += " To keep the elements' order, reshape in two steps."
         raise Problem(f"{message}: {before} would be mixed into {after}", shape.span, hint, notes)
     return context.emit("reshape", [value], result, span)
 

@@ -90,6 +90,10 @@ _ELSEWHERE = {
     "arange": "Write `iota(n)`.",
     "ones": "Write `zeros(...) + 1`.",
     "range": "Write `0..n`.",
+    "flip": "Write `gather(x, N - 1 - iota(N))`.",
+    "one_hot": "Write `f32(x[.., None] == iota(N))`.",
+    "pad": "Use `concat` with `zeros`.",
+    "conv1d": "Use `conv2d`, with a height of 1.",
     "len": "Name the length in the signature, as in `[Layer; L]`, and use that name.",
     **dict.fromkeys(("zip", "enumerate"), "Write `for i in 0..n`, and index each list with `i`."),
 }
@@ -136,7 +140,8 @@ def call(context: Context, node: syntax.Call, expected: Type | None) -> Value:
             raise Problem(f"`{name}` reduces one tensor", callee.span, hint)
         return handler(context, name, node.span, **_given(node, callee, parameters))
     if name in _TRANSFORMS:
-        raise Problem(f"`{name}(f)` must be called at once", node.span, f"Write `{name}(f)(x)`.")
+        hint = f"Write `{name}(f)({'start, xs' if name == 'scan' else 'x'})`."
+        raise Problem(f"`{name}(f)` must be called at once", node.span, hint)
     if item and item.definition.keyword == "struct":
         raise Problem(f"`{name}` is a struct", callee.span, f"Make one with `{name} {{ field: value }}`.")
     hint = context.nearest(name, context.names_of("fn"), NAMES, otherwise="Define it, or `import` its file.")

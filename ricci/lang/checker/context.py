@@ -98,18 +98,15 @@ class Context(abc.ABC):
         number = literal.type.exact.constant if literal.type.exact else None
         for element in inference.elements_of(beside):
             if number and isinstance(element, str) and DTYPES[element].is_integer and not DTYPES[element].holds(number):
-                raise Problem(
-                    f"{number} does not fit in {'a' if element == 'u8' else 'an'} {element}",
-                    literal.span,
-                    "Use a float.",
-                )
+                message, hint = DTYPES[element].misfit(number)
+                raise Problem(message, literal.span, hint)
 
     def require(self, value: Value, need: Need, user: str, span: Span, role: str = "this") -> None:
         for element in inference.elements_of(value.type):
             if not inference.meets(element, need):
                 message = f"{user} needs {need}, but {role} is {value.type}"
                 notes = [value.note("it")] if value.origin != span else []
-                raise Problem(message, span, f"Cast it, as in `{'i32' if need & Need.BITS else 'f32'}(x)`.", notes)
+                raise Problem(message, span, need.remedy, notes)
             if isinstance(element, Variable):
                 element.require(need, span)
 

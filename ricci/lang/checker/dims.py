@@ -40,6 +40,10 @@ class Need(enum.IntFlag):
     def __format__(self, specification: str) -> str:
         return str(self)
 
+    @property
+    def remedy(self) -> str:
+        return f"Cast it, as in `{'i32' if self & Need.BITS else 'f32'}(x)`."
+
 
 class Variable:
     """A generic, or a loop's counter. Its kind, and what it must hold, follow from how it is used."""

@@ -50,6 +50,12 @@ class DType(NamedTuple):
         """Whether the number is within its finite range."""
         return self.lowest <= number <= self.largest
 
+    def misfit(self, number: float) -> tuple[str, str]:
+        """The message and the hint for a number that this integer type does not hold."""
+        wider = "a float" if not DTYPES["i64"].holds(number) else "an `i64` or a float"
+        message = f"{number} does not fit in {'a' if self.name == 'u8' else 'an'} {self.name}"
+        return message, f"That holds {self.lowest} to {self.largest}. Use {wider}."
+
 
 DTYPES = {
     dtype.name: dtype

@@ -145,7 +145,8 @@ def pick(context: Context, name: str, span: Span, x: Node, indices: Node) -> Val
 def _offset(context: Context, node: Node, name: str) -> Value:
     value, type = context.integers(node, f"`{name}`", "the offset")
     if type.shape != types.SCALAR:
-        hint = "For several indices, use `gather`."
+        choose = "`gather`" if name == "slice" else "`where`, and compare the offsets with an `iota`"
+        hint = f"For several, use {choose}."
         raise Problem(f"`{name}` needs one offset, but this is {type}", value.span, hint, [value.note("it")])
     return value
 

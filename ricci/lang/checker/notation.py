@@ -42,7 +42,9 @@ def size_of(context: Context, node: syntax.Node, what: str) -> Size:
     if isinstance(value.type, Literal):
         hint = "Use whole numbers and dimensions. To halve one, declare it as `2*N` and use `N`."
         raise Problem(f"{what} must be a whole number for all sizes", node.span, hint)
-    hint = "Use whole numbers, dimensions and constants that have no type. To index by a tensor, use `gather`."
+    hint = "Use whole numbers, dimensions and constants that have no type."
+    if what == "an index":
+        hint += " For indices that are computed, use `gather`, or `slice(x, at, N)`."
     raise Problem(f"{what} must be known before the program runs, but this is {value.type}", node.span, hint)
 
 

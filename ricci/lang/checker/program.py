@@ -229,7 +229,7 @@ class _Program:
                     if not inference.meets(element, variable.need):
                         message = f"`{callee.name}` needs {variable.need} for {variable}, but has {bound}"
                         note = "they are needed here", variable.needed_at
-                        self.problems.append(Problem(message, span, "Cast the argument, as in `f32(x)`.", [note]))
+                        self.problems.append(Problem(message, span, variable.need.remedy, [note]))
                     elif isinstance(element, Variable):
                         element.require(variable.need, span)
 

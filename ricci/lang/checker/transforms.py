@@ -154,8 +154,11 @@ def scan(context: Context, name: str, node: syntax.Call, function: Node, reverse
     if len(node.arguments) < 2 or node.arguments[1].name or node.arguments[0].name:
         message = "`scan` needs a first value and something to go over, given without their names"
         raise Problem(message, node.span, "Write `scan(f)(start, xs)`.")
-    start, over, *further = _arguments(context, function, node)
     item = _function_named(context, function)
+    misplaced = [each for each in node.arguments if each.name == "reverse"]
+    if misplaced and item and all(each.name != "reverse" for each in item.parameters):
+        raise Problem("`reverse` goes beside the function", misplaced[0].span, "Write `scan(f, reverse = true)(...)`.")
+    start, over, *further = _arguments(context, function, node)
     start = context.settled(
         start, inference.guide(item.parameters[0].type, item.generics) if item and item.parameters else None
     )
@@ -199,7 +202,7 @@ def leaf_bindings(item: Item, arguments: Sequence[Type], span: Span, path: str) 
             raise Problem(f"the leaves do not determine {variable} of `{item.name}`", span, "Remove that generic.")
         if not all(inference.meets(each, variable.need) for each in inference.elements_of(solved.bindings[variable])):
             message = f"`{item.name}` needs {variable.need}, but {which} has {solved.bindings[variable]}"
-            raise Problem(message, span, "Cast it, as in `f32(x)`.", [("they are needed here", variable.needed_at)])
+            raise Problem(message, span, variable.need.remedy, [("they are needed here", variable.needed_at)])
     return solved.bindings
 
 

@@ -374,7 +374,7 @@ class _Inliner:
         if DTYPES[dtype].is_integer and not DTYPES[dtype].holds(x):
             if is_explicit and isinstance(x, float):
                 return self.builder.cast(self.builder.constant(x, self.wide), dtype)
-            raise TooLarge(f"{x} does not fit in {'a' if dtype == 'u8' else 'an'} {dtype}", "Use a float.")
+            raise TooLarge(*DTYPES[dtype].misfit(x))
         return self.builder.constant(x, dtype)
 
     def map(self, function: str, lead: int, operands: Sequence[Node | float]) -> Node:

@@ -11,7 +11,7 @@ import numpy as np
 from ricci.errors import OutOfRange
 from ricci.lang.frontend.diagnostics import excerpt
 from ricci.lang.ir.primitives.base import NumPyFunction, Primitive
-from ricci.lang.ir.primitives.elementwise import Cast
+from ricci.lang.ir.primitives.elementwise import Add, Cast
 from ricci.lang.ir.primitives.gradients import (
     Gradient,
     narrowed,
@@ -20,6 +20,7 @@ from ricci.lang.ir.primitives.gradients import (
 )
 from ricci.lang.ir.primitives.layout import Concat, Reshape, Transpose
 from ricci.lang.ir.primitives.masking import Masks
+from ricci.lang.ir.primitives.sources import Iota
 from ricci.lang.ir.ssa import Node, Shape, Type, with_extent
 
 if TYPE_CHECKING:
@@ -191,6 +192,18 @@ def check_indices(lookup: Node, indices: Any) -> None:
 
 
 def out_of_range(lookup: Node, index: int, place: list[int], more: str = "") -> OutOfRange:
-    count = row_count(lookup)
-    which = f"The index {index}" + (f", at {place} of the indices," if place else "")
-    return OutOfRange(f"{which} is outside an axis of {count}. Use 0 to {count - 1}.\n{excerpt(lookup.span)}{more}")
+    count, indices = row_count(lookup), lookup.inputs[1]
+    which, last = f"The index {index}" + (f", at {place} of the indices," if indices.size > 1 else ""), count - 1
+    if _is_run(indices) and indices.size <= count:
+        index = (int(index) - place[0] + 2**31) % 2**32 - 2**31  # the sum may have wrapped
+        which, last = f"With the offset {index}, part of a slice of {indices.size}", count - indices.size
+    clamped = " An i64 beyond the range of i32 is shown as the nearest i32." if index in (-(2**31), 2**31 - 1) else ""
+    return OutOfRange(f"{which} is outside an axis of {count}. Use 0 to {last}.{clamped}\n{excerpt(lookup.span)}{more}")
+
+
+def _is_run(indices: Node) -> bool:
+    """Whether they count up from an offset, as those of `slice` and `update` do."""
+    if not indices.is_a(Add):
+        return False
+    offset, steps = sorted(indices.inputs, key=lambda x: x.size)
+    return offset.size == 1 and steps.is_a(Iota) and steps.shape == indices.shape != (1,)
