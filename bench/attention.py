@@ -1,7 +1,7 @@
 """The language's attention against cuDNN: causal with its gradient, other masks and biases, and one query.
 
 Contenders run interleaved on random data. Every result is checked against f32, and must repeat exactly.
-With `--tiles`, it also times each wgmma kernel in other tilings, for `WGMMA_WISHES` in the compiler.
+With `--tiles`, it also times each wgmma kernel in other tilings, for `WGMMA_LIMITS` in the compiler.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from ricci.lang.gpu.attention import tiling
 TARGETS = [(16, 12, 1024, 64), (2, 16, 4096, 128)]
 OTHER_SHAPES = [(16, 16, 1000, 32), (4, 16, 2048, 96), (2, 8, 4096, 256)]
 CACHES = [(1, 8, 4, 1024, 64), (8, 8, 4, 1024, 64), (1, 8, 4, 32768, 128)]  # batch, groups, their heads, length, width
-WISHES = [
-    *(tiling.Wish(128, step, 4, turns) for step, turns in itertools.product((128, 64), (True, False))),
-    *(tiling.Wish(192, 128, 4, turns) for turns in (True, False)),
-    tiling.Wish(128, 128, 2, True),
+LIMITS = [
+    *(tiling.TileLimit(128, step, 4, turns) for step, turns in itertools.product((128, 64), (True, False))),
+    *(tiling.TileLimit(192, 128, 4, turns) for turns in (True, False)),
+    tiling.TileLimit(128, 128, 2, True),
 ]
 CAUSAL = "causal_attention(q, k, v)"
 # Each has the scores in the language, and the same in PyTorch.
@@ -113,11 +113,11 @@ def kernel_times(call: Callable[[], object], repeats: int = 10) -> dict[str, flo
 
 
 def tiles(case: Case) -> None:
-    for wish in WISHES:
-        with mock.patch.dict(tiling.WGMMA_WISHES, dict.fromkeys(tiling.WGMMA_WISHES, wish)):
-            _, gradient = case.ours(f"{CAUSAL}  // {wish}")  # the comment keeps the cached plans apart
+    for limit in LIMITS:
+        with mock.patch.dict(tiling.WGMMA_LIMITS, dict.fromkeys(tiling.WGMMA_LIMITS, limit)):
+            _, gradient = case.ours(f"{CAUSAL}  // {limit}")  # the comment keeps the cached plans apart
         times = ", ".join(f"{name} {time:.0f}" for name, time in sorted(kernel_times(gradient).items()))
-        print(f"       {case.shape} {wish}: {times}")
+        print(f"       {case.shape} {limit}: {times}")
 
 
 def one_query(batch: int, groups: int, heads: int, length: int, width: int) -> None:

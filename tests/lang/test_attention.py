@@ -67,10 +67,10 @@ def check(weights, *sizes, name="f", arguments=None, used=""):
 
 
 @contextlib.contextmanager
-def wishing(rows=64, step=32, stages=2, takes_turns=True):
+def with_tiles(rows=64, step=32, stages=2, is_pingpong=True):
     """Small tiles, so that short sequences have many. A plan on disk would not know of the change."""
-    wishes = dict.fromkeys(tiling.WGMMA_WISHES, tiling.Wish(rows, step, stages, takes_turns))
-    with mock.patch.dict(tiling.WGMMA_WISHES, wishes), mock.patch("ricci.lang.gpu.compiler.cache") as cache:
+    limits = dict.fromkeys(tiling.WGMMA_LIMITS, tiling.TileLimit(rows, step, stages, is_pingpong))
+    with mock.patch.dict(tiling.WGMMA_LIMITS, limits), mock.patch("ricci.lang.gpu.compiler.cache") as cache:
         cache.read.return_value = None
         yield
 
@@ -85,7 +85,7 @@ def hopper(device):
 
 @pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
 def test_formulas_on_wgmma(hopper, weights):
-    with wishing():
+    with with_tiles():
         kinds = check(weights, 70, 100, 16, 24, "bf16")
     assert {"wgmma_attention", "wgmma_query_gradient", "wgmma_key_gradient"} <= set(kinds) and "matmul" not in kinds
 
@@ -117,6 +117,15 @@ def test_wgmma_kernels_assemble_without_spills(reference):
         assert toolkit.ptxas(kernel.ptx, "sm_90a", "--warn-on-spills", "--warning-as-error")
 
 
+def test_a_bias_from_a_table_is_read_along_its_rows(reference):
+    source = """fn f(x: bf16[8, 64, 8], table: f32[64, 8]) -> bf16[8, 64, 8] {
+        let bias = transpose(gather(table, abs(iota(64)[:, None] - iota(64)[None])), [2, 0, 1]);
+        bf16(softmax(f32(x @ transpose(x)) + bias)) @ x
+    }"""
+    function = compare(source, normal(8, 64, 8, dtype="bf16"), normal(64, 8), tolerance=3e-2)
+    assert "ld.global.nc.v2.f32" in plan_of(function).kernels[-1].ptx
+
+
 def test_wide_heads_before_hopper(reference):
     with compiling_for(target="sm_80", shared_bytes=99 << 10):
         assert check(CAUSAL, 20, 20, 8, 136, "bf16").count("wide_key_gradient") == 2
@@ -124,7 +133,7 @@ def test_wide_heads_before_hopper(reference):
 
 @pytest.mark.parametrize(("rows", "sm_count"), [(64, 3), (64, 5), (128, 1), (192, 2)])
 def test_every_tile_is_done_in_each_order_and_with_no_hazard(reference, rows, sm_count):
-    with compiling_for(sm_count=sm_count), wishing(rows, 64), ricci.sanitize():
+    with compiling_for(sm_count=sm_count), with_tiles(rows, 64), ricci.sanitize():
         check(WEIGHTS["window"], 300, 70, 8, 8, "bf16")
 
 
@@ -134,7 +143,7 @@ def test_tiles_that_are_wholly_masked_are_not_read(reference, queries, dtype):
     source = source_of("softmax(where(j[None] < n[:, None, None] | j >= S - 64, s, -inf))", *sizes)
     function, (x, _, *others), read = ricci.lang.loads(source, backend="ptx").attend, arguments_of(*sizes), []
     for length in (64, 192):
-        with wishing(step=64), ricci.profile(counters=True) as profile:
+        with with_tiles(step=64), ricci.profile(counters=True) as profile:
             function(x, np.array([length, 64], "i4"), *others)
         read.append(profile.counters().global_bytes)
     assert read[1] - read[0] == pytest.approx(128 * (x[1][0, 0].nbytes + x[2][0, 0].nbytes), rel=0.05)
@@ -183,7 +192,7 @@ def test_a_cache_is_prefetched_between_dependent_launches(reference, monkeypatch
 
 
 def test_more_tiles_than_a_warp_has_lanes(hopper):
-    with wishing(step=16):
+    with with_tiles(step=16):
         check("softmax(where(j < 5 | j > 1050 - i, s, -inf))", 20, 1100, 8, 8, "bf16")
 
 
@@ -304,6 +313,7 @@ def test_a_mask_that_enters_a_scan_is_still_a_mask(device):
         ("sqrt(softmax(s))", "bf16", 8, "weights pass through `sqrt`"),
         ("exp(log_softmax(s))", "bf16", 8, "not written as"),
         ("exp(s) / sum(exp(s), axis = -1, keepdims = true)", "bf16", 8, "not written as"),
+        ("softmax(concat([s, zeros([2, T, 1])], axis = -1))[.., :S]", "bf16", 8, "not written as"),
         ("softmax(s)", "f32", 136, "wider than 128"),
         ("softmax(s)", "f32", 8, "misses wgmma, since its queries, keys and weights are f32"),
         ("softmax(s)", "bf16", 12, "misses wgmma, since the width"),

@@ -75,13 +75,17 @@ def _softmax_input(node: Node) -> Node | None:
     return scores if top and _unscaled(top) == _unscaled(scores) else None
 
 
-def _paths(start: Node) -> Iterator[list[Node]]:
-    """The ways back from `start` through floats that are at least as large, the shortest first. A product ends one."""
-    seen, paths = {start}, [[start]]
+def _paths(start: Node, is_loose: bool = False) -> Iterator[list[Node]]:
+    """The ways back from `start` through floats that are at least as large, the shortest first. A product ends one.
+
+    A loose way also passes through matrices of more than half the size, as when scores get one more column.
+    """
+    seen, paths, matrix = {start}, [[start]], math.prod(start.shape[-2:])
     for path in paths:
         yield path
         for x in path[-1].inputs if len(path) < _MAX_DEPTH and not path[-1].is_a(Matmul, Attention) else ():
-            if x not in seen and x.is_float and x.size >= start.size:
+            is_large = x.size >= start.size or (is_loose and 2 * math.prod(x.shape[-2:]) > matrix)
+            if x not in seen and x.is_float and is_large:
                 seen.add(x)
                 paths.append([*path, x])
 
@@ -92,7 +96,7 @@ def _resembles_weights(operand: Node) -> bool:
     steps = [x.inputs[0] for x in nodes if x.is_a(Exp) and x.inputs[0].is_a(Subtract)]
     steps += [x for x in nodes if x.is_a(Divide) and x.inputs[0].is_a(Exp)]
     rows = (x.inputs[0] for x in steps if x.size > x.inputs[1].size and x.inputs[1].shape == (*x.shape[:-1], 1))
-    return any(way[-1].is_a(Matmul) for x in rows for way in _paths(x))
+    return any(way[-1].is_a(Matmul) for x in rows for way in _paths(x, is_loose=True))
 
 
 def _keeps_rows(node: Node, x: Node) -> bool:
@@ -250,7 +254,7 @@ class _Finder(Pass):
         product = scores and next((way[-1] for way in _paths(scores) if way[-1].is_a(Matmul)), None)
         if not (path and scores and product):
             if any(map(_resembles_weights, node.inputs)):
-                raise NotFusable("it is not written as `softmax(scores) @ v`")
+                raise NotFusable("it is not written as `softmax(scores) @ v`, with scores of the product's shape")
             return None
         shape = (1, *scores.shape)[-max(len(scores.shape), 2) :]
         (q, scale), keys, v = _unscaled(product.inputs[0], True), product.inputs[1], node.inputs[1]

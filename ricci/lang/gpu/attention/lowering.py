@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import operations
 from ricci.lang.gpu.attention import bounds, tiling
-from ricci.lang.gpu.attention.tiling import Attention, Operand, padded
+from ricci.lang.gpu.attention.tiling import KEYS, QUERIES, STATISTICS, VALUES, Attention, Operand, padded
 from ricci.lang.gpu.flatten import Flattener
 from ricci.lang.gpu.indices import Index, View, strides_of, through, variable, views
 from ricci.lang.gpu.operations import Padding, Ref
@@ -21,7 +21,7 @@ from ricci.lang.ir.ssa import Node, Shape
 
 def lower(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
     *batch, queries, keys = scores_shape(node)
-    widths = node.inputs[1].shape[-1], node.inputs[2].shape[-1]
+    widths = node.inputs[KEYS].shape[-1], node.inputs[VALUES].shape[-1]
     skips_queries = isinstance(primitive, AttentionGradient) and primitive.skips_queries
     sizes = Attention(math.prod(batch), queries, keys, *widths, primitive.formula, skips_queries)
     matrices = node.inputs[: min(primitive.FIRST_OPERAND, 4)]  # q, k, v, and the result's gradient if there is one
@@ -36,7 +36,7 @@ def lower(primitive: AttentionFamily, flat: Flattener, node: Node) -> Ref:
     if uses_wgmma:
         refs[: len(matrices)] = [_for_tma(flat, ref, x) for ref, x in zip(refs, matrices, strict=False)]
     elif skips_queries:
-        refs[2] = _finite_part(flat, refs[2], node.inputs[2].size)
+        refs[VALUES] = _finite_part(flat, refs[VALUES], node.inputs[VALUES].size)
     if not isinstance(primitive, KeyGradient):
         return _kernel(flat, node, sizes, refs, uses_wgmma)
     if max(sizes.key_width, sizes.value_width) <= tiling.WIDEST_WITH_BOTH_GRADIENTS:
@@ -51,10 +51,10 @@ def _kernel(flat: Flattener, node: Node, sizes: Attention, refs: list[Ref], uses
     tile = tiling.for_wgmma(kind, sizes, flat.machine) if uses_wgmma else tiling.for_mma(sizes)
     if uses_wgmma and sizes.owns_keys:  # it copies whole tiles of the queries' statistics
         size = sizes.batch * (length := padded(sizes.queries, tile.step))
-        for at in range(4, 7):
-            if length > sizes.queries:
-                refs[at] = flat.add("pad", [refs[at]], "f32", size, Padding(sizes.queries, length, 0))
-            refs[at] = flat.stored(refs[at], size)
+        statistics = refs[STATISTICS]
+        if length > sizes.queries:
+            statistics = [flat.add("pad", [x], "f32", size, Padding(sizes.queries, length, 0)) for x in statistics]
+        refs[STATISTICS] = [flat.stored(x, size) for x in statistics]
     sizes = _with_extremes(flat, node, sizes._replace(tile=tile), refs)
     dtype, shape = node.results[sizes.gives_values and not sizes.gives_keys]
     prefix = "wgmma_" if uses_wgmma else "" if tile.rows == 64 else "wide_"
@@ -102,7 +102,7 @@ def _uses_wgmma(flat: Flattener, node: Node, sizes: Attention, refs: list[Ref]) 
     """Attention and its gradients decide alike, so that they compute the same scores."""
     if flat.machine.target != "sm_90a" or max(sizes.queries, sizes.keys) < tiling.SHORTEST_FOR_WGMMA:
         return False
-    dtypes = [refs[0].op.dtype, refs[1].op.dtype, node.inputs[2].dtype]
+    dtypes = [refs[QUERIES].op.dtype, refs[KEYS].op.dtype, node.inputs[VALUES].dtype]
     if len(set(dtypes)) > 1 or not DTYPES[dtypes[0]].is_half:
         reason = "its queries, keys and weights are {}, {} and {}. Make all three bf16, or f16".format(*dtypes)
     elif sizes.key_width % 8 or sizes.value_width % 8:
@@ -161,7 +161,7 @@ def _has_few_queries(flat: Flattener, node: Node, sizes: Attention) -> bool:
 
 def _split(flat: Flattener, node: Node, sizes: Attention, refs: list[Ref]) -> Ref:
     masks = [sizes.operands[x.value] for x in terms.parts(sizes.formula.is_seen) if x.function == "operand"]
-    chains = [(refs[at].views, sizes.keys * sizes.width(at)) for at in (1, 2)] + [(x.batch, 1) for x in masks]
+    chains = [(refs[at].views, sizes.keys * sizes.width(at)) for at in (KEYS, VALUES)] + [(x.batch, 1) for x in masks]
     divisors = (count for count in range(min(sizes.batch, 256), 0, -1) if sizes.batch % count == 0)
     heads = next(count for count in divisors if all(_repeats(x, n, sizes.batch, count) for x, n in chains))
     tile, split = tiling.for_few_queries(sizes, heads, flat.machine)

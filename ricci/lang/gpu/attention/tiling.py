@@ -16,6 +16,10 @@ from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.ir.attention_formula import Formula
 from ricci.lang.ir.attention_terms import ONE
 
+# The positions of the inputs. A gradient has the result's gradient, and then three statistics of each query.
+QUERIES, KEYS, VALUES, UPSTREAM = range(4)
+STATISTICS = slice(4, 7)
+
 FEW_QUERIES = 16  # up to these many, the keys are split among warps and blocks
 SHORTEST_FOR_WGMMA = 64  # of the longer side
 WIDEST_WITH_BOTH_GRADIENTS = 128  # beyond it, the keys' and the values' gradients do not both fit in registers
@@ -37,22 +41,22 @@ class Tile(NamedTuple):
     step: int  # rows in a tile of the streamed side
     stages: int = 0  # for wgmma: of the streamed tiles
     own_stages: int = 0
-    takes_turns: bool = False  # whether warpgroups start their products in turn, so that their softmaxes alternate
+    is_pingpong: bool = False  # whether warpgroups start their products in turn, so that their softmaxes alternate
 
 
-class Wish(NamedTuple):
+class TileLimit(NamedTuple):
     """The largest wgmma tile that a kernel may have. It is made smaller until it fits."""
 
     rows: int  # 64 for each warpgroup
     step: int
     stages: int
-    takes_turns: bool
+    is_pingpong: bool
 
 
-WGMMA_WISHES = {  # bench/attention.py times others
-    "attention": Wish(128, 128, _MAX_STAGES, True),
-    "query_gradient": Wish(128, 128, _MAX_STAGES, False),
-    "key_gradient": Wish(128, 128, _MAX_STAGES, False),
+WGMMA_LIMITS = {  # bench/attention.py times others
+    "attention": TileLimit(128, 128, _MAX_STAGES, True),
+    "query_gradient": TileLimit(128, 128, _MAX_STAGES, False),
+    "key_gradient": TileLimit(128, 128, _MAX_STAGES, False),
 }
 
 
@@ -101,8 +105,10 @@ class Attention(NamedTuple):
         return self.queries if self.owns_keys else self.keys
 
     def width(self, position: int) -> int:
-        """Of q, k, v or the result's gradient."""
-        return self.key_width if position < 2 else self.value_width
+        return self.key_width if position in (QUERIES, KEYS) else self.value_width
+
+    def length(self, position: int) -> int:
+        return self.keys if position in (KEYS, VALUES) else self.queries
 
 
 def padded(count: int, step: int) -> int:
@@ -118,31 +124,38 @@ def for_mma(sizes: Attention) -> Tile:
 def wgmma_inputs(kind: str, sizes: Attention) -> tuple[list[int], list[list[int]]]:
     """The positions of the inputs that a block owns, and of those in each ring that it streams through."""
     if kind == "attention":
-        return [0], [[1], [2]]
+        return [QUERIES], [[KEYS], [VALUES]]
     if kind == "query_gradient":
-        return [0, 3], [[1, 2]]
-    return [1, 2] if sizes.gives_keys else [1], [[0, 3]]
+        return [QUERIES, UPSTREAM], [[KEYS, VALUES]]
+    return [KEYS, VALUES] if sizes.gives_keys else [KEYS], [[QUERIES, UPSTREAM]]
 
 
 def for_wgmma(kind: str, sizes: Attention, machine: Machine) -> Tile:
-    wish, (own, rings) = WGMMA_WISHES[kind], wgmma_inputs(kind, sizes)
+    """The largest tile that fits in registers, and of which two stages fit in shared memory."""
+    limit, (own, rings) = WGMMA_LIMITS[kind], wgmma_inputs(kind, sizes)
     widths = [padded(sizes.width(position), BOX) for position in range(4)]
-    sums = {"attention": widths[2], "query_gradient": widths[0]}.get(kind)
-    sums = sums or widths[1] * sizes.gives_keys + widths[2] * sizes.gives_values
+    result_columns = {
+        "attention": widths[VALUES],
+        "query_gradient": widths[QUERIES],
+        "key_gradient": widths[KEYS] * sizes.gives_keys + widths[VALUES] * sizes.gives_values,
+    }[kind]
     is_light = sizes.formula.is_plain or (kind == "attention" and sizes.formula.factor is ONE)
     budget = _SUM_REGISTERS if is_light else _SUM_REGISTERS_WITH_FORMULA
-    fills = 2 * sizes.batch * ceil_div(sizes.own, wish.rows) > machine.sm_count
-    for rows in range(min(wish.rows, padded(sizes.own, 64)) if fills else 64, 0, -64):
+    streamed_row_bytes = 2 * sum(widths[at] for ring in rings for at in ring) + 3 * 4 * sizes.owns_keys
+    fills_half_the_sms = 2 * sizes.batch * ceil_div(sizes.own, limit.rows) > machine.sm_count
+    for rows in range(min(limit.rows, padded(sizes.own, 64)) if fills_half_the_sms else 64, 0, -64):
         own_bytes = 2 * rows * sum(widths[position] for position in own)
+        room = machine.shared_bytes - _BARRIER_BYTES - own_bytes
         for step in _STEPS:
-            stage_bytes = step * (2 * sum(widths[at] for ring in rings for at in ring) + 12 * sizes.owns_keys)
-            registers = sums // 2 + (step * 3 // 4 if kind == "attention" and is_light else step) + 64 * (rows > 128)
-            room = machine.shared_bytes - _BARRIER_BYTES - own_bytes
-            is_useful = step <= wish.step and step < max(2 * sizes.streamed, 32)
+            # A thread holds half a register for each column of an f32 tile, and a quarter once it is packed.
+            registers = result_columns // 2 + (step * 3 // 4 if kind == "attention" and is_light else step)
+            registers += 64 * (rows > 128)  # three warpgroups have fewer each
+            stage_bytes = step * streamed_row_bytes
+            is_useful = step <= limit.step and step < max(2 * sizes.streamed, 32)
             if is_useful and registers <= budget and room >= 2 * stage_bytes:
                 own_stages = 2 if room - own_bytes >= 2 * stage_bytes else 1
-                stages = min((room - own_bytes * (own_stages - 1)) // stage_bytes, wish.stages)
-                return Tile(rows, step, stages, own_stages, wish.takes_turns and rows > 64)
+                stages = min((room - own_bytes * (own_stages - 1)) // stage_bytes, limit.stages)
+                return Tile(rows, step, stages, own_stages, limit.is_pingpong and rows > 64)
     raise AssertionError(f"no tile fits {sizes}")
 
 

@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ricci.lang.gpu.attention.tiling import KEYS, STATISTICS, UPSTREAM, VALUES
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index, lanes
 from ricci.lang.gpu.kernels import arithmetic, fragments
@@ -76,13 +77,13 @@ class _Mma(AttentionEmitter):
         self.first = self.own_tile * self.rows
         self.lines = [self.first + thread // WARP * 16 + self.lane // 4 + 8 * half for half in range(2)]
 
-    def matrix(self, position: int, is_own: bool) -> _Matrix:
+    def matrix(self, position: int) -> _Matrix:
         """Reserves a tile for one input: q, k, v, the output's gradient, or one of the three statistics of a query."""
-        keys, values = self.sizes.key_width, self.sizes.value_width
-        width = (keys, keys, values, values, 1, 1, 1)[position]
+        width = self.sizes.width(position) if (is_matrix := position <= UPSTREAM) else 1
+        is_own = (position in (KEYS, VALUES)) == self.sizes.owns_keys
         length, rows = (self.own, self.rows) if is_own else (self.other, self.step)
-        padded = ceil_div(width, 8) * 8 if position < 4 else 1
-        pitch = padded + 4 if position < 4 else padded  # against bank conflicts
+        padded = ceil_div(width, 8) * 8 if is_matrix else 1
+        pitch = padded + 4 if is_matrix else padded  # against bank conflicts
         tile = SharedTile(ZERO + self.scope.reserve(rows * pitch * 4), pitch, 4, True)
         return _Matrix(self.op.inputs[position], length, width, rows, padded, tile)
 
@@ -215,11 +216,8 @@ class _Mma(AttentionEmitter):
         """The weights and the gradient of the scores, from that of the weights. Both are 0 where they are masked."""
         code, places = self.code, self.places(first)
         for at, n in each_score(scores):
-            (row_max, logsumexp, delta), place, product = (
-                (each[at][n] for each in statistics),
-                places(at, n),
-                scores[at][n],
-            )
+            row_max, logsumexp, delta = (each[at][n] for each in statistics)
+            place, product = places(at, n), scores[at][n]
             is_seen = self.is_seen(place)
             if self.handles_non_finite and self.sizes.skips_queries:
                 is_seen = self.scope.both(is_seen, code.compute("setp.neu.f32", row_max, math.inf))
@@ -243,7 +241,7 @@ class Forward(_Mma):
             self.resident_blocks = 4 if self.sizes.value_width <= 64 else 3
 
     def sweep(self) -> Accumulators:
-        code, q, k, v = self.code, self.matrix(0, True), self.matrix(1, False), self.matrix(2, False)
+        code, (q, k, v) = self.code, map(self.matrix, range(3))
         sums, (totals,) = fragments.zeros(code, v.padded), fragments.zeros(code, 8)
         row_maxes = [code.constant("f32", LOWEST) for _ in range(2)]
         with self.each_tile([q], [k, v]) as (first, is_partial):
@@ -261,7 +259,7 @@ class Forward(_Mma):
 
 class QueryGradient(_Mma):
     def sweep(self) -> Accumulators:
-        code, (q, k, v, g) = self.code, (self.matrix(position, position in (0, 3)) for position in range(4))
+        code, (q, k, v, g) = self.code, map(self.matrix, range(4))
         rows = list(map(self.statistics, self.lines))
         statistics, sums = list(map(self.by_row, zip(*rows, strict=True))), fragments.zeros(code, k.padded)
         with self.each_tile([q, g], [k, v]) as (first, _):
@@ -279,7 +277,7 @@ class KeyGradient(_Mma):
     """With the values' gradient. Everything is transposed, so that the keys are the rows."""
 
     def sweep(self) -> Accumulators:
-        q, k, v, g, *statistics = (self.matrix(position, position in (1, 2)) for position in range(7))
+        q, k, v, g, *statistics = map(self.matrix, range(STATISTICS.stop))
         keys = fragments.zeros(self.code, k.padded * self.sizes.gives_keys)
         values = fragments.zeros(self.code, v.padded * self.sizes.gives_values)
         with self.each_tile([k, v], [q, g, *statistics]) as (first, _):

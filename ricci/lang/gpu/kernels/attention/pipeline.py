@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.attention import tiling
-from ricci.lang.gpu.attention.tiling import BOX, padded
+from ricci.lang.gpu.attention.tiling import BOX, STATISTICS, padded
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index, lanes, through
 from ricci.lang.gpu.kernels import arithmetic, members
@@ -29,12 +29,15 @@ from ricci.lang.gpu.kernels.scope import Scope
 from ricci.lang.gpu.operations import Op
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.gpu.tiling import ceil_div
+from ricci.lang.gpu.tma import LINE_BYTES
 from ricci.lang.ir.attention_terms import COLUMNS, ROWS
 from ricci.ptx.builder import SINK, Address, Register
 
 _WARPGROUP = 128
-_LINE_BYTES = 2 * BOX
-_REGISTERS = {2: (24, 240), 3: (32, 160)}  # for each thread of the producer and of a consumer, by the consumers' count
+
+# For each thread of the producer and of a consumer, by the consumers' count. The block must start with as many in all,
+# or `setmaxnreg.inc` waits for ever.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
 _FIRST_TURN_BARRIER = 1
 _FULL_ENOUGH = 0.85  # the share of the SMs' time that pairs of tiles must fill
 
@@ -86,16 +89,11 @@ class Pipeline(AttentionEmitter):
         self.positions = [*own, *itertools.chain(*rings)]
         self.maps = tuple(self.layout(storage, at, self.tile.rows if at in own else self.step) for at in self.positions)
 
-    def length(self, position: int) -> int:
-        return self.sizes.keys if position in (1, 2) else self.sizes.queries
-
     def layout(self, storage: Storage, position: int, rows: int) -> TensorMapLayout:
         """The axes are the column, the row, and where the head starts. Past a head's ends, TMA gives zeros."""
-        ref, length, width = self.op.inputs[position], self.length(position), self.sizes.width(position)
-        (buffer, views), strides = (
-            storage.places[ref.op],
-            tiling.strides_for_tma(ref.views, self.sizes.batch, length, width),
-        )
+        ref, length, width = self.op.inputs[position], self.sizes.length(position), self.sizes.width(position)
+        buffer, views = storage.places[ref.op]
+        strides = tiling.strides_for_tma(ref.views, self.sizes.batch, length, width)
         assert strides and not views
         starts = (ref.op.size - (length - 1) * strides.pitch - width) // strides.unit + 1
         return TensorMapLayout(
@@ -170,12 +168,13 @@ class Pipeline(AttentionEmitter):
                 yield rank
 
     def produce(self) -> None:
+        """The producer goes through the same tiles as the consumers, by the same walk."""
         scope, code = self.scope, self.code
         addresses = [code.compute("cvta.param.u64", code.compute("mov.u64", each)) for each in self.map_parameters]
         with self.each_own_tile() as own_tile:
             self.sources = {}
             for at, address, layout in zip(self.positions, addresses, self.maps, strict=True):
-                start = through(self.op.inputs[at].views, self.batch * (self.length(at) * self.sizes.width(at)))
+                start = through(self.op.inputs[at].views, self.batch * (self.sizes.length(at) * self.sizes.width(at)))
                 self.sources[at] = address, scope.register(start // (layout.strides[1] // 2))
             self.fetch(self.own, own_tile * self.tile.rows)
             with Walk(self, own_tile).remaining() as (first, _):
@@ -184,7 +183,7 @@ class Pipeline(AttentionEmitter):
 
     def fetch(self, ring: Stages, first: Index) -> None:
         scope, code = self.scope, self.code
-        statistics = self.op.inputs[4:7] if self.pads_statistics and ring is not self.own else ()
+        statistics = self.op.inputs[STATISTICS] if self.pads_statistics and ring is not self.own else ()
         with scope.when(scope.is_below(self.lane, 1)):
             full = ring.full(slot := ring.wait_until_empty())
             code.emit(
@@ -211,7 +210,7 @@ class Pipeline(AttentionEmitter):
     def consume(self, warp: Index) -> None:
         scope, code = self.scope, self.code
         self.warpgroup = warp // 4
-        if self.tile.takes_turns:
+        if self.tile.is_pingpong:
             following = (self.warpgroup + 1) % self.consumers
             self.turns = [scope.register(each + _FIRST_TURN_BARRIER) for each in (self.warpgroup, following)]
             is_first = scope.is_below(self.warpgroup, 1)
@@ -221,7 +220,7 @@ class Pipeline(AttentionEmitter):
             self.top = own_tile * self.tile.rows + warp * 16
             self.lines = [self.top + self.lane // 4 + 8 * half for half in range(2)]
             self.multiply(Walk(self, own_tile))
-        if self.tile.takes_turns:
+        if self.tile.is_pingpong:
             with scope.when(is_first):  # takes the turn that was passed on last
                 code.emit("bar.sync", self.turns[0], 2 * _WARPGROUP)
 
@@ -231,15 +230,17 @@ class Pipeline(AttentionEmitter):
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        if self.tile.takes_turns:
+        """Ping-pong: a warpgroup waits at its own named barrier, starts its products, and arrives at the next one's."""
+        if self.tile.is_pingpong:
             self.code.emit("bar.sync", self.turns[0], 2 * _WARPGROUP)
         yield
-        if self.tile.takes_turns:
+        if self.tile.is_pingpong:
             self.code.emit("bar.arrive", self.turns[1], 2 * _WARPGROUP)
 
     def descriptors(self, stage: Index, offsets: Sequence[int], between_boxes: int = 16) -> list[Register]:
+        """One for each 16 of k, at these offsets in a stage. Only a transposed operand uses `between_boxes`."""
         code, address = self.code, self.scope.in_shared(stage)
-        fixed = matrix_descriptor(swizzle=128, stride_bytes=8 * _LINE_BYTES, leading_bytes=between_boxes)
+        fixed = matrix_descriptor(swizzle=128, stride_bytes=8 * LINE_BYTES, leading_bytes=between_boxes)
         assert isinstance(address.base, Register)
         base = code.compute("cvt.u64.u32", code.compute("bfe.u32", address.base, 4, 14))
         return [code.compute("add.u64", base, fixed + (address.offset + offset >> 4)) for offset in offsets]
@@ -249,9 +250,9 @@ class Pipeline(AttentionEmitter):
         code, scores = self.code, [[self.code.register("f32") for _ in range(4)] for _ in range(0, self.step, 8)]
         left, right = (
             self.descriptors(
-                start, [x.offset + k // BOX * x.rows * _LINE_BYTES + k % BOX * 2 for k in range(0, x.width, 16)]
+                start, [x.offset + k // BOX * x.rows * LINE_BYTES + k % BOX * 2 for k in range(0, x.width, 16)]
             )
-            for start, x in ((own_stage + self.warpgroup * (64 * _LINE_BYTES), own), (stage, other))
+            for start, x in ((own_stage + self.warpgroup * (64 * LINE_BYTES), own), (stage, other))
         )
         code.emit("wgmma.fence.sync.aligned")
         for n, pair in enumerate(zip(left, right, strict=True)):
@@ -261,8 +262,8 @@ class Pipeline(AttentionEmitter):
 
     def start_sums(self, sums: Accumulators, weights: list[Register], stage: Index, other: Matrix) -> None:
         """Starts sums += weights @ other, with the weights in registers."""
-        offsets = [other.offset + row * _LINE_BYTES for row in range(0, self.step, 16)]
-        right = self.descriptors(stage, offsets, other.rows * _LINE_BYTES)
+        offsets = [other.offset + row * LINE_BYTES for row in range(0, self.step, 16)]
+        right = self.descriptors(stage, offsets, other.rows * LINE_BYTES)
         self.code.emit("wgmma.fence.sync.aligned")
         for n, each in enumerate(right):
             self.code.emit(
@@ -296,7 +297,7 @@ class Pipeline(AttentionEmitter):
             words = [code.compute("selp.b32", *pair, takes_second) for pair in ((other, low), (high, other))]
             code.emit("st.global.v2.b32", scope.access(buffer, index.at(0), op.dtype, 4), words, when=row.is_inside)
 
-    def find_spoilt(self, sums: Accumulators, totals: Sequence[Register] = ()) -> list[Register]:
+    def needs_repair(self, sums: Accumulators, totals: Sequence[Register] = ()) -> list[Register]:
         """For each of the thread's rows, whether it needs repair. A total of NaN comes from a score that is seen."""
         scope, code, tests = self.scope, self.code, []
         for half, line in enumerate(self.lines) if self.leaves_out_terms else ():
@@ -305,13 +306,14 @@ class Pipeline(AttentionEmitter):
             tests.append(scope.both(test, scope.is_below(line, self.sizes.own)) or test)
         return tests
 
-    def repair(self, spoilt: list[Register], method: Callable[[Repair], None]) -> None:
-        if not spoilt:
+    def repair(self, non_finite: list[Register], method: Callable[[Repair], None]) -> None:
+        """Calls the method for each of the warp's 16 rows that `needs_repair` found."""
+        if not non_finite:
             return
         scope, code = self.scope, self.code
-        with scope.when(code.compute("vote.sync.any.pred", code.compute("or.pred", *spoilt), ALL_LANES)):
+        with scope.when(code.compute("vote.sync.any.pred", code.compute("or.pred", *non_finite), ALL_LANES)):
             code.emit("bar.warp.sync", ALL_LANES)  # orders the first stores before these
-            upper, lower = (code.compute("vote.sync.ballot.b32", test, ALL_LANES) for test in spoilt)
+            upper, lower = (code.compute("vote.sync.ballot.b32", test, ALL_LANES) for test in non_finite)
             # Lane n answers for row n.
             quads = code.compute("selp.b32", upper, lower, scope.is_below(self.lane, 8))  # type: ignore[arg-type]
             quad = code.compute("bfe.u32", quads, scope.number(self.lane % 8 * 4), 4)

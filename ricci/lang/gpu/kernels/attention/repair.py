@@ -11,6 +11,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
+from ricci.lang.gpu.attention.tiling import KEYS, QUERIES, UPSTREAM, VALUES
 from ricci.lang.gpu.indices import Index, lanes
 from ricci.lang.gpu.kernels import arithmetic, members
 from ricci.lang.gpu.kernels.attention.scores import LOWEST, AttentionEmitter, Place
@@ -19,8 +20,6 @@ from ricci.lang.gpu.kernels.scope import splat
 from ricci.lang.gpu.operations import Op
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.ptx.builder import Register
-
-_QUERIES, _KEYS, _VALUES, _UPSTREAM = range(4)
 
 
 @contextlib.contextmanager
@@ -42,7 +41,7 @@ class Repair:
         self.scope, self.code, self.sizes, self.lane = emitter.scope, emitter.code, emitter.sizes, emitter.lane
 
     def start_of(self, position: int, row: Index) -> Index:
-        length = self.sizes.keys if position in (_KEYS, _VALUES) else self.sizes.queries
+        length = self.sizes.length(position)
         return (self.emitter.batch * length + row.clamped(length)) * self.sizes.width(position)
 
     def dot(self, left: int, right: int, place: Place) -> Register:
@@ -53,7 +52,7 @@ class Repair:
                 for at, row in ((left, place.row), (right, place.column))
             )
             for x, y in zip(xs, ys, strict=True):
-                if right == _VALUES and self.sizes.skips_queries:
+                if right == VALUES and self.sizes.skips_queries:
                     y = code.compute("selp.f32", y, 0.0, arithmetic.is_finite(code, y))
                 code.emit("fma.rn.f32", total, x, y, total)
         return total
@@ -65,7 +64,7 @@ class Repair:
     def each_chunk(self, sums: Sequence[Register]) -> Iterator[tuple[Index, Place, Register]]:
         """Yields the first of 32 rows, the lane's place, and whether that is seen. It ends once `sums` are all NaN."""
         scope, code, count = self.scope, self.code, ceil_div(self.sizes.streamed, WARP)
-        end = code.label("spoilt")
+        end = code.label("all_nan")
         with scope.branch(), scope.repeat(count) as chunk:
             place = self.emitter.place(self.line, chunk * WARP + self.lane)
             is_seen = self.emitter.is_seen(place) or scope.constant(True, "bool")
@@ -102,48 +101,48 @@ class Repair:
 
     def store_result(self, sums: list[Register], total: Register) -> None:
         for op, values in self.emitter.outputs(sums, self.emitter.reciprocal(total)):
-            self.store(op, values, _VALUES)
+            self.store(op, values, VALUES)
 
     def forward(self) -> None:
         emitter, code, formula = self.emitter, self.code, self.emitter.formula
-        row_max, total, sums = code.constant("f32", LOWEST), code.constant("f32", 0), self.zeros(_VALUES)
+        row_max, total, sums = code.constant("f32", LOWEST), code.constant("f32", 0), self.zeros(VALUES)
         with self.each_chunk(()) as (_, place, is_seen):
-            score = emitter.value(formula.score, place, self.dot(_QUERIES, _KEYS, place))
+            score = emitter.value(formula.score, place, self.dot(QUERIES, KEYS, place))
             code.emit("max.f32", row_max, row_max, score, when=is_seen)
         row_max = members.shuffled(code, "max", row_max, "f32", WARP)
         with self.each_chunk(sums) as (first, place, is_seen):
-            score = emitter.value(formula.score, place, self.dot(_QUERIES, _KEYS, place))
+            score = emitter.value(formula.score, place, self.dot(QUERIES, KEYS, place))
             weight = emitter.weight_of(score, row_max, -emitter.headroom)
             code.emit("add.f32", total, total, weight, when=is_seen)
-            self.accumulate(sums, emitter.times(weight, formula.factor, place), _VALUES, first, is_seen)
+            self.accumulate(sums, emitter.times(weight, formula.factor, place), VALUES, first, is_seen)
         self.store_result(sums, members.shuffled(code, "sum", total, "f32", WARP))
 
     def gradients(self, place: Place, of_score: bool = True) -> tuple[Register, Register]:
         """The weight, and the gradient of the product without its gain."""
-        emitter, code, product = self.emitter, self.code, self.dot(_QUERIES, _KEYS, place)
+        emitter, code, product = self.emitter, self.code, self.dot(QUERIES, KEYS, place)
         row_max, logsumexp, delta = emitter.statistics(place.row)
         # The tensor cores round in their own way, so the largest score here may be above `row_max`.
         score = code.compute("min.NaN.f32", emitter.value(emitter.formula.score, place, product), row_max)
         gradient = weight = emitter.weight_of(score, row_max, code.compute("neg.f32", logsumexp))
         if of_score:
-            excess = emitter.excess(self.dot(_UPSTREAM, _VALUES, place), logsumexp, delta, place)
+            excess = emitter.excess(self.dot(UPSTREAM, VALUES, place), logsumexp, delta, place)
             gradient = code.compute("mul.f32", emitter.times(weight, emitter.slope, place, product), excess)
         if self.sizes.skips_queries:
             weight = code.compute("max.f32", weight, 0.0)  # the result's gradient has its NaN where it is used
         return emitter.times(weight, emitter.formula.factor, place), gradient
 
     def query_gradient(self) -> None:
-        sums = self.zeros(_KEYS)
+        sums = self.zeros(KEYS)
         with self.each_chunk(sums) as (first, place, is_seen):
-            self.accumulate(sums, self.gradients(place)[1], _KEYS, first, self.emitter.is_chosen(place, is_seen))
-        self.store(self.emitter.result(0), sums, _KEYS, self.emitter.gain)
+            self.accumulate(sums, self.gradients(place)[1], KEYS, first, self.emitter.is_chosen(place, is_seen))
+        self.store(self.emitter.result(0), sums, KEYS, self.emitter.gain)
 
     def key_gradient(self) -> None:
         of_keys, of_values = self.emitter.key_results()
-        keys, values = self.zeros(_QUERIES) if of_keys else [], self.zeros(_UPSTREAM) if of_values else []
+        keys, values = self.zeros(QUERIES) if of_keys else [], self.zeros(UPSTREAM) if of_values else []
         with self.each_chunk(keys + values) as (first, place, is_seen):
             weight, gradient = self.gradients(place, bool(of_keys))
-            self.accumulate(keys, gradient, _QUERIES, first, self.emitter.is_chosen(place, is_seen))
-            self.accumulate(values, weight, _UPSTREAM, first, is_seen)
-        self.store(of_keys, keys, _KEYS, self.emitter.gain)
-        self.store(of_values, values, _VALUES)
+            self.accumulate(keys, gradient, QUERIES, first, self.emitter.is_chosen(place, is_seen))
+            self.accumulate(values, weight, UPSTREAM, first, is_seen)
+        self.store(of_keys, keys, KEYS, self.emitter.gain)
+        self.store(of_values, values, VALUES)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu.attention.tiling import Attention, Operand
+from ricci.lang.gpu.attention.tiling import STATISTICS, Attention, Operand, padded
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import Index, lanes, through
 from ricci.lang.gpu.kernels import arithmetic, members
@@ -277,10 +277,11 @@ class AttentionEmitter(Emitter):
 
     def statistics(self, query: Index) -> list[Register]:
         """`row_max`, `logsumexp` and delta, from global memory."""
-        length = self.op.inputs[4].op.size // self.sizes.batch if self.pads_statistics else self.sizes.queries
+        length = padded(self.sizes.queries, self.step) if self.pads_statistics else self.sizes.queries
         index = self.batch * length + query.clamped(self.sizes.queries)
-        return [self.scope.read(ref, index)[0] for ref in self.op.inputs[4:7]]
+        return [self.scope.read(ref, index)[0] for ref in self.op.inputs[STATISTICS]]
 
     @property
     def pads_statistics(self) -> bool:
+        """Whether they come in whole tiles, which are copied to shared memory."""
         return self.op.kind == "wgmma_key_gradient"

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from ricci.lang.checker.dtypes import DTYPES
-from ricci.lang.gpu.attention.tiling import padded
+from ricci.lang.gpu.attention.tiling import KEYS, QUERIES, VALUES, padded
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import ZERO, Index, lanes, through
 from ricci.lang.gpu.kernels import arithmetic, fragments, members
@@ -27,7 +27,6 @@ from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.ir.attention_terms import ROWS
 from ricci.ptx.builder import Register
 
-_QUERIES, _KEYS, _VALUES = range(3)
 _COMBINE_WARPS = 4
 _QUAD_LEADERS = 0x11111111
 _MAX_PREFETCHED = 64  # registers
@@ -53,13 +52,13 @@ class _Merger(AttentionEmitter):
         return sums, row_max, total
 
     def finish(self, row: Index, sums: list[Register], total: Register) -> None:
-        """`row` counts through all heads. Only a key that one query sees, and another does not, can spoil a row."""
+        """`row` counts through all heads. It needs repair only if the queries see different keys."""
         scope, code, self.batch = self.scope, self.code, row // self.sizes.queries
         repair = Repair(self, row % self.sizes.queries)
         repair.store_result(sums, total)
         if self.formula.is_seen.varies & ROWS:
-            is_spoilt = arithmetic.any_non_finite(code, [x for x in sums for _ in range(2)])
-            with scope.when(code.compute("vote.sync.any.pred", is_spoilt, ALL_LANES)):
+            is_non_finite = arithmetic.any_non_finite(code, [x for x in sums for _ in range(2)])
+            with scope.when(code.compute("vote.sync.any.pred", is_non_finite, ALL_LANES)):
                 repair.forward()
 
 
@@ -114,7 +113,7 @@ class SplitKeys(_Merger):
         """Brings the warp's tiles into L2, which stays right when an earlier kernel then adds a row to them."""
         scope = self.scope
         with walk.remaining() as (first, _):
-            for position in (_KEYS, _VALUES):
+            for position in (KEYS, VALUES):
                 ref, width = self.op.inputs[position], self.sizes.width(position)
                 for column in range(0, width, _LINE_BYTES // DTYPES[ref.op.dtype].itemsize):
                     index = through(ref.views, self.key(first + self.lane % self.step) * width + column)
@@ -130,7 +129,7 @@ class SplitKeys(_Merger):
             self.prefetch(walk())
             scope.wait_for_earlier_kernels()
         rows = [(top + lane // 4 + 8 * half).clamped(self.rows) for half in range(self.halves)]
-        queries = [self.along_keys(_QUERIES, self.batch * sizes.queries + row) for row in rows]
+        queries = [self.along_keys(QUERIES, self.batch * sizes.queries + row) for row in rows]
         sums = fragments.zeros(code, padded(sizes.value_width, 64))
         row_maxes, totals = ([code.constant("f32", start) for _ in rows] for start in (LOWEST, 0))
         with self.each_tile(walk()) as (first, is_partial, words_of):
@@ -139,10 +138,10 @@ class SplitKeys(_Merger):
                 head, query = rows[n // 2] // sizes.queries, rows[n // 2] % sizes.queries
                 return Place(self.batch + head, query, first + lane % 4 * 2 + (8 * at + n % 2))
 
-            weights, decays = self.softmax_step(self.scores(queries, words_of(_KEYS)), places, is_partial, row_maxes)
+            weights, decays = self.softmax_step(self.scores(queries, words_of(KEYS)), places, is_partial, row_maxes)
             self.add_up(totals, weights, decays)
             self.rescale(sums, decays)
-            self.zero_unseen(values := words_of(_VALUES), places, is_partial)
+            self.zero_unseen(values := words_of(VALUES), places, is_partial)
             self.accumulate(sums, self.with_factor(weights, places), values)
         totals = [members.shuffled(code, "sum", total, "f32", 4) for total in totals]
         self.merge_warps(part, self.batch * sizes.queries, top, sums, row_maxes, totals)
@@ -162,7 +161,7 @@ class SplitKeys(_Merger):
             walk.advance()
             with scope.when(walk.is_valid):
                 first = walk.current()[0]
-                for position in (_KEYS, _VALUES):
+                for position in (KEYS, VALUES):
                     loaded = self.load(first, position)
                     coming.setdefault(position, [[code.register("b32") for _ in words] for words in loaded])
                     for pair in zip(itertools.chain(*coming[position]), itertools.chain(*loaded), strict=True):
@@ -179,8 +178,8 @@ class SplitKeys(_Merger):
     def load(self, first: Index, position: int) -> Words:
         """A thread has parts of one key for each fragment of scores, and of two values."""
         starts = range(0, self.step, 8)
-        if position == _KEYS:
-            return [self.along_keys(_KEYS, self.key(first + self.lane // 4 + at)) for at in starts]
+        if position == KEYS:
+            return [self.along_keys(KEYS, self.key(first + self.lane // 4 + at)) for at in starts]
         return [self.along_values(first + self.lane % 4 * 2 + (at + n)) for at in starts for n in range(2)]
 
     def key(self, number: Index) -> Index:
@@ -219,7 +218,7 @@ class SplitKeys(_Merger):
     def along_values(self, key: Index) -> list[Register]:
         """An eighth of a value. Fragment 8 * i + j of the sums has column 64 * i + 8 * n + j as its column n."""
         chunks = (self.lane // 4 + first for first in range(0, self.sizes.value_width // 8, 8))
-        return [x for chunk in chunks for x in self.words(_VALUES, self.key(key), chunk)]
+        return [x for chunk in chunks for x in self.words(VALUES, self.key(key), chunk)]
 
     def left(self, rows: Words) -> list[Register]:
         """A left operand from two registers of each half."""

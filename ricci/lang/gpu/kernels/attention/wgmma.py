@@ -77,10 +77,10 @@ class Forward(Pipeline):
             self.await_products()
             values.release()
         totals = [members.shuffled(code, "sum", total, "f32", 4) for total in totals]
-        spoilt = self.find_spoilt(sums, totals)
+        non_finite = self.needs_repair(sums, totals)
         self.store_result(sums, totals)
         self.store_statistics(row_maxes, totals)
-        self.repair(spoilt, Repair.forward)
+        self.repair(non_finite, Repair.forward)
 
 
 class _Gradient(Pipeline):
@@ -130,9 +130,9 @@ class QueryGradient(_Gradient):
             self.await_products()
             ring.release()
         self.own.release()
-        spoilt = self.find_spoilt(sums)
+        non_finite = self.needs_repair(sums)
         self.store(self.result(0), sums, self.gain, k.width)
-        self.repair(spoilt, Repair.query_gradient)
+        self.repair(non_finite, Repair.query_gradient)
 
 
 class KeyGradient(_Gradient):
@@ -160,10 +160,10 @@ class KeyGradient(_Gradient):
             self.await_products()
             ring.release()
         self.own.release()
-        spoilt, (of_keys, of_values) = self.find_spoilt(keys + values), self.key_results()
+        non_finite, (of_keys, of_values) = self.needs_repair(keys + values), self.key_results()
         self.store(of_keys, keys, self.gain, q.width)
         self.store(of_values, values, 1.0, g.width)
-        self.repair(spoilt, Repair.key_gradient)
+        self.repair(non_finite, Repair.key_gradient)
 
     def by_column(self, slot: Index) -> Statistics:
         """Loads each pair from shared memory when it is first needed, to hold few registers."""
