@@ -26,6 +26,7 @@ from ricci.lang.calls.runners import Runner
 from ricci.lang.checker import types
 from ricci.lang.checker.checked import Item
 from ricci.lang.frontend.diagnostics import Problem, ProgramError, TooLarge
+from ricci.lang.gpu.find_attention import with_attention, with_plain_attention
 from ricci.lang.gpu.recording import unrecorded
 from ricci.lang.ir.buckets import bucketed
 from ricci.lang.ir.differentiate import differentiate
@@ -63,12 +64,12 @@ def compiled(
     with _located(item):
         program = specialize(item, bindings, float64, ranks)
         if attention:
-            from ricci.lang.gpu.find_attention import with_attention, with_plain_attention
-
             try:
                 return bucketed(simplify(differentiate(with_masks(with_attention(program)))))
             except (Problem, TooLarge) as failure:  # only the plain form has a second gradient
                 program = with_plain_attention(program, failure)
+        elif until != "specialize":
+            program = with_plain_attention(program)
         if until != "specialize":
             program = differentiate(with_masks(program))
         return bucketed(simplify(program)) if until == "simplify" else program
