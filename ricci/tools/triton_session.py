@@ -7,7 +7,7 @@ import os
 from ricci._base import settings
 from ricci._base.lazy import imported
 from ricci._base.wording import counted
-from ricci.interop import triton_dispatch, triton_jit, triton_reference
+from ricci.interop import triton_choice, triton_jit, triton_reference
 from ricci.interop.patching import Patches
 from ricci.interop.triton_patch import patch_triton
 
@@ -44,7 +44,7 @@ def _time_without_graphs(patches: Patches) -> None:
 
 def summary() -> list[str]:
     """Who launched the process's Triton kernels."""
-    own, others = triton_dispatch.count_launches(), triton_jit.handed_over.total()
+    own, others = triton_choice.count_launches(), triton_jit.handed_over.total()
     if not own + others:
         return []
     lines = [f"Ricci made {own:,} of {counted(own + others, 'Triton launch', 'Triton launches')}."]

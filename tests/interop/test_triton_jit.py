@@ -16,7 +16,7 @@ from recorders import triton_kernels as kernels  # noqa: E402
 from support import jit_kernels  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
-from ricci.interop import triton_dispatch  # noqa: E402
+from ricci.interop import triton_choice  # noqa: E402
 
 # Triton's own launcher must not be what makes a test pass.
 pytestmark = pytest.mark.filterwarnings("error:.*Triton's own launcher")
@@ -46,7 +46,7 @@ def configs(*blocks, **options):
 
 
 def test_keywords_defaults_and_grids(where, fast):
-    add, before = fast(triton.jit(jit_kernels.add)), triton_dispatch.count_launches()
+    add, before = fast(triton.jit(jit_kernels.add)), triton_choice.count_launches()
     calls = [
         (1, lambda x, y, out: add[3,](x, y, out, 300)),
         (2, lambda x, y, out: add[[3, 1, 1]](x, y, SCALE=2, n=300, out=out)),
@@ -60,7 +60,7 @@ def test_keywords_defaults_and_grids(where, fast):
         compiled = call(x, y, out)
         assert torch.equal(out, scale * (x + y))
         assert compiled.n_regs > 0 and ".entry add" in compiled.asm["ptx"]
-    assert triton_dispatch.count_launches() - before == 2 * len(calls)
+    assert triton_choice.count_launches() - before == 2 * len(calls)
 
 
 def test_sizes_and_alignments_in_turn(where):
