@@ -54,13 +54,27 @@ cdef enum Tag:
     UNKNOWN
 
 
+cdef enum:
+    LABEL_BITS = 6
+    RECENT_LABELS = 1 << LABEL_BITS
+    GEOMETRY = 3  # the last token of the fields that a descriptor is not specialized for
+
+
+cdef struct Label:  # a name or a type, found by its address
+    PyObject* thing
+    uint64_t token
+
+
 cdef Readers* readers = all_readers()
-cdef dict tokens = {}  # a small number for each type, name and constant that has been seen
-cdef uint64_t last_token = 0
+# A small number for each type, name and constant that has been seen.
+cdef dict tokens = {"base": 1, "shape": 2, "strides": GEOMETRY}
+cdef uint64_t last_token = GEOMETRY
 cdef dict singletons = {}  # their tokens by `id`
 cdef list kept = []  # the objects behind the tokens, since a `repr` may show an address
 cdef dict tags = {}  # by type
-cdef frozenset GEOMETRY = frozenset(("base", "shape", "strides"))
+cdef Label[RECENT_LABELS] labels
+cdef list labeled = [None] * RECENT_LABELS  # keeps their addresses from being reused
+cdef object descriptor_type = None  # the last one seen
 
 
 cdef int add_arguments(Key* key, PyObject** values, const unsigned char* treatments, Py_ssize_t count) except -1:
@@ -75,7 +89,7 @@ cdef int add_arguments(Key* key, PyObject** values, const unsigned char* treatme
 
 
 cdef int add_option(Key* key, object name, object value) except -1:
-    add(key, OPTION, token(name))
+    add(key, OPTION, label_token(name))
     return add_constant(key, <PyObject*>value)
 
 
@@ -104,7 +118,11 @@ cdef inline int add_value(Key* key, PyObject* value, Treatment treatment) except
     cdef DLTensor tensor
     if is_int(value):
         return add_integer(key, value, treatment)
-    cdef Reader* reader = known_reader(readers, value) if not is_float(value) else NULL
+    if is_float(value) or value == Py_None or value == Py_True or value == Py_False:
+        return add_other(key, <object>value, treatment)
+    if type(<object>value) is descriptor_type:
+        return add_descriptor(key, <object>value)
+    cdef Reader* reader = known_reader(readers, value)
     if reader == NULL or reader.form != FORM_EXCHANGE:
         return add_other(key, <object>value, treatment)
     if reader.exchange.view(value, &tensor) != 0:
@@ -137,25 +155,33 @@ cdef int add_other(Key* key, object value, Treatment treatment) except -1:
         return add(key, FLOAT, 0)
     if tag == WRAPPED_CONSTANT or tag == FUNCTION:
         return add_constant(key, <PyObject*>value)
-    add(key, tag, token(type(value)))
+    if tag == DESCRIPTOR:
+        return add_descriptor(key, value)
+    add(key, tag, label_token(type(value)))
     if tag == INTEGER:
         add_integer(key, <PyObject*>value, treatment)
     elif tag == TUPLE:
         add_word(key, len(value))
         for item in value:
             add_value(key, <PyObject*>item, SPECIALIZED)  # Triton specializes items whatever the parameter says
-    elif tag == DESCRIPTOR:
-        base, fields = value.base, <dict?>value.__dict__
-        add_value(key, <PyObject*>base, TYPE_ONLY)
-        add_word(key, len(fields))
-        for name, field in fields.items():
-            add(key, NONE, 0) if name in GEOMETRY else add_option(key, name, field)
     elif tag == POINTER:
         key.has_odd_values |= not hasattr(value, "__dlpack__")
         add_word(key, token((value.dtype, getattr(value, "device", None))))
         add_word(key, treatment == SPECIALIZED and not value.data_ptr() % 16)
     else:
         refuse(f"Ricci does not know how Triton passes {describe(value)}")
+    return 0
+
+
+cdef int add_descriptor(Key* key, object value) except -1:
+    global descriptor_type
+    descriptor_type = type(value)
+    add(key, DESCRIPTOR, label_token(descriptor_type))
+    base, fields = value.base, <dict?>value.__dict__
+    add_value(key, <PyObject*>base, TYPE_ONLY)
+    add_word(key, len(fields))
+    for name, field in fields.items():
+        add(key, NONE, 0) if label_token(name) <= GEOMETRY else add_option(key, name, field)
     return 0
 
 
@@ -179,11 +205,11 @@ cdef int add_other_constant(Key* key, object value) except -1:
         add(key, CONSTANT_FLOAT, 0)
         return add_word(key, bits)
     if type(value) is str:
-        return add(key, CONSTANT, token(value))
+        return add(key, CONSTANT, label_token(value))
     cdef bint is_list = type(value) is list
     cdef Tag tag = TUPLE if is_list else tag_of(value)
     if tag == TUPLE:
-        add(key, LIST, 0) if is_list else add(key, CONSTANT, token(type(value)))
+        add(key, LIST, 0) if is_list else add(key, CONSTANT, label_token(type(value)))
         add_word(key, len(value))
         for item in value:
             add_constant(key, <PyObject*>item)
@@ -209,6 +235,17 @@ cdef uint64_t shown_token(object value) except? 0:
         if tag_of(value) == SINGLETON:
             singletons[<size_t><PyObject*>value] = token(shown)
     return token(shown)
+
+
+cdef inline uint64_t label_token(object thing) except? 0:
+    """For a string or a type, which cannot change, so that its address saves a search."""
+    cdef size_t index = <size_t><PyObject*>thing * 0x9E3779B97F4A7C15ULL >> (64 - LABEL_BITS)
+    cdef uint64_t found = labels[index].token
+    if labels[index].thing != <PyObject*>thing:
+        found = token(thing)
+        labels[index] = Label(<PyObject*>thing, found)
+        labeled[index] = thing
+    return found
 
 
 cdef inline uint64_t token(object thing) except? 0:

@@ -7,7 +7,8 @@ from libc.string cimport memcmp
 
 from ricci._core.launch.integers cimport int_value, is_int
 from ricci._core.launch.tensor_layout cimport MAX_RANK
-from ricci._core.memory.dlpack cimport item_bytes
+from ricci._core.launch.tensor_map cimport TensorMap, map_at
+from ricci._core.memory.dlpack cimport DL_CUDA, item_bytes
 from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor
 from ricci._core.memory.views cimport FORM_EXCHANGE, Reader, Readers, all_readers, known_reader
 
@@ -34,6 +35,7 @@ cdef class Geometry:
     cdef int64_t[2 * MAX_RANK] axes
     cdef list values  # room for the map, then the shape and the strides
     cdef tuple extents, byte_strides
+    cdef TensorMap model  # like the last map, but it keeps no tensor alive
 
 
 cdef class DescriptorBase:
@@ -44,7 +46,8 @@ cdef class DescriptorBase:
     cdef readonly int flags  # how many of `nan_fill` and `rounds` a kernel without TMA takes
     cdef uint32_t dtype
     cdef int64_t itemsize
-    cdef object box, data_type, swizzle  # `box` is None without TMA
+    cdef object box, swizzle  # `box` is None without TMA
+    cdef int data_type
     cdef bint is_padded
     cdef Py_ssize_t rank
     cdef int64_t[MAX_RANK] block_axes
@@ -64,11 +67,12 @@ cdef class DescriptorBase:
 
     def __call__(self, value):
         cdef int64_t[2 * MAX_RANK] axes
-        cdef Geometry geometry = self.recent
+        cdef Geometry previous = self.recent, geometry = previous
+        cdef PlainTensor tensor
         base, shape, strides = getattr(value, "base", None), None, None
         if base is not None:
             shape, strides = getattr(value, "shape", None), getattr(value, "strides", None)
-        if not self.is_usual(base, shape, strides, getattr(value, "block_shape", None), axes):
+        if not self.is_usual(base, shape, strides, getattr(value, "block_shape", None), axes, &tensor):
             base, shape, strides = self._read(value)
             geometry = self.new_geometry(shape, strides)
         elif geometry is None or memcmp(geometry.axes, axes, 2 * self.rank * sizeof(int64_t)):
@@ -79,10 +83,22 @@ cdef class DescriptorBase:
         if self.box is None:
             return [base, *geometry.values[1:], *(nan_fill, rounds)[: self.flags], *geometry.values[1:]]
         cdef list values = geometry.values[:]
-        values[0] = map_from_start(
-            base, TFLOAT32 if rounds else self.data_type, geometry.extents, geometry.byte_strides, self.box,
-            self.swizzle, nan_fill, self.label,
-        )
+        cdef int data_type = TFLOAT32 if rounds else self.data_type
+        cdef TensorMap made, model = geometry.model
+        if (
+            model is not None and model.layout.data_type == data_type and model.layout.fill == nan_fill
+            and is_like(model, &tensor)
+        ):
+            made = map_at(model, tensor.address)
+            made.array, made.array_address, made.form = base, tensor.address, model.form
+        else:
+            made = map_from_start(
+                base, data_type, geometry.extents, geometry.byte_strides, self.box, self.swizzle, nan_fill, self.label
+            )
+            if geometry is previous and is_like(made, &tensor):
+                geometry.model = map_at(made, tensor.address)
+                geometry.model.form = made.form
+        values[0] = made
         return values
 
     cdef Geometry new_geometry(self, object shape, object strides):
@@ -92,17 +108,18 @@ cdef class DescriptorBase:
         geometry.byte_strides = tuple([stride * self.itemsize for stride in strides])
         return geometry
 
-    cdef bint is_usual(self, object base, object shape, object strides, object block, int64_t* axes) except -1:
-        """If so, `axes` has the shape and then the strides."""
+    cdef bint is_usual(
+        self, object base, object shape, object strides, object block, int64_t* axes, PlainTensor* tensor
+    ) except -1:
+        """If so, `axes` has the shape and then the strides, and `tensor` describes the base."""
         cdef int64_t[MAX_RANK] given_block
-        cdef PlainTensor tensor
         cdef Py_ssize_t axis, rank = self.rank
         cdef int64_t* steps = axes + min(rank, <Py_ssize_t>MAX_RANK)
         cdef double reach = 1, size = 1
         cdef Reader* reader = known_reader(readers, <PyObject*>base)
         if not (
             reader != NULL and reader.form == FORM_EXCHANGE
-            and read_plain_tensor(reader.exchange, <PyObject*>base, &tensor)
+            and read_plain_tensor(reader.exchange, <PyObject*>base, tensor)
             and tensor.is_contiguous and tensor.dlpack.dtype == self.dtype
             and read_axes(shape, axes, rank) and read_axes(strides, steps, rank)
             and read_axes(block, given_block, rank) and steps[rank - 1] == 1
@@ -117,6 +134,15 @@ cdef class DescriptorBase:
         for axis in range(tensor.dlpack.ndim):
             size *= tensor.dlpack.shape[axis]
         return reach <= size
+
+
+cdef inline bint is_like(TensorMap model, PlainTensor* tensor) noexcept:
+    """Whether the map was made of a contiguous tensor of this shape, on this GPU."""
+    return (
+        tensor.dlpack.device_type == DL_CUDA and tensor.dlpack.device_id == model.device.index
+        and tensor.dlpack.ndim == model.form.ndim
+        and not memcmp(tensor.dlpack.shape, model.form.shape, model.form.ndim * sizeof(int64_t))
+    )
 
 
 cdef inline bint read_axes(object values, int64_t* axes, Py_ssize_t rank) except -1:

@@ -11,11 +11,11 @@ from ricci._core.launch.integers cimport int_value, is_int
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
     object PyObject_Vectorcall(object function, PyObject** args, size_t count, PyObject* names)
-    PyObject* Py_None
 
 
 cdef long long[3] GRID_LIMITS = [2**31 - 1, 65535, 65535]
 cdef dict untraced_functions = {}
+cdef object NULL_POINTER = 0  # a launcher takes this much sooner than None
 
 
 cdef object untraced(object function):
@@ -61,12 +61,13 @@ cdef class VariantBase:
     cdef int launch(self, PyObject** arguments, object grid, bint replays, bint has_odd_values) except -1:
         cdef long long[3] blocks
         cdef PyObject* flat[MAX_ARGUMENTS]
-        cdef Py_ssize_t index
+        cdef Py_ssize_t index, position
         if not read_grid(grid, self.cluster, blocks):
             return 0
         if self.is_flat and not (has_odd_values or self.needs_python):
             for index in range(self.count):
-                flat[index] = arguments[self.positions[index]] if self.positions[index] >= 0 else Py_None
+                position = self.positions[index]
+                flat[index] = arguments[position] if position >= 0 else <PyObject*>NULL_POINTER
             return self.submit(flat, blocks, replays)
         cdef list values = []
         cdef tuple leaf, path
@@ -80,7 +81,7 @@ cdef class VariantBase:
             else:
                 values += expander(value)
         while len(values) < self.count:
-            values.append(None)
+            values.append(None if self.needs_python else NULL_POINTER)
         if has_odd_values or self.needs_python:
             untraced(type(self)._launch_slowly)(self, values, (blocks[0], blocks[1], blocks[2]), replays)
             return 0

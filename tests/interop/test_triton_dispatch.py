@@ -147,11 +147,33 @@ def test_descriptors_are_expanded_without_python(driver):
     tiles = ricci.from_triton(triton.jit(kernels.read_tiles.fn))
     compiled = ricci.from_triton(tiles[3,](source, out, 8, 32))
     compiled[3](source, out)
+    tiles[3,](source, out, 8, 32)  # the first call may have met a new type of tensor
     assert python_calls_of(lambda: tiles[3,](source, out, 8, 32)) == []
     assert python_calls_of(lambda: compiled[3](source, out)) == []
     source.shape = [25, 32]
     with pytest.raises(ricci.ArgumentError, match="reaches outside"):
         compiled[3](source, out)
+
+
+def test_a_repeated_descriptor_is_copied_and_keeps_no_tensor(driver, standin):
+    first, second, wide, out = (GpuTensor(shape) for shape in [(24, 32), (24, 32), (12, 64), (24, 32)])
+    tiles, references = ricci.from_triton(triton.jit(kernels.read_tiles.fn)), sys.getrefcount(first)
+    standin.expect([128, 4, 4, 8, 8, 8])
+
+    def launch(base, rows=23, padding="zero"):
+        """The rows and the fill of the maps that the driver had to encode."""
+        source = TensorDescriptor(base, [rows, 32], [32, 1], [8, 32])
+        source.padding = padding
+        tiles[3,](source, out, 8, 32)
+        *others, launched = standin.log()
+        address, given_rows = map(bytes.fromhex, launched["parameters"][:2])
+        assert address[:8] + given_rows == struct.pack("Qi", base.data_ptr(), rows)
+        return [(each["arguments"][3][1], each["arguments"][-1]) for each in others if each["call"] == "encode"]
+
+    assert [launch(each) for each in (first, first, second, wide, first)] == [[(23, 0)], [], [], [], []]
+    assert launch(first, padding="nan") == [(23, 1)] and launch(first, 22) == [(22, 0)]
+    gc.collect()
+    assert sys.getrefcount(first) == references
 
 
 def test_the_tuners_cache_and_configurations_are_read_at_each_call(driver, standin):

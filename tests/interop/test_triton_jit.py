@@ -126,7 +126,7 @@ def test_autograd_does_not_see_a_launch(where):
 
 def test_descriptors(where, fast):
     x = torch.arange(24.0 * 64, device=where).reshape(24, 64)
-    for base, rows in (x[:, :32].contiguous(), 8), (x[:, 32:], 8), (x[:, :32].contiguous(), 4):
+    for base, rows in *((x[:, :32] + step, 8) for step in range(4)), (x[:, 32:], 8), (x[:, :32].contiguous(), 4):
         out = torch.zeros(24, 32, device=where)
         fast(kernels.read_tiles)[24 // rows,](TensorDescriptor.from_tensor(base, [rows, 32]), out, rows, 32)
         assert torch.equal(out, base)
