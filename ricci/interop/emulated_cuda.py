@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from ricci._base.lazy import imported
-from ricci._core.device.device import device
+from ricci._core.device.device import device as current_device
 from ricci.errors import RicciError
-from ricci.interop import emulated_tensors
+from ricci.interop import emulated_random, emulated_tensors
 from ricci.interop.emulated_tensors import CUDA, GPU, HOST, emulating, place_named
 from ricci.interop.patching import Patches
 from ricci.interop.triton_reference import Event
@@ -89,6 +89,8 @@ _current = _Current()
 
 
 class _DeviceBlock(contextlib.nullcontext[None]):
+    idx = 0
+
     def __init__(self, device: object) -> None:
         super().__init__()
         _select(device)
@@ -102,13 +104,22 @@ class _Graph:
 def install(patches: Patches) -> None:
     emulated_tensors.install(patches)
     for name, value in _cuda_functions().items():
+        own = getattr(torch.cuda, name, None)
         patches.set(torch.cuda, name, value)
+        for module in torch.cuda.memory, torch.cuda.random, torch.cuda.streams:
+            if own is not None and getattr(module, name, None) is own:
+                patches.set(module, name, value)
     for name, value in _accelerator_functions().items():
         patches.set(torch.accelerator, name, value)
     for name in ("range_push", "range_pop", "mark"):
         patches.set(torch.cuda.nvtx, name, _returning(0))
+    for name in ("start", "stop"):
+        patches.set(torch.cuda.profiler, name, _returning(None))
+    patches.set(torch._C, "_cuda_getCurrentRawStream", _returning(0))  # launchers call it for its speed
+    device_module = torch.get_device_module
+    patches.set(torch, "get_device_module", lambda device=None: device_module(device or CUDA))
     patches.set(torch.version, "cuda", torch.version.cuda or "13.0")
-    patches.set(torch, "Generator", _generator_class())
+    patches.set(torch, "Generator", emulated_random.Generator)
     _redirect_autocast(patches)
     _redirect_operators(patches)
 
@@ -118,23 +129,25 @@ def _returning(value: object) -> Callable[..., Any]:
 
 
 def _select(device: Any) -> None:
-    if device is not None and device != -1:
+    if device is not None and device != -1 and not isinstance(device, _DeviceBlock):
         place_named(device)
 
 
 def _properties(index: object = None) -> SimpleNamespace:
     _select(index)
-    chosen = device()
+    chosen = current_device()
     major, minor = chosen.compute_capability
     known = {field: chosen.attribute(name) for field, name in _PROPERTIES.items()}
     names = {"name": chosen.name, "gcnArchName": chosen.name, "uuid": uuid.UUID(int=0)}
     return SimpleNamespace(major=major, minor=minor, total_memory=chosen.total_memory, **names, **known)
 
 
-def _cuda_functions() -> dict[str, object]:
-    def seed(value: int) -> None:
-        torch.default_generator.manual_seed(int(value))
+def _memory_info(device: object = None) -> tuple[int, int]:
+    _select(device)
+    return current_device().memory_info()
 
+
+def _cuda_functions() -> dict[str, object]:
     return {
         **dict.fromkeys(_IDLE.split(), _returning(None)),
         **dict.fromkeys(_ZERO.split(), _returning(0)),
@@ -147,8 +160,8 @@ def _cuda_functions() -> dict[str, object]:
         "get_device_properties": lambda device=None: _properties(device),
         "get_device_name": lambda device=None: _properties(device).name,
         "get_device_capability": lambda device=None: (_properties(device).major, _properties(device).minor),
-        "get_arch_list": lambda: [device().target],
-        "mem_get_info": lambda index=None: device().memory_info(),
+        "get_arch_list": lambda: [current_device().target],
+        "mem_get_info": _memory_info,
         "memory_stats": lambda device=None: collections.defaultdict(int),
         "Event": Event,
         "Stream": _Stream,
@@ -158,15 +171,7 @@ def _cuda_functions() -> dict[str, object]:
         "default_stream": _returning(_DEFAULT_STREAM),
         "CUDAGraph": _Graph,
         "graph": _Graph,
-        # One generator serves both devices.
-        "default_generators": (torch.default_generator,),
-        "manual_seed": seed,
-        "manual_seed_all": seed,
-        "initial_seed": torch.initial_seed,
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
-        "get_rng_state_all": lambda: [torch.get_rng_state()],
-        "set_rng_state_all": lambda new_states: torch.set_rng_state(new_states[0]),
+        **emulated_random.cuda_functions(),
     }
 
 
@@ -179,20 +184,6 @@ def _accelerator_functions() -> dict[str, object]:
         "set_device_index": _select,
         "device_index": _DeviceBlock,
     }
-
-
-def _generator_class() -> type:
-    own = torch.Generator
-
-    class AnyGenerator(type(own)):  # type: ignore[misc]
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, own)
-
-    class Generator(own, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
-        def __new__(cls, device: object = HOST) -> Any:
-            return own(HOST if place_named(device) == CUDA else device)
-
-    return Generator
 
 
 def _redirect_autocast(patches: Patches) -> None:

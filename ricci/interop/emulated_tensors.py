@@ -195,6 +195,8 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             keywords["device"] = HOST if place == CUDA else device
         else:
             place = CUDA if any(_place(each) == CUDA for each in _tensors_in((*args, *keywords.values()))) else HOST
+        if hasattr(keywords.get("generator"), "host"):
+            keywords["generator"] = keywords["generator"].host
         if keywords.get("pin_memory"):
             keywords["pin_memory"], place = False, PINNED
         if function in _PRODUCTS and "out_dtype" in keywords:

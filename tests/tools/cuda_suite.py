@@ -109,6 +109,32 @@ def test_random_numbers():
     assert torch.equal(*draws) and isinstance(generator, torch.Generator)
 
 
+def test_kernels_reserve_random_numbers_by_seed_and_offset():
+    def reserve():
+        state = generator.get_state()
+        seed, offset = state.view(torch.int64).tolist()
+        state.view(torch.int64)[1] += 8
+        generator.set_state(state)
+        return seed, offset, torch.rand(1, device="cuda", generator=generator).item()
+
+    torch.manual_seed(5)
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    first, saved, state, twin = (
+        reserve(),
+        torch.cuda.get_rng_state().clone(),
+        generator.get_state(),
+        generator.clone_state(),
+    )
+    second = reserve()
+    assert first[:2] == (5, 0) and second[0] == 5 and 8 <= second[1] < generator.get_offset() and first[2] != second[2]
+    torch.cuda.set_rng_state(saved)
+    assert reserve() == second
+    generator.set_state(state)
+    assert reserve() == second
+    generator = twin
+    assert reserve() == second
+
+
 def test_custom_operators_get_their_devices_kernel():
     @torch.library.custom_op("suite::where", mutates_args=(), device_types="cuda")
     def where(x: torch.Tensor) -> torch.Tensor:
@@ -122,6 +148,10 @@ def test_properties_streams_and_events():
     properties = torch.cuda.get_device_properties(GPU)
     assert (properties.major, properties.minor) == torch.cuda.get_device_capability() >= (7, 0)
     assert properties.multi_processor_count > 0 and torch.cuda.get_device_name(0) == properties.name
+    block = torch.cuda.device_of(torch.ones(1, device="cuda"))
+    assert torch.cuda.get_device_name(block) == properties.name and torch.get_device_module() is torch.cuda
+    assert 0 < torch.cuda.memory.mem_get_info(device=0)[0] <= properties.total_memory
+    assert torch._C._cuda_getCurrentRawStream(0) == torch.cuda.current_stream().cuda_stream
     side, (start, end) = torch.cuda.Stream(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.device(0), torch.cuda.stream(side):
