@@ -41,13 +41,41 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
     patches = triton_session.start(sanitize=not options.ricci_no_sanitize)
     early_config.add_cleanup(patches.close)
+    early_config.pluginmanager.register(_Reporter())
     if options.ricci_all_configs:
         triton_session.set_variable(patches, settings.TRITON_CONFIGS, "all")
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if config.getoption("ricci"):
+class _Reporter:
+    """Its hooks run only with the flag."""
+
+    def __init__(self) -> None:
+        from ricci.errors import RicciError
         from ricci.tools import triton_session
 
-        for line in triton_session.summary():
+        self.session, self.error = triton_session, RicciError
+        self.workers: list[triton_session.Counts] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """Ends the traceback of a kernel's fault at the launch, and not a dozen frames inside Ricci."""
+        if call.excinfo and call.excinfo.errisinstance(self.error) and not item.config.getoption("fulltrace"):
+            last = entry = call.excinfo.tb
+            while entry.tb_next is not None:
+                entry = entry.tb_next
+                if not entry.tb_frame.f_globals.get("__name__", "").startswith(("ricci.", "triton.")):
+                    last = entry
+            last.tb_next = None
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        getattr(session.config, "workeroutput", {})["ricci"] = self.session.count_launches()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        """Of pytest-xdist. A worker that has crashed has no output."""
+        if counts := getattr(node, "workeroutput", {}).get("ricci"):
+            self.workers.append(counts)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for line in self.session.summary([self.session.count_launches(), *self.workers]):
             terminalreporter.write_line(line)

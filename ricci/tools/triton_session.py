@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 
 from ricci._base import settings
 from ricci._base.lazy import imported
@@ -10,6 +11,8 @@ from ricci._base.wording import counted
 from ricci.interop import triton_choice, triton_jit, triton_reference
 from ricci.interop.patching import Patches
 from ricci.interop.triton_patch import patch_triton
+
+Counts = tuple[int, dict[tuple[str, str], int]]  # Ricci's launches, and Triton's by function and reason
 
 
 def start(sanitize: bool) -> Patches:
@@ -42,11 +45,17 @@ def _time_without_graphs(patches: Patches) -> None:
     patches.set(testing, "do_bench_cudagraph", do_bench_cudagraph)
 
 
-def summary() -> list[str]:
-    """Who launched the process's Triton kernels."""
-    own, others = triton_choice.count_launches(), triton_jit.handed_over.total()
-    if not own + others:
+def count_launches() -> Counts:
+    """This process's Triton launches, in a form that pytest-xdist can send."""
+    return triton_choice.count_launches(), dict(triton_jit.handed_over)
+
+
+def summary(processes: list[Counts]) -> list[str]:
+    """Who launched their Triton kernels."""
+    own = sum(count for count, _ in processes)
+    others = sum((Counter(each) for _, each in processes), Counter[tuple[str, str]]())
+    if not own and not others:
         return []
-    lines = [f"Ricci made {own:,} of {counted(own + others, 'Triton launch', 'Triton launches')}."]
-    lines += [f"{count:,} of {name} went to Triton: {why}" for (name, why), count in triton_jit.handed_over.items()]
+    lines = [f"Ricci made {own:,} of {counted(own + others.total(), 'Triton launch', 'Triton launches')}."]
+    lines += [f"{count:,} of {name} went to Triton: {why}" for (name, why), count in others.items()]
     return lines

@@ -6,7 +6,10 @@ import re
 import pytest
 from support.standin import ROOT, run_python
 
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+def needs(*modules):
+    """Only the child processes import them."""
+    return pytest.mark.skipif(not all(map(importlib.util.find_spec, modules)), reason=f"needs {modules}")
 
 
 def run_pytest(*arguments, **options):
@@ -19,9 +22,10 @@ def run_exec(folder, code, *arguments, flags=()):
     return run_python("-m", "ricci", "exec", *flags, folder / "script.py", *arguments, RICCI_DEVICE="cpu")
 
 
+@needs("torch")
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_suites_written_for_a_gpu_pass(torch, place):
-    if place == "cuda" and not torch.cuda.is_available():
+def test_suites_written_for_a_gpu_pass(place):
+    if place == "cuda" and not importlib.import_module("torch").cuda.is_available():
         pytest.skip("needs PyTorch with CUDA")
     result = run_pytest("--ricci", "tests/tools/cuda_suite.py", "examples/triton_ci", library=None, RICCI_DEVICE=place)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -41,8 +45,9 @@ def test_without_its_flag_the_plugin_does_nothing(tmp_path):
     assert "need --ricci" in run_pytest(tmp_path / "test_light.py", "--ricci-no-sanitize").stderr
 
 
-@pytest.mark.parametrize("flags", [(), ("-p", "pytest_ricci")])
-def test_the_installed_plugin_loads_once(tmp_path, flags):
+@needs("xdist")
+def test_the_installed_plugin_with_its_options_and_a_worker(tmp_path):
+    """Naming it with -p too must not load it twice."""
     tomllib = pytest.importorskip("tomllib")
     ((name, module),) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
         "pytest11"
@@ -51,20 +56,22 @@ def test_the_installed_plugin_loads_once(tmp_path, flags):
     (about / "METADATA").write_text("Name: ricci\nVersion: 0\n")
     (about / "entry_points.txt").write_text(f"[pytest11]\n{name} = {module}\n")
     (tmp_path / "conftest.py").write_text("import os\nassert os.environ['RICCI_SANITIZE'] == '0'\n")
-    (tmp_path / "test_nothing.py").write_text("def test(): pass\n")
-    flags = *flags, "--ricci", "--ricci-no-sanitize"
-    result = run_python("-m", "pytest", *flags, cwd=tmp_path, PYTHONPATH=ROOT, RICCI_DEVICE="cpu")
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
-def test_the_plugins_options(tmp_path):
-    (tmp_path / "test_options.py").write_text(
+    (tmp_path / "test_two.py").write_text(
+        "import ricci\n"
         "from ricci._base import settings\n"
-        "def test():\n"
+        "from ricci.interop import triton_jit\n"
+        "def test_options():\n"
         "    assert not settings.sanitizes() and settings.checks_all_triton_configs()\n"
+        "    triton_jit.handed_over['add', 'a reason'] += 2\n"
+        "def test_fault():\n"
+        "    ricci.from_triton(None)\n"
     )
     flags = "--ricci", "--ricci-no-sanitize", "--ricci-all-configs"
-    assert run_pytest(tmp_path / "test_options.py", *flags, RICCI_DEVICE="cpu").returncode == 0
+    options = {"cwd": tmp_path, "PYTHONPATH": ROOT, "RICCI_DEVICE": "cpu"}
+    said = run_python("-m", "pytest", "-p", "pytest_ricci", "-n", 1, *flags, **options).stdout
+    assert "1 failed, 1 passed" in said and "Ricci made 0 of 2 Triton launches.\n2 of add went" in said, said
+    assert "test_two.py:8: ArgumentError" in said and "triton_kernel.py" not in said
+    assert run_python("-m", "pytest", "-k", "options", *flags, **options).returncode == 0
 
 
 def test_a_script_gets_its_arguments_and_no_framework_that_it_does_not_import(tmp_path):
@@ -77,8 +84,8 @@ def test_a_script_gets_its_arguments_and_no_framework_that_it_does_not_import(tm
     assert (result.returncode, result.stdout) == (3, "__main__ ['--size', '2'] set() 0\n")
 
 
-@needs_triton
-def test_a_scripts_mistakes_are_named(torch, tmp_path):
+@needs("torch", "triton")
+def test_a_scripts_mistakes_are_named(tmp_path):
     code = f"""import runpy, sys
 sys.path.append({str(ROOT / "tests")!r})
 import triton, torch, ricci
