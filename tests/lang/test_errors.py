@@ -328,6 +328,7 @@ OTHER_MISTAKES = [
     (body("§0", "f32[N]"), "add it to `zeros([N])`"),
     (body("for t in 0..2 with q = P §{ weight: x } { q }"), "struct in parentheses"),
     (body("sum(transpose(x[None], other = §0))"), "both axes"),
+    (body("sum(x<§2>)"), "`x` has no generics"),
     (body("§cross_entropy(x, s)"), "as in `i32(x)`"),
     (body("f32(sum(u8(i) + §300))"), "holds 0 to 255. Use an `i64`"),
     (body("sum(x[§sum(i):])"), "or `slice(x, at, N)`"),

@@ -96,6 +96,8 @@ class Checker(Context):
             is_type = name in types.ELEMENTS or (item and item.definition.keyword in ("struct", "type"))
             hint = "For zeros of that type, write `zeros(...)`." if is_type else f"Call it, as in `{name}(x)`."
             raise Problem(f"`{name}` is a {'type' if is_type else 'function'}, not a value", node.span, hint)
+        if node.generics and name in self.locals:
+            raise Problem(f"`{name}` has no generics", node.generics[0].span, "Remove them.")
         known = self.locals, self.item.generics, self.names_of("const"), _WORDS
         otherwise = (
             f"Declare it as a generic, as in `{self.item.name}<{name}>`." if name.isupper() else "Bind it with `let`."

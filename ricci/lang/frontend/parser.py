@@ -16,6 +16,7 @@ COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _LEVELS = (("|",), ("&",), COMPARISONS, ("<<", ">>"), ("+", "-"), ("*", "/", "%", "@"))
 _LEVEL_OF = {operator: level for level, operators in enumerate(_LEVELS) for operator in operators}
 _ARITHMETIC = _LEVEL_OF["+"]
+_LOOKAHEAD = 100  # tokens, so that a long list of comparisons takes linear time
 _ITEMS = ("fn", "struct", "const", "import")
 _NO_MUTATION = "Nothing can be changed. Bind the name again with `let`, or carry it with `for ... with h = start`."
 # Habits from other languages.
@@ -324,7 +325,7 @@ class _Parser:
         if self.take("for"):
             return self.loop(token)
         name = self.name("a type" if self.in_type else "an expression")
-        if self.peek().kind == "<" and (self.in_type or (self.peek(1).kind, self.peek(2).kind) == ("name", "=")):
+        if self.peek().kind == "<" and self.opens_generics():
             self.at += 1
             name.generics = self.separated(self.generic_argument, ">", in_type=True)
             name.span = self.since(name.span)
@@ -332,6 +333,21 @@ class _Parser:
             return name
         fields = self.separated(self.field, "}")
         return syntax.StructOf(self.since(name.span), name, fields)
+
+    def opens_generics(self) -> bool:
+        """For a `<` after a name. It is no comparison if its `>` has no right side, as in `zeros(Moments<C>)`."""
+        if self.in_type or (self.peek(1).kind, self.peek(2).kind) == ("name", "="):
+            return True
+        angles = brackets = 0
+        for ahead in range(_LOOKAHEAD):
+            kind = self.peek(ahead).kind
+            brackets += (kind in ("(", "[")) - (kind in (")", "]"))
+            if brackets < 0 or kind in ("{", "}", "end") or (kind == ";" and not brackets):
+                break
+            angles += 0 if brackets else (kind == "<") - (kind == ">")
+            if not angles:
+                return self.peek(ahead + 1).kind in (")", ",", ";")
+        return False
 
     def generic_argument(self) -> syntax.Argument:
         if self.peek().kind != "..":
@@ -376,7 +392,10 @@ class _Parser:
 def _number(token: Token) -> syntax.Number:
     text = token.text.replace("_", "")
     try:
-        return syntax.Number(token.span, int(text) if text.isdigit() and len(text) < 19 else float(text))
+        if text.startswith("0x") and len(text) <= 18:
+            return syntax.Number(token.span, int(text, 16))
+        is_whole = text.isdigit() and len(text) <= 19 and int(text) < 2**63
+        return syntax.Number(token.span, int(text) if is_whole else float(text))
     except ValueError:
-        hint = "Write it like `12`, `0.5` or `1e-3`. It takes the type beside it, or that of a cast such as `f32(1)`."
+        hint = "Write it like `12`, `0xff`, `0.5` or `1e-3`. It takes the type beside it, or a cast's, as in `f32(1)`."
         raise Problem(f"`{text[:40]}` is not a number", token.span, hint) from None
