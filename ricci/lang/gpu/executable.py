@@ -62,7 +62,9 @@ class Executable:
         self.exchange = exchange_for(ranks, device) if (ranks := ranks_of(program)) else None
         self.buckets = dict(zip(sums, laid_out([bucket_type(nodes, at) for at in sums]), strict=True))
         self.parts = {at: self.buckets[site][0] + x for site in sums for at, x in part_offsets(nodes, site).items()}
-        sent = (f"sends {type} next" for _, type in self.buckets.values())
+        # Buckets can be of one size, and their order comes from the plan, which depends on the GPU and on donation.
+        numbers_of = {site: number for number, site in enumerate(sorted(sums))}
+        sent = (f"sends bucket {numbers_of[site]}, of {type}, next" for site, (_, type) in self.buckets.items())
         self.claims = (*claims_of(name, program, "NCCL" if device._driver.runs_machine_code else "PTX"), *sent)
         self.externs = {at: (nodes[x.kernel], x.operands) for at, x in enumerate(launches) if x.kind == "extern"}
 
