@@ -18,12 +18,17 @@ from ricci.errors import ArgumentError, SourceNotFound
 from ricci.runtime import host, memory
 
 FORMAT = 1
-_KEY = "ricci"  # in the metadata, which holds the format, the nest and each tensor's CRC-32 as JSON
+_KEY = "ricci"  # in the metadata, which holds the format, the nest and each tensor's type and CRC-32 as JSON
 _MAX_DEPTH = 100
 _SEQUENCES = {"list": list, "tuple": tuple}
 _DTYPES = {
     **{element.short.upper(): element.name for element in dtypes.ELEMENTS},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+}
+_OTHER_FORMATS = {
+    b"version https:": "is only a Git LFS pointer. Fetch the file with `git lfs pull`.",
+    b"PK\3\4": "is a zip archive, as from `torch.save`. Load it with its own library, and `save` the result.",
+    b"GGUF": "is a GGUF file. Pass the model's .safetensors files.",
 }
 
 
@@ -49,11 +54,14 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     import safetensors.numpy
 
     files.require_writable(target := _path(path, "save"))
+    if target.suffix == ".json":
+        raise ArgumentError(f"`restore` would take {printable(target.name)} for an index. End it in .safetensors.")
     tensors: dict[str, Any] = {}
     nest = _outline(tree, (), tensors)
     checksums = {name: zlib.crc32(array.reshape(-1).view(np.uint8)) for name, array in tensors.items()}
+    contents = {"format": FORMAT, "nest": nest, "types": _types(tensors), "crc32": checksums}
     try:
-        data = safetensors.numpy.save(tensors, {_KEY: _signed({"format": FORMAT, "nest": nest, "crc32": checksums})})
+        data = safetensors.numpy.save(tensors, {_KEY: _signed(contents)})
     except safetensors.SafetensorError as error:
         raise ArgumentError(f"safetensors cannot hold this nest: {error}. Convert that array first.") from None
     with files.replacing(target) as stream:
@@ -99,6 +107,10 @@ def _path(path: object, function: str) -> Path:
             f"ricci.lang.{function} takes a path first, but got {describe(path)}. Pass a str or a Path."
         )
     return Path(path)
+
+
+def _types(tensors: Mapping[str, Any]) -> dict[str, str]:
+    return {name: f"{array.dtype.name}{list(array.shape)}" for name, array in tensors.items()}
 
 
 def _signed(contents: dict[str, Any]) -> str:
@@ -164,6 +176,8 @@ def _read(path: Path) -> Any:
         del contents["signature"]
         if _signed(contents) != metadata[_KEY]:
             raise ValueError
+        if contents.get("types", found := _types(tensors)) != found:
+            raise _Damaged("its arrays' names, dtypes or shapes have changed")
         for name, checksum in contents["crc32"].items():
             if zlib.crc32(tensors[name].reshape(-1).view(np.uint8)) != checksum:
                 raise _Damaged(f"the bytes of `{name}` have changed")
@@ -200,14 +214,20 @@ def _tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     try:
         entries = sorted(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        raise _Damaged("it is only a Git LFS pointer" if data.startswith(b"version https:") else error) from None
+        if known := [text for start, text in _OTHER_FORMATS.items() if data.startswith(start)]:
+            raise ArgumentError(f"{printable(str(path))} {known[0]}") from None
+        raise _Damaged(error) from None
     tensors = {}
     for name, entry in entries:
         if entry["dtype"] not in _DTYPES:
             raise ArgumentError(
-                f"`{name}` in {path} is {entry['dtype']}, which an Array cannot hold. Convert it first."
+                f"`{printable(name)}` in {path} is {entry['dtype']}, which an Array cannot hold. Convert it first."
             )
-        tensors[name] = np.frombuffer(entry["data"], dtypes.to_numpy(_DTYPES[entry["dtype"]])).reshape(entry["shape"])
+        values = np.frombuffer(entry["data"], dtypes.to_numpy(_DTYPES[entry["dtype"]]))
+        try:
+            tensors[name] = values.reshape(entry["shape"])
+        except ValueError:
+            raise _Damaged(f"`{name}` has a shape that no array can have") from None
     # From the same bytes, since another process may replace the file meanwhile.
     return tensors, json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
 

@@ -72,7 +72,7 @@ def test_damage_is_found_wherever_it_is(path):
     ricci.lang.save(path, tree := {"w": np.arange(4, dtype="f4"), "step": 12})
     data = path.read_bytes()
     flips = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(len(data))]
-    for damaged in (*flips, b"", data[:-1], data + b"0", b"version https://git-lfs.github.com/spec/v1"):
+    for damaged in (*flips, b"", data[:-1], data + b"0", data.replace(b'"F32"', b'"I32"')):
         path.write_bytes(damaged)
         try:
             restored = ricci.lang.restore(path)
@@ -80,6 +80,20 @@ def test_damage_is_found_wherever_it_is(path):
             assert "is damaged" in str(error)
         else:  # without its metadata's name, it is some other library's file
             assert described(restored) == described({"w": tree["w"]}) and b'"__metadata__":{"ricci"' not in damaged
+
+
+def test_what_is_no_checkpoint(path):
+    header = json.dumps({"x": {"dtype": "F32", "shape": [0, 2**62], "data_offsets": [0, 0]}}).encode()
+    for data, message in [
+        (len(header).to_bytes(8, "little") + header, "`x` has a shape that no array can have"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"PK\3\4" + bytes(99), "as from `torch.save`"),
+    ]:
+        path.write_bytes(data)
+        with pytest.raises(ricci.ArgumentError, match=message):
+            ricci.lang.restore(path)
+    with pytest.raises(ricci.ArgumentError, match="for an index"):
+        ricci.lang.save(path.with_suffix(".json"), 1)
 
 
 def test_a_later_format_is_refused(path):
