@@ -231,6 +231,21 @@ def test_a_row_that_a_finite_constant_masks_takes_nothing_from_its_query_or_keys
     check(WEIGHTS["finite"], *sizes, arguments=arguments)
 
 
+@pytest.mark.parametrize("options", [{"backend": "numpy"}, {"backend": "ptx"}, {"backend": "ptx", "tf32": False}])
+@pytest.mark.parametrize("scores", ["where(j <= i, s - 2e4, -1e4)", "s + where(j <= i, 0.0, -1e4)"])
+def test_a_finite_mask_is_as_strong_as_an_infinite_one_on_every_back_end(device, scores, options):
+    (_, k, _), *_ = arguments = arguments_of(*(sizes := (20, 30, 8, 8, "f32")))
+    k[:, 20:] = np.nan
+    got = ricci.lang.loads(source_of(f"softmax({scores})", *sizes), **options).f(*arguments)
+    assert_near(on_host(got), on_host(ricci.lang.loads(source_of(CAUSAL, *sizes), backend="numpy").f(*arguments)), 1e-2)
+
+
+def test_a_row_that_an_added_constant_masks_wholly_keeps_its_scores(device):
+    (q, _, _), *_ = arguments = arguments_of(*(sizes := (20, 30, 8, 8, "f32")))
+    q[:, 3] = np.nan
+    check("softmax(s + where(j < i - 5, 0.0, -1e4))", *sizes, arguments=arguments)
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [("bf16", 1e4), ("f32", 1e4), ("f16", 1e3)])
 def test_a_query_with_all_its_weight_on_one_key_has_no_gradient(device, dtype, scale):
     (q, k, v), *others = arguments_of(*(sizes := (64, 64, 16, 16, dtype)))

@@ -272,7 +272,8 @@ class _Finder(Pass):
     def masked_again(self, path: list[Node], scores: Node, is_seen: Node, shape: Shape) -> Node:
         """Copies a path from the last product back to a softmax, whose scores become -inf where they are not seen."""
         softmax, last, m = path[-1], [len(shape) - 1], self.map
-        scores = m("where", is_seen, self.reshape(scores, shape), -math.inf)
+        # No mask passes through a negation, so only the new one counts. Simplifying removes the pair.
+        scores = m("where", is_seen, m("negative", m("negative", self.reshape(scores, shape))), -math.inf)
         powers = m("exp", m("subtract", scores, self.add(StopGrad(), self.reduce("max", scores, last))))
         new = self.reshape(m("divide", powers, self.reduce("sum", powers, last)), softmax.shape)
         for node, old in reversed(list(itertools.pairwise(path))):
