@@ -126,7 +126,7 @@ def _to(tensor: Any, *args: Any, **keywords: Any) -> Any:
             args = (HOST, *args[1:])
         else:
             keywords["device"] = HOST
-    return _moved(tensor, tensor.to(*args, **keywords), HOST if place == PINNED else place)
+    return _moved(tensor, Tensor.to(tensor, *args, **keywords), HOST if place == PINNED else place)
 
 
 def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
@@ -149,7 +149,7 @@ def _data_ptr(tensor: Any) -> int:
     if not sys._getframe(2).f_globals.get("__name__", "").startswith(("triton.", "ricci.")):
         storage = tensor.untyped_storage()
         _addressed[id(storage)] = weakref.ref(storage)
-    return int(tensor.data_ptr())
+    return int(Tensor.data_ptr(tensor))  # a subclass's own method may be the caller
 
 
 _METHODS: dict[object, Callable[..., Any]] = {

@@ -22,6 +22,7 @@ from ricci._core.memory.views cimport FORM_EXCHANGE, Reader, Readers, all_reader
 
 from ricci._base.wording import describe
 from ricci.errors import ArgumentError
+from ricci.interop.triton_launch import overrides_data_ptr
 
 
 cdef extern from "Python.h":
@@ -63,6 +64,7 @@ cdef enum:
 cdef struct Label:  # a name or a type, found by its address
     PyObject* thing
     uint64_t token
+    bint redirects  # it is a subclass with its own `data_ptr`
 
 
 cdef Readers* readers = all_readers()
@@ -71,7 +73,7 @@ cdef dict tokens = {"base": 1, "shape": 2, "strides": GEOMETRY}
 cdef uint64_t last_token = GEOMETRY
 cdef dict singletons = {}  # their tokens by `id`
 cdef list kept = []  # the objects behind the tokens, since a `repr` may show an address
-cdef dict tags = {}  # by type
+cdef dict tags = {}, redirecting = {}  # by type
 cdef Label[RECENT_LABELS] labels
 cdef list labeled = [None] * RECENT_LABELS  # keeps their addresses from being reused
 cdef object descriptor_type = None  # the last one seen
@@ -89,7 +91,7 @@ cdef int add_arguments(Key* key, PyObject** values, const unsigned char* treatme
 
 
 cdef int add_option(Key* key, object name, object value) except -1:
-    add(key, OPTION, label_token(name))
+    add(key, OPTION, label_of(name).token)
     return add_constant(key, <PyObject*>value)
 
 
@@ -123,7 +125,7 @@ cdef inline int add_value(Key* key, PyObject* value, Treatment treatment) except
     if type(<object>value) is descriptor_type:
         return add_descriptor(key, <object>value)
     cdef Reader* reader = known_reader(readers, value)
-    if reader == NULL or reader.form != FORM_EXCHANGE:
+    if reader == NULL or reader.form != FORM_EXCHANGE or label_of(<object><PyObject*>value.ob_type).redirects:
         return add_other(key, <object>value, treatment)
     if reader.exchange.view(value, &tensor) != 0:
         PyErr_Clear()
@@ -157,7 +159,7 @@ cdef int add_other(Key* key, object value, Treatment treatment) except -1:
         return add_constant(key, <PyObject*>value)
     if tag == DESCRIPTOR:
         return add_descriptor(key, value)
-    add(key, tag, label_token(type(value)))
+    add(key, tag, label_of(type(value)).token)
     if tag == INTEGER:
         add_integer(key, <PyObject*>value, treatment)
     elif tag == TUPLE:
@@ -165,7 +167,7 @@ cdef int add_other(Key* key, object value, Treatment treatment) except -1:
         for item in value:
             add_value(key, <PyObject*>item, SPECIALIZED)  # Triton specializes items whatever the parameter says
     elif tag == POINTER:
-        key.has_odd_values |= not hasattr(value, "__dlpack__")
+        key.has_odd_values |= not hasattr(value, "__dlpack__") or label_of(type(value)).redirects
         add_word(key, token((value.dtype, getattr(value, "device", None))))
         add_word(key, treatment == SPECIALIZED and not value.data_ptr() % 16)
     else:
@@ -176,12 +178,12 @@ cdef int add_other(Key* key, object value, Treatment treatment) except -1:
 cdef int add_descriptor(Key* key, object value) except -1:
     global descriptor_type
     descriptor_type = type(value)
-    add(key, DESCRIPTOR, label_token(descriptor_type))
+    add(key, DESCRIPTOR, label_of(descriptor_type).token)
     base, fields = value.base, <dict?>value.__dict__
     add_value(key, <PyObject*>base, TYPE_ONLY)
     add_word(key, len(fields))
     for name, field in fields.items():
-        add(key, NONE, 0) if label_token(name) <= GEOMETRY else add_option(key, name, field)
+        add(key, NONE, 0) if label_of(name).token <= GEOMETRY else add_option(key, name, field)
     return 0
 
 
@@ -205,11 +207,11 @@ cdef int add_other_constant(Key* key, object value) except -1:
         add(key, CONSTANT_FLOAT, 0)
         return add_word(key, bits)
     if type(value) is str:
-        return add(key, CONSTANT, label_token(value))
+        return add(key, CONSTANT, label_of(value).token)
     cdef bint is_list = type(value) is list
     cdef Tag tag = TUPLE if is_list else tag_of(value)
     if tag == TUPLE:
-        add(key, LIST, 0) if is_list else add(key, CONSTANT, label_token(type(value)))
+        add(key, LIST, 0) if is_list else add(key, CONSTANT, label_of(type(value)).token)
         add_word(key, len(value))
         for item in value:
             add_constant(key, <PyObject*>item)
@@ -237,15 +239,21 @@ cdef uint64_t shown_token(object value) except? 0:
     return token(shown)
 
 
-cdef inline uint64_t label_token(object thing) except? 0:
-    """For a string or a type, which cannot change, so that its address saves a search."""
+cdef inline Label* label_of(object thing) except NULL:
+    """For a string or a type, whose address saves a search. The next call may replace the result."""
     cdef size_t index = <size_t><PyObject*>thing * 0x9E3779B97F4A7C15ULL >> (64 - LABEL_BITS)
-    cdef uint64_t found = labels[index].token
-    if labels[index].thing != <PyObject*>thing:
-        found = token(thing)
-        labels[index] = Label(<PyObject*>thing, found)
-        labeled[index] = thing
-    return found
+    return &labels[index] if labels[index].thing == <PyObject*>thing else new_label(thing, index)
+
+
+cdef Label* new_label(object thing, size_t index) except NULL:
+    cdef Label made = Label(<PyObject*>thing, token(thing), isinstance(thing, type) and redirects(thing))
+    labeled[index], labels[index] = thing, made
+    return &labels[index]
+
+
+cdef bint redirects(object kind) except -1:
+    found = redirecting.get(kind)
+    return found if found is not None else redirecting.setdefault(kind, overrides_data_ptr(kind))
 
 
 cdef inline uint64_t token(object thing) except? 0:

@@ -57,13 +57,22 @@ class Variant(VariantBase):
         return buffer
 
 
+def overrides_data_ptr(kind: type) -> bool:
+    """Triton then passes an address that the tensor's own memory does not tell."""
+    return sum("data_ptr" in vars(each) for each in kind.__mro__) > 1
+
+
 def _plain(value: Any, param: Param) -> object:
     """What Triton's launcher would make of a value that Ricci's refuses."""
+    if param._kind == "float" and hasattr(value, "data_ptr"):
+        value = float(value)
     if isinstance(value, float) and param.dtype == "float32":
         with np.errstate(over="ignore"):
             return float(np.float32(value))
     if isinstance(value, int) and param._kind == "integer" and param._range[0] == 0:
         return value % (param._range[1] + 1)
+    if param._kind == "pointer" and overrides_data_ptr(type(value)):
+        return value.data_ptr()
     if param._kind == "pointer" and hasattr(value, "data_ptr") and not hasattr(value, "__dlpack__"):
         base: Any = getattr(value, "base", None)  # of `triton.reinterpret`
         return base if hasattr(base, "__dlpack__") and base.data_ptr() == value.data_ptr() else value.data_ptr()

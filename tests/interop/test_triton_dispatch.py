@@ -202,6 +202,18 @@ def test_the_tuners_cache_and_configurations_are_read_at_each_call(driver, stand
         launch(*args, **keywords, num_warps=4)
 
 
+def test_a_subclass_may_give_another_address(driver, standin):
+    class Shifted(GpuTensor):
+        def data_ptr(self):
+            return super().data_ptr() + 4
+
+    fill = ricci.from_triton(triton.jit(jit_kernels.fill))
+    standin.expect([8, 4])
+    for out in [GpuTensor((2,)), Shifted((2,))] * 2:
+        assert fill[1,](out, 1.0) is fill.warmup(out, 1.0, grid=(1,))
+        assert standin.log("launch")[0]["parameters"][0] == struct.pack("Q", out.data_ptr()).hex()
+
+
 def test_a_grid_function_may_replace_an_argument(driver, standin):
     fill, out = ricci.from_triton(triton.jit(jit_kernels.fill)), GpuTensor((1,))
     standin.expect([8, 4])

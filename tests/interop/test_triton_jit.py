@@ -115,6 +115,13 @@ def test_narrow_floats_are_converted_as_triton_does(where):
             assert out.tolist() == expected
 
 
+def test_a_tensor_may_stand_for_a_float(where, recwarn):
+    """On a GPU, that is left to Triton's launcher."""
+    out = torch.zeros(3, device=where)
+    ricci.from_triton(triton.jit(jit_kernels.widen))[1,](out, 1.0, 2.0, torch.tensor(3.0, device=where))
+    assert out.tolist() == [1, 2, 3]
+
+
 def test_autograd_does_not_see_a_launch(where):
     """Libraries write into saved tensors, and count on that."""
     x, y, out = operands(where)

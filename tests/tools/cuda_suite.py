@@ -117,6 +117,7 @@ def test_kernels_reserve_random_numbers_by_seed_and_offset():
         generator.set_state(state)
         return seed, offset, torch.rand(1, device="cuda", generator=generator).item()
 
+    torch.cuda.init()
     torch.manual_seed(5)
     generator = torch.cuda.default_generators[torch.cuda.current_device()]
     first, saved, state, twin = (
@@ -181,6 +182,16 @@ def test_tables_of_addresses(kernels):
     table = torch.tensor([row[1:].data_ptr() for row in rows], device="cuda")
     kernels("fill_through_tables")[3,](torch.tensor([table.data_ptr()], device="cuda"))
     assert [row.tolist() for row in rows] == [[0, 1]] * 3
+
+
+def test_a_subclass_gives_its_own_address(kernels):
+    class Shifted(torch.Tensor):
+        def data_ptr(self):
+            return super().data_ptr() + 4
+
+    out = torch.zeros(3, device="cuda")
+    kernels("fill")[1,](out.as_subclass(Shifted), 1.0)
+    assert out.tolist() == [0, 1, 0]
 
 
 def test_tritons_benchmarks_and_driver(kernels):
