@@ -60,23 +60,22 @@ def read(code: Emitter, name: str) -> Slot | None:
     return None
 
 
-def of_launch(
-    model: hardware.Model, shape: Shape, static_shared: int, serial: int, workspace: int
-) -> dict[object, int]:
-    """The values that are the same throughout one launch."""
+def of_shape(model: hardware.Model, shape: Shape, static_shared: int) -> dict[object, int]:
+    """The values that are the same in every launch of one shape."""
     cluster = shape.cluster or (1, 1, 1)
     clusters = [blocks // each for blocks, each in zip(shape.grid, cluster, strict=True)]
     return {
         **dict(zip(_SHAPE_NAMES, (*shape.block, *shape.grid, *clusters, *cluster), strict=True)),
         "%cluster_nctarank": math.prod(cluster),
         "%is_explicit_cluster": shape.cluster is not None,
-        "%gridid": serial,
         "%nwarpid": model.warps_per_sm,
         "%nsmid": model.sm_count,
         "%dynamic_smem_size": shape.shared,
         "%total_smem_size": shape.shared + static_shared,
         "%aggr_smem_size": shape.shared + static_shared + RESERVED_SHARED_BYTES,
-        # Where cooperative groups look for the counter of a grid-wide barrier.
-        "%envreg1": workspace >> 32,
-        "%envreg2": workspace & 0xFFFFFFFF,
     }
+
+
+def of_launch(serial: int, workspace: int) -> dict[object, int]:
+    """Cooperative groups look in the two `%envreg`s for the counter of a grid-wide barrier."""
+    return {"%gridid": serial, "%envreg1": workspace >> 32, "%envreg2": workspace & 0xFFFFFFFF}

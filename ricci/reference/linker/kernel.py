@@ -47,9 +47,8 @@ class LinkedKernel:
     failed_teams: int = 0  # how many in a row have had their work undone
 
     @functools.cached_property
-    def fixed_tables(self) -> tuple[bytes, bytes]:
-        """Of its static shared memory and its local memory."""
-        return table_of(self.shared), table_of(self.local)
+    def local_table(self) -> bytes:
+        return table_of(self.local)
 
 
 class Kernel:
@@ -58,6 +57,7 @@ class Kernel:
     def __init__(self, module: LoadedModule, linked: LinkedKernel) -> None:
         self.module = module
         self.linked = linked
+        self.latest_setup: object = None  # kept here by state/launch.py
         directives = linked.function.directives
         x, y, z, *_ = (*directives.get("reqnctapercluster", (0,)), 1, 1, 1)
         self.required_cluster: Dims | None = (min(x, 1024), min(y, 1024) or 1, min(z, 1024) or 1) if x else None

@@ -39,7 +39,8 @@ _IN_DEFAULT_STREAM = Submission()
 
 
 def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Submission = _IN_DEFAULT_STREAM) -> None:
-    _refuse_unsupported(kernel)
+    if kernel.linked.unsupported:
+        _refuse_unsupported(kernel)
     workers = settings.workers()
     if kernel.grid_counts_clusters and shape.cluster:
         x, y, z = map(operator.mul, shape.grid, shape.cluster)
@@ -86,8 +87,6 @@ def _run(state: LaunchState, workers: int | None) -> tuple[Reason, CudaError | N
 
 def _refuse_unsupported(kernel: Kernel) -> None:
     found = sorted(kernel.linked.unsupported.items(), key=lambda item: item[1])
-    if not found:
-        return
     (what, line), others = found[0], [f"{name[:100]} (line {line})" for name, line in found[1:6]]
     more = " and more" if len(found) > 6 else ""
     also = f" Nor does it implement {', '.join(others)}{more}." if others else ""

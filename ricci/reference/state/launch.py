@@ -33,6 +33,29 @@ class LentArray(NamedTuple):
     array: object = None
 
 
+class _Setup(NamedTuple):
+    """What depends only on the kernel and the shape. Working it out is a quarter of a small launch's time."""
+
+    shape: Shape
+    constants: array[int]
+    shared: list[NamedRegion]
+    shared_table: bytes
+    resident_clusters: int
+
+
+def _setup_for(kernel: Kernel, shape: Shape) -> _Setup:
+    linked, model, start = kernel.linked, kernel.module.model, kernel.linked.dynamic_shared_start
+    shared = [*linked.shared, NamedRegion("dynamic shared memory", Space.SHARED, start, shape.shared, host=start)]
+    constants, values = (
+        array("Q", linked.constants),
+        special_registers.of_shape(model, shape, linked.static_shared_bytes),
+    )
+    for name in linked.launch_constants.keys() & values:
+        constants[~linked.launch_constants[name]] = values[name]
+    blocks = model.sm_count * kernel.blocks_per_sm(math.prod(shape.block), shape.shared)
+    return _Setup(shape, constants, shared, table_of(shared), max(blocks // math.prod(shape.cluster or (1,)), 1))
+
+
 class LaunchState:
     def __init__(
         self,
@@ -49,50 +72,42 @@ class LaunchState:
         self.output = Output()
         self._snapshots: list[allocations.Snapshot] = []
         self._argument_bytes = array("B", b"".join(arguments))
-        start = linked.dynamic_shared_start
-        dynamic = NamedRegion("dynamic shared memory", Space.SHARED, start, shape.shared, host=start)
-        self.shared = [*linked.shared, dynamic]
-
-        constants = array("Q", linked.constants)
-        if linked.launch_constants:
-            workspace = self._workspace.address if self._workspace else 0
-            values = special_registers.of_launch(
-                self.module.model, shape, linked.static_shared_bytes, next(_serials), workspace
-            )
-            for name, slot in linked.launch_constants.items():
-                constants[~slot] = values[name]
-        cluster = shape.cluster or (1, 1, 1)
-        blocks = self.module.model.sm_count * kernel.blocks_per_sm(math.prod(shape.block), shape.shared)
-        resident = max(blocks // math.prod(cluster), 1)
+        setup = kernel.latest_setup
+        if not (isinstance(setup, _Setup) and setup.shape == shape):
+            setup = kernel.latest_setup = _setup_for(kernel, shape)
+        self.shared, constants = setup.shared, array("Q", setup.constants)
+        workspace = self._workspace.address if self._workspace else 0
+        for name, value in special_registers.of_launch(next(_serials), workspace).items():
+            if name in linked.launch_constants:
+                constants[~linked.launch_constants[name]] = value
         program = Program(
             linked.code,
             linked.entry,
             constants,
             grid=shape.grid,
             block=shape.block,
-            cluster=cluster,
+            cluster=shape.cluster or (1, 1, 1),
             local_bytes=linked.stack_bytes,
-            shared_bytes=dynamic.end,
+            shared_bytes=self.shared[-1].end,
             cooperative=shape.cooperative,
-            max_resident=resident,
-            tables=self._tables(),
+            max_resident=setup.resident_clusters,
+            tables=self._tables(setup.shared_table),
         )
         self.worker = Worker(program, on_access)
         self.note_allocations()
 
-    def _tables(self) -> dict[TableKind, bytes]:
+    def _tables(self, shared: bytes) -> dict[TableKind, bytes]:
         hosts = itertools.accumulate(map(len, self.arguments), initial=self._argument_bytes.buffer_info()[0])
         parameters = array("Q")
         for (_, _, start, nbytes, _), host in zip(self.linked.parameters, hosts, strict=False):
             parameters.extend((start, start + nbytes, host))
-        static_shared, local = self.linked.fixed_tables
         return {
             TableKind.LENT: merged_table([each for each in self.arrays if not each.readonly]),
             TableKind.LENT_READ_ONLY: merged_table([each for each in self.arrays if each.readonly]),
-            TableKind.SHARED: static_shared + table_of(self.shared[-1:]),
+            TableKind.SHARED: shared,
             TableKind.CONST: self.module.constant_table(),
             TableKind.PARAM: parameters.tobytes(),
-            TableKind.LOCAL: local,
+            TableKind.LOCAL: self.linked.local_table,
         }
 
     @property
