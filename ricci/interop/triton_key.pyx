@@ -56,7 +56,7 @@ cdef enum Tag:
 
 
 cdef enum:
-    LABEL_BITS = 6
+    LABEL_BITS = 9
     RECENT_LABELS = 1 << LABEL_BITS
     GEOMETRY = 3  # the last token of the fields that a descriptor is not specialized for
 
