@@ -94,7 +94,7 @@ class Search:
     def _compile(self) -> None:
         """Tracing a candidate compiles its kernels. The threads only save time, so their errors can wait."""
         waiting, torch = collections.deque(self._calls.values()), sys.modules.get("torch")
-        has_stream = torch and not self._device.is_reference and torch.cuda.is_initialized()
+        has_stream = torch and not self._device._driver.is_synchronous and torch.cuda.is_initialized()
         stream = torch.cuda.current_stream(self._device.index) if torch and has_stream else None
 
         def work() -> None:
