@@ -100,6 +100,7 @@ def run(target, prefix, folder, arguments):
     site, packages = folder / "site", folder / "packages"
     if not packages.exists():
         needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+        needed = [each.partition(";")[0] for each in needed]  # pip would judge the markers by this machine
         wheels = ["--only-binary=:all:", "--python-version", VERSION, *(f"--platform={x}" for x in target.wheel_tags)]
         install = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--target", packages, *wheels]
         subprocess.run([*install, *needed, "pytest", "colorama", "hypothesis"], check=True)
@@ -109,7 +110,8 @@ def run(target, prefix, folder, arguments):
             shutil.copy(name, site / name)
     separator = ";" if target.suffix == ".pyd" else ":"
     environment = {**os.environ, "PYTHONPATH": f"{site}{separator}{packages}", "WINEDEBUG": "-all"}
-    environment["WINEPREFIX"] = str(folder / "wine")
+    # Wine's own C library lacks functions that NumPy needs, and that Python comes with Microsoft's.
+    environment |= {"WINEPREFIX": str(folder / "wine"), "WINEDLLOVERRIDES": "ucrtbase=n,b"}
     command = [*target.emulator, prefix / target.executable, *arguments]
     return subprocess.run(command, cwd=site, env=environment).returncode
 

@@ -4,9 +4,6 @@ That is exported memory, which streams unknown to Ricci may be using, and pinned
 itself waits. Finalizers only gather them. They are freed when a wait happens anyway, would be short, or is overdue.
 """
 
-import gc
-
-from ricci._base.threads cimport FREE_THREADED
 from ricci._core.device.capture cimport release_destroyed_graphs
 from ricci._core.device.device cimport set_cleaners
 from ricci._core.device.handles cimport private_stream
@@ -78,8 +75,6 @@ cdef int synchronize(Device device) except -1:
 
 cdef int give_back_memory(Device device) except -1:
     """Frees all that is kept only for reuse. The driver's pool passes it on to the system at the last wait."""
-    if FREE_THREADED:
-        gc.collect()  # an array that another thread has dropped may otherwise last until its maker next runs
     for _ in range(2):  # what the first wait releases goes to Ricci's pool
         if empty_free_lists != NULL:
             empty_free_lists()

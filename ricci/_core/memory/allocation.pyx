@@ -1,12 +1,13 @@
 """Memory that Ricci owns or has borrowed: taking it, and freeing it once no queued work can use it."""
 
 import bisect
+import gc
 import weakref
 
 cimport cython
 from libc.string cimport memset
 
-from ricci._base.threads cimport referent, weak_reference
+from ricci._base.threads cimport FREE_THREADED, referent, weak_reference
 from ricci._core.device.capture cimport CaptureResources, capture_of
 from ricci._core.device.device cimport Active
 from ricci._core.device.disposal cimport defer, free_if_due, give_back_memory, set_emptier
@@ -269,6 +270,8 @@ cdef Allocation allocate_on(StreamHandle stream, Device device, size_t nbytes):
     memory.stream = private_stream(device)
     code = allocate_range(memory, stream)
     if code == CUDA_ERROR_OUT_OF_MEMORY:
+        if FREE_THREADED:
+            gc.collect()  # an array that another thread has dropped may otherwise last until its maker next runs
         give_back_memory(device)
         code = allocate_range(memory, stream)
     remedy = None

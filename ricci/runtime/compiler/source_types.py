@@ -165,6 +165,6 @@ def _name(die: Die | None) -> str:
     if name.startswith("_Z"):  # as NVRTC 12 writes those of templates and in namespaces
         demangling.require_demangler(name)
         name = demangling.spelled_out(name) or name
-    name = _WITHOUT_NAMESPACE.get(name, name)
+    name = cpp_types.as_compiled(_WITHOUT_NAMESPACE.get(name, name))
     size, expected = die.get(Attribute.BYTE_SIZE), cpp_types.builtin_bytes(name)
     return "unnamed" if size and expected and size != expected else name  # the user's own `float3`, say
