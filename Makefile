@@ -59,7 +59,7 @@ fuzz: $(VENV)/.developed
 
 cross: $(VENV)/.developed
 	$(BIN)/python -m pip install -q Cython setuptools 'ziglang==0.15.*'
-	$(BIN)/python tests/scripts/cross_compile.py linux-aarch64 win-64 osx-arm64 osx-64
+	$(BIN)/python tests/scripts/cross_compile.py linux-aarch64 win-64 osx-arm64
 
 dist:
 	PYTHON=$(PYTHON) tests/scripts/check_packages.sh

@@ -6,6 +6,7 @@ from cpython.object cimport PyObject, PyTypeObject, ternaryfunc
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.math cimport copysign
 
+from ricci._base.threads cimport FREE_THREADED
 from ricci._core.device.device cimport Device
 from ricci._core.device.flags cimport LaunchFlags, launch_flags
 from ricci._core.device.recorder cimport current_recorder
@@ -81,7 +82,10 @@ cpdef bint guards_hold(tuple guards) except -1:
             if not has_items(holder, <tuple>value, test == START):
                 return False
             continue
-        if test == ITEM:
+        if FREE_THREADED and (test == ITEM or test == CELL):  # another thread could free what is only borrowed
+            held = (<dict>holder).get(key, ...) if test == ITEM else contents_of(holder)
+            found = <PyObject*>held
+        elif test == ITEM:
             found = PyDict_GetItem(holder, key)
         elif test == CELL:
             found = cell_value(holder)
@@ -91,6 +95,13 @@ cpdef bint guards_hold(tuple guards) except -1:
         if found != <PyObject*>value and not is_same_value(... if found == NULL else <object>found, value):
             return False
     return True
+
+
+cdef object contents_of(object cell):
+    try:
+        return cell.cell_contents
+    except ValueError:  # it is empty
+        return ...
 
 
 cdef inline object item_at(object guard, Py_ssize_t index):

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import threading
 import warnings
 
 import numpy as np
@@ -11,6 +10,7 @@ from support import hazards
 from support.compiling import require_nvrtc
 from support.kernels import from_ptx
 from support.standin import run_script
+from support.threads import in_another_thread
 
 import ricci
 
@@ -60,8 +60,7 @@ def test_the_error_is_a_cuda_error_that_pickles():
 def test_nothing_is_checked_outside_the_block_or_in_another_thread():
     kernel, x = from_ptx(RACE), ricci.zeros(1, "int32")
     with ricci.sanitize():
-        thread = threading.Thread(target=kernel[1, 32], args=(x,))
-        thread.start(), thread.join()
+        in_another_thread(kernel[1, 32], x)
     assert x.numpy()[0] == 31
     kernel[1, 16](x)
     assert x.numpy()[0] == 15

@@ -1,7 +1,7 @@
 """Compiles every extension for another platform, with warnings as errors, and runs that build where it can.
 
-    python tests/scripts/cross_compile.py linux-aarch64 win-64 osx-arm64 osx-64
-    python tests/scripts/cross_compile.py linux-aarch64 --run -m pytest tests/reference/test_instructions.py
+    python tests/scripts/cross_compile.py linux-aarch64 win-64 osx-arm64
+    python tests/scripts/cross_compile.py linux-aarch64 --run -m pytest tests/reference -k recorded
 
 It needs Cython, setuptools and ziglang from PyPI, and micromamba, which fetches each platform's Python from
 conda-forge. `--run` needs qemu-aarch64 with /usr/aarch64-linux-gnu, or wine.
@@ -37,7 +37,6 @@ class Target(NamedTuple):
     wheel_tags: tuple[str, ...] = ()
 
 
-MACOS = ("-undefined", "dynamic_lookup")
 TARGETS = {
     "linux-aarch64": Target(
         "aarch64-linux-gnu.2.28",
@@ -53,8 +52,7 @@ TARGETS = {
         "python.exe",
         ("win_amd64",),
     ),
-    "osx-arm64": Target("aarch64-macos.11.0", link_flags=MACOS),
-    "osx-64": Target("x86_64-macos.10.15", link_flags=MACOS),
+    "osx-arm64": Target("aarch64-macos.11.0", link_flags=("-undefined", "dynamic_lookup")),
 }
 
 
@@ -64,6 +62,7 @@ def fetch_python(name, prefix):
         systems = {"CONDA_OVERRIDE_GLIBC": "2.36", "CONDA_OVERRIDE_OSX": "14.0", "CONDA_OVERRIDE_WIN": "10"}
         spec = f"python={VERSION}.*=*_cp{VERSION.replace('.', '')}"
         subprocess.run([*command, spec], env={**os.environ, **systems}, check=True)
+        (prefix / "DLLs/_wmi.pyd").unlink(missing_ok=True)  # it crashes Wine, and `platform` does without it
 
 
 def is_stale(product, sources):

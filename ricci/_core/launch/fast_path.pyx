@@ -48,9 +48,11 @@ cdef inline bint accept_scalar(Slot* slot, PyObject* value, char* target) noexce
 
 cdef inline bint is_scalar(PackedCall* call, Slot* slot, PyObject* value) noexcept:
     """An instance of some other type may have an array's protocol, although its type has none."""
+    if value == Py_None:  # before the search, which would never find it
+        return True
     cdef Reader* reader = known_reader(call.readers, value)
-    if value == Py_None or reader == NULL:
-        return value == Py_None
+    if reader == NULL:
+        return False
     if reader.form != FORM_OTHER:
         return reader.form > FORM_OTHER
     return isinstance(<object>value, (int, float, complex)) or (slot.lanes and is_of_numbers(<object>value))

@@ -1,12 +1,12 @@
 import pickle
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
 from support.echo import echo_ptx
 from support.foreign import DLPackArray, ExchangeArray, InterfaceArray
 from support.standin import run_python, run_script
+from support.threads import in_another_thread
 
 import ricci
 
@@ -81,9 +81,7 @@ def test_the_current_device_rule(standin):
         assert ricci.device() is first
         seen = []
     with second:
-        thread = threading.Thread(target=lambda: seen.append(ricci.device()))
-        thread.start()
-        thread.join()
+        in_another_thread(lambda: seen.append(ricci.device()))
     assert seen == [first]
 
 

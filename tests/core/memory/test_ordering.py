@@ -11,6 +11,7 @@ import pytest
 from support.echo import echo_ptx, writer_ptx
 from support.foreign import DLPackArray, ExchangeArray, InterfaceArray
 from support.standin import run_script
+from support.threads import in_another_thread
 
 import ricci
 
@@ -55,9 +56,7 @@ def test_a_launcher_reads_the_stream_each_time(standin):
 
 def test_with_blocks_belong_to_their_thread(standin, kernel):
     with ricci.Stream():
-        thread = threading.Thread(target=kernel)
-        thread.start()
-        thread.join()
+        in_another_thread(kernel)
     assert standin.order() == [("launch", 0)]
 
 
