@@ -91,7 +91,7 @@ def emit(path: Path, function: str, dims: Sequence[str], after: str | None, targ
         if target is None:
             lines = listing(calling.compiled(item, bindings, until=after or "simplify"))
         else:
-            lines = [_ptx(item, calling.compiled(item, bindings, attention=tf32), target, tf32).rstrip()]
+            lines = [_ptx(item, calling.compiled(item, bindings, tf32=tf32), target, tf32).rstrip()]
     console.print_result("\n".join(lines))
 
 

@@ -346,3 +346,10 @@ def test_a_second_gradient_and_exact_products_say_that_scores_are_stored(referen
     fn f(x: f32[9, 8]) -> f32[9, 8] { grad(steepness)(x) }"""
     assert "since a second gradient needs them" in ricci.lang.loads(source).f.explain(normal(9, 8))
     assert "loaded with `tf32=False`" in ricci.lang.loads(source, tf32=False).loss.explain(normal(9, 8))
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_the_gradient_of_a_classifier_is_not_taken_for_attention(reference, tf32):
+    source = """fn loss(w: f32[8, 5], x: f32[9, 8]) -> f32 { cross_entropy(x @ w, iota(9) % 5) }
+    fn f(w: f32[8, 5], x: f32[9, 8]) -> f32[8, 5] { grad(loss)(w, x) }"""
+    assert "Attention" not in ricci.lang.loads(source, tf32=tf32).f.explain(normal(8, 5), normal(9, 8))

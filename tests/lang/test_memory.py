@@ -17,7 +17,7 @@ from ricci.lang.gpu.kernels import transposes
 
 def planned(source):
     """For an H100, with sizes that nothing is allocated for."""
-    program = calling.compiled(ricci.lang.loads(source).f._item, {}, attention=True)
+    program = calling.compiled(ricci.lang.loads(source).f._item, {}, tf32=True)
     return compiler.cached_plan(program, machine.of_target("sm_90a", True), (), {}, lambda kernel: None)
 
 

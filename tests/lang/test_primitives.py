@@ -85,7 +85,7 @@ def test_attention_means_in_numpy_what_the_plain_form_does(reference, dtype, row
         arrays[0][:, 0] = np.nan  # a query that is not used
     loss, gradients = on_host(ricci.lang.loads(source.replace("T[", "f32[")).f(arrays))
     item = program.check(File("test.ri", source.replace("T[", f"{dtype}["), Path()))["f"]
-    fused = calling.compiled(item, {}, attention=True)
+    fused = calling.compiled(item, {}, tf32=True)
     assert any(node.is_a(Attention) for node in fused.nodes) and not any(node.is_a(Matmul) for node in fused.nodes)
     assert np.isfinite(loss)
     assert_near(Interpreter(fused).run(arrays), [loss, *gradients], 2e-3 if dtype == "f32" else 3e-2)

@@ -26,7 +26,7 @@ from ricci.lang.calls.runners import Runner
 from ricci.lang.checker import types
 from ricci.lang.checker.checked import Item
 from ricci.lang.frontend.diagnostics import Problem, ProgramError, TooLarge
-from ricci.lang.gpu.find_attention import with_attention, with_plain_attention
+from ricci.lang.gpu.find_attention import why_not_fused, with_attention, with_plain_attention
 from ricci.lang.gpu.recording import unrecorded
 from ricci.lang.ir.buckets import bucketed
 from ricci.lang.ir.differentiate import differentiate
@@ -57,17 +57,20 @@ def compiled(
     item: Item,
     bindings: types.Bindings,
     float64: bool = False,
-    attention: bool = False,
+    tf32: bool | None = None,
     until: str = "simplify",
     ranks: Ranks | None = None,
 ) -> Program:
+    """`tf32` is None for NumPy. Only a GPU that may use TF32 fuses attention."""
     with _located(item):
         program = specialize(item, bindings, float64, ranks)
-        if attention:
+        if tf32:
             try:
                 return bucketed(simplify(differentiate(with_masks(with_attention(program)))))
             except (Problem, TooLarge) as failure:  # only the plain form has a second gradient
-                program = with_plain_attention(program, failure)
+                program = with_plain_attention(program, why_not_fused(failure))
+        elif tf32 is not None:
+            program = with_plain_attention(program, "the program was loaded with `tf32=False`")
         elif until != "specialize":
             program = with_plain_attention(program)
         if until != "specialize":
@@ -180,7 +183,7 @@ class Caller:
         bindings = arguments.bindings({} if dims is None else boundary.read_dims(item, dims), _PASS_DIMS)
         numbers, donated = _numbers_and_donated(arguments.leaves, () if donate is None else self.read_donate(donate))
         program, device = (
-            compiled(item, bindings, attention=tf32, ranks=self.options.group),
+            compiled(item, bindings, tf32=tf32, ranks=self.options.group),
             arguments.device or find_device(),
         )
         try:

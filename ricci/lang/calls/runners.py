@@ -184,13 +184,13 @@ def options_for(name: str, options: Options, is_recorded: bool) -> Options:
 
 def make(
     name: str,
-    compile: Callable[[bool], Program],
+    compile: Callable[[bool | None], Program],
     device: Device,
     options: Options,
     numbers: Sequence[int],
     pair: Pairing,
 ) -> Runner:
-    """`compile` is told whether it may use the primitive `attention`."""
+    """`compile` takes `tf32`, which is None for NumPy."""
     if options.backend == "ptx" or (device._driver.runs_machine_code and not (options.backend or options.float64)):
         from ricci.lang.gpu.machine import Unsupported
 
@@ -199,4 +199,4 @@ def make(
         except Unsupported as reason:
             remedy = 'To run it on the CPU, load it with backend="numpy", or set RICCI_DEVICE=cpu.'
             raise ArgumentError(f"{name} cannot be compiled for {device}, since {reason}. {remedy}") from None
-    return NumPyRunner(name, compile(False), device, pair)
+    return NumPyRunner(name, compile(None), device, pair)

@@ -12,7 +12,6 @@ from ricci._base.wording import printable
 from ricci._version import __version__
 from ricci.lang.frontend.source import Span
 from ricci.lang.gpu import explanation
-from ricci.lang.gpu.find_attention import plain_attentions
 from ricci.lang.gpu.flatten import Target
 from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
@@ -67,8 +66,6 @@ class _Planner:
         sites = {node: at for at, node in enumerate(with_bodies(program))}
         finds_wrong_indices = bool(donated_outputs or all_sums(program.nodes))
         target = Target(self.machine, sites, finds_wrong_indices, lambda graph: self.plan(graph, {}, True), self.note)
-        for node in () if self.machine.tf32 else plain_attentions(sites):
-            self.note(node.span, "Attention stores its scores, since the program was loaded with `tf32=False`.")
         plan = self.plan(lower(program, target, numbers, donated_outputs), donated_outputs)
         return plan._replace(kernels=self.kernels, notes=list(self.notes))
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.diagnostics import Problem, TooLarge
@@ -289,27 +289,24 @@ class _Finder(Pass):
         return self.reshape(repeated, (*scores[:-2], *matrix))
 
 
-def plain_attentions(nodes: Iterable[Node]) -> list[Node]:
-    """The products of weights and values in a program that Find attention has not seen."""
-    return [x for x in nodes if x.is_a(Matmul) and _resembles_weights(x.inputs[0])]
-
-
 def with_attention(program: Program) -> Program:
     return _Finder.run(program)
 
 
-def with_plain_attention(program: Program, failure: Problem | TooLarge | None = None) -> Program:
-    """Fuses nothing. If the primitive was tried, each attention is marked with the reason for that `failure`."""
-    message = failure and (failure.message if isinstance(failure, Problem) else failure.args[0])
+def why_not_fused(failure: Problem | TooLarge) -> str:
+    message = failure.message if isinstance(failure, Problem) else str(failure.args[0])
+    return "a second gradient needs them" if message.endswith("has no gradient") else message
+
+
+def with_plain_attention(program: Program, why: str = "") -> Program:
+    """Fuses nothing. Given a reason, it marks each attention with it, for the plan's notes."""
 
     class Plain(_Finder):
         def misfit(self, q: Node, node: Node, scores: Shape) -> str:
-            if message and message.endswith("has no gradient"):
-                return "a second gradient needs them"
-            return message or "fusion is off"
+            return why or "fusion is off"
 
         def unfused(self, node: Node, reason: str) -> Node:
-            return super().unfused(node, reason) if failure else node
+            return super().unfused(node, reason) if why else node
 
     numbers = (x.primitive.value for x in with_bodies(program) if isinstance(x.primitive, Constant))
-    return Plain.run(program) if failure or any(-math.inf < x <= HIGHEST_MASK for x in numbers) else program
+    return Plain.run(program) if why or any(-math.inf < x <= HIGHEST_MASK for x in numbers) else program
