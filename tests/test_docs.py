@@ -67,7 +67,7 @@ EXAMPLES = {
     "hopper_gemm.py": "matches NumPy",
     "rmsnorm.py": "language version matches NumPy",
 }
-TESTED_ELSEWHERE = {"train.py", "train_jax.py", "test_without_gpu.py", "mlp.py", "gpt.py"}
+TESTED_ELSEWHERE = {"train.py", "train_jax.py", "test_without_gpu.py", "mlp.py", "gpt.py", "data_parallel.py"}
 
 
 @pytest.mark.parametrize("name", sorted({path.name for path in ROOT.glob("examples/*.py")} - TESTED_ELSEWHERE))

@@ -101,7 +101,7 @@ def test_those_expressions_reach_every_rule(monkeypatch):
         ricci.lang.loads(program(expression), float64=True).second(np.ones((3, 4)), np.ones((3, 4)))
     # Other tests have those that need two dtypes, a GPU's program or several processes.
     missed = {each.name for each in filter(has_gradient, primitives()) if each not in reached}
-    assert not missed - {"cast", "attention", "all_sum"}, "add an expression that uses each to EXPRESSIONS"
+    assert not missed - {"cast", "attention", "unfused", "all_sum"}, "add an expression that uses each to EXPRESSIONS"
 
 
 @pytest.mark.parametrize(

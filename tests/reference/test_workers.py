@@ -21,7 +21,7 @@ def test_a_second_worker_can_run_a_program_in_the_middle_of_the_first(reference,
         return Worker(program, on_access)
 
     def run_another(linked, access):
-        if access.kind == AccessKind.ATOMIC and access.locations[0].thread == 16 and not endings:
+        if access.kind == AccessKind.ATOMIC and not endings:
             endings.append(Worker(programs[0]).resume(10_000))
 
     monkeypatch.setattr(state, "Worker", noting_program)
