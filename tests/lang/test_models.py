@@ -31,7 +31,9 @@ def run(device, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "sizes"), [("lstm", (8, 2, 9)), ("resnet", (4, 4, 64)), ("gpt2", (2, 1, 2, 9)), ("lora", (2, 1, 2, 9))]
 )
-def test_losses_follow_pytorchs(device, torch, name, sizes):
+def test_losses_follow_pytorchs(device, torch, monkeypatch, name, sizes):
+    # With AVX2, oneDNN writes out of bounds in the gradient of a strided 1x1 convolution of four channels.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     ours, theirs = runpy.run_path(str(ROOT / "bench/model_pairs.py"))[name](*sizes)
     got, want = ([float(step(0)) for _ in range(5)] for step in (ours, theirs))
     np.testing.assert_allclose(got, want, 1e-4 if device.is_reference else 1e-2)
