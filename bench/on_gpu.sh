@@ -21,5 +21,5 @@ names=${TESTS-$(find tests -name 'test_*.py')}
 printf '%s\n' $names | grep -v on_gpu | xargs -r -P "$(nproc)" -I NAME bash -c 'run_tests NAME' || status=1
 for name in $(printf '%s\n' $names | grep on_gpu); do run_tests "$name" || status=1; done
 time python -m ricci doctor || status=1
-for name in ${BENCHES-launch keywords calls triton_launch operators tuning tensormap templates profiler ring soak parsing reference cores counters hazards language operations attention train models pretraining decode}; do python "bench/$name.py" || status=1; done
+for name in ${BENCHES-launch threads keywords calls triton_launch operators tuning tensormap templates profiler ring soak parsing reference cores counters hazards language operations attention train models pretraining decode}; do python "bench/$name.py" || status=1; done
 exit $status
