@@ -6,6 +6,7 @@ A process has one driver, so on a GPU machine test_standin_rerun.py runs the sta
 import ctypes
 import importlib
 import os
+import signal
 import sys
 
 import pytest
@@ -17,6 +18,8 @@ import ricci
 from ricci.lang.ir import verifier
 
 verifier.is_enabled = True
+# A shell's background job ignores Ctrl-C, and the tests that interrupt endless work would then never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")
