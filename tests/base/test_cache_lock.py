@@ -47,14 +47,10 @@ def test_ctrl_c_ends_the_wait(monkeypatch):
     with cache_lock.held(KEY):
         pass
     monkeypatch.setattr("time.sleep", lambda seconds: signal.raise_signal(signal.SIGINT))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with (cache.directory() / "locks" / KEY[:3]).open("ab") as other:
-            fcntl.flock(other, fcntl.LOCK_EX)
-            with pytest.raises(KeyboardInterrupt), cache_lock.held(KEY):
-                pytest.fail("it did not wait")
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with (cache.directory() / "locks" / KEY[:3]).open("ab") as other:
+        fcntl.flock(other, fcntl.LOCK_EX)
+        with pytest.raises(KeyboardInterrupt), cache_lock.held(KEY):
+            pytest.fail("it did not wait")
     with cache_lock.held(KEY):
         assert is_taken()
 

@@ -74,7 +74,6 @@ def total(module):
 
 def test_ctrl_c_stops_nvrtc(run):
     script = """
-signal.signal(signal.SIGINT, signal.default_int_handler)
 meanwhile(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
 try:
     module["add<3>"]
