@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CORE = pyproject.toml setup.py $(wildcard build_support/*.py) $(shell find ricci -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]')
 COMPILED = $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
+# A free-threaded Python may have a wheel only of its pre-release, and its source needs Rust.
+export PIP_ONLY_BINARY ?= safetensors
 
 .PHONY: run test lint docs bench soak sanitize sanitize-threads sanitize-gpu mutate fuzz cross dist clean
 
