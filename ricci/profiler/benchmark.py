@@ -85,8 +85,13 @@ def measure(
     """`prepare` is called before each timed call, and before the cache is cleared."""
     on_cpu = device()._driver.is_synchronous
     with contextlib.ExitStack() as cleanup:
-        delay = None if on_cpu else cleanup.enter_context(internal_kernels.module())[internal_kernels.DELAY][1, 1]
-        flush_buffer = cleanup.enter_context(_l2_flush_buffer()) if cold else None
+        # Not `enter_context`, which imports a module on Python 3.15, and so fails in a finalizer at exit.
+        delay = flush_buffer = None
+        if not on_cpu:
+            cleanup.callback((module := internal_kernels.module()).close)
+            delay = module[internal_kernels.DELAY][1, 1]
+        if cold:
+            cleanup.callback((flush_buffer := _l2_flush_buffer()).close)
         stopwatch = _Stopwatch(delay)
         for _ in range(warmup):
             stopwatch.time(fn)

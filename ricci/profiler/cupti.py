@@ -71,7 +71,7 @@ class Tracing:
                 gpus = _wait_for_gpus()
                 for gpu in gpus[:1]:
                     with gpu:
-                        module = cleanup.enter_context(internal_kernels.module())
+                        cleanup.callback((module := internal_kernels.module()).close)
                         module[internal_kernels.CHECK].configure(1, 1, stream=0)()
                         gpu.synchronize()
             finally:

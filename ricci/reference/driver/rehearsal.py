@@ -46,9 +46,9 @@ def rehearse(device: Device, launches: Sequence[Launch], reader: Reader) -> None
         return
     reader.wait()
     spans = merged_spans(LentArray(*fields) for *_, arrays in launches for fields in arrays)
-    with launch.kernel_lock, contextlib.ExitStack() as stack:
+    # The GPU does the printing.
+    with launch.kernel_lock, contextlib.ExitStack() as stack, contextlib.redirect_stdout(io.StringIO()):
         copies = [(start, end, _copy(start, end, reader, stack)) for start, end in spans]
-        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # the GPU does the printing
         stack.callback(setattr, launch.lent, "turns", launch.lent.turns)
         variables: set[tuple[int, str]] = set()
         for name, function, library, fields, arguments, arrays in launches:

@@ -24,6 +24,7 @@ from ricci.runtime.compiler import nvcc
 from ricci.tools.cudart import allocations, build, devices, driver, entries, graphs, outcome, sites, tasks  # noqa: F401
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MFD_CLOEXEC = 1
 _own_threads: set[int] = set()  # those from before the program, such as NumPy's
 
 
@@ -84,7 +85,10 @@ def _writable(text: bytes) -> c_char_p:
 
 def _in_memory(library: bytes) -> str:
     """The path of a file that needs no removal, however the process ends."""
-    with open(descriptor := os.memfd_create("ricci"), "wb", closefd=False) as file:
+    descriptor = sites.libc.memfd_create(b"ricci", _MFD_CLOEXEC)  # conda's Pythons lack `os.memfd_create`
+    if descriptor < 0:
+        outcome.stop("The system refused a file in memory for the program. Raise the limit on open files.")
+    with open(descriptor, "wb", closefd=False) as file:
         file.write(library)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
