@@ -47,7 +47,9 @@ class _Worker(subprocess.Popen[bytes]):
         try:
             self.stdin.write(message)
             self.stdin.flush()
-            reply: nvrtc_worker.Reply = marshal.load(self.stdout)
+            # Not `marshal.load`, which on Python 3.10 reports Ctrl-C as the end of the file.
+            size = int.from_bytes(self.stdout.read(nvrtc_worker.SIZE_BYTES), "little")
+            reply: nvrtc_worker.Reply = marshal.loads(self.stdout.read(size))
         except (EOFError, _BROKEN_PIPE):
             printed = self.stderr.read()
             raise Crashed(self.wait(), printed.decode("utf-8", "replace").strip()) from None

@@ -8,6 +8,7 @@ import sys
 import time
 
 # The status, the log, the PTX, the cubin, and the symbol for each name expression.
+SIZE_BYTES = 8  # of the length that precedes each reply
 Reply = tuple[int, bytes, bytes, bytes, list[bytes]]
 
 
@@ -112,7 +113,8 @@ def _serve() -> None:
             os.chdir(directory)
             reply = run(*request)
             os.chdir(os.sep)  # so that the folder can be unmounted
-            marshal.dump(reply, replies)
+            data = marshal.dumps(reply)
+            replies.writelines([len(data).to_bytes(SIZE_BYTES, "little"), data])
             replies.flush()
 
 

@@ -27,6 +27,7 @@ worker.send_signal(signal.SIGSTOP)
 def await_compilation():
     while not any(frame.f_code.co_name == "ask" for frame in sys._current_frames().values()):
         time.sleep(0.001)
+    time.sleep(0.1)  # Python misses a signal that comes just before a read starts
 def meanwhile(action, *args):
     threading.Thread(target=lambda: await_compilation() or action(*args)).start()
 def total():
