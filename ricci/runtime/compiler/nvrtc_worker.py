@@ -7,8 +7,8 @@ import os
 import sys
 import time
 
-# The status, the log, the PTX, the cubin, and the symbol for each name expression.
 SIZE_BYTES = 8  # of the length that precedes each reply
+# The status, the log, the PTX, the cubin, and the symbol for each name expression.
 Reply = tuple[int, bytes, bytes, bytes, list[bytes]]
 
 
