@@ -4,7 +4,7 @@ import graphlib
 import re
 
 import pytest
-from support.standin import ROOT
+from support.standin import ROOT, run_script
 
 PACKAGE = ROOT / "ricci"
 LAYERS = [
@@ -99,6 +99,24 @@ def test_the_reference_device_has_no_cycle():
 def test_a_hidden_cycle_is_seen(header):
     added = "ricci.reference.decoder.forms", f"{header}\n    from ricci.reference.decoder.rules import rule"
     assert added[0] in cycle_in([*sources_under("ricci.reference"), added])
+
+
+@pytest.mark.parametrize("package", ["ptx.builder", "reference.instructions", "templates"])
+def test_a_package_that_imports_its_modules_is_entered_at_its_top(package):
+    """Python locks a module before its package. The package locks them the other way, so two threads can deadlock."""
+    inner = re.compile(rf"^ *(from|import) ricci\.{package}\.", re.MULTILINE)
+    outside = [each for each in SOURCES if not each.is_relative_to(PACKAGE / package.replace(".", "/"))]
+    assert [each for each in outside if inner.search(each.read_text())] == []
+
+
+@pytest.mark.parametrize("use", ["ricci._base.lazy.ml_dtypes.bfloat16", "import ricci.tuning.agreement"])
+def test_numpy_is_entered_at_its_top(use):
+    script = f"""if True:
+        import sys, ricci
+        sys.addaudithook(lambda event, args: event == "import" and print(args[0], "numpy" in sys.modules))
+        {use}
+    """
+    assert "numpy._core._multiarray_umath False" not in run_script(script).splitlines()
 
 
 def test_the_top_of_the_package_stays_small():

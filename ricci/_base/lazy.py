@@ -21,6 +21,8 @@ def _keep_modules() -> None:
 
 
 def imported(name: str) -> ModuleType:
+    if name == "ml_dtypes":
+        imported("numpy")  # or it would start with NumPy's core, and could deadlock with a thread that imports NumPy
     try:
         return _kept.get(name) or importlib.import_module(name)
     except ImportError:

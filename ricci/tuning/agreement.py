@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
+from ricci._base.lazy import ml_dtypes
 from ricci._base.wording import counted
 from ricci.errors import ArgumentError
 

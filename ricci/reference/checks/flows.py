@@ -24,7 +24,7 @@ from ricci.reference.engine.enums import (
     VoteMode,
 )
 from ricci.reference.engine.semantics import WEAK
-from ricci.reference.instructions.fragments import result_registers
+from ricci.reference.instructions import fragments
 from ricci.reference.linker.kernel import LinkedKernel
 
 _ALL = 1 << 30
@@ -145,10 +145,10 @@ def _producer(unit: Unit, linked: LinkedKernel) -> Producer:
 
 def _shape_of(op: Op) -> _Shape:
     if op.name == "mma":
-        end = 1 + result_registers(op.immediates)
+        end = 1 + fragments.result_registers(op.immediates)
         return _Shape(Flow.MMA, (1, end), (end, _ALL))
     if op.name == "wgmma":
-        end = 4 + result_registers(op.immediates)
+        end = 4 + fragments.result_registers(op.immediates)
         return _Shape(Flow.WGMMA, (4, end), (4, _ALL), (1, 4))
     if op.name == "wmma.move" and op.origin.name.startswith("wmma.load"):
         return _Shape(Flow.FRAGMENT, (3, _ALL), _NONE, (1, 3))

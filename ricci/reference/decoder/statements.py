@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ricci.ptx import isa
-from ricci.ptx.builder.requirements import OLDEST_TARGET, requirement, supports
+from ricci.ptx.builder import requirements
 from ricci.ptx.syntax import Instruction, Label, Malformed, Name, Scope, Variable
 from ricci.reference.decoder.forms import Form, Unsupported
 from ricci.reference.decoder.ops import JumpTarget, Op, Use
@@ -43,8 +43,8 @@ def _decode_statement(code: Routine, statement: Instruction | Label | Variable, 
 
 
 def _require_declared(opcode: str, version: isa.Version, target: str) -> None:
-    needed = requirement(opcode)
-    if needed.target != OLDEST_TARGET and not supports(target, needed.target):
+    needed = requirements.requirement(opcode)
+    if needed.target != requirements.OLDEST_TARGET and not requirements.supports(target, needed.target):
         newer = "" if needed.target.endswith("a") else " or newer"
         raise Malformed(f"{opcode} needs {needed.target}{newer}, but this code is for {target}. Do without it there.")
     if needed.version > version:
