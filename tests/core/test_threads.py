@@ -14,6 +14,7 @@ from support.compiling import require_nvrtc
 from support.standin import ROOT, run_script
 
 import ricci
+from ricci.lang.ir import attention_terms
 
 THREADS, LENGTH = 8, 32
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
@@ -184,6 +185,11 @@ def test_a_dict_may_change_while_it_is_read(standin):
     together(repeated(change), *[repeated(lambda: kernel[1, 1](fields))] * 2)
     sent = [np.frombuffer(bytes.fromhex(each["parameters"][0]))[1:] for each in standin.log("launch")]
     np.testing.assert_array_equal(sent, np.full((2 * ROUNDS, 2), 0.5))
+
+
+def test_threads_that_compile_attention_share_its_terms():
+    made = together(*[lambda: [attention_terms.constant(each, "i32") for each in range(5000)]] * THREADS)
+    assert all(terms == made[0] for terms in made)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

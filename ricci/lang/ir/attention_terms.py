@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ricci._base.locks import Lock
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.source import Span
 from ricci.lang.ir.primitives.base import numpy_function
@@ -52,13 +53,15 @@ class Term:
 
 
 _terms: weakref.WeakValueDictionary[Hashable, Term] = weakref.WeakValueDictionary()
+_lock = Lock()  # its `setdefault` is not atomic
 
 
 def make(function: str, dtype: str, operands: Sequence[Term] = (), value: Any = None, varies: int = 0) -> Term:
     for x in operands:
         varies |= x.varies
     new = Term(function, dtype, tuple(operands), value, varies, 1 + sum(x.size for x in operands))
-    return _terms.setdefault((function, dtype, new.operands, repr(value), varies), new)
+    with _lock:
+        return _terms.setdefault((function, dtype, new.operands, repr(value), varies), new)
 
 
 def constant(value: float, dtype: str) -> Term:
