@@ -1,10 +1,13 @@
 """Under `ricci.sanitize`, a GPU's launches and the language's calls are checked before they run."""
 
+import sys
+
 import numpy as np
 import pytest
 from support.kernels import from_ptx
 
 import ricci
+from ricci.reference.run import launch as running
 
 GATHER = """mad.wide.u32 %d1, %r0, 4, %d0; ld.global.u32 %r1, [%d1]; mad.wide.u32 %d2, %r1, 4, %d0;
     st.global.u32 [%d2+128], %r0;"""
@@ -47,6 +50,17 @@ def test_the_launch_then_runs_once_on_the_gpu(standin):
         kernel[1, 32](x)
     assert len(standin.log("launch")) == 1
     assert not x.numpy()[32:].any()  # the stand-in runs no kernels, and the check wrote only to a copy
+
+
+def test_a_check_prints_nothing_and_leaves_stdout_to_other_threads(standin, capfd, monkeypatch):
+    before = ".extern .func (.param .b32 n) vprintf(.param .b64 f, .param .b64 a); .global .b8 f[] = {33, 0};"
+    with ricci.device(0):
+        kernel, x = from_ptx("mov.u64 %d1, f; call (%r1), vprintf, (%d1, %d0); ld.u32 %r1, [%d0];", before), indices()
+    seen = set()
+    monkeypatch.setattr(running, "watch", lambda *_: seen.add(sys.stdout))
+    with ricci.sanitize():
+        kernel[1, 1](x)
+    assert (seen, capfd.readouterr().out) == ({sys.stdout}, "")
 
 
 def test_an_overrun_is_a_hazard_but_a_raw_address_cannot_be_checked(gpu):

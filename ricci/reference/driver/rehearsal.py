@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import io
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -46,8 +45,7 @@ def rehearse(device: Device, launches: Sequence[Launch], reader: Reader) -> None
         return
     reader.wait()
     spans = merged_spans(LentArray(*fields) for *_, arrays in launches for fields in arrays)
-    # The GPU does the printing.
-    with launch.kernel_lock, contextlib.ExitStack() as stack, contextlib.redirect_stdout(io.StringIO()):
+    with launch.kernel_lock, contextlib.ExitStack() as stack:
         copies = [(start, end, _copy(start, end, reader, stack)) for start, end in spans]
         stack.callback(setattr, launch.lent, "turns", launch.lent.turns)
         variables: set[tuple[int, str]] = set()

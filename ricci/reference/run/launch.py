@@ -47,6 +47,7 @@ def launch(kernel: Kernel, shape: Shape, arguments: list[bytes], submission: Sub
         shape = shape._replace(grid=(x, y, z))
     on_access = functools.partial(watch, kernel.linked) if watch else None
     state = LaunchState(kernel, shape, arguments, next(lent.turns, []), on_access)
+    state.output.is_muted = submission.copies is not None  # the GPU does the printing
     try:
         with kernel_lock:
             chosen = options.current()

@@ -15,11 +15,12 @@ class Output:
     """One launch's output. It decodes incrementally, because two calls may each print part of a character."""
 
     def __init__(self) -> None:
+        self.is_muted = False
         self._decoder: codecs.IncrementalDecoder | None = None
 
     def write(self, data: bytes, is_last: bool = False) -> None:
         stream, is_real = sys.stdout, sys.stdout is sys.__stdout__
-        if stream is None:
+        if stream is None or self.is_muted:
             return
         try:
             if is_real:
