@@ -23,7 +23,8 @@ def capture() -> Iterator[Graph]:
     """Records the launches, copies, fills and language calls of a `with` block as one graph, and runs none of them.
 
     Work on a `Stream` other than the current one becomes a branch, which waits only for the work that shares an array
-    with it, and for what `Stream.wait` names. Other libraries' calls and other threads' are not recorded.
+    with it, and for what `Stream.wait` names. Other libraries' calls are not recorded. Nor are other threads', unless
+    they inherit the block's context variables, as on a free-threaded Python.
 
     Yields
     ------
