@@ -467,6 +467,7 @@ static void keep_params(struct node* node, const struct node_params* params) {
 static int cuGraphCreate(struct graph** graph, unsigned flags) { ENTER(1); COUNT(1); return *graph = calloc(1, sizeof **graph), OK; }
 static int cuGraphAddKernelNode(struct node** node, struct graph* graph, struct node** before, size_t count, struct node_params* params) {
     ENTER(1);
+    if (graph->count == sizeof graph->nodes / sizeof *graph->nodes) return 2; /* out of memory */
     /* A node that does not just follow the one before it is logged. */
     int is_chained = count == (graph->count > 0) && (!count || *before == graph->nodes[graph->count - 1]);
     if (!is_chained) note("{\"call\": \"branch\", \"node\": %u}", graph->count);

@@ -125,7 +125,7 @@ class StandIn:
     def context(self, value):
         self.library.cuCtxSetCurrent(ctypes.c_size_t(value))
 
-    def settle(self):
+    def settle(self, collects=True):
         """Frees all that can be freed, and returns the number of live driver handles."""
         for gpu in ricci.devices():
             with gpu, ricci.Stream() as stream:
@@ -141,7 +141,8 @@ class StandIn:
             stream.close()
         del array
         executable.clear_cache()
-        gc.collect(1)
+        if collects:
+            gc.collect(1)
         for gpu in ricci.devices() * 2:
             gpu.synchronize()
             gpu.empty_cache()

@@ -49,13 +49,15 @@ def fail_each_call(standin, scenario, gpu, code):
             assert standin.context == 1 or victim == "cuCtxSetCurrent", case
             assert standin.capture_mode == 0 or victim == "cuThreadExchangeStreamCaptureMode", case
             scenario()
-            assert settle(standin) <= before, case
+            # Without the GIL every collection is a full one, which is too slow for each turn.
+            assert settle(standin, collects=False) <= before or settle(standin) <= before, case
 
 
-def settle(standin):
-    gc.collect(1)
+def settle(standin, collects=True):
+    if collects:
+        gc.collect(1)
     ricci.MetricRing(32).close()  # which releases those that were dropped
-    return standin.settle()
+    return standin.settle(collects)
 
 
 @pytest.fixture
