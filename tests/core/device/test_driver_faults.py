@@ -121,7 +121,7 @@ def test_the_scenarios_reach_every_entry_point(warm, starts):
     for scenario in SCENARIOS.values():
         for turn in itertools.count(1):
             victim, _ = attempt(warm, scenario, turn, UNKNOWN)
-            settle(warm)
+            settle(warm, collects=False)
             if victim is None:
                 break
             reached.add(victim)

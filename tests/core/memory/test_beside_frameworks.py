@@ -4,6 +4,7 @@ Each test runs on a GPU, and on the simulator with stand-ins for the frameworks.
 """
 
 import contextlib
+import contextvars
 import gc
 import os
 import weakref
@@ -46,7 +47,7 @@ def cell(value=0):
 
 def elsewhere(function, *arguments):
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(contextvars.Context().run, function, *arguments).result()  # outside the caller's blocks
 
 
 def test_random_programs_give_the_results_of_a_serial_run(world):
