@@ -121,9 +121,10 @@ def test_a_write_waits_for_the_last_read_of_every_thread(standin):
 @pytest.mark.parametrize("victim", ["array", "stream", "module"])
 def test_what_a_launch_uses_may_be_closed_by_another_thread(standin, victim):
     def make():
-        module, kernel = load()
-        made = {"array": ricci.zeros(LENGTH, "float32"), "stream": ricci.Stream(), "module": module}
-        return {**made, "launcher": kernel.configure(1, LENGTH, stream=made["stream"])}
+        (module, kernel), stream = load(), ricci.Stream()
+        launcher = kernel.configure(1, LENGTH, stream=stream)
+        # ThreadSanitizer cannot see that a list orders the hand-over. It does see the lock that `zeros` takes.
+        return {"array": ricci.zeros(LENGTH, "float32"), "stream": stream, "module": module, "launcher": launcher}
 
     latest, shared = [make()], ramp()
 

@@ -1,5 +1,6 @@
 import pytest
 from support import corpus, toolkit
+from support.compiling import require_nvrtc
 from support.standin import ROOT
 
 import ricci
@@ -36,6 +37,7 @@ def test_torch_tensors_give_the_recorded_answer(torch, case):
 
 
 def test_the_example_gemm_gives_the_recorded_answer_when_compiled_afresh(device):
+    require_nvrtc()
     case = corpus.CASES["hopper_gemm"]
     ptx_of(case, device)
     corpus.check(case, ricci.compile(ROOT / "examples/hopper_gemm.cu", arch="sm_90a"))
