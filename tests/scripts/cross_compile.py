@@ -35,6 +35,7 @@ class Target(NamedTuple):
     emulator: tuple[str, ...] = ()
     executable: str = f"bin/python{VERSION}"
     wheel_tags: tuple[str, ...] = ()
+    macros: tuple[str, ...] = ()
 
 
 TARGETS = {
@@ -51,6 +52,8 @@ TARGETS = {
         ("wine",),
         "python.exe",
         ("win_amd64",),
+        # MinGW's own `fma` rounds twice. These are Microsoft's, which a real build calls.
+        ("-Dfma(x,y,z)=_o_fma(x,y,z)", "-Dfmaf(x,y,z)=_o_fmaf(x,y,z)"),
     ),
     "osx-arm64": Target("aarch64-macos.11.0", link_flags=("-undefined", "dynamic_lookup")),
 }
@@ -84,7 +87,7 @@ def build(extension, target, prefix, folder):
     for source in map(Path, extension.sources):
         objects.append(product := folder / "objects" / source.with_suffix(".o"))
         extra = GENERATED_C if source.parts[0] == "build" else STANDARD_C
-        flags = [*extension.extra_compile_args, *WARNINGS, *extra, "-fPIC", "-DNDEBUG"]
+        flags = [*extension.extra_compile_args, *WARNINGS, *extra, *target.macros, "-fPIC", "-DNDEBUG"]
         if is_stale(product, [source, *extension.depends]):
             succeeded &= make(product, [*compiler, *flags, *includes, "-c", source])
     library = folder / "site" / (extension.name.replace(".", "/") + target.suffix)
