@@ -25,7 +25,7 @@ PATH=$PWD/user/bin python source/tests/scripts/check_install.py
 
 echo "== the git URL"
 "$python" -m venv --clear user
-user/bin/pip install -q "ricci[nvrtc] @ git+file://$checkout"
+user/bin/pip install -q "ricci[nvrtc] @ git+file://localhost$checkout"  # an older pip needs a host
 user/bin/python source/tests/scripts/check_install.py
 
 mkdir -p "$checkout/dist"
