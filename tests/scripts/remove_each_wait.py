@@ -1,4 +1,4 @@
-"""Removes each wait and hold from a copy of the core in turn, and checks that the random programs then fail.
+"""Removes each wait and hold from a copy of the core in turn, and checks that the ordering tests then fail.
 
 It takes some minutes, and needs Cython and setuptools. Arguments narrow it to the cases that contain one of them.
 """
@@ -86,28 +86,27 @@ CASES = {
 }
 
 
-def programs_pass(copy):
+def tests_pass(copy):
     build = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     subprocess.run(build, cwd=copy, check=True, capture_output=True)
-    test = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "tests/core/memory/test_beside_frameworks.py",
-        "-k",
-        "random_programs",
+    environment = {**os.environ, "PYTHONPATH": str(copy), "RICCI_TEST_STANDIN": "1"}
+    runs = [
+        (["tests/core/memory/test_beside_frameworks.py", "-k", "random_programs"], {"RICCI_TEST_SIMULATOR": "1"}),
+        (["tests/core/memory/test_pool.py"], {}),  # the programs miss memory that is reused too early
     ]
-    environment = {**os.environ, "PYTHONPATH": str(copy), "RICCI_TEST_STANDIN": "1", "RICCI_TEST_SIMULATOR": "1"}
-    return subprocess.run(test, cwd=copy, env=environment, capture_output=True).returncode == 0
+    for words, more in runs:
+        test = [sys.executable, "-m", "pytest", "-qx", *words]
+        if subprocess.run(test, cwd=copy, env=environment | more, capture_output=True).returncode:
+            return False
+    return True
 
 
 with tempfile.TemporaryDirectory() as scratch:
     copy, missed = Path(scratch, "ricci"), 0
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.so"))
     (copy / "setup.py").write_text((ROOT / "setup.py").read_text().replace('"-O2"', '"-O0"'))
-    if not programs_pass(copy):
-        sys.exit("The programs fail with nothing removed.")
+    if not tests_pass(copy):
+        sys.exit("The tests fail with nothing removed.")
     for name, cases in CASES.items():
         path = copy / "ricci/_core" / name
         whole = path.read_text()
@@ -116,7 +115,7 @@ with tempfile.TemporaryDirectory() as scratch:
                 sys.exit(f"{name} has {piece!r} {whole.count(piece)} times. Bring this list up to date.")
             if not sys.argv[1:] or any(word in name + piece for word in sys.argv[1:]):
                 path.write_text(whole.replace(piece, replacement))
-                missed += (passes := programs_pass(copy))
+                missed += (passes := tests_pass(copy))
                 print("MISSED" if passes else "caught", name, piece.strip().splitlines()[0], flush=True)
         if path.read_text() != whole:
             path.write_text(whole)
