@@ -131,7 +131,8 @@ def test_what_was_not_counted_is_refused():
 def test_a_numpy_array_counts_as_if_it_were_allocated_on_a_gpu():
     kernel = from_ptx("mad.wide.u32 %d1, %r0, 4, %d0; st.global.u32 [%d1], 1;")
     arrays = [np.zeros(300 + 4 * index, "uint32") for index in range(20)]
-    skewed = next(each for each in arrays if each.ctypes.data % 32)
+    if (skewed := next((each for each in arrays if each.ctypes.data % 32), None)) is None:
+        pytest.skip("this allocator aligns every array, as AddressSanitizer's does")
     for array, sectors in ((skewed, 4), (skewed[4:], 5)):
         with ricci.profile(counters=True) as profile:
             kernel[1, 32](array)

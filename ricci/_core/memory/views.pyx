@@ -366,7 +366,7 @@ cdef inline bint measure_dense(DLTensor* tensor, View* view) noexcept:
     cdef uint64_t size = 1
     cdef int axis
     for axis in range(tensor.ndim - 1, -1, -1):
-        if (size | <uint64_t>(tensor.shape[axis] - 1)) >> 31:
+        if (size | (<uint64_t>tensor.shape[axis] - 1)) >> 31:
             return False
         if tensor.strides != NULL and <uint64_t>tensor.strides[axis] != size:
             return False
