@@ -147,6 +147,7 @@ def test_a_fault_is_sticky_and_keeps_the_programs_own_status():
     assert "assertion `number < 10` failed" in result.stderr and line("the assertion") in result.stderr
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="AddressSanitizer's vfork crashes on a signal's stack")
 def test_the_host_cannot_read_device_memory():
     result = execute("mistakes.cu", "--", "dereference")
     assert result.returncode == -signal.SIGSEGV
