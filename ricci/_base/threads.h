@@ -5,6 +5,7 @@
 
 #include <Python.h>
 #include <stdint.h>
+#include <string.h>
 
 #ifdef Py_GIL_DISABLED
 
@@ -66,10 +67,19 @@ static inline uint64_t ricci_increment_word(uint64_t* word) { return ++*word; }
 
 static inline void ricci_raise_word(uint64_t* word, uint64_t value) { *word = *word < value ? value : *word; }
 
-#define ricci_load_field(owner, field) Py_NewRef(*(PyObject**)(field))
+/* A field points to its own class's struct, so C's aliasing rules forbid reaching it through a `PyObject**`. */
+static inline PyObject* ricci_load_field(PyObject* owner, void* field) {
+    PyObject* value;
+    memcpy(&value, field, sizeof value);
+    return Py_NewRef(value);
+}
 
 static inline int ricci_store_field(PyObject* owner, void* field, PyObject* value) {
-    Py_SETREF(*(PyObject**)field, Py_NewRef(value));
+    PyObject* old;
+    memcpy(&old, field, sizeof old);
+    Py_INCREF(value);
+    memcpy(field, &value, sizeof value);
+    Py_DECREF(old);
     return 0;
 }
 
