@@ -26,6 +26,7 @@ from ricci._core.memory.transfer import find_array
 from ricci.errors import ArgumentError, CudaError
 from ricci.interop import triton_reference
 from ricci.interop.triton_launch import Variant
+from ricci.tracing.scalars import Scalar
 
 Condition = tuple[object, object, object]  # a dict, a key and its value; or a list that is empty, and None twice
 Comparison = tuple[object, object]  # a global that could change in place, and Triton's copy of it
@@ -133,7 +134,8 @@ def choose(
 ) -> tuple[Any, Variant | str, list[Condition], list[Comparison]] | None:
     """The kernel that Triton would launch, its `Variant` or why it has none, and when that choice stands."""
     with _on_their_device(args, keywords) as is_on_reference:
-        compiled = own_runs()["jit"][1](function, *args, **{**keywords, "warmup": True})
+        plain = {name: _untraced(each) for name, each in keywords.items()}
+        compiled = own_runs()["jit"][1](function, *map(_untraced, args), **{**plain, "warmup": True})
         if compiled is None:
             return None
         compiled = compiled.result() if hasattr(compiled, "result") else compiled
@@ -156,6 +158,11 @@ def choose(
         elif not _is_immutable(value):
             comparisons.append((value, copied))
     return compiled, variant, conditions, comparisons
+
+
+def _untraced(value: object) -> object:
+    """Making the key has already tied a trace to each number whose value matters to Triton."""
+    return value.value if isinstance(value, Scalar) else value
 
 
 def _load(compiled: Any) -> None:

@@ -23,6 +23,7 @@ from ricci._core.memory.views cimport FORM_EXCHANGE, Reader, Readers, all_reader
 from ricci._base.wording import describe
 from ricci.errors import ArgumentError
 from ricci.interop.triton_launch import overrides_data_ptr
+from ricci.tracing.scalars import Scalar
 
 
 cdef extern from "Python.h":
@@ -52,6 +53,7 @@ cdef enum Tag:
     FUNCTION
     OPTION
     DEVICE
+    TRACED  # a number among the arguments of `ricci.op`
     UNKNOWN
 
 
@@ -155,6 +157,12 @@ cdef int add_other(Key* key, object value, Treatment treatment) except -1:
     if tag == FLOAT:
         key.has_odd_values |= FLT_MAX < fabs(float_value(<PyObject*>value)) < INFINITY
         return add(key, FLOAT, 0)
+    if tag == TRACED:  # Triton specializes for an integer's value, but not for a float's
+        key.has_odd_values = True
+        if value.__class__ is float:
+            return add(key, FLOAT, 0)
+        value = value.pinned()
+        return add_value(key, <PyObject*>value, treatment)
     if tag == WRAPPED_CONSTANT or tag == FUNCTION:
         return add_constant(key, <PyObject*>value)
     if tag == DESCRIPTOR:
@@ -220,6 +228,9 @@ cdef int add_other_constant(Key* key, object value) except -1:
         inner = value.value
         add(key, WRAPPED_CONSTANT, 0)
         return add_constant(key, <PyObject*>inner)
+    if tag == TRACED:
+        inner = value.pinned()
+        return add_constant(key, <PyObject*>inner)
     if tag == FUNCTION:
         return add(key, FUNCTION, token(value.hash or value.cache_key))
     if tag != SINGLETON:
@@ -283,6 +294,8 @@ cdef int classify(object value) except -1:
         return DESCRIPTOR
     if isinstance(value, getattr(jit, "JITCallable", jit.JITFunction)):
         return FUNCTION
+    if isinstance(value, Scalar):
+        return TRACED
     if hasattr(value, "data_ptr"):
         return POINTER
     if isinstance(value, (int, float)):

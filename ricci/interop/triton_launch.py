@@ -17,6 +17,8 @@ from ricci.runtime.params import Param
 
 Guard = Callable[[str, list[Param], list[Any]], contextlib.AbstractContextManager[None]]
 
+_LARGEST_FLOAT32 = (2 - 2**-23) * 2**127
+
 # Surrounds each launch on the reference device while CUDA tensors are emulated.
 guard: Guard | None = None
 
@@ -66,7 +68,7 @@ def _plain(value: Any, param: Param) -> object:
     """What Triton's launcher would make of a value that Ricci's refuses."""
     if param._kind == "float" and hasattr(value, "data_ptr"):
         value = float(value)
-    if isinstance(value, float) and param.dtype == "float32":
+    if isinstance(value, float) and param.dtype == "float32" and abs(value) > _LARGEST_FLOAT32:
         with np.errstate(over="ignore"):
             return float(np.float32(value))
     if isinstance(value, int) and param._kind == "integer" and param._range[0] == 0:

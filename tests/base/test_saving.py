@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 from support.interrupting import ctrl_c_at_each_place
-from support.standin import ROOT, run_script
+from support.standin import ROOT, run_python, run_script
 
 import ricci
 from ricci import cli
@@ -118,7 +118,7 @@ class Last:
         self.profile.save({str(folder / "trace.json")!r})
 last = Last()
 {LAUNCH}"""
-    run_script(script, RICCI_DEVICE="cpu")
+    assert not run_python("-c", script, RICCI_DEVICE="cpu").stderr
     assert launches_in(folder / "trace.json") == 1
 
 

@@ -19,7 +19,7 @@ triton = pytest.importorskip("triton", minversion="3.4")
 torch = pytest.importorskip("torch")
 
 from recorders import triton_kernels as kernels  # noqa: E402
-from support import foreign, jit_kernels  # noqa: E402
+from support import foreign, jit_kernels, triton_scale  # noqa: E402
 from support.triton_standin import Driver, GpuTensor  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
@@ -140,6 +140,23 @@ def test_a_known_call_runs_only_the_users_python(driver, standin):
         "QQQi", y.data_ptr(), x.data_ptr(), out.data_ptr(), 4096
     )
     assert not driver.launches
+
+
+def test_an_operator_repeats_the_launch_with_each_new_float(driver, standin):
+    fast, runs = ricci.from_triton(triton_scale.scale), []
+
+    def launch(x, a, n, y):
+        runs.append(None)
+        fast[1,](x, a, y, n, BLOCK=128)
+
+    operator, x = ricci.op(launch, lambda x, a, n: x), ricci.zeros(100, "float32")
+    for factor, n in ((2.0, 100), (0.5, 96), (3.0, 100), (1e39, 96), (4.0, 96)):
+        runs.clear()
+        standin.expect([8, 4, 8, 4])
+        operator(x, factor, n)
+        sent = standin.log("launch")[-1]["parameters"]
+        assert struct.unpack("fi", bytes.fromhex(sent[1] + sent[3])) == (factor if factor < 5 else np.inf, n)
+    assert not runs and not driver.launches
 
 
 def test_descriptors_are_expanded_without_python(driver):

@@ -142,6 +142,7 @@ def test_descriptors(where, fast):
 def test_scratch_comes_from_tritons_allocator(where, monkeypatch):
     x, out, requests = torch.rand(24, 32, device=where), torch.zeros(24, 32, device=where), []
     tiles = ricci.from_triton(kernels.read_tiles_with_scratch)
+    triton.set_allocator(triton.runtime._allocation.NullAllocator())  # the manual's examples set another
     with pytest.raises(RuntimeError, match="triton.set_allocator"):
         tiles[3,](x, out, 24, 8, 32)
 

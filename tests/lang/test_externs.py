@@ -70,7 +70,7 @@ def test_an_externs_launches_join_the_graph(blend):
     ("launch", "message"),
     [
         (lambda x, out: x.numpy(), "cannot be part of a graph"),
-        (lambda x, out: np.from_dlpack(x), "cannot be part of a graph"),
+        (lambda x, out: np.from_dlpack(x, device="cpu"), "cannot be part of a graph"),
         (lambda x, out: np.ones(2), "Write the results into its last arguments"),
     ],
 )

@@ -59,6 +59,8 @@ def test_two_ranks_on_the_cpu(torch, reference, tmp_path):
 
 
 def test_two_ranks_with_a_mock_of_nccl(torch, standin, tmp_path):
+    if torch.distributed.is_nccl_available():
+        pytest.skip("this PyTorch loads the real NCCL, which Ricci would prefer")
     library, source = tmp_path / "libnccl.so.2", ROOT / "tests/support/libnccl.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2,-Bsymbolic", "-o", library, source], check=True)
     cases = ["calls_of_nccl", "ranks_that_differ", "death"]

@@ -179,9 +179,10 @@ def test_whatever_watches_the_dispatcher_sees_the_operator(randn):
             y = cube(x)
         close(y, x**3)
         assert seen.count(str(overload)) == 1
-    with torch.autograd.profiler.profile(use_kineto=False) as profile:
-        cube(x)
-    assert overload.name() in {each.name for each in profile.function_events}
+    if not torch.cuda.is_available():  # or it would keep CUPTI from the tests of Ricci's profiler
+        with torch.autograd.profiler.profile(use_kineto=False) as profile:
+            cube(x)
+        assert overload.name() in {each.name for each in profile.function_events}
 
 
 def test_each_operator_and_each_kind_of_arguments_has_a_name_of_its_own(randn):

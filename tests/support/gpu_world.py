@@ -143,14 +143,15 @@ class World:
                     graph.capture_end()
             graphs.append(Replayable("torch", graph.replay))
             return
-        stream = cupy.cuda.get_current_stream()
-        with stream if stream.ptr > 2 else cupy.cuda.Stream() as stream:
-            [cupy.empty(1, "i4") for _ in range(16)]  # fills this stream's pool, as a capture cannot allocate
-            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
-            try:
-                yield
-            finally:
-                graph = stream.end_capture()
+        before = cupy.cuda.get_current_stream()
+        stream = (before if before.ptr > 2 else cupy.cuda.Stream()).use()
+        [cupy.empty(1, "i4") for _ in range(16)]  # fills this stream's pool, as a capture cannot allocate
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+        try:
+            yield
+        finally:
+            before.use()  # a `with` block would go back to the default stream, and not to that of the latest `use()`
+            graph = stream.end_capture()
         graphs.append(Replayable("cupy", graph.launch))
 
     @contextlib.contextmanager

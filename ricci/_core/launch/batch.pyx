@@ -267,7 +267,7 @@ cdef inline bint add_fast(Batch batch, Launcher launcher, PyObject** values, Py_
                 )
                 note_array(recording, use)
         for index in range(count if call.has_raw_maps else 0):
-            recording.note_raw_maps(start + recent.slots[index].offset, <object>values[index])
+            recording.note_handles(start + recent.slots[index].offset, <object>values[index])
         if call.spill != NULL:  # a struct owns the slots of its fields
             recording.owners.append([<object>values[index] for index in range(count)])
         if call.exchange != NULL:

@@ -36,7 +36,7 @@ def run(words: Sequence[str], arguments: Sequence[str], sanitize: bool, counters
     """Builds what nvcc would from `words`, and exits with the status of its `main`, after any `counters`."""
     command = build.read_command(words)
     built = _build(command)
-    sites.cuda_headers = os.path.join(os.path.realpath(nvcc.load().root), "include")
+    sites.cuda_headers = os.path.join(os.path.realpath(os.path.join(nvcc.load().root, "include")), "")
     stubs = ctypes.CDLL(_in_memory(built.stubs), ctypes.RTLD_GLOBAL)
     table = (c_size_t * len(built.symbols)).in_dll(stubs, "ricci_functions")
     table[:] = [entries.address_of(each) for each in built.symbols]

@@ -186,6 +186,20 @@ def test_broken_raw_rules(any_device, change, message):
         ricci.create_tensor_map(**RAW | change)
 
 
+def test_a_batch_follows_a_map_of_an_address_by_either_path(standin):
+    old, new, out = (ricci.zeros((4, 128), "float32") for _ in range(3))
+    launcher, batch = ricci.load(echo_ptx(["u64", "b8[128]"]))["echo"][1, 1], ricci.Batch()
+    for _ in range(2):  # the second takes the fast path
+        batch.add(launcher, old, ricci.create_tensor_map(**RAW | {"global_address": old.ptr}))
+    batch.add(launcher, out, ricci.create_tensor_map(**RAW | {"global_address": old.ptr}))
+    graph = batch.graph()
+    graph.replace(old, new)
+    standin.expect([8, 128])
+    graph.launch()
+    sent = [bytes.fromhex(each["parameters"][1])[:8] for each in standin.log("launch")]
+    assert sent == [new.ptr.to_bytes(8, "little")] * 3
+
+
 def test_packed_types_and_atom_swizzles_need_blackwell(reference):
     for change in ({"data_type": 13}, {"swizzle": 4, "box_dim": [32, 2]}):
         with pytest.raises(ricci.ArgumentError, match="needs sm_100 or newer, but the reference device is sm_90"):
