@@ -6,17 +6,23 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport qsort
 from libc.string cimport memcmp
 
-from ricci._core.device.device cimport Device, current
+from ricci._core.device.device cimport Device, current, gpu
 from ricci._core.launch.packing cimport Struct, new_struct
 from ricci._core.memory.array cimport ArrayBase
+from ricci._core.memory.dlpack cimport DL_CUDA, DLTensor, item_bytes
+from ricci._core.memory.tensors cimport PlainTensor, read_plain_tensor
 from ricci._core.memory.views cimport (
+    FORM_EXCHANGE,
     FORM_OTHER,
     FORM_STRIDED,
     OWN,
     Reader,
+    Readers,
     Strided,
     View,
+    all_readers,
     find_reader,
+    known_reader,
     read_array,
 )
 
@@ -24,9 +30,15 @@ from ricci._core.launch.batch import Launches
 from ricci._core.memory.views import strided
 from ricci.templates import refusals
 
+
+cdef extern from "Python.h":
+    PyObject** PySequence_Fast_ITEMS(object sequence)
+
+
 cdef enum:
     MAX_BLOCKS_PER_ITEM = 1 << 20  # so that a table's total fits a grid; each block then strides on
 
+cdef Readers* readers = all_readers()
 ROLES = {"scalar": SCALAR, "array": ARRAY, "single": SINGLE}
 
 
@@ -93,6 +105,8 @@ cdef class Binder:
         cdef Row row, shared
         cdef Py_ssize_t item, count = 0
         cdef int index
+        cdef PyObject** items[MAX_ARGUMENTS]  # of each list, by its column
+        cdef PyObject* arrays[MAX_ARGUMENTS]  # of one item, likewise
         cdef list columns = [index for index in range(self.count) if self.columns[index].role == ARRAY]
         cdef list lists = [tuple(args[index]) for index in columns if isinstance(args[index], (list, tuple))]
         if len(lists) != len(columns) or len({len(each) for each in lists}) != 1:
@@ -101,23 +115,28 @@ cdef class Binder:
         if self.loaded_for_lists is None:
             self.table_columns, self.table_capacity, self.table_tile, self.loaded_for_lists = self._list_kernel()
         cdef Table table = None
-        cdef list tables = []
+        cdef list tables = [], kept = lists[:]
+        for index, each in zip(columns, lists):
+            items[index] = PySequence_Fast_ITEMS(each)
         cdef Extent* extents = <Extent*>PyMem_Malloc((length * len(columns) + self.count) * sizeof(Extent))
         if extents == NULL:
             raise MemoryError
         shared.device, shared.is_plain = NULL, True
         try:
             for item in range(length):
-                for index in range(len(columns)):
-                    values[<int>columns[index]] = (<tuple>lists[index])[item]
-                count += read_row(self, values, item, &row, extents + count)
+                for index in range(self.count):
+                    arrays[index] = items[index][item] if self.columns[index].role == ARRAY else NULL
+                noted = read_plain_row(self, arrays, item, &row, extents + count)
+                if not noted:
+                    noted = read_listed_row(self, arrays, kept, item, &row, extents + count)
+                count += noted
                 shared.is_plain &= row.is_plain and shared.device in (NULL, row.device)
                 shared.device = row.device
                 if row.size:
                     if table is None or table.count == self.table_capacity:
-                        table = new_table(self)
+                        table = new_table(self, kept)
                         tables.append(table)
-                    add_row(self, table, values, &row)
+                    add_row(self, table, arrays, &row)
             count += read_singles(self, values, &shared, extents, count)
             if self.separate is None or len(self.separate) != count * sizeof(Extent) or memcmp(
                 <char*>self.separate, extents, count * sizeof(Extent)
@@ -219,8 +238,55 @@ cdef Py_ssize_t read_row(Binder self, list values, Py_ssize_t item, Row* row, Ex
         elif not have_one_layout(view, &views[0]):
             raise refusals.other_layout(self, item, index, first)
         row.addresses[index] = view.address
-        count = note_extent(self, extents, count, view, index, item)
+        if not view.empty:
+            count = note_extent(self, extents, count, view.address, view.high, index, item)
         view = &views[1]
+    return count
+
+
+cdef inline Py_ssize_t read_plain_row(
+    Binder self, PyObject** arrays, Py_ssize_t item, Row* row, Extent* extents
+) except -1:
+    """`read_row` for contiguous tensors of one GPU. It only accepts, and returns 0 for any other row."""
+    cdef PlainTensor[2] tensors
+    cdef PlainTensor* tensor = &tensors[0]
+    cdef DLTensor* first = &tensor.dlpack
+    cdef int index, axis
+    cdef Py_ssize_t count = 0
+    row.size = 1
+    for index in range(self.count):
+        if arrays[index] == NULL:
+            continue
+        reader = known_reader(readers, arrays[index])
+        if not (
+            reader != NULL and reader.form == FORM_EXCHANGE
+            and read_plain_tensor(reader.exchange, arrays[index], tensor) and tensor.is_contiguous
+            and tensor.dlpack.dtype == self.columns[index].dtype and tensor.dlpack.ndim == first.ndim
+            and tensor.dlpack.device_type == DL_CUDA and tensor.dlpack.device_id == first.device_id
+        ):
+            return 0
+        for axis in range(first.ndim):
+            if tensor.dlpack.shape[axis] != first.shape[axis] or not first.shape[axis]:
+                return 0
+            row.size *= first.shape[axis] if not count else 1
+        row.addresses[index] = tensor.address
+        count = note_extent(self, extents, count, tensor.address, row.size * item_bytes(tensor.dlpack.dtype), index, item)
+        tensor = &tensors[1]
+    device = gpu(first.device_id)
+    row.device, row.is_plain = <PyObject*>device, True
+    return count
+
+
+cdef Py_ssize_t read_listed_row(
+    Binder self, PyObject** arrays, list kept, Py_ssize_t item, Row* row, Extent* extents
+) except -1:
+    """Leaves in `arrays` what a launch takes, which `kept` keeps alive."""
+    cdef int index
+    cdef list values = [<object>arrays[index] if arrays[index] != NULL else None for index in range(self.count)]
+    count = read_row(self, values, item, row, extents)
+    kept.append(values)
+    for index in range(self.count):
+        arrays[index] = <PyObject*>values[index]
     return count
 
 
@@ -234,16 +300,16 @@ cdef Py_ssize_t read_singles(Binder self, list values, Row* row, Extent* extents
             read_checked(self, values, index, -1, &view, row)
             if view.high != view.itemsize:
                 raise refusals.not_single(self, index, values[index])
-            count = note_extent(self, extents, count, &view, index, -1)
+            count = note_extent(self, extents, count, view.address, view.high, index, -1)
     return count - before
 
 
-cdef Py_ssize_t note_extent(Binder self, Extent* extents, Py_ssize_t count, View* view, int index, int item) noexcept:
+cdef inline Py_ssize_t note_extent(
+    Binder self, Extent* extents, Py_ssize_t count, uint64_t address, uint64_t nbytes, int index, int item
+) noexcept:
     """An output may be one of its own item's inputs, since one thread both reads and writes an element."""
-    cdef Extent extent = Extent(view.address, view.address + view.high, index, item, self.columns[index].writes)
+    cdef Extent extent = Extent(address, address + nbytes, index, item, self.columns[index].writes)
     cdef Extent* other
-    if view.empty:
-        return count
     for other in extents[:count]:
         if other.start == extent.start and other.end == extent.end and other.item == item:
             if not extent.is_written:
@@ -283,26 +349,24 @@ cdef class Table:
     """One launch's items. `lists.py` has the layout of the bytes."""
 
     cdef Struct packed
-    cdef list arrays
     cdef Py_ssize_t count
     cdef uint32_t blocks
 
 
-cdef Table new_table(Binder self):
+cdef Table new_table(Binder self, list kept):
+    """`kept` keeps its arrays alive."""
     cdef Table table = Table.__new__(Table)
-    table.arrays = []
-    table.packed = new_struct(self.table_columns, (table.arrays,), self.table_columns.nbytes)
+    table.packed = new_struct(self.table_columns, (kept,), self.table_columns.nbytes)
     return table
 
 
-cdef int add_row(Binder self, Table table, list values, Row* row) except -1:
+cdef int add_row(Binder self, Table table, PyObject** arrays, Row* row) except -1:
     cdef uint64_t* words = <uint64_t*><char*>table.packed.data
     cdef Py_ssize_t position = table.count
     cdef int index, column = 0
     for index in range(self.count):
         if self.columns[index].role == ARRAY:
-            table.arrays.append(values[index])
-            table.packed.add_field(&self.table_columns.slots[column], 8 * position, <PyObject*>values[index])
+            table.packed.add_field(&self.table_columns.slots[column], 8 * position, arrays[index])
             words[position] = row.addresses[index]
             position, column = position + self.table_capacity, column + 1
     words[position] = row.size
@@ -339,7 +403,7 @@ cdef class ClipBinder(Binder):
         cdef Device device = <Device>row.device if row.device != NULL else current()
         resident = min(device.sm_count * self.norm_blocks_per_sm, self.norm_most_blocks)
         calls = []
-        sums = tables or [finish_table(new_table(self))]  # the norm of nothing is 0
+        sums = tables or [finish_table(new_table(self, []))]  # the norm of nothing is 0
         for index, (table, items, blocks) in enumerate(sums):
             launcher = self.norm_kernel[max(min(blocks, resident), 1), self.norm_threads]
             calls.append((launcher, table, items, blocks, out, index == 0, index == len(sums) - 1))

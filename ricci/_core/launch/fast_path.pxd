@@ -80,7 +80,7 @@ cdef inline bint pack_call(
             continue
         reader = known_reader(call.readers, value) if slot.kind == POINTER or slot.kind == WORD else NULL
         if reader != NULL and reader.form <= FORM_EXCHANGE:
-            if not accept_array(call, slot, value, reader, &call.words[index], device):
+            if not accept_array(call, slot, value, reader, &call.words[index], device, False):
                 return False
         elif not accept_other(call, slot, value, index, device):
             return False
@@ -120,16 +120,16 @@ cdef inline bint accept_number(Slot* slot, PyObject* value, uint64_t* word) noex
 
 
 cdef inline bint accept_array(
-    PackedCall* call, Slot* slot, PyObject* array, Reader* reader, uint64_t* word, PyObject* device
+    PackedCall* call, Slot* slot, PyObject* array, Reader* reader, uint64_t* word, PyObject* device, bint is_strided
 ) noexcept:
-    """`reader` is that of an `Array`, or has a table."""
+    """`reader` is that of an `Array`, or has a table. `is_strided` allows any layout."""
     cdef ArrayArgument* argument = &call.arrays[call.count]
     call.count += 1
     argument.allocation, argument.array, argument.value, argument.written = NULL, array, array, slot.may_write
     argument.slot, argument.offset = slot, slot.offset
     if reader.form != FORM_ARRAY:
         call.has_arrays, call.framework = True, reader.framework
-        return accept_tensor(call, slot, argument, reader.exchange, word, device)
+        return accept_tensor(call, slot, argument, reader.exchange, word, device, is_strided)
     word[0] = argument.address = (<ArrayBase>array).address
     call.has_own_arrays = True
     call.has_arrays |= not (<ArrayBase>array).pinned
@@ -143,7 +143,8 @@ cdef inline bint accept_array(
 
 
 cdef inline bint accept_tensor(
-    PackedCall* call, Slot* slot, ArrayArgument* argument, Exchange* exchange, uint64_t* word, PyObject* device
+    PackedCall* call, Slot* slot, ArrayArgument* argument, Exchange* exchange, uint64_t* word, PyObject* device,
+    bint is_strided,
 ) noexcept:
     cdef PlainTensor tensor
     if call.exchange not in (NULL, exchange) or not read_plain_tensor(exchange, argument.array, &tensor):
@@ -151,10 +152,14 @@ cdef inline bint accept_tensor(
     call.exchange, argument.address, word[0] = exchange, tensor.address, tensor.address
     if call.wants_fingerprints:
         argument.fingerprint = tensor_fingerprint(&tensor)
+    return fits_slot(slot, &tensor, (<Device>device).index, is_strided)
+
+
+cdef inline bint fits_slot(Slot* slot, PlainTensor* tensor, int gpu, bint is_strided) noexcept:
     return (
         tensor.dlpack.device_type == DL_CUDA
-        and tensor.dlpack.device_id == (<Device>device).index
-        and (tensor.is_contiguous or slot.may_be_strided)
+        and tensor.dlpack.device_id == gpu
+        and (tensor.is_contiguous or slot.may_be_strided or is_strided)
         and takes_dtype(slot, tensor.dlpack.dtype, item_bytes(tensor.dlpack.dtype))
-        and not word[0] & slot.misalignment
+        and not tensor.address & slot.misalignment
     )

@@ -34,7 +34,7 @@ cdef bint accept_other(PackedCall* call, Slot* slot, PyObject* value, Py_ssize_t
             return False
         memset(target, 0, slot.size)
         return make_room(call, slot, slot.size // 8) and accept_fields(call, slot, value, slot.offset, slot, device)
-    if is_scalar(call, slot, value):
+    if not is_strided(value) and is_scalar(call, slot, value):
         return accept_scalar(slot, value, target)
     return (slot.kind == POINTER or slot.kind == WORD) and accept_pointer(call, slot, value, <uint64_t*>target, device)
 
@@ -76,19 +76,20 @@ cdef Packer pack_scalar = <Packer>general_rule  # leaves its error set, for the 
 
 
 cdef bint accept_pointer(PackedCall* call, Slot* slot, PyObject* value, uint64_t* word, PyObject* device) noexcept:
-    cdef PyObject* array = value
-    cdef Slot lenient = slot[0]
-    if <void*>value.ob_type == <void*>Strided:
-        array, lenient.may_be_strided = <PyObject*>(<Strided>value).array, True
+    cdef PyObject* array = <PyObject*>(<Strided>value).array if is_strided(value) else value
     cdef Reader* reader = known_reader(call.readers, array)
     if reader == NULL or reader.form > FORM_ADAPTED:
         return False
     if reader.form == FORM_ADAPTED and (slot.may_write or slot.written) and (<Framework>reader.framework).is_immutable:
         return False
-    if not accept_array(call, &lenient, array, reader, word, device):
+    if not accept_array(call, slot, array, reader, word, device, array != value):
         return False
-    call.arrays[call.count - 1].value, call.arrays[call.count - 1].slot = value, slot
+    call.arrays[call.count - 1].value = value
     return True
+
+
+cdef inline bint is_strided(PyObject* value) noexcept:
+    return <void*>value.ob_type == <void*>Strided
 
 
 cdef bint accept_map(PackedCall* call, Slot* slot, PyObject* value, PyObject* device) noexcept:

@@ -9,7 +9,8 @@ import warnings
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport int32_t, uint64_t
+from cpython.weakref cimport PyWeakref_NewRef
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 from ricci._base.threads cimport hold_core_lock
 from ricci._core.device.device cimport Active, Device, gpu
@@ -25,31 +26,61 @@ from ricci._base.wording import callers_level
 
 cdef enum:
     MAX_SHARDINGS = 64
+    READY_BITS = 8
 
 cdef dict compute_streams = {}  # by device; None where JAX would not say
 cdef dict shardings = {}  # by identity: the sharding, and the GPU that it means, or None
 cdef dict row_major = {}  # JAX's layout for each rank, once seen
+cdef list ready_arrays = [None] * (1 << READY_BITS)  # by a hash of the array's identity
 cdef Exchange table
+
+
+@cython.final
+cdef class ReadyArray:
+    """An array never changes, so one that was ready stays so while it has its memory."""
+
+    cdef object reference  # a weak one
+    cdef Device device
+    cdef uint64_t address
+    cdef uint32_t dtype
+    cdef tuple shape
 
 
 cdef int view(PyObject* value, DLTensor* tensor) except -1:
     """Reads an array that is ready, whole on one GPU and row-major. DLPack serves any other, and waits for it."""
     array = <object>value
-    cdef Device device = device_of(array.sharding)
-    if device is None or array.is_deleted():  # `is_ready` crashes on a deleted array
+    cdef size_t index = <size_t>value * 0x9E3779B97F4A7C15ULL >> (64 - READY_BITS)
+    cdef ReadyArray known = ready_arrays[index]
+    if array.is_deleted():  # `is_ready` crashes on a deleted array
         raise BufferError
+    if known is None or known.reference() is not array:
+        known = ready_arrays[index] = read_ready(array)
+    elif address_of(array, known.device, False) != known.address:
+        ready_arrays[index] = None
+        raise BufferError
+    return describe_tensor(tensor, known.address, known.device.index, known.dtype, known.shape, None)
+
+
+cdef ReadyArray read_ready(object array):
+    cdef ReadyArray found = ReadyArray.__new__(ReadyArray)
+    found.device = device_of(array.sharding)
+    if found.device is None:
+        raise BufferError
+    found.address, aval = address_of(array, found.device, True), array.aval
+    found.reference, found.dtype, found.shape = PyWeakref_NewRef(array, None), dtype_code(aval.dtype), aval.shape
+    if len(found.shape) > 1 and not is_row_major(array._pjrt_layout, len(found.shape)):
+        raise BufferError
+    return found
+
+
+cdef uint64_t address_of(object array, Device device, bint may_be_pending) except? 0:
     mode = set_capture_mode(device.api, CU_STREAM_CAPTURE_MODE_RELAXED)  # JAX queries events
     try:
-        if not array.is_ready():
+        if may_be_pending and not array.is_ready():
             raise BufferError
-        address = <uint64_t>array.unsafe_buffer_pointer()
+        return array.unsafe_buffer_pointer()
     finally:
         set_capture_mode(device.api, mode)
-    aval = array.aval
-    cdef tuple shape = aval.shape
-    if len(shape) > 1 and not is_row_major(array._pjrt_layout, len(shape)):
-        raise BufferError
-    return describe_tensor(tensor, address, device.index, dtype_code(aval.dtype), shape, None)
 
 
 cdef Device device_of(object sharding):
