@@ -25,8 +25,10 @@ bool ricci_read_metadata(Warp* warp, const Op* op, const Matmul* matmul, Matrice
                 return report_misuse(warp, op, row % HALF_ROWS * QUAD,
                                      "the metadata repeats an index, or must be ordered and is not. Use 0x4, 0x8, "
                                      "0x9, 0xC, 0xD or 0xE for each chunk, and check the selector.");
+            /* A widened A has the low halves of its registers first, which are the even chunks. */
+            int64_t place = matmul->widens ? chunk % 2 * chunks / 2 + chunk / 2 : chunk;
             for (int64_t at = 0; at < kept; at++)
-                matrices->positions[row * matmul->k + chunk * kept + at] =
+                matrices->positions[row * matmul->k + place * kept + at] =
                     2 * kept * chunk + quarters[2 * at / kept] * kept / 2 + (kept == 4 ? at % 2 : 0);
         }
     return true;

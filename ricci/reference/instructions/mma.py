@@ -111,7 +111,7 @@ def multiply(code: Routine, form: Form) -> None:
     arithmetic = take_arithmetic(form, a, c, d)._replace(sparsity=sparsity)
     if a_type.format in (Format.E4M3, Format.E5M2):
         # An H100 widens to f16, and multiplies the low halves of the registers and then the high ones.
-        a, b = (a, b) if sparsity else map(_halves_apart, (a, b))
+        a, b = _halves_apart(a), b if sparsity else _halves_apart(b)  # The metadata picks from B.
         arithmetic = arithmetic._replace(k_block=a.columns // 2, widens=True, adds_c_last=True)
     _emit(code, form, arithmetic, a, b, c, d)
 
