@@ -1,8 +1,8 @@
 /* Textures and surfaces. A handle is the address of a `Texture`, which textures.py writes. */
 #include "access.h"
-#include "formats.h"
+#include "filter.h"
 
-enum { MAX_LEVELS = 18, CUBE_FACES = 6, WEIGHT_STEPS = 256 };
+enum { MAX_LEVELS = 18, CUBE_FACES = 6 };
 enum { WRAP, CLAMP, MIRROR, BORDER }; /* CUaddress_mode */
 enum { SIGNED, UNSIGNED, FLOATING }; /* cudaChannelFormatKind */
 enum { TRAPS, CLAMPS, GIVES_ZERO }; /* what a surface access does when it is out of bounds */
@@ -57,16 +57,37 @@ static uint64_t texel_address(const Texture* texture, const Level* level, int64_
     return level->address + row * level->pitch + at[0] * texture->channels * texture->channel_bytes;
 }
 
-static bool gives_floats(const Texture* texture) { return texture->kind == FLOATING || texture->gives_fractions; }
+/* NVIDIA's compiler reads a line as a plane of one row, at y = 0. So a filter mixes in what lies above that row. */
+static int axes_of(const Texture* texture) { return texture->rank == 3 ? 3 : 2; }
+
+static double largest_integer(const Texture* texture, int64_t bytes) {
+    return (double)low_bits(8 * bytes - (texture->kind == SIGNED));
+}
+
+/* Halves are filtered as halves, and integers of 8 bits as ones of 16. */
+static Precision precision_of(const Texture* texture) {
+    if (texture->kind != FLOATING) return (Precision){FORMAT_F32, largest_integer(texture, 2)};
+    return (Precision){texture->channel_bytes == 2 ? FORMAT_F16 : FORMAT_F32, 0};
+}
 
 static uint32_t converted(const Texture* texture, uint64_t bits, int channel) {
     if (texture->kind == FLOATING) return texture->channel_bytes == 4 ? bits : bits_of_float(widened(bits, FORMAT_F16));
     Integer type = integer_type((int64_t[]){8 * texture->channel_bytes, texture->kind == SIGNED});
     int64_t number = extended(bits, type);
     if (!texture->gives_fractions) return number;
-    double value = fmax((double)number / (double)(type.mask - type.sign), -1);
+    double value = fmax((double)number / largest_integer(texture, texture->channel_bytes), -1);
     if (texture->is_srgb && channel < 3) value = value <= 0.04045 ? value / 12.92 : pow((value + 0.055) / 1.055, 2.4);
     return bits_of_float(value);
+}
+
+/* The border's colour is rounded to the texels' format. */
+static uint32_t border_of(const Texture* texture, int channel) {
+    double value = to_float(texture->border[channel]);
+    if (texture->kind == FLOATING && texture->channel_bytes == 2)
+        return converted(texture, narrowed(value, FORMAT_F16, ROUNDING_RN), channel);
+    if (!texture->gives_fractions) return texture->border[channel];
+    double largest = largest_integer(texture, texture->channel_bytes);
+    return bits_of_float(round(fmin(fmax(value, texture->kind == SIGNED ? -1 : 0), 1) * largest) / largest);
 }
 
 /* The index that stands for one that may be out of range; -1 for the border. */
@@ -88,7 +109,7 @@ static bool read_texel(Fetch* fetch, const Level* level, const int64_t* index, u
     const Texture* texture = fetch->texture;
     int64_t at[3] = {0};
     bool is_inside = true;
-    for (int axis = 0; axis < texture->rank; axis++) {
+    for (int axis = 0; axis < axes_of(texture); axis++) {
         at[axis] = addressed(index[axis] + fetch->offsets[axis], level->extents[axis], texture->address_modes[axis]);
         is_inside &= at[axis] >= 0;
     }
@@ -98,12 +119,12 @@ static bool read_texel(Fetch* fetch, const Level* level, const int64_t* index, u
     for (int channel = 0; channel < 4; channel++) {
         uint64_t bits = 0;
         if (channel >= texture->channels) {
-            texel[channel] = channel < 3 ? 0 : gives_floats(texture) ? bits_of_float(1) : 1;
+            texel[channel] = 0;
         } else if (is_inside) {
             memcpy(&bits, host + channel * texture->channel_bytes, texture->channel_bytes);
             texel[channel] = converted(texture, bits, channel);
         } else {
-            texel[channel] = texture->border[channel];
+            texel[channel] = border_of(texture, channel);
         }
     }
     return true;
@@ -115,68 +136,81 @@ static double position_in(const Texture* texture, const Level* level, int axis, 
     return position == position ? fmin(fmax(position, -1e12), 1e12) : 0;
 }
 
-/* The first of the texels around a point, and the weight of the second along each axis, which has 8 fraction bits. */
-static void footprint(const Texture* texture, const Level* level, const double* point, int64_t* first,
-                      double* weights) {
-    for (int axis = 0; axis < 3; axis++) {
-        double position = axis < texture->rank ? position_in(texture, level, axis, point[axis]) - 0.5 : 0;
-        position = floor(position * WEIGHT_STEPS + 0.5) / WEIGHT_STEPS;
-        first[axis] = (int64_t)floor(position), weights[axis] = position - floor(position);
+typedef struct {
+    int64_t first[3]; /* of the texels around a point */
+    int64_t fractions[3]; /* of the way to the second, in weight steps */
+} Footprint;
+
+static Footprint footprint(const Texture* texture, const Level* level, const double* point, bool is_filtered) {
+    Footprint result = {{0}};
+    for (int axis = 0; axis < axes_of(texture); axis++) {
+        double position = position_in(texture, level, axis, point[axis]);
+        position = is_filtered ? floor((position - 0.5) * WEIGHT_STEPS + 0.5) / WEIGHT_STEPS : floor(position);
+        result.first[axis] = (int64_t)floor(position);
+        result.fractions[axis] = (int64_t)((position - floor(position)) * WEIGHT_STEPS);
     }
+    return result;
 }
 
-static bool sample_level(Fetch* fetch, int64_t number, const double* point, uint32_t* result) {
+/* Adds a level's texels to each channel's sum, with weights that come to `total`. */
+static bool add_level(Fetch* fetch, const Level* level, const double* point, int64_t total, double* sums) {
     const Texture* texture = fetch->texture;
-    const Level* level = &texture->levels[number];
-    int64_t first[3] = {0};
-    double weights[3], sums[4] = {0};
-    if (!texture->is_filtered) {
-        for (int axis = 0; axis < texture->rank; axis++)
-            first[axis] = (int64_t)floor(position_in(texture, level, axis, point[axis]));
-        return read_texel(fetch, level, first, result);
+    Footprint around = footprint(texture, level, point, texture->is_filtered);
+    /* The position is clamped, and not only the indices, which changes how the weights round. */
+    for (int axis = 0; axis < 3; axis++) {
+        int64_t first = around.first[axis] + fetch->offsets[axis];
+        if (texture->address_modes[axis] == CLAMP && (first < 0 || first >= level->extents[axis] - 1))
+            around.fractions[axis] = 0;
     }
-    footprint(texture, level, point, first, weights);
-    for (int corner = 0; corner < 1 << texture->rank; corner++) {
-        int64_t index[3];
-        double weight = 1;
-        for (int axis = 0; axis < 3; axis++) {
-            index[axis] = first[axis] + (corner >> axis & 1);
-            weight *= corner >> axis & 1 ? weights[axis] : 1 - weights[axis];
+    for (int slice = 0; slice < axes_of(texture) - 1; slice++) {
+        double values[4][QUAD];
+        int64_t weights[QUAD];
+        for (int corner = 0; corner < QUAD; corner++) {
+            int64_t index[3] = {around.first[0] + corner % 2, around.first[1] + corner / 2, around.first[2] + slice};
+            uint32_t texel[4] = {0};
+            weights[corner] = corner_weight(total, around.fractions, slice * QUAD + corner);
+            if (weights[corner] && !read_texel(fetch, level, index, texel)) return false;
+            for (int channel = 0; channel < 4; channel++) values[channel][corner] = to_float(texel[channel]);
         }
-        if (!weight) continue;
-        if (!read_texel(fetch, level, index, result)) return false;
-        for (int channel = 0; channel < 4; channel++) sums[channel] += weight * to_float(result[channel]);
+        for (int channel = 0; channel < texture->channels; channel++)
+            sums[channel] += weighted_sum(values[channel], weights, precision_of(texture));
     }
-    for (int channel = 0; channel < 4; channel++) result[channel] = single_result(sums[channel]);
     return true;
 }
 
 static bool sample(Fetch* fetch, double detail, const double* point, uint32_t* result) {
     const Texture* texture = fetch->texture;
     detail = fmin(fmax(detail + texture->level_bias, texture->lowest_level), texture->highest_level);
-    detail = floor(fmin(fmax(detail, 0), texture->level_count - 1) * WEIGHT_STEPS) / WEIGHT_STEPS;
-    double weight = texture->filters_levels ? detail - floor(detail) : 0;
-    int64_t number = (int64_t)floor(texture->filters_levels ? detail : detail + 0.5);
-    uint32_t next[4];
-    if (!sample_level(fetch, number, point, result)) return false;
-    if (weight && !sample_level(fetch, number + 1, point, next)) return false;
-    for (int channel = 0; weight && channel < 4; channel++)
-        result[channel] = single_result((1 - weight) * to_float(result[channel]) + weight * to_float(next[channel]));
+    int64_t steps = (int64_t)(fmin(fmax(detail, 0), texture->level_count - 1) * WEIGHT_STEPS);
+    int64_t of_next = texture->filters_levels ? steps % WEIGHT_STEPS : 0;
+    const Level* level = &texture->levels[(steps + (texture->filters_levels ? 0 : WEIGHT_STEPS / 2)) / WEIGHT_STEPS];
+    if (!texture->is_filtered && !of_next) {
+        Footprint nearest = footprint(texture, level, point, false);
+        return read_texel(fetch, level, nearest.first, result);
+    }
+    double sums[4] = {0};
+    if (!add_level(fetch, level, point, WEIGHT_STEPS - of_next, sums)) return false;
+    if (of_next && !add_level(fetch, level + 1, point, of_next, sums)) return false;
+    for (int channel = 0; channel < 4; channel++) result[channel] = filtered(sums[channel], precision_of(texture));
     return true;
 }
 
 /* One channel of the four texels that a filter would mix, counter-clockwise from the lower left. */
 static bool gather(Fetch* fetch, int64_t channel, const double* point, uint32_t* result) {
-    int64_t first[3];
-    double weights[3];
-    footprint(fetch->texture, fetch->texture->levels, point, first, weights);
+    Footprint around = footprint(fetch->texture, fetch->texture->levels, point, true);
     for (int corner = 0; corner < 4; corner++) {
-        int64_t index[3] = {first[0] + (corner == 1 || corner == 2), first[1] + (corner < 2), 0};
+        int64_t index[3] = {around.first[0] + (corner == 1 || corner == 2), around.first[1] + (corner < 2), 0};
         uint32_t texel[4];
         if (!read_texel(fetch, fetch->texture->levels, index, texel)) return false;
         result[corner] = texel[channel];
     }
     return true;
+}
+
+/* From 0 to 1. The GPU multiplies by the reciprocal in f32, and cuts the result off, which decides a texel's edge. */
+static double face_coordinate(double minor, double major) {
+    float reciprocal = 1 / (float)major, ratio = (float)minor * reciprocal;
+    return ldexp(floor(ldexp(ratio + 1.0, 23)), -24);
 }
 
 /* Turns a direction into a point on a face of the cube, and returns the face's number. */
@@ -185,7 +219,7 @@ static int onto_face(double* point) {
     int axis = fabs(z) >= fabs(x) && fabs(z) >= fabs(y) ? 2 : fabs(y) >= fabs(x);
     int face = 2 * axis + (point[axis] < 0);
     double across[] = {-z, z, x, x, x, -x}, down[] = {-y, -y, z, -z, -y, -y}, major = fabs(point[axis]);
-    point[0] = (across[face] / major + 1) / 2, point[1] = (down[face] / major + 1) / 2;
+    point[0] = face_coordinate(across[face], major), point[1] = face_coordinate(down[face], major);
     return face;
 }
 
@@ -207,7 +241,7 @@ HANDLER(fetch_texels) {
             return report_misuse(warp, op, lane, "this texture is plain memory, with no filter. Use tex1Dfetch.");
         uint64_t nbytes = texture->channels * texture->channel_bytes;
         Fetch fetch = {byte_access(warp, op, SPACE_GLOBAL, nbytes, ACCESS_KIND_LOAD), lane, texture};
-        double point[3], detail = to_float(OPERAND(DETAIL)[lane]), squares[2] = {0};
+        double point[3], detail = to_float(OPERAND(DETAIL)[lane]), gradients[2][3] = {{0}};
         int64_t index[3];
         uint32_t result[4];
         for (int axis = 0; axis < 3; axis++) {
@@ -216,10 +250,10 @@ HANDLER(fetch_texels) {
             fetch.offsets[axis] = (int32_t)OPERAND(OFFSETS + axis)[lane];
             for (int which = 0; immediates->has_gradients && which < 2; which++) {
                 double step = to_float(OPERAND(DETAIL + 3 * which + axis)[lane]);
-                squares[which] += pow(position_in(texture, texture->levels, axis, step), 2);
+                gradients[which][axis] = position_in(texture, texture->levels, axis, step);
             }
         }
-        if (immediates->has_gradients) detail = log2(fmax(squares[0], squares[1])) / 2;
+        if (immediates->has_gradients) detail = level_of_gradients(gradients[0], gradients[1]);
         if (texture->layers) fetch.layer = clamped((uint32_t)OPERAND(LAYER)[lane], 0, texture->layers - 1);
         if (texture->is_cube) fetch.layer = fetch.layer * CUBE_FACES + onto_face(point);
         bool was_read = immediates->gathered_channel >= 0 ? gather(&fetch, immediates->gathered_channel, point, result)
