@@ -103,6 +103,15 @@ def test_misuse_is_named(reference):
     assert (texture.shape, texture.dtype) == ((2, 2), "float32")
 
 
+def test_a_line_has_no_border_above_it(standin):
+    """An H100 reads a line at y = 0, where a linear filter would give such a border half of the weight."""
+    with ricci.device(0):
+        standin.log()
+        ricci.Texture(np.ones(4, "float32"), "linear", "border")
+        (made,) = standin.log("texture")
+    assert made["description"][:2] == [3, 1]
+
+
 def test_what_a_gpus_driver_is_given(standin):
     with ricci.device(0):
         standin.log()

@@ -22,6 +22,9 @@ from ricci._driver cimport (
 
 from ricci.errors import ArgumentError, RicciError
 
+cdef enum:
+    CLAMP = 1  # a CUaddress_mode
+
 
 @cython.final
 @cython.no_gc
@@ -76,6 +79,8 @@ cdef class TextureBase:
         memset(&resource, 0, sizeof(resource))  # which makes it an array's
         memset(&sampler, 0, sizeof(sampler))
         sampler.addressMode[0] = sampler.addressMode[1] = sampler.addressMode[2] = <CUaddress_mode>address_mode
+        if not shape.Height:  # A GPU reads a line as a row at y = 0, where a filter would mix in half of a border.
+            sampler.addressMode[1] = <CUaddress_mode>CLAMP
         sampler.filterMode, sampler.flags = <CUfilter_mode>filter_mode, flags
         if self.handles is not None:
             raise ArgumentError("A Texture never changes. Make a new one.")
