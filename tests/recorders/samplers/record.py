@@ -11,13 +11,19 @@ from pathlib import Path
 
 import numpy as np
 
-SOURCE = Path(__file__).with_name("answers.cu")
+SOURCE = Path(__file__).resolve().with_name("answers.cu")
+ROOT = SOURCE.parents[3]
+RECORDING = ROOT / "tests/data/samplers/h100.npz"
 
 
 def answers(*command):
-    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    lines = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     named = (line.partition(":") for line in lines)
     return {name: np.array([int(word, 16) for word in words.split()], "uint32") for name, _, words in named}
+
+
+def on_reference_device():
+    return answers(sys.executable, "-m", "ricci", "exec", SOURCE, "-fmad=false", "-w")
 
 
 def main():
@@ -28,7 +34,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run(["nvcc", "-arch=sm_90a", "-fmad=false", "-w", SOURCE, "-o", f"{folder}/answers"], check=True)
             np.savez_compressed(path, **answers(f"{folder}/answers"))
-    recorded, ours = np.load(path), answers(sys.executable, "-m", "ricci", "exec", SOURCE, "-fmad=false", "-w")
+    recorded, ours = np.load(path), on_reference_device()
     differing = [name for name in ours if (ours[name] != recorded[name]).any()]
     for name in differing:
         error = abs(ours[name].view("float32") - recorded[name].view("float32")).max()

@@ -1,0 +1,1 @@
+"""Compares textures and sparse products with an H100."""
