@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+import sys
 from pathlib import Path
 
 from ricci._base import settings
@@ -21,7 +22,9 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.tmp)?")
 
 
 def directory() -> Path | None:
-    """None for a user without a home directory, as in some containers."""
+    """None for a user without a home directory, as in some containers, and in a finalizer at exit."""
+    if sys.is_finalizing():  # a lock's holder may have stopped, and `Path` may not work
+        return None
     if chosen := settings.cache_dir():
         return Path(os.path.expanduser(chosen), _FORMAT)
     try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 import threading
 from collections.abc import Iterator
 
@@ -22,8 +21,8 @@ _this_thread = threading.local()
 def held(key: str) -> Iterator[None]:
     """Runs the block with the entry's lock, or without it if it cannot be had. The lock only saves work."""
     folder = cache.directory()
-    # A signal handler would wait for the call that it interrupted, and a finalizer for a thread that has stopped.
-    if folder is None or getattr(_this_thread, "is_locking", False) or sys.is_finalizing():
+    # A signal handler would wait for the call that it interrupted.
+    if folder is None or getattr(_this_thread, "is_locking", False):
         yield
         return
     lock = None

@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 from support.interrupting import ctrl_c_at_each_place
-from support.standin import ROOT, run_python, run_script
+from support.standin import ROOT, run_python
 
 import ricci
 from ricci import cli

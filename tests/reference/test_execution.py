@@ -283,8 +283,8 @@ def test_rare_syntax(before, body, value):
 
 
 def test_an_accumulator_may_hold_decimal_constants(device):
-    kernel = from_ptx(f"""mov.b32 %r2, 0x3C003C00; .reg .f32 %sum, %zero; mov.f32 %zero, 0f00000000;
+    kernel = from_ptx(f"""mov.b32 %r2, 0x3C003C00; .reg .f32 %sum, %half; mov.f32 %half, 0f3F000000;
         mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
-            {{_, %sum, _, _}}, {{%r2, %r2, %r2, %r2}}, {{%r2, %r2}}, {{%zero, 0.5, 0., 0.}};
+            {{%sum, _, _, _}}, {{%r2, %r2, %r2, %r2}}, {{%r2, %r2}}, {{%half, 0., 0., 0.}};
         mov.b32 %r1, %sum; {STORE}""")
     assert (run(kernel, 1, 32, 32).view("float32") == 16.5).all()

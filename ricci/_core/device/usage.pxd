@@ -14,13 +14,13 @@ cdef enum:
 cdef class Access:
     cdef Timeline timeline
     cdef shared_word used, written  # the ticks of the latest use and the latest write; 0 for none
+    cdef bint follows_writes  # its timeline is after the writes on all the others
     cdef Access next
 
 
 @cython.final
 @cython.no_gc
 cdef class Usage(Access):
-    cdef bint follows_writes  # its own timeline is after the writes on all the others
     cdef shared_unsigned consumers  # a bit for each framework that the memory was exported to
     cdef shared_bint has_immutable_consumer  # one of those is JAX, whose stream is never the current one
     cdef shared_int graphs  # how many graphs of other libraries have captured it
@@ -33,6 +33,7 @@ cdef class Usage(Access):
     cdef int finish(self, bint writes) except -1
     cdef int move(self, Timeline timeline, uint64_t tick, bint writes) except -1
     cdef list pending(self)
+    cdef Access earlier_reader(self, PyObject* timeline)
 
 
 cdef inline bint is_shared(Usage usage) noexcept:
@@ -42,6 +43,11 @@ cdef inline bint is_shared(Usage usage) noexcept:
 
 cdef inline bint is_ready(Usage usage, PyObject* timeline, bint writes) noexcept:
     """Whether work on `timeline` certainly needs no wait for Ricci's earlier work."""
+    return is_latest(usage, timeline, writes) or (not writes and usage.earlier_reader(timeline) is not None)
+
+
+cdef inline bint is_latest(Usage usage, PyObject* timeline, bint writes) noexcept:
+    """`is_ready` for the timeline at the head of the chain."""
     if FREE_THREADED:
         return usage.ready | (0 if writes else WRITABLE) == <size_t>timeline | WRITABLE
     return <PyObject*>usage.timeline == timeline and (usage.next is None or (usage.follows_writes and not writes))
@@ -50,7 +56,7 @@ cdef inline bint is_ready(Usage usage, PyObject* timeline, bint writes) noexcept
 cdef inline int note_use(Usage usage, Timeline timeline, uint64_t tick, bint writes) except -1:
     """Call it after the work is queued, so that no thread can wait for less than all of it."""
     cdef uint64_t moves = usage.moves if FREE_THREADED else 0
-    if not is_ready(usage, <PyObject*>timeline, writes):
+    if not is_latest(usage, <PyObject*>timeline, writes):
         return usage.move(timeline, tick, writes)
     raise_word(&usage.used, tick)
     if writes:

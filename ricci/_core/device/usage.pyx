@@ -16,7 +16,17 @@ cdef class Access:
 @cython.final
 @cython.no_gc
 cdef class Usage(Access):
-    """A chain of accesses, one for each timeline that may still have work on the memory. It is itself the latest."""
+    """A chain of accesses, one for each timeline that may still have work on the memory. It is itself the first."""
+
+    cdef Access earlier_reader(self, PyObject* timeline):
+        """The timeline's access further down the chain, if it may read with no wait. Weights have one on each stream."""
+        hold_core_lock()
+        cdef Access access = self.next
+        for _ in range(<int>ACCESSES_BEFORE_POLLING):
+            if access is None or <PyObject*>access.timeline == timeline:
+                return access if access is None or access.follows_writes else None
+            access = access.next
+        return None
 
     cdef list pending(self):
         """Copies of the accesses that are not known to be over, since other threads may change the chain."""
@@ -48,18 +58,22 @@ cdef class Usage(Access):
         return 0
 
     cdef int move(self, Timeline timeline, uint64_t tick, bint writes) except -1:
-        """Makes a use the latest, and forgets those that are over or that waiting for it would cover.
+        """Notes a use, and forgets those that are over or that waiting for it would cover.
 
         Dropping a timeline can release the GIL, so the old chain is kept until the new one is in place.
         """
         hold_core_lock()
+        cdef Access reader = None if writes else self.earlier_reader(<PyObject*>timeline)
+        if reader is not None:
+            reader.used = max(reader.used, tick)
+            return 0
         if FREE_THREADED:
             self.ready = 0
             self.moves += 1
         cdef Access old = copy_of(self), chain = None, access, kept
         cdef uint64_t used = tick, written = tick if writes else 0
         cdef bint follows_writes = True
-        old.next = self.next
+        old.next, old.follows_writes = self.next, self.follows_writes
         access = old
         while access is not None and access.timeline is not None:
             if access.timeline is timeline:
@@ -68,6 +82,7 @@ cdef class Usage(Access):
                 if not (writes and timeline.is_after(access.timeline, access.used)):
                     follows_writes &= timeline.is_after(access.timeline, access.written)
                     kept = copy_of(access)
+                    kept.follows_writes = access.follows_writes and not writes
                     kept.next, chain = chain, kept
             access = access.next
         self.used, self.written, self.follows_writes = used, written, follows_writes

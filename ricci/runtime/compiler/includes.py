@@ -10,9 +10,9 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 
 from ricci._base.encoding import decode
+from ricci._base.files import open_file
 from ricci.errors import CompileError
 
 _GAP = r"(?:[^\S\n]|/\*(?:[^*]|\*(?!/))*\*/)*"
@@ -122,7 +122,8 @@ class Scan:
         path = os.path.join(directory, name)
         if path not in self.texts:
             try:
-                data = Path(path).read_bytes()  # the built-in `open` is gone in a finalizer at exit
+                with open_file(path, "rb") as file:
+                    data = file.read()
             except OSError:
                 data, self.is_cacheable = b"", False
             self.texts[path] = plain(decode(data))

@@ -11,9 +11,9 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from ricci._base import host
+from ricci._base.files import open_file
 from ricci._base.wording import install_command
 from ricci.errors import CompileError
 from ricci.ptx.isa import Version, dotted
@@ -119,7 +119,8 @@ def _searched_last(headers: Mapping[str, str]) -> Iterator[list[str]]:
     folder = tempfile.mkdtemp(prefix="ricci-")
     try:
         for name, text in headers.items():
-            Path(folder, name).write_bytes(_encode(f'#line 1 "{name}"\n{text}'))
+            with open_file(os.path.join(folder, name), "wb") as file:
+                file.write(_encode(f'#line 1 "{name}"\n{text}'))
         yield [f"--include-path={folder}"]
     finally:
         shutil.rmtree(folder, ignore_errors=True)

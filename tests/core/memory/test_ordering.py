@@ -232,6 +232,22 @@ def test_streams_that_only_read_an_array_do_not_wait_for_each_other(standin):
     assert sorted(standin.order()) == [("launch", 0), ("wait", 0, first), ("wait", 0, second)]
 
 
+def test_streams_that_take_turns_to_read_stay_on_the_direct_path_until_a_write(standin):
+    module, array, streams = ricci.load(writer_ptx(["u64"])), floats(), [ricci.Stream() for _ in range(3)]
+    readers = [module.kernel("echo", "const f32* x").configure(1, 1, stream=each) for each in streams]
+    for _ in range(2):
+        for reader in readers:
+            assert reader.explain(array).path != "direct"
+            reader(array)
+        standin.order()
+        for reader in readers:
+            reader(array)
+            assert reader.explain(array).path == "direct"
+        assert standin.order() == [("launch", each.handle) for each in streams]
+        module["echo"][1, 1](array)
+        assert sorted(standin.order()) == [("launch", 0), *sorted(("wait", 0, each.handle) for each in streams)]
+
+
 def test_a_raw_stream_of_another_gpu_selects_it_or_is_refused(standin, kernel):
     with ricci.device(1):
         owner = ricci.Stream()

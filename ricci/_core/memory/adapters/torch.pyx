@@ -8,7 +8,7 @@ import sys
 cimport cython
 from cpython.dict cimport PyDict_GetItem
 from cpython.object cimport PyObject
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int8_t, int64_t, uint32_t
 
 from ricci._base.threads cimport hold_core_lock, shared_bint, shared_int
 from ricci._core.device.device cimport Device, gpu_of_context
@@ -17,7 +17,7 @@ from ricci._core.device.frameworks cimport Framework, register
 from ricci._core.device.handles cimport borrowed_stream, immortal_follower, known_stream, lasting_stream
 from ricci._core.device.timeline cimport PER_THREAD_STREAM, StreamHandle
 from ricci._core.memory.adapters.exchange cimport exchange_table, work_stream
-from ricci._core.memory.adapters.torch_table cimport can_find_version_counters, version_counter
+from ricci._core.memory.adapters.torch_table cimport can_find_version_counters, exported, plain_handle, version_counter
 from ricci._core.memory.dlpack cimport Exchange
 from ricci._driver cimport CUstream
 
@@ -34,8 +34,17 @@ cdef extern from *:
     PyObject* Py_True
 
 
+cdef struct CppStream:  # a c10::Stream
+    int8_t device_type
+    int8_t device_index
+    int64_t id
+
+
+ctypedef void (*Recorder)(void* tensor, CppStream stream) noexcept nogil
+
 cdef enum:
     MAX_WRAPPED = 256
+    CPP_CUDA = 1
 
 
 cdef enum Counters:  # whether versions may be incremented in C, which is ten times quicker than any call of PyTorch's
@@ -53,6 +62,8 @@ cdef set wrapped = set()  # handles that PyTorch was seen to have borrowed
 cdef dict recorded_storages = {}  # pinned ones, by the address of each C++ storage
 cdef Py_ssize_t storages_in_use = 0  # of those, at the last look
 cdef dict stream_objects = {}  # for immortal streams, by GPU and handle
+cdef Recorder record_natively = NULL
+cdef bint has_looked_for_recorder = False
 
 
 cdef bint torch_has_started() except -1:
@@ -120,7 +131,7 @@ cdef class Torch(Framework):
         """The storage, since a tensor can be given another. That can be resized too, so the allocator is also told."""
         if tensor.is_cuda:
             if not is_ordered:
-                tensor.record_stream(stream_object(immortal_follower(stream)))
+                record_stream(tensor, immortal_follower(stream))
         elif torch_has_started():
             record_stream_of_pinned(tensor.untyped_storage(), stream_object(immortal_follower(stream)))
         return tensor.untyped_storage()
@@ -165,6 +176,29 @@ cdef object stream_object(StreamHandle stream):
             torch_cuda["ExternalStream"](key[1], key[0]) if key[1] else torch_cuda["default_stream"](key[0])
         )
     return stream_objects[key]
+
+
+cdef int record_stream(object tensor, StreamHandle follower) except -1:
+    """The method takes longer than a launch, so this calls the C++ function behind it where that cannot throw."""
+    global record_natively, has_looked_for_recorder
+    if not has_looked_for_recorder:
+        if torch_cuda["get_allocator_backend"]() == "native" and is_recorders_stream(stream_object(follower), follower):
+            name = "_ZN2at6native18record_stream_cudaERNS_6TensorEN3c106StreamE"
+            record_natively = <Recorder>exported("libtorch_cuda.so", name)
+        has_looked_for_recorder = True
+    cdef void* handle = plain_handle(<PyObject*>tensor) if record_natively != NULL else NULL
+    cdef CppStream stream = CppStream(CPP_CUDA, follower.device.index, <size_t>follower.handle)
+    if handle == NULL:
+        tensor.record_stream(stream_object(follower))
+    else:
+        with nogil:  # the allocator has a lock
+            record_natively(handle, stream)
+    return 0
+
+
+cdef bint is_recorders_stream(object stream, StreamHandle follower) except -1:
+    """Whether PyTorch describes a wrapped stream as `record_stream` does."""
+    return (getattr(stream, "device_type", None), stream.stream_id) == (CPP_CUDA, <size_t>follower.handle)
 
 
 cdef int record_stream_of_pinned(object storage, object stream) except -1:

@@ -97,20 +97,29 @@ cdef inline bint is_plain(PyObject* value) noexcept:
     return <void*>value.ob_type == <void*>tensor_type or <void*>value.ob_type == <void*>parameter_type
 
 
-cdef bint find_getters() except -1:
-    global get_dtype, get_data, get_version_counter
+cdef void* plain_handle(PyObject* tensor) noexcept:
+    """The address of its at::Tensor. NULL for a subclass, and if PyTorch is not laid out as expected."""
+    return <char*>tensor + tensor_offset if keys_index and is_plain(tensor) else NULL
+
+
+cdef void* exported(str library, str name) except? NULL:
+    """A function of a library that PyTorch has loaded, or NULL."""
     import ctypes
     import os
 
     try:
-        library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
-        get_dtype = <Getter><size_t>ctypes.cast(library.aoti_torch_get_dtype, ctypes.c_void_p).value
-        get_data = <Getter><size_t>ctypes.cast(library.aoti_torch_get_data_ptr, ctypes.c_void_p).value
+        return <void*><size_t>ctypes.cast(ctypes.CDLL(library, os.RTLD_NOLOAD)[name], ctypes.c_void_p).value
     except (OSError, AttributeError):
-        return False
-    function = getattr(library, "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE", None)
-    get_version_counter = <CounterGetter><size_t>(ctypes.cast(function, ctypes.c_void_p).value or 0)
-    return True
+        return NULL
+
+
+cdef bint find_getters() except -1:
+    global get_dtype, get_data, get_version_counter
+    library, counter = "libtorch_cpu.so", "_ZN5torch8autograd4impl15version_counterERKN2at6TensorE"
+    get_dtype = <Getter>exported(library, "aoti_torch_get_dtype")
+    get_data = <Getter>exported(library, "aoti_torch_get_data_ptr")
+    get_version_counter = <CounterGetter>exported(library, counter)
+    return get_dtype != NULL and get_data != NULL
 
 
 cdef int view_by_fields(PyObject* value, DLTensor* tensor) noexcept:
