@@ -117,7 +117,7 @@ def compare(folder: str, options: argparse.Namespace) -> None:
     contenders: dict[str, dict[str, str]] = {
         "one core": {"RICCI_WORKERS": "1", "PYTHONPATH": str(ROOT)},
         "all cores": {"RICCI_WORKERS": str(cores), "PYTHONPATH": str(ROOT)},
-        "interpreter": {"TRITON_INTERPRET": "1"},
+        **({} if options.no_interpreter else {"interpreter": {"TRITON_INTERPRET": "1"}}),
         **({"baseline": {"RICCI_WORKERS": "1", "PYTHONPATH": options.baseline}} if options.baseline else {}),
     }
     rounds: dict[str, list[Any]] = {name: [] for name in contenders}
@@ -142,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", help="a built checkout of an earlier Ricci, to compare with on one core")
     parser.add_argument("--checked", action="store_true", help="run inside ricci.sanitize()")
+    parser.add_argument("--no-interpreter", action="store_true", help="leave out Triton's, which takes a minute")
     parser.add_argument("--scale", type=int, default=2, help="the work grows with its cube")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--run", type=Path, help=argparse.SUPPRESS)

@@ -34,6 +34,13 @@ CASES = {
         ("timeline.finish(tick)", "pass"),
         ("captured = captured_stream(work.stream.device)", "captured = None"),
     ],
+    "launch/side_stream.pyx": [
+        ("side.wait_stream(home)", "pass"),
+        ("<object>argument.array, side, False)", "<object>argument.array, side, True)"),
+        ("hold(side.timeline, tick, kept, spans)", "hold(side.timeline, tick, None, spans)"),
+        ("hold(side.timeline, tick, kept, spans)", "hold(side.timeline, tick, kept, None)"),
+        (" or len(holding) > 1 or (holding and holding[0] is not side.timeline)", ""),
+    ],
     "memory/allocation.pyx": [
         ("hold(access.timeline, access.used, memory, None)", "pass"),
         ("    if is_deferred:\n", "    if False:\n"),
@@ -53,7 +60,7 @@ CASES = {
     ],
     "memory/views.pyx": [('options["stream"] = <size_t>ready_on.handle or LEGACY_STREAM', 'options["stream"] = -1')],
     "memory/adapters/torch.pyx": [
-        ("tensor.record_stream(stream_object(immortal_follower(stream)))", "pass"),
+        ("record_stream(tensor, immortal_follower(stream))", "pass"),
         ("recorded_storages[storage._cdata] = storage", "pass"),
         ("first.to(stream.device, non_blocking=True)", "pass"),
         ("        return tensor.untyped_storage()\n", "        return tensor\n"),

@@ -38,6 +38,7 @@ from ricci._core.launch.shape cimport (
     read_grid,
     volume,
 )
+from ricci._core.launch.side_stream cimport launch_on_side_stream
 from ricci._core.launch.vectorcall cimport PyVectorcall_NARGS, enable_vectorcall
 from ricci._core.memory.one_stream cimport OneStream, note_allocation
 from ricci._core.memory.operands cimport (
@@ -401,11 +402,12 @@ cdef inline bint launch_fast(Launcher launcher, PyObject** args, Py_ssize_t coun
     cdef Function function = <Function>recent.function  # another thread may close its module
     call.readers, call.wants_fingerprints = readers, False
     try:
-        return (
-            pack_call(&call, recent.slots, args, count, recent.device)
-            and is_on_one_stream(launcher, &recent, &call, &stream, flags)
-            and submit_fast(launcher, function, &recent, &call, &stream)
-        )
+        if not pack_call(&call, recent.slots, args, count, recent.device):
+            return False
+        if is_on_one_stream(launcher, &recent, &call, &stream, flags):
+            return submit_fast(launcher, function, &recent, &call, &stream)
+        return recent.variables == NULL and not launcher.replays and launch_on_side_stream(
+            &call, function.device, launcher.stream, recent.handle, &launcher.shape, launcher.kernel.name)
     finally:
         release_call(&call)
 

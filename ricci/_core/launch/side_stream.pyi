@@ -1,0 +1,1 @@
+"""Offers only C functions, which the .pxd declares."""
