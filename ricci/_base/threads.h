@@ -41,6 +41,9 @@ static inline int ricci_store_field(PyObject* owner, void* field, PyObject* valu
     return PyMember_SetOne((char*)owner, &member, value);
 }
 
+/* CPython takes so large a count to mean that, if this thread made the object. */
+#define ricci_make_immortal(object) Py_SET_REFCNT(object, (Py_ssize_t)UINT32_MAX + 1)
+
 #define ricci_weak_reference(target) PyWeakref_NewRef(target, NULL)
 
 static inline PyObject* ricci_referent(PyObject* reference) {
@@ -91,6 +94,7 @@ static inline PyObject* ricci_referent(PyObject* reference) {
 }
 
 #define ricci_snapshot(value) Py_NewRef(value)
+#define ricci_make_immortal(object)
 
 #endif
 

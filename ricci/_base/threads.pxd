@@ -22,6 +22,9 @@ cdef extern from "_base/threads.h":
     uint64_t increment_word "ricci_increment_word"(shared_word* word) noexcept  # gives the new value
     void raise_word "ricci_raise_word"(shared_word* word, uint64_t value) noexcept  # unless it is greater already
 
+    # For a new object that lasts for ever and that every launch uses, so that threads do not contend for its count.
+    void make_immortal "ricci_make_immortal"(object new) noexcept
+
     # For a table that must not keep its objects alive. Each object's finalizer must remove its entry.
     object weak_reference "ricci_weak_reference"(object target)
     object referent "ricci_referent"(object reference)  # None for None, and for an object that is being finalized

@@ -270,7 +270,8 @@ cdef inline Py_ssize_t read_plain_row(
                 return 0
             row.size *= first.shape[axis] if not count else 1
         row.addresses[index] = tensor.address
-        count = note_extent(self, extents, count, tensor.address, row.size * item_bytes(tensor.dlpack.dtype), index, item)
+        nbytes = row.size * item_bytes(tensor.dlpack.dtype)
+        count = note_extent(self, extents, count, tensor.address, nbytes, index, item)
         tensor = &tensors[1]
     device = gpu(first.device_id)
     row.device, row.is_plain = <PyObject*>device, True

@@ -6,6 +6,7 @@ cimport cython
 from libc.stdlib cimport getenv
 from libc.string cimport strcmp
 
+from ricci._base.threads cimport make_immortal
 from ricci._core.device.context_stack cimport new_context_stack
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
@@ -234,7 +235,10 @@ cdef list find_gpus():
             driver = cuda_driver()
             if driver is None:
                 raise imported("ricci._base.libcuda").missing_driver()
-            gpus = [Device(FROM_DISCOVERY, driver, index) for index in range(driver.start())]
+            found = [Device(FROM_DISCOVERY, driver, index) for index in range(driver.start())]
+            for each in found:
+                make_immortal(each)
+            gpus = found
     return gpus
 
 

@@ -7,7 +7,7 @@ stream, and stays meaningful after the stream is destroyed.
 cimport cython
 from libc.stdint cimport UINT64_MAX
 
-from ricci._base.threads cimport forget_weak_entry, referents
+from ricci._base.threads cimport forget_weak_entry, make_immortal, referents
 from ricci._core.device.device cimport Activation, activate, deactivate
 from ricci._core.device.flags cimport launch_flags
 from ricci._driver cimport (
@@ -45,6 +45,7 @@ cdef DeviceState new_state(Device device):
     state.lasting_streams, state.captures = {}, {}
     state.spare_streams, state.holding, state.deferred = [], [], []
     if device.state is None:  # another thread may have got here first
+        make_immortal(state)
         device.state = state
     return <DeviceState>device.state
 

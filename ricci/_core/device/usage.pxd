@@ -15,6 +15,7 @@ cdef class Access:
     cdef Timeline timeline
     cdef shared_word used, written  # the ticks of the latest use and the latest write; 0 for none
     cdef bint follows_writes  # its timeline is after the writes on all the others
+    cdef shared_word moves  # without the GIL: the number of the `move` that made it, counted over all usages
     cdef Access next
 
 
@@ -26,14 +27,15 @@ cdef class Usage(Access):
     cdef shared_int graphs  # how many graphs of other libraries have captured it
     cdef int calls  # launches that have been admitted but are not yet queued
     # For launches that take no lock. `ready` is the timeline that may read without a wait, plus WRITABLE if it may
-    # write too. It is 0 if there is none, and during a `move`. `moves` counts those that have begun.
-    cdef shared_word ready, moves
+    # write too. It is 0 if there is none, and during a `move`.
+    cdef shared_word ready
 
     cdef int order(self, StreamHandle stream, bint writes) except -1
     cdef int finish(self, bint writes) except -1
     cdef int move(self, Timeline timeline, uint64_t tick, bint writes) except -1
     cdef list pending(self)
     cdef Access earlier_reader(self, PyObject* timeline)
+    cdef Access find_reader(self, PyObject* timeline)
 
 
 cdef inline bint is_shared(Usage usage) noexcept:
@@ -56,11 +58,19 @@ cdef inline bint is_latest(Usage usage, PyObject* timeline, bint writes) noexcep
 cdef inline int note_use(Usage usage, Timeline timeline, uint64_t tick, bint writes) except -1:
     """Call it after the work is queued, so that no thread can wait for less than all of it."""
     cdef uint64_t moves = usage.moves if FREE_THREADED else 0
-    if not is_latest(usage, <PyObject*>timeline, writes):
+    if is_latest(usage, <PyObject*>timeline, writes):
+        raise_word(&usage.used, tick)
+        if writes:
+            raise_word(&usage.written, tick)
+    elif writes or not note_earlier_read(usage, <PyObject*>timeline, tick):
         return usage.move(timeline, tick, writes)
-    raise_word(&usage.used, tick)
-    if writes:
-        raise_word(&usage.written, tick)
     if FREE_THREADED and usage.moves != moves:  # another thread's move may have missed this tick, or overwritten it
         return usage.move(timeline, tick, writes)
     return 0
+
+
+cdef inline bint note_earlier_read(Usage usage, PyObject* timeline, uint64_t tick) except -1:
+    cdef Access reader = usage.earlier_reader(timeline)
+    if reader is not None:
+        raise_word(&reader.used, tick)
+    return reader is not None

@@ -4,8 +4,16 @@ cimport cython
 
 from ricci._base.threads cimport hold_core_lock
 
+
+cdef extern from "Python.h":
+    PyObject* PyThreadState_GetDict()
+
+
 cdef enum:
     ACCESSES_BEFORE_POLLING = 16
+    SEEN_BITS = 6
+
+cdef uint64_t moves = 0
 
 
 @cython.no_gc
@@ -19,7 +27,20 @@ cdef class Usage(Access):
     """A chain of accesses, one for each timeline that may still have work on the memory. It is itself the first."""
 
     cdef Access earlier_reader(self, PyObject* timeline):
-        """The timeline's access further down the chain, if it may read with no wait. Weights have one on each stream."""
+        """The timeline's access further down the chain, if it may read with no wait, as each stream may read weights.
+
+        Without the GIL, the thread remembers what it found, since all threads would meet at the lock.
+        """
+        if not FREE_THREADED:
+            return self.find_reader(timeline)
+        cdef list seen = readers_seen_by_thread()
+        cdef size_t index = <size_t><PyObject*>self * 0x9E3779B97F4A7C15ULL >> (64 - SEEN_BITS)
+        cdef Access access = seen[index]
+        if access is None or access.moves != self.moves or <PyObject*>access.timeline != timeline:
+            access = seen[index] = self.find_reader(timeline)
+        return access
+
+    cdef Access find_reader(self, PyObject* timeline):
         hold_core_lock()
         cdef Access access = self.next
         for _ in range(<int>ACCESSES_BEFORE_POLLING):
@@ -63,13 +84,10 @@ cdef class Usage(Access):
         Dropping a timeline can release the GIL, so the old chain is kept until the new one is in place.
         """
         hold_core_lock()
-        cdef Access reader = None if writes else self.earlier_reader(<PyObject*>timeline)
-        if reader is not None:
-            reader.used = max(reader.used, tick)
-            return 0
+        global moves
         if FREE_THREADED:
-            self.ready = 0
-            self.moves += 1
+            moves += 1
+            self.ready, self.moves = 0, moves
         cdef Access old = copy_of(self), chain = None, access, kept
         cdef uint64_t used = tick, written = tick if writes else 0
         cdef bint follows_writes = True
@@ -82,7 +100,7 @@ cdef class Usage(Access):
                 if not (writes and timeline.is_after(access.timeline, access.used)):
                     follows_writes &= timeline.is_after(access.timeline, access.written)
                     kept = copy_of(access)
-                    kept.follows_writes = access.follows_writes and not writes
+                    kept.follows_writes, kept.moves = access.follows_writes and not writes, moves
                     kept.next, chain = chain, kept
             access = access.next
         self.used, self.written, self.follows_writes = used, written, follows_writes
@@ -96,3 +114,13 @@ cdef inline Access copy_of(Access access):
     cdef Access copy = Access.__new__(Access)
     copy.timeline, copy.used, copy.written = access.timeline, access.used, access.written
     return copy
+
+
+cdef list readers_seen_by_thread():
+    cdef PyObject* own = PyThreadState_GetDict()
+    seen = (<dict>own).get("ricci_readers") if own != NULL else None
+    if seen is None:
+        seen = [None] * (1 << SEEN_BITS)
+        if own != NULL:
+            (<dict>own)["ricci_readers"] = seen
+    return <list>seen
