@@ -138,10 +138,29 @@ def _wide_product(function: Any, *operands: Any, out_dtype: Any, **options: Any)
     return function(*(each.to(out_dtype or each.dtype) for each in operands), **options)
 
 
-def _widened(args: Any, keywords: dict[str, Any]) -> Any:
-    if keywords.get("out") is not None or keywords.get("dtype") is not None:
-        return args
-    return [each.float() if getattr(each, "dtype", None) in (torch.float16, torch.bfloat16) else each for each in args]
+def _call_as_on_gpu(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """Computes in float32 where a GPU does and the CPU does not."""
+    is_cast = _is_autocasting(HOST) and _is_cast_to_float32(function)
+    if not is_cast and function not in _SUMMED_IN_FLOAT32:
+        return function(*args, **keywords)
+    values = (*args, *keywords.values())
+    if keywords.get("out") is not None or any(isinstance(each, torch.dtype) for each in values):
+        return function(*args, **keywords)
+    dtypes = {each.dtype for each in _tensors_in(values) if each.is_floating_point()}
+    if not is_cast and (len(dtypes) != 1 or not dtypes <= _HALVES):  # PyTorch judges a mix
+        return function(*args, **keywords)
+    result = function(*map(_widened, args), **{name: _widened(each) for name, each in keywords.items()})
+    return result if _is_autocasting(HOST) else result.to(dtypes.pop())
+
+
+def _is_cast_to_float32(function: Any) -> bool:
+    # A custom operator may have the name of one of PyTorch's.
+    is_custom = not getattr(function, "_qualified_op_name", "aten::").startswith("aten::")
+    return getattr(function, "__name__", "") in _IN_FLOAT32 and not is_custom
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
 
 
 def _data_ptr(tensor: Any) -> int:
@@ -177,6 +196,14 @@ _NAMES_IN_FLOAT32 = (
     "rsqrt sinh softmax softmin softplus sum tan"
 )
 _IN_FLOAT32 = frozenset(_NAMES_IN_FLOAT32.split())
+# The CPU's kernels for these keep sums in 16 bits, so a test that compares with them would fail a correct kernel.
+_SUMMED_IN_FLOAT32 = frozenset(
+    getattr(owner, name)
+    for name in ("cross_entropy", "group_norm", "layer_norm", "log_softmax", "nll_loss")
+    for owner in (torch, torch.nn.functional, torch.special, Tensor)
+    if hasattr(owner, name)
+)
+_HALVES = frozenset((torch.float16, torch.bfloat16))
 _is_autocasting = torch.is_autocast_enabled
 _defaults = imported("torch.utils._device")
 _CONSTRUCTORS = _defaults._device_constructors()
@@ -201,11 +228,9 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             keywords["pin_memory"], place = False, PINNED
         if function in _PRODUCTS and "out_dtype" in keywords:
             return _settle(_wide_product(function, *args, **keywords), place)
-        if place == CUDA and _is_autocasting(HOST) and getattr(function, "__name__", "") in _IN_FLOAT32:
-            args = _widened(args, keywords)
         outer, _current.place = _current.place, place
         try:
-            result = function(*args, **keywords)
+            result = _call_as_on_gpu(function, args, keywords) if place == CUDA else function(*args, **keywords)
         finally:
             _current.place = outer
         if function in _CONVERSIONS and args:

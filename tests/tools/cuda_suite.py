@@ -100,6 +100,35 @@ def test_products_with_a_wider_result():
     assert torch.mm(x, x, out_dtype=torch.float32)[0, 0] == 16e6
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_are_summed_in_float32(dtype):
+    def answers(dtype):
+        norm = torch.nn.LayerNorm(64, device="cuda", dtype=dtype)
+        norm(x.to(dtype)).backward(grad.to(dtype))
+        rows = x.to(dtype).view(-1, 2048)
+        losses = torch.nn.functional.cross_entropy(rows, rows.argmin(1), reduction="none")
+        return norm.weight.grad, norm.bias.grad, rows.log_softmax(1), losses
+
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 2048, 64, device="cuda").to(dtype)
+    for narrow, wide in zip(answers(dtype), answers(torch.float64), strict=True):
+        assert narrow.is_cuda and narrow.dtype == dtype
+        torch.testing.assert_close(narrow.double(), wide, rtol=0.55 * torch.finfo(dtype).eps, atol=1e-3)
+    assert x.log_softmax(1, torch.float32).dtype == torch.float32
+
+
+def test_autocast_widens_weights_and_leaves_custom_operators_alone():
+    @torch.library.custom_op("suite::softmax", mutates_args=())
+    def softmax(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    x = torch.ones(2, 8, device="cuda", dtype=torch.half)
+    with torch.autocast("cuda"):
+        for norm in torch.nn.LayerNorm(8), torch.nn.GroupNorm(2, 8):
+            assert norm.cuda().half()(x).dtype == torch.float32
+        assert torch.ops.suite.softmax(x).dtype == torch.half
+
+
 def test_random_numbers():
     draws = []
     for _ in range(2):
