@@ -207,6 +207,11 @@ static bool repeats_value(const Accessor* self, Stamp earlier, uint64_t offset, 
     if (agent_of(earlier) != AGENT_THREAD) return false;
     /* Several threads may set up one mbarrier or tensor map. */
     if (facts_of(self->checker, event->op)->flow == FLOW_OPAQUE) return earlier.op == self->stamp.op;
+    /* Triton stores every thread's replica of an element. Those of a sum of products differ in their last bits, since
+     * each thread fuses its own product into the sum. */
+    if (self->checker->producer == PRODUCER_TRITON && self->at.space == SPACE_SHARED && earlier.op == self->stamp.op &&
+        block_of(earlier) == block_of(self->stamp))
+        return true;
     uint8_t own[MAX_STORE_BYTES], other[MAX_STORE_BYTES];
     if (!ricci_stored_bytes(self->checker, event, self->lane, self->warp, own)) return false;
     const uint8_t* present = self->at.host;
