@@ -67,7 +67,7 @@ CASES = {
     ],
     "device/pool.pyx": [("spare.usage.timeline is timeline or", "True or")],
     "memory/adapters/jax.pyx": [
-        ("if not array.is_ready():", "if False:"),
+        ("if may_be_pending and not array.is_ready():", "if False:"),
         ("return array.__dlpack__()", "return array"),
     ],
     "device/handles.pyx": [("timeline.follower.wait(timeline, timeline.queued)", "pass")],
@@ -98,7 +98,10 @@ def tests_pass(copy):
     subprocess.run(build, cwd=copy, check=True, capture_output=True)
     environment = {**os.environ, "PYTHONPATH": str(copy), "RICCI_TEST_STANDIN": "1"}
     runs = [
-        (["tests/core/memory/test_beside_frameworks.py", "-k", "random_programs"], {"RICCI_TEST_SIMULATOR": "1"}),
+        (
+            ["tests/core/memory/test_beside_frameworks.py", "-k", "random_programs or side_stream"],
+            {"RICCI_TEST_SIMULATOR": "1"},
+        ),
         (["tests/core/memory/test_pool.py"], {}),  # the programs miss memory that is reused too early
     ]
     for words, more in runs:

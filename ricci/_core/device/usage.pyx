@@ -26,6 +26,9 @@ cdef class Access:
 cdef class Usage(Access):
     """A chain of accesses, one for each timeline that may still have work on the memory. It is itself the first."""
 
+    def __dealloc__(self):
+        retire(self.next)
+
     cdef Access earlier_reader(self, PyObject* timeline):
         """The timeline's access further down the chain, if it may read with no wait, as each stream may read weights.
 
@@ -107,7 +110,15 @@ cdef class Usage(Access):
         self.timeline, self.next = timeline, chain
         if FREE_THREADED and follows_writes:
             self.ready = <size_t><PyObject*>timeline | (WRITABLE if chain is None else 0)
+        retire(old.next)
         return 0
+
+
+cdef inline void retire(Access access) noexcept:
+    """A thread may still remember part of a dropped chain, which must not keep its timelines alive."""
+    while FREE_THREADED and access is not None:
+        following, access.next, access.timeline = access.next, None, None
+        access = following
 
 
 cdef inline Access copy_of(Access access):

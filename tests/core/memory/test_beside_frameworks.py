@@ -93,6 +93,19 @@ def test_a_quick_route_waits_for_its_frameworks_pending_work(world, code, mix, k
         assert "is not ready" in explanation.reason
 
 
+@pytest.mark.parametrize("how", ["resize", "replace"])
+def test_a_tensor_may_lose_its_storage_under_a_launch_on_a_side_stream(world, mix, how):
+    side, a, out = world.torch_stream(1), world.new("torch", 2), world.new("torch", 0)
+    for _ in range(2):  # after which the launch takes its fast path
+        mix(out, out, out, stream=side)
+    storage = weakref.ref(a.untyped_storage())
+    mix(a, a, out, 30_000_000, stream=side)
+    world.take_storage("torch", a, how)
+    assert storage() is not None
+    others = [world.new("torch", -1) for _ in range(4)]
+    assert ricci.array(out).numpy()[0] == 9 + 7 * 12 and others
+
+
 def test_a_jax_array_that_is_gone_is_refused(world, code):
     a, out, batch = world.new("jax", 1).block_until_ready(), cell(), ricci.Batch()
     for _ in range(2):
