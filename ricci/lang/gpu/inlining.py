@@ -12,7 +12,7 @@ INLINABLE = ("number", "constant", "iota", "map", "checked", "gather", "pad")
 # Roughly in instructions.
 _COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14, "sin": 20, "cos": 20, "pow": 35}
 _COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4, "to_fixed": 12, "from_fixed": 12}
-_COSTS |= {"erf": 25, "splitmix": 20, "portable_log": 25, "portable_sqrt": 8, "sort_key": 6}
+_COSTS |= {"sigmoid": 4, "erf": 25, "splitmix": 20, "portable_log": 25, "portable_sqrt": 8, "sort_key": 6}
 _LOAD = 2
 _LARGE_TERM, _FAR = 1 << 12, 64  # in elements; and in operations, which is about a layer's gradient
 # Limits on one inlined expression: its cost, its operations, and the views on the way to any of them.

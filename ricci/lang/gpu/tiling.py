@@ -168,7 +168,9 @@ def choose_matvec(matmul: Matmul, machine: Machine) -> Tiling:
         return waves * ceil_div(matmul.k * warps_n, MATVEC_WARPS * MATVEC_CHUNKS * MATVEC_CHUNK)
 
     warps_n = min((1, 2, 4), key=turns)
-    return Tiling(matmul._replace(k_per_split=matmul.k), Tile(matmul.m, 16 * warps_n, 1, warps_n), kernel="matvec")
+    # Too few tiles would be shared unevenly among the SMs, so those are halved.
+    columns = 8 if warps_n == 1 and matmul.n <= 16 * machine.sm_count else 16 * warps_n
+    return Tiling(matmul._replace(k_per_split=matmul.k), Tile(matmul.m, columns, 1, warps_n), kernel="matvec")
 
 
 def is_large(matmul: Matmul) -> bool:

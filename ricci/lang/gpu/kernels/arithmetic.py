@@ -244,6 +244,11 @@ def _tanh(code: Builder, x: Register) -> Register:
     return code.compute("selp.f32", near, far, _is_within(code, x, 0.3))
 
 
+def _sigmoid(code: Builder, x: Register) -> Register:
+    power = code.compute("ex2.approx.ftz.f32", _times(code, x, -LOG2_E))
+    return code.compute("rcp.approx.ftz.f32", code.compute("add.rn.f32", power, 1.0))
+
+
 def _erf(code: Builder, x: Register) -> Register:
     """Taylor's series below 1, and above it formula 7.1.26 of Abramowitz and Stegun."""
     series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(10)]
@@ -353,6 +358,7 @@ _FLOATS: dict[str, Callable[..., Register]] = {
     "exp": _exp,
     "log": _log,
     "tanh": _tanh,
+    "sigmoid": _sigmoid,
     "erf": _erf,
     "sin": lambda code, x: _sine(code, x, 0),
     "cos": lambda code, x: _sine(code, x, 1),

@@ -21,7 +21,7 @@ from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.operations import Op, identity
 from ricci.lang.gpu.tiling import ceil_div
 
-_AT_ONCE = 32  # elements of a thread
+_AT_ONCE = 16  # elements of a thread
 
 
 def suits(group: Group, machine: Machine) -> bool:
@@ -30,7 +30,8 @@ def suits(group: Group, machine: Machine) -> bool:
 
 
 class LongRows(Emitter):
-    threads = 1024
+    threads = 512
+    resident_blocks = 2  # so that one reads memory while the other computes
 
     def __init__(self, group: Group) -> None:
         self.group, self.blocks = group, group.size // group.columns

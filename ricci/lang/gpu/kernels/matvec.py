@@ -19,6 +19,8 @@ from ricci.lang.gpu.tiling import MATVEC_CHUNK, MATVEC_CHUNKS, MATVEC_WARPS, cei
 from ricci.ptx.builder import Register
 
 _WIDTH = 8  # elements in 16 bytes
+# A dependent launch's blocks go wherever there is room. With only one for each SM, some SMs would get two, and end late.
+_BLOCKS_FOR_SM = 8
 _COPIES_AT_ONCE = 4  # of a thread, into shared memory
 
 
@@ -33,9 +35,10 @@ class Matvec(Emitter):
         self.sizes, self.tile = self.op.attributes.sizes, self.op.attributes.tile
         self.matrix = matmul.Operand(storage, self.op, 1)
         self.tiles = ceil_div(self.sizes.n, self.tile.columns)
-        self.blocks = min(self.tiles, storage.fusion.machine.sm_count)
+        self.blocks = min(self.tiles, _BLOCKS_FOR_SM * storage.fusion.machine.sm_count)
         self.warps_k, self.chunks = MATVEC_WARPS // self.tile.warps_n, self.sizes.k // MATVEC_CHUNK
-        self.turns = ceil_div(self.chunks, self.warps_k * MATVEC_CHUNKS)
+        self.halves = min(self.tile.columns // 8, 2)  # of the instruction's 16 rows, which hold the matrix's columns
+        self.turns = ceil_div(self.chunks * self.halves, 2 * self.warps_k * MATVEC_CHUNKS)
         self.at_once = ceil_div(self.chunks, self.warps_k * self.turns)
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
@@ -47,7 +50,9 @@ class Matvec(Emitter):
         self.partials = SharedTile(ZERO + scope.reserve(4 * self.warps_k * m * pitch), pitch, 4, True)
         scope.comment_source(self.op)
         # For each chunk, and each 8 of a warp's columns.
-        self.weights = [[[code.constant("b32", 0) for _ in range(4)] for _ in range(2)] for _ in range(self.at_once)]
+        self.weights = [
+            [[code.constant("b32", 0) for _ in range(4)] for _ in range(self.halves)] for _ in range(self.at_once)
+        ]
         is_constant = scope.storage.is_constant(self.matrix.place.buffer)
         if is_constant:
             self.fetch(block, ZERO)
@@ -87,7 +92,8 @@ class Matvec(Emitter):
 
     def multiply(self, sums: list[list[Register]], turn: Index) -> None:
         scope, code = self.scope, self.scope.code
-        for (upper, lower), (k, exists) in zip(self.weights, self.places(turn), strict=True):
+        for halves, (k, exists) in zip(self.weights, self.places(turn), strict=True):
+            upper, lower = halves[0], halves[-1]
             with scope.when(exists):
                 for at, totals in enumerate(sums):
                     row, pairs = self.thread % WARP // 4 + 8 * at, [code.register("b32") for _ in range(4)]
@@ -132,7 +138,7 @@ class Matvec(Emitter):
         """Adds up the warps that split k. The next tile's weights are already on their way."""
         scope, code, m, lane = self.scope, self.scope.code, self.sizes.m, self.thread % WARP
         for at, totals in enumerate(sums):
-            for n, total in enumerate(totals):
+            for n, total in enumerate(totals[: 2 * self.halves]):
                 row, column = lane % 4 * 2 + (8 * at + n % 2), self.column + lane // 4 + n // 2 * 8
                 if row.constant < m:
                     address = self.partials.address(scope, self.warp_k * m + row, column)

@@ -12,11 +12,13 @@ from ricci.lang.gpu.kernels.fragments import SharedTile
 from ricci.lang.gpu.kernels.members import WARP, Row, RowThreads
 from ricci.lang.gpu.kernels.scope import Scope, Values, vector
 from ricci.lang.gpu.plan import WIDEST_ACCESS
+from ricci.lang.gpu.tiling import ceil_div
 from ricci.ptx.builder import Register
 
-_AT_ONCE = 4096  # elements, shared among the epilogue's threads, that are worked on together
+_AT_ONCE = 8192  # elements, shared among the epilogue's threads, that are worked on together
+_LINE = 128  # bytes that one prefetch brings
 _MAX_CHUNKS = 8  # of one thread at once
-_MAX_PREFETCHED = 128 << 10  # bytes for each SM; more would push the operands out of L2
+_MAX_PREFETCHED = 96 << 10  # bytes for each SM; more would push the operands out of L2
 
 Corner = tuple[Index, Index, Index]  # the split and batch, the first row and the first column
 
@@ -84,8 +86,14 @@ class Staging:
         large = {op for op in large if op.size >= group.size and op not in group.members}
         if not 0 < sum(DTYPES[op.dtype].itemsize for op in large) * self.rows * self.columns <= _MAX_PREFETCHED:
             return
-        with self.each_chunk(scope, thread) as (rows, chunk):
-            for op, index in members.plain_loads(scope, self.rows_of(scope, corner, rows, chunk)):
+        width = self.width(scope)
+        every = max(_LINE // max(DTYPES[op.dtype].itemsize for op in large) // width, 1)
+        across = ceil_div(self.columns // width, every)
+        count, threads = self.rows * across, thread.upper_bound + 1
+        with scope.branch(), scope.code.for_("u32", scope.number(thread), count, threads) as counter:
+            line = scope.variable(counter, count)
+            rows = self.rows_of(scope, corner, [line // across], line % across * every)
+            for op, index in members.plain_loads(scope, rows):
                 if op in large:
                     buffer, index = scope.locate(op, index)
                     scope.code.emit("prefetch.global.L2", scope.access(buffer, index.at(0), op.dtype, 1))

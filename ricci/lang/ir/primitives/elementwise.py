@@ -321,6 +321,17 @@ class Tanh(Elementwise):
         return m("multiply", g, m("subtract", 1, m("multiply", y, y)))
 
 
+class Sigmoid(Elementwise):
+    name = "sigmoid"
+
+    @staticmethod
+    def function(x: Any) -> Any:
+        return 1 / (1 + np.exp(-x))
+
+    def chain_rule(self, m: Map, position: int, g: Node, y: Node, x: Sequence[Node]) -> Node:
+        return m("multiply", g, m("multiply", y, m("subtract", 1, y)))
+
+
 class Sin(Elementwise):
     name = "sin"
     function = np.sin
