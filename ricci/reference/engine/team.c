@@ -8,6 +8,7 @@
 #include "counters.h"
 
 enum { STEPS_BETWEEN_LOOKS = 1 << 10, STEPS_PER_PAUSE = 1 << 20, LEADER = 1, MAX_BATCHES = MAX_OWNERS - LEADER };
+enum { SCATTERING_PRIME = 131 }; /* above MAX_BATCHES, so that it permutes any number of them */
 
 typedef struct {
     Worker worker;
@@ -27,6 +28,7 @@ struct Team {
     _Atomic(bool) must_pause, has_failed;
     _Atomic(int) batches_left, next_for_helper;
     int next_for_leader;
+    int scattered; /* the last so many batches are only the helpers' */
     uint8_t padding[CACHE_LINE];
     Claims claims;
     Claimant claimant;
@@ -37,10 +39,17 @@ static uint64_t start_of_batch(const Team* team, uint64_t batch) {
     return team->first + count / team->batch_count * batch + (batch < longer ? batch : longer);
 }
 
+/* Neighbouring batches tend to read the same memory in step, and would contend for its claims. */
+static int next_helpers_batch(Team* team) {
+    int batch = atomic_fetch_sub(&team->next_for_helper, 1), first = (int)team->batch_count - team->scattered;
+    return batch < first ? batch : first + (batch - first) * SCATTERING_PRIME % team->scattered;
+}
+
 static bool take_batch(Worker* worker) {
     Team* team = worker->team;
+    if (worker == team->leader && team->next_for_leader + team->scattered == (int)team->batch_count) return false;
     if (atomic_fetch_sub(&team->batches_left, 1) <= 0) return false;
-    int batch = worker == team->leader ? team->next_for_leader++ : atomic_fetch_sub(&team->next_for_helper, 1);
+    int batch = worker == team->leader ? team->next_for_leader++ : next_helpers_batch(team);
     if (worker != team->leader) worker->claimant->owner = LEADER + 1 + batch;
     worker->started = start_of_batch(team, batch), worker->end = start_of_batch(team, batch + 1);
     return true;
@@ -153,7 +162,7 @@ static void end_team(Team* team) {
     ricci_free_claimant(&team->claimant), ricci_free_claims(&team->claims), free(team);
 }
 
-static void form_team(Worker* leader, uint32_t granule_bits) {
+static void form_team(Worker* leader, uint32_t helper_count, uint32_t granule_bits) {
     uint64_t left = leader->program->cluster_count - leader->started;
     if (!left || leader->resident > 1 || leader->program->cooperative || leader->hook || leader->random) return;
     Team* team = calloc(1, sizeof(Team));
@@ -163,6 +172,7 @@ static void form_team(Worker* leader, uint32_t granule_bits) {
     }
     team->leader = leader, team->first = leader->end = leader->started, team->claims.granule_bits = granule_bits;
     team->batch_count = left < MAX_BATCHES ? left : MAX_BATCHES;
+    team->scattered = (int)(team->batch_count * (helper_count - 1) / (helper_count + 1)); /* spares two shares */
     atomic_init(&team->batches_left, (int)team->batch_count),
         atomic_init(&team->next_for_helper, (int)team->batch_count - 1);
     team->claimant = (Claimant){&team->claims, LEADER};
@@ -171,10 +181,11 @@ static void form_team(Worker* leader, uint32_t granule_bits) {
 }
 
 void ricci_recruit(Worker* leader, uint32_t count, uint32_t granule_bits) {
-    if (!leader->team && count && !leader->stays_alone) form_team(leader, granule_bits);
+    if (!leader->team && count && !leader->stays_alone) form_team(leader, count, granule_bits);
     while (leader->team && leader->team->helper_count < count && leader->team->helper_count < MAX_HELPERS &&
            add_helper(leader->team)) {
     }
+    if (leader->team && !leader->team->helper_count) leader->team->scattered = 0;
 }
 
 bool ricci_disband(Worker* worker) {
