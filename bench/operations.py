@@ -82,7 +82,15 @@ def layouts(module: Any) -> None:
     if not torch.equal(cache[:, 7:8], row):
         raise SystemExit("The row was not written.")
     ours = functools.partial(module.append, cache, row, place, donate="cache")
-    against("a row into a cache of 302 MB", ours, functools.partial(cache.index_copy_, 1, at, row))
+    theirs = functools.partial(cache.index_copy_, 1, at, row)
+    against("a row into a cache of 302 MB", ours, theirs)
+    against("the same in a CUDA graph, without the host's time", captured(ours), captured(theirs))
+
+
+def captured(call: Callable[[], object]) -> Callable[[], None]:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
 
 
 def rows(module: Any, dtype: torch.dtype, columns: int) -> None:

@@ -36,6 +36,7 @@ cdef Exchange table
 
 
 @cython.final
+@cython.internal
 cdef class ReadyArray:
     """An array never changes, so one that was ready stays so while it has its memory."""
 

@@ -19,7 +19,7 @@ from ricci.lang.gpu.tiling import MATVEC_CHUNK, MATVEC_CHUNKS, MATVEC_WARPS, cei
 from ricci.ptx.builder import Register
 
 _WIDTH = 8  # elements in 16 bytes
-# A dependent launch's blocks go wherever there is room. With only one for each SM, some SMs would get two, and end late.
+# Dependent blocks go wherever there is room. With only one for each SM, some SMs would get two, and end late.
 _BLOCKS_FOR_SM = 8
 _COPIES_AT_ONCE = 4  # of a thread, into shared memory
 
