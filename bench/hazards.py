@@ -23,7 +23,7 @@ from support import hazards
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 VARIANTS = ("bug", "cure")
 STARTED = "=== started"
-SECONDS_FOR_A_PROCESS = 120
+SECONDS_FOR_A_PROCESS = 60
 Case = tuple[str, str]  # a pair's name, and a variant
 
 
@@ -59,8 +59,9 @@ def tool_reports(tool: str, cases: list[Case]) -> dict[Case, bool]:
         if not started:
             raise SystemExit(f"{tool} ran nothing:\n{text}")
         for name, variant in started:
-            # The tool's output may lag behind ours, so go by the kernel that it names.
-            found[name, variant] = re.search(rf"^=========.*\b{name}_{variant}\b", text, re.MULTILINE) is not None
+            # The tool's output may lag behind ours, so go by what it names: the kernel, or the template inlined in it.
+            names = rf"{name}(_{variant}\b|<(\(bool\))?{'(1|true)' if variant == 'bug' else '(0|false)'}>)"
+            found[name, variant] = re.search(rf"^=========.*\b{names}", text, re.MULTILINE) is not None
     return found
 
 
