@@ -17,6 +17,7 @@ from ricci._driver cimport (
     CUDA_SUCCESS,
     CU_EVENT_DISABLE_TIMING,
     CU_STREAM_CAPTURE_STATUS_NONE,
+    Api,
     CUdeviceptr,
     CUresult,
     CUstreamCaptureStatus,
@@ -54,23 +55,30 @@ cdef int wait_for_device(Device device, bint spares_captures) except -1:
     """Blocks until all work on the device is over.
 
     `cuCtxSynchronize` invalidates any capture under way, in any thread. `cuMemFree` waits for the same work, since a
-    kernel may be using the memory, and leaves captures alone.
+    kernel may be using the memory, and leaves captures alone. So does `cuMemFreeHost`, for when the device is full.
     """
     cdef CUresult code = CUDA_ERROR_OUT_OF_MEMORY
-    cdef CUdeviceptr byte = 0
     cdef uint64_t tick = flags.clock
     cdef DeviceState state = state_of(device)
     with Active(device):
         with nogil:
             if spares_captures and not device.driver.is_synchronous:
-                code = device.api.cuMemAlloc(&byte, 1)
-            if code == CUDA_SUCCESS:
-                code = device.api.cuMemFree(byte)
-            elif code == CUDA_ERROR_OUT_OF_MEMORY:
+                code = free_a_byte(device.api)
+            if code == CUDA_ERROR_OUT_OF_MEMORY:
                 code = device.api.cuCtxSynchronize()
         device.check(code, f"Waiting for {device}")
     state.finished = max(state.finished, tick)
     return 0
+
+
+cdef CUresult free_a_byte(Api* api) noexcept nogil:
+    cdef CUdeviceptr byte = 0
+    cdef void* pinned = NULL
+    cdef CUresult code = api.cuMemAlloc(&byte, 1)
+    if code != CUDA_ERROR_OUT_OF_MEMORY:
+        return api.cuMemFree(byte) if code == CUDA_SUCCESS else code
+    code = api.cuMemHostAlloc(&pinned, 1, 0)
+    return api.cuMemFreeHost(pinned) if code == CUDA_SUCCESS else code
 
 
 @cython.final

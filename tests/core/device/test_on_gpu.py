@@ -232,6 +232,33 @@ def test_launches_and_finalizers_work_inside_a_torch_graph(ptx, torch):
     assert total.numpy()[0] == 2
 
 
+def test_a_wait_on_a_full_device_leaves_a_capture_alone(module, torch):
+    cuda, blocks, side = ctypes.CDLL("libcuda.so.1"), [], ricci.Stream()
+    x, y, graph = ricci.zeros(32, "float32"), torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    slow_add = module["slow_add"].configure(1, 32, stream=side)
+    slow_add(x, 1.0)
+    y += 1
+    ricci.device().empty_cache()
+    slow_add.repeat(40, x, 1.0)
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="relaxed")
+            y += 1
+            for bits in range(37, -1, -1):
+                while cuda.cuMemAlloc_v2(ctypes.byref(block := ctypes.c_uint64()), ctypes.c_size_t(1 << bits)) == 0:
+                    blocks.append(block)
+            ricci.device().empty_cache()
+            is_done = cuda.cuStreamQuery(ctypes.c_void_p(side.handle)) == 0
+            while blocks:
+                cuda.cuMemFree_v2(blocks.pop())
+            graph.capture_end()
+    finally:
+        for block in blocks:
+            cuda.cuMemFree_v2(block)
+    graph.replay()
+    assert is_done and y.tolist() == [2] * 4
+
+
 def test_a_raw_function_can_be_borrowed(ptx):
     total = ricci.zeros(1, "uint32")
     cuda, module, function = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()

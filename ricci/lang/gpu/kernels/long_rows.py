@@ -21,7 +21,8 @@ from ricci.lang.gpu.machine import Machine
 from ricci.lang.gpu.operations import Op, identity
 from ricci.lang.gpu.tiling import ceil_div
 
-_AT_ONCE = 16  # elements of a thread
+# Two blocks share an SM, so that one reads memory while the other computes, if L2 holds the rows of all of them.
+_MOST_BYTES_TO_SHARE = 100 << 10  # of a row
 
 
 def suits(group: Group, machine: Machine) -> bool:
@@ -30,14 +31,15 @@ def suits(group: Group, machine: Machine) -> bool:
 
 
 class LongRows(Emitter):
-    threads = 512
-    resident_blocks = 2  # so that one reads memory while the other computes
-
     def __init__(self, group: Group) -> None:
         self.group, self.blocks = group, group.size // group.columns
         self.width = members.vector_width(group, group.columns)
         self.chunks = group.columns // self.width
-        self.turns = ceil_div(self.chunks, self.threads * min(_AT_ONCE // self.width, 8))
+        row_bytes = group.columns * sum(DTYPES[op.dtype].itemsize for op in group.sources if op.size >= group.size)
+        self.threads, self.resident_blocks, at_once = (
+            (512, 2, 16) if row_bytes <= _MOST_BYTES_TO_SHARE else (1024, 1, 32)
+        )
+        self.turns = ceil_div(self.chunks, self.threads * min(at_once // self.width, 8))
         self.each = ceil_div(self.chunks, self.threads * self.turns)
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
