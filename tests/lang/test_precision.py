@@ -55,6 +55,16 @@ def test_activations_and_their_slopes_far_from_zero(loads):
     assert [each.tolist() for each in on_host(module.f(x))] == [np.maximum(x, 0).tolist(), *[[0, 0, 0, 1, 1, 1]] * 2]
 
 
+@pytest.mark.parametrize(("dtype", "reach", "tolerance"), [("f32", 100, 5e-6), ("bf16", 80, 2e-2), ("f16", 9.5, 3e-3)])
+def test_the_tails_of_sigmoid_and_of_its_slope(loads, dtype, reach, tolerance):
+    module = loads(f"""fn total<N>(x: {dtype}[N]) -> f32 {{ sum(f32(sigmoid(x))) }}
+    fn f<N>(x: {dtype}[N]) -> ({dtype}[N], {dtype}[N]) {{ (sigmoid(x), grad(total)(x)) }}""")
+    x = np.linspace(-reach, reach, 999).astype({"f32": "f4", "bf16": bfloat16, "f16": "f2"}[dtype])
+    power = np.exp(x.astype("f8"))
+    for got, want in zip(on_host(module.f(x)), [power / (1 + power), power / (1 + power) ** 2], strict=True):
+        np.testing.assert_allclose(got.astype("f8"), want, tolerance, 3e-45)
+
+
 @pytest.mark.parametrize(
     "body", ["sum(x, axis = 0)", "sum(transpose(x), axis = 1)", "(x[:, 0] * 0 + 1) @ x", "grad(rows)(x[:1], x)[0]"]
 )

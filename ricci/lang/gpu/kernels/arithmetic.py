@@ -245,8 +245,11 @@ def _tanh(code: Builder, x: Register) -> Register:
 
 
 def _sigmoid(code: Builder, x: Register) -> Register:
-    power = code.compute("ex2.approx.ftz.f32", _times(code, x, -LOG2_E))
-    return code.compute("rcp.approx.ftz.f32", code.compute("add.rn.f32", power, 1.0))
+    """From the root of exp(-|x|), which is normal wherever the result is not 0, and is the same for x and -x."""
+    root = code.compute("ex2.approx.ftz.f32", _times(code, code.compute("abs.f32", x), -LOG2_E / 2))
+    upper = code.compute("rcp.approx.ftz.f32", code.compute("fma.rn.f32", root, root, 1.0))
+    lower = _times(code, _times(code, root, upper), root)
+    return code.compute("selp.f32", lower, upper, code.compute("setp.lt.f32", x, 0.0))
 
 
 def _erf(code: Builder, x: Register) -> Register:

@@ -326,10 +326,12 @@ class Sigmoid(Elementwise):
 
     @staticmethod
     def function(x: Any) -> Any:
-        return 1 / (1 + np.exp(-x))
+        small = np.exp(-np.abs(x))
+        return np.where(x < 0, small, 1) / (1 + small)
 
     def chain_rule(self, m: Map, position: int, g: Node, y: Node, x: Sequence[Node]) -> Node:
-        return m("multiply", g, m("multiply", y, m("subtract", 1, y)))
+        rest = m("sigmoid", m("negative", x[0]))  # 1 - y would cancel, and in bf16 be 0 from x = 6.5 on
+        return m("multiply", g, m("multiply", y, rest))
 
 
 class Sin(Elementwise):
