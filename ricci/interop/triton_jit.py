@@ -162,6 +162,8 @@ def choose(
 
 def _untraced(value: object) -> object:
     """Making the key has already tied a trace to each number whose value matters to Triton."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(map(_untraced, value))  # a named tuple has `_make`
     return value.value if isinstance(value, Scalar) else value
 
 

@@ -159,6 +159,22 @@ def test_an_operator_repeats_the_launch_with_each_new_float(driver, standin):
     assert not runs and not driver.launches
 
 
+@pytest.mark.parametrize("pair", [lambda *both: both, Pair], ids=["plain", "named"])
+def test_an_operator_repeats_the_launch_with_a_float_in_a_tuple(driver, standin, pair):
+    fast, runs = ricci.from_triton(triton.jit(jit_kernels.anything)), []
+
+    def launch(x, a, y):
+        runs.append(None)
+        fast[1,](y, pair(a, torch.Size([1])), None, 5, 0)
+
+    operator, x = ricci.op(launch, lambda x, a: x), ricci.zeros(100, "float32")
+    for factor in (2.0, 0.5, 3.0):
+        standin.expect([8, 4, 8])
+        operator(x, factor)
+        assert bytes.fromhex(standin.log("launch")[-1]["parameters"][1]) == struct.pack("f", factor)
+    assert len(runs) == 1
+
+
 def test_descriptors_are_expanded_without_python(driver):
     source, out = TensorDescriptor(GpuTensor((24, 32)), [24, 32], [32, 1], [8, 32]), GpuTensor((24, 32))
     tiles = ricci.from_triton(triton.jit(kernels.read_tiles.fn))

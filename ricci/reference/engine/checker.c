@@ -137,7 +137,7 @@ bool ricci_end_batch(Checker* checker, Findings* findings, uint32_t batch) {
     has_room = has_room && ricci_merge_footprints(&findings->footprint, &own);
     if (checker->keeps_history) has_room = has_room && ricci_add_writes(&findings->history, checker, 0, NULL);
     free(own.touches), ricci_free_shadow(&checker->shadow, &checker->pages), ricci_forget_allocations(checker);
-    /* Its next batch has earlier blocks, which know nothing of what this one heard. */
+    /* Its next batch may have earlier blocks, which know nothing of what this one heard. */
     for (uint32_t index = 0; index < checker->earlier_count; index++) checker->earlier[index].was_heard = false;
     return has_room;
 }
