@@ -1,7 +1,7 @@
 """Compiles every extension for another platform, with warnings as errors, and runs that build where it can.
 
     python tests/scripts/cross_compile.py linux-aarch64 win-64 osx-arm64
-    python tests/scripts/cross_compile.py linux-aarch64 --run -m pytest tests/reference -k recorded
+    python tests/scripts/cross_compile.py linux-aarch64 --run -m pytest tests/reference -k "recorded and not samplers"
 
 It needs Cython, setuptools and ziglang from PyPI, and micromamba, which fetches each platform's Python from
 conda-forge. `--run` needs qemu-aarch64 with /usr/aarch64-linux-gnu, or wine.
