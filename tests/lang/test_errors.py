@@ -346,7 +346,7 @@ def test_other_mistakes(source, words):
 
 @pytest.mark.parametrize(
     "call",
-    ["silu(1)", "gelu(i)", "softmax(i)", "log_softmax(i)", "layernorm(i, i, i)", "adam(i, i, adam_init(i), s).0"],
+    ["silu(1)", "silu(i)", "softmax(i)", "log_softmax(i)", "layernorm(i, i, i)", "adam(i, i, adam_init(i), s).0"],
 )
 def test_the_prelude_does_not_truncate_to_integers(call):
     assert "needs floats" in errors_of(body(f"sum(f32(§{call}))"))

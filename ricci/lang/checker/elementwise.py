@@ -23,7 +23,7 @@ ON_BITS = ("and", "or", "not", "xor", "shift_left", "shift_right")
 # The elementwise built-in functions, with their parameters and what those must hold. Each is the primitive of its name.
 FUNCTIONS = {
     **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sin", "cos", "erf", "floor", "round"), ("x", Need.FLOATS)),
-    "sigmoid": ("x", Need.FLOATS),
+    **dict.fromkeys(("sigmoid", "gelu"), ("x", Need.FLOATS)),
     "abs": ("x", Need.NUMBERS),
     "maximum": ("x y", Need.NUMBERS),
     "minimum": ("x y", Need.NUMBERS),

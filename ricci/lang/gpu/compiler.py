@@ -12,6 +12,7 @@ from ricci._base.wording import printable
 from ricci._version import __version__
 from ricci.lang.frontend.source import Span
 from ricci.lang.gpu import explanation
+from ricci.lang.gpu.column_sums import fold_column_sums
 from ricci.lang.gpu.flatten import Target
 from ricci.lang.gpu.fusion import Fusion
 from ricci.lang.gpu.inlining import kept_values
@@ -72,6 +73,7 @@ class _Planner:
     def plan(self, graph: OpGraph, donated_outputs: Mapping[int, int], is_body: bool = False) -> Plan:
         fusion = Fusion(kept_values(graph), self.machine, graph.index_checks)
         fold_prologues(fusion, graph)
+        fold_column_sums(fusion)
         storage = Storage(graph, fusion, donated_outputs)
         storage.has_dependent_launches = is_chain = not is_body and _suits_dependent_launches(fusion)
         parts = {each: assembly.part_of(each, storage) for each in storage.fusion.groups if each.kind not in LAUNCHES}

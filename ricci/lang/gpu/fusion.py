@@ -54,6 +54,10 @@ class Group:
         return self.prologue.members + self.members if self.prologue else self.members
 
     @property
+    def column_sums(self) -> list[Op]:
+        return [op for op in self.members if op.kind == "column"]
+
+    @property
     def barrier(self) -> int:
         return max(op.barrier for op in self.members)
 

@@ -13,6 +13,7 @@ INLINABLE = ("number", "constant", "iota", "map", "checked", "gather", "pad")
 _COSTS = {"constant": 0, "divide": 8, "sqrt": 4, "exp": 4, "log": 14, "tanh": 14, "sin": 20, "cos": 20, "pow": 35}
 _COSTS |= {"remainder": 25, "checked": 3, "gather": 4, "pad": 4, "to_fixed": 12, "from_fixed": 12}
 _COSTS |= {"sigmoid": 4, "erf": 25, "splitmix": 20, "portable_log": 25, "portable_sqrt": 8, "sort_key": 6}
+_COSTS |= {"gelu": 7, "gelu_gradient": 12}
 _LOAD = 2
 _LARGE_TERM, _FAR = 1 << 12, 64  # in elements; and in operations, which is about a layer's gradient
 # Limits on one inlined expression: its cost, its operations, and the views on the way to any of them.
@@ -68,7 +69,7 @@ def kept_values(graph: OpGraph) -> dict[Op, Read]:
             or (len(readers[op]) > 1 and (cost > _MAX_IF_SHARED or _streams(op, own, kept) > 1))
             or _is_running_sum(op, own, kept, readers[op])
         ):
-            kept[op], own = Read(_sources(op, kept), cost), set()
+            kept[op], own = Read(sources_of(op, kept), cost), set()
         parts[op] = own | {(op, ())}
     return kept
 
@@ -85,7 +86,7 @@ def _streams(op: Op, parts: set[_Part], kept: dict[Op, Read]) -> int:
     return sum(x.size >= op.size and (x in kept or x.kind == "gather") for x, _ in parts) + 2 * (op.kind == "gather")
 
 
-def _sources(op: Op, kept: dict[Op, Read]) -> dict[Op, int]:
+def sources_of(op: Op, kept: dict[Op, Read]) -> dict[Op, int]:
     sources: dict[Op, int] = {}
     position, seen = variable(op.domain), set[tuple[Op, Index]]()
     unvisited = op.operands_at(position)

@@ -269,7 +269,9 @@ def _scatter(primitive: Scatter, flat: Flattener, node: Node) -> Ref:
     if lookup.indices > 1:
         if tiling.suits_segment_sum(lookup, size, flat.machine):
             return flat.add("segment_sum", [flat[node.inputs[0]], indices], node.dtype, size, lookup)
-        return _scatter_with_atomics(flat, node, indices, lookup)
+        is_sparse = lookup.rows >= 2 * lookup.indices and size >= _LARGE_TABLE
+        scatter = _scatter_into_slots if is_sparse else _scatter_with_atomics
+        return scatter(flat, flat[node.inputs[0]], indices, lookup, size // lookup.rows // lookup.width)
     return _one_hot(flat, node, lookup, indices)
 
 
@@ -284,20 +286,37 @@ def _one_hot(flat: Flattener, node: Node, lookup: operations.Lookup, indices: Re
     return flat.map("where", [is_chosen, rows, flat.constant(0, node.dtype, size)], node.dtype, size)
 
 
-def _scatter_with_atomics(flat: Flattener, node: Node, indices: Ref, lookup: operations.Lookup) -> Ref:
+def _combined(flat: Flattener, terms: Ref, indices: Ref, lookup: operations.Lookup, atomic: str, size: int) -> Ref:
+    zeros, attributes = flat.claim(flat.constant(0, terms.op.dtype, size), size), operations.Scatter(lookup, atomic)
+    zeros.destination = flat.add("scatter", [terms, indices, Ref(zeros)], terms.op.dtype, size, attributes)
+    return zeros.destination
+
+
+def _scatter_with_atomics(flat: Flattener, rows: Ref, indices: Ref, lookup: operations.Lookup, tables: int) -> Ref:
     """Atomics land in any order, which changes no integer sum. So this finds a scale, and adds in fixed point."""
-    rows, count, size = flat[node.inputs[0]], node.inputs[0].size, node.size
+    count, size = (tables * length * lookup.width for length in lookup[:2])
     bits = 62 - lookup.indices.bit_length()  # so that no sum overflows
-
-    def scattered(terms: Ref, atomic: str) -> Ref:
-        zeros, attributes = flat.claim(flat.constant(0, terms.op.dtype, size), size), operations.Scatter(lookup, atomic)
-        zeros.destination = flat.add("scatter", [terms, indices, Ref(zeros)], terms.op.dtype, size, attributes)
-        return zeros.destination
-
-    peaks = scattered(flat.map("magnitude", [rows], "i32", count), "max")
+    peaks = _combined(flat, flat.map("magnitude", [rows], "i32", count), indices, lookup, "max", size)
     operands = [rows, flat.add("gather", [peaks, indices], "i32", count, lookup), flat.constant(bits, "i32", count)]
-    sums = scattered(flat.map("to_fixed", operands, "i64", count), "add")
-    return flat.map("from_fixed", [sums, peaks, flat.constant(bits, "i32", size)], node.dtype, size)
+    sums = _combined(flat, flat.map("to_fixed", operands, "i64", count), indices, lookup, "add", size)
+    return flat.map("from_fixed", [sums, peaks, flat.constant(bits, "i32", size)], rows.op.dtype, size)
+
+
+def _scatter_into_slots(flat: Flattener, rows: Ref, indices: Ref, lookup: operations.Lookup, tables: int) -> Ref:
+    """Most rows of a long table get nothing, so the sums are made in a table with one slot for each index.
+
+    A row's slot is the last place, counted from 1, at which an index names it. The others share the empty slot 0.
+    """
+    count, narrow = tables * lookup.indices, lookup._replace(width=1)
+    places = flat.viewed(flat.add("iota", [], "i32", lookup.indices + 1), [(tables, 0), (lookup.indices, 1)], 1)
+    slots = _combined(flat, places, indices, narrow, "max", tables * lookup.rows)
+    # A wrong index finds 0, and must add to no slot.
+    found = flat.add("gather", [slots, indices], "i32", count, narrow)
+    is_empty = flat.map("equal", [found, flat.constant(0, "i32", count)], "bool", count)
+    own = flat.map("where", [is_empty, flat.constant(-1, "i32", count), found], "i32", count)
+    sums = _scatter_with_atomics(flat, rows, own, lookup._replace(rows=lookup.indices + 1), tables)
+    back = operations.Lookup(lookup.rows, lookup.indices + 1, lookup.width)
+    return flat.add("gather", [sums, slots], sums.op.dtype, tables * lookup.rows * lookup.width, back)
 
 
 @rule.register

@@ -16,6 +16,7 @@
 | select | `Select` | The least keys of each row, in order |
 | row | `Reduction` | Reduces each run of `length` elements, with threads that work together. |
 | serial | `Reduction` | Reduces `length` arrays that lie one after another, in a loop of each thread. |
+| column | `Reduction` | A serial reduction that has joined a kernel over rows; see column_sums.py. |
 | matmul | `tiling.Tiling` | Gives one partial result for each split of k. Masks may follow the operands. |
 | concat | none | Nothing, for its inputs are written straight into it. |
 | attention, query_gradient, key_gradient | `attention.tiling.Attention` | Those primitives. Prefixes name kernels. |
@@ -161,12 +162,12 @@ class Op:
 
     @property
     def function(self) -> str:
-        return str(self.attributes.function) if self.kind in ("map", "row", "serial") else self.kind
+        return str(self.attributes.function) if self.kind in ("map", "row", "serial", "column") else self.kind
 
     @property
     def domain(self) -> int:
         """How many positions its threads go through."""
-        if self.kind == "row":
+        if self.kind in ("row", "column"):
             return int(self.size * self.attributes.length)
         if self.kind in ("scatter", "update"):
             lookup: Lookup = self.attributes.lookup if self.kind == "scatter" else self.attributes
@@ -175,7 +176,7 @@ class Op:
 
     def operands_at(self, position: Index) -> list[tuple[Ref, Index]]:
         """What it reads for one position of its domain. A new variable stands for whatever may be read."""
-        if self.kind in ("map", "checked", "row"):
+        if self.kind in ("map", "checked", "row", "column"):
             return [(ref, position) for ref in self.inputs]
         if self.kind == "serial":
             return [(self.inputs[0], variable(self.attributes.length) * self.size + position)]

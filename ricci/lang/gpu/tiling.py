@@ -200,6 +200,13 @@ def wgmma_tile(matmul: Matmul, dtype: str, machine: Machine, fused_cost: int) ->
     return min(_WGMMA_TILES, key=lambda tile: _wgmma_cycles(matmul, tile, dtype, machine, fused_cost))
 
 
+def wgmma_cluster(matmul: Matmul, columns: int, machine: Machine) -> int:
+    """Pairs of blocks, unless the empty tile that ends an odd column of tiles would cost another wave."""
+    paired = ceil_div(blocks_of(matmul, 2 * WGMMA_ROWS, columns), max(machine.sm_count // 2, 1))
+    is_free = paired == ceil_div(blocks_of(matmul, WGMMA_ROWS, columns), machine.sm_count)
+    return 2 if is_free and is_large(matmul) and matmul.m > WGMMA_ROWS and machine.sm_count > 1 else 1
+
+
 def choose_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> Tiling:
     """With the split of k that fills the last wave best."""
     step = LINE_BYTES // DTYPES[dtype].itemsize

@@ -252,6 +252,21 @@ def _sigmoid(code: Builder, x: Register) -> Register:
     return code.compute("selp.f32", lower, upper, code.compute("setp.lt.f32", x, 0.0))
 
 
+def _gelu_gate(code: Builder, x: Register, square: Register) -> Register:
+    """The factor by which `gelu` scales x."""
+    rate = code.compute("fma.rn.f32", square, -LOG2_E * special.GELU_CUBIC, -LOG2_E * special.GELU_LINEAR)
+    power = code.compute("ex2.approx.ftz.f32", _times(code, x, rate))
+    return code.compute("rcp.approx.ftz.f32", code.compute("add.rn.f32", power, 1.0))
+
+
+def _gelu_gradient(code: Builder, g: Register, x: Register) -> Register:
+    square = code.compute("min.f32", _times(code, x, x), special.GELU_FLAT**2)  # or 0 * inf would give NaN
+    gate = _gelu_gate(code, x, square)
+    rise = _times(code, code.compute("fma.rn.f32", code.compute("neg.f32", gate), gate, gate), x)
+    rate = code.compute("fma.rn.f32", square, 3 * special.GELU_CUBIC, special.GELU_LINEAR)
+    return _times(code, g, code.compute("fma.rn.f32", rise, rate, gate))
+
+
 def _erf(code: Builder, x: Register) -> Register:
     """Taylor's series below 1, and above it formula 7.1.26 of Abramowitz and Stegun."""
     series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(10)]
@@ -362,6 +377,8 @@ _FLOATS: dict[str, Callable[..., Register]] = {
     "log": _log,
     "tanh": _tanh,
     "sigmoid": _sigmoid,
+    "gelu": lambda code, x: _times(code, x, _gelu_gate(code, x, _times(code, x, x))),
+    "gelu_gradient": _gelu_gradient,
     "erf": _erf,
     "sin": lambda code, x: _sine(code, x, 0),
     "cos": lambda code, x: _sine(code, x, 1),

@@ -10,6 +10,7 @@ from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.kernels import (
     attention,
+    column_sums,
     hopper,
     long_rows,
     matmul,
@@ -96,6 +97,8 @@ def part_of(group: Group, storage: Storage) -> Part:
 def emitter_of(group: Group, storage: Storage) -> Emitter:
     if group.anchor and group.kind == "matmul":
         return _MATMULS[group.anchor.attributes.kernel](group, storage)
+    if group.column_sums:
+        return column_sums.RowsAndColumns(group)
     if long_rows.suits(group, storage.fusion.machine):
         return long_rows.LongRows(group)
     if group.kind == "map" and (matrix := transposes.matrix_across(group, storage)):
@@ -114,7 +117,7 @@ def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
         if part.pattern not in firsts:
             firsts[part.pattern] = part, emitter_of(part.group, storage)
     lead = firsts[parts[0].pattern][1]
-    code = Builder(name, storage.fusion.machine.target, lead.threads, lead.resident_blocks)
+    code = Builder(name, storage.fusion.machine.target, lead.threads, lead.resident_blocks, lead.cluster)
     memory = code.shared("shared", None, 1024)
     code.parameter("arena", "u64")
     symbols = [[code.parameter(_name(*each), each[1][0]) for each in part.parameters.items()] for part in parts]

@@ -2,7 +2,10 @@
 
 One thread fetches tiles with TMA, two warpgroups multiply them with `wgmma`, and the other warps run the
 epilogue. The kernel is persistent: each SM's one block loops over tiles. So the operations that are fused after one
-tile run while the tensor cores work on the next.
+tile run while the tensor cores work on the next. After a block's last tile the warpgroups are free, and run them.
+
+Two blocks whose tiles lie one above the other form a cluster, and take turns at fetching the right operand for both.
+That spares L2 up to a third of its traffic.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from ricci.lang.gpu.kernels.emitter import Emitter, TensorMapLayout
 from ricci.lang.gpu.kernels.members import WARP
 from ricci.lang.gpu.kernels.ring import Ring
 from ricci.lang.gpu.kernels.scope import Scope
-from ricci.lang.gpu.kernels.staging import Staging
+from ricci.lang.gpu.kernels.staging import Corner, Staging
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.gpu.tma import LINE_BYTES
@@ -58,12 +61,16 @@ class WgmmaMatmul(Emitter):
         self.sides: list[tma.OperandMap] = []
         for side in range(2):
             self.add_map(matmul.Operand(storage, op, side))
-        self.tiles = tiling.blocks_of(self.sizes, _ROWS, self.columns)
-        self.blocks = min(self.tiles, machine.sm_count)
+        self.cluster = tiling.wgmma_cluster(self.sizes, self.columns, machine)
+        self.tiles_m = ceil_div(self.sizes.m, _ROWS * self.cluster) * self.cluster
+        self.tiles = tiling.blocks_of(self.sizes, _ROWS * self.cluster, self.columns) * self.cluster
+        self.blocks = min(self.tiles, machine.sm_count // self.cluster * self.cluster)
         # The consumers wait for the epilogue of each round but the last.
-        may_wait = self.tiles == self.blocks or (self.steps > _LONG_STEPS and len(group.members) == 1)
+        may_wait = self.steps > _LONG_STEPS and len(group.members) == 1
         self.staging = Staging(op.dtype, _ROWS, self.columns, 256 if may_wait else 512)
-        room = machine.shared_bytes - self.staging.nbytes - _BARRIER_BYTES
+        self.staging_bytes = self.staging.nbytes if self.tiles > self.blocks else 0
+        self.last_staging = Staging(op.dtype, _ROWS, self.columns, 4 * self.columns)  # in the stages' memory
+        room = machine.shared_bytes - self.staging_bytes - _BARRIER_BYTES
         self.stages = min(room // self.stage_bytes, _MAX_STAGES)
 
     def add_map(self, operand: matmul.Operand) -> None:
@@ -85,11 +92,15 @@ class WgmmaMatmul(Emitter):
         assert scope.group.anchor
         self.scope, self.block, code = scope, block, scope.code
         scope.comment_source(scope.group.anchor)
-        scope.reserve(self.stages * self.stage_bytes)
-        self.staging.start = scope.reserve(self.staging.nbytes)
-        self.loaded = Ring(scope, thread, self.stages, producers=1, consumers=2)
+        self.last_staging.start = scope.reserve(max(self.stages * self.stage_bytes, self.last_staging.nbytes))
+        self.staging.start = scope.reserve(self.staging_bytes)
+        self.loaded = Ring(scope, thread, self.stages, producers=1, consumers=2 * self.cluster)
         self.staged = Ring(scope, thread, 1, producers=_CONSUMERS // WARP, consumers=self.epilogue_threads // WARP)
         code.emit("fence.proxy.async.shared::cta")
+        if self.cluster > 1:
+            code.emit("fence.mbarrier_init.release.cluster")
+            code.emit("barrier.cluster.arrive.relaxed.aligned")
+            code.emit("barrier.cluster.wait.aligned")
         code.emit("bar.sync", 0)
         with scope.when(scope.is_below(thread, _CONSUMERS)):
             self.multiply(scope.variable(scope.register(thread), _CONSUMERS))
@@ -102,34 +113,52 @@ class WgmmaMatmul(Emitter):
             self.fetch()
 
     @contextlib.contextmanager
-    def each_tile(self) -> Iterator[tuple[Index, Index, Index]]:
-        """Loops over this block's tiles, and yields each one's split and batch, first row and first column."""
-        scope = self.scope
-        tiles_m, tiles_n = ceil_div(self.sizes.m, _ROWS), ceil_div(self.sizes.pitch, self.columns)
-        group_m = max(count for count in range(1, _MAX_GROUP_M + 1) if tiles_m % count == 0)
+    def each_tile(self) -> Iterator[tuple[Corner, Register]]:
+        """Loops over this block's tiles, and yields each one's corner, and whether it is the last."""
+        scope, tiles_m, tiles_n = self.scope, self.tiles_m, ceil_div(self.sizes.pitch, self.columns)
+        group_m = max(count for count in range(self.cluster, _MAX_GROUP_M + 1, self.cluster) if tiles_m % count == 0)
         with scope.branch(), scope.code.for_("u32", scope.number(self.block), self.tiles, self.blocks) as counter:
             tile = scope.variable(counter, self.tiles)
             row = tile // (group_m * tiles_n) % (tiles_m // group_m) * group_m + tile % group_m
-            yield tile // (tiles_m * tiles_n), row * _ROWS, tile // group_m % tiles_n * self.columns
+            corner = tile // (tiles_m * tiles_n), row * _ROWS, tile // group_m % tiles_n * self.columns
+            yield corner, scope.code.compute("setp.ge.u32", counter, self.tiles - self.blocks)
 
     def fetch(self) -> None:
         scope, code, sizes = self.scope, self.scope.code, self.sizes
         maps = [code.compute("cvta.param.u64", code.compute("mov.u64", each)) for each in self.map_parameters]
-        with self.each_tile() as (partial, *corner), scope.repeat(self.steps) as step:
+        with self.each_tile() as ((partial, *corner), _), scope.repeat(self.steps) as step:
             slot = self.loaded.wait_until_empty()
             full = self.loaded.full(slot)
             code.emit("mbarrier.arrive.expect_tx.shared.b64", SINK, full, self.stage_bytes)
             k = partial // sizes.batch * sizes.k_per_split + step * self.step
             for which, side in enumerate(self.sides):
                 opcode = f"cp.async.bulk.tensor.{len(side.dimensions)}d.shared::cluster.global"
+                opcode, receivers, has_turn = f"{opcode}.mbarrier::complete_tx::bytes", [], None
+                if which and self.cluster > 1:
+                    opcode, receivers = f"{opcode}.multicast::cluster", [code.constant("u16", 2**self.cluster - 1)]
+                    has_turn = scope.is_below((step + self.block) % self.cluster, 1)
                 for first in range(0, self.tile_lines[which], self.maps[which].box[1]):
                     place = partial % sizes.batch, corner[which] + first, k
                     extents = sizes.batch, sizes.lines(which), sizes.k
                     coordinates = [scope.register(each.coordinate(place, extents)) for each in side.dimensions]
                     target = scope.in_shared(slot * self.stage_bytes + (which * _ROWS + first) * LINE_BYTES)
-                    source = Address(maps[which], 0, coordinates)
-                    code.emit(f"{opcode}.mbarrier::complete_tx::bytes", target, source, full)
+                    code.emit(opcode, target, Address(maps[which], 0, coordinates), full, *receivers, when=has_turn)
             self.loaded.advance()
+        if self.cluster > 1:  # the block must outlast the other's arrivals at its barriers
+            with scope.repeat(self.stages):
+                self.loaded.wait_until_empty()
+                self.loaded.advance()
+
+    def release(self, slot: Register, thread: Index, when: Register | None = None) -> None:
+        """Tells the producer of each block in the cluster that this warpgroup has read the stage."""
+        scope, code, rank = self.scope, self.scope.code, thread % _WARPGROUP
+        barrier = self.loaded.empty(scope.variable(slot, self.stages))
+        when = scope.both(scope.is_below(rank, self.cluster), when)
+        if self.cluster == 1:
+            self.loaded.arrive(barrier, when)
+        else:
+            remote = code.compute("mapa.shared::cluster.u32", barrier.base, scope.number(rank % self.cluster))
+            code.emit("mbarrier.arrive.shared::cluster.b64", SINK, Address(remote, barrier.offset), when=when)
 
     def descriptors(self, start: Index, side: tma.OperandMap) -> list[Register]:
         """The descriptors of one operand in one stage, for each slice of k."""
@@ -143,12 +172,12 @@ class WgmmaMatmul(Emitter):
 
     def multiply(self, thread: Index) -> None:
         scope, code, ring = self.scope, self.scope.code, self.loaded
-        half, is_leader = thread // _WARPGROUP, scope.is_below(thread % _WARPGROUP, 1)
+        half = thread // _WARPGROUP
         sums, previous = fragments.zeros(code, self.columns), code.constant("u32", 0, "previous")
         type = "tf32" if self.dtype == "f32" else self.dtype
         opcode = f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{self.step // _SLICES}.f32.{type}.{type}"
         transposes = [] if type == "tf32" else [int(not side.is_k_major) for side in self.sides]
-        with self.each_tile():
+        with self.each_tile() as (corner, is_last):
             with scope.repeat(self.steps) as step:
                 is_later = code.compute("setp.ne.u32", scope.number(step), 0)
                 start = ring.wait_until_full() * self.stage_bytes
@@ -160,12 +189,18 @@ class WgmmaMatmul(Emitter):
                     code.emit(opcode, accumulators, *pair, 1 if n else is_later, 1, 1, *transposes)
                 code.emit("wgmma.commit_group.sync.aligned")
                 code.emit("wgmma.wait_group.sync.aligned", 1)
-                ring.arrive(ring.empty(scope.variable(previous, self.stages)), scope.both(is_leader, is_later))
+                self.release(previous, thread, is_later)
                 code.emit("mov.u32", previous, ring.slot)
                 ring.advance()
             code.emit("wgmma.wait_group.sync.aligned", 0)
-            ring.arrive(ring.empty(scope.variable(previous, self.stages)), is_leader)
-            for first in range(0, self.columns, self.staging.columns):
+            self.release(previous, thread)
+            with scope.when(is_last):
+                code.emit("bar.sync", 1, _CONSUMERS)
+                self.last_staging.store(scope, sums, thread)
+                code.emit("bar.sync", 1, _CONSUMERS)
+                self.last_staging.run_members(scope, thread, corner)
+                code.emit("ret")
+            for first in range(0, self.columns, self.staging.columns) if self.staging_bytes else ():
                 slot = self.staged.wait_until_empty()
                 self.staging.store(scope, sums[first // 8 :][: self.staging.columns // 8], thread)
                 self.staged.arrive_as_warp(self.staged.full(slot), thread)
@@ -173,10 +208,12 @@ class WgmmaMatmul(Emitter):
 
     def finish(self, thread: Index) -> None:
         scope, staging = self.scope, self.staging
-        with self.each_tile() as (partial, row, column), scope.repeat(self.columns // staging.columns) as turn:
-            corner = partial, row, column + turn * staging.columns
+        with self.each_tile() as ((partial, row, left), is_last), scope.repeat(self.columns // staging.columns) as turn:
+            corner = partial, row, left + turn * staging.columns
             staging.prefetch(scope, thread, corner)
-            slot = self.staged.wait_until_full()
-            staging.run_members(scope, thread, corner)
-            self.staged.arrive_as_warp(self.staged.empty(slot), thread)
-            self.staged.advance()
+            if self.staging_bytes:
+                with scope.when(~is_last):
+                    slot = self.staged.wait_until_full()
+                    staging.run_members(scope, thread, corner)
+                    self.staged.arrive_as_warp(self.staged.empty(slot), thread)
+                    self.staged.advance()

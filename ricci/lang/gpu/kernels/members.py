@@ -73,16 +73,20 @@ def shuffled(code: Builder, reduction: str, value: Register, dtype: str, threads
     return value
 
 
-def run(scope: Scope, rows: Sequence[Row], row_threads: RowThreads) -> None:
+def run(
+    scope: Scope, rows: Sequence[Row], row_threads: RowThreads, add_to_columns: Callable[[Op, Row], None] | None = None
+) -> None:
     """All loads come before any store, so that they overlap, and so that a result may overwrite its argument."""
     for op in scope.group.members:
         for row in rows if op is not scope.group.anchor else ():
             if op.kind == "row":
                 row.whole.values[op] = reduce_across_threads(scope, op, reduce_in_thread(scope, op, row), row_threads)
+            elif op.kind == "column" and add_to_columns:
+                add_to_columns(op, row)
             else:
                 compute(scope, op, row)
     for op in scope.group.members:
-        for row in rows:
+        for row in rows if op.kind != "column" else ():
             store(scope, op, row, row_threads)
     scope.members, scope.is_inside = {}, None
 
@@ -124,7 +128,7 @@ def plain_loads(scope: Scope, rows: Sequence[Row]) -> dict[tuple[Op, Index], Reg
                 if ref.op.kind == "map" and ref.op not in scope.storage.fusion.kept:
                     visit(*key, is_inside)
 
-    for op in (op for op in group.members if op.kind in ("map", "row")):
+    for op in (op for op in group.members if op.kind in ("map", "row", "column")):
         for row in rows:
             for each in row.parts if op.domain == group.size else [row.whole]:
                 visit(op, each.index, each.is_inside)
@@ -162,6 +166,13 @@ def _enter(scope: Scope, row: Row, at: Chunk) -> None:
     scope.members, scope.is_inside = row.whole.values | at.values, at.is_inside
 
 
+def operand(scope: Scope, reduction: Op, row: Row, part: Chunk) -> Values:
+    _enter(scope, row, part)
+    values = splat(scope.read(reduction.inputs[0], part.index), part.index.width)
+    scope.comment_source(reduction)
+    return values
+
+
 def reduce_in_thread(scope: Scope, op: Op, row: Row) -> Register:
     code, reduction, held = scope.code, op.function, DTYPES[op.dtype].register
 
@@ -170,10 +181,7 @@ def reduce_in_thread(scope: Scope, op: Op, row: Row) -> Register:
 
     totals = []
     for part in row.parts:
-        _enter(scope, row, part)
-        values = splat(scope.read(op.inputs[0], part.index), part.index.width)
-        scope.comment_source(op)
-        totals.append(functools.reduce(combine, values))
+        totals.append(functools.reduce(combine, operand(scope, op, row, part)))
         if part.is_inside != row.whole.is_inside and part.is_inside:
             totals[-1] = code.compute(f"selp.{held}", totals[-1], identity(reduction, op.dtype), part.is_inside)
     return functools.reduce(combine, totals)

@@ -66,7 +66,7 @@ class Staging:
     def each_chunk(self, scope: Scope, thread: Index) -> Iterator[tuple[list[Index], Index]]:
         """Loops over this thread's share of the tile. Yields a few rows, and the number of a vector in them."""
         width, threads = self.width(scope), thread.upper_bound + 1
-        together = min(_AT_ONCE // (1 << threads.bit_length()) // width, _MAX_CHUNKS)
+        together = min(_AT_ONCE // (1 << (threads - 1).bit_length()) // width, _MAX_CHUNKS)
         if sum(op in scope.storage.places for op in scope.group.members) > 2:  # such as Adam's, which would spill
             together //= 2
         across, down = self.columns // width, self.rows // together

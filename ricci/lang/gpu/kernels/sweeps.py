@@ -38,6 +38,9 @@ class Elements(Emitter):
 
 
 class Scatter(Elements):
+    def __init__(self, group: Group, machine: Machine) -> None:
+        super().__init__(group, machine, 1)  # atomics move one element each, so only this way do they coalesce
+
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         code, op = scope.code, scope.group.members[0]
         lookup: Lookup = op.attributes.lookup
@@ -88,13 +91,15 @@ class Rows(Emitter):
         self.threads = max(self.row_threads, THREADS)
         self.blocks = ceil_div(self.rows * self.row_threads, self.threads)
 
-    def write(self, scope: Scope, block: Index, thread: Index) -> None:
-        whole = members.chunk_at(
-            scope, block * (self.threads // self.row_threads) + thread // self.row_threads, self.rows, 1, ZERO
-        )
+    def row_at(self, scope: Scope, number: Index, thread: Index) -> Row:
+        whole = members.chunk_at(scope, number, self.rows, 1, ZERO)
         start = whole.index * scope.group.columns
         parts = [
             members.chunk_at(scope, thread % self.row_threads + first, self.chunks, self.width, start, whole.is_inside)
             for first in range(0, self.chunks, self.row_threads)
         ]
-        members.run(scope, [Row(whole, parts)], RowThreads(thread, self.row_threads))
+        return Row(whole, parts)
+
+    def write(self, scope: Scope, block: Index, thread: Index) -> None:
+        row = self.row_at(scope, block * (self.threads // self.row_threads) + thread // self.row_threads, thread)
+        members.run(scope, [row], RowThreads(thread, self.row_threads))

@@ -1,4 +1,4 @@
-"""More primitives that work on each element: rounding, `erf`, bits, and what random numbers are made with."""
+"""More primitives that work on each element: rounding, `erf`, `gelu`, bits, and what random numbers are made with."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ricci.lang.ir.primitives.elementwise import Elementwise
+from ricci.lang.ir.primitives.elementwise import Elementwise, Sigmoid
 from ricci.lang.ir.primitives.gradients import Map, unless_nan
 from ricci.lang.ir.ssa import Node
 
 # SplitMix64's increment, and the shift and the factor of each of its rounds.
 INCREMENT, ROUNDS, LAST_SHIFT = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
 ROOT_OF_HALF, LOG_SERIES = 0x3F3504F3, (2.0, 2 / 3, 2 / 5, 2 / 7, 2 / 9)  # the former as the bits of an f32
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC, GELU_FLAT = 0.044715 * GELU_LINEAR, 12.0  # beyond the latter, its slope is 0 or 1 in f32
 _ERF_STEPS, _ERF_END = 64, 6  # its table has this many entries for each unit, up to where it is 1 in float64
 _ERF_TABLE = np.array([math.erf(step / _ERF_STEPS) for step in range(_ERF_END * _ERF_STEPS + 1)])
 
@@ -34,6 +36,45 @@ class Round(_Step):
 
     name = "round"
     function = np.rint
+
+
+class Gelu(Elementwise):
+    """The tanh form, which is x * sigmoid(u) with u = x * (a + b * x^2).
+
+    Made of other primitives, its gradient would take longer than the product before it.
+    """
+
+    name = "gelu"
+
+    @staticmethod
+    def function(x: Any) -> Any:
+        return x * Sigmoid.function(x * (GELU_LINEAR + GELU_CUBIC * (x * x)))
+
+    def chain_rule(self, m: Map, position: int, g: Node, y: Node, x: Sequence[Node]) -> Node:
+        return m("gelu_gradient", g, x[0])
+
+
+class GeluGradient(Elementwise):
+    """The first operand times the slope of `gelu` at the second."""
+
+    name = "gelu_gradient"
+
+    @staticmethod
+    def function(g: Any, x: Any) -> Any:
+        square = np.minimum(x * x, GELU_FLAT**2)
+        s = Sigmoid.function(x * (GELU_LINEAR + GELU_CUBIC * square))
+        return g * (s + (s - s * s) * x * (GELU_LINEAR + 3 * GELU_CUBIC * square))
+
+    def chain_rule(self, m: Map, position: int, g: Node, y: Node, x: Sequence[Node]) -> Node:
+        if position == 0:
+            return m("gelu_gradient", g, x[1])
+        near = m("minimum", m("maximum", x[1], -GELU_FLAT), GELU_FLAT)
+        cubic = m("multiply", m("multiply", near, near), GELU_CUBIC)
+        u, rate = m("multiply", near, m("add", cubic, GELU_LINEAR)), m("add", m("multiply", cubic, 3), GELU_LINEAR)
+        s, rest = m("sigmoid", u), m("sigmoid", m("negative", u))
+        bend = m("multiply", m("multiply", near, m("subtract", rest, s)), m("multiply", rate, rate))
+        curvature = m("add", bend, m("add", m("multiply", cubic, 12), 2 * GELU_LINEAR))
+        return m("multiply", m("multiply", g, x[0]), m("multiply", m("multiply", s, rest), curvature))
 
 
 class Erf(Elementwise):
