@@ -155,6 +155,19 @@ def test_slices_and_updates_at_an_offset(loads, donate):
             assert (cache.numpy() == want).all()
 
 
+def test_writing_one_row_takes_one_launch_and_a_wrong_offset_changes_nothing(device):
+    source = (
+        "fn f(cache: f32[2, 9, 4], row: f32[2, 1, 4], at: i32) -> f32[2, 9, 4] { update(cache, row, at, axis = 1) }"
+    )
+    function, want, row = ricci.lang.loads(source, backend="ptx").f, normal(2, 9, 4), normal(2, 1, 4)
+    cache = function(ricci.array(want), row, ricci.array(np.array(8, "i4")), donate="cache")
+    want[:, 8:] = row
+    with pytest.raises(IndexError, match="index 9"):
+        function(cache, 2 * row, ricci.array(np.array(9, "i4")), donate="cache")
+        ricci.synchronize()
+    assert (cache.numpy() == want).all() and kinds_of(function) == ["update"]
+
+
 def test_an_update_of_a_donated_array_touches_only_its_rows(reference):
     arguments = np.empty((2, 100_000, 4), "f4"), normal(2, 1, 4), 0, 0
     text = ricci.lang.loads(CACHE).f.explain(*arguments, donate="cache")

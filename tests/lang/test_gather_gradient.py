@@ -6,6 +6,7 @@ from support.lang_ptx import compare, compiling_for, indices, kinds_of, normal, 
 
 import ricci
 import ricci.lang
+from ricci.lang.gpu import lowering
 
 SOURCE = """
 fn loss<R, W, N>(t: {0}[R, W], i: i32[N], g: {0}[N, W]) -> f32 {{ sum(f32(gather(t, i) * g)) }}
@@ -55,6 +56,28 @@ def test_a_long_search_is_left_to_atomics(device, rows, count):
     with compiling_for(sm_count=1 if rows > 2 else 100):
         np.testing.assert_allclose(f(table, at, g).numpy(), added(table, at, g), 2e-7)
     assert "segment_sum" not in kinds_of(f)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_table_far_longer_than_the_indices_is_summed_in_slots(device, monkeypatch, dtype):
+    monkeypatch.setattr(lowering, "_LARGE_TABLE", 0)
+    table, g, at = normal(900, 12, dtype=dtype), normal(40, 12, dtype=dtype), indices(9, 40) * 100
+    g[3, 5], at[-1], module = np.inf, 899, module_for(dtype)
+    with compiling_for(sm_count=1):
+        np.testing.assert_allclose(module.f(table, at, g).numpy().astype("f8"), added(table, at, g).astype("f8"), 2e-7)
+        assert plan_of(module.f).arena_bytes < table.size * 2
+        at[7], kept = 900, ricci.array(table)
+        with pytest.raises(IndexError, match="900"):
+            module.step(kept, ricci.array(at), g, donate="t")
+    assert kept.numpy().tobytes() == table.tobytes()
+
+
+def test_slots_for_each_of_several_tables(device, monkeypatch):
+    monkeypatch.setattr(lowering, "_LARGE_TABLE", 0)
+    source = """fn loss(x: f32[3, 200]) -> f32 { sum(sin(top_k(x, 7).0)) }
+    fn f(x: f32[3, 200]) -> f32[3, 200] { grad(loss)(x) }"""
+    with compiling_for(sm_count=1):
+        assert "segment_sum" not in kinds_of(compare(source, normal(3, 200)))
 
 
 @pytest.mark.parametrize("sm_count", [1, 100], ids=["atomics", "segment_sum"])

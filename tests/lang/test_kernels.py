@@ -11,6 +11,8 @@ from support.lang_ptx import DTYPES, compare, compiling_for, indices, kinds_of, 
 from support.random_programs import RandomProgram
 
 import ricci.lang
+from ricci.lang.gpu.kernels.positions import Positions
+from ricci.ptx.builder import Address, Builder
 
 SPECIAL = [
     0.0,
@@ -268,3 +270,19 @@ def test_hundreds_of_parts_with_hundreds_of_readers(device):
         stack(for i in 0..300 { doubled[299 - i] + i })
     }"""
     assert sum(len(launch.waits) for launch in plan_of(compare(source, normal(300, 3))).launches) < 40
+
+
+@pytest.mark.parametrize("divisor", [3, 7, 96, 641, 50257, 2**30 + 1, 2**31 - 2])
+def test_division_by_a_constant_is_exact_up_to_the_largest_index(device, divisor):
+    code = Builder("divide")
+    source, target = (code.compute("ld.param.u64", Address(code.parameter(name, "u64"))) for name in "ab")
+    positions = Positions(code)
+    thread = positions.variable(code.special("tid.x"), 256)
+    x = positions.variable(code.compute("ld.global.u32", positions.address(source, thread, 4)), 2**31)
+    pair = [positions.number(x // divisor), positions.number(x % divisor)]
+    code.emit("st.global.v2.u32", positions.address(target, thread, 8), pair)
+    top = (2**31 - 1) // divisor * divisor
+    numbers = np.uint32([0, divisor - 1, divisor, top - 1, top, 2**31 - 1, *indices(2**31, 250)])
+    got = ricci.empty((256, 2), "uint32")
+    ricci.load(code.text())["divide"][1, 256](ricci.array(numbers), got)
+    assert "div." not in code.text() and got.numpy().tolist() == [list(divmod(int(n), divisor)) for n in numbers]

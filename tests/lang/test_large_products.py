@@ -43,6 +43,15 @@ def test_each_tile_and_layout_one_past_its_size(hopper, tile, turned):
     assert wgmma_kinds(function) == ["matmul"] and f"m64n{tile.columns}k16" in plan_of(function).kernels[0].ptx
 
 
+@pytest.mark.parametrize("sm_count", [2, 3, 4])
+@pytest.mark.parametrize("way", ["bf16", "tf32"])
+def test_blocks_with_one_tile_or_two_and_more_steps_than_stages(hopper, sm_count, way):
+    widest_and_unsplit = mock.patch.multiple(tiling, _WGMMA_TILES=tiling._WGMMA_TILES[:1], _MAX_WGMMA_SPLITS=1)
+    with compiling_for(sm_count=sm_count), widest_and_unsplit:
+        function = product(130, 264, 328, way, "b", after="a @ b + c")
+    assert wgmma_kinds(function) == ["matmul"] and plan_of(function).kernels[0].blocks == sm_count
+
+
 @pytest.mark.parametrize("way", ["bf16", "f16", "tf32"])
 @pytest.mark.parametrize(("sizes", "batch"), [((64, 67, 200), (4,)), ((130, 70, 64), ())], ids=str)
 def test_batches_and_odd_results(hopper, sizes, batch, way):

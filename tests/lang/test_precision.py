@@ -55,6 +55,19 @@ def test_activations_and_their_slopes_far_from_zero(loads):
     assert [each.tolist() for each in on_host(module.f(x))] == [np.maximum(x, 0).tolist(), *[[0, 0, 0, 1, 1, 1]] * 2]
 
 
+def test_gelu_and_its_first_two_derivatives(loads):
+    module = loads("""fn total<N>(x: f32[N]) -> f32 { sum(gelu(x)) }
+    fn slopes<N>(x: f32[N]) -> f32 { sum(grad(total)(x)) }
+    fn f<N>(x: f32[N]) -> (f32[N], f32[N], f32[N]) { (gelu(x), grad(total)(x), grad(slopes)(x)) }""")
+    x, step = np.linspace(-14, 14, 999, dtype="f4"), 1e-4
+    near = x.astype("f8") + np.array([[-step], [0], [step]])
+    below, at, above = near / (1 + np.exp(-2 * np.sqrt(2 / np.pi) * (near + 0.044715 * near**3)))
+    value, slope, curvature = on_host(module.f(x))
+    np.testing.assert_allclose(value, at, 3e-5, 1e-36)
+    np.testing.assert_allclose(slope, (above - below) / (2 * step), 0, 5e-6)
+    np.testing.assert_allclose(curvature, (above - 2 * at + below) / step**2, 0, 5e-6)
+
+
 @pytest.mark.parametrize(("dtype", "reach", "tolerance"), [("f32", 100, 5e-6), ("bf16", 80, 2e-2), ("f16", 9.5, 3e-3)])
 def test_the_tails_of_sigmoid_and_of_its_slope(loads, dtype, reach, tolerance):
     module = loads(f"""fn total<N>(x: {dtype}[N]) -> f32 {{ sum(f32(sigmoid(x))) }}

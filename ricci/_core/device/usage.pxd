@@ -10,6 +10,10 @@ cdef enum:
     WRITABLE = 1
 
 
+cdef inline size_t identity_hash(PyObject* value, int bits) noexcept:
+    return <size_t>value * 0x9E3779B97F4A7C15ULL >> (64 - bits)
+
+
 @cython.no_gc
 cdef class Access:
     cdef Timeline timeline

@@ -37,7 +37,7 @@ cdef class Usage(Access):
         if not FREE_THREADED:
             return self.find_reader(timeline)
         cdef list seen = readers_seen_by_thread()
-        cdef size_t index = <size_t><PyObject*>self * 0x9E3779B97F4A7C15ULL >> (64 - SEEN_BITS)
+        cdef size_t index = identity_hash(<PyObject*>self, SEEN_BITS)
         cdef Access access = seen[index]
         if access is None or access.moves != self.moves or <PyObject*>access.timeline != timeline:
             access = seen[index] = self.find_reader(timeline)

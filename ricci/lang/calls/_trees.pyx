@@ -6,6 +6,7 @@ cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
+from libc.stdlib cimport qsort
 
 from ricci._core.device.device cimport current
 from ricci._core.memory.array cimport ArrayBase
@@ -136,20 +137,37 @@ cdef object copy(object skeleton, list leaves):
     return parts if kind is list else tuple(parts)
 
 
+cdef struct Span:
+    uint64_t start, end
+    Py_ssize_t position
+
+
+cdef int by_start(const void* first, const void* second) noexcept nogil:
+    cdef const Span* a = <const Span*>first
+    cdef const Span* b = <const Span*>second
+    return -1 if a.start < b.start or (a.start == b.start and a.position < b.position) else 1
+
+
 def find_overlap(list addresses not None, list sizes not None, list chosen not None):
     """The positions of a chosen array and of another that shares memory with it, or None."""
-    cdef uint64_t start, end = 0, chosen_end = 0, size
-    cdef Py_ssize_t position, furthest = -1, furthest_chosen = -1
-    for position in sorted(range(len(addresses)), key=addresses.__getitem__):
-        start, size = addresses[position], sizes[position]
-        if not size:
+    cdef Py_ssize_t position, count = len(addresses)
+    cdef bytearray memory = bytearray(count * sizeof(Span))
+    cdef Span* spans = <Span*><char*>memory
+    cdef Span span, furthest = Span(0, 0, -1), furthest_chosen = furthest
+    for position in range(count):
+        span.start, span.end, span.position = addresses[position], sizes[position], position
+        span.end += span.start
+        spans[position] = span
+    qsort(spans, count, sizeof(Span), by_start)
+    for span in spans[:count]:
+        if span.start == span.end:
             continue
-        if start < chosen_end:
-            return furthest_chosen, position
-        if chosen[position]:
-            if start < end:
-                return position, furthest
-            chosen_end, furthest_chosen = start + size, position
-        if start + size > end:
-            end, furthest = start + size, position
+        if span.start < furthest_chosen.end:
+            return furthest_chosen.position, span.position
+        if chosen[span.position]:
+            if span.start < furthest.end:
+                return span.position, furthest.position
+            furthest_chosen = span
+        if span.end > furthest.end:
+            furthest = span
     return None

@@ -39,6 +39,7 @@ class Group:
     # Bit sets over the original one-member groups: those merged into this one, and those that must run before it.
     bits: int = 0
     ancestors: int = 0
+    stores_wide: bool = False  # elements of 32 bits or more, at each position. `Storage` finds that out.
     prologue: Group | None = None  # gives a matvec its left operand. Each block computes all of it.
 
     @property

@@ -335,6 +335,9 @@ def _update(primitive: Update, flat: Flattener, node: Node) -> Ref:
         old.op.destination = new
         return new
     flat.overwrite(old, new)
+    if indices.size == 1 and not any(x.is_a(Lookup, AllSum) and x is not node for x in flat.target.sites):
+        flat.in_place[node] = lambda _: new  # only its own index can be wrong, and then it writes nothing
+        return new
     saved = flat.further_result(new, 1, node.dtype, rows.size)
 
     def undo(is_wrong: Ref) -> Ref:

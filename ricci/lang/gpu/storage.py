@@ -67,6 +67,9 @@ class Storage:
                 self.take_dying_source(op)
             if op.destination or self.users[op] or (op in fusion.group_of and fusion.group_of[op].kind in LAUNCHES):
                 self.place(op)
+        for group in fusion.groups:
+            stored = [op for op in group.members if op in self.places and op.size >= group.size]
+            group.stores_wide = any(DTYPES[op.dtype].itemsize >= 4 for op in stored)
 
     def place(self, op: Op) -> Place:
         if op not in self.places:

@@ -28,7 +28,7 @@ _MAX_STAGES = 4
 _LAUNCH_CYCLES = 1500  # one more in a graph
 _FIRST_LOAD_CYCLES = 500
 _STEP_CYCLES = 60
-_INTO_SM, _OUT_OF_L2, _OUT_OF_SHARED = 64, 4000, 128
+_INTO_SM, _OUT_OF_MEMORY, _OUT_OF_L2, _OUT_OF_SHARED = 64, 1300, 4000, 128
 _FMAS_PER_CYCLE = {"exact": 80, "f32": 700, "bf16": 1400, "f16": 1400}
 SEGMENT_ROUND = 2048  # indices that a block of a segment sum searches at a time
 # A round waits for memory twice, about 1 us, and an SM overlaps those of several blocks. With these many rounds, the
@@ -191,20 +191,13 @@ def _wgmma_cycles(matmul: Matmul, tile: WgmmaTile, dtype: str, machine: Machine,
     steps = ceil_div(matmul.k_per_split * DTYPES[dtype].itemsize, LINE_BYTES)
     multiplying = steps * tile.step_cycles + _FIRST_LOAD_CYCLES
     epilogue = WGMMA_ROWS * tile.columns // 32 * (fused_cost + _STORE_COST) / tile.epilogue_rate
-    partials = _LAUNCH_CYCLES + matmul.splits * math.prod(matmul[:3]) * 8 / _OUT_OF_L2 if matmul.splits > 1 else 0
+    partials = _LAUNCH_CYCLES + matmul.splits * math.prod(matmul[:3]) * 8 / _OUT_OF_MEMORY if matmul.splits > 1 else 0
     return multiplying + (waves - 1) * max(multiplying, epilogue) + epilogue + partials
 
 
 def wgmma_tile(matmul: Matmul, dtype: str, machine: Machine, fused_cost: int) -> WgmmaTile:
     """`fused_cost` is that of the operations after the product, in instructions for each element."""
     return min(_WGMMA_TILES, key=lambda tile: _wgmma_cycles(matmul, tile, dtype, machine, fused_cost))
-
-
-def wgmma_cluster(matmul: Matmul, columns: int, machine: Machine) -> int:
-    """Pairs of blocks, unless the empty tile that ends an odd column of tiles would cost another wave."""
-    paired = ceil_div(blocks_of(matmul, 2 * WGMMA_ROWS, columns), max(machine.sm_count // 2, 1))
-    is_free = paired == ceil_div(blocks_of(matmul, WGMMA_ROWS, columns), machine.sm_count)
-    return 2 if is_free and is_large(matmul) and matmul.m > WGMMA_ROWS and machine.sm_count > 1 else 1
 
 
 def choose_wgmma(matmul: Matmul, dtype: str, machine: Machine) -> Tiling:

@@ -17,7 +17,7 @@ _PATTERNS = {
     "T=T": "mov cvta abs neg not cnot brev rcp sqrt rsqrt sin cos lg2 ex2 tanh",
     "W=TT": "add addc sub subc mul div rem min max and or xor copysign",
     "W=TTW": "mad madc fma prmt",
-    "T=TU": "shl shr redux mapa",
+    "T=TU": "shl shr redux",
     "T=TUU": "bfe",
     "T=TTU": "shf",
     "T=TTUU": "bfi",
@@ -25,6 +25,7 @@ _PATTERNS = {
     "T=TUUU": "shfl",
     "U=T": "popc clz bfind",
     "P=T": "testp",
+    "P=U": "elect",
     "P=TT": "setp",
     "T=TTP": "selp",
     "T=PU": "vote",
@@ -101,6 +102,8 @@ def spell(opcode: str, operands: Sequence[Operand]) -> str:
             texts.append(_checked(operand, slot, form.name, index < len(form.results)) if slot else _text(operand))
         except ArgumentError as error:
             raise ArgumentError(f"{opcode}, operand {index + 1}: {error}") from None
+    if form.name == "elect":  # whose other result, the lane's number, is dropped
+        texts[0] = f"_|{texts[0]}"
     return f"{opcode} {', '.join(texts)};" if texts else f"{opcode};"
 
 

@@ -35,17 +35,10 @@ class Builder:
         Fixes the size of a block.
     resident_blocks : int, optional
         Limits registers so that this many blocks of `threads` fit on an SM.
-    cluster : int, optional
-        Fixes how many blocks along x form a cluster, which needs `sm_90`.
     """
 
     def __init__(
-        self,
-        name: str,
-        target: str | None = None,
-        threads: int | None = None,
-        resident_blocks: int | None = None,
-        cluster: int = 1,
+        self, name: str, target: str | None = None, threads: int | None = None, resident_blocks: int | None = None
     ) -> None:
         if target is not None and (
             not target.startswith("sm_") or not isa.minimum_version(target) or not supports(target, OLDEST_TARGET)
@@ -66,9 +59,6 @@ class Builder:
         self._unplaced: set[Label] = set()
         self._lines: list[str] = []
         self._depth = 1
-        if cluster > 1:
-            self._admit("barrier.cluster.arrive")  # which needs the same target and version
-            self._directives.append(f".reqnctapercluster {cluster}")
 
     @property
     def version(self) -> isa.Version:

@@ -18,6 +18,7 @@ from ricci._core.device.frameworks cimport Framework, register
 from ricci._core.device.handles cimport lasting_stream
 from ricci._core.device.stream cimport captured_stream
 from ricci._core.device.timeline cimport StreamHandle
+from ricci._core.device.usage cimport identity_hash
 from ricci._core.memory.adapters.reading cimport describe_tensor, dtype_code
 from ricci._core.memory.dlpack cimport ArrayViewer, DLTensor, Exchange, StreamNamer
 from ricci._driver cimport CU_STREAM_CAPTURE_MODE_RELAXED, CUstream, set_capture_mode
@@ -50,7 +51,7 @@ cdef class ReadyArray:
 cdef int view(PyObject* value, DLTensor* tensor) except -1:
     """Reads an array that is ready, whole on one GPU and row-major. DLPack serves any other, and waits for it."""
     array = <object>value
-    cdef size_t index = <size_t>value * 0x9E3779B97F4A7C15ULL >> (64 - READY_BITS)
+    cdef size_t index = identity_hash(value, READY_BITS)
     cdef ReadyArray known = ready_arrays[index]
     if array.is_deleted():  # `is_ready` crashes on a deleted array
         raise BufferError

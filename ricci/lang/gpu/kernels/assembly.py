@@ -117,7 +117,7 @@ def write(name: str, parts: Sequence[Part], storage: Storage) -> Written:
         if part.pattern not in firsts:
             firsts[part.pattern] = part, emitter_of(part.group, storage)
     lead = firsts[parts[0].pattern][1]
-    code = Builder(name, storage.fusion.machine.target, lead.threads, lead.resident_blocks, lead.cluster)
+    code = Builder(name, storage.fusion.machine.target, lead.threads, lead.resident_blocks)
     memory = code.shared("shared", None, 1024)
     code.parameter("arena", "u64")
     symbols = [[code.parameter(_name(*each), each[1][0]) for each in part.parameters.items()] for part in parts]

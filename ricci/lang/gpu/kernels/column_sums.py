@@ -16,8 +16,6 @@ from ricci.lang.gpu.operations import Op, identity
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.ptx.builder import Address, Register
 
-PRELOAD = 1
-
 
 class RowsAndColumns(Rows):
     """Each thread keeps its running totals in shared memory, since a row already fills its registers."""
@@ -37,8 +35,6 @@ class RowsAndColumns(Rows):
                 self.store(op, Index() + part, thread, nothing)
         with scope.repeat(ceil_div(self.rows // self.blocks, self.abreast)) as turn, scope.branch():
             row = self.row_at(scope, (turn * self.abreast + thread // self.row_threads) * self.blocks + block, thread)
-            if PRELOAD:
-                members.preload(scope, [row])
             members.run(scope, [row], RowThreads(thread, self.row_threads), functools.partial(self.add, thread))
             if self.row_threads > members.WARP:  # the next turn reuses the memory through which warps reduce
                 code.emit("bar.sync", 0)

@@ -30,7 +30,6 @@ class Emitter(abc.ABC):
     threads: int
     blocks: int
     resident_blocks: int | None = None
-    cluster = 1  # blocks
     maps: tuple[TensorMapLayout, ...] = ()
     map_parameters: tuple[Symbol, ...] = ()  # set before `write`
     starts_early = False  # `write` then calls `wait_for_earlier_kernels` itself

@@ -3,9 +3,6 @@
 One thread fetches tiles with TMA, two warpgroups multiply them with `wgmma`, and the other warps run the
 epilogue. The kernel is persistent: each SM's one block loops over tiles. So the operations that are fused after one
 tile run while the tensor cores work on the next. After a block's last tile the warpgroups are free, and run them.
-
-Two blocks whose tiles lie one above the other form a cluster, and take turns at fetching the right operand for both.
-That spares L2 up to a third of its traffic.
 """
 
 from __future__ import annotations
@@ -17,7 +14,7 @@ from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.gpu import tiling, tma
 from ricci.lang.gpu.fusion import Group
 from ricci.lang.gpu.indices import Index
-from ricci.lang.gpu.kernels import fragments, matmul
+from ricci.lang.gpu.kernels import fragments, matmul, members
 from ricci.lang.gpu.kernels.emitter import Emitter, TensorMapLayout
 from ricci.lang.gpu.kernels.members import WARP
 from ricci.lang.gpu.kernels.ring import Ring
@@ -33,6 +30,7 @@ _ROWS = tiling.WGMMA_ROWS  # in a tile; each consumer warpgroup takes half
 _CONSUMERS = 2 * _WARPGROUP  # threads, after which come the epilogue's warps, and then the producer's
 _SLICES = 4  # of k in a stage, one for each wgmma
 _MAX_STAGES = 6
+_FEW_STAGES = 3  # with no more, a warpgroup frees each as soon as it can, and does not start on the next one first
 _BARRIER_BYTES = 16 * (_MAX_STAGES + 1)
 _MAX_GROUP_M = 16  # the tile order is swizzled in groups of this many tile rows, so that operands stay in L2
 _LONG_STEPS = 32  # with more than these, one more stage is worth more than room to stage a whole tile
@@ -61,10 +59,8 @@ class WgmmaMatmul(Emitter):
         self.sides: list[tma.OperandMap] = []
         for side in range(2):
             self.add_map(matmul.Operand(storage, op, side))
-        self.cluster = tiling.wgmma_cluster(self.sizes, self.columns, machine)
-        self.tiles_m = ceil_div(self.sizes.m, _ROWS * self.cluster) * self.cluster
-        self.tiles = tiling.blocks_of(self.sizes, _ROWS * self.cluster, self.columns) * self.cluster
-        self.blocks = min(self.tiles, machine.sm_count // self.cluster * self.cluster)
+        self.tiles = tiling.blocks_of(self.sizes, _ROWS, self.columns)
+        self.blocks = min(self.tiles, machine.sm_count)
         # The consumers wait for the epilogue of each round but the last.
         may_wait = self.steps > _LONG_STEPS and len(group.members) == 1
         self.staging = Staging(op.dtype, _ROWS, self.columns, 256 if may_wait else 512)
@@ -94,33 +90,32 @@ class WgmmaMatmul(Emitter):
         scope.comment_source(scope.group.anchor)
         self.last_staging.start = scope.reserve(max(self.stages * self.stage_bytes, self.last_staging.nbytes))
         self.staging.start = scope.reserve(self.staging_bytes)
-        self.loaded = Ring(scope, thread, self.stages, producers=1, consumers=2 * self.cluster)
+        self.loaded = Ring(scope, thread, self.stages, producers=1, consumers=2)
         self.staged = Ring(scope, thread, 1, producers=_CONSUMERS // WARP, consumers=self.epilogue_threads // WARP)
         code.emit("fence.proxy.async.shared::cta")
-        if self.cluster > 1:
-            code.emit("fence.mbarrier_init.release.cluster")
-            code.emit("barrier.cluster.arrive.relaxed.aligned")
-            code.emit("barrier.cluster.wait.aligned")
         code.emit("bar.sync", 0)
-        with scope.when(scope.is_below(thread, _CONSUMERS)):
-            self.multiply(scope.variable(scope.register(thread), _CONSUMERS))
+        warp, lane, consumers = members.uniform(code, scope.register(thread // WARP)), thread % WARP, _CONSUMERS // WARP
+        with scope.when(code.compute("setp.lt.u32", warp, consumers)):
+            self.multiply(scope.variable(warp, consumers) * WARP + lane)
             code.emit("ret")
-        other = code.compute("sub.u32", scope.register(thread), _CONSUMERS)
-        with scope.when(code.compute("setp.lt.u32", other, self.epilogue_threads)):
-            self.finish(scope.variable(other, self.epilogue_threads))
+        other = code.compute("sub.u32", warp, consumers)
+        with scope.when(code.compute("setp.lt.u32", other, self.epilogue_threads // WARP)):
+            self.finish(scope.variable(other, self.epilogue_threads // WARP) * WARP + lane)
             code.emit("ret")
-        with scope.when(code.compute("setp.eq.u32", other, self.epilogue_threads)):
+        with scope.when(members.elected(code)):
             self.fetch()
 
     @contextlib.contextmanager
     def each_tile(self) -> Iterator[tuple[Corner, Register]]:
         """Loops over this block's tiles, and yields each one's corner, and whether it is the last."""
-        scope, tiles_m, tiles_n = self.scope, self.tiles_m, ceil_div(self.sizes.pitch, self.columns)
-        group_m = max(count for count in range(self.cluster, _MAX_GROUP_M + 1, self.cluster) if tiles_m % count == 0)
+        scope, tiles_m, tiles_n = self.scope, ceil_div(self.sizes.m, _ROWS), ceil_div(self.sizes.pitch, self.columns)
+        group_m = max(count for count in range(1, _MAX_GROUP_M + 1) if tiles_m % count == 0)
         with scope.branch(), scope.code.for_("u32", scope.number(self.block), self.tiles, self.blocks) as counter:
             tile = scope.variable(counter, self.tiles)
             row = tile // (group_m * tiles_n) % (tiles_m // group_m) * group_m + tile % group_m
             corner = tile // (tiles_m * tiles_n), row * _ROWS, tile // group_m % tiles_n * self.columns
+            for part in corner:  # computes it here, since ptxas would not move it out of the loop over k
+                scope.number(part)
             yield corner, scope.code.compute("setp.ge.u32", counter, self.tiles - self.blocks)
 
     def fetch(self) -> None:
@@ -133,32 +128,14 @@ class WgmmaMatmul(Emitter):
             k = partial // sizes.batch * sizes.k_per_split + step * self.step
             for which, side in enumerate(self.sides):
                 opcode = f"cp.async.bulk.tensor.{len(side.dimensions)}d.shared::cluster.global"
-                opcode, receivers, has_turn = f"{opcode}.mbarrier::complete_tx::bytes", [], None
-                if which and self.cluster > 1:
-                    opcode, receivers = f"{opcode}.multicast::cluster", [code.constant("u16", 2**self.cluster - 1)]
-                    has_turn = scope.is_below((step + self.block) % self.cluster, 1)
                 for first in range(0, self.tile_lines[which], self.maps[which].box[1]):
                     place = partial % sizes.batch, corner[which] + first, k
                     extents = sizes.batch, sizes.lines(which), sizes.k
                     coordinates = [scope.register(each.coordinate(place, extents)) for each in side.dimensions]
                     target = scope.in_shared(slot * self.stage_bytes + (which * _ROWS + first) * LINE_BYTES)
-                    code.emit(opcode, target, Address(maps[which], 0, coordinates), full, *receivers, when=has_turn)
+                    source = Address(maps[which], 0, coordinates)
+                    code.emit(f"{opcode}.mbarrier::complete_tx::bytes", target, source, full)
             self.loaded.advance()
-        if self.cluster > 1:  # the block must outlast the other's arrivals at its barriers
-            with scope.repeat(self.stages):
-                self.loaded.wait_until_empty()
-                self.loaded.advance()
-
-    def release(self, slot: Register, thread: Index, when: Register | None = None) -> None:
-        """Tells the producer of each block in the cluster that this warpgroup has read the stage."""
-        scope, code, rank = self.scope, self.scope.code, thread % _WARPGROUP
-        barrier = self.loaded.empty(scope.variable(slot, self.stages))
-        when = scope.both(scope.is_below(rank, self.cluster), when)
-        if self.cluster == 1:
-            self.loaded.arrive(barrier, when)
-        else:
-            remote = code.compute("mapa.shared::cluster.u32", barrier.base, scope.number(rank % self.cluster))
-            code.emit("mbarrier.arrive.shared::cluster.b64", SINK, Address(remote, barrier.offset), when=when)
 
     def descriptors(self, start: Index, side: tma.OperandMap) -> list[Register]:
         """The descriptors of one operand in one stage, for each slice of k."""
@@ -172,11 +149,12 @@ class WgmmaMatmul(Emitter):
 
     def multiply(self, thread: Index) -> None:
         scope, code, ring = self.scope, self.scope.code, self.loaded
-        half = thread // _WARPGROUP
+        half, is_leader = thread // _WARPGROUP, scope.is_below(thread % _WARPGROUP, 1)
         sums, previous = fragments.zeros(code, self.columns), code.constant("u32", 0, "previous")
         type = "tf32" if self.dtype == "f32" else self.dtype
         opcode = f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{self.step // _SLICES}.f32.{type}.{type}"
         transposes = [] if type == "tf32" else [int(not side.is_k_major) for side in self.sides]
+        overlaps = self.stages > _FEW_STAGES
         with self.each_tile() as (corner, is_last):
             with scope.repeat(self.steps) as step:
                 is_later = code.compute("setp.ne.u32", scope.number(step), 0)
@@ -188,12 +166,16 @@ class WgmmaMatmul(Emitter):
                     accumulators = [x for fragment in sums for x in fragment]
                     code.emit(opcode, accumulators, *pair, 1 if n else is_later, 1, 1, *transposes)
                 code.emit("wgmma.commit_group.sync.aligned")
-                code.emit("wgmma.wait_group.sync.aligned", 1)
-                self.release(previous, thread, is_later)
-                code.emit("mov.u32", previous, ring.slot)
+                code.emit("wgmma.wait_group.sync.aligned", int(overlaps))
+                if overlaps:
+                    ring.arrive(ring.empty(scope.variable(previous, self.stages)), scope.both(is_leader, is_later))
+                    code.emit("mov.u32", previous, ring.slot)
+                else:
+                    ring.arrive(ring.empty(scope.variable(ring.slot, self.stages)), is_leader)
                 ring.advance()
-            code.emit("wgmma.wait_group.sync.aligned", 0)
-            self.release(previous, thread)
+            if overlaps:
+                code.emit("wgmma.wait_group.sync.aligned", 0)
+                ring.arrive(ring.empty(scope.variable(previous, self.stages)), is_leader)
             with scope.when(is_last):
                 code.emit("bar.sync", 1, _CONSUMERS)
                 self.last_staging.store(scope, sums, thread)

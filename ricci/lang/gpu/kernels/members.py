@@ -43,9 +43,12 @@ class RowThreads(NamedTuple):
 
 
 def vector_width(group: Group, extent: int) -> int:
-    """How many adjacent elements a thread takes along an axis of that extent."""
+    """How many adjacent elements a thread takes along an axis of that extent.
+
+    Eight wide ones would need two stores, which would each fill only half of a sector.
+    """
     is_narrow = any(DTYPES[op.dtype].is_half and op.size >= group.size for op in (*group.members, *group.sources))
-    return math.gcd(extent, 8 if is_narrow else 4)
+    return math.gcd(extent, 8 if is_narrow and not group.stores_wide else 4)
 
 
 def chunk_at(
@@ -63,6 +66,16 @@ def shuffle(code: Builder, mode: str, value: Register, lane: int) -> Register:
     halves = [code.register("b32"), code.register("b32")]
     code.emit("mov.b64", halves, value)
     return code.compute("mov.b64", [shuffle(code, mode, half, lane) for half in halves])
+
+
+def uniform(code: Builder, value: Register) -> Register:
+    """Shows ptxas that the whole warp has this one value, so that it can use uniform registers."""
+    return code.compute("shfl.sync.idx.b32", value, 0, WARP - 1, ALL_LANES)
+
+
+def elected(code: Builder) -> Register:
+    """True in one lane. Under any other test for one lane, ptxas puts each TMA instruction in a loop over lanes."""
+    return code.compute("elect.sync", ALL_LANES)
 
 
 def shuffled(code: Builder, reduction: str, value: Register, dtype: str, threads: int) -> Register:

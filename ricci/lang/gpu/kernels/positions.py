@@ -118,6 +118,12 @@ class Positions:
         operand, number, type = self.number(atom.operand), atom.number, _type(atom.operand)
         if atom.kind == "minimum":
             return self.code.compute(f"min.{type}", operand, number)
+        if number & number - 1 and not atom.operand.upper_bound >> 31:
+            # ptxas would divide by a constant as by a variable. This reciprocal is exact below 2^31.
+            shift = number.bit_length() - 1
+            scaled = self.code.compute("mul.hi.u32", operand, (1 << 32 + shift) // number + 1)
+            quotient = self.code.compute("shr.u32", scaled, shift)
+            return quotient if atom.kind == "quotient" else self.code.compute("mad.lo.s32", quotient, -number, operand)
         if number & number - 1:
             return self.code.compute(f"{'div' if atom.kind == 'quotient' else 'rem'}.{type}", operand, number)
         if atom.kind == "quotient":

@@ -50,6 +50,7 @@ class Scope(Positions):
         # At the current position: the members computed so far, and whether it lies inside the domain.
         self.members: Mapping[Op, Values] = {}
         self.is_inside: Register | None = None
+        self.is_streaming = False  # whether L2 should evict first what is now loaded and stored
         self._lane: int | None = None  # set while a gather goes through its lanes one by one
         self._unrounded: dict[Register, Register] = {}
         self._line: object = None
@@ -71,7 +72,7 @@ class Scope(Positions):
     def load_opcode(self, buffer: Buffer) -> str:
         """`.nc` is only for memory that nothing writes while this kernel runs."""
         may_overlap = self.storage.has_dependent_launches and not self.storage.is_constant(buffer)
-        return "ld.global" if may_overlap or buffer in self.overwritten else "ld.global.nc"
+        return f"ld.global{'.cs' * self.is_streaming}{'' if may_overlap or buffer in self.overwritten else '.nc'}"
 
     def comment_source(self, op: Op) -> None:
         """Quotes the operation's source line in a PTX comment, unless the last comment did."""
@@ -188,7 +189,7 @@ class Scope(Positions):
                 part = [self._unrounded.get(value, value) for value in part]
                 pairs = zip(part[1::2] or part, part[::2], strict=True)
                 part, type = [arithmetic.packed(code, op.dtype, *pair) for pair in pairs], "b32" if count > 1 else "u16"
-            code.emit(f"st.global{vector(len(part))}.{type}", address, part, when=when)
+            code.emit(f"st.global{'.cs' * self.is_streaming}{vector(len(part))}.{type}", address, part, when=when)
 
     def _map(self, op: Op, index: Index) -> Values:
         operands = [self.read(ref, index) for ref in op.inputs]

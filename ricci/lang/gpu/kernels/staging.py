@@ -18,7 +18,7 @@ from ricci.ptx.builder import Register
 _AT_ONCE = 8192  # elements, shared among the epilogue's threads, that are worked on together
 _LINE = 128  # bytes that one prefetch brings
 _MAX_CHUNKS = 8  # of one thread at once
-_MAX_PREFETCHED = 96 << 10  # bytes for each SM; more would push the operands out of L2
+_MAX_PREFETCHED = 48 << 10  # bytes for each SM; more would push the operands out of L2
 
 Corner = tuple[Index, Index, Index]  # the split and batch, the first row and the first column
 

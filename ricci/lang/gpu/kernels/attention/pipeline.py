@@ -119,8 +119,7 @@ class Pipeline(AttentionEmitter):
         self.statistics_start = scope.reserve(self.tile.stages * 3 * self.step * 4 * self.pads_statistics)
         code.emit("fence.proxy.async.shared::cta")
         code.emit("bar.sync", 0)
-        # The shuffle shows ptxas that the whole warp has one value, so descriptors stay in uniform registers.
-        warp = code.compute("shfl.sync.idx.b32", scope.register(thread // WARP), 0, WARP - 1, ALL_LANES)
+        warp = members.uniform(code, scope.register(thread // WARP))
         # ptxas honours setmaxnreg only in the two arms of one branch.
         consumers, end, registers = code.label("multiply"), code.label("done"), _REGISTERS.get(self.consumers)
         code.emit("bra.uni", consumers, when=code.compute("setp.lt.u32", warp, 4 * self.consumers))
@@ -184,7 +183,7 @@ class Pipeline(AttentionEmitter):
     def fetch(self, ring: Stages, first: Index) -> None:
         scope, code = self.scope, self.code
         statistics = self.op.inputs[STATISTICS] if self.pads_statistics and ring is not self.own else ()
-        with scope.when(scope.is_below(self.lane, 1)):
+        with scope.when(members.elected(code)):
             full = ring.full(slot := ring.wait_until_empty())
             code.emit(
                 "mbarrier.arrive.expect_tx.shared.b64", SINK, full, ring.stage_bytes + len(statistics) * self.step * 4
