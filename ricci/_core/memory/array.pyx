@@ -19,11 +19,9 @@ cdef class ArrayBase:
         self.dtype = dtype
         self.code = code
         self.pinned = self.allocation.memory.source == PINNED
-        self.itemsize = dtype.itemsize
-        nbytes = dtype.itemsize
+        self.nbytes = self.itemsize = <Py_ssize_t>dtype.itemsize
         for extent in shape:
-            nbytes *= extent
-        self.nbytes = nbytes
+            self.nbytes *= <size_t>extent
 
     cdef Allocation open_allocation(self):
         if self.allocation is None:

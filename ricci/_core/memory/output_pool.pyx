@@ -4,6 +4,7 @@ Unlike the device's pool, it has no limit on their size, since a model's step ne
 """
 
 cimport cython
+from cpython.object cimport PyObject, PyTypeObject
 
 from ricci._core.device.capture cimport CaptureResources
 from ricci._core.device.device cimport Device
@@ -29,7 +30,7 @@ cdef class OutputPool:
     """
 
     cdef Device device
-    cdef object kind
+    cdef type kind
     cdef list forms, free_lists
 
     def __cinit__(self, Device device not None, type kind not None, list forms not None):
@@ -55,10 +56,15 @@ cdef class OutputPool:
             if allocation is None:
                 allocation = allocate(self.device, nbytes)
             allocation.free_list, allocation.check = None if is_recorded else free_list, check
-            arrays.append(self.kind(allocation, 0, shape, dtype, code))
+            arrays.append(new_array(self.kind, (allocation, 0, shape, dtype, code)))
         return arrays
 
-    def reuse_donated(self, donor, dtype, ArrayBase companion not None):
+    def add_donated(self, list results, list arguments, list donations, ArrayBase companion not None):
+        """Each donation is a result's position, in rising order, its donor's among the arguments, and its dtype."""
+        for at, position, dtype in donations:
+            results.insert(at, self.reuse_donated(arguments[position], dtype, companion))
+
+    cpdef reuse_donated(self, donor, dtype, ArrayBase companion):
         """A new array in the memory of `donor`, which is closed if it is Ricci's. Work on both has just been queued."""
         cdef Allocation allocation, beside = companion.open_allocation()
         cdef Reader reader
@@ -66,7 +72,7 @@ cdef class OutputPool:
             array = <ArrayBase>donor
             allocation = array.open_allocation()
             offset = array.address - allocation.memory.address
-            result = self.kind(allocation, offset, array.shape, array.dtype, array.code)
+            result = new_array(self.kind, (allocation, offset, array.shape, array.dtype, array.code))
             store_allocation(array, None)
         else:
             # A torch tensor can be given other memory, and then frees this.
@@ -78,7 +84,7 @@ cdef class OutputPool:
                 allocation.memory.keeper_waits = True  # each use is ordered like a use of the donor
             if beside.usage.timeline is not None:
                 note_use(allocation.usage, beside.usage.timeline, beside.usage.used, True)
-            result = self.kind(allocation, 0, found.shape, dtype, found.code)
+            result = new_array(self.kind, (allocation, 0, found.shape, dtype, found.code))
         allocation.check = beside.check
         return result
 
@@ -87,6 +93,11 @@ cdef class OutputPool:
         old, self.free_lists = self.free_lists, [FreeList() for _ in self.forms]
         for free_list in old:
             (<FreeList>free_list).allocations = None
+
+
+cdef inline object new_array(type kind, tuple fields):
+    """Without the call of `__init__`, which does nothing."""
+    return (<PyTypeObject*>kind).tp_new(kind, <PyObject*>fields, NULL)
 
 
 cdef inline Allocation take_free(list free, Timeline timeline):

@@ -76,7 +76,10 @@ class Executable:
         forms = [_form(node.shape, node.dtype, node.size) for node in fresh.values()]
         forms.append(_form((plan.arena_bytes or 1,), "u8", plan.arena_bytes or 1))
         self.pool = OutputPool(device, Array, forms)
-        self.donated_dtypes = {at: _form((), program.outputs[at].dtype, 1)[1] for at in sorted(donated_outputs)}
+        self.donations = [
+            (at, position, _form((), program.outputs[at].dtype, 1)[1])
+            for at, position in sorted(donated_outputs.items())
+        ]
 
         # Each call puts every launch argument in one list, in this order. A picker takes one launch's from it.
         self.fixed = [*launchers, self.sites and self.sites.serial]
@@ -132,8 +135,7 @@ class Executable:
             elif self.donated_outputs:
                 self.pending[record] = arguments, results
         # Another library's arrays may have chosen the stream, and the arena knows which.
-        for at, dtype in self.donated_dtypes.items():
-            results.insert(at, self.pool.reuse_donated(arguments[self.donated_outputs[at]], dtype, arena))
+        self.pool.add_donated(results, arguments, self.donations, arena)
         return results
 
     def queued(self, values: list[Any], addresses: Sequence[int], arena: Array) -> Batch:

@@ -84,7 +84,7 @@ class WgmmaTile(NamedTuple):
 
 # The widest needs 154 registers in every thread of the block, which leaves room for only 12 warps.
 _WGMMA_TILES = [
-    WgmmaTile(256, 3, 1024, 1.5),
+    WgmmaTile(256, 3, 1024, 1.2),
     WgmmaTile(192, 7, 810, 2.8),
     WgmmaTile(128, 7, 600, 2.8),
     WgmmaTile(64, 7, 450, 2.8),

@@ -32,7 +32,9 @@ _SLICES = 4  # of k in a stage, one for each wgmma
 _MAX_STAGES = 6
 _FEW_STAGES = 3  # with no more, a warpgroup frees each as soon as it can, and does not start on the next one first
 _BARRIER_BYTES = 16 * (_MAX_STAGES + 1)
-_MAX_GROUP_M = 16  # the tile order is swizzled in groups of this many tile rows, so that operands stay in L2
+# The tile order is swizzled in groups of this many tile rows, so that operands stay in L2. Plain order is faster if the
+# right operand stays there anyway, or is so narrow that one wave covers many rows.
+_MAX_GROUP_M, _CACHED_BYTES, _FEW_COLUMNS = 16, 8 << 20, 1024
 _LONG_STEPS = 32  # with more than these, one more stage is worth more than room to stage a whole tile
 
 
@@ -61,6 +63,8 @@ class WgmmaMatmul(Emitter):
             self.add_map(matmul.Operand(storage, op, side))
         self.tiles = tiling.blocks_of(self.sizes, _ROWS, self.columns)
         self.blocks = min(self.tiles, machine.sm_count)
+        is_cached = self.sizes.n * self.sizes.k_per_split * self.itemsize <= _CACHED_BYTES
+        self.max_group_m = 1 if is_cached or self.sizes.n <= _FEW_COLUMNS else _MAX_GROUP_M
         # The consumers wait for the epilogue of each round but the last.
         may_wait = self.steps > _LONG_STEPS and len(group.members) == 1
         self.staging = Staging(op.dtype, _ROWS, self.columns, 256 if may_wait else 512)
@@ -109,7 +113,7 @@ class WgmmaMatmul(Emitter):
     def each_tile(self) -> Iterator[tuple[Corner, Register]]:
         """Loops over this block's tiles, and yields each one's corner, and whether it is the last."""
         scope, tiles_m, tiles_n = self.scope, ceil_div(self.sizes.m, _ROWS), ceil_div(self.sizes.pitch, self.columns)
-        group_m = max(count for count in range(1, _MAX_GROUP_M + 1) if tiles_m % count == 0)
+        group_m = max(count for count in range(1, self.max_group_m + 1) if tiles_m % count == 0)
         with scope.branch(), scope.code.for_("u32", scope.number(self.block), self.tiles, self.blocks) as counter:
             tile = scope.variable(counter, self.tiles)
             row = tile // (group_m * tiles_n) % (tiles_m // group_m) * group_m + tile % group_m

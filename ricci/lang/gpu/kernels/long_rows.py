@@ -23,7 +23,6 @@ from ricci.lang.gpu.tiling import ceil_div
 
 # Two blocks share an SM, so that one reads memory while the other computes, if L2 holds the rows of all of them.
 _MOST_BYTES_TO_SHARE = 100 << 10  # of a row
-STREAM = 1
 
 
 def suits(group: Group, machine: Machine) -> bool:
@@ -57,7 +56,7 @@ class LongRows(Emitter):
                 if passes[op] == number and op.kind != "row" and op.size < group.size:
                     members.compute(scope, op, once)
         if stored := [op for op in group.members if op.size == group.size and op in scope.storage.places]:
-            scope.is_streaming = bool(STREAM)  # which leaves L2 to the rows that other blocks will read again
+            scope.is_streaming = True  # which leaves L2 to the rows that other blocks will read again
             with self.each_turn(stored) as row:
                 for op in stored:
                     members.store(scope, op, row, self.row_threads)
