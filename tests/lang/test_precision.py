@@ -68,6 +68,15 @@ def test_gelu_and_its_first_two_derivatives(loads):
     np.testing.assert_allclose(curvature, (above - 2 * at + below) / step**2, 0, 5e-6)
 
 
+def test_gelus_curvature_near_its_root_is_rounded_once(loads):
+    source = """fn total(x: bf16[9]) -> f32 { sum(f32(gelu(x))) }
+    fn slopes(x: bf16[9]) -> f32 { sum(f32(grad(total)(x))) }
+    fn f(x: bf16[9]) -> bf16[9] { grad(slopes)(x) }"""
+    x = np.linspace(1.3, 1.5, 9).astype(bfloat16)
+    want = loads(source.replace("bf16", "f32")).f(x.astype("f4")).numpy()
+    np.testing.assert_allclose(loads(source).f(x).numpy().astype("f4"), want, 2**-8)
+
+
 @pytest.mark.parametrize(("dtype", "reach", "tolerance"), [("f32", 100, 5e-6), ("bf16", 80, 2e-2), ("f16", 9.5, 3e-3)])
 def test_the_tails_of_sigmoid_and_of_its_slope(loads, dtype, reach, tolerance):
     module = loads(f"""fn total<N>(x: {dtype}[N]) -> f32 {{ sum(f32(sigmoid(x))) }}

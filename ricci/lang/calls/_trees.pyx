@@ -145,7 +145,9 @@ cdef struct Span:
 cdef int by_start(const void* first, const void* second) noexcept nogil:
     cdef const Span* a = <const Span*>first
     cdef const Span* b = <const Span*>second
-    return -1 if a.start < b.start or (a.start == b.start and a.position < b.position) else 1
+    if a.start != b.start:
+        return -1 if a.start < b.start else 1
+    return (a.position > b.position) - (a.position < b.position)
 
 
 def find_overlap(list addresses not None, list sizes not None, list chosen not None):

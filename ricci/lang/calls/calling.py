@@ -265,7 +265,7 @@ class Caller:
                 oldest.release_spares()
 
     def read_donate(self, donate: object) -> tuple[str, ...]:
-        if donate is (known := self.donors):
+        if donate is (known := self.donors) or (type(donate) is str and (donate,) == known):
             return known
         names = (donate,) if isinstance(donate, str) else donate
         if not isinstance(names, tuple | list | set | frozenset):

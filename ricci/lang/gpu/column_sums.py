@@ -6,17 +6,19 @@ So the gradients of a norm's gain and bias, and of the bias before it, need no p
 from __future__ import annotations
 
 from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.gpu import tiling
 from ricci.lang.gpu.fusion import Fusion, Group
 from ricci.lang.gpu.inlining import Read, sources_of
 
-_COLUMNS = range(256, 8193)  # shorter rows would leave threads idle, and longer ones overfill shared memory
-_MAX_SUMS = 3  # of one kernel, with up to 32 KiB of shared memory each
-_FEWEST_BLOCKS = 2  # for each SM
+_BYTES_OF_SUM, _SPARE_BYTES = 32 << 10, 8 << 10  # of shared memory, at most: for each sum, and for reducing the rows
+_MAX_SUMS = 3  # of one kernel
 
 
 def fold_column_sums(fusion: Fusion) -> None:
     for group in fusion.groups:
         if all(op.kind == "serial" and DTYPES[op.dtype].is_float for op in group.members):
+            if any(source in group.members for op in group.members for source in fusion.kept[op].sources):
+                continue  # one of them needs another, which would be known only at the kernel's end
             sources = sorted(group.sources, key=lambda op: op.position)
             near = [op for source in sources if source.size > group.size for op in (source, *fusion.readers[source])]
             for host in dict.fromkeys(fusion.group_of[op] for op in near if op in fusion.group_of):
@@ -26,11 +28,12 @@ def fold_column_sums(fusion: Fusion) -> None:
 
 def _suits(fusion: Fusion, group: Group, host: Group) -> bool:
     """A block of `host` will own one row of the sums, and go through all the rows that add to it."""
-    if host.kind != "rows" or host.columns not in _COLUMNS or host.ancestors & group.bits:
+    if host.kind != "rows" or host.ancestors & group.bits or group.size % host.columns:
         return False
-    sums, (blocks, rest) = group.members + host.column_sums, divmod(group.size, host.columns)
-    covers = not rest and all((op.size, op.size * op.attributes.length) == (group.size, host.size) for op in sums)
-    return covers and len(sums) <= _MAX_SUMS and blocks >= _FEWEST_BLOCKS * fusion.machine.sm_count
+    sums, machine = group.members + host.column_sums, fusion.machine
+    covers = all((op.size, op.size * op.attributes.length) == (group.size, host.size) for op in sums)
+    has_room = len(sums) <= min(_MAX_SUMS, (machine.shared_bytes - _SPARE_BYTES) // _BYTES_OF_SUM)
+    return covers and has_room and tiling.suits_column_sums(group.size // host.columns, host.columns, machine)
 
 
 def _fold(fusion: Fusion, group: Group, host: Group) -> bool:
@@ -40,7 +43,7 @@ def _fold(fusion: Fusion, group: Group, host: Group) -> bool:
         for op in group.members:
             op.kind = kind
             fusion.kept[op] = Read(sources_of(op, fusion.kept), fusion.kept[op].cost)
-            group.size = op.domain
+        group.size = group.members[0].domain
 
     become("column")
     fusion.merge(host, group)

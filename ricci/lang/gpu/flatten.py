@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ricci.lang.checker.dtypes import DTYPES
 from ricci.lang.frontend.source import Span
-from ricci.lang.gpu import operations
+from ricci.lang.gpu import operations, tiling
 from ricci.lang.gpu.indices import strides_of, views
 from ricci.lang.gpu.machine import Machine, Unsupported
 from ricci.lang.gpu.operations import Check, Map, Op, OpGraph, Padding, Reduction, Ref
@@ -27,7 +27,7 @@ _COUNTING = {"checked": "a lookup", "prefix": "`cumsum`", "merge": "a sort", "se
 LONGEST_ROW = 32768  # that a block holds in its registers
 _LONGEST_CACHED_ROW = 1 << 18  # that a block goes through several times, while it stays in L2
 _PIECE_OF_ROW = 4096
-_LONGEST_SERIAL = 32
+_LONGEST_SERIAL, _SERIAL_LENGTHS, _MANY_TERMS = 32, (32, 16, 8), 1 << 22
 _MAX_PARTS = 256  # of a concat that is read in place, since each reader waits for each part
 _MAX_VIEWS = 4  # in a row, and concats inside each other
 
@@ -189,7 +189,7 @@ class Flattener:
         if is_row and size >= self.machine.sm_count and count <= _LONGEST_CACHED_ROW:
             longest = count
         while count > longest:
-            length = _piece(count, _PIECE_OF_ROW if is_row else longest)
+            length = _piece(count, _PIECE_OF_ROW if is_row else self._serial_length(count, size))
             pieces = -(-count // length)
             if count % length:
                 stride = 1 if is_row else size
@@ -198,6 +198,11 @@ class Flattener:
             ref = self.add(kind, [ref], DTYPES[dtype].accumulator, size * pieces, Reduction(reduction, length))
             count = pieces
         return self.add(kind, [ref], dtype, size, Reduction(reduction, count))
+
+    def _serial_length(self, count: int, size: int) -> int:
+        """Shorter than usual, if the reduction can then join a kernel over its rows."""
+        lengths = (n for n in _SERIAL_LENGTHS if tiling.suits_column_sums(count // n, size, self.machine))
+        return next(lengths, _LONGEST_SERIAL) if count * size >= _MANY_TERMS else _LONGEST_SERIAL
 
     def checked_indices(self, lookup: Node, rows: int) -> Ref:
         """The lookup's indices, read through an operation that reports any that are not below `rows`."""

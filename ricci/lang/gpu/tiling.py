@@ -220,6 +220,11 @@ def _with_splits(matmul: Matmul, dtype: str, machine: Machine) -> Matmul:
     return min(choices, key=lambda choice: _best(choice, dtype, machine, False)[0])
 
 
+def suits_column_sums(blocks: int, columns: int, machine: Machine) -> bool:
+    """Whether that many blocks fill the GPU. Shorter rows would leave threads idle, and longer ones overfill memory."""
+    return 256 <= columns <= 8192 and 2 * blocks >= 3 * machine.sm_count
+
+
 class Strips(NamedTuple):
     """How a segment sum splits a table's row among blocks."""
 

@@ -24,13 +24,13 @@ class RowsAndColumns(Rows):
         super().__init__(group)
         self.sums = group.column_sums
         self.blocks, self.abreast = self.sums[0].size // group.columns, self.threads // self.row_threads
-        self.parts, self.piece = ceil_div(self.chunks, self.row_threads), math.gcd(self.width, 4)
+        self.part_count, self.piece = ceil_div(self.chunks, self.row_threads), math.gcd(self.width, 4)
 
     def write(self, scope: Scope, block: Index, thread: Index) -> None:
         self.scope, code = scope, scope.code
-        self.starts = {op: scope.reserve(4 * self.threads * self.parts * self.width) for op in self.sums}
+        self.starts = {op: scope.reserve(4 * self.threads * self.part_count * self.width) for op in self.sums}
         for op in self.sums:
-            for part in range(self.parts):
+            for part in range(self.part_count):
                 nothing = splat([scope.constant(identity(op.function, op.dtype), "f32")], self.width)
                 self.store(op, Index() + part, thread, nothing)
         with scope.repeat(ceil_div(self.rows // self.blocks, self.abreast)) as turn, scope.branch():

@@ -28,6 +28,7 @@ from ricci.ptx.builder import SINK, Address, Register
 _WARPGROUP = 128
 _ROWS = tiling.WGMMA_ROWS  # in a tile; each consumer warpgroup takes half
 _CONSUMERS = 2 * _WARPGROUP  # threads, after which come the epilogue's warps, and then the producer's
+_CONSUMERS_BARRIER = 1
 _SLICES = 4  # of k in a stage, one for each wgmma
 _MAX_STAGES = 6
 _FEW_STAGES = 3  # with no more, a warpgroup frees each as soon as it can, and does not start on the next one first
@@ -69,7 +70,8 @@ class WgmmaMatmul(Emitter):
         may_wait = self.steps > _LONG_STEPS and len(group.members) == 1
         self.staging = Staging(op.dtype, _ROWS, self.columns, 256 if may_wait else 512)
         self.staging_bytes = self.staging.nbytes if self.tiles > self.blocks else 0
-        self.last_staging = Staging(op.dtype, _ROWS, self.columns, 4 * self.columns)  # in the stages' memory
+        # The last tile passes in one round, through the memory of the stages.
+        self.last_staging = Staging(op.dtype, _ROWS, self.columns, self.columns * DTYPES[op.dtype].itemsize)
         room = machine.shared_bytes - self.staging_bytes - _BARRIER_BYTES
         self.stages = min(room // self.stage_bytes, _MAX_STAGES)
 
@@ -181,9 +183,9 @@ class WgmmaMatmul(Emitter):
                 code.emit("wgmma.wait_group.sync.aligned", 0)
                 ring.arrive(ring.empty(scope.variable(previous, self.stages)), is_leader)
             with scope.when(is_last):
-                code.emit("bar.sync", 1, _CONSUMERS)
+                code.emit("bar.sync", _CONSUMERS_BARRIER, _CONSUMERS)
                 self.last_staging.store(scope, sums, thread)
-                code.emit("bar.sync", 1, _CONSUMERS)
+                code.emit("bar.sync", _CONSUMERS_BARRIER, _CONSUMERS)
                 self.last_staging.run_members(scope, thread, corner)
                 code.emit("ret")
             for first in range(0, self.columns, self.staging.columns) if self.staging_bytes else ():

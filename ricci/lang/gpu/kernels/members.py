@@ -94,7 +94,8 @@ def run(
         for row in rows if op is not scope.group.anchor else ():
             if op.kind == "row":
                 row.whole.values[op] = reduce_across_threads(scope, op, reduce_in_thread(scope, op, row), row_threads)
-            elif op.kind == "column" and add_to_columns:
+            elif op.kind == "column":
+                assert add_to_columns
                 add_to_columns(op, row)
             else:
                 compute(scope, op, row)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ricci.lang.ir.primitives.elementwise import Elementwise, Sigmoid
+from ricci.lang.checker.dtypes import DTYPES
+from ricci.lang.ir.primitives.elementwise import Cast, Elementwise, Sigmoid
 from ricci.lang.ir.primitives.gradients import Map, unless_nan
 from ricci.lang.ir.ssa import Node
 
@@ -68,13 +69,15 @@ class GeluGradient(Elementwise):
     def chain_rule(self, m: Map, position: int, g: Node, y: Node, x: Sequence[Node]) -> Node:
         if position == 0:
             return m("gelu_gradient", g, x[1])
-        near = m("minimum", m("maximum", x[1], -GELU_FLAT), GELU_FLAT)
+        wide = m(Cast("f32"), x[1]) if DTYPES[y.dtype].is_half else x[1]
+        near = m("minimum", m("maximum", wide, -GELU_FLAT), GELU_FLAT)
         cubic = m("multiply", m("multiply", near, near), GELU_CUBIC)
         u, rate = m("multiply", near, m("add", cubic, GELU_LINEAR)), m("add", m("multiply", cubic, 3), GELU_LINEAR)
         s, rest = m("sigmoid", u), m("sigmoid", m("negative", u))
         bend = m("multiply", m("multiply", near, m("subtract", rest, s)), m("multiply", rate, rate))
         curvature = m("add", bend, m("add", m("multiply", cubic, 12), 2 * GELU_LINEAR))
-        return m("multiply", m("multiply", g, x[0]), m("multiply", m("multiply", s, rest), curvature))
+        curvature = m("multiply", m("multiply", s, rest), curvature)
+        return m("multiply", m("multiply", g, x[0]), curvature if wide is x[1] else m(Cast(y.dtype), curvature))
 
 
 class Erf(Elementwise):
