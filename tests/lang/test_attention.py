@@ -36,6 +36,7 @@ WEIGHTS = {
     "bias": "softmax((s + bias) / f32(n[0]) * 20)",
     "cap": "softmax(where(j <= i, 2 * tanh(s / 2), -inf))",
     "dropout": f"dropout({CAUSAL}, 0.3, i64(n[0]))",
+    "dropped by where": f"where(uniform(i64(n[0]), [2, T, S]) > 0.3, {CAUSAL} / 0.7, 0)",
 }
 
 
@@ -260,6 +261,30 @@ def test_a_nan_that_is_seen_spreads_as_in_the_plain_form(hopper, position):
     arguments = arguments_of(*(sizes := (70, 70, 8, 8, "bf16")))
     arguments[0][position][0, 20, 1] = np.nan
     check(CAUSAL, *sizes, arguments=arguments)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("position", range(3), ids=["query", "key", "value"])
+@pytest.mark.parametrize("sizes", [(30, 30, 8, 8, "f32"), (70, 70, 8, 8, "bf16")], ids=["mma", "wgmma"])
+@pytest.mark.parametrize(
+    "weights",
+    [
+        f"where(i < 15, {CAUSAL}, 0)",
+        "where(i * j >= 30 | i >= 12, 0, softmax(s))",
+        "softmax(maximum(s, bias))",
+        "softmax(where(j <= i, relu(s), -inf))",
+    ],
+    ids=["dropped rows", "dropped weights", "maximum", "relu"],
+)
+def test_what_a_formula_does_not_choose_has_no_effect(hopper, weights, sizes, position, bad):
+    arguments = arguments_of(*sizes)
+    arguments[0][position][0, 20, 1] = bad
+    source = source_of(weights, *sizes)
+    fused, plain = (ricci.lang.loads(source, backend=backend).f for backend in ("ptx", "numpy"))
+    (result, gradients), (wanted, wanted_gradients) = on_host(fused(*arguments)), on_host(plain(*arguments))
+    for got, want in zip((result, *gradients), (wanted, *wanted_gradients), strict=True):
+        np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
+    assert any("attention" in kind for kind in kinds_of(fused))
 
 
 GROUPED = """

@@ -41,6 +41,11 @@ def test_any_number_of_rows_and_ragged_ends(small, rows, columns, depth, way):
     assert matvecs(product(rows, columns, depth, way, "b", after="relu(a @ b + c)")) == [True]
 
 
+def test_more_tiles_than_blocks(small):
+    function = product(2, 2500, 64, "bf16", "b")
+    assert matvecs(function) == [True] and plan_of(function).kernels[0].blocks < 2500 / 64
+
+
 def test_the_rows_may_have_any_layout(small):
     assert matvecs(product(3, 40, 64, "bf16", "ab")) == [True]
 

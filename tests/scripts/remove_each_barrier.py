@@ -34,6 +34,7 @@ TESTS = [
     "tests/lang/test_attention.py",
     "tests/lang/test_matvec.py",
     "tests/lang/test_kernels.py",
+    "tests/lang/test_column_sums.py",
     "tests/lang/test_products.py",
     "tests/lang/test_masks.py",
     "tests/lang/test_gather_gradient.py",
@@ -176,7 +177,7 @@ def main():
             "-q",
             "--tb=no",
             "-k",
-            "not standin and not thread and not interrupt and not concurrent and not profile",
+            "not standin and not thread and not interrupt and not concurrent and not profile and not are_not_read",
             *(sys.argv[1:] or TESTS),
         ]
     )

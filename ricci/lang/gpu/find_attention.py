@@ -176,9 +176,9 @@ class _Reader:
                 x = primitive.before_broadcast(builder, x, whole) or builder.add(primitive, builder.broadcast(x, whole))
         return builder.with_rank(x, len(self.shape))
 
-    def factor(self, path: list[Node]) -> Term:
-        """What multiplies the weights along `path`, which leads back to the softmax."""
-        factor = ONE
+    def factor(self, path: list[Node]) -> tuple[Term, Term]:
+        """What multiplies the weights along `path`, which leads back to the softmax, and where they are not dropped."""
+        factor, is_kept = ONE, TRUE
         for node, weights in reversed(list(itertools.pairwise(path))):
             at = node.inputs.index(weights)
             others = [x for x in node.inputs if x is not weights]
@@ -191,10 +191,16 @@ class _Reader:
                 views = () if node.shape == self.shape else (self.finder.add(Reshape(self.shape), node),)
                 xs = [factor if x is weights else self.term(x, views) for x in node.inputs]
                 factor = apply(node.primitive.name, *(x if x.dtype == "bool" else terms.cast(x, "f32") for x in xs))
-        return factor
+                if node.is_a(Where):
+                    is_kept = apply("and", is_kept, xs[0] if at == 1 else apply("not", xs[0]))
+        return factor, is_kept
+
+    def anywhere_in_row(self, condition: Term) -> Term:
+        whole = terms.as_node(condition, self.finder, self.shape, self.operands)
+        return self.operand(any_along(self.finder, whole, [len(self.shape) - 1]))
 
     def formula(self, scores: Node, path: list[Node]) -> Formula:
-        raw, factor = self.term(scores), self.factor(path)
+        raw, (factor, is_kept) = self.term(scores), self.factor(path)
         if raw.size + factor.size > 2 * _MAX_TERMS:
             raise NotFusable("too much is done to its scores")
         hard = unmasked(raw, -math.inf)
@@ -204,11 +210,17 @@ class _Reader:
             raise NotFusable("its mask depends on its scores")
         has_empty_rows, self.has_finite_mask = not meets_all(is_seen, self.shape, scores.span), soft.is_seen is not TRUE
         if has_empty_rows and self.has_finite_mask:  # a row that a finite constant masks wholly has equal weights
-            whole = terms.as_node(is_seen, self.finder, self.shape, self.operands)
-            is_empty = apply("not", self.operand(any_along(self.finder, whole, [len(self.shape) - 1])))
+            is_empty = apply("not", self.anywhere_in_row(is_seen))
             score, is_seen = hard.score, apply("and", hard.is_seen, apply("or", soft.is_seen, is_empty))
             has_empty_rows = not meets_all(hard.is_seen, self.shape, scores.span)
         score, scale = terms.without_factor(score)
+        # A row whose weights are all dropped gets scores of 0, since the factor would not remove a NaN.
+        if is_kept.varies & COLUMNS and not meets_all(
+            counts := apply("and", is_seen, is_kept), self.shape, scores.span
+        ):
+            score = apply("where", self.anywhere_in_row(counts), score, 0)
+        elif not is_kept.varies & COLUMNS:
+            score = apply("where", is_kept, score, 0)
         return Formula(scale, score, is_seen, factor, has_empty_rows)
 
 

@@ -42,6 +42,11 @@ class Formula(NamedTuple):
     @property
     def is_chosen(self) -> Term:
         """Where the product has a gradient. In a row that a finite constant masks wholly, it is seen but not chosen."""
+        return apply("and", self.is_seen, terms.chooses_product(self.score))
+
+    @property
+    def may_be_chosen(self) -> Term:
+        """As much of that as is known without the product."""
         return apply("and", self.is_seen, terms.reads_product(self.score))
 
     @property

@@ -163,6 +163,16 @@ def reads_product(term: Term) -> Term:
     return functools.reduce(functools.partial(apply, "or"), xs)
 
 
+def chooses_product(term: Term) -> Term:
+    """Where the product has a gradient. Unlike `reads_product`, this may depend on the product, as after `maximum`."""
+    total = TRUE if term is PRODUCT else FALSE
+    for position, x in enumerate(term.operands):
+        if x.varies & SCORES and DTYPES[x.dtype].is_float:
+            is_chosen: Any = term.primitive.is_chosen(apply, position, term.operands)  # type: ignore[arg-type]
+            total = apply("or", total, apply("and", is_chosen or TRUE, chooses_product(x)))
+    return total
+
+
 def evaluated(term: Term, leaf: Callable[[Term], Any], applied: Callable[[Term, list[Any]], Any]) -> Any:
     known: dict[Term, Any] = {}
 

@@ -148,7 +148,7 @@ class Attention(AttentionFamily):
         delta = builder.reduce("sum", masked_to_used(builder, products, g), last)
         delta = m("multiply", delta, _is_spread(builder, logsumexp))
         chooses_any = m("not_equal", row_max, math.inf) if self.formula.has_empty_rows else None
-        if (is_chosen := self.formula.is_chosen) is not self.formula.is_seen:
+        if (is_chosen := self.formula.may_be_chosen) is not self.formula.is_seen:
             chooses_any = any_along(builder, terms.as_node(is_chosen, builder, scores_shape(node), operands), last)
         is_query_used = None
         if mask := mask_of(builder, g):

@@ -29,7 +29,7 @@ from ricci.lang.gpu.operations import Ref
 from ricci.lang.gpu.storage import Storage
 from ricci.lang.gpu.tiling import ceil_div
 from ricci.lang.ir.attention_formula import CAUSAL
-from ricci.lang.ir.attention_terms import TRUE
+from ricci.lang.ir.attention_terms import SCORES, TRUE
 from ricci.ptx.builder import Register
 
 
@@ -167,20 +167,35 @@ class _Mma(AttentionEmitter):
     def by_row(self, values: Sequence[Register]) -> Accumulators:
         return [[values[n // 2] for n in range(4)]] * (self.step // 8)
 
-    def add_non_finite(self, sums: Accumulators, other: _Matrix, first: Index, as_nan: bool = False) -> None:
+    def dot(self, own: _Matrix, half: int, other: _Matrix, row: Index) -> Register:
+        """Of one of the thread's two rows with a row of the other side's tile."""
+        scope, code, total = self.scope, self.code, self.code.constant("f32", 0)
+        line = self.thread // WARP * 16 + self.lane // 4 + 8 * half
+        with scope.repeat(own.width) as k:
+            pair = [
+                code.compute("ld.shared.f32", x.tile.address(scope, at, k)) for x, at in ((own, line), (other, row))
+            ]
+            code.emit("fma.rn.f32", total, *pair, total)
+        return total
+
+    def add_non_finite(self, sums: Accumulators, other: _Matrix, first: Index, queries: _Matrix | None = None) -> None:
         """Adds the tile's non-finite values to the rows that attend to them, and then zeroes them in the tile.
 
-        `as_nan` is for keys, since the score of an infinite key has a gradient of 0 or NaN.
+        With `queries`, the tile has keys. They add NaN, since the score of an infinite key has a gradient of 0 or NaN.
         """
         scope, code = self.scope, self.code
         if not (self.handles_non_finite and self.formula.is_chosen is not TRUE):
             return
         with scope.repeat(self.step) as row:
             places = [self.place(line, first + row) for line in self.lines]
-            sees = [self.is_chosen(x, self.is_seen(x)) if as_nan else self.is_seen(x) for x in places]
+            sees = list(map(self.is_seen, places))
+            for half, place in enumerate(places):
+                if queries:
+                    product = self.dot(queries, half, other, row) if self.formula.is_chosen.varies & SCORES else None
+                    sees[half] = self.is_chosen(place, sees[half], product)
             for at, n in itertools.product(range(len(sums)), range(2)):
                 x = code.compute("ld.shared.f32", other.tile.address(scope, row, self.lane % 4 * 2 + 8 * at + n))
-                x = code.compute("selp.f32", 0.0, math.nan if as_nan else x, arithmetic.is_finite(code, x))
+                x = code.compute("selp.f32", 0.0, math.nan if queries else x, arithmetic.is_finite(code, x))
                 for total, is_seen in zip(sums[at][n::2], sees, strict=True):
                     code.emit("add.f32", total, total, x, when=is_seen)
         self.zero_non_finite(other)
@@ -226,7 +241,7 @@ class _Mma(AttentionEmitter):
             weight = code.compute("selp.f32", weight, 0.0, is_seen) if is_seen else weight
             excess = self.excess(upstream[at][n], logsumexp, delta, place)
             gradient = code.compute("mul.f32", self.times(weight, self.slope, place, product), excess)
-            if self.handles_non_finite and (is_chosen := self.is_chosen(place, is_seen)):
+            if self.handles_non_finite and (is_chosen := self.is_chosen(place, is_seen, product)):
                 gradient = code.compute("selp.f32", gradient, 0.0, is_chosen)
             if self.handles_non_finite and self.sizes.skips_queries:
                 weight = code.compute("max.f32", weight, 0.0)  # the result's gradient has its NaN where it is used
@@ -264,7 +279,7 @@ class QueryGradient(_Mma):
         statistics, sums = list(map(self.by_row, zip(*rows, strict=True))), fragments.zeros(code, k.padded)
         with self.each_tile([q, g], [k, v]) as (first, _):
             _, score_gradients = self.score_gradients(self.scores(q, k), self.scores(g, v), statistics, first)
-            self.add_non_finite(sums, k, first, as_nan=True)
+            self.add_non_finite(sums, k, first, queries=q)
             self.accumulate(sums, score_gradients, k)
         for half, (row_max, *_) in enumerate(rows) if self.handles_non_finite and self.sizes.skips_queries else ():
             for x in in_row(sums, half):

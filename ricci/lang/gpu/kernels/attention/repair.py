@@ -117,9 +117,9 @@ class Repair:
             self.accumulate(sums, emitter.times(weight, formula.factor, place), VALUES, first, is_seen)
         self.store_result(sums, members.shuffled(code, "sum", total, "f32", WARP))
 
-    def gradients(self, place: Place, of_score: bool = True) -> tuple[Register, Register]:
+    def gradients(self, place: Place, product: Register, of_score: bool = True) -> tuple[Register, Register]:
         """The weight, and the gradient of the product without its gain."""
-        emitter, code, product = self.emitter, self.code, self.dot(QUERIES, KEYS, place)
+        emitter, code = self.emitter, self.code
         row_max, logsumexp, delta = emitter.statistics(place.row)
         # The tensor cores round in their own way, so the largest score here may be above `row_max`.
         score = code.compute("min.NaN.f32", emitter.value(emitter.formula.score, place, product), row_max)
@@ -134,15 +134,16 @@ class Repair:
     def query_gradient(self) -> None:
         sums = self.zeros(KEYS)
         with self.each_chunk(sums) as (first, place, is_seen):
-            self.accumulate(sums, self.gradients(place)[1], KEYS, first, self.emitter.is_chosen(place, is_seen))
+            _, gradient = self.gradients(place, product := self.dot(QUERIES, KEYS, place))
+            self.accumulate(sums, gradient, KEYS, first, self.emitter.is_chosen(place, is_seen, product))
         self.store(self.emitter.result(0), sums, KEYS, self.emitter.gain)
 
     def key_gradient(self) -> None:
         of_keys, of_values = self.emitter.key_results()
         keys, values = self.zeros(QUERIES) if of_keys else [], self.zeros(UPSTREAM) if of_values else []
         with self.each_chunk(keys + values) as (first, place, is_seen):
-            weight, gradient = self.gradients(place, bool(of_keys))
-            self.accumulate(keys, gradient, QUERIES, first, self.emitter.is_chosen(place, is_seen))
+            weight, gradient = self.gradients(place, product := self.dot(QUERIES, KEYS, place), bool(of_keys))
+            self.accumulate(keys, gradient, QUERIES, first, self.emitter.is_chosen(place, is_seen, product))
             self.accumulate(values, weight, UPSTREAM, first, is_seen)
         self.store(of_keys, keys, KEYS, self.emitter.gain)
         self.store(of_values, values, VALUES)

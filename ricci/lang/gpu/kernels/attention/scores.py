@@ -132,10 +132,10 @@ class AttentionEmitter(Emitter):
         is_inside = self.scope.is_below(place.row if self.sizes.owns_keys else place.column, self.sizes.streamed)
         return self.scope.both(self.value(self.formula.is_seen, place) if self.formula.is_masked else None, is_inside)
 
-    def is_chosen(self, place: Place, is_seen: Register | None) -> Register | None:
+    def is_chosen(self, place: Place, is_seen: Register | None, product: Register | None) -> Register | None:
         """Whether a product that is seen has a gradient."""
-        term = terms.reads_product(self.formula.score)
-        return is_seen if term is TRUE else self.scope.both(is_seen, self.value(term, place))
+        term = terms.chooses_product(self.formula.score)
+        return is_seen if term is TRUE else self.scope.both(is_seen, self.value(term, place, product))
 
     @property
     def leaves_out_terms(self) -> bool:
