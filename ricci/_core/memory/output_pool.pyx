@@ -64,6 +64,7 @@ cdef class OutputPool:
         for at, position, dtype in donations:
             results.insert(at, self.reuse_donated(arguments[position], dtype, companion))
 
+    @cython.nonecheck(True)
     cpdef reuse_donated(self, donor, dtype, ArrayBase companion):
         """A new array in the memory of `donor`, which is closed if it is Ricci's. Work on both has just been queued."""
         cdef Allocation allocation, beside = companion.open_allocation()
