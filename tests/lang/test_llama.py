@@ -77,7 +77,8 @@ def test_a_real_checkpoint_gives_the_greedy_text_of_transformers(example, refere
     transformers, folder = pytest.importorskip("transformers"), os.environ["RICCI_TEST_LLAMA"]
     ids = transformers.AutoTokenizer.from_pretrained(folder)(prompt).input_ids
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    wanted = theirs.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False, eos_token_id=[])[0].tolist()
+    options = {"max_new_tokens": 64, "do_sample": False, "eos_token_id": [], "pad_token_id": 0}
+    wanted = theirs.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), **options)[0].tolist()
     assert [*ids, *example.generate(example.checkpoint.load(folder, "float32")[0], ids, 64)] == wanted
 
 
